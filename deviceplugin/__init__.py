@@ -1,0 +1,3 @@
+"""Hands VFIO devices to Kubernetes pods, one owner at a time."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,3 @@
+from deviceplugin.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Kubelet's wire formats. scripts/stubs writes the *_pb2 modules from protos/."""

@@ -1,0 +1,35 @@
+# Sourced by the other scripts: makes the environments and fetches the programs that they need.
+set -euo pipefail
+top=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+# debian_packages NAME...: install those that are missing.
+debian_packages() {
+    dpkg -s "$@" &> /dev/null && return
+    local sudo=; [ "$(id -u)" = 0 ] || sudo=sudo
+    $sudo apt-get update -qq >&2
+    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends "$@" >&2
+}
+
+# environment NAME PIP_ARGUMENT...: set $venv to .venv/NAME, installing when setup.cfg has changed.
+environment() {
+    venv=$top/.venv/$1; shift
+    local wanted; wanted=$(echo "$@" | cat - "$top/setup.cfg" | cksum)
+    [ "$(cat "$venv/installed" 2> /dev/null)" = "$wanted" ] && return
+    echo "Setting up $venv" >&2
+    python3 -c 'import ensurepip' 2> /dev/null || debian_packages python3-venv
+    python3 -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed")'
+    python3 -m venv --clear "$venv"
+    "$venv/bin/pip" install --quiet "$@" >&2
+    echo "$wanted" > "$venv/installed"
+}
+
+# chart_tools: put helm and promtool on the PATH, from conda-forge where they are missing.
+chart_tools() {
+    PATH=$PATH:$top/.venv/tools/bin
+    command -v helm > /dev/null && command -v promtool > /dev/null && return
+    if ! command -v micromamba > /dev/null; then
+        echo "helm and promtool are missing, and so is micromamba, which would install them" >&2
+        return 1
+    fi
+    micromamba create -qy -p "$top/.venv/tools" -c conda-forge kubernetes-helm prometheus >&2
+}
