@@ -1,0 +1,91 @@
+"""What the host has. PCI functions, VFs, vGPUs and mediated devices differ only in these fields."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+CONTROL_NODE = "/dev/vfio/vfio"
+IOMMUFD_NODE = "/dev/iommu"
+
+
+class MdevType(Struct, frozen=True):
+    directory: str
+    name: str | None = None
+    device_api: str | None = None
+
+
+class Device(Struct, frozen=True, gc=False):
+    id: str
+    """The PCI address, or the UUID of a mediated device."""
+    pci_id: str | None = None
+    """`vvvv:dddd`. A mediated device has its parent's, as it has its class and NUMA node."""
+    subsystem: str | None = None
+    pci_class: str = ""
+    numa_node: int | None = None
+    upstream: tuple[str, ...] = ()
+    """The root complex, then each bridge down to the device."""
+    slot: str | None = None
+    serial: str | None = None
+
+    driver: str | None = None
+    vfio: bool = False
+    """Whether that driver hands the device to VFIO."""
+    group: int | None = None
+    cdev: str | None = None
+    """Its node under /dev/vfio/devices, if that exists."""
+    override: str | None = None
+    """`driver_override`. Reading it can hang, so `serve` never does."""
+
+    parent: str | None = None
+    """The PF of a VF, or the parent of a mediated device."""
+    parent_interfaces: tuple[str, ...] = ()
+    vf_index: int | None = None
+    has_vfs: bool = False
+    mdev: MdevType | None = None
+    vgpu_type: int | None = None
+
+    fatal_errors: int = 0
+    responds: bool | None = None
+    """None where asking could wake the device."""
+    problem: str | None = None
+    """Why it could not be read. The other fields are then incomplete."""
+
+    @property
+    def is_bridge(self) -> bool:
+        return self.pci_class.startswith(("0600", "0604", "0607", "0609"))
+
+
+class Group(Struct, frozen=True, gc=False):
+    number: int
+    members: tuple[str, ...]
+    """Lowest first. They need not be PCI devices."""
+    node: str | None = None
+    """Its node under /dev/vfio, if that exists."""
+
+    @property
+    def no_iommu(self) -> bool:
+        # Not the group's `name`: a mediated device's group is called vfio-noiommu too.
+        return self.node is not None and "noiommu" in self.node
+
+
+class Inventory(Struct, frozen=True):
+    devices: Mapping[str, Device]
+    """Lowest address first."""
+    groups: Mapping[int, Group]
+    strangers: Mapping[str, Device] = {}
+    """Group members that are on neither the PCI nor the mdev bus."""
+    has_control_node: bool = False
+    has_iommufd: bool = False
+    cpu_vendor: str | None = None
+
+    def group_of(self, device: Device) -> Group | None:
+        return None if device.group is None else self.groups.get(device.group)
+
+    def member_ids(self, device_id: str) -> tuple[str, ...]:
+        """Everything that travels with this device, itself included."""
+        device = self.devices.get(device_id)
+        group = device and self.group_of(device)
+        return group.members if group else (device_id,)
+
+    def members(self, device: Device) -> list[Device]:
+        return [self.devices.get(i) or self.strangers[i] for i in self.member_ids(device.id)]

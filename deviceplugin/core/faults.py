@@ -1,0 +1,67 @@
+"""Hardware faults: when one begins, and what ends it."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.usage import Fault, FaultKind
+
+
+class Observation(Struct, frozen=True):
+    """What has happened since the last look."""
+
+    before: Inventory | None
+    now: Inventory
+    recoveries: Mapping[str, bool]
+    """Whether the kernel's last attempt to recover each of these devices succeeded."""
+    cleared: Mapping[str, float]
+    """When an operator last declared each device sound."""
+    boot_id: str
+    time: float
+
+
+def revise(faults: Mapping[str, Fault], seen: Observation) -> dict[str, Fault]:
+    revised = {i: fault for i, fault in faults.items() if _stands(i, fault, seen)}
+    troubled = {d.id for d in seen.now.devices.values() if d.fatal_errors or d.responds is False}
+    troubled.update(seen.recoveries)
+    if not troubled:
+        return revised
+    for device in seen.now.devices.values():
+        if device.vfio and device.id not in revised and (kind := _new_fault(device, seen)):
+            revised[device.id] = Fault(kind, seen.boot_id, seen.time, _errors(device, seen.now))
+    return revised
+
+
+def _errors(device: Device, inventory: Inventory) -> int:
+    """An error may be counted on a port above the device."""
+    above = filter(None, map(inventory.devices.get, device.upstream))
+    return device.fatal_errors + sum(bridge.fatal_errors for bridge in above)
+
+
+def _new_fault(device: Device, seen: Observation) -> FaultKind | None:
+    if device.responds is False:
+        return FaultKind.OFF_THE_BUS
+    if any(seen.recoveries.get(i) is False for i in (device.id, *device.upstream)):
+        return FaultKind.FAILED_RECOVERY
+    # Counters only grow, so what they showed at first sight is history.
+    earlier = seen.before.devices.get(device.id) if seen.before else None
+    if seen.before and earlier and earlier.vfio:
+        grew = _errors(device, seen.now) > _errors(earlier, seen.before)
+        return FaultKind.FATAL_ERROR if grew else None
+    return None
+
+
+def _stands(device_id: str, fault: Fault, seen: Observation) -> bool:
+    device = seen.now.devices.get(device_id)
+    if not device or fault.boot_id != seen.boot_id:
+        return False
+    if seen.cleared.get(device_id, 0) > fault.seen_at:
+        return False
+    if device.problem:
+        return True
+    if fault.kind is FaultKind.OFF_THE_BUS:
+        return not device.responds
+    if fault.kind is FaultKind.FAILED_RECOVERY and seen.recoveries.get(device_id):
+        return False
+    return _errors(device, seen.now) >= fault.fatal_errors  # fewer: it was enumerated afresh

@@ -1,0 +1,68 @@
+"""Spellings: PCI addresses, resource names and the names made from them."""
+
+import re
+
+PROGRAM = "vfio-device-plugin"
+DOMAIN = "vfio.local"
+
+# Intel VMD numbers its domains from 0x10000, so a domain may have more than four digits.
+ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[01][0-9a-f]\.[0-7]")
+UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_SHORT_NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+
+
+def parse_address(text: str) -> str:
+    """Spell a PCI address as sysfs does, whatever its case and with or without domain or 0x."""
+    address = re.sub(r"\b0x", "", text.strip().lower())
+    if address.count(":") == 1:
+        address = "0000:" + address
+    if not ADDRESS.fullmatch(address):
+        raise ValueError("expected a PCI address such as 0000:3b:00.0")
+    domain, _, rest = address.partition(":")
+    return f"{int(domain, 16):04x}:{rest}"  # nvidia-smi pads the domain to eight digits
+
+
+def parse_device_id(text: str) -> str:
+    """A PCI address, or the UUID of a mediated device."""
+    uuid = text.strip().lower()
+    return uuid if UUID.fullmatch(uuid) else parse_address(text)
+
+
+def address_order(device_id: str) -> tuple[int, str]:
+    return len(device_id), device_id
+
+
+def slot_of(address: str) -> str:
+    """The address without its function, which all functions of one card share."""
+    return address.rpartition(".")[0]
+
+
+def parse_resource_name(text: str) -> str:
+    """Accept what Kubernetes accepts as the name of an extended resource."""
+    name = text.strip()
+    prefix, slash, short = name.partition("/")
+    if not slash:
+        raise ValueError("a resource name needs a domain, as in example.com/gpu")
+    if "kubernetes.io/" in name or name.startswith("requests."):
+        raise ValueError("Kubernetes reserves names with 'kubernetes.io/' or 'requests.'")
+    if len(prefix) > 244 or not re.fullmatch(rf"{_DNS_LABEL}(\.{_DNS_LABEL})*", prefix):
+        raise ValueError("before the '/' must come a lower-case DNS name of at most 244 characters")
+    if not re.fullmatch(_SHORT_NAME, short):
+        raise ValueError(
+            "after the '/' must come 1 to 63 letters, digits, '-', '_' or '.', "
+            "with a letter or digit at each end"
+        )
+    return name
+
+
+def variable(prefix: str, resource: str) -> str:
+    """KubeVirt's rule. It keeps '-', so the result need not be a shell identifier."""
+    return f"{prefix}_{resource.upper().replace('/', '_').replace('.', '_')}"
+
+
+def printable(text: str) -> str:
+    """Escape what would let text from a user or a device forge a line or drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,0 +1,146 @@
+"""One whole, immutable view of the node, from which every front end and command answers."""
+
+from collections.abc import Iterator, Mapping
+from enum import StrEnum
+
+from msgspec import Struct
+
+from deviceplugin.core import handoff, reasons, viability
+from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.pools import Offer, Pool, Pools
+from deviceplugin.core.reasons import Cause, Reason
+from deviceplugin.core.resources import Api, Config, Guard, Resource
+from deviceplugin.core.usage import Owner, Process, Usage
+
+
+class State(StrEnum):
+    FREE = "free"
+    OWNED = "owned"
+    HELD = "held"
+    WITHHELD = "withheld"
+
+
+class Standing(Struct, frozen=True):
+    """All that there is to say about one device."""
+
+    device: Device
+    resource: Resource | None
+    """The one that advertises it."""
+    reason: Reason | None
+    owner: Owner | None
+    processes: tuple[Process, ...]
+
+    @property
+    def state(self) -> State:
+        if self.reason and self.reason.cause is Cause.HELD:
+            return State.HELD
+        if self.owner:
+            return State.OWNED
+        if self.processes:
+            return State.HELD
+        return State.WITHHELD if self.reason else State.FREE
+
+
+class Picture(Struct, frozen=True):
+    inventory: Inventory
+    config: Config
+    pools: Pools
+    usage: Usage
+    withheld: Mapping[str, Reason]
+    """Advertised devices that could be opened, but must not be handed out now."""
+
+    def reason(self, offer: Offer) -> Reason | None:
+        return offer.reason or self.withheld.get(offer.device.id)
+
+    def pool_of(self, device_id: str) -> Pool | None:
+        return _pool_of(device_id, self.pools)
+
+    def offered(self) -> Iterator[Standing]:
+        for pool in self.pools.values():
+            for offer in pool.offers.values():
+                yield self._standing(offer.device, pool.resource, self.reason(offer))
+
+    def standing(self, device: Device) -> Standing:
+        if pool := self.pool_of(device.id):
+            return self._standing(device, pool.resource, self.reason(pool.offers[device.id]))
+        return self._standing(device, None, self._why_not_advertised(device))
+
+    def _standing(self, device: Device, by: Resource | None, reason: Reason | None) -> Standing:
+        owners = handoff.owners_of(device.id, self.usage.owners, self.inventory)
+        processes = self.usage.processes.get(device.id, ())
+        return Standing(device, by, reason, owners[0] if owners else None, processes)
+
+    def _why_not_advertised(self, device: Device) -> Reason:
+        if reason := viability.why_not_passable(device, self.inventory):
+            return reason
+        for member in self.inventory.member_ids(device.id):
+            if self.pool_of(member):
+                return reasons.companion(device, member)
+        return reasons.not_selected(device)
+
+
+def compose(
+    inventory: Inventory, config: Config, pools: Pools, usage: Usage, unserved: Mapping[str, Reason]
+) -> Picture:
+    """`unserved` has the resources that we could not serve, with the reason."""
+    # Only what somebody has touched is looked at, so this costs nothing on a large idle host.
+    reached = {device_id for owner in usage.owners for device_id in owner.reach}
+    touched = reached.union(
+        usage.processes, usage.rival_offers, usage.rival_grants, usage.quarantined, usage.faults
+    )
+    if any(inventory.devices[i].has_vfs for i in reached & inventory.devices.keys()):
+        touched.update(d.id for d in inventory.devices.values() if d.parent in reached)
+
+    withheld = {}
+    for device_id in {member for each in touched for member in inventory.member_ids(each)}:
+        if pool := _pool_of(device_id, pools):
+            reason = _why_out_of_service(device_id, inventory, usage) or _why_taken(
+                device_id, pool.resource, inventory, usage
+            )
+            if reason:
+                withheld[device_id] = reason
+    for name, reason in unserved.items():
+        withheld.update(dict.fromkeys(pools[name].offers, reason))
+    return Picture(inventory, config, pools, usage, withheld)
+
+
+def _pool_of(device_id: str, pools: Pools) -> Pool | None:
+    return next((pool for pool in pools.values() if device_id in pool.offers), None)
+
+
+def _why_out_of_service(device_id: str, inventory: Inventory, usage: Usage) -> Reason | None:
+    # The group's node reaches every member, so what is wrong with one withholds them all.
+    for member in inventory.member_ids(device_id):
+        if member in usage.quarantined:
+            return reasons.quarantined(member, usage.quarantined[member])
+        if member in usage.faults:
+            return reasons.fault(member, usage.faults[member].kind)
+        if member in usage.rival_offers:
+            return reasons.other_plugin(member, usage.rival_offers[member])
+    return None
+
+
+def _why_taken(
+    device_id: str, resource: Resource, inventory: Inventory, usage: Usage
+) -> Reason | None:
+    """Unhealthy only where Kubernetes would not know of the holder by itself.
+
+    A pod's own device stays Healthy: the pod must survive a kubelet restart, and its successor
+    should wait at the gate, not fail.
+    """
+    owners = handoff.owners_of(device_id, usage.owners, inventory)
+    if resource.guard is Guard.FULL and (
+        outsiders := handoff.outside_pods(usage.processes.get(device_id, ()), bool(owners))
+    ):
+        return reasons.held(device_id, outsiders)
+    given = usage.given.get(device_id) == resource.name and resource.api is Api.DEVICE_PLUGIN
+    for owner in owners:
+        same_api = (owner.claim is not None) == (resource.api is Api.DRA)
+        counted = same_api and owner.given.get(device_id) == resource.name
+        outlives_pod = owner.claim and owner.claim.consumers and not same_api
+        if outlives_pod or not (counted or given):
+            return reasons.owned(device_id, owner)
+    for member in inventory.member_ids(device_id):
+        if member in usage.rival_grants:
+            return reasons.granted_elsewhere(member, usage.rival_grants[member])
+    return None

@@ -1,0 +1,82 @@
+"""Which resource advertises which device, going by the hardware and the configuration alone."""
+
+from collections.abc import Iterator, Mapping
+
+from msgspec import Struct
+
+from deviceplugin.core import reasons, viability
+from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.reasons import Reason
+from deviceplugin.core.resources import Config, Resource, Unit
+
+
+class Offer(Struct, frozen=True, gc=False):
+    device: Device
+    """As it was when its resource last selected it."""
+    reason: Reason | None = None
+
+
+class Pool(Struct, frozen=True):
+    resource: Resource
+    offers: Mapping[str, Offer]
+
+
+Pools = Mapping[str, Pool]
+_Candidate = tuple[Device, Resource]
+
+
+def assign(
+    inventory: Inventory, config: Config, previous: Pools, pinned: Mapping[str, str]
+) -> Pools:
+    """`pinned` has the IDs that pods have, by resource; they keep standing for their groups."""
+    candidates: dict[int | None, list[_Candidate]] = {}
+    for device in inventory.devices.values():
+        passable = device.id in pinned or not viability.why_not_passable(device, inventory)
+        if passable and (resource := config.resource_for(device)):
+            candidates.setdefault(device.group, []).append((device, resource))
+
+    resources = {resource.name: resource for resource in config.resources}
+    offers: dict[str, dict[str, Offer]] = {name: {} for name in resources}
+    for in_group in candidates.values():
+        for device, resource in _representatives(in_group, pinned):
+            resources[resource.name] = resource
+            reason = viability.why_not_usable(device, inventory, resource)
+            offers.setdefault(resource.name, {})[device.id] = Offer(device, reason)
+
+    placed = {device.id for in_group in candidates.values() for device, _ in in_group}
+    for resource, device in _lost(previous, placed, config):
+        resources[resource.name] = resource
+        reason = why_changed(device.id, inventory, resource, config)
+        offers.setdefault(resource.name, {})[device.id] = Offer(device, reason)
+    return {name: Pool(resource, offers[name]) for name, resource in resources.items()}
+
+
+def _representatives(in_group: list[_Candidate], pinned: Mapping[str, str]) -> list[_Candidate]:
+    if len(in_group) == 1:
+        return in_group
+    head = next((each for each in in_group if each[0].id in pinned), in_group[0])
+    if head[1].unit is Unit.GROUP:
+        return [head]
+    return [(d, r) for d, r in in_group if r.unit is Unit.FUNCTION and r.api is head[1].api]
+
+
+def _lost(previous: Pools, placed: set[str], config: Config) -> Iterator[tuple[Resource, Device]]:
+    """These stay listed, because kubelet shows an allocated ID that is missing as Healthy."""
+    for name, pool in previous.items():
+        for device_id in sorted(pool.offers.keys() - placed):
+            device = pool.offers[device_id].device
+            resource = config.resource_for(device)
+            if resource and resource.name == name:
+                yield resource, device
+
+
+def why_changed(
+    device_id: str, inventory: Inventory, resource: Resource, config: Config
+) -> Reason | None:
+    """Why a device that `resource` has advertised is no longer usable, if it is not."""
+    device = inventory.devices.get(device_id)
+    if device is None:
+        return reasons.gone(device_id)
+    if reason := viability.why_not_usable(device, inventory, resource):
+        return reason
+    return None if config.resource_for(device) == resource else reasons.replaced(device, resource.name)

@@ -1,0 +1,267 @@
+"""Every "no", worded once for logs, RPC errors and the command line."""
+
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+
+from msgspec import Struct
+
+from deviceplugin.core.devices import Device
+from deviceplugin.core.names import PROGRAM
+from deviceplugin.core.usage import Evidence, FaultKind, Owner, Process
+
+
+class Cause(StrEnum):
+    """A fixed set: these are metric labels and JSON values."""
+
+    NO_IOMMU = "no-iommu"
+    NOT_BOUND = "not-bound"
+    NOT_SELECTED = "not-selected"
+    UNSUPPORTED = "unsupported"
+    COMPANION = "companion"
+    GONE = "gone"
+    UNREADABLE = "unreadable"
+    BLOCKED = "blocked"
+    NO_NODE = "no-node"
+    UNWRITABLE = "unwritable"
+    FAULT = "fault"
+    QUARANTINED = "quarantined"
+    OTHER_PLUGIN = "other-plugin"
+    HELD = "held"
+    OWNED = "owned"
+    BAD_REQUEST = "bad-request"
+    IN_USE = "in-use"
+
+
+class Reason(Struct, frozen=True):
+    cause: Cause
+    problem: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.problem}; {self.remedy}"
+
+    @property
+    def is_holder(self) -> bool:
+        """A holder is waited for at the gate. Refusing it in Allocate would fail the pod."""
+        return self.cause in (Cause.HELD, Cause.OWNED)
+
+
+class Refused(Exception):
+    def __init__(self, *reasons: Reason) -> None:
+        super().__init__("; also, ".join(map(str, reasons)))
+        self.reasons = reasons
+
+
+def run(arguments: str) -> str:
+    return f"run `{PROGRAM} {arguments}`"
+
+
+def iommu_off(cpu_vendor: str | None) -> Reason:
+    arguments = "add `{}` to the kernel command line"
+    remedy = {
+        "GenuineIntel": "enable VT-d in the firmware, "
+        + arguments.format("intel_iommu=on iommu=pt"),
+        "AuthenticAMD": "enable AMD-Vi (IOMMU) in the firmware, "
+        + arguments.format("iommu=pt")
+        + " (and take `amd_iommu=off` out of it)",
+    }.get(
+        cpu_vendor or "",
+        "enable it in the firmware (VT-d, AMD-Vi or the SMMU), on Intel "
+        + arguments.format("intel_iommu=on iommu=pt"),
+    )
+    return Reason(
+        Cause.NO_IOMMU, "the IOMMU is off: this host has no IOMMU groups", f"{remedy}, and reboot"
+    )
+
+
+def no_group(device: Device) -> Reason:
+    remedy = "check that the firmware puts it behind an IOMMU (`dmesg | grep -i iommu`)"
+    return Reason(Cause.NO_IOMMU, f"{device.id} has no IOMMU group", remedy)
+
+
+def unprotected(device: Device) -> Reason:
+    return Reason(
+        Cause.NO_IOMMU,
+        f"{device.id} is in no-IOMMU mode, where a pod could reach all of the host's memory",
+        "turn the IOMMU on, or accept that with `allowNoIommu: true` on its resource",
+    )
+
+
+def not_bound(device: Device) -> Reason:
+    now = f"is on driver {device.driver}" if device.driver else "has no driver"
+    if device.override and "vfio" in device.override:
+        return Reason(
+            Cause.NOT_BOUND,
+            f"{device.id} {now}: its driver_override says {device.override}, but the bind failed",
+            f"see `dmesg`, then {run(f'bind {device.id}')}",
+        )
+    problem = f"{device.id} {now}, so it is not bound to vfio-pci"
+    return Reason(Cause.NOT_BOUND, problem, run(f"bind {device.id}"))
+
+
+def no_vgpu_profile(device: Device) -> Reason:
+    remedy = f"write a type to /sys/bus/pci/devices/{device.id}/nvidia/current_vgpu_type"
+    return Reason(Cause.NOT_BOUND, f"{device.id} has no vGPU profile (its type is 0)", remedy)
+
+
+def bridge(device: Device) -> Reason:
+    problem = f"{device.id} is a bridge, which VFIO cannot pass"
+    return Reason(Cause.UNSUPPORTED, problem, "pass the devices behind it")
+
+
+def has_vfs(device: Device) -> Reason:
+    return Reason(
+        Cause.UNSUPPORTED,
+        f"{device.id} is a PF with VFs, and whoever has it controls them",
+        f"use the VFs, or remove them with `echo 0 > /sys/bus/pci/devices/{device.id}/sriov_numvfs`",
+    )
+
+
+def not_pci(device: Device, device_api: str) -> Reason:
+    problem = f"{device.id} speaks {device_api}, not vfio-pci"
+    return Reason(Cause.UNSUPPORTED, problem, "use a plugin made for that kind of device")
+
+
+def not_selected(device: Device) -> Reason:
+    identity = f"{device.id} ({device.pci_id})" if device.pci_id else device.id
+    problem = f"no resource on this node selects {identity}"
+    return Reason(Cause.NOT_SELECTED, problem, "add a selector for it to the configuration")
+
+
+def companion(device: Device, head: str) -> Reason:
+    return Reason(
+        Cause.COMPANION,
+        f"{device.id} shares IOMMU group {device.group} with {head}, and goes wherever that goes",
+        "to ask for each by itself, set `unit: function` and the same `api` on their resources",
+    )
+
+
+def gone(device_id: str) -> Reason:
+    remedy = "plug it in again, or run `echo 1 > /sys/bus/pci/rescan`"
+    return Reason(Cause.GONE, f"{device_id} is gone from the host", remedy)
+
+
+def replaced(now: Device, resource: str) -> Reason:
+    profile = f" with vGPU type {now.vgpu_type}" if now.vgpu_type else ""
+    problem = f"{now.id} is now a {now.pci_id}{profile}, which {resource} does not select"
+    return Reason(Cause.GONE, problem, "put the device back, or change the configuration")
+
+
+def unreadable(device: Device, member: Device) -> Reason:
+    problem = f"{member.id} cannot be read ({member.problem})"
+    if member.id != device.id:
+        problem = f"{device.id} is in IOMMU group {device.group}, whose member {problem}"
+    return Reason(Cause.UNREADABLE, problem, "it returns once that reads again; see `dmesg`")
+
+
+def blocked(device: Device, blockers: Sequence[Device]) -> Reason:
+    found = " and ".join(f"{member.id} is on driver {member.driver}" for member in blockers)
+    steps = [
+        f"run `echo {member.id} > /sys/bus/pci/devices/{member.id}/driver/unbind`"
+        if member.is_bridge
+        else f"unbind {member.id} from its driver"
+        for member in blockers
+        if member.is_bridge or not member.pci_id
+    ]
+    if endpoints := [member.id for member in blockers if member.pci_id and not member.is_bridge]:
+        steps.append(run(f"bind {' '.join(endpoints)}"))
+    problem = f"IOMMU group {device.group} of {device.id} is not viable: {found}"
+    return Reason(Cause.BLOCKED, problem, ", then ".join(steps))
+
+
+def no_node(device: Device, node: str) -> Reason:
+    remedy = "check that the node's /dev/vfio is mounted here, or bind the device again"
+    return Reason(Cause.NO_NODE, f"{device.id} needs {node}, which does not exist", remedy)
+
+
+def no_cdev(device: Device) -> Reason:
+    problem = f"{device.id} has no node in /dev/vfio/devices"
+    remedy = "use a kernel with CONFIG_VFIO_DEVICE_CDEV, or set `interface: auto`"
+    return Reason(Cause.NO_NODE, problem, remedy)
+
+
+def unwritable(what: str, error: object) -> Reason:
+    remedy = "make room there, or make it writable; no restart is needed"
+    return Reason(Cause.UNWRITABLE, f"cannot write {what} ({error})", remedy)
+
+
+def unreadable_state(path: str, error: object) -> Reason:
+    remedy = "it is left as it is: repair it, or move it away to start afresh"
+    return Reason(Cause.UNREADABLE, f"cannot read the state file {path} ({error})", remedy)
+
+
+def fault(device_id: str, kind: FaultKind) -> Reason:
+    what = {
+        FaultKind.FATAL_ERROR: "had a fatal PCIe error (AER)",
+        FaultKind.FAILED_RECOVERY: "failed to recover from a PCIe error",
+        FaultKind.OFF_THE_BUS: "has fallen off the bus",
+    }[kind]
+    remedy = f"see `dmesg`; once it is sound, {run(f'quarantine --clear {device_id}')}"
+    return Reason(Cause.FAULT, f"{device_id} {what}", remedy)
+
+
+def quarantined(device_id: str, text: str) -> Reason:
+    problem = f"{device_id} is quarantined: {text}"
+    return Reason(Cause.QUARANTINED, problem, run(f"quarantine --clear {device_id}"))
+
+
+def other_plugin(device_id: str, resource: str) -> Reason:
+    problem = f"another plugin offers {device_id} as {resource}"
+    return Reason(Cause.OTHER_PLUGIN, problem, "stop that plugin, or exclude the device from one")
+
+
+def granted_elsewhere(device_id: str, resource: str) -> Reason:
+    problem = f"kubelet has given {device_id} to a pod as {resource}"
+    return Reason(Cause.OWNED, problem, "it is free when that pod is gone")
+
+
+def owned(device_id: str, owner: Owner) -> Reason:
+    problem = f"the IOMMU group of {device_id} belongs to {owner}"
+    if owner.claim and owner.claim.consumers:
+        remedy = "it is free when that entry has left the claim's reservedFor"
+        return Reason(Cause.HELD, problem, remedy)
+    if owner.claim:
+        return Reason(Cause.OWNED, problem, "it is free when that pod and its claim have let go")
+    other_names = sorted(set(owner.given.values()))
+    remedy = "it is free when that pod's last process has ended"
+    return Reason(Cause.OWNED, f"{problem}, which got it as {', '.join(other_names)}", remedy)
+
+
+def held(device_id: str, processes: Sequence[Process]) -> Reason:
+    who = ", ".join(map(str, processes[:3]))
+    if len(processes) > 3:
+        who += f" and {len(processes) - 3} more"
+    if processes[0].evidence is Evidence.UNREADABLE:
+        problem = f"{device_id} is in use, perhaps by {who}, whose open files cannot be read"
+        return Reason(Cause.HELD, problem, "look again as root, or end whatever uses it")
+    problem = f"the IOMMU group of {device_id} is held by {who}"
+    return Reason(Cause.HELD, problem, "it is free when that closes it or exits")
+
+
+def could_not_tell(device_ids: Iterable[str], why: object) -> Reason:
+    problem = f"cannot tell whether {', '.join(device_ids)} is free: {why}"
+    return Reason(Cause.HELD, problem, "kubelet will ask again")
+
+
+def unknown_id(device_id: str, resource: str) -> Reason:
+    problem = f"{device_id[:80]!r} is not a device of {resource}"
+    return Reason(Cause.BAD_REQUEST, problem, f"{run('list')} to see those that are")
+
+
+def repeated_id(device_id: str) -> Reason:
+    problem = f"{device_id} is repeated within one container's request"
+    return Reason(Cause.BAD_REQUEST, problem, "ask for each device once")
+
+
+def stale_grant(device_ids: Iterable[str], nodes: Iterable[str]) -> Reason:
+    return Reason(
+        Cause.BAD_REQUEST,
+        f"kubelet replays an old grant of {', '.join(device_ids)} with {', '.join(nodes)}, "
+        "which may now be another device's, as IOMMU groups have been renumbered",
+        "re-create the pod (`cdi: true` avoids this)",
+    )
+
+
+def superseded(device_ids: Iterable[str]) -> Reason:
+    problem = f"{', '.join(device_ids)} was allocated again while this pod waited for it"
+    return Reason(Cause.BAD_REQUEST, problem, "if the pod still exists, kubelet will ask again")

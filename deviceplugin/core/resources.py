@@ -1,0 +1,161 @@
+"""What the operator asked for, and which devices that selects."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from enum import Enum, StrEnum
+from fnmatch import fnmatchcase
+from functools import lru_cache
+
+from msgspec import Struct
+
+from deviceplugin.core import names
+from deviceplugin.core.devices import Device
+
+Selector = Mapping[str, frozenset[str]]
+"""Each key's allowed values, normalised. Every key must match."""
+
+
+class Guard(Enum):
+    FULL = "true"
+    PODS = "pods"
+    OFF = "false"
+
+
+class Unit(StrEnum):
+    GROUP = "group"
+    FUNCTION = "function"
+
+
+class Interface(StrEnum):
+    AUTO = "auto"
+    GROUP = "group"
+    CDEV = "cdev"
+
+
+class Api(StrEnum):
+    DEVICE_PLUGIN = "device-plugin"
+    DRA = "dra"
+
+
+class Preparation(Struct, frozen=True):
+    bind: bool = True
+    vfs: Mapping[str, int] = {}
+    """How many VFs each PF, named by address or interface, should have."""
+    allow_boot_display: frozenset[str] = frozenset()
+
+
+class Resource(Struct, frozen=True):
+    name: str
+    selectors: tuple[Selector, ...] = ()
+    exclude: tuple[Selector, ...] = ()
+    nodes: tuple[str, ...] = ("*",)
+    guard: Guard = Guard.FULL
+    unit: Unit = Unit.GROUP
+    interface: Interface = Interface.AUTO
+    api: Api = Api.DEVICE_PLUGIN
+    cdi: bool = False
+    allow_no_iommu: bool = False
+    partitions: tuple[frozenset[str], ...] = ()
+    prepare: Preparation | None = None
+
+    def selects(self, device: Device) -> bool:
+        return any(picks(s, device) for s in self.selectors) and not self.excludes(device)
+
+    def excludes(self, device: Device) -> bool:
+        return any(_matches(selector, device) for selector in self.exclude)
+
+
+class Config(Struct, frozen=True):
+    resources: tuple[Resource, ...] = ()
+    serve_all: bool = False
+    """No configuration was given, so every VFIO-bound device gets a resource of its model."""
+
+    def on_node(self, node_name: str) -> "Config":
+        name = node_name.strip().lower()
+        here = (r for r in self.resources if any(fnmatchcase(name, glob) for glob in r.nodes))
+        return Config(tuple(here), self.serve_all)
+
+    def resource_for(self, device: Device) -> Resource | None:
+        if self.serve_all:
+            name = default_name(device) if device.vfio else None
+            return _default_resource(name) if name else None
+        for resource in self.resources:
+            if resource.selects(device):
+                return resource
+        return None
+
+    @property
+    def guards(self) -> set[Guard]:
+        return {Guard.FULL} if self.serve_all else {resource.guard for resource in self.resources}
+
+
+def default_name(device: Device) -> str | None:
+    """Made from IDs, never from pci.ids, whose wording changes between releases."""
+    if device.mdev:
+        spellings = (device.mdev.name or "", device.mdev.directory, "mdev")
+        cleaned = (re.sub(r"[^A-Za-z0-9-]", "_", text)[:63].strip("_-") for text in spellings)
+        return f"{names.DOMAIN}/{next(filter(None, cleaned))}"
+    if device.pci_id is None:
+        return None
+    profile = f"_vgpu_{device.vgpu_type}" if device.vgpu_type else ""
+    return f"{names.DOMAIN}/{device.pci_id.replace(':', '_')}{profile}"
+
+
+@lru_cache(maxsize=1024)
+def _default_resource(name: str) -> Resource:
+    return Resource(name)
+
+
+def mdev_spelling(name: str) -> str:
+    return re.sub(r"\s", "_", name.strip().lower())
+
+
+def wants_mdev(selector: Selector) -> bool:
+    return "mdevType" in selector or any(map(names.UUID.fullmatch, selector.get("address", ())))
+
+
+def picks(selector: Selector, device: Device) -> bool:
+    # A mediated device carries its parent's IDs, so the kinds are told apart as well.
+    return _matches(selector, device) and wants_mdev(selector) == (device.mdev is not None)
+
+
+def _matches(selector: Selector, device: Device) -> bool:
+    for key, allowed in selector.items():
+        if allowed.isdisjoint(_SPELLINGS[key](device)) and not (
+            key == "address" and any(fnmatchcase(device.id, glob) for glob in _globs(allowed))
+        ):
+            return False
+    return True
+
+
+@lru_cache(maxsize=1024)
+def _globs(addresses: frozenset[str]) -> Collection[str]:
+    return [address for address in addresses if not set(address).isdisjoint("*?[")]
+
+
+def _folded(*values: object) -> list[str]:
+    return [str(value).lower() for value in values if value is not None]
+
+
+def _mdev_types(device: Device) -> list[str]:
+    kind = device.mdev
+    return [mdev_spelling(text) for text in (kind.directory, kind.name) if text] if kind else []
+
+
+# For each selector key, the values by which a device answers to it.
+_SPELLINGS: Mapping[str, Callable[[Device], Iterable[str | None]]] = {
+    "id": lambda d: (d.pci_id,),
+    "vendor": lambda d: (d.pci_id and d.pci_id[:4],),
+    "device": lambda d: (d.pci_id and d.pci_id[5:],),
+    "subsystem": lambda d: (d.subsystem,),
+    "class": lambda d: (d.pci_class[:2], d.pci_class[:4], d.pci_class),
+    "address": lambda d: (d.id,),
+    "driver": lambda d: (d.driver and d.driver.lower().replace("_", "-"),),
+    "numaNode": lambda d: _folded(d.numa_node),
+    "parent": lambda d: _folded(d.parent, *d.parent_interfaces),
+    "vfIndex": lambda d: _folded(d.vf_index),
+    "slot": lambda d: _folded(d.slot),
+    "serial": lambda d: _folded(d.serial),
+    "mdevType": _mdev_types,
+    "vgpuType": lambda d: _folded(d.vgpu_type),
+}

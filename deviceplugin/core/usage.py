@@ -1,0 +1,104 @@
+"""Who has what. All of it is keyed by device ID, since group numbers change."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Claim(Struct, frozen=True, rename="camel"):
+    uid: str
+    namespace: str
+    name: str
+    requests: Mapping[str, str] = {}
+    """For each device, the request that it was allocated for."""
+    pod_claim_name: str | None = None
+    prepared: bool = True
+    consumers: tuple[str, ...] = ()
+    """Entries of `reservedFor` that are not pods."""
+
+    def __str__(self) -> str:
+        return f"claim {self.namespace}/{self.name}"
+
+
+class Owner(Struct, frozen=True, rename="camel"):
+    """A pod that passed the gate, or that had its devices before we came."""
+
+    pod: str
+    """The UID. A StatefulSet's replacement has the same name and is another pod."""
+    given: Mapping[str, str]
+    """Each device that it was given, and under which resource."""
+    reach: tuple[str, ...]
+    """Every member of those devices' groups."""
+    name: str | None = None
+    """`namespace/name`, only ever for display."""
+    claim: Claim | None = None
+
+    def __str__(self) -> str:
+        pod = f"pod {self.name} ({self.pod})" if self.name else f"pod {self.pod}"
+        if self.claim is None:
+            return pod
+        if self.claim.consumers:
+            return f"{', '.join(self.claim.consumers)} through {self.claim}"
+        return f"{pod} through {self.claim}"
+
+
+class Evidence(StrEnum):
+    OPEN = "open"
+    """It has the group's node, or a member's cdev, open."""
+    DEVICE = "device"
+    """It has a VFIO device descriptor or mapping, which does not say of which device."""
+    UNREADABLE = "unreadable"
+
+
+class Process(Struct, frozen=True):
+    pid: int
+    started: int
+    """Clock ticks after boot; with the PID, it tells this process from a later one."""
+    command: str
+    pod: str | None = None
+    evidence: Evidence = Evidence.OPEN
+
+    def __str__(self) -> str:
+        return f"PID {self.pid} ({self.command})" + (f" of pod {self.pod}" if self.pod else "")
+
+
+class FaultKind(StrEnum):
+    FATAL_ERROR = "fatal-error"
+    FAILED_RECOVERY = "failed-recovery"
+    OFF_THE_BUS = "off-the-bus"
+
+
+class Fault(Struct, frozen=True, rename="camel"):
+    kind: FaultKind
+    boot_id: str
+    seen_at: float
+    fatal_errors: int = 0
+
+
+class Assignment(Struct, frozen=True):
+    """One container's devices of one resource, as kubelet's checkpoint has them."""
+
+    pod: str
+    resource: str
+    ids: frozenset[str]
+    nodes: frozenset[str] = frozenset()
+    """The host paths in the grant that kubelet will replay."""
+
+
+Processes = Mapping[str, tuple[Process, ...]]
+"""For each device, the processes that hold its group."""
+
+
+class Usage(Struct, frozen=True, rename="camel"):
+    owners: tuple[Owner, ...] = ()
+    """Those that have not been seen to be gone."""
+    processes: Processes = {}
+    given: Mapping[str, str] = {}
+    """IDs that kubelet gave to some pod, whether or not it has passed the gate, by resource."""
+    rival_offers: Mapping[str, str] = {}
+    """IDs that another plugin advertises, with its resource."""
+    rival_grants: Mapping[str, str] = {}
+    """IDs that a pod has under a resource that is not ours."""
+    quarantined: Mapping[str, str] = {}
+    faults: Mapping[str, Fault] = {}

@@ -1,0 +1,67 @@
+"""Whether a VM could really open a device."""
+
+from deviceplugin.core import reasons
+from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, Inventory
+from deviceplugin.core.reasons import Reason
+from deviceplugin.core.resources import Interface, Resource
+
+# Drivers with the kernel's `driver_managed_dma` flag, which sysfs does not show.
+_HARMLESS_DRIVERS = (None, "pci-stub", "pcieport")
+
+
+def blocks_group(member: Device) -> bool:
+    """Bridges count too: one on shpchp spoils its group."""
+    return not (member.vfio or member.driver in _HARMLESS_DRIVERS or member.vgpu_type is not None)
+
+
+def why_not_passable(device: Device, inventory: Inventory) -> Reason | None:
+    """What keeps the device itself from being advertised at all."""
+    if device.problem:
+        return reasons.unreadable(device, device)
+    if device.group is None:
+        if inventory.groups:
+            return reasons.no_group(device)
+        return reasons.iommu_off(inventory.cpu_vendor)
+    if device.has_vfs:
+        return reasons.has_vfs(device)
+    if device.mdev and device.mdev.device_api not in (None, "vfio-pci"):
+        return reasons.not_pci(device, device.mdev.device_api)
+    if device.vfio:
+        return None
+    if device.is_bridge:
+        return reasons.bridge(device)
+    return reasons.no_vgpu_profile(device) if device.vgpu_type == 0 else reasons.not_bound(device)
+
+
+def why_not_usable(device: Device, inventory: Inventory, resource: Resource) -> Reason | None:
+    if reason := why_not_passable(device, inventory):
+        return reason
+    group = inventory.group_of(device)
+    assert group
+    if len(group.members) > 1:
+        members = inventory.members(device)
+        if broken := [member for member in members if member.problem]:
+            return reasons.unreadable(device, broken[0])
+        if blockers := [member for member in members if blocks_group(member)]:
+            return reasons.blocked(device, blockers)
+    if group.no_iommu and not resource.allow_no_iommu:
+        return reasons.unprotected(device)
+    if nodes_for(device, inventory, resource.interface):
+        return None
+    if resource.interface is Interface.CDEV:
+        return reasons.no_node(device, IOMMUFD_NODE) if device.cdev else reasons.no_cdev(device)
+    return reasons.no_node(device, CONTROL_NODE if group.node else f"/dev/vfio/{group.number}")
+
+
+def nodes_for(device: Device, inventory: Inventory, interface: Interface) -> tuple[str, ...]:
+    """The nodes through which the device can be opened; none if it cannot."""
+    group = inventory.group_of(device)
+    nodes: tuple[str, ...] = ()
+    if interface is not Interface.CDEV and group and group.node and inventory.has_control_node:
+        nodes += (CONTROL_NODE, group.node)
+    if interface is not Interface.GROUP and device.cdev:
+        if inventory.has_iommufd:
+            nodes += (IOMMUFD_NODE, device.cdev)
+        elif nodes:
+            nodes += (device.cdev,)  # KubeVirt brings an iommufd of its own
+    return nodes
