@@ -1,0 +1,90 @@
+"""Reads a YAML or JSON file within limits. Given bytes, libyaml handles BOMs, UTF-16 and CRLF."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import yaml
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+
+
+class ConfigError(Exception):
+    def __init__(self, *problems: str) -> None:
+        super().__init__("\n".join(problems))
+        self.problems = problems
+
+
+def read(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot be read: {error.strerror}") from error
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{path}: is larger than the limit of 1 MiB")
+    return data
+
+
+def nodes(data: bytes, path: str) -> yaml.Node:
+    """The document with every scalar as typed: `0300` is not 192, nor `0000:01:00.0` 60.0."""
+    with _checked(data, path):
+        documents = [
+            document
+            for document in yaml.compose_all(data, yaml.CBaseLoader)
+            if document.value != ""  # what follows a closing `---`
+        ]
+    if not documents:
+        raise ConfigError(f"{path}: line 1: the file is empty")
+    if len(documents) > 1:
+        line = documents[1].start_mark.line + 1
+        raise ConfigError(f"{path}: line {line}: a second document starts here; expected one")
+    document: yaml.Node = documents[0]
+    return document
+
+
+def values(data: bytes, path: str) -> list[Any]:
+    """Another tool's documents, with the types that it would give them."""
+    with _checked(data, path):
+        return [each for each in yaml.load_all(data, yaml.CSafeLoader) if each is not None]
+
+
+@contextmanager
+def _checked(data: bytes, path: str) -> Iterator[None]:
+    try:
+        _check_size(data, path)
+        yield
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise ConfigError(f"{path}: line {line}: not valid YAML or JSON: {problem}") from error
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
+        # PyYAML's constructors let plain errors through, as for the date 2026-13-01.
+        problem = " ".join(str(error).split())
+        raise ConfigError(f"{path}: not valid YAML or JSON: {problem}") from error
+
+
+def _check_size(data: bytes, path: str) -> None:
+    """Count on the event stream, before anything recursive or exponential is built."""
+    total = 0
+    anchored: dict[str | None, int] = {}
+    open_collections: list[tuple[str | None, int]] = []
+    for event in yaml.parse(data, yaml.CBaseLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_collections.append((event.anchor, total))
+            anchored[event.anchor] = MAX_VALUES  # an alias from inside would have no end
+            total += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_collections.pop()
+            anchored[anchor] = total - before
+        else:
+            total += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(open_collections) > MAX_DEPTH:
+            problem = f"nesting is deeper than the limit of {MAX_DEPTH} levels"
+        elif total > MAX_VALUES:
+            problem = f"more than the limit of {MAX_VALUES} values, once aliases are expanded"
+        else:
+            continue
+        raise ConfigError(f"{path}: line {event.start_mark.line + 1}: {problem}")

@@ -1,0 +1,145 @@
+"""Turns a configuration file into resources, or into all of its mistakes at once."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import yaml
+
+from deviceplugin.config import document, scalars
+from deviceplugin.config.document import ConfigError
+from deviceplugin.config.walker import Walker, items
+from deviceplugin.core import names
+from deviceplugin.core.resources import (
+    Api,
+    Config,
+    Guard,
+    Interface,
+    Preparation,
+    Resource,
+    Selector,
+    Unit,
+    wants_mdev,
+)
+
+# Key in the file: field of Resource, and how to read it.
+_SETTINGS: Mapping[str, tuple[str, Callable[[str], object]]] = {
+    "name": ("name", names.parse_resource_name),
+    "handoffGuard": ("guard", scalars.guard),
+    "unit": ("unit", scalars.choice(Unit)),
+    "interface": ("interface", scalars.choice(Interface)),
+    "api": ("api", scalars.choice(Api)),
+    "cdi": ("cdi", scalars.boolean),
+    "allowNoIommu": ("allow_no_iommu", scalars.boolean),
+}
+RESOURCE_KEYS = (*_SETTINGS, "selectors", "exclude", "nodes", "partitions", "prepare")
+PREPARE_KEYS = ("bind", "vfs", "allowBootDisplay")
+
+
+def load(path: str | None) -> Config:
+    return Config(serve_all=True) if path is None else parse(document.read(path), path)
+
+
+def parse(data: bytes, path: str) -> Config:
+    walker = Walker(path)
+    root = document.nodes(data, path)
+    listed = walker.mapping(root, "the file", ["resources"]).get("resources")
+    if listed is None and not walker.problems:
+        walker.complain(root, "the key 'resources' is missing")
+
+    resources: dict[str, Resource] = {}
+    for node in items(listed) if listed else ():
+        resource = _resource(walker, node)
+        if not resource.name:
+            continue
+        variable = names.variable("PCI_RESOURCE", resource.name)
+        first = resources.setdefault(variable, resource)
+        if first is not resource and first.name == resource.name:
+            walker.complain(node, f"the resource {first.name!r} is repeated ({variable})")
+        elif first is not resource:
+            walker.complain(node, f"{resource.name!r} and {first.name!r} both give {variable}")
+    if walker.problems:
+        raise ConfigError(*walker.problems)
+    return Config(tuple(resources.values()))
+
+
+def _resource(walker: Walker, node: yaml.Node) -> Resource:
+    entries = walker.mapping(node, "a resource", RESOURCE_KEYS)
+    if not isinstance(node, yaml.MappingNode):
+        return Resource("")
+    for key in {"name", "selectors"} - entries.keys():
+        walker.complain(node, f"a resource needs {key!r}")
+
+    fields: dict[str, Any] = {"name": ""}
+    for key, value in entries.items():
+        if key in _SETTINGS:
+            field, read = _SETTINGS[key]
+            if (setting := walker.scalar(value, key, read)) is not None:
+                fields[field] = setting
+        elif key in ("selectors", "exclude"):
+            if key == "selectors" and not items(value):
+                walker.complain(value, "selectors is empty, so the resource could have no device")
+            fields[key] = tuple(_selector(walker, item) for item in items(value))
+        elif key == "nodes":
+            fields[key] = tuple(walker.scalars(value, key, scalars.label))
+        elif key == "partitions":
+            fields[key] = tuple(_partition(walker, item) for item in items(value))
+        else:
+            fields[key] = _preparation(walker, value)
+    resource = Resource(**fields)
+    for problem in _contradictions(resource):
+        walker.complain(node, f"{resource.name or 'a resource'}: {problem}")
+    return resource
+
+
+def _selector(walker: Walker, node: yaml.Node) -> Selector:
+    if not node.value:
+        walker.complain(node, "an empty selector would match every device; give it a key")
+        return {}
+    return {
+        key: frozenset().union(*walker.scalars(value, key, scalars.SELECTOR_VALUES[key]))
+        for key, value in walker.mapping(node, "a selector", scalars.SELECTOR_VALUES).items()
+    }
+
+
+def _partition(walker: Walker, node: yaml.Node) -> frozenset[str]:
+    if not isinstance(node, yaml.SequenceNode):
+        walker.complain(node, "each partition must be a list of addresses, as in [[a, b], [c, d]]")
+        return frozenset()
+    return frozenset(walker.scalars(node, "a partition", names.parse_device_id))
+
+
+def _preparation(walker: Walker, node: yaml.Node) -> Preparation | None:
+    if isinstance(node, yaml.ScalarNode):
+        return Preparation() if walker.scalar(node, "prepare", scalars.boolean) else None
+    entries = walker.mapping(node, "prepare", PREPARE_KEYS)
+    bind = "bind" not in entries or bool(walker.scalar(entries["bind"], "bind", scalars.boolean))
+    allowed: list[str] = []
+    if "allowBootDisplay" in entries:
+        allowed = walker.scalars(entries["allowBootDisplay"], "allowBootDisplay", names.parse_address)
+    vfs = {}
+    for name, value in walker.mapping(entries["vfs"], "vfs", None).items() if "vfs" in entries else ():
+        key = yaml.ScalarNode("", name, value.start_mark)
+        if parent := walker.scalar(key, "the PF", scalars.address_or_name):
+            vfs[parent] = walker.scalar(value, "the VF count", scalars.number) or 0
+    return Preparation(bind, vfs, frozenset(allowed))
+
+
+def _contradictions(resource: Resource) -> list[str]:
+    problems = []
+    kinds = {wants_mdev(selector) for selector in resource.selectors if selector}
+    for selector in resource.selectors:
+        if "mdevType" not in selector:
+            kinds.update(bool(names.UUID.fullmatch(a)) for a in selector.get("address", ()))
+    if len(kinds) > 1:
+        problems.append("mixes PCI and mdev selectors, but a resource holds one kind of device")
+    if resource.guard is Guard.OFF and resource.unit is Unit.FUNCTION:
+        problems.append(
+            "`unit: function` cannot go with `handoffGuard: false`: "
+            "only the guard keeps two pods from splitting a group"
+        )
+    if resource.guard is Guard.OFF and resource.api is Api.DRA:
+        problems.append("`api: dra` cannot go with `handoffGuard: false`: use `pods`")
+    if resource.cdi and re.search(r"(^|/)[0-9]", resource.name):
+        problems.append("with `cdi: true`, both parts of the name must begin with a letter")
+    return problems
