@@ -6,15 +6,11 @@ from typing import Any
 
 import yaml
 
+from deviceplugin.config.errors import ConfigError
+
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
-
-
-class ConfigError(Exception):
-    def __init__(self, *problems: str) -> None:
-        super().__init__("\n".join(problems))
-        self.problems = problems
 
 
 def read(path: str) -> bytes:
@@ -87,4 +83,5 @@ def _check_size(data: bytes, path: str) -> None:
             problem = f"more than the limit of {MAX_VALUES} values, once aliases are expanded"
         else:
             continue
-        raise ConfigError(f"{path}: line {event.start_mark.line + 1}: {problem}")
+        line = event.start_mark.line + 1 if event.start_mark else 1
+        raise ConfigError(f"{path}: line {line}: {problem}")

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import yaml
 
 from deviceplugin.config import document, scalars
-from deviceplugin.config.document import ConfigError
+from deviceplugin.config.errors import ConfigError
 from deviceplugin.config.walker import Walker, items
 from deviceplugin.core import names
 from deviceplugin.core.resources import (
@@ -36,11 +37,13 @@ RESOURCE_KEYS = (*_SETTINGS, "selectors", "exclude", "nodes", "partitions", "pre
 PREPARE_KEYS = ("bind", "vfs", "allowBootDisplay")
 
 
-def load(path: str | None) -> Config:
-    return Config(serve_all=True) if path is None else parse(document.read(path), path)
+def load(path: str, guard: Guard = Guard.FULL) -> Config:
+    return parse(document.read(path), path, guard)
 
 
-def parse(data: bytes, path: str) -> Config:
+@lru_cache(maxsize=1)  # `serve` loads the file at each rescan
+def parse(data: bytes, path: str, guard: Guard = Guard.FULL) -> Config:
+    """`guard` is for the resources that name none."""
     walker = Walker(path)
     root = document.nodes(data, path)
     listed = walker.mapping(root, "the file", ["resources"]).get("resources")
@@ -49,7 +52,7 @@ def parse(data: bytes, path: str) -> Config:
 
     resources: dict[str, Resource] = {}
     for node in items(listed) if listed else ():
-        resource = _resource(walker, node)
+        resource = _resource(walker, node, guard)
         if not resource.name:
             continue
         variable = names.variable("PCI_RESOURCE", resource.name)
@@ -63,14 +66,14 @@ def parse(data: bytes, path: str) -> Config:
     return Config(tuple(resources.values()))
 
 
-def _resource(walker: Walker, node: yaml.Node) -> Resource:
+def _resource(walker: Walker, node: yaml.Node, guard: Guard) -> Resource:
     entries = walker.mapping(node, "a resource", RESOURCE_KEYS)
     if not isinstance(node, yaml.MappingNode):
         return Resource("")
     for key in {"name", "selectors"} - entries.keys():
         walker.complain(node, f"a resource needs {key!r}")
 
-    fields: dict[str, Any] = {"name": ""}
+    fields: dict[str, Any] = {"name": "", "guard": guard}
     for key, value in entries.items():
         if key in _SETTINGS:
             field, read = _SETTINGS[key]
@@ -116,9 +119,13 @@ def _preparation(walker: Walker, node: yaml.Node) -> Preparation | None:
     bind = "bind" not in entries or bool(walker.scalar(entries["bind"], "bind", scalars.boolean))
     allowed: list[str] = []
     if "allowBootDisplay" in entries:
-        allowed = walker.scalars(entries["allowBootDisplay"], "allowBootDisplay", names.parse_address)
+        allowed = walker.scalars(
+            entries["allowBootDisplay"], "allowBootDisplay", names.parse_address
+        )
     vfs = {}
-    for name, value in walker.mapping(entries["vfs"], "vfs", None).items() if "vfs" in entries else ():
+    for name, value in (
+        walker.mapping(entries["vfs"], "vfs", None).items() if "vfs" in entries else ()
+    ):
         key = yaml.ScalarNode("", name, value.start_mark)
         if parent := walker.scalar(key, "the PF", scalars.address_or_name):
             vfs[parent] = walker.scalar(value, "the VF count", scalars.number) or 0

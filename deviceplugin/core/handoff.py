@@ -111,7 +111,7 @@ def admit(asker: Owner, owners: Sequence[Owner], gone: Collection[str]) -> tuple
 def devices_of(assignment: Assignment, inventory: Inventory, ours: Collection[str]) -> set[str]:
     """The devices behind any plugin's IDs. KubeVirt's own plugin uses group numbers."""
     if found := assignment.ids & inventory.devices.keys():
-        return found
+        return set(found)
     numbers = {node.removeprefix("/dev/vfio/") for node in assignment.nodes}
     if assignment.resource in ours:
         numbers |= assignment.ids  # under a strange resource, "7" could be anything
@@ -139,10 +139,18 @@ def adopt(
 
 
 def _applicants(
-    ungated: Iterable[Assignment], gone: Collection[str], inventory: Inventory, ours: Collection[str]
+    ungated: Iterable[Assignment],
+    gone: Collection[str],
+    inventory: Inventory,
+    ours: Collection[str],
 ) -> Iterator[Owner]:
     # Pod by pod, so that two pods with crossed functions never end up with one group each.
     for assignment in sorted(ungated, key=lambda assignment: assignment.pod):
         if assignment.pod not in gone:
             for device_id in sorted(devices_of(assignment, inventory, ours)):
                 yield applicant(assignment.pod, {device_id: assignment.resource}, inventory)
+
+
+def forget(owners: Iterable[Owner], gone: Collection[str], host: Inventory) -> tuple[Owner, ...]:
+    """A record stays until the next pod replaces it, but for vanished devices none will come."""
+    return tuple(o for o in owners if holds(o, gone) or not host.devices.keys().isdisjoint(o.reach))

@@ -1,13 +1,13 @@
 """One whole, immutable view of the node, from which every front end and command answers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
 
 from msgspec import Struct
 
 from deviceplugin.core import handoff, reasons, viability
 from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.pools import Offer, Pool, Pools
+from deviceplugin.core.pools import Offer, Pool, Pools, why_changed
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.resources import Api, Config, Guard, Resource
 from deviceplugin.core.usage import Owner, Process, Usage
@@ -54,6 +54,31 @@ class Picture(Struct, frozen=True):
 
     def pool_of(self, device_id: str) -> Pool | None:
         return _pool_of(device_id, self.pools)
+
+    def refusal(self, resource: str, device_ids: Sequence[str], now: Inventory) -> Reason | None:
+        """Why one request cannot be granted. `now` is a fresh look at its groups."""
+        pool = self.pools.get(resource)
+        seen = set()
+        for device_id in device_ids:
+            if pool is None or device_id not in pool.offers:
+                return reasons.unknown_id(device_id, resource)
+            if device_id in seen:
+                return reasons.repeated_id(device_id)
+            seen.add(device_id)
+            if reason := why_changed(device_id, now, pool.resource, self.config):
+                return reason
+        return None
+
+    def embargo(self, device_ids: Iterable[str]) -> Reason | None:
+        """Why no new pod may have these, other than a holder."""
+        found = filter(None, map(self.withheld.get, device_ids))
+        return next((reason for reason in found if not reason.is_holder), None)
+
+    def concerns(self, device: Device) -> bool:
+        """Whether somebody has meant it for passthrough."""
+        if device.vfio or "vfio" in f"{device.override} {device.driver}":
+            return True
+        return not device.is_bridge and self.config.resource_for(device) is not None
 
     def offered(self) -> Iterator[Standing]:
         for pool in self.pools.values():

@@ -64,7 +64,7 @@ class Tree:
         self._sizes = [Counter(level.values()) for level in self._levels]
 
     def _route(self, device_id: str) -> _Route:
-        """NUMA node, bridges, group. A group's first member stands for it, so that branches nest."""
+        """NUMA node, bridges, group. A group's first member stands for it, so branches nest."""
         devices = self._inventory.devices
         device = devices.get(self._inventory.member_ids(device_id)[0]) or devices[device_id]
         bridges = device.upstream[: self._height]
@@ -109,7 +109,9 @@ class Tree:
     def _entry_cost(self, depth: int, free: int, size: int) -> int:
         """Of taking anything from a branch that has `free` of its `size` devices left."""
         whole = size if free == size else 0
-        return self._weight(2, depth) + whole * self._weight(4, depth) + free * self._weight(5, depth)
+        return (
+            self._weight(2, depth) + whole * self._weight(4, depth) + free * self._weight(5, depth)
+        )
 
     def _best_partition(
         self, free: Sequence[str], size: int, own_costs: Mapping[str, int], wish: Wish

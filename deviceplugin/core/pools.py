@@ -8,6 +8,7 @@ from deviceplugin.core import reasons, viability
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.resources import Config, Resource, Unit
+from deviceplugin.core.usage import Usage
 
 
 class Offer(Struct, frozen=True, gc=False):
@@ -25,10 +26,13 @@ Pools = Mapping[str, Pool]
 _Candidate = tuple[Device, Resource]
 
 
-def assign(
-    inventory: Inventory, config: Config, previous: Pools, pinned: Mapping[str, str]
-) -> Pools:
-    """`pinned` has the IDs that pods have, by resource; they keep standing for their groups."""
+def pinned(usage: Usage, inventory: Inventory) -> frozenset[str]:
+    """The IDs that pods have and that another member could replace. They must not move."""
+    taken = set(usage.given).union(*(owner.given for owner in usage.owners))
+    return frozenset(i for i in taken if len(inventory.member_ids(i)) > 1)
+
+
+def assign(inventory: Inventory, config: Config, previous: Pools, pinned: frozenset[str]) -> Pools:
     candidates: dict[int | None, list[_Candidate]] = {}
     for device in inventory.devices.values():
         passable = device.id in pinned or not viability.why_not_passable(device, inventory)
@@ -51,7 +55,7 @@ def assign(
     return {name: Pool(resource, offers[name]) for name, resource in resources.items()}
 
 
-def _representatives(in_group: list[_Candidate], pinned: Mapping[str, str]) -> list[_Candidate]:
+def _representatives(in_group: list[_Candidate], pinned: frozenset[str]) -> list[_Candidate]:
     if len(in_group) == 1:
         return in_group
     head = next((each for each in in_group if each[0].id in pinned), in_group[0])
@@ -79,4 +83,6 @@ def why_changed(
         return reasons.gone(device_id)
     if reason := viability.why_not_usable(device, inventory, resource):
         return reason
-    return None if config.resource_for(device) == resource else reasons.replaced(device, resource.name)
+    return (
+        None if config.resource_for(device) == resource else reasons.replaced(device, resource.name)
+    )

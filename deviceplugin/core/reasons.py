@@ -113,7 +113,8 @@ def has_vfs(device: Device) -> Reason:
     return Reason(
         Cause.UNSUPPORTED,
         f"{device.id} is a PF with VFs, and whoever has it controls them",
-        f"use the VFs, or remove them with `echo 0 > /sys/bus/pci/devices/{device.id}/sriov_numvfs`",
+        "use the VFs, or remove them with "
+        f"`echo 0 > /sys/bus/pci/devices/{device.id}/sriov_numvfs`",
     )
 
 
@@ -139,6 +140,10 @@ def companion(device: Device, head: str) -> Reason:
 def gone(device_id: str) -> Reason:
     remedy = "plug it in again, or run `echo 1 > /sys/bus/pci/rescan`"
     return Reason(Cause.GONE, f"{device_id} is gone from the host", remedy)
+
+
+def no_such_device(device_id: str) -> Reason:
+    return Reason(Cause.GONE, f"this host has no device {device_id}", run("list --all"))
 
 
 def replaced(now: Device, resource: str) -> Reason:
@@ -183,6 +188,10 @@ def no_cdev(device: Device) -> Reason:
 def unwritable(what: str, error: object) -> Reason:
     remedy = "make room there, or make it writable; no restart is needed"
     return Reason(Cause.UNWRITABLE, f"cannot write {what} ({error})", remedy)
+
+
+def exists(path: str) -> Reason:
+    return Reason(Cause.IN_USE, f"{path} exists", "choose another name, or give --force")
 
 
 def unreadable_state(path: str, error: object) -> Reason:

@@ -69,24 +69,30 @@ class Config(Struct, frozen=True):
     resources: tuple[Resource, ...] = ()
     serve_all: bool = False
     """No configuration was given, so every VFIO-bound device gets a resource of its model."""
+    guard: Guard = Guard.FULL
+    """That of those resources."""
 
     def on_node(self, node_name: str) -> "Config":
         name = node_name.strip().lower()
         here = (r for r in self.resources if any(fnmatchcase(name, glob) for glob in r.nodes))
-        return Config(tuple(here), self.serve_all)
+        return Config(tuple(here), self.serve_all, self.guard)
 
     def resource_for(self, device: Device) -> Resource | None:
         if self.serve_all:
             name = default_name(device) if device.vfio else None
-            return _default_resource(name) if name else None
+            return _default_resource(name, self.guard) if name else None
         for resource in self.resources:
             if resource.selects(device):
                 return resource
         return None
 
     @property
+    def uses_serials(self) -> bool:
+        return any("serial" in s for r in self.resources for s in (*r.selectors, *r.exclude))
+
+    @property
     def guards(self) -> set[Guard]:
-        return {Guard.FULL} if self.serve_all else {resource.guard for resource in self.resources}
+        return {self.guard} if self.serve_all else {resource.guard for resource in self.resources}
 
 
 def default_name(device: Device) -> str | None:
@@ -102,8 +108,8 @@ def default_name(device: Device) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def _default_resource(name: str) -> Resource:
-    return Resource(name)
+def _default_resource(name: str, guard: Guard) -> Resource:
+    return Resource(name, guard=guard)
 
 
 def mdev_spelling(name: str) -> str:

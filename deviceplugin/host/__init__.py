@@ -1,0 +1,1 @@
+"""Facts in, plans out, no policy."""

@@ -1,0 +1,85 @@
+"""Small reads that cannot block on a pipe, and writes that cannot be seen half done."""
+
+import os
+from contextlib import suppress
+
+_READ = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
+
+
+def read_bytes(path: str, size: int = 4096, directory: int | None = None) -> bytes:
+    # Plain os calls: on 4,096 devices, open() and pathlib cost several times as much.
+    descriptor = os.open(path, _READ, dir_fd=directory)
+    try:
+        return os.read(descriptor, size)
+    finally:
+        os.close(descriptor)
+
+
+def attribute(path: str, directory: int | None = None) -> str | None:
+    """A sysfs attribute that the kernel may omit."""
+    try:
+        return read_bytes(path, 4096, directory).decode(errors="replace").strip()
+    except OSError:
+        return None
+
+
+def link_name(path: str, directory: int | None = None) -> str | None:
+    """The last part of a link's target, or None where there is no such link."""
+    try:
+        return os.readlink(path, dir_fd=directory).rpartition("/")[2]
+    except FileNotFoundError:
+        return None
+
+
+def entries(path: str) -> list[str]:
+    try:
+        return os.listdir(path)
+    except OSError:
+        return []
+
+
+def integer(text: str | None) -> int | None:
+    """None for anything but a plain number, so for the kernel's -1 too."""
+    return int(text) if text and text.isascii() and text.isdigit() and len(text) < 19 else None
+
+
+def boot_id() -> str:
+    return attribute("/proc/sys/kernel/random/boot_id") or ""
+
+
+def replace(path: str, data: bytes, *, durable: bool = False) -> None:
+    """Write atomically. `durable` also makes it outlast a power cut."""
+    directory, name = os.path.split(path)
+    os.makedirs(directory, exist_ok=True)
+    temporary = f"{directory}/.{name[:200]}.tmp"  # a suffix that CDI's readers pass over
+    try:
+        with open(temporary, "wb") as file:
+            os.fchmod(file.fileno(), 0o644)
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file)
+        os.rename(temporary, path)
+    except OSError:
+        with suppress(OSError):
+            os.unlink(temporary)
+        raise
+    if durable:
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def ensure(path: str, data: bytes) -> None:
+    """Write only on change."""
+    with suppress(FileNotFoundError):
+        if read_bytes(path, len(data) + 1) == data:
+            return
+    replace(path, data)
+
+
+def remove(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)

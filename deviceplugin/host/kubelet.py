@@ -1,0 +1,106 @@
+"""What kubelet knows: its checkpoint, and the PodResources API."""
+
+from collections.abc import Mapping
+
+import grpc
+import msgspec
+from google.protobuf.message import DecodeError
+from msgspec import Struct
+
+from deviceplugin.api import deviceplugin_pb2, podresources_pb2, rpc
+from deviceplugin.core.usage import Assignment
+from deviceplugin.host.files import entries
+from deviceplugin.host.paths import Paths, socket_prefix
+
+
+class CheckpointError(Exception):
+    pass
+
+
+class _Entry(Struct, rename="pascal"):
+    pod: str = msgspec.field(name="PodUID")
+    resource_name: str
+    ids: dict[str, list[str]] | list[str] = msgspec.field(name="DeviceIDs")
+    alloc_resp: bytes | None = None
+
+
+class _Data(Struct, rename="pascal"):
+    pod_device_entries: list[_Entry] | None
+    registered_devices: dict[str, list[str] | None] | None = None
+
+
+class _File(Struct, rename="pascal"):
+    data: _Data
+
+
+class Checkpoint(Struct, frozen=True):
+    assignments: tuple[Assignment, ...] = ()
+    offered: frozenset[tuple[str, str]] = frozenset()
+    """As in `Listing`, but only as of kubelet's last write."""
+
+
+class Listing(Struct, frozen=True):
+    """PodResources. It may be briefly empty, or ahead of the truth, and has no UIDs."""
+
+    offered: frozenset[tuple[str, str]]
+    """Each healthy device of every plugin: resource and ID."""
+    pods: Mapping[tuple[str, str], str]
+    """By resource and ID: `namespace/name`."""
+
+
+def read_checkpoint(paths: Paths) -> Checkpoint:
+    """The only place that names the pod which is starting. It is no API, and may change."""
+    try:
+        with open(paths.checkpoint, "rb") as file:
+            data = msgspec.json.decode(file.read(), type=_File).data
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise CheckpointError(f"cannot read kubelet's checkpoint ({error})") from error
+    registered = data.registered_devices or {}
+    return Checkpoint(
+        tuple(map(_assignment, data.pod_device_entries or ())),
+        frozenset((resource, i) for resource, ids in registered.items() for i in ids or ()),
+    )
+
+
+def _assignment(entry: _Entry) -> Assignment:
+    by_numa_node = entry.ids.values() if isinstance(entry.ids, dict) else [entry.ids]
+    try:
+        grant = deviceplugin_pb2.ContainerAllocateResponse.FromString(entry.alloc_resp or b"")
+        nodes = frozenset(device.host_path for device in grant.devices)
+    except DecodeError:
+        nodes = frozenset()  # the pod and its IDs are worth having without it
+    return Assignment(entry.pod, entry.resource_name, frozenset().union(*by_numa_node), nodes)
+
+
+def list_pod_resources(paths: Paths, timeout: float) -> Listing | None:
+    if "kubelet.sock" not in entries(f"{paths.kubelet_dir}/pod-resources"):
+        return None
+    api = podresources_pb2
+    service = api.DESCRIPTOR.services_by_name["PodResourcesLister"]
+    with grpc.insecure_channel(
+        rpc.address(paths.pod_resources_socket), rpc.CHANNEL_OPTIONS
+    ) as channel:
+        try:
+            pods = rpc.call(channel, service, "List", api.ListPodResourcesRequest(), timeout)
+            request = api.AllocatableResourcesRequest()
+            offered = rpc.call(
+                channel, service, "GetAllocatableResources", request, timeout
+            ).devices
+        except grpc.RpcError:
+            return None
+    return Listing(
+        frozenset((each.resource_name, i) for each in offered for i in each.device_ids),
+        {
+            (each.resource_name, device_id): f"{pod.namespace}/{pod.name}"
+            for pod in pods.pod_resources
+            for container in pod.containers
+            for each in container.devices
+            for device_id in each.device_ids
+        },
+    )
+
+
+def served_by_us(paths: Paths, resources: set[str]) -> set[str]:
+    """Going by the sockets, so that a command without the daemon's configuration knows too."""
+    sockets = entries(paths.device_plugins)
+    return {r for r in resources if any(name.startswith(socket_prefix(r)) for name in sockets)}

@@ -1,0 +1,45 @@
+"""Where things are."""
+
+import os
+import zlib
+
+from msgspec import Struct
+
+
+class Paths(Struct, frozen=True):
+    host_root: str = "/"
+    kubelet_dir: str = "/var/lib/kubelet"
+    state_dir: str = "/var/lib/vfio-device-plugin"
+
+    def host(self, path: str) -> str:
+        """Where the host's `path` is to be found from here."""
+        return self.host_root.rstrip("/") + path
+
+    @property
+    def simulated(self) -> bool:
+        """Whether sys/ is ordinary files. The real sysfs has no blocks."""
+        try:
+            return os.statvfs(self.host("/sys/bus")).f_blocks != 0
+        except OSError:
+            return self.host_root != "/"
+
+    @property
+    def device_plugins(self) -> str:
+        return f"{self.kubelet_dir}/device-plugins"
+
+    @property
+    def kubelet_socket(self) -> str:
+        return f"{self.device_plugins}/kubelet.sock"
+
+    @property
+    def checkpoint(self) -> str:
+        return f"{self.device_plugins}/kubelet_internal_checkpoint"
+
+    @property
+    def pod_resources_socket(self) -> str:
+        return f"{self.kubelet_dir}/pod-resources/kubelet.sock"
+
+
+def socket_prefix(resource: str) -> str:
+    """How our sockets for this resource begin. The name itself may be too long for a path."""
+    return f"vfio-{zlib.crc32(resource.encode()):08x}-"

@@ -1,0 +1,42 @@
+"""Names from the pci.ids database. They are for people; no resource name is made from them."""
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+from deviceplugin.core.devices import Device
+from deviceplugin.host.paths import Paths
+
+LOCATIONS = ("/usr/share/misc/pci.ids", "/usr/share/hwdata/pci.ids", "/usr/share/pci.ids")
+
+
+def names(paths: Paths, pci_ids: Iterable[str | None]) -> dict[str | None, str]:
+    """By `vvvv:dddd`. The host's database comes before our own."""
+    for location in (*map(paths.host, LOCATIONS), *LOCATIONS):
+        with suppress(OSError):
+            return read(location, pci_ids)
+    return {}
+
+
+def read(path: str, pci_ids: Iterable[str | None]) -> dict[str | None, str]:
+    with open(path, encoding="utf-8-sig", errors="replace") as database:
+        return parse(database, set(pci_ids))
+
+
+def model(device: Device, found: Mapping[str | None, str]) -> str | None:
+    return (device.mdev.name or device.mdev.directory) if device.mdev else found.get(device.pci_id)
+
+
+def parse(lines: Iterable[str], wanted: set[str | None]) -> dict[str | None, str]:
+    found: dict[str | None, str] = {}
+    vendors = {pci_id[:4] for pci_id in wanted if pci_id}
+    vendor = ""
+    for line in lines:
+        if line.startswith("\t"):
+            # One tab is a device. Two are a subsystem, whose IDs may equal some device's.
+            entry = re.match(r"\t([0-9a-f]{4})\s+(\S.*)", line) if vendor in vendors else None
+            if entry and (pci_id := f"{vendor}:{entry[1]}") in wanted:
+                found.setdefault(pci_id, entry[2].strip())
+        elif line.strip() and not line.startswith("#"):
+            vendor = line[:4]
+    return found

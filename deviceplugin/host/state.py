@@ -1,0 +1,123 @@
+"""The state directory: versioned JSON files, replaced atomically, never overwritten unread."""
+
+import fcntl
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import ClassVar, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from deviceplugin.core import reasons
+from deviceplugin.core.reasons import Refused
+from deviceplugin.core.usage import Fault, Owner
+from deviceplugin.host import files
+from deviceplugin.host.paths import Paths
+
+VERSION = 1
+
+
+class _Versioned(Struct, frozen=True, kw_only=True, rename="camel"):
+    FILE: ClassVar[str]
+    version: int = VERSION
+
+
+class _Header(Struct):
+    version: int
+
+
+class Ledger(_Versioned, frozen=True):
+    """Who has what, for both APIs. Only `serve` writes it."""
+
+    FILE = "state.json"
+    owners: tuple[Owner, ...] = ()
+    faults: Mapping[str, Fault] = {}
+
+
+class Quarantine(_Versioned, frozen=True):
+    FILE = "quarantine.json"
+    devices: Mapping[str, str] = {}
+    """The operator's reason for each."""
+    cleared: Mapping[str, float] = {}
+    """When each was last put back. That also ends the faults seen before."""
+
+
+class Binding(Struct, frozen=True, rename="camel"):
+    """What a device showed before `bind` took it."""
+
+    instance: str
+    driver: str | None
+    override: str | None
+    serial: str | None
+
+
+class Bindings(_Versioned, frozen=True):
+    FILE = "bindings.json"
+    devices: Mapping[str, Binding] = {}
+
+
+_S = TypeVar("_S", bound=_Versioned)
+
+
+def load(paths: Paths, kind: type[_S]) -> _S:
+    path = f"{paths.state_dir}/{kind.FILE}"
+    try:
+        with open(path, "rb") as file:
+            data = file.read()
+        if (version := msgspec.json.decode(data, type=_Header).version) != VERSION:
+            raise ValueError(f"it has format {version}, and this release reads {VERSION}")
+        return msgspec.json.decode(data, type=kind)
+    except (FileNotFoundError, NotADirectoryError):
+        return kind()
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise Refused(reasons.unreadable_state(path, error)) from error
+
+
+def save(paths: Paths, state: _Versioned) -> None:
+    load(paths, type(state))  # refuses if that would overwrite what we cannot read
+    path = f"{paths.state_dir}/{state.FILE}"
+    try:
+        files.replace(path, msgspec.json.format(msgspec.json.encode(state)) + b"\n", durable=True)
+    except OSError as error:
+        raise Refused(reasons.unwritable(path, error.strerror)) from error
+
+
+@contextmanager
+def editing(paths: Paths, kind: type[_S]) -> Iterator[_S]:
+    """Load under a lock, so that two commands cannot lose each other's change."""
+    path = f"{paths.state_dir}/{kind.FILE}.lock"
+    try:
+        os.makedirs(paths.state_dir, exist_ok=True)
+        lock = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise Refused(reasons.unwritable(paths.state_dir, error.strerror)) from error
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield load(paths, kind)
+    finally:
+        os.close(lock)
+
+
+class InstanceLock:
+    """One `serve` for each state directory. The lock is on the directory: that needs no write."""
+
+    def __init__(self, paths: Paths) -> None:
+        self._directory = paths.state_dir
+        self._held: int | None = None
+
+    def take(self) -> None:
+        """Also takes it anew if the directory was replaced. BlockingIOError: another has it."""
+        os.makedirs(self._directory, exist_ok=True)
+        if self._held is not None:
+            if os.path.samestat(os.fstat(self._held), os.stat(self._directory)):
+                return
+            os.close(self._held)
+            self._held = None
+        descriptor = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            os.close(descriptor)
+            raise
+        self._held = descriptor

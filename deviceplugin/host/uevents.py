@@ -1,0 +1,40 @@
+"""The kernel's own device events. udev's do not reach a pod without the host's network."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from msgspec import Struct
+
+_SUBSYSTEMS = ("pci", "mdev", "vfio", "vfio-dev")
+_RECOVERY = {"SUCCESSFUL_RECOVERY": True, "FAILED_RECOVERY": False}
+
+
+class Uevent(Struct, frozen=True):
+    device: str
+    recovered: bool | None = None
+
+
+class Monitor:
+    """Collects events from its construction on. After an overflow, make a new one."""
+
+    def __init__(self) -> None:
+        import pyudev
+
+        self._monitor = pyudev.Monitor.from_netlink(pyudev.Context(), source="kernel")
+        for subsystem in _SUBSYSTEMS:
+            self._monitor.filter_by(subsystem)
+        self._monitor.start()
+
+    async def events(self) -> AsyncIterator[Uevent]:
+        readable = asyncio.Event()
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self._monitor.fileno(), readable.set)
+        try:
+            while True:
+                await readable.wait()
+                readable.clear()
+                while (device := self._monitor.poll(0)) is not None:
+                    recovered = _RECOVERY.get(device.properties.get("ERROR_EVENT"))
+                    yield Uevent(device.sys_name, recovered)
+        finally:
+            loop.remove_reader(self._monitor.fileno())

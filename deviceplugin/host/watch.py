@@ -1,0 +1,97 @@
+"""Tells of changes in directories, also in those that do not exist yet."""
+
+import asyncio
+import errno
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from asyncinotify import Event, Inotify, Mask
+from asyncinotify import Watch as Handle
+from msgspec import Struct
+
+ENTRIES = Mask.CREATE | Mask.DELETE | Mask.MOVE | Mask.DELETE_SELF | Mask.MOVE_SELF
+WRITES = ENTRIES | Mask.CLOSE_WRITE | Mask.ATTRIB
+OPENS = Mask.OPEN | Mask.CLOSE
+
+_RESHAPED = Mask.DELETE_SELF | Mask.MOVE_SELF | Mask.IGNORED | Mask.Q_OVERFLOW
+_POLL_SECONDS = 1
+
+
+class Watch(Struct, frozen=True):
+    directory: str
+    events: Mask
+    tell: Callable[[], None]
+    names: Callable[[str], bool] = lambda name: True
+
+
+class Watcher:
+    """Watching begins at construction, so nothing is missed between that and a first look."""
+
+    def __init__(self, watches: Sequence[Watch], report: Callable[[OSError | None], None]) -> None:
+        self._watches = watches
+        self._report = report
+        self._inotify: Inotify | None = None
+        self._armed: dict[Handle, list[tuple[Watch, str | None]]] = {}
+        self._failing = False
+        self._arm()
+
+    async def run(self) -> None:
+        while True:
+            if self._failing or not self._inotify:
+                await asyncio.sleep(_POLL_SECONDS)
+                self._arm()
+                for watch in self._watches:
+                    watch.tell()
+            else:
+                self._dispatch(await self._inotify.get())
+
+    def _dispatch(self, event: Event) -> None:
+        name = str(event.name or "")
+        concerned = self._armed.get(event.watch, []) if event.watch else []
+        if event.mask & Mask.Q_OVERFLOW:
+            concerned = [(watch, None) for watch in self._watches]
+        if event.mask & Mask.ISDIR and event.mask & OPENS:
+            return  # somebody has listed a directory, as we do ourselves
+        for watch, awaited in concerned:
+            if event.mask & _RESHAPED or (name == awaited and event.mask & ENTRIES):
+                self._arm()
+                watch.tell()
+            elif awaited is None and event.mask & watch.events and watch.names(name):
+                watch.tell()
+
+    def _arm(self) -> None:
+        try:
+            self._inotify = inotify = self._inotify or Inotify()
+            armed: dict[Handle, list[tuple[Watch, str | None]]] = {}
+            for watch in self._watches:
+                handle, awaited = _add_nearest(inotify, watch)
+                armed.setdefault(handle, []).append((watch, awaited))
+        except OSError as error:
+            self._failing = True
+            self._report(error)
+            return
+        for handle in self._armed.keys() - armed.keys():
+            with suppress(OSError):  # the kernel has dropped it with its directory
+                inotify.rm_watch(handle)
+        self._armed, self._failing = armed, False
+        self._report(None)
+
+
+def _add_nearest(inotify: Inotify, watch: Watch) -> tuple[Handle, str | None]:
+    """Watch the directory, or else its nearest ancestor for the name that leads on to it."""
+    path, awaited = Path(watch.directory), None
+    while True:
+        try:
+            events = (ENTRIES if awaited else watch.events) | Mask.MASK_ADD | Mask.ONLYDIR
+            handle = inotify.add_watch(path, events)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EACCES) or not path.name:
+                raise
+            path, awaited = path.parent, path.name
+            continue
+        if awaited and os.access(f"{path}/{awaited}/.", os.R_OK):
+            path, awaited = Path(watch.directory), None  # it was made while we climbed
+        else:
+            return handle, awaited
