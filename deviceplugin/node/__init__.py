@@ -1,0 +1,1 @@
+"""The reconcile loop and the hand-off guard: the only mutable state."""

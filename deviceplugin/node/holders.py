@@ -1,0 +1,89 @@
+"""Keeps track of the processes that hold groups, with as few scans of /proc as will do."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from msgspec import Struct
+
+from deviceplugin.core.devices import Inventory
+from deviceplugin.core.usage import Processes
+from deviceplugin.host import processes
+from deviceplugin.host.paths import Paths
+from deviceplugin.node.tasks import Latest, Trigger, in_thread
+
+_URGENT_POLL_SECONDS = 0.1
+_IDLE_POLL_SECONDS = 0.5
+_IDLE_SHARE = 0.003
+"""The part of a core that unprompted looks may take."""
+
+
+class Sighting(Struct, frozen=True):
+    began: float
+    processes: Processes
+
+
+class Holders:
+    def __init__(self, paths: Paths, interval: float, on_change: Callable[[], None]) -> None:
+        self._paths = paths
+        self._interval = interval
+        self._on_change = on_change
+        self._inventory: Inventory | None = None
+        self._wake = Trigger()
+        self._wanted_after = 0.0
+        self._due = 0.0
+        self._waiters = 0
+        self.latest = Latest(Sighting(0, {}))
+
+    def watch(self, inventory: Inventory | None) -> None:
+        """None where no resource has the full guard."""
+        if inventory is not self._inventory:
+            self._inventory = inventory
+            self.prompt()
+
+    def prompt(self, after: float | None = None) -> None:
+        """Ask for a scan that begins after that time, or now. One scan answers all who asked."""
+        self._wanted_after = max(self._wanted_after, after or time.monotonic())
+        if self._wanted_after > self.latest.value.began:
+            self._wake.pull()
+
+    @contextmanager
+    def awaited(self) -> Iterator[None]:
+        """While somebody waits at the gate, a release has to be seen at once."""
+        self._waiters += 1
+        self._wake.pull()
+        try:
+            yield
+        finally:
+            self._waiters -= 1
+
+    async def scan(self) -> None:
+        began, known = time.monotonic(), self.latest.value.processes
+        found: Processes = {}
+        if self._inventory:
+            found = await in_thread(processes.scan, self._paths, self._inventory, known)
+        ended = time.monotonic()
+        # The safety net, for opens through a node that is not the host's.
+        self._due = ended + max(self._interval, (ended - began) / _IDLE_SHARE)
+        self.latest.set(Sighting(began, found))
+        if found != known:
+            self._on_change()
+
+    async def run(self) -> None:
+        poll_cost = 0.0
+        while True:
+            pause = self._due - time.monotonic()
+            if known := self.latest.value.processes:
+                idle = max(_IDLE_POLL_SECONDS, poll_cost / _IDLE_SHARE)
+                pause = min(pause, _URGENT_POLL_SECONDS if self._waiters else idle)
+            await self._wake.wait(pause, settle=0 if self._waiters else 0.05)
+
+            began = time.monotonic()
+            if self._wanted_after > self.latest.value.began or began >= self._due:
+                await self.scan()
+            elif known and self._inventory:
+                # No event tells of a close in a container, or of a dying holder's last moment.
+                same = await in_thread(processes.still_holding, self._paths, self._inventory, known)
+                poll_cost = time.monotonic() - began
+                if not same:
+                    await self.scan()  # never free on a partial look: the holder may have forked

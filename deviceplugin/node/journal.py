@@ -1,0 +1,44 @@
+"""One log line for each change from one picture to the next."""
+
+import logging
+
+from deviceplugin.core.picture import Picture
+from deviceplugin.core.reasons import Reason
+
+log = logging.getLogger(__name__)
+
+
+def log_changes(before: Picture, after: Picture) -> None:
+    for name in before.pools.keys() - after.pools.keys():
+        log.info("%s is no longer served", name, extra={"resource": name})
+    for name, pool in after.pools.items():
+        was, now = _health(before, name), _health(after, name)
+        if name not in before.pools:
+            healthy = sum(reason is None for reason in now.values())
+            log.info(
+                "%s has %d devices, %d healthy", name, len(now), healthy, extra={"resource": name}
+            )
+            was = dict.fromkeys(pool.offers)  # so that only the unhealthy ones get a line
+        if was == now:
+            continue
+        for device_id in was.keys() - now.keys():
+            _log(logging.INFO, name, device_id, "no longer advertised")
+        for device_id, reason in now.items():
+            if device_id not in was or reason != was[device_id]:
+                level = logging.WARNING if reason else logging.INFO
+                _log(level, name, device_id, f"Unhealthy: {reason}" if reason else "Healthy")
+
+    holding = {owner.pod for owner in after.usage.owners}
+    for owner in before.usage.owners:
+        if owner.pod not in holding:
+            log.info("%s has let go of %s", owner, ", ".join(owner.given))
+
+
+def _health(picture: Picture, resource: str) -> dict[str, Reason | None]:
+    offers = picture.pools[resource].offers if resource in picture.pools else {}
+    return {i: offer.reason or picture.withheld.get(i) for i, offer in offers.items()}
+
+
+def _log(level: int, resource: str, device_id: str, what: str) -> None:
+    fields = {"resource": resource, "device": device_id}
+    log.log(level, "%s: %s is %s", resource, device_id, what, extra=fields)

@@ -1,0 +1,89 @@
+"""Which events prompt which look."""
+
+import asyncio
+import logging
+import os
+
+from deviceplugin.host import state, sysfs, uevents, watch
+from deviceplugin.host.watch import Watch
+from deviceplugin.node.reconciler import Node
+from deviceplugin.node.tasks import Latest, Notice, first_of, in_thread
+
+log = logging.getLogger(__name__)
+_REOPEN_SECONDS = 0.5
+
+
+class Prompts:
+    """Make it before the node's first look, so that no change falls between the two."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._notice = Notice("inotify works again")
+        self.sockets = Latest(None)
+        """Set whenever a socket in kubelet's directories comes or goes."""
+        self._watcher = watch.Watcher(self._watches(), self._report)
+
+    async def run(self) -> None:
+        await first_of(self._watcher.run(), self._follow_uevents())
+
+    def _report(self, error: OSError | None) -> None:
+        self._notice.report(
+            error
+            and f"inotify fails ({error.strerror}), so we poll; raise the sysctls "
+            "fs.inotify.max_user_watches and fs.inotify.max_user_instances"
+        )
+
+    def _watches(self) -> list[Watch]:
+        node, paths = self._node, self._node.paths
+        rescan = node.hardware_changed.pull
+
+        def sockets_changed() -> None:
+            self.sockets.set(None)
+
+        watches = [
+            Watch(paths.state_dir, watch.WRITES, rescan, _is_written_by_commands),
+            Watch(paths.device_plugins, watch.WRITES, node.kubelet_changed.pull),
+            Watch(paths.device_plugins, watch.ENTRIES, sockets_changed, _is_socket),
+        ]
+        for directory in map(paths.host, ("/dev/vfio", "/dev/vfio/devices")):
+            watches.append(Watch(directory, watch.ENTRIES, rescan))
+            watches.append(Watch(directory, watch.OPENS, node.holders.prompt))
+        if paths.simulated:  # which has no uevents, but unlike sysfs works with inotify
+            for bus in sysfs.PCI_DEVICES, sysfs.MDEV_DEVICES:
+                watches.append(Watch(paths.host(bus), watch.ENTRIES, rescan))
+        if file := node.settings.config_file:
+            # A ConfigMap is updated by swapping the link `..data` beside the file.
+            paths_to_it = {os.path.abspath(file), os.path.realpath(file)}
+            names = ("..data", *map(os.path.basename, paths_to_it))
+            for path in paths_to_it:
+                watches.append(
+                    Watch(os.path.dirname(path), watch.WRITES, rescan, names.__contains__)
+                )
+        return watches
+
+    async def _follow_uevents(self) -> None:
+        node, notice = self._node, Notice("kernel uevents arrive again")
+        while True:
+            # At start this also keeps the cost of loading libudev from delaying the first list.
+            await asyncio.sleep(_REOPEN_SECONDS)
+            try:
+                monitor = await in_thread(uevents.Monitor)
+                notice.report(None)
+                node.hardware_changed.pull()  # for what happened while we were not listening
+                async for event in monitor.events():
+                    if event.recovered is not None:
+                        node.recoveries[event.device] = event.recovered
+                    node.hardware_changed.pull()
+            except ImportError as error:
+                log.warning("no kernel uevents (%s); install libudev to see changes sooner", error)
+                await asyncio.Future()
+            except OSError as error:
+                notice.report(f"kernel uevents were lost ({error}); listening again")
+
+
+def _is_socket(name: str) -> bool:
+    return name.endswith(".sock")
+
+
+def _is_written_by_commands(name: str) -> bool:
+    return name in (state.Quarantine.FILE, state.Bindings.FILE)

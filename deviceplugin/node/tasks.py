@@ -1,0 +1,104 @@
+"""The few concurrency pieces that the loops share."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, Generic, ParamSpec, TypeVar
+
+log = logging.getLogger(__name__)
+_T = TypeVar("_T")
+_P = ParamSpec("_P")
+
+
+class Latest(Generic[_T]):
+    """A value that readers follow. A slow reader skips to the newest, and holds nobody up."""
+
+    def __init__(self, value: _T) -> None:
+        self.value = value
+        self._changed = asyncio.Event()
+
+    def set(self, value: _T) -> None:
+        self.value = value
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def changed(self, within: float | None = None) -> None:
+        await _wait(self._changed, within)
+
+    async def follow(self) -> AsyncIterator[_T]:
+        while True:
+            changed = self._changed
+            yield self.value
+            await changed.wait()
+
+
+class Trigger:
+    """Many pulls make one wake-up."""
+
+    def __init__(self) -> None:
+        self._pulled = asyncio.Event()
+
+    def pull(self) -> None:
+        self._pulled.set()
+
+    async def wait(self, within: float | None = None, settle: float = 0) -> bool:
+        """Whether it was pulled. `settle` lets a burst end first, but not for long."""
+        pulled = await _wait(self._pulled, within)
+        self._pulled.clear()
+        for _ in range(6 if pulled and settle else 0):
+            await asyncio.sleep(settle)
+            if not self._pulled.is_set():
+                break
+            self._pulled.clear()
+        return pulled
+
+
+class Notice:
+    """A lasting problem: logged when it begins, changes or ends, and not in between."""
+
+    def __init__(self, recovery: str) -> None:
+        self._recovery = recovery
+        self.problem: str | None = None
+
+    def report(self, problem: object | None) -> None:
+        text = None if problem is None else str(problem)
+        if text != self.problem:
+            log.log(logging.WARNING if text else logging.INFO, "%s", text or self._recovery)
+            self.problem = text
+
+
+async def in_thread(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
+    """Unlike `asyncio.to_thread`: a read that hangs neither fills a pool nor delays the exit."""
+    result: Future[_T] = Future()
+
+    def work() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(function(*args, **kwargs))
+            except Exception as error:
+                result.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return await asyncio.wrap_future(result)
+
+
+async def first_of(*coroutines: Coroutine[Any, Any, _T]) -> _T:
+    """Run them until one ends; the others are cancelled, and have cleaned up on return."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    return next(task for task in tasks if task in done).result()
+
+
+async def _wait(event: asyncio.Event, within: float | None) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(within):
+            await event.wait()
+    return event.is_set()
