@@ -1,0 +1,1 @@
+"""The device plugin front end: one gRPC server for each resource."""

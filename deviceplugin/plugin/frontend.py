@@ -1,0 +1,37 @@
+"""Keeps one registration running for each resource, and disturbs none of the others."""
+
+import asyncio
+import re
+
+from deviceplugin.core.resources import Api, Guard
+from deviceplugin.host import files, rights
+from deviceplugin.node.reconciler import Node
+from deviceplugin.node.tasks import Latest
+from deviceplugin.plugin.registration import Registration
+
+
+async def run(node: Node, sockets: Latest[None]) -> None:
+    _remove_dead_sockets(node.paths.device_plugins)
+    running: dict[tuple[str, bool], asyncio.Task[None]] = {}
+    async with asyncio.TaskGroup() as group:
+        async for picture in node.pictures.follow():
+            # Kubelet asks only once whether it should call the gate.
+            wanted = {
+                (name, pool.resource.guard is Guard.OFF): pool.resource
+                for name, pool in picture.pools.items()
+                if pool.resource.api is Api.DEVICE_PLUGIN
+            }
+            if dropped := [running.pop(key) for key in running.keys() - wanted.keys()]:
+                for task in dropped:
+                    task.cancel()
+                await asyncio.wait(dropped)
+            for key in wanted.keys() - running.keys():
+                running[key] = group.create_task(Registration(node, wanted[key], sockets).run())
+
+
+def _remove_dead_sockets(directory: str) -> None:
+    """A killed instance leaves them behind."""
+    for name in files.entries(directory):
+        ours = re.fullmatch(r"vfio-[0-9a-f]{8}-[0-9a-f]{6}\.sock", name)
+        if ours and rights.listener(f"{directory}/{name}") is None:
+            files.remove(f"{directory}/{name}")

@@ -1,0 +1,179 @@
+"""The five calls of kubelet's device plugin API, for one resource."""
+
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any
+
+import grpc
+
+from deviceplugin.api import deviceplugin_pb2 as api
+from deviceplugin.api import rpc
+from deviceplugin.core import grants, hints, names, placement
+from deviceplugin.core.picture import Picture
+from deviceplugin.core.pools import Pool
+from deviceplugin.core.reasons import Cause, Refused
+from deviceplugin.core.resources import Guard, Resource
+from deviceplugin.node.reconciler import Node
+from deviceplugin.node.tasks import Latest
+from deviceplugin.plugin import prestart
+
+log = logging.getLogger(__name__)
+_GATE_SECONDS = 25
+"""Kubelet gives up after 30, and would then show none of our words."""
+
+_Listed = list[tuple[str, bool, int | None]]
+
+
+def options(resource: Resource) -> api.DevicePluginOptions:
+    return api.DevicePluginOptions(
+        pre_start_required=resource.guard is not Guard.OFF, get_preferred_allocation_available=True
+    )
+
+
+class Servicer:
+    def __init__(self, node: Node, resource: Resource) -> None:
+        self._node = node
+        self._name = resource.name
+        self._options = options(resource)
+        self._tree: tuple[Pool, placement.Tree] | None = None
+        self.streams = Latest((0, 0))
+        """How many ListAndWatch streams were opened, and how many are open."""
+
+    def handlers(self) -> grpc.GenericRpcHandler:
+        unary: dict[str, Callable[[Any, rpc.Context], Awaitable[object]]] = {
+            "GetDevicePluginOptions": self._get_options,
+            "GetPreferredAllocation": self._get_preferred_allocation,
+            "Allocate": self._allocate,
+            "PreStartContainer": self._pre_start_container,
+        }
+        methods = {name: self._answering(name, method) for name, method in unary.items()}
+        service = api.DESCRIPTOR.services_by_name["DevicePlugin"]
+        return rpc.handlers(service, {**methods, "ListAndWatch": self._list_and_watch})
+
+    def _answering(
+        self, name: str, method: Callable[[Any, rpc.Context], Awaitable[object]]
+    ) -> Callable[[Any, rpc.Context], Awaitable[object]]:
+        async def answer(request: Any, context: rpc.Context) -> object:
+            try:
+                with self._node.meter.timing(self._name, name):
+                    return await method(request, context)
+            except Refused as refusal:
+                bad = refusal.reasons[0].cause is Cause.BAD_REQUEST and name == "Allocate"
+                code = (
+                    grpc.StatusCode.INVALID_ARGUMENT if bad else grpc.StatusCode.FAILED_PRECONDITION
+                )
+                return await context.abort(code, names.printable(str(refusal))[:2000])
+
+        return answer
+
+    async def _get_options(self, request: api.Empty, context: rpc.Context) -> object:
+        return self._options
+
+    async def _list_and_watch(
+        self, request: api.Empty, context: rpc.Context
+    ) -> AsyncIterator[object]:
+        self._count_streams(1, 1)
+        sent = None
+        try:
+            with self._node.meter.timing(self._name, "ListAndWatch"):
+                async for picture in self._node.pictures.follow():
+                    # Kubelet rewrites its checkpoint on every message.
+                    if self._name in picture.pools and (listed := self._listed(picture)) != sent:
+                        sent = listed
+                        yield _list_message(listed)
+        finally:
+            self._count_streams(0, -1)
+
+    def _count_streams(self, opened: int, open_now: int) -> None:
+        before = self.streams.value
+        self.streams.set((before[0] + opened, before[1] + open_now))
+
+    def _listed(self, picture: Picture) -> _Listed:
+        offers = picture.pools[self._name].offers
+        return [
+            (
+                device_id,
+                picture.reason(offers[device_id]) is None,
+                offers[device_id].device.numa_node,
+            )
+            for device_id in sorted(offers)
+        ]
+
+    async def _get_preferred_allocation(
+        self, request: api.PreferredAllocationRequest, context: rpc.Context
+    ) -> object:
+        response = api.PreferredAllocationResponse()
+        for wanted in request.container_requests:
+            try:
+                chosen = self._prefer(wanted)
+            except Exception:
+                # An error would fail the pod for good; with no advice, kubelet chooses by itself.
+                log.exception("no preference for %s", self._name)
+                chosen = []
+            response.container_responses.add(deviceIDs=chosen)
+        return response
+
+    def _prefer(self, wanted: api.ContainerPreferredAllocationRequest) -> list[str]:
+        picture = self._node.picture
+        pool = picture.pools[self._name]
+        if self._tree is None or self._tree[0] is not pool:
+            self._tree = pool, placement.Tree(pool, picture.inventory)
+        return self._tree[1].choose(
+            placement.Wish(
+                wanted.allocation_size,
+                wanted.available_deviceIDs,
+                wanted.must_include_deviceIDs,
+                self._node.allocations.just_given(self._name),
+                hints.busy(picture),
+            )
+        )
+
+    async def _allocate(self, request: api.AllocateRequest, context: rpc.Context) -> object:
+        """Never waits: kubelet admits no other pod meanwhile."""
+        batch = [list(container.devices_ids) for container in request.container_requests]
+        try:
+            responses = [self._answer_one(device_ids) for device_ids in batch]
+        except Refused as refusal:
+            log.warning("refused to allocate %s: %s", self._name, refusal)
+            raise
+        self._node.allocated(self._name, [i for device_ids in batch for i in device_ids])
+        return api.AllocateResponse(container_responses=responses)
+
+    def _answer_one(self, device_ids: Sequence[str]) -> api.ContainerAllocateResponse:
+        """It sees one container's request and nothing else, so nothing can carry over."""
+        now = self._node.look_again(self._name, device_ids)
+        picture = self._node.picture
+        if embargo := picture.embargo(device_ids):
+            raise Refused(embargo)
+        resource = picture.pools[self._name].resource
+        grant = grants.grant(resource, device_ids, now)
+        response = api.ContainerAllocateResponse(envs=grant.variables)
+        if resource.cdi:
+            for device_id in grant.ids:
+                response.cdi_devices.add(name=f"{resource.name}={device_id}")
+        else:
+            for node in grant.nodes:
+                response.devices.add(container_path=node, host_path=node, permissions="rwm")
+        return response
+
+    async def _pre_start_container(
+        self, request: api.PreStartContainerRequest, context: rpc.Context
+    ) -> object:
+        called = time.monotonic()
+        if self._options.pre_start_required and request.devices_ids:
+            allowed = context.time_remaining() or float("inf")
+            patience = min(_GATE_SECONDS, allowed * _GATE_SECONDS / 30)
+            await prestart.enter(
+                self._node, self._name, list(request.devices_ids), called, patience
+            )
+        return api.PreStartContainerResponse()
+
+
+def _list_message(listed: _Listed) -> api.ListAndWatchResponse:
+    message = api.ListAndWatchResponse()
+    for device_id, healthy, numa_node in listed:
+        device = message.devices.add(ID=device_id, health="Healthy" if healthy else "Unhealthy")
+        if numa_node is not None:
+            device.topology.nodes.add(ID=numa_node)
+    return message
