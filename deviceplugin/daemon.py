@@ -1,0 +1,108 @@
+"""`serve`: the wiring. Every long-lived task starts here, and if one ends, the process ends."""
+
+import asyncio
+import logging
+import os
+import signal
+from contextlib import ExitStack
+
+from deviceplugin import __version__
+from deviceplugin.core import reasons
+from deviceplugin.core.reasons import Cause, Reason, Refused
+from deviceplugin.core.resources import Api
+from deviceplugin.host.paths import socket_prefix
+from deviceplugin.host.state import InstanceLock
+from deviceplugin.node.meter import Meter
+from deviceplugin.node.prompts import Prompts
+from deviceplugin.node.reconciler import Node
+from deviceplugin.node.settings import Settings
+from deviceplugin.node.tasks import Notice, first_of, in_thread
+from deviceplugin.plugin import frontend
+
+log = logging.getLogger(__name__)
+_MAX_SOCKET_PATH = 107
+
+
+async def serve(
+    settings: Settings, metrics_address: tuple[str, int] | None, kubeconfig: str | None
+) -> None:
+    stop = asyncio.Event()
+    for number in signal.SIGTERM, signal.SIGINT:
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+    async def stopped() -> None:
+        await stop.wait()
+        log.info("stopping; running pods keep their devices")
+
+    await first_of(stopped(), _run(settings, metrics_address, kubeconfig))
+
+
+async def _run(
+    settings: Settings, metrics_address: tuple[str, int] | None, kubeconfig: str | None
+) -> None:
+    _check_socket_room(settings.paths.device_plugins)
+    node = Node(settings, Meter())
+    lock = _Lock(settings)
+    lock.take()
+    log.info("vfio-device-plugin %s is starting on %s", __version__, settings.node_name)
+    with ExitStack() as stack:
+        if metrics_address:
+            from deviceplugin import metrics
+
+            stack.enter_context(metrics.serving(node, metrics_address))
+        prompts = Prompts(node)
+        await node.start()
+        if not (node.picture.pools or node.picture.inventory.groups):
+            log.info("idle: %s", reasons.iommu_off(node.picture.inventory.cpu_vendor))
+        await first_of(
+            frontend.run(node, prompts.sockets),
+            node.run(),
+            prompts.run(),
+            _dra_when_needed(node, kubeconfig),
+            lock.keep(),
+        )
+
+
+async def _dra_when_needed(node: Node, kubeconfig: str | None) -> None:
+    # A claim that is still on record must be unprepared, even if its resource has left DRA.
+    async for picture in node.pictures.follow():
+        asked = any(pool.resource.api is Api.DRA for pool in picture.pools.values())
+        if asked or any(owner.claim for owner in picture.usage.owners):
+            break
+    try:
+        await in_thread(__import__, "deviceplugin.dra.frontend")
+    except ModuleNotFoundError as error:
+        log.error("cannot serve DRA (%s); install vfio-device-plugin with the extra `dra`", error)
+        await asyncio.Future()
+    from deviceplugin.dra import frontend as dra
+
+    await dra.run(node, kubeconfig)
+
+
+class _Lock:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._lock = InstanceLock(settings.paths)
+        self._notice = Notice("the state directory is there again")
+
+    def take(self) -> None:
+        directory = self._settings.paths.state_dir
+        try:
+            self._lock.take()
+            self._notice.report(None)
+        except BlockingIOError:
+            problem = f"another instance is already running with the state directory {directory}"
+            raise Refused(Reason(Cause.IN_USE, problem, "stop it first")) from None
+        except OSError as error:
+            self._notice.report(reasons.unwritable(directory, error.strerror))
+
+    async def keep(self) -> None:
+        while True:
+            await asyncio.sleep(self._settings.rescan_interval)
+            self.take()
+
+
+def _check_socket_room(directory: str) -> None:
+    if len(os.fsencode(f"{directory}/{socket_prefix('')}000000.sock")) > _MAX_SOCKET_PATH:
+        problem = f"a socket in {directory} would be past Linux's {_MAX_SOCKET_PATH} bytes"
+        raise Refused(Reason(Cause.UNSUPPORTED, problem, "give --kubelet-dir a shorter path to it"))

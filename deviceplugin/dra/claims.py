@@ -1,0 +1,241 @@
+"""Prepare and Unprepare, each for one claim.
+
+Kubelet calls Prepare only for a claim's first pod, and Unprepare as soon as a pod is force-deleted.
+So our entry in the claim's `status.devices` is a lock: the chart's admission policy lets no other
+pod have the claim while it is there, and only an Unprepare that finds the pod gone removes it.
+"""
+
+import asyncio
+import logging
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
+
+from deviceplugin.api import dra_pb2 as api
+from deviceplugin.core import reasons
+from deviceplugin.core.names import DOMAIN
+from deviceplugin.core.reasons import Cause, Reason, Refused
+from deviceplugin.core.resources import Api
+from deviceplugin.core.usage import Claim, Owner
+from deviceplugin.dra import claimfiles, describe
+from deviceplugin.dra.cluster import Cluster, ClusterError, Consumer, Json, ResourceClaim
+from deviceplugin.node import gate
+from deviceplugin.node.reconciler import Node
+from deviceplugin.node.tasks import Notice, in_thread
+
+log = logging.getLogger(__name__)
+_REVIEW_SECONDS = 2
+_LAST_PROCESS_SECONDS = 2
+_PATH_SAFE = re.compile(r"[A-Za-z0-9][-A-Za-z0-9._]{0,127}")
+
+
+class Claims:
+    def __init__(self, node: Node, cluster: Cluster) -> None:
+        self._node = node
+        self._cluster = cluster
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def _lock(self, uid: str) -> asyncio.Lock:
+        """Held over a claim's files and status, but never while waiting for a holder."""
+        return self._locks.setdefault(uid, asyncio.Lock())
+
+    def _record(self, uid: str) -> Owner | None:
+        owners = self._node.ownership.owners
+        return next((owner for owner in owners if owner.claim and owner.claim.uid == uid), None)
+
+    async def prepare(self, asked: api.Claim, patience: float) -> list[api.Device]:
+        deadline = time.monotonic() + patience
+        stored = await self._fetch(asked)
+        entry = self._entry(stored)
+        assert entry.claim
+        await gate.enter(self._node, entry, deadline - time.monotonic())
+        async with self._lock(asked.uid):
+            # The pod may have been deleted while it waited. Its record then ends with the claim.
+            now = self._entry(stored := await self._fetch(asked))
+            owner = self._record(asked.uid)
+            if not owner or (now.pod, now.starting) != (entry.pod, entry.starting):
+                raise Refused(reasons.superseded(entry.starting))
+            await self._write_files(owner)
+            await self._cluster.apply_status(stored, _status_entries(stored))
+        return [
+            api.Device(
+                request_names=[_parent(result.request)],
+                pool_name=result.pool,
+                device_name=result.device,
+                cdi_device_ids=[claimfiles.cdi_id(entry.claim, describe.device_id(result.device))],
+                share_id=result.share_id,
+            )
+            for result in stored.results
+        ]
+
+    async def unprepare(self, asked: api.Claim) -> None:
+        _check_path_safe(asked.uid)
+        async with self._node.ownership.lock:
+            await self._node.ownership.load()
+        async with self._lock(asked.uid):
+            if owner := self._record(asked.uid):
+                await self._await_end_of(owner)
+            try:
+                stored = await self._cluster.claim(asked.namespace, asked.name, asked.uid)
+            except ClusterError:
+                if owner:
+                    raise
+                stored = None  # unknown to us, so there is no lock of ours to lift
+            await self._release(asked.uid, owner, stored)
+
+    async def run(self) -> None:
+        """Follow the claims on record: kubelet will not always tell us of their end."""
+        notice = Notice("prepared claims are followed again")
+        while True:
+            problem = None
+            for owner in self._node.ownership.owners:
+                try:
+                    await self._review(owner)
+                except (ClusterError, Refused) as error:
+                    problem = f"cannot follow the prepared claims, so they stay held: {error}"
+            notice.report(problem)
+            await self._node.pictures.changed(within=_REVIEW_SECONDS)
+
+    async def _review(self, owner: Owner) -> None:
+        if not (claim := owner.claim):
+            return
+        async with self._lock(claim.uid):
+            if self._record(claim.uid) != owner:
+                return
+            if owner.pod not in self._node.ownership.gone:
+                if claim.prepared:
+                    await self._write_files(owner)  # group numbers may have changed
+                return
+            stored = await self._cluster.claim(claim.namespace, claim.name, claim.uid)
+            still_reserved = stored and any(each.uid == owner.pod for each in stored.consumers)
+            # An allocated claim that kubelet has yet to unprepare stays as it is.
+            if not claim.prepared or not (
+                _has(stored, claim) and (still_reserved or _locked(stored))
+            ):
+                await self._release(claim.uid, owner, stored)
+
+    async def _release(self, uid: str, owner: Owner | None, stored: ResourceClaim | None) -> None:
+        if stored and stored.has_our_status:
+            await self._cluster.apply_status(stored, [])
+        try:
+            await in_thread(claimfiles.remove, self._node.paths, uid)
+        except OSError as error:
+            raise Refused(reasons.unwritable(error.filename, error.strerror)) from error
+        if not (owner and owner.claim):
+            return
+        # Something that is not a pod keeps the device, although kubelet is done with it.
+        others = _not_pods(stored) if stored and _has(stored, owner.claim) else ()
+        left = replace(owner, claim=replace(owner.claim, prepared=False, consumers=others))
+        ownership = self._node.ownership
+        async with ownership.lock:
+            kept = (left if each == owner else each for each in ownership.owners)
+            await ownership.commit(tuple(each for each in kept if others or each != left))
+
+    async def _await_end_of(self, owner: Owner) -> None:
+        ownership = self._node.ownership
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_PROCESS_SECONDS):
+                while True:
+                    async with ownership.lock:
+                        await ownership.look([owner.pod])
+                        if owner.pod in ownership.gone:
+                            return
+                    await asyncio.sleep(0.1)
+        raise Refused(reasons.owned(next(iter(owner.given)), owner))
+
+    async def _fetch(self, asked: api.Claim) -> ResourceClaim:
+        stored = await self._cluster.claim(asked.namespace, asked.name, asked.uid)
+        if stored is None:
+            raise _bad(f"claim {asked.namespace}/{asked.name} with UID {asked.uid} does not exist")
+        return stored
+
+    def _entry(self, stored: ResourceClaim) -> gate.Entry:
+        what = f"claim {stored.namespace}/{stored.name}"
+        if not stored.results:
+            raise _bad(f"{what} is not allocated a device of {DOMAIN}")
+        starting, requests = {}, {}
+        for result in stored.results:
+            if result.admin_access:
+                raise _bad(f"{what} asks for adminAccess, but a VFIO device has only one owner")
+            device_id = describe.device_id(result.device)
+            pool = self._node.picture.pool_of(device_id)
+            here = result.pool == self._node.settings.node_name
+            if not (here and pool and pool.resource.api is Api.DRA):
+                raise Refused(reasons.unknown_id(f"{result.pool}/{result.device}", DOMAIN))
+            starting[device_id], requests[device_id] = pool.resource.name, _parent(result.request)
+        _check_path_safe(stored.uid, stored.pod_claim_name or stored.uid, *requests.values())
+        pod = _the_pod(stored, what)
+        claim = Claim(
+            stored.uid,
+            stored.namespace,
+            stored.name,
+            requests,
+            stored.pod_claim_name,
+            True,
+            _not_pods(stored),
+        )
+        return gate.Entry(starting, pod.uid, name=f"{stored.namespace}/{pod.name}", claim=claim)
+
+    async def _write_files(self, owner: Owner) -> None:
+        node = self._node
+        try:
+            await in_thread(
+                claimfiles.write, node.paths, node.settings.node_name, owner, node.picture
+            )
+        except OSError as error:
+            raise Refused(
+                reasons.unwritable(f"the files of {owner.claim}", error.strerror)
+            ) from error
+
+
+def _the_pod(stored: ResourceClaim, what: str) -> Consumer:
+    pods = [consumer for consumer in stored.consumers if consumer.is_pod]
+    groups = [consumer for consumer in stored.consumers if consumer.resource == "podgroups"]
+    if len(pods) > 1 or groups:
+        who = ", ".join(map(str, (*pods, *groups)))
+        raise _bad(f"{what} is reserved for several pods ({who}), but can serve only one")
+    if not pods:
+        raise _bad(f"{what} is reserved for no pod")
+    return pods[0]
+
+
+def _not_pods(stored: ResourceClaim) -> tuple[str, ...]:
+    return tuple(str(consumer) for consumer in stored.consumers if not consumer.is_pod)
+
+
+def _has(stored: ResourceClaim | None, claim: Claim) -> bool:
+    """Whether the claim is still allocated any of the devices on record."""
+    results = stored.results if stored else ()
+    return any(describe.device_id(result.device) in claim.requests for result in results)
+
+
+def _locked(stored: ResourceClaim | None) -> bool:
+    return stored is not None and stored.has_our_status
+
+
+def _parent(request: str) -> str:
+    return request.partition("/")[0]
+
+
+def _status_entries(stored: ResourceClaim) -> list[Mapping[str, object]]:
+    entries: list[Mapping[str, object]] = []
+    for result in stored.results:
+        entry: Json = {"driver": DOMAIN, "pool": result.pool, "device": result.device}
+        if result.share_id:  # part of the key, so left out unless the allocation has one
+            entry["shareID"] = result.share_id
+        entries.append({**entry, "data": {"id": describe.device_id(result.device)}})
+    return entries
+
+
+def _check_path_safe(*texts: str) -> None:
+    for text in texts:
+        if not _PATH_SAFE.fullmatch(text):
+            raise _bad(f"{text[:80]!r} cannot be part of a file name")
+
+
+def _bad(problem: str) -> Refused:
+    return Refused(Reason(Cause.BAD_REQUEST, problem, "give the pod an ordinary claim of its own"))

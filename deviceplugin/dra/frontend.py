@@ -1,0 +1,182 @@
+"""DRA's sockets: the service, its health stream, and the registration through plugins_registry/."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Iterable
+from typing import Any
+
+import grpc
+
+from deviceplugin.api import dra_pb2, drahealth_pb2, pluginregistration_pb2, rpc
+from deviceplugin.core.names import DOMAIN, printable
+from deviceplugin.core.reasons import Refused
+from deviceplugin.dra import claimfiles, describe
+from deviceplugin.dra.claims import Claims
+from deviceplugin.dra.cluster import Cluster, ClusterError
+from deviceplugin.dra.slices import Slices
+from deviceplugin.host import files
+from deviceplugin.node.reconciler import Node
+from deviceplugin.node.tasks import Notice, Trigger, first_of
+
+log = logging.getLogger(__name__)
+_GATE_SECONDS = 40
+"""Of kubelet's 45. It retries only after a minute or more, so waiting pays."""
+_HEALTH_SECONDS = 10
+"""Kubelet calls a device Unknown after 30 without a report."""
+_POLL_SECONDS = 1
+_HEALTH_SERVICES = ("v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
+
+
+async def run(node: Node, kubeconfig: str | None) -> None:
+    cluster = Cluster(kubeconfig, node.settings.node_name)
+    claims = Claims(node, cluster)
+    await first_of(_Driver(node, claims).run(), Slices(node, cluster).run(), claims.run())
+
+
+class _Driver:
+    def __init__(self, node: Node, claims: Claims) -> None:
+        self._node = node
+        self._claims = claims
+        self._endpoint = f"{claimfiles.plugin_directory(node.paths)}/dra.sock"
+        self._registration = f"{node.paths.kubelet_dir}/plugins_registry/{DOMAIN}-reg.sock"
+        self._notice = Notice("the DRA driver is served again")
+        self._rejected = Trigger()
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._serve()
+            except (OSError, RuntimeError) as error:
+                self._notice.report(f"cannot make the DRA driver's sockets: {error}")
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _serve(self) -> None:
+        sockets = self._endpoint, self._registration  # kubelet dials the first on seeing the second
+        servers = []
+        try:
+            for path, handlers in zip(sockets, self._handlers(), strict=True):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                server = grpc.aio.server(handlers=handlers)
+                server.add_insecure_port(rpc.address(path))
+                servers.append(server)
+                await server.start()
+            while all(map(os.path.exists, sockets)) and not await self._rejected.wait(
+                _POLL_SECONDS
+            ):
+                pass
+        finally:
+            self._node.registered.discard(DOMAIN)
+            for server, path in reversed(list(zip(servers, sockets, strict=False))):
+                await server.stop(None)
+                files.remove(path)
+
+    def _handlers(self) -> list[list[grpc.GenericRpcHandler]]:
+        calls: dict[str, Any] = {
+            "NodePrepareResources": self._prepare,
+            "NodeUnprepareResources": self._unprepare,
+        }
+        health = drahealth_pb2.DESCRIPTOR.services_by_name["DRAResourceHealth"]
+        watcher = {"GetInfo": self._get_info, "NotifyRegistrationStatus": self._notify}
+        return [
+            [
+                rpc.handlers(dra_pb2.DESCRIPTOR.services_by_name["DRAPlugin"], calls),
+                *(
+                    rpc.handlers(health, {"NodeWatchResources": self._watch}, n)
+                    for n in _HEALTH_SERVICES
+                ),
+            ],
+            [
+                rpc.handlers(
+                    pluginregistration_pb2.DESCRIPTOR.services_by_name["Registration"], watcher
+                )
+            ],
+        ]
+
+    async def _get_info(self, request: object, context: rpc.Context) -> object:
+        return pluginregistration_pb2.PluginInfo(
+            type="DRAPlugin",
+            name=DOMAIN,
+            endpoint=self._endpoint,
+            supported_versions=["v1.DRAPlugin", *_HEALTH_SERVICES],
+        )
+
+    async def _notify(
+        self, request: pluginregistration_pb2.RegistrationStatus, context: rpc.Context
+    ) -> object:
+        if request.plugin_registered:
+            self._notice.report(None)
+            log.info("the DRA driver %s is registered with kubelet", DOMAIN)
+            self._node.registered.add(DOMAIN)
+            self._node.meter.registered(DOMAIN)
+        else:
+            self._notice.report(f"kubelet refused the DRA driver: {request.error}")
+            self._rejected.pull()  # only a new socket makes it ask again
+        return pluginregistration_pb2.RegistrationStatusResponse()
+
+    async def _prepare(
+        self, request: dra_pb2.NodePrepareResourcesRequest, context: rpc.Context
+    ) -> object:
+        allowed = context.time_remaining() or float("inf")
+        patience = min(_GATE_SECONDS, allowed * _GATE_SECONDS / 45)
+        work = (self._claims.prepare(claim, patience) for claim in request.claims)
+        response = dra_pb2.NodePrepareResourcesResponse()
+        for claim, result in await self._each("NodePrepareResources", request.claims, work):
+            if isinstance(result, str):
+                response.claims[claim.uid].error = result
+            else:
+                response.claims[claim.uid].devices.extend(result)
+        return response
+
+    async def _unprepare(
+        self, request: dra_pb2.NodeUnprepareResourcesRequest, context: rpc.Context
+    ) -> object:
+        work = map(self._claims.unprepare, request.claims)
+        response = dra_pb2.NodeUnprepareResourcesResponse()
+        for claim, error in await self._each("NodeUnprepareResources", request.claims, work):
+            response.claims[claim.uid].error = error or ""
+        return response
+
+    async def _each(
+        self, method: str, claims: Iterable[dra_pb2.Claim], work: Iterable[Awaitable[Any]]
+    ) -> list[tuple[dra_pb2.Claim, Any]]:
+        """Each claim's result, or the text of its error, which fails no other claim."""
+
+        async def outcome(
+            claim: dra_pb2.Claim, pending: Awaitable[Any]
+        ) -> tuple[dra_pb2.Claim, Any]:
+            try:
+                with self._node.meter.timing(DOMAIN, method):
+                    return claim, await pending
+            except Exception as error:
+                expected = isinstance(error, Refused | ClusterError)
+                name = f"{claim.namespace}/{claim.name}"
+                log.warning(
+                    "%s failed for claim %s: %s", method, name, error, exc_info=not expected
+                )
+                return claim, printable(str(error) or repr(error))
+
+        return await asyncio.gather(*map(outcome, claims, work))
+
+    async def _watch(self, request: object, context: rpc.Context) -> AsyncIterator[object]:
+        sent, due = None, 0.0
+        while True:
+            picture = self._node.picture
+            health = {o.device.id: picture.reason(o) for _, o in describe.offers(picture)}
+            if health == sent and time.monotonic() < due:
+                await self._node.pictures.changed(within=due - time.monotonic())
+                continue
+            sent, due = health, time.monotonic() + _HEALTH_SECONDS
+            message = drahealth_pb2.NodeWatchResourcesResponse()
+            for device_id, reason in health.items():
+                message.devices.add(
+                    device={
+                        "pool_name": self._node.settings.node_name,
+                        "device_name": describe.device_name(device_id),
+                    },
+                    health=drahealth_pb2.UNHEALTHY if reason else drahealth_pb2.HEALTHY,
+                    last_updated_time=int(time.time()),
+                    message=printable(str(reason or "")),
+                )
+            yield message

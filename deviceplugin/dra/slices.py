@@ -1,0 +1,111 @@
+"""Keeps this node's ResourceSlices equal to the healthy devices. A starting kubelet wipes them."""
+
+import asyncio
+import logging
+
+from deviceplugin.core.devices import Device
+from deviceplugin.core.names import DOMAIN, address_order
+from deviceplugin.core.picture import Picture
+from deviceplugin.dra import describe
+from deviceplugin.dra.cluster import GROUP_VERSION, Cluster, ClusterError, Json
+from deviceplugin.host import pciids
+from deviceplugin.node.reconciler import Node
+from deviceplugin.node.tasks import Notice, first_of, in_thread
+
+log = logging.getLogger(__name__)
+_DEVICES_PER_SLICE = 128
+_RETRY_SECONDS = 2
+_RESYNC_SECONDS = 600
+
+_Offered = list[tuple[str, Device]]
+
+
+class Slices:
+    def __init__(self, node: Node, cluster: Cluster) -> None:
+        self._node = node
+        self._cluster = cluster
+        self._name = node.settings.node_name
+        self._notice = Notice("ResourceSlices are published again")
+        self._generation = 0
+
+    async def run(self) -> None:
+        while True:
+            offered = _offered(self._node.picture)
+            try:
+                stored, version = await self._cluster.slices()
+                if not await self._write(await in_thread(self._pages, offered), stored):
+                    self._notice.report(None)
+                    await first_of(
+                        self._cluster.slices_changed(version),
+                        self._devices_changed(offered),
+                        asyncio.sleep(_RESYNC_SECONDS),  # a watch can die without a word
+                    )
+                await asyncio.sleep(0.1)  # never a tight loop, whatever the server makes of a write
+            except ClusterError as error:
+                self._notice.report(f"cannot publish ResourceSlices: {error}")
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _devices_changed(self, offered: _Offered) -> None:
+        async for picture in self._node.pictures.follow():
+            if _offered(picture) != offered:
+                return
+
+    def _pages(self, offered: _Offered) -> list[list[Json]]:
+        models = pciids.names(self._node.paths, (device.pci_id for _, device in offered))
+        devices = [
+            {
+                "name": describe.device_name(device.id),
+                "attributes": describe.attributes(device, resource, pciids.model(device, models)),
+            }
+            for resource, device in offered
+        ]
+        step = _DEVICES_PER_SLICE
+        return [devices[start : start + step] for start in range(0, len(devices), step)]
+
+    async def _write(self, pages: list[list[Json]], stored: list[Json]) -> bool:
+        """Returns whether anything had to be written."""
+        stored.sort(
+            key=lambda each: [device["name"] for device in each["spec"].get("devices") or []][:1]
+        )
+        pools = [each["spec"]["pool"] for each in stored]
+        # A pool counts only when all of its slices agree on their generation and their number.
+        whole = all(p == pools[0] and p["resourceSliceCount"] == len(stored) for p in pools)
+        has = [each["spec"].get("devices") for each in stored]
+        if whole and has == sorted(pages, key=lambda page: page[0]["name"]):
+            return False
+
+        self._generation = 1 + max([self._generation, *(pool["generation"] for pool in pools)])
+        pool = {
+            "name": self._name,
+            "generation": self._generation,
+            "resourceSliceCount": len(pages),
+        }
+        owner = {"apiVersion": "v1", "kind": "Node", "name": self._name, "controller": True}
+        fresh = {
+            "generateName": f"{self._name[:200].rstrip('.-')}-{DOMAIN}-",
+            "ownerReferences": [{**owner, "uid": await self._cluster.node_uid()}],
+        }
+        for index, page in enumerate(pages):
+            await self._cluster.write_slice(
+                {
+                    "apiVersion": GROUP_VERSION,
+                    "kind": "ResourceSlice",
+                    "metadata": stored[index]["metadata"] if index < len(stored) else fresh,
+                    "spec": {
+                        "driver": DOMAIN,
+                        "nodeName": self._name,
+                        "pool": pool,
+                        "devices": page,
+                    },
+                }
+            )
+        for surplus in stored[len(pages) :]:
+            await self._cluster.delete_slice(surplus["metadata"]["name"])
+        log.info("published %d devices in %d ResourceSlices", sum(map(len, pages)), len(pages))
+        return True
+
+
+def _offered(picture: Picture) -> _Offered:
+    """A slice has no health field, so an unhealthy device leaves it."""
+    healthy = [(name, o.device) for name, o in describe.offers(picture) if not picture.reason(o)]
+    return sorted(healthy, key=lambda each: address_order(each[1].id))
