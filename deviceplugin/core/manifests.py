@@ -1,0 +1,87 @@
+"""Example workloads that ask for one of our resources: a whole card, where it comes in parts."""
+
+import re
+from typing import Any
+
+from deviceplugin.core.names import DOMAIN
+from deviceplugin.core.picture import Picture
+from deviceplugin.core.resources import Api
+
+Manifest = dict[str, Any]
+_NAME = "vfio-example"
+_CLAIM = {"name": "devices", "resourceClaimTemplateName": _NAME}
+
+
+def device_class(resource: str) -> str:
+    """The chart names its DeviceClasses by the same rule."""
+    return f"{re.sub('[^a-z0-9]+', '-', resource.lower())[-200:].strip('-')}.{DOMAIN}"
+
+
+def virtual_machine(picture: Picture, resource: str) -> list[Manifest]:
+    parts = _parts(picture, resource)
+    templates = _claim_templates(picture, parts)
+    host_devices = [
+        {"name": name, "claimName": _CLAIM["name"], "requestName": name}
+        if templates
+        else {"name": name, "deviceName": part}
+        for name, part in parts.items()
+    ]
+    instance = {
+        "domain": {
+            "memory": {"guest": "2Gi"},
+            "devices": {
+                "disks": [{"name": "root", "disk": {"bus": "virtio"}}],
+                "hostDevices": host_devices,
+            },
+        },
+        "volumes": [{"name": "root", "containerDisk": {"image": "YOUR-CONTAINER-DISK"}}],
+        **({"resourceClaims": [_CLAIM]} if templates else {}),
+    }
+    spec = {"runStrategy": "Always", "template": {"spec": instance}}
+    return [*templates, _manifest("kubevirt.io/v1", "VirtualMachine", spec)]
+
+
+def pod(picture: Picture, resource: str) -> list[Manifest]:
+    parts = _parts(picture, resource)
+    templates = _claim_templates(picture, parts)
+    wanted = list(parts.values())
+    limits = {"limits": {part: wanted.count(part) for part in wanted}}
+    container = {
+        "name": "main",
+        "image": "busybox",
+        "command": ["sh", "-c", "env | grep PCI_RESOURCE; ls /dev/vfio"],
+        "securityContext": {"capabilities": {"add": ["IPC_LOCK"]}},  # to map memory for DMA
+        "resources": {"claims": [{"name": _CLAIM["name"]}]} if templates else limits,
+    }
+    claims = {"resourceClaims": [_CLAIM]} if templates else {}
+    spec = {"restartPolicy": "Never", "containers": [container], **claims}
+    return [*templates, _manifest("v1", "Pod", spec)]
+
+
+def _parts(picture: Picture, resource: str) -> dict[str, str]:
+    """The resource of each advertised function of one group, under a name for that entry."""
+    first = next(iter(picture.pools[resource].offers), None)
+    pools = map(picture.pool_of, picture.inventory.member_ids(first)) if first else ()
+    parts = [pool.resource.name for pool in pools if pool] or [resource]
+    return {f"device{index}": part for index, part in enumerate(parts)}
+
+
+def _claim_templates(picture: Picture, parts: dict[str, str]) -> list[Manifest]:
+    if picture.pools[parts["device0"]].resource.api is not Api.DRA:
+        return []
+    # KubeVirt takes exactly one device from each request.
+    devices: Manifest = {
+        "requests": [
+            {"name": name, "exactly": {"deviceClassName": device_class(part)}}
+            for name, part in parts.items()
+        ]
+    }
+    if len(parts) > 1:
+        devices["constraints"] = [{"matchAttribute": f"{DOMAIN}/iommuGroup"}]
+    return [
+        _manifest("resource.k8s.io/v1", "ResourceClaimTemplate", {"spec": {"devices": devices}})
+    ]
+
+
+def _manifest(api_version: str, kind: str, spec: Manifest) -> Manifest:
+    return {"apiVersion": api_version, "kind": kind, "metadata": {"name": _NAME}, "spec": spec}

@@ -1,0 +1,123 @@
+"""The snapshot format: a gzipped tar of a host's tree, with a manifest for all the rest."""
+
+import gzip
+import io
+import os
+import posixpath
+import tarfile
+import zlib
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from deviceplugin.core.survey import Findings
+
+VERSION = 1
+_MANIFEST = "snapshot.json"
+_MAX_PACKED = 16 << 20
+_MAX_UNPACKED = 128 << 20
+
+
+class SnapshotError(Exception):
+    pass
+
+
+class Tree(Struct):
+    """All paths, those that links lead to included, are relative to the root."""
+
+    files: dict[str, bytes]
+    links: dict[str, str]
+    directories: set[str]
+
+
+class _Header(Struct):
+    version: int
+
+
+class _Manifest(_Header):
+    findings: Findings
+
+
+def pack(tree: Tree, findings: Findings) -> bytes:
+    files = {_MANIFEST: msgspec.json.encode(_Manifest(VERSION, findings)), **tree.files}
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as tar:
+        for name in (*files, *sorted(tree.directories), *tree.links):
+            member = tarfile.TarInfo(name)
+            if name in tree.links:
+                member.type = tarfile.SYMTYPE
+                member.linkname = posixpath.relpath(
+                    f"/{tree.links[name]}", f"/{posixpath.dirname(name)}"
+                )
+            elif name in tree.directories:
+                member.type, member.mode = tarfile.DIRTYPE, 0o755
+            else:
+                member.size = len(files[name])
+            tar.addfile(member, io.BytesIO(files.get(name, b"")))
+    return packed.getvalue()
+
+
+def unpack(path: str, root: str) -> Findings:
+    try:
+        tree = _read(path)
+        if _MANIFEST not in tree.files:
+            raise ValueError(f"it has no {_MANIFEST}")
+        if (version := msgspec.json.decode(tree.files[_MANIFEST], type=_Header).version) != VERSION:
+            raise ValueError(f"it has format {version}, and this release reads {VERSION}")
+        findings = msgspec.json.decode(tree.files[_MANIFEST], type=_Manifest).findings
+        _write(tree, Path(root))
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        RecursionError,
+        zlib.error,
+        tarfile.TarError,
+        msgspec.DecodeError,
+    ) as error:
+        raise SnapshotError(f"{path}: not a usable snapshot: {error}") from error
+    return findings
+
+
+def _read(path: str) -> Tree:
+    if os.path.getsize(path) > _MAX_PACKED:
+        raise ValueError(f"it is larger than the limit of {_MAX_PACKED >> 20} MiB")
+    with gzip.open(path) as packed:
+        data = packed.read(_MAX_UNPACKED + 1)
+    if len(data) > _MAX_UNPACKED:
+        raise ValueError(f"it unpacks to more than the limit of {_MAX_UNPACKED >> 20} MiB")
+    tree = Tree({}, {}, set())
+    with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as tar:
+        for member in tar:
+            name = _inside(member.name)
+            if member.issym():
+                tree.links[name] = _inside(posixpath.join(posixpath.dirname(name), member.linkname))
+            elif member.isdir():
+                tree.directories.add(name)
+            elif member.isfile() and not member.issparse() and member.size >= 0:
+                tree.files[name] = data[member.offset_data : member.offset_data + member.size]
+            else:
+                raise ValueError(f"{name!r} is not a file, a directory or a symbolic link")
+    return tree
+
+
+def _inside(path: str) -> str:
+    normal = posixpath.normpath(path)
+    if normal.startswith("/") or normal.split("/")[0] == "..":
+        raise ValueError(f"{path!r} leads outside the archive")
+    return normal
+
+
+def _write(tree: Tree, root: Path) -> None:
+    """Links come last, in real directories, and with their targets spelled anew.
+
+    So nothing is written through one, and none can climb further than its own text says.
+    """
+    parents = map(posixpath.dirname, (*tree.files, *tree.links))
+    for directory in {*tree.directories, *parents}:
+        (root / directory).mkdir(parents=True, exist_ok=True)
+    for name, data in tree.files.items():
+        (root / name).write_bytes(data)
+    for name, target in tree.links.items():
+        (root / name).symlink_to(os.path.relpath(root / target, (root / name).parent))

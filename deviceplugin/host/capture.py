@@ -1,0 +1,110 @@
+"""Copies the part of a host that we read, for a snapshot."""
+
+import os
+import re
+from contextlib import suppress
+
+from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, Inventory
+from deviceplugin.host import inventory, pciids, sysfs
+from deviceplugin.host.archive import Tree
+from deviceplugin.host.files import entries, read_bytes
+from deviceplugin.host.paths import Paths
+from deviceplugin.host.traits import DRIVERS
+
+_ATTRIBUTES = (
+    *("vendor", "device", "subsystem_vendor", "subsystem_device", "class", "numa_node"),
+    *("enable", "power_state", "boot_vga", "reset_method", "aer_dev_fatal", "aer_dev_correctable"),
+    *("sriov_numvfs", "sriov_totalvfs", "nvidia/current_vgpu_type"),
+    *("mdev_type/name", "mdev_type/device_api"),
+)
+_LINKS = re.compile(r"driver|iommu_group|physfn|virtfn\d+|mdev_type")
+
+
+def tree(paths: Paths, host: Inventory, *, identifiers: bool) -> Tree:
+    copier = _Copier(paths)
+    for device in host.devices.values():
+        copier.device(device, identifiers)
+    for number, group in host.groups.items():
+        copier.file(f"{sysfs.GROUPS}/{number}/reserved_regions")
+        for member in group.members:
+            copier.link(f"{sysfs.GROUPS}/{number}/devices/{member}")
+            if member in host.strangers:
+                copier.link(f"{sysfs.GROUPS}/{number}/devices/{member}/driver")
+    for slot in entries(paths.host(sysfs.SLOTS)):
+        copier.file(f"{sysfs.SLOTS}/{slot}/address")
+    for directory in sysfs.PCI_DEVICES, f"{DRIVERS}/vfio-pci", "/sys/module/vfio_pci":
+        copier.directory(directory)
+
+    nodes = [CONTROL_NODE] * host.has_control_node + [IOMMUFD_NODE] * host.has_iommufd
+    nodes += filter(
+        None, (*(g.node for g in host.groups.values()), *(d.cdev for d in host.devices.values()))
+    )
+    files = copier.tree.files
+    files.update({node[1:]: b"" for node in nodes})
+    files["proc/cpuinfo"] = (
+        f"vendor_id\t: {sysfs.cpu_vendor(paths.host('')) or 'unknown'}\n".encode()
+    )
+    models = pciids.names(paths, (device.pci_id for device in host.devices.values()))
+    lines = (
+        f"{pci_id[:4]}  -\n\t{pci_id[5:]}  {name}\n" for pci_id, name in models.items() if pci_id
+    )
+    files[pciids.LOCATIONS[0][1:]] = "".join(lines).encode()
+    return copier.tree
+
+
+class _Copier:
+    def __init__(self, paths: Paths) -> None:
+        self._paths = paths
+        self._root = os.path.realpath(paths.host_root)
+        self._bindings = inventory.bindings(paths)
+        self.tree = Tree({}, {}, set())
+
+    def device(self, device: Device, identifiers: bool) -> None:
+        path = f"{sysfs.MDEV_DEVICES if device.mdev else sysfs.PCI_DEVICES}/{device.id}"
+        on_host, home = self._paths.host(path), self._real(path)
+        self.link(path)
+        self.directory(path)
+        for name in _ATTRIBUTES:
+            self.file(f"{path}/{name}")
+        for name in filter(_LINKS.fullmatch, entries(on_host)):
+            self.link(f"{path}/{name}")
+        for name in entries(f"{on_host}/vfio-dev"):
+            self.directory(f"{path}/vfio-dev/{name}")
+            self.file(f"{path}/vfio-dev/{name}/dev")
+        for index, name in enumerate(sorted(entries(f"{on_host}/net"))):
+            # udev names some interfaces after their MAC address.
+            shown = (
+                name if identifiers else re.sub(r"(?<=^..x)[0-9a-f]{12}$", f"hidden{index}", name)
+            )
+            self.tree.directories.add(f"{home}/net/{shown}")
+            if identifiers:
+                self.file(f"{path}/net/{name}/address")
+
+        # These would wake, reset or hang the device, so they come from what is known already.
+        files = self.tree.files
+        if os.path.exists(f"{on_host}/reset"):
+            files[f"{home}/reset"] = b""
+        if device.responds is not None:
+            files[f"{home}/config"] = (b"\0" if device.responds else b"\xff") * 12
+        if device.override:
+            files[f"{home}/driver_override"] = device.override.encode()
+        if identifiers:
+            noted = self._bindings.get(device.id)
+            if serial := sysfs.serial_of(on_host) or (noted and noted.serial):
+                files[f"{home}/serial_number"] = serial.encode()
+
+    def file(self, path: str) -> None:
+        with suppress(OSError):
+            self.tree.files[self._real(path)] = read_bytes(self._paths.host(path))
+
+    def directory(self, path: str) -> None:
+        if os.path.isdir(self._paths.host(path)):
+            self.tree.directories.add(self._real(path))
+
+    def link(self, path: str) -> None:
+        if os.path.islink(self._paths.host(path)):
+            above, name = os.path.split(path)
+            self.tree.links[f"{self._real(above)}/{name}"] = self._real(path)
+
+    def _real(self, path: str) -> str:
+        return os.path.relpath(os.path.realpath(self._paths.host(path)), self._root)

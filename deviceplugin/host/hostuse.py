@@ -1,0 +1,107 @@
+"""What the host itself does with a device. What cannot be checked counts as a use.
+
+Mounts and routes are read through PID 1, so that from a pod they are the host's and not our own.
+"""
+
+import errno
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from deviceplugin.core.devices import Device
+from deviceplugin.host import rights
+from deviceplugin.host.files import attribute, entries, link_name
+from deviceplugin.host.paths import Paths
+from deviceplugin.host.sysfs import PCI_DEVICES
+
+_IFF_UP = 0x1
+
+
+def interfaces(paths: Paths, device: Device) -> list[str]:
+    return entries(paths.host(f"{PCI_DEVICES}/{device.id}/net"))
+
+
+def uses(paths: Paths, device: Device) -> list[str]:
+    if device.vfio or device.is_bridge or device.driver in (None, "pci-stub"):
+        return []
+    nics, disks = [], []
+    # A driver may put them several levels down, as virtio, USB and SCSI do.
+    for directory, children, files in os.walk(paths.host(f"{PCI_DEVICES}/{device.id}")):
+        path = Path(directory)
+        if path.name == "net":
+            nics += [path / child for child in children]
+        elif shared := re.fullmatch(r"(nvme\d+)c\d+(n\d+)", path.name):
+            # With NVMe multipath, the disk that gets mounted hangs off the subsystem.
+            head = Path(paths.host(f"/sys/class/block/{shared[1]}{shared[2]}"))
+            disks += [head, *head.glob(f"{head.name}p*")]
+        elif "holders" in children or ("dev" in files and "size" in files):
+            disks.append(path)
+
+    found = [use for nic in nics for use in _nic_uses(nic)]
+    if device.pci_class.startswith("02") and not nics:
+        found.append("its interfaces cannot be seen; they may be in another network namespace")
+    try:
+        found += [use for nic in nics for use in _routes(paths, nic.name)]
+        found += [use for disk in disks for use in _disk_uses(paths, disk)]
+    except OSError as error:
+        found.append(f"its mounts and routes cannot be checked ({error})")
+    return found
+
+
+def _nic_uses(nic: Path) -> Iterator[str]:
+    flags, state = attribute(f"{nic}/flags") or "", attribute(f"{nic}/operstate")
+    if re.fullmatch(r"0x[0-9a-f]+", flags):
+        up = int(flags, 16) & _IFF_UP or state == "up"
+    else:
+        up = state != "down"
+    if up:
+        yield f"the interface {nic.name} is up"
+    if master := link_name(f"{nic}/master"):
+        yield f"the interface {nic.name} is part of {master}"
+
+
+def _routes(paths: Paths, interface: str) -> Iterator[str]:
+    ipv6 = (
+        _table(paths, "1/net/ipv6_route")
+        if os.path.exists(_proc(paths, "1/net/ipv6_route"))
+        else []
+    )
+    carriers = {row[0] for row in _table(paths, "1/net/route")} | {row[-1] for row in ipv6}
+    if interface in carriers:
+        yield f"the interface {interface} carries routes"
+
+
+def _disk_uses(paths: Paths, disk: Path) -> Iterator[str]:
+    node, number = f"/dev/{disk.name}", attribute(f"{disk}/dev")
+    # By name too, since btrfs mounts under numbers of its own.
+    mounts = [
+        row[4] for row in _table(paths, "1/mountinfo") if number in row[2:3] or node in row[6:]
+    ]
+    if mounts:
+        yield f"{node} is mounted at {mounts[0]}"
+    elif any(row[0] == node for row in _table(paths, "swaps")):
+        yield f"{node} is swap"
+    elif holders := entries(f"{disk}/holders"):
+        yield f"{node} is part of {', '.join(sorted(holders))} (LVM, RAID or the like)"
+    elif not paths.simulated and _is_claimed(paths.host(node)):
+        yield f"{node} is mounted in another namespace, or claimed as a whole (as by ZFS)"
+
+
+def _is_claimed(node: str) -> bool:
+    try:
+        os.close(os.open(node, os.O_RDONLY | os.O_EXCL | os.O_NONBLOCK))
+    except OSError as error:
+        return error.errno == errno.EBUSY
+    return False
+
+
+def _proc(paths: Paths, name: str) -> str:
+    return paths.host(f"/proc/{name}") if os.path.isdir(paths.host("/proc/1")) else f"/proc/{name}"
+
+
+def _table(paths: Paths, name: str) -> list[list[str]]:
+    if not (paths.simulated or rights.sees_host_processes(paths)):
+        raise OSError("the pod needs `hostPID: true` to see the host's")
+    with open(_proc(paths, name), errors="replace") as table:
+        return [row for line in table if (row := line.split())]
