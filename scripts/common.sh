@@ -23,13 +23,17 @@ environment() {
     echo "$wanted" > "$venv/installed"
 }
 
-# chart_tools: put helm and promtool on the PATH, from conda-forge where they are missing.
+# chart_tools: put helm and promtool on the PATH, fetching those that are missing.
 chart_tools() {
-    PATH=$PATH:$top/.venv/tools/bin
-    command -v helm > /dev/null && command -v promtool > /dev/null && return
-    if ! command -v micromamba > /dev/null; then
-        echo "helm and promtool are missing, and so is micromamba, which would install them" >&2
-        return 1
+    local tools=$top/.venv/tools
+    PATH=$PATH:$tools/helm/bin:$tools/prometheus/usr/bin
+    mkdir -p "$tools"
+    if ! command -v helm > /dev/null; then
+        command -v micromamba > /dev/null || { echo "Install helm, or micromamba to fetch it" >&2; return 1; }
+        micromamba create -qy -p "$tools/helm" -c conda-forge kubernetes-helm >&2
     fi
-    micromamba create -qy -p "$top/.venv/tools" -c conda-forge kubernetes-helm prometheus >&2
+    if ! command -v promtool > /dev/null; then  # only unpacked: installing would start a server
+        [ "$(id -u)" != 0 ] || apt-get update -qq >&2
+        (cd "$tools" && apt-get download -qq prometheus && dpkg -x prometheus_*.deb prometheus) >&2
+    fi
 }

@@ -1,0 +1,69 @@
+"""The command line. Errors become exit codes here: 1 for a refusal, 2 for bad usage or config."""
+
+import importlib
+import sys
+
+import click
+
+from deviceplugin import __version__
+from deviceplugin.config.errors import ConfigError
+from deviceplugin.core.names import PROGRAM, printable
+from deviceplugin.core.reasons import Refused
+
+# Each command's module, imported only when it runs: `serve` should not pay for the others.
+_COMMANDS = {
+    "serve": "serve",
+    "list": "listing",
+    "status": "status",
+    "quarantine": "quarantine",
+    "doctor": "doctor",
+    "kubevirt": "kubevirt",
+    "init": "init",
+    "snapshot": "snapshot",
+    "bind": "binding",
+    "unbind": "binding",
+    "prepare": "prepare",
+    "demo": "demo",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module = importlib.import_module(f"{__name__}.{_COMMANDS[cmd_name]}")
+        found = (each for each in vars(module).values() if isinstance(each, click.Command))
+        return next(command for command in found if command.name == cmd_name)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name=PROGRAM)
+def commands() -> None:
+    """Hand VFIO devices to Kubernetes pods, one owner at a time.
+
+    Options follow the command, and each can be set as VFIO_DP_<OPTION>.
+
+    \b
+    Example:
+      vfio-device-plugin doctor
+    """
+
+
+def main() -> None:
+    try:
+        commands(prog_name=PROGRAM)
+    except ConfigError as error:
+        _fail(2, *str(error).split("\n"))
+    except Refused as refusal:
+        _fail(1, *refusal.reasons)
+    except OSError as error:
+        _fail(1, error)
+
+
+def _fail(status: int, *problems: object) -> None:
+    for problem in problems:
+        click.echo(f"Error: {printable(str(problem))}", err=True)
+    sys.exit(status)

@@ -1,0 +1,68 @@
+"""`doctor`."""
+
+import sys
+
+import click
+
+from deviceplugin.cli import options, output, scene
+from deviceplugin.config import foreign
+from deviceplugin.core import diagnosis, kubevirt
+from deviceplugin.core.diagnosis import Severity
+from deviceplugin.host import traits
+from deviceplugin.node.settings import Settings
+
+
+@click.command()
+@options.host(snapshots=True)
+@options.option(
+    "--kubevirt",
+    "kubevirt_file",
+    type=click.Path(),
+    metavar="FILE",
+    help="Also check this KubeVirt or HyperConverged resource.",
+)
+@options.output()
+def doctor(settings: Settings, kubevirt_file: str | None, output_format: str) -> None:
+    """Check the chain from the IOMMU to KubeVirt, and say what mends it.
+
+    Exits with 1 on a fault, and with 0 on warnings alone.
+
+    \b
+    Example:
+      kubectl get kubevirt -A -o yaml > kubevirt.yaml
+      vfio-device-plugin doctor --kubevirt kubevirt.yaml
+    """
+    cluster = foreign.kubevirt(kubevirt_file) if kubevirt_file else None
+    seen = scene.look(settings)
+    findings = diagnosis.examine(
+        seen.picture, seen.findings, traits.read(seen.paths, seen.picture.inventory)
+    )
+    if cluster:
+        findings += kubevirt.examine(seen.picture, cluster)
+    findings.sort(key=lambda finding: finding.severity is not Severity.FAULT)
+    faults = sum(finding.severity is Severity.FAULT for finding in findings)
+
+    if output_format == "json":
+        listed = [
+            {
+                "severity": f.severity,
+                "check": f.check,
+                "device": f.device,
+                "problem": f.problem,
+                "remedy": f.remedy,
+            }
+            for f in findings
+        ]
+        output.as_json({"findings": listed})
+    else:
+        for finding in findings:
+            output.paragraph(finding.problem, f"{finding.severity.upper() + ':':9}")
+            output.paragraph(finding.remedy, "    fix: ")
+            click.echo()
+        offered = list(seen.picture.offered())
+        healthy = sum(each.reason is None for each in offered)
+        click.echo(
+            f"Faults: {faults}. Warnings: {len(findings) - faults}. "
+            f"Healthy devices: {healthy} of {len(offered)}."
+        )
+    sys.exit(1 if faults else 0)

@@ -1,0 +1,80 @@
+"""`init`."""
+
+import click
+
+from deviceplugin.cli import options, output, scene
+from deviceplugin.config import drafts, foreign, imports
+from deviceplugin.core import reasons
+from deviceplugin.core.reasons import Refused
+from deviceplugin.host import pciids
+from deviceplugin.node.settings import Settings
+
+_INPUT = click.Path(exists=True, dir_okay=False)
+
+
+@click.command()
+@click.argument("file", required=False, type=click.Path(dir_okay=False))
+@options.option("--values", is_flag=True, help="Write the Helm chart's values.")
+@options.option(
+    "--from-kubevirt", type=_INPUT, help="Import a KubeVirt or HyperConverged resource."
+)
+@options.option("--from-sriov", type=_INPUT, help="Import an SR-IOV plugin's config.json.")
+@options.option("--nvidia-names", is_flag=True, help="Name NVIDIA's devices as its plugin does.")
+@options.option(
+    "--pci-ids", type=_INPUT, help="The pci.ids of that plugin's image, for the same names."
+)
+@options.option("--force", is_flag=True, help="Overwrite FILE.")
+@options.host(snapshots=True)
+def init(
+    settings: Settings,
+    file: str | None,
+    values: bool,
+    from_kubevirt: str | None,
+    from_sriov: str | None,
+    nvidia_names: bool,
+    pci_ids: str | None,
+    force: bool,
+) -> None:
+    """Write a configuration from what this host has, or from another plugin's.
+
+    It goes to FILE, or to standard output.
+
+    \b
+    Example:
+      vfio-device-plugin init --values values.yaml
+      vfio-device-plugin init --from-sriov /etc/pcidp/config.json
+    """
+    seen = scene.look(settings)
+    host, draft = seen.picture.inventory, drafts.Draft()
+    if from_kubevirt:
+        imports.from_kubevirt(draft, foreign.kubevirt(from_kubevirt))
+    if from_sriov:
+        imports.from_sriov(draft, foreign.sriov(from_sriov))
+    if nvidia_names:
+        wanted = [device.pci_id for device in host.devices.values()]
+        database = pciids.read(pci_ids, wanted) if pci_ids else pciids.names(seen.paths, wanted)
+        imports.from_nvidia(draft, host, database)
+        if not pci_ids:
+            draft.notes.append(
+                "NVIDIA's names depend on its pci.ids: compare these with the node's, "
+                "or give --pci-ids"
+            )
+    if from_kubevirt or from_sriov or nvidia_names:
+        draft.split_shared_groups(host)
+    else:
+        draft.add_host(host, seen.models())
+    text = draft.render(as_values=values)
+
+    if file is None:
+        click.echo(text, nl=False)
+    else:
+        try:
+            with open(file, "w" if force else "x", encoding="utf-8") as target:
+                target.write(text)
+        except FileExistsError:
+            raise Refused(reasons.exists(file)) from None
+        output.paragraph(
+            f"Wrote {file}. Next, {drafts.next_step(file, as_values=values)}.", err=True
+        )
+    for note in draft.notes:
+        output.paragraph(note, "Note: ", err=True)

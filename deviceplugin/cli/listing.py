@@ -1,0 +1,87 @@
+"""`list`."""
+
+from collections.abc import Mapping, Sequence
+
+import click
+
+from deviceplugin.cli import options, output, scene, tree
+from deviceplugin.core import diagnosis
+from deviceplugin.core.picture import Standing
+from deviceplugin.node.settings import Settings
+
+
+@click.command("list")
+@options.host(snapshots=True)
+@options.option("--all", "everything", is_flag=True, help="Every device, bridges included.")
+@options.option("--tree", "as_tree", is_flag=True, help="Draw the PCIe tree, by NUMA node.")
+@options.output()
+def list_devices(settings: Settings, everything: bool, as_tree: bool, output_format: str) -> None:
+    """Show the devices, and why a pod could not get one.
+
+    \b
+    Example:
+      vfio-device-plugin list --all --tree
+    """
+    seen = scene.look(settings)
+    standings, models = seen.standings(everything=everything), seen.models()
+    if output_format == "json":
+        output.as_json({"devices": [describe(each, models) for each in standings]})
+    elif as_tree:
+        tree.draw(seen.picture, standings, models)
+    else:
+        _tables(standings, models)
+    if not standings:
+        output.paragraph(
+            f"No devices: {diagnosis.why_empty(seen.picture)}.", err=output_format == "json"
+        )
+
+
+def describe(standing: Standing, models: Mapping[str, str | None]) -> dict[str, object]:
+    device, reason = standing.device, standing.reason
+    return {
+        "id": device.id,
+        "pciId": device.pci_id,
+        "name": models.get(device.id),
+        "class": device.pci_class or None,
+        "subsystem": device.subsystem,
+        "driver": device.driver,
+        "iommuGroup": device.group,
+        "numaNode": device.numa_node,
+        "upstream": device.upstream,
+        "slot": device.slot,
+        "parent": device.parent,
+        "vfIndex": device.vf_index,
+        "mdevType": device.mdev and device.mdev.directory,
+        "vgpuType": device.vgpu_type,
+        "resource": standing.resource and standing.resource.name,
+        "healthy": reason is None,
+        "reason": reason and str(reason),
+        "cause": reason and reason.cause,
+    }
+
+
+def sections(standings: Sequence[Standing]) -> list[tuple[str, list[Standing]]]:
+    """By resource, and by kind, since a UUID needs a wider column than an address."""
+    grouped: dict[tuple[bool, str, bool], list[Standing]] = {}
+    for each in standings:
+        title = each.resource.name if each.resource else "Not advertised"
+        grouped.setdefault((not each.resource, title, bool(each.device.mdev)), []).append(each)
+    return [(key[1], grouped[key]) for key in sorted(grouped)]
+
+
+def _tables(standings: Sequence[Standing], models: Mapping[str, str | None]) -> None:
+    for index, (title, members) in enumerate(sections(standings)):
+        click.echo("\n" * bool(index) + title)
+        columns: dict[str, list[object]] = {
+            "DEVICE": [each.device.id for each in members],
+            "PCI ID": [each.device.pci_id for each in members],
+            "GROUP": [each.device.group for each in members],
+            "NUMA": [each.device.numa_node for each in members],
+            "DRIVER": [each.device.driver for each in members],
+            "OK": ["no" if each.reason else "yes" for each in members],
+            "NAME": [models[each.device.id] for each in members],
+        }
+        if members[0].device.mdev:
+            del columns["PCI ID"], columns["DRIVER"]
+        rows = list(zip(*columns.values(), strict=True))
+        output.table(list(columns), rows, [each.reason for each in members])

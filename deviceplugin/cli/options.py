@@ -1,0 +1,110 @@
+"""Options that several commands share."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from deviceplugin.core import names
+from deviceplugin.core.resources import Guard
+from deviceplugin.host.files import entries
+from deviceplugin.host.paths import Paths
+from deviceplugin.host.sysfs import PCI_DEVICES
+from deviceplugin.node.settings import Settings
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_DEFAULTS = Paths()
+
+
+def option(*spellings: str, **settings: Any) -> Callable[[_F], _F]:
+    """click's own prefix for variables would put the command's name into them."""
+    name = next(spelling for spelling in spellings if spelling.startswith("--"))
+    variable = "VFIO_DP_" + name[2:].replace("-", "_").upper()
+    return click.option(*spellings, envvar=variable, show_default=True, **settings)
+
+
+def output(*formats: str) -> Callable[[_F], _F]:
+    formats = formats or ("table", "json")
+    kind = click.Choice(formats, case_sensitive=False)
+    return option(
+        "-o",
+        "--output",
+        "output_format",
+        type=kind,
+        default=formats[0],
+        help="How to print the result.",
+    )
+
+
+def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """The options that say what to look at. The command gets them as its first argument."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @option(
+            "--config",
+            type=click.Path(),
+            metavar="FILE",
+            help="Without one, every VFIO-bound device is offered.",
+        )
+        @option(
+            "--host-root",
+            type=click.Path(exists=True, file_okay=snapshots),
+            default=_DEFAULTS.host_root,
+            help="Where the host's sys/, dev/ and var/run/ are"
+            + (", or a snapshot." if snapshots else "."),
+        )
+        @option(
+            "--kubelet-dir",
+            type=click.Path(file_okay=False, readable=False),
+            default=_DEFAULTS.kubelet_dir,
+            help="Holds device-plugins/ and pod-resources/.",
+        )
+        @option(
+            "--state-dir",
+            type=click.Path(file_okay=False, readable=False),
+            default=_DEFAULTS.state_dir,
+            help="Where owners, faults and quarantines are kept.",
+        )
+        @option("--node-name", metavar="NAME", help="[default: $NODE_NAME, else the host name]")
+        @option(
+            "--handoff-guard",
+            type=click.Choice([guard.value for guard in Guard], case_sensitive=False),
+            default=Guard.FULL.value,
+            help="For resources that do not set handoffGuard.",
+        )
+        @functools.wraps(command)
+        def with_settings(
+            config: str | None,
+            host_root: str,
+            kubelet_dir: str,
+            state_dir: str,
+            node_name: str | None,
+            handoff_guard: str,
+            **rest: Any,
+        ) -> None:
+            paths = Paths(*map(os.path.abspath, (host_root, kubelet_dir, state_dir)))
+            node = node_name or os.environ.get("NODE_NAME") or os.uname().nodename
+            command(Settings(paths, config, node.strip().lower(), Guard(handoff_guard)), **rest)
+
+        return with_settings
+
+    return decorate
+
+
+def device_id(context: click.Context, parameter: click.Parameter, value: Any) -> Any:
+    """A callback for arguments that take one address, or several."""
+    texts = [value] if isinstance(value, str) else value
+    parsed = []
+    for text in texts:
+        try:
+            parsed.append(names.parse_device_id(text))
+        except ValueError as error:
+            raise click.BadParameter(f"{text!r}: {error}") from error
+    return parsed[0] if isinstance(value, str) else tuple(dict.fromkeys(parsed))
+
+
+def complete_address(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    paths = Paths(context.params.get("host_root") or "/")
+    return sorted(name for name in entries(paths.host(PCI_DEVICES)) if name.startswith(typed))

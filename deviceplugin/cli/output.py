@@ -1,0 +1,60 @@
+"""Text for people: the same on a terminal and in a pipe, and within 80 columns by default."""
+
+import json
+import re
+import shutil
+import textwrap
+from collections.abc import Sequence
+
+import click
+from tabulate import tabulate
+
+from deviceplugin.core.names import printable
+from deviceplugin.core.reasons import Reason
+
+_MIN_LAST_COLUMN = 12
+
+
+def width() -> int:
+    return max(shutil.get_terminal_size().columns, 60)
+
+
+def paragraph(text: object, indent: str = "", *, err: bool = False) -> None:
+    """A `command` is never broken, so that it can be copied."""
+    glued = re.sub("`[^`]*`", lambda found: found[0].replace(" ", "\0"), printable(str(text)))
+    wrapped = textwrap.fill(
+        glued,
+        width(),
+        initial_indent=indent,
+        subsequent_indent=" " * len(indent),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    click.echo(wrapped.replace("\0", " "), err=err)
+
+
+def reason(why: Reason, indent: str = "    ") -> None:
+    paragraph(why.problem, f"{indent}why: ")
+    paragraph(why.remedy, f"{indent}fix: ")
+
+
+def table(
+    headers: Sequence[str], rows: Sequence[Sequence[object]], notes: Sequence[Reason | None]
+) -> None:
+    """The last column is cut to fit. Each row's note goes under it."""
+    cells = [
+        ["-" if cell is None else printable(str(cell)) for cell in row] for row in (headers, *rows)
+    ]
+    used = 2 + sum(max(map(len, column)) + 2 for column in list(zip(*cells, strict=True))[:-1])
+    room = max(width() - used, _MIN_LAST_COLUMN)
+    for row in cells:
+        row[-1] = row[-1] if len(row[-1]) <= room else row[-1][: room - 3] + "..."
+    lines = tabulate(cells, tablefmt="plain", disable_numparse=True).split("\n")
+    for line, note in zip(lines, (None, *notes), strict=True):
+        click.echo(f"  {line}")
+        if note:
+            reason(note)
+
+
+def as_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))

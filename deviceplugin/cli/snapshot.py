@@ -1,0 +1,43 @@
+"""`snapshot`."""
+
+import click
+
+from deviceplugin.cli import options, output, scene
+from deviceplugin.core import reasons
+from deviceplugin.core.reasons import Refused
+from deviceplugin.host import archive, capture
+from deviceplugin.node.settings import Settings
+
+
+@click.command()
+@click.argument(
+    "file", default="vfio-snapshot.tar.gz", type=click.Path(dir_okay=False, allow_dash=True)
+)
+@options.option("--identifiers", is_flag=True, help="Keep serial numbers and MAC addresses.")
+@options.option("--force", is_flag=True, help="Overwrite FILE.")
+@options.host(snapshots=False)
+def snapshot(settings: Settings, file: str, identifiers: bool, force: bool) -> None:
+    """Save what we read of this host, for a bug report.
+
+    It has the names of the pods and processes that hold devices. FILE may be `-`.
+
+    \b
+    Example:
+      vfio-device-plugin snapshot node.tar.gz
+      vfio-device-plugin doctor --host-root node.tar.gz
+    """
+    seen = scene.look(settings)
+    tree = capture.tree(seen.paths, seen.picture.inventory, identifiers=identifiers)
+    data = archive.pack(tree, seen.findings)
+    try:
+        with click.open_file(file, "wb" if force or file == "-" else "xb") as target:
+            target.write(data)
+    except FileExistsError:
+        raise Refused(reasons.exists(file)) from None
+    output.paragraph(
+        f"Saved {len(seen.picture.inventory.devices)} devices in {len(data)} bytes.", err=True
+    )
+    if seen.picture.config.uses_serials and not identifiers:
+        output.paragraph(
+            "your `serial` selectors will match only with --identifiers.", "Note: ", err=True
+        )

@@ -1,0 +1,1 @@
+"""A simulated host and a stand-in kubelet, for the demo, the tests and the benchmark."""
