@@ -1,5 +1,6 @@
 """Prometheus metrics and the probes, over HTTP. Its threads only read immutable pictures."""
 
+import asyncio
 import socket
 import threading
 import time
@@ -128,6 +129,7 @@ class _CountingMeter(Meter):
 class _NodeCollector(Collector):
     def __init__(self, node: Node) -> None:
         self._node = node
+        self._loop = asyncio.get_running_loop()
 
     def collect(self) -> Iterator[Metric]:
         node, picture = self._node, self._node.picture
@@ -174,6 +176,7 @@ class _NodeCollector(Collector):
                 "Since the host was read.",
                 time.monotonic() - node.scanned_at,
             ),
+            ("tasks", "asyncio tasks; growth is a leak.", len(asyncio.all_tasks(self._loop))),
             ("config_accepted", "Whether the last edit was.", not node.live_config.notice.problem),
             (
                 "state_usable",

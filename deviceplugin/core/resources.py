@@ -86,6 +86,11 @@ class Config(Struct, frozen=True):
                 return resource
         return None
 
+    def resource_names(self, devices: Iterable[Device]) -> set[str]:
+        if self.serve_all:
+            return {resource.name for resource in map(self.resource_for, devices) if resource}
+        return {resource.name for resource in self.resources}
+
     @property
     def uses_serials(self) -> bool:
         return any("serial" in s for r in self.resources for s in (*r.selectors, *r.exclude))

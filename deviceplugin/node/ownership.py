@@ -1,6 +1,7 @@
 """The ledger in memory, kept in step with the state file and with the pods' cgroups."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
@@ -10,6 +11,8 @@ from deviceplugin.core.usage import Fault, Owner
 from deviceplugin.host import cgroups, state
 from deviceplugin.host.paths import Paths
 from deviceplugin.node.tasks import Notice, in_thread
+
+log = logging.getLogger(__name__)
 
 
 class Ownership:
@@ -61,14 +64,17 @@ class Ownership:
     async def note(
         self, owners: tuple[Owner, ...] | None = None, faults: Mapping[str, Fault] | None = None
     ) -> None:
-        """An observation: it counts at once, and is stored as soon as that is possible."""
-        before = self.ledger
-        if owners is not None:
-            self._set(replace(self.ledger, owners=owners))
-        if faults is not None:
-            self._set(replace(self.ledger, faults=faults))
-        if self.ledger != before:
-            await self.sync()
+        """An observation: it counts even if it cannot be stored yet."""
+        ledger = state.Ledger(
+            self.owners if owners is None else owners,
+            self.ledger.faults if faults is None else faults,
+        )
+        if self._loaded and ledger != self.ledger:
+            try:
+                await self._save(ledger)  # first, so that a crash cannot undo what kubelet was told
+            except Refused as refusal:
+                self.notice.report(refusal)
+        self._set(ledger)
 
     async def sync(self) -> None:
         """Bring back a state file that was lost, and report one that is in trouble."""
@@ -76,6 +82,7 @@ class Ownership:
             await self.load()
             if await in_thread(state.load, self._paths, state.Ledger) != self.ledger:
                 await self._save(self.ledger)
+                log.warning("the state file was missing or behind, and has been written again")
             self.notice.report(None)
         except Refused as refusal:
             self.notice.report(refusal)

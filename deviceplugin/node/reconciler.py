@@ -54,6 +54,8 @@ class Node:
         """The resources, and the DRA driver, that kubelet is listening to."""
 
         self._inventory = self.picture.inventory
+        self._config = self.picture.config
+        self._ours: set[str] = set()
         self._read_at = self.scanned_at
         self._account = accounts.KubeletAccount()
         self._pods_expected_until = 0.0
@@ -117,15 +119,18 @@ class Node:
         began, before = time.monotonic(), self._inventory
         recoveries, self.recoveries = self.recoveries, {}
         now = await in_thread(self._read_host)
-        if now is not before or self.live_config.config is not self.picture.config:
-            self.kubelet_changed.pull()
-        self.holders.watch(now if Guard.FULL in self.live_config.config.guards else None)
         cleared = self._quarantine.cleared if isinstance(self._quarantine, state.Quarantine) else {}
         seen = faults.Observation(before, now, recoveries, cleared, files.boot_id(), time.time())
         async with self.ownership.lock:
             await self.ownership.sync()
             await self.ownership.note(faults=faults.revise(self.ownership.ledger.faults, seen))
-        self._inventory, self._read_at = now, began
+        config = self.live_config.config
+        if now is not before or config is not self._config:
+            self._ours = config.resource_names(now.devices.values())
+            self.holders.watch(now if Guard.FULL in config.guards else None)
+            if self.started:
+                self.kubelet_changed.pull()
+        self._inventory, self._config, self._read_at = now, config, began
 
     def _read_host(self) -> Inventory:
         self.live_config.reload()
@@ -152,25 +157,25 @@ class Node:
                 read_at = time.monotonic()
                 await self._read_kubelet()
             elif time.monotonic() < self._pods_expected_until:
-                await self.look_at_pods()
+                await self._look_at_pods()
             elif usage.owners:
                 async with self.ownership.lock:
                     await self.ownership.look({o.pod for o in usage.owners} - self.ownership.gone)
 
     async def _read_kubelet(self) -> None:
-        ours = {resource.name for resource in self.live_config.config.resources}
-        account = await in_thread(accounts.read_kubelet, self.paths, ours.union(self.picture.pools))
+        account = await in_thread(
+            accounts.read_kubelet, self.paths, self._ours.union(self.picture.pools)
+        )
         if account.assignments != self._account.assignments:
             self._pods_expected_until = time.monotonic() + _STARTUP_SECONDS
         if account != self._account:
             self._account = account
             self._stale.pull()
-        await self.look_at_pods()
+        await self._look_at_pods()
 
-    async def look_at_pods(self) -> None:
+    async def _look_at_pods(self) -> None:
         """See who is gone, and take in the pods that run without having met the gate."""
-        host, config, ownership = self._inventory, self.live_config.config, self.ownership
-        ours = {resource.name for resource in config.resources}.union(self.picture.pools)
+        host, ours, ownership = self._inventory, self._ours, self.ownership
         async with ownership.lock:
             ungated = self.allocations.ungated(self._account.assignments)
             ungated = [each for each in ungated if handoff.devices_of(each, host, ours)]
@@ -185,7 +190,7 @@ class Node:
             await self._publish()
 
     async def _publish(self) -> None:
-        before, host, config = self.picture, self._inventory, self.live_config.config
+        before, host, config = self.picture, self._inventory, self._config
         read_at, assigned = self._read_at, before.pools
         pinned = pools.pinned(self._usage(host), host)
         if host is not before.inventory or config is not before.config or pinned != self._pinned:

@@ -41,10 +41,7 @@ def look_around(paths: Paths, config: Config, host: Inventory) -> Findings:
 
     ledger, quarantine = stored(state.Ledger), stored(state.Quarantine)
     stored(state.Bindings)
-    ours = {
-        resource.name for resource in map(config.resource_for, host.devices.values()) if resource
-    }
-    ours.update(resource.name for resource in config.resources)
+    ours = config.resource_names(host.devices.values())
     account = accounts.read_kubelet(paths, ours)
     assignments = [each for each in account.assignments if handoff.devices_of(each, host, ours)]
     gone = cgroups.gone(paths, {o.pod for o in ledger.owners} | {a.pod for a in assignments})

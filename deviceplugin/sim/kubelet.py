@@ -70,6 +70,9 @@ class Kubelet:
         self.registrations: list[str] = []
         self.watches = True
         """False: it accepts a registration, and then never asks for devices."""
+        self.others: Mapping[str, list[str]] = {}
+        """The healthy IDs of other plugins, by resource."""
+        self._checkpointing = True
         self._entries: list[dict[str, Any]] = []
         self._pods: dict[str, str] = {}
         self._servers: list[grpc.Server] = []
@@ -135,7 +138,13 @@ class Kubelet:
     def delete(self, uid: str) -> None:
         """The pod leaves the API. The checkpoint keeps it until the next allocation."""
         with self._lock:
-            del self._pods[uid]
+            self._pods.pop(uid, None)
+
+    def stop_checkpointing(self, last_text: str) -> None:
+        """As a kubelet with another format would look to us."""
+        with self._lock:
+            self._checkpointing = False
+            self.checkpoint.write_text(last_text)
 
     def _serve(self, socket: Path, handlers: grpc.GenericRpcHandler) -> None:
         server = grpc.server(ThreadPoolExecutor(8), [handlers])
@@ -170,10 +179,13 @@ class Kubelet:
     def _healthy(self) -> dict[str, list[str]]:
         with self._lock:
             live = {name: plugin for name, plugin in self.plugins.items() if plugin.connected}
-        return {name: [i for i, ok in plugin.health.items() if ok] for name, plugin in live.items()}
+        ours = {name: [i for i, ok in each.health.items() if ok] for name, each in live.items()}
+        return {**self.others, **ours}
 
     def _save(self) -> None:
         with self._lock, suppress(FileNotFoundError):
+            if not self._checkpointing:
+                return
             data = {"PodDeviceEntries": self._entries or None, "RegisteredDevices": self._healthy()}
             temporary = self.checkpoint.with_name(".checkpoint")
             temporary.write_text(json.dumps({"Data": data, "Checksum": 0}))

@@ -1,0 +1,9 @@
+{{- if .Values.resources }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "vfio.metadata" . | nindent 2 }}
+data:
+  config.yaml: |
+    {{- toYaml (dict "resources" .Values.resources) | nindent 4 }}
+{{- end }}

@@ -1,0 +1,150 @@
+{{- include "vfio.check" . }}
+{{- $fullGuard := eq (toString .Values.handoffGuard) "true" }}
+{{- $dra := include "vfio.dra" . }}
+{{- $driverDir := printf "%s/plugins/vfio.local" .Values.kubeletDir }}
+{{- $registryDir := printf "%s/plugins_registry" .Values.kubeletDir }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "vfio.metadata" . | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "vfio.labels" . | nindent 6 }}
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      # When an old instance leaves after the new one has registered, kubelet drops the new one.
+      maxSurge: 0
+      maxUnavailable: 1
+  template:
+    metadata:
+      labels:
+        {{- include "vfio.labels" . | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      priorityClassName: {{ .Values.priorityClassName | quote }}
+      {{- if or $dra .Values.openshift.scc }}
+      serviceAccountName: {{ include "vfio.name" . }}
+      {{- end }}
+      automountServiceAccountToken: {{ ne $dra "" }}
+      enableServiceLinks: false
+      {{- if or $fullGuard .Values.prepare.enabled }}
+      hostPID: true
+      {{- end }}
+      {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" }}
+      {{- with index $.Values $key }}
+      {{ $key }}:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- end }}
+      {{- if .Values.prepare.enabled }}
+      initContainers:
+        - name: prepare
+          {{- include "vfio.image" . | nindent 10 }}
+          # A device that it must refuse is not to keep `serve` from the others.
+          args: [prepare, --exit-zero]
+          env:
+            {{- include "vfio.env" . | nindent 12 }}
+          securityContext:
+            privileged: true
+            readOnlyRootFilesystem: true
+          resources:
+            {{- toYaml .Values.containerResources | nindent 12 }}
+          volumeMounts:
+            {{- include "vfio.mounts" . | nindent 12 }}
+            - name: sys-devices
+              mountPath: /sys/devices
+            - name: modules
+              mountPath: /lib/modules
+              readOnly: true
+      {{- end }}
+      containers:
+        - name: plugin
+          {{- include "vfio.image" . | nindent 10 }}
+          args:
+            - serve
+            - --metrics-address=:{{ .Values.metrics.port }}
+            - --rescan-interval={{ .Values.rescanInterval }}
+            - --log-format={{ .Values.logFormat }}
+          env:
+            {{- include "vfio.env" . | nindent 12 }}
+          ports:
+            - name: metrics
+              containerPort: {{ .Values.metrics.port }}
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 90
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 20
+            timeoutSeconds: 10
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          securityContext:
+            runAsUser: 0 # kubelet's directories are root's
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile:
+              type: RuntimeDefault
+            capabilities:
+              drop: [ALL]
+              {{- if $fullGuard }}
+              add: [SYS_PTRACE, DAC_READ_SEARCH]
+            appArmorProfile:
+              type: Unconfined
+              {{- end }}
+            {{- with .Values.seLinuxOptions }}
+            seLinuxOptions:
+              {{- toYaml . | nindent 14 }}
+            {{- end }}
+          resources:
+            {{- toYaml .Values.containerResources | nindent 12 }}
+          volumeMounts:
+            {{- include "vfio.mounts" . | nindent 12 }}
+            # The pod's own /sys has the devices, but not the names of the node's interfaces.
+            - name: sys-devices
+              mountPath: /sys/devices
+              readOnly: true
+            - name: cdi
+              mountPath: /var/run/cdi
+            - name: device-info
+              mountPath: /var/run/k8s.cni.cncf.io/devinfo/dp
+            {{- if $dra }}
+            - name: dra-driver
+              mountPath: {{ quote $driverDir }}
+            - name: plugins-registry
+              mountPath: {{ quote $registryDir }}
+            {{- end }}
+      volumes:
+        {{- if .Values.resources }}
+        - name: config
+          configMap:
+            name: {{ include "vfio.name" . }}
+        {{- end }}
+        {{- $volumes := list
+          (list "state" .Values.stateDir "DirectoryOrCreate")
+          (list "device-plugins" .Values.devicePluginDir "Directory")
+          (list "pod-resources" (printf "%s/pod-resources" .Values.kubeletDir) "Directory")
+          (list "dev-vfio" "/dev/vfio" "DirectoryOrCreate")
+          (list "cgroups" "/sys/fs/cgroup" "Directory")
+          (list "sys-devices" "/sys/devices" "Directory")
+          (list "cdi" "/var/run/cdi" "DirectoryOrCreate")
+          (list "device-info" "/var/run/k8s.cni.cncf.io/devinfo/dp" "DirectoryOrCreate") }}
+        {{- if $dra }}
+        {{- $volumes = append $volumes (list "dra-driver" $driverDir "DirectoryOrCreate") }}
+        {{- $volumes = append $volumes (list "plugins-registry" $registryDir "Directory") }}
+        {{- end }}
+        {{- if .Values.prepare.enabled }}
+        {{- $volumes = append $volumes (list "modules" .Values.prepare.modulesDir "Directory") }}
+        {{- end }}
+        {{- range $volumes }}
+        {{- include "vfio.hostPath" . | nindent 8 }}
+        {{- end }}

@@ -1,0 +1,68 @@
+# Set `resources`, or `serveAll`. There is no default, as it could take another plugin's hardware.
+# `resources` becomes the configuration (docs/configuration.md); an edit applies with no restart.
+# Quote every ID: Helm reads 0300 and 1e04 as numbers.
+resources: []
+# Offer every VFIO-bound device, as vfio.local/<vendor>_<device>.
+serveAll: false
+
+# true: also see processes outside pods. That takes hostPID, SYS_PTRACE, DAC_READ_SEARCH and an
+# unconfined AppArmor profile, which together amount to root on the node.
+# pods: guard against pods alone, with none of the four.
+handoffGuard: true
+
+# No image is published: build one with scripts/image, and push it to your registry.
+image:
+  repository: localhost/vfio-device-plugin
+  tag: "" # the chart's appVersion
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# A privileged init container, with hostPID, that applies the resources' `prepare` keys.
+prepare:
+  enabled: false
+  modulesDir: /lib/modules
+
+# DRA is on while a resource has `api: dra`.
+dra:
+  # Keep it on after the last such resource has moved, until its claims are gone.
+  keep: false
+
+kubeletDir: /var/lib/kubelet
+# Kubelet keeps this one here, whatever its --root-dir.
+devicePluginDir: /var/lib/kubelet/device-plugins
+stateDir: /var/lib/vfio-device-plugin
+
+rescanInterval: 30
+logFormat: text
+extraEnv: []
+
+metrics:
+  port: 9400 # the probes use it too
+  # Both need the Prometheus operator.
+  podMonitor:
+    enabled: false
+    labels: {}
+  rules:
+    enabled: false
+    labels: {}
+
+# Room for `serve` with DRA and 4,096 devices, and for a command beside it (docs/performance.md).
+containerResources:
+  requests:
+    cpu: 10m
+    memory: 96Mi
+  limits:
+    memory: 256Mi
+
+priorityClassName: system-node-critical
+nodeSelector:
+  kubernetes.io/os: linux
+tolerations:
+  - operator: Exists
+affinity: {}
+podAnnotations: {}
+
+# Neither has been tried. On an SELinux node, start from {type: spc_t}.
+seLinuxOptions: {}
+openshift:
+  scc: "" # the SecurityContextConstraints that the pod may use, such as privileged

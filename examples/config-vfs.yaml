@@ -1,0 +1,9 @@
+# Eight VFs of one port, made and bound by `prepare`; the first two stay with the host.
+resources:
+  - name: example.com/fast-nic
+    selectors:
+      - parent: ens1f0
+        vfIndex: "2-7"
+    prepare:
+      vfs:
+        ens1f0: 8
