@@ -1,0 +1,148 @@
+"""Builds the guest's disk and kernels. Needs Debian 12 on x86_64, root, apt and micromamba."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vfio-lab"
+KERNELS = {"6.1": "linux-image-amd64", "6.12": "linux-image-6.12-amd64"}
+IMAGE_VERSION = "3"  # raise it when build_image changes, so that `setup` replaces a cached image
+KUBERNETES = "1.34.3"
+KUBE_PROGRAMS = "etcd kube-apiserver kube-controller-manager kube-scheduler kubectl kubelet"
+GUEST_PACKAGES = (
+    "apparmor busybox-static containernetworking-plugins debian-archive-keyring iproute2 iptables "
+    "kmod mount openssl pciutils procps python3 qemu-system-x86 runc"
+)
+
+# The whole initramfs: load the disk drivers, mount the root and the script share.
+INITRAMFS_INIT = """#!/busybox sh
+for m in /modules/*; do /busybox insmod $m; done
+/busybox mount -t devtmpfs dev /dev
+/busybox mount -t ext4 -o noatime,nobarrier /dev/vda /new
+/busybox mount -t 9p -o trans=virtio,ro lab /new/opt/lab
+/busybox mount --move /dev /new/dev
+exec /busybox switch_root /new /bin/bash /opt/lab/init
+"""
+
+
+def sh(script: str, cwd: str | None = None, **variables: object) -> None:
+    env = {**os.environ, **{k: str(v) for k, v in variables.items()}}
+    subprocess.run(["bash", "-euo", "pipefail", "-c", script], cwd=cwd, env=env, check=True)
+
+
+def build_full_kernel() -> None:
+    """Debian's 6.12 source with kernel-full.config. It has no modules and borrows 6.12's initramfs."""
+    sh(
+        "apt-get update -qq; apt-get install -qqy --no-install-recommends "
+        "bc bison flex gcc libc6-dev libelf-dev make xz-utils",
+        DEBIAN_FRONTEND="noninteractive",
+    )
+    with tempfile.TemporaryDirectory(dir=CACHE) as tmp:
+        sh(
+            """apt-get download -qq -o APT::Sandbox::User=root linux-source-6.12
+              dpkg -x linux-source-*.deb .
+              tar -xf usr/src/linux-source-6.12.tar.xz
+              cd linux-source-6.12
+              make -s tinyconfig > /dev/null
+              scripts/kconfig/merge_config.sh -m .config "$CONFIG" > /dev/null
+              make -s olddefconfig
+              if grep =y "$CONFIG" | grep -vxFf .config; then echo "lab: these are not set"; exit 1; fi
+              make -s -j"$(nproc)" KBUILD_BUILD_USER=lab KBUILD_BUILD_HOST=lab bzImage
+              cp .config "$CACHE/config-full"
+              mv arch/x86/boot/bzImage "$CACHE/vmlinuz-full" """,
+            tmp,
+            CONFIG=HERE / "kernel-full.config",
+            CACHE=CACHE,
+        )
+
+
+def setup(args: argparse.Namespace) -> int:
+    if not (shutil.which("qemu-system-x86_64") and shutil.which("mmdebstrap")):
+        sh(
+            "apt-get update -qq; apt-get install -qqy --no-install-recommends "
+            "qemu-system-x86 mmdebstrap e2fsprogs",
+            DEBIAN_FRONTEND="noninteractive",
+        )
+    CACHE.mkdir(parents=True, exist_ok=True)
+    if args.force or not image_is_current():
+        build_image()
+    if args.kernel == "full" and (args.force or not (CACHE / "vmlinuz-full").exists()):
+        build_full_kernel()
+    print(f"lab: ready in {CACHE}")
+    return 0
+
+
+def image_is_current() -> bool:
+    stamp = CACHE / "image-version"
+    return (CACHE / "root.img").exists() and stamp.exists() and stamp.read_text() == IMAGE_VERSION
+
+
+def build_image() -> None:
+    with tempfile.TemporaryDirectory(dir=CACHE) as tmp:
+        # The guest's own Debian, from this machine's apt sources. No daemon is started.
+        sh(
+            """apt-get update -qq
+              sources=/etc/apt/sources.list.d/debian.sources
+              [ -e $sources ] || sources=/etc/apt/sources.list
+              mmdebstrap --quiet --variant=essential --include="$PACKAGES" bookworm root $sources
+              micromamba create -qy -p "$PWD/kube" -c conda-forge etcd \
+                  kubernetes-{node,server,client}=$KUBERNETES
+              for p in $PROGRAMS; do cp kube/bin/$p root/usr/local/bin; done
+              mkdir root/opt/lab""",
+            tmp,
+            PACKAGES=GUEST_PACKAGES,
+            KUBERNETES=KUBERNETES,
+            PROGRAMS=KUBE_PROGRAMS,
+        )
+        # Debian 12's containerd has no CDI. Debian 13's runs on the same libc, so unpack it on top.
+        sh(
+            """mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 'Codename: bookworm' | sed -n 1p)
+              mkdir -p apt/{lists/partial,cache,parts}
+              echo "deb [signed-by=$PWD/root/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" > apt/list
+              options=(-qq -o APT::Sandbox::User=root -o Dir::Etc::SourceList="$PWD/apt/list"
+                       -o Dir::Etc::SourceParts="$PWD/apt/parts" -o Dir::State::Lists="$PWD/apt/lists"
+                       -o Dir::Cache="$PWD/apt/cache" -o Acquire::Languages=none)
+              apt-get "${options[@]}" update
+              apt-get "${options[@]}" download containerd/trixie
+              dpkg -x containerd_*.deb containerd
+              cp containerd/usr/bin/{containerd,containerd-shim-runc-v2,ctr} root/usr/bin
+              chroot root containerd --version""",
+            tmp,
+        )
+        for name, package in KERNELS.items():
+            sh(
+                """real=$(apt-cache depends $PACKAGE | awk '/Depends: linux-image/ {print $2; exit}')
+                  version=${real#linux-image-}
+                  apt-get download -qq -o APT::Sandbox::User=root $real
+                  dpkg -x ${real}_*.deb k$NAME
+                  cp k$NAME/boot/vmlinuz-* "$CACHE/vmlinuz-$NAME"
+                  cp k$NAME/boot/config-* root/boot
+                  mkdir -p root/lib/modules i$NAME/{modules,dev,new}
+                  mv k$NAME/lib/modules/$version root/lib/modules
+                  chroot root depmod $version
+                  n=10
+                  for m in $(chroot root modprobe -S $version --show-depends -a \
+                          virtio_pci virtio_blk crc32c_generic ext4 9pnet_virtio 9p |
+                          awk '$1 == "insmod" && !seen[$2]++ {print $2}'); do
+                      n=$((n + 1)); xz -dcf root$m > i$NAME/modules/$n.ko
+                  done
+                  cd i$NAME
+                  cp ../root/bin/busybox .
+                  printf %s "$INIT" > init; chmod +x init
+                  find . | ./busybox cpio -o -H newc > "$CACHE/initrd-$NAME" """,
+                tmp,
+                NAME=name,
+                PACKAGE=package,
+                CACHE=CACHE,
+                INIT=INITRAMFS_INIT,
+            )
+        sh(
+            'mkfs.ext4 -q -O ^has_journal -d root root.img 6G; mv root.img "$CACHE"',
+            tmp,
+            CACHE=CACHE,
+        )
+    (CACHE / "image-version").write_text(IMAGE_VERSION)

@@ -1,0 +1,63 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from deviceplugin.sim.rig import Rig
+from tests.apiserver import ApiServer
+from tests.support import Holders
+
+collect_ignore = ["lab/inside"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--lab", action="store_true", help="run the tests in a QEMU guest")
+    parser.addoption("--slow", action="store_true", help="also run the long tests")
+
+
+def pytest_configure(config):
+    os.environ["COLUMNS"] = "80"
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+        max_examples=2000 if config.option.slow else 100,
+    )
+    settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if collection_path.name == "lab" and not config.option.lab else None
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.option.slow:
+        config.hook.pytest_deselected(items=[item for item in items if "slow" in item.keywords])
+        items[:] = [item for item in items if "slow" not in item.keywords]
+
+
+@pytest.fixture
+def rig():
+    with Rig() as rig:
+        yield rig
+        print(rig.log)
+        assert "Traceback" not in rig.log
+
+
+@pytest.fixture
+def host(rig):
+    return rig.host
+
+
+@pytest.fixture
+def holders():
+    with Holders() as holders:
+        yield holders
+
+
+@pytest.fixture
+def api(rig):
+    server = ApiServer(rig.directory)
+    yield server
+    server.close()

@@ -1,0 +1,72 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.lab.cluster import Cluster
+from tests.lab.guest import Guest
+from tests.support import TOP, resource
+
+EDU, SPARE, GPU, AUDIO = "0000:41:00.0", "0000:81:00.0", "0000:43:00.0", "0000:43:00.1"
+NIC, DISK, PF = "0000:42:00.0", "0000:82:00.0", "0000:85:00.0"
+VALUES = {
+    "resources": [
+        resource("example.com/edu", {"address": EDU}),
+        resource("example.com/late", {"id": "1234:11e8"}),
+        resource("example.com/gpu", {"id": "1234:1111"}, unit="function"),
+        resource("example.com/audio", {"id": "8086:293e"}, unit="function"),
+        resource("example.com/vf", {"parent": PF, "vfIndex": "0-1"}),
+        resource("example.com/nic", {"address": NIC}, cdi=True),
+    ]
+}
+
+
+class Guests:
+    """One guest at a time, kept for as long as the tests ask for the same kind."""
+
+    def __init__(self):
+        self._kind = self._guest = None
+
+    def get(self, kind, *options):
+        if (kind, options) != self._kind:
+            self.close()
+            kernel = ["--kernel=full"] if "--kernel=full" in options else []
+            subprocess.run([sys.executable, "-m", "lab", "setup", *kernel], cwd=TOP, check=True)
+            self._guest, self._kind = kind(*options), (kind, options)
+        return self._guest
+
+    def close(self):
+        if self._guest:
+            self._guest.close()
+        self._kind = self._guest = None
+
+
+@pytest.fixture(scope="session")
+def guests():
+    guests = Guests()
+    yield guests
+    guests.close()
+
+
+@pytest.fixture
+def guest(guests):
+    return guests.get(Guest)
+
+
+@pytest.fixture
+def bare_cluster(guests):
+    cluster = guests.get(Cluster)
+    yield cluster
+    print(cluster.log[-6000:], cluster.sh("tail /run/shared/*.out || true"))
+    cluster.tidy()
+    assert "Traceback" not in cluster.log
+
+
+@pytest.fixture
+def cluster(bare_cluster):
+    for address in EDU, GPU, AUDIO:
+        if bare_cluster.driver(address) != "vfio-pci":
+            bare_cluster.sh(f"lab-bind vfio-pci {address}")
+    bare_cluster.install(VALUES)
+    bare_cluster.allocatable("example.com/edu", 1)
+    return bare_cluster

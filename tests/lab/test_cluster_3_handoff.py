@@ -1,0 +1,131 @@
+"""Each race ends with the new pod running, never Failed, and never beside the old holder."""
+
+import pytest
+
+from tests.lab.cluster import pod_spec
+from tests.lab.conftest import EDU, VALUES
+from tests.lab.guest import eventually
+from tests.support import resource
+
+ONE = {"example.com/edu": 1}
+slow = pytest.mark.slow
+
+
+def hand_over(cluster, old):
+    old.force_while_terminating()
+    new = cluster.pod("new", ONE).waits()
+    old.end()
+    assert new.has_it_alone()
+    return new
+
+
+def test_a_terminating_pod_of_uid_107_is_force_deleted(cluster):
+    cluster.sh(f"chown 107 /dev/vfio/{cluster.group(EDU)}")
+    old = cluster.pod("old", ONE, user=107)
+    assert old.has_it_alone()
+    old.force_while_terminating()
+    new = cluster.pod("new", ONE).waits()
+    eventually(lambda: f"{EDU} belongs to pod default/{old.name}" in new.events)
+    old.end()
+    assert new.has_it_alone()
+
+
+def test_a_host_process_keeps_pods_off_until_it_exits(cluster):
+    holder = cluster.hold("all", EDU)
+    cluster.allocatable("example.com/edu", 0)
+    assert f"held by PID {holder} (python3)" in cluster.log
+    pod = cluster.pod("patient", ONE)
+    eventually(lambda: "Insufficient example.com/edu" in pod.events)
+    cluster.end(holder)
+    assert pod.has_it_alone()
+
+
+def test_a_restarted_container_does_not_wait(cluster):
+    pod = cluster.pod("phoenix", ONE, restart="Always").started()
+    pod.end()
+    eventually(lambda: pod.output.count("started") == 2)
+    assert pod.output.count("opened") == 2
+    assert f"{pod.name} waits" not in cluster.log
+
+
+@slow
+def test_a_plain_force_delete(cluster):
+    cluster.pod("old", ONE).started().delete(force=True)
+    assert cluster.pod("new", ONE).has_it_alone()
+
+
+@slow
+def test_an_old_container_that_never_opened_the_device(cluster):
+    hand_over(cluster, cluster.pod("old", ONE, opens=False).started())
+
+
+@slow
+@pytest.mark.parametrize("kind", ["Deployment", "StatefulSet"])
+def test_a_controller_replaces_its_own_pod(cluster, kind):
+    template = {"metadata": {"labels": {"app": "vm"}}, "spec": pod_spec(ONE)}
+    cluster.make(
+        "apps/v1", kind, "vm", {"selector": {"matchLabels": {"app": "vm"}}, "template": template}
+    )
+    (old,) = eventually(cluster.pods)
+    old.started().force_while_terminating()
+    (new,) = eventually(lambda: [pod for pod in cluster.pods() if pod.uid != old.uid])
+    new.waits()
+    old.end()
+    assert new.has_it_alone()
+
+
+@slow
+def test_a_waiting_pod_is_deleted_and_replaced(cluster):
+    old = cluster.pod("old", ONE).started()
+    old.force_while_terminating()
+    deleted = cluster.pod("deleted", ONE).waits()
+    deleted.delete(force=True)
+    new = cluster.pod("new", ONE).waits()
+    old.end()
+    assert new.has_it_alone()
+    assert deleted.output == ""
+
+
+@slow
+def test_the_plugin_is_killed_in_the_middle_of_the_wait(cluster):
+    old = cluster.pod("old", ONE, opens=False).started()
+    old.force_while_terminating()
+    new = cluster.pod("new", ONE).waits()
+    cluster.end(cluster.plugin_pid)
+    eventually(
+        lambda: (
+            f"{new.name} waits" in cluster.log.rpartition("is starting on")[2]
+            and cluster.log.count("is starting on") > 1
+        )
+    )
+    assert new.output == ""
+    old.end()
+    assert new.has_it_alone()
+
+
+@slow
+def test_twenty_hand_offs_in_a_row(cluster):
+    pod = cluster.pod("first", ONE).started()
+    for _ in range(20):
+        pod = hand_over(cluster, pod)
+
+
+@slow
+def test_with_the_guard_off_the_same_race_shows_the_overlap(cluster):
+    registrations = cluster.log.count("example.com/edu is registered")
+    cluster.install(
+        {"resources": [resource("example.com/edu", {"address": EDU}, handoffGuard=False)]}
+    )
+    eventually(lambda: cluster.log.count("example.com/edu is registered") > registrations)
+    cluster.pod("old", ONE).started().force_while_terminating()
+    output = cluster.pod("new", ONE).started().output
+    assert "OVERLAP" in output and "Device or resource busy" in output
+
+
+@slow
+def test_the_guard_for_pods_needs_no_privilege(cluster):
+    cluster.install({**VALUES, "handoffGuard": "pods"})
+    status = cluster.read(f"/proc/{cluster.plugin_pid}/status")
+    assert "CapEff:\t0000000000000000" in status and "hostPID" not in cluster.plugin["spec"]
+    assert "cri-containerd" in cluster.read(f"/proc/{cluster.plugin_pid}/attr/current")
+    hand_over(cluster, cluster.pod("old", ONE).started())

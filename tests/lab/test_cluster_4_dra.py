@@ -1,0 +1,185 @@
+"""DRA on the real scheduler, API server and kubelet, with the chart's RBAC and policies."""
+
+import json
+
+import pytest
+
+from tests.lab.conftest import EDU, SPARE
+from tests.lab.guest import INSIDE, PYTHON, eventually
+from tests.support import resource
+
+V1 = "resource.k8s.io/v1"
+CLAIMS = f"/apis/{V1}/namespaces/default/resourceclaims"
+VALUES = {"resources": [resource("example.com/edu", {"id": "1234:11e8"}, api="dra")]}
+OWN_CLAIM = {"resourceClaimTemplateName": "own"}
+SHARED_CLAIM = {"resourceClaimName": "shared"}
+slow = pytest.mark.slow
+
+
+def request(numa_node, name="card"):
+    near = f'device.attributes["resource.kubernetes.io"].numaNode == {numa_node}'
+    wanted = {
+        "deviceClassName": "example-com-edu.vfio.local",
+        "selectors": [{"cel": {"expression": near}}],
+    }
+    return {"name": name, "exactly": wanted}
+
+
+def slices(cluster):
+    found = cluster.api("GET", f"/apis/{V1}/resourceslices")["items"]
+    return [each for each in found if each["spec"]["driver"] == "vfio.local"]
+
+
+def published(cluster):
+    return [device["name"] for each in slices(cluster) for device in each["spec"]["devices"]]
+
+
+def claim_status(cluster):
+    return cluster.api("GET", f"{CLAIMS}/shared")["status"]
+
+
+@pytest.fixture
+def cluster(bare_cluster):
+    cluster = bare_cluster
+    for address in EDU, SPARE:
+        if cluster.driver(address) != "vfio-pci":
+            cluster.sh(f"lab-bind vfio-pci {address}")
+    cluster.install(VALUES)
+    eventually(lambda: published(cluster) == ["pci-0000-41-00-0", "pci-0000-81-00-0"])
+    cluster.make(
+        V1, "ResourceClaimTemplate", "own", {"spec": {"devices": {"requests": [request(1)]}}}
+    )
+    yield cluster
+    cluster.tidy()
+    eventually(lambda: not cluster.api("GET", CLAIMS)["items"])
+
+
+@pytest.fixture
+def shared(cluster):
+    return cluster.make(V1, "ResourceClaim", "shared", {"devices": {"requests": [request(1)]}})
+
+
+def hand_over(cluster, old):
+    old.force_while_terminating()
+    new = cluster.pod("new", claim=OWN_CLAIM).waits()
+    old.end()
+    assert new.has_it_alone()
+    return new
+
+
+def test_a_claim_by_numa_node_gets_its_group_and_waits_for_a_force_deleted_pod(cluster):
+    file = (
+        "/var/run/kubernetes.io/dra-device-attributes/"
+        "resourceclaimtemplates/device/card/vfio.local-metadata.json"
+    )
+    pod = cluster.pod("old", claim=OWN_CLAIM, user=107, then=f"cat {file}")
+    assert pod.has_it_alone()
+    assert f"PCI_RESOURCE_EXAMPLE_COM_EDU={SPARE}\n" in pod.output
+    assert f"nodes: /dev/vfio/{cluster.group(SPARE)} /dev/vfio/vfio\n" in pod.output
+    (metadata,) = [json.loads(line) for line in pod.output.splitlines() if line.startswith("{")]
+    attributes = metadata["requests"][0]["devices"][0]["attributes"]
+    assert attributes["resource.kubernetes.io/pciBusID"] == {"string": SPARE}
+    hand_over(cluster, pod)
+
+
+@slow
+def test_a_second_pod_on_a_claim_stays_pending_until_the_first_is_really_gone(cluster, shared):
+    first = cluster.pod("first", claim=SHARED_CLAIM).started()
+    second = cluster.pod("second", claim=SHARED_CLAIM)
+    eventually(lambda: "serves one pod at a time" in second.events)
+    first.force_while_terminating()
+    eventually(lambda: "NodeUnprepareResources failed for claim default/shared" in cluster.log)
+    assert second.output == ""
+    first.end()
+    assert second.has_it_alone()
+
+
+@slow
+def test_a_consumer_that_is_no_pod_keeps_the_device_on_both_apis(cluster, shared):
+    def reserve(consumers):
+        patch = {"status": {"reservedFor": consumers}}
+        cluster.api("PATCH", f"{CLAIMS}/shared/status", patch, "application/merge-patch+json")
+
+    pod = cluster.pod("launcher", claim=SHARED_CLAIM, grace=1).started()
+    vm = {"apiGroup": "kubevirt.io", "resource": "virtualmachines", "name": "vm", "uid": "vm-uid"}
+    reserve([*claim_status(cluster)["reservedFor"], vm])
+    pod.delete()
+    eventually(lambda: not cluster.pods())
+    assert "devices" not in claim_status(cluster)  # so Unprepare has come and gone
+
+    cluster.install(
+        {"resources": [resource("example.com/edu", {"address": SPARE})], "dra": {"keep": True}}
+    )
+    eventually(
+        lambda: (
+            "belongs to virtualmachines.kubevirt.io/vm through claim default/shared" in cluster.log
+        )
+    )
+    successor = cluster.pod("successor", {"example.com/edu": 1})
+    eventually(lambda: "Insufficient example.com/edu" in successor.events)
+    reserve([])
+    assert successor.has_it_alone()
+
+
+@slow
+def test_another_drivers_status_entry_survives(cluster):
+    pool = {"name": "other", "generation": 1, "resourceSliceCount": 1}
+    other = {
+        "driver": "other.example.com",
+        "nodeName": "lab",
+        "pool": pool,
+        "devices": [{"name": "thing"}],
+    }
+    # That driver is made up: its device is allocated, but kubelet cannot start the pod.
+    cluster.make(V1, "ResourceSlice", "other", other)
+    cluster.make(
+        V1,
+        "DeviceClass",
+        "other",
+        {"selectors": [{"cel": {"expression": 'device.driver == "other.example.com"'}}]},
+    )
+    requests = [request(1), {"name": "thing", "exactly": {"deviceClassName": "other"}}]
+    claim = cluster.make(V1, "ResourceClaim", "shared", {"devices": {"requests": requests}})
+    pod = cluster.pod("both", claim=SHARED_CLAIM)
+    eventually(lambda: claim_status(cluster).get("reservedFor"))
+    theirs = {
+        "driver": "other.example.com",
+        "pool": "other",
+        "device": "thing",
+        "data": {"kept": True},
+    }
+    manifest = {"apiVersion": V1, "kind": "ResourceClaim", "metadata": {"name": "shared"}}
+    cluster.apply({**manifest, "status": {"devices": [theirs]}}, "other.example.com", "/status")
+
+    def drivers_after(call):
+        cluster.sh(f"{PYTHON} {INSIDE}/dracall.py {call} default shared {claim['metadata']['uid']}")
+        return sorted(entry["driver"] for entry in claim_status(cluster)["devices"])
+
+    assert drivers_after("NodePrepareResources") == ["other.example.com", "vfio.local"]
+    assert drivers_after("NodeUnprepareResources") == ["other.example.com"]
+    assert claim_status(cluster)["devices"][0]["data"] == {"kept": True}
+    assert pod.output == ""
+
+
+@slow
+def test_restarts_leave_a_running_pod_alone_and_the_slices_return(cluster):
+    pod = cluster.pod("vm", claim=OWN_CLAIM).started()
+    output, (before,) = pod.output, slices(cluster)
+    cluster.restart_kubelet("vfio.local")
+    eventually(
+        lambda: [
+            each for each in slices(cluster) if each["metadata"]["uid"] != before["metadata"]["uid"]
+        ]
+    )
+    cluster.install({**VALUES, "podAnnotations": {"rolled": "once"}})
+    eventually(lambda: len(published(cluster)) == 2)
+    assert f'pod_uid="{pod.uid}"' in cluster.metrics()
+    assert (pod.output, pod.status["phase"]) == (output, "Running")
+    cluster.sh(f"kill -0 {pod.pid}")
+
+
+@slow
+def test_twenty_hand_offs_in_a_row(cluster):
+    pod = cluster.pod("first", claim=OWN_CLAIM).started()
+    for _ in range(20):
+        pod = hand_over(cluster, pod)

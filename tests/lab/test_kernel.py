@@ -1,0 +1,189 @@
+"""The commands against a real kernel and real vfio-pci, with no cluster."""
+
+import json
+import re
+
+import pytest
+
+from tests.lab.conftest import AUDIO, DISK, EDU, GPU, NIC, PF, SPARE
+from tests.lab.guest import INSIDE, PYTHON, Guest, eventually
+from tests.support import config, flat, resource
+
+slow = pytest.mark.slow
+MDEV = "83b8f4f2-509f-382f-3c1e-e6bfe0fa1001"
+
+
+def serve_and_open(guest, *arguments):
+    output = guest.sh(
+        f"{PYTHON} {INSIDE}/standin.py {' '.join(arguments)} || {{ cat /run/serve.log; false; }}"
+    )
+    return json.loads(output.splitlines()[-1])
+
+
+def test_list_agrees_with_lspci_and_with_the_kernels_own_verdict(guest):
+    guest.sh(f"modprobe snd_hda_intel; lab-bind vfio-pci {EDU} {GPU} 0000:84:02.0")
+    eventually(lambda: guest.driver(AUDIO) == "snd_hda_intel")
+    devices = guest.report("list --all")
+    records = [
+        dict(re.findall(r"(\w+):\t(.*)", r))
+        for r in guest.sh("lspci -Dnkvmm").strip().split("\n\n")
+    ]
+    assert {
+        r["Slot"]: (
+            f"{r['Vendor']}:{r['Device']}",
+            r["Class"],
+            r.get("Driver"),
+            r["IOMMUGroup"],
+            r.get("NUMANode", "None"),
+        )
+        for r in records
+    } == {
+        i: (d["pciId"], d["class"][:4], d["driver"], str(d["iommuGroup"]), str(d["numaNode"]))
+        for i, d in devices.items()
+    }
+
+    def verdicts(devices):
+        offered = [device for device in devices.values() if device["resource"]]
+        for device in offered:
+            viable = (
+                guest.run(f"python3 {INSIDE}/holder.py viable /dev/vfio/{device['iommuGroup']}")[0]
+                == 0
+            )
+            assert device["healthy"] == viable, device
+        return [device["healthy"] for device in offered]
+
+    assert verdicts(devices) == [True, False, False]
+    guest.sh(f"lab-bind none {AUDIO} 0000:83:00.0")
+    assert verdicts(guest.report()) == [True, True, True]
+    guest.sh(f"lab-bind none {GPU} 0000:84:02.0")
+
+
+@pytest.mark.parametrize("how", ["device", "mapping", "thread"])
+def test_holders_that_a_plain_scan_misses(guest, how):
+    guest.sh(f"lab-bind vfio-pci {EDU}")
+    pid = guest.hold(how, EDU)
+    device = guest.report("status")[EDU]
+    guest.end(pid)
+    assert (device["state"], [process["pid"] for process in device["processes"]]) == ("held", [pid])
+
+
+def test_a_stale_enable_and_a_reused_minor_block_nothing(guest):
+    guest.sh(
+        f"lab-bind none {EDU} {SPARE}; echo 1 > /sys/bus/pci/devices/{SPARE}/enable; "
+        f"lab-bind vfio-pci {EDU}"
+    )
+    minor = guest.sh(f"stat -c %T /dev/vfio/{guest.group(EDU)}")
+    pid = guest.hold("node", f"/dev/vfio/{guest.group(EDU)}")
+    guest.sh(f"lab-bind none {EDU}; lab-bind vfio-pci {SPARE}")
+    assert guest.sh(f"stat -c %T /dev/vfio/{guest.group(SPARE)}") == minor
+    assert guest.report("status")[SPARE]["state"] == "free"
+    guest.end(pid)
+
+
+def test_nothing_hangs_while_an_unbind_waits_for_a_holder(guest):
+    guest.sh(f"lab-bind vfio-pci {EDU}")
+    pid = guest.hold("all", EDU)
+    status, output = guest.run(f"vfio-device-plugin unbind --yes --force {EDU}")
+    assert status == 1 and f"PID {pid}" in flat(output)
+    guest.spawn(f"lab-bind none {EDU}", "/dev/null")
+    eventually(lambda: not guest.driver(EDU))
+    assert guest.report("list --all")[EDU]["healthy"] is False
+    guest.end(pid)
+
+
+def test_bind_refuses_what_the_host_uses_and_unbind_gives_it_back(guest):
+    disk = f"/dev/$(ls /sys/bus/pci/devices/{DISK}/nvme)n1"
+    guest.sh(f"mount {disk} /mnt; ip link set eth0 up")
+    status, output = guest.run(f"vfio-device-plugin bind --yes {DISK} {NIC}")
+    assert status == 1 and "is mounted at /mnt" in output and "eth0 is up" in output
+    assert (guest.driver(DISK), guest.driver(NIC)) == ("nvme", "e1000e")
+
+    guest.sh(f"umount /mnt; ip link set eth0 down; vfio-device-plugin bind --yes {DISK} {NIC}")
+    guest.write("serial.yaml", config(resource("example.com/disk", {"serial": "plain"})))
+    devices = guest.report("list --config serial.yaml")
+    assert (devices[DISK]["resource"], devices[NIC]["driver"]) == ("example.com/disk", "vfio-pci")
+    guest.sh(f"vfio-device-plugin unbind --yes {DISK} {NIC}")
+    assert (guest.driver(DISK), guest.driver(NIC)) == ("nvme", "e1000e")
+
+
+def test_prepare_makes_vfs_once(guest):
+    guest.write(
+        "vfs.yaml", config(resource("example.com/vf", {"parent": PF}, prepare={"vfs": {PF: 2}}))
+    )
+    guest.sh("vfio-device-plugin prepare --config vfs.yaml")
+    assert [guest.driver(f"0000:85:00.{n}") for n in range(4)] == [
+        "nvme",
+        "vfio-pci",
+        "vfio-pci",
+        "",
+    ]
+    events = guest.read("/sys/kernel/uevent_seqnum")
+    assert guest.sh("vfio-device-plugin prepare --config vfs.yaml") == "Nothing to do.\n"
+    assert guest.read("/sys/kernel/uevent_seqnum") == events
+
+
+@slow
+def test_a_snapshot_of_a_real_sysfs_reads_the_same(guest):
+    guest.sh("vfio-device-plugin snapshot --force host.tar.gz")
+    for command in "list --all -o json", "doctor":
+        live = guest.run(f"vfio-device-plugin {command}")
+        assert guest.run(f"vfio-device-plugin {command} --host-root host.tar.gz") == live
+
+
+@slow
+def test_serve_recovers_from_an_overflowing_uevent_socket_and_from_exhausted_inotify(guest):
+    guest.sh(f"lab-bind none {EDU} {GPU}; sysctl -w fs.inotify.max_user_watches=0")
+    pid = guest.spawn("vfio-device-plugin serve --rescan-interval 3600", "/run/flood.log")
+
+    def logs(text):
+        eventually(lambda: text in guest.read("/run/flood.log"))
+
+    logs("fs.inotify.max_user_watches")
+    guest.sh(f"lab-bind vfio-pci {GPU}")
+    logs("vfio.local/1234_1111 has 1 devices")
+    guest.sh("sysctl -w fs.inotify.max_user_watches=8192")
+    logs("inotify works again")
+
+    eventually(lambda: "libudev" in guest.read(f"/proc/{pid}/maps"))
+    flood = f"for i in {{1..3000}}; do echo change > /sys/bus/pci/devices/{EDU}/uevent; done"
+    guest.sh(f"kill -STOP {pid}; {flood}; kill -CONT {pid}")
+    logs("kernel uevents were lost")
+    logs("kernel uevents arrive again")
+    guest.sh(f"modprobe snd_hda_intel; lab-bind snd_hda_intel {AUDIO}")  # seen by uevent alone
+    logs("is on driver snd_hda_intel")
+    guest.end(pid)
+
+
+@slow
+def test_an_mdev_and_a_cdev_open_and_their_holders_are_seen(guests):
+    guest = guests.get(Guest, "--kernel=full")
+    guest.sh(
+        f"echo {MDEV} > /sys/class/mdev_bus/mtty/mdev_supported_types/mtty-1/create; "
+        f"lab-bind vfio-pci {EDU}"
+    )
+    mdev = serve_and_open(guest, "vfio.local/Single_port_serial", MDEV, "node")
+    assert mdev["variables"] == {"MDEV_PCI_RESOURCE_VFIO_LOCAL_SINGLE_PORT_SERIAL": MDEV}
+    cdev = serve_and_open(guest, "vfio.local/1234_11e8", EDU, "cdev")
+    own = guest.sh(f"ls /sys/bus/pci/devices/{EDU}/vfio-dev").strip()
+    assert cdev["nodes"] == [
+        "/dev/vfio/vfio",
+        f"/dev/vfio/{guest.group(EDU)}",
+        "/dev/iommu",
+        f"/dev/vfio/devices/{own}",
+    ]
+    assert mdev["named"] and cdev["named"]
+
+
+@slow
+def test_a_no_iommu_device_opens_only_where_it_is_allowed(guests):
+    guest = guests.get(Guest, "--kernel=full", "--no-iommu")
+    assert "the IOMMU is off" in guest.sh("vfio-device-plugin list")
+    guest.sh(
+        f"echo 1 > /sys/module/vfio/parameters/enable_unsafe_noiommu_mode; lab-bind vfio-pci {EDU}"
+    )
+    assert "allowNoIommu" in guest.report()[EDU]["reason"]
+    guest.write(
+        "unsafe.yaml", config(resource("example.com/edu", {"address": EDU}, allowNoIommu=True))
+    )
+    opened = serve_and_open(guest, "example.com/edu", EDU, "node", "--config=unsafe.yaml")
+    assert (opened["nodes"], opened["named"]) == (["/dev/vfio/vfio", "/dev/vfio/noiommu-0"], True)
