@@ -65,6 +65,11 @@ def kubevirt(path: str) -> Cluster:
     developer = configuration.developer_configuration or _Developer()
     hyperconverged = found[0].kind == "HyperConverged"
     permitted = (spec if hyperconverged else configuration).permitted_host_devices
+    for entry in (entry for entries in (permitted or {}).values() for entry in entries or ()):
+        if not isinstance(entry.get("resourceName"), str):
+            raise ConfigError(
+                f"{path}: an entry of permittedHostDevices needs a resourceName: {entry}"
+            )
     return Cluster(
         hyperconverged,
         None if permitted is None else {kind: entries or [] for kind, entries in permitted.items()},

@@ -6,6 +6,7 @@ import shutil
 from deviceplugin.core import grants, viability
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.picture import Picture
+from deviceplugin.core.resources import Resource
 from deviceplugin.core.usage import Claim, Owner
 from deviceplugin.dra import describe
 from deviceplugin.host import cdi, files
@@ -28,19 +29,19 @@ def write(paths: Paths, node_name: str, owner: Owner, picture: Picture) -> None:
     claim, host = owner.claim, picture.inventory
     assert claim
     given = {i: owner.given[i] for i in claim.requests}
-    usable = {
-        device_id: pool.resource
-        for device_id, name in given.items()
-        if (pool := picture.pools.get(name)) and device_id in host.devices
+    # A resource that has left the configuration still has its running pods.
+    resources = {
+        name: picture.pools[name].resource if name in picture.pools else Resource(name)
+        for name in given.values()
     }
-    if usable.keys() != given.keys():
+    if not given.keys() <= host.devices.keys():
         # The spec could by now name another device's group, and a restart must not get that.
         files.remove(_spec_path(paths, claim.uid))
         return
 
     # A runtime does not join variables of one name, so each device carries the claim's whole value.
     variables = {
-        name: grants.grant(picture.pools[name].resource, device_ids, host).variables
+        name: grants.grant(resources[name], device_ids, host).variables
         for name, device_ids in by_resource(given).items()
     }
     mounts = {}
@@ -57,11 +58,11 @@ def write(paths: Paths, node_name: str, owner: Owner, picture: Picture) -> None:
         mounts[request] = _write_metadata(paths, claim, request, devices)
     edits = {
         _cdi_name(claim, i): {
-            "env": [f"{name}={value}" for name, value in variables[resource.name].items()],
-            **cdi.node_edits(viability.nodes_for(host.devices[i], host, resource.interface)),
+            "env": [f"{key}={value}" for key, value in variables[name].items()],
+            **cdi.node_edits(viability.nodes_for(host.devices[i], host, resources[name].interface)),
             "mounts": [mounts[claim.requests[i]]],
         }
-        for i, resource in usable.items()
+        for i, name in given.items()
     }
     files.ensure(_spec_path(paths, claim.uid), cdi.spec(_KIND, edits))
 

@@ -3,11 +3,12 @@
 import json
 
 import pytest
+import yaml
 
-from tests.lab.cluster import qemu
+from tests.lab.cluster import Pod, qemu
 from tests.lab.conftest import AUDIO, DISK, EDU, GPU, NIC, PF, SPARE, VALUES
 from tests.lab.guest import eventually
-from tests.support import flat, resource
+from tests.support import TOP, flat, resource
 
 ONE = {"example.com/edu": 1}
 
@@ -149,3 +150,17 @@ def test_the_init_container_refuses_what_the_host_uses_and_prepares_the_rest(clu
     )
     assert prepare_log() == "Nothing to do."
     assert cluster.sh(f"kill -0 {pod.pid}; ls -i /dev/vfio") == nodes
+
+
+@pytest.mark.slow
+def test_the_example_toolbox_pod_binds_a_device(cluster):
+    cluster.sh(f"lab-bind none {SPARE}")
+    spec = yaml.safe_load((TOP / "examples/toolbox-pod.yaml").read_text())["spec"]
+    spec["nodeName"] = "lab"
+    spec["containers"][0] |= {
+        "image": "localhost/vfio-device-plugin:lab",
+        "args": ["bind", "--yes", SPARE],
+    }
+    pod = Pod(cluster, cluster.make("v1", "Pod", "toolbox", spec))
+    eventually(lambda: pod.status["phase"] in ("Succeeded", "Failed"))
+    assert (pod.status["phase"], cluster.driver(SPARE)) == ("Succeeded", "vfio-pci")

@@ -1,0 +1,70 @@
+# In each test the node `bad` must alert, and `fine` must not.
+rule_files: [../../deploy/helm/vfio-device-plugin/files/alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'up{node="bad", job="vfio-device-plugin"}', values: 1 0x30}
+      - {series: 'up{node="fine", job="vfio-device-plugin"}', values: 1x31}
+    alert_rule_test:
+      - alertname: VfioPluginDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: bad, job: vfio-device-plugin, severity: critical}
+            exp_annotations:
+              summary: The plugin on bad does not answer, so no pod there can start with a device.
+  - interval: 1m
+    input_series:
+      - {series: 'vfio_dp_registered{node="bad", resource="a.io/gpu"}', values: 1 0x30}
+      - {series: 'vfio_dp_registered{node="fine", resource="a.io/gpu"}', values: 1x18 0 0 1x10}
+    alert_rule_test:
+      - alertname: VfioResourceNotRegistered
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: bad, resource: a.io/gpu, severity: critical}
+            exp_annotations:
+              summary: Kubelet on bad is not listening to a.io/gpu.
+  - interval: 1m
+    input_series:
+      - {series: 'vfio_dp_state_usable{node="bad"}', values: 1 0x30}
+      - {series: 'vfio_dp_state_usable{node="fine"}', values: 1x31}
+    alert_rule_test:
+      - alertname: VfioStateUnusable
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: bad, severity: critical}
+            exp_annotations:
+              summary: The state file on bad cannot be read or written, so new pods wait.
+  - interval: 1m
+    input_series:
+      - {series: 'vfio_dp_config_accepted{node="bad"}', values: 1 0x30}
+      - {series: 'vfio_dp_config_accepted{node="fine"}', values: 1x31}
+    alert_rule_test:
+      - alertname: VfioConfigRejected
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: bad, severity: warning}
+            exp_annotations:
+              summary: The plugin on bad keeps an older configuration; its log says why.
+  - interval: 1m
+    input_series:
+      - {series: 'vfio_dp_unhealthy_devices{node="bad", resource="a.io/gpu", cause="blocked"}', values: 0 1x30}
+      - {series: 'vfio_dp_unhealthy_devices{node="fine", resource="a.io/gpu", cause="blocked"}', values: 0x31}
+      - {series: 'vfio_dp_unhealthy_devices{node="fine", resource="a.io/gpu", cause="owned"}', values: 1x31}
+    alert_rule_test:
+      - alertname: VfioDeviceUnhealthy
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: bad, resource: a.io/gpu, cause: blocked, severity: warning}
+            exp_annotations:
+              summary: a.io/gpu on bad has unhealthy devices (blocked).
+  - interval: 1m
+    input_series:
+      - {series: 'vfio_dp_handoff_refusals_total{node="bad", resource="a.io/gpu"}', values: 0+2x30}
+      - {series: 'vfio_dp_handoff_refusals_total{node="fine", resource="a.io/gpu"}', values: 0x17 1 2x12}
+    alert_rule_test:
+      - alertname: VfioHandoffStuck
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: bad, resource: a.io/gpu, severity: warning}
+            exp_annotations:
+              summary: A pod on bad is still kept from a.io/gpu; `status` says by whom.

@@ -1,0 +1,295 @@
+"""A group is free only when every holder is seen to be gone."""
+
+import os
+
+import pytest
+
+from deviceplugin.api import deviceplugin_pb2 as api
+from deviceplugin.sim.rig import until
+from tests.support import (
+    GPUS,
+    admit,
+    background,
+    config,
+    health_becomes,
+    logged,
+    refusal,
+    report,
+    resource,
+    run_pod,
+    start,
+)
+
+A, B = "0000:01:00.0", "0000:02:00.0"
+SHORT = 2
+
+
+@pytest.fixture(autouse=True)
+def _two_gpus(host):
+    host.add(A, group=1)
+    host.add(B, group=2)
+
+
+def replace_pod(rig, old, new):
+    """A force delete: the old pod leaves the API, and lives on."""
+    rig.kubelet.delete(old)
+    admit(rig, new, {GPUS: [A]})
+
+
+def waiting(rig, uid, times=1):
+    call = background(rig.plugin(GPUS).pre_start, [A])
+    logged(rig, f"name-of-{uid} waits", times)
+    assert not call.done()
+    return call
+
+
+@pytest.mark.parametrize("guard", [True, "pods"])
+def test_the_successor_waits_until_the_old_pods_cgroup_is_empty(rig, host, guard):
+    rig.configure(config(resource(GPUS, {"vendor": "10de"}, handoffGuard=guard)))
+    plugin = start(rig)
+    run_pod(rig, "old", {GPUS: [A]})
+    replace_pod(rig, "old", "new")
+    assert f"{A} belongs to pod default/name-of-old (old)" in refusal(plugin.pre_start, [A], SHORT)
+    call = waiting(rig, "new", 2)
+    run_pod(rig, "bystander", {GPUS: [B]})
+    host.end_pod("old")
+    call.result()
+    assert report(rig, "status")[A]["pod"] == {"uid": "new", "name": "default/name-of-new"}
+    assert len(plugin.lists) == 1  # it stayed Healthy throughout
+
+
+def test_with_the_guard_off_kubelet_is_told_to_skip_the_gate(rig):
+    rig.configure(config(resource(GPUS, {"vendor": "10de"})))
+    first = start(rig)
+    rig.configure(config(resource(GPUS, {"vendor": "10de"}, handoffGuard=False)))
+    until(lambda: rig.kubelet.plugins[GPUS] is not first)
+    assert not rig.plugin(GPUS).options.pre_start_required
+
+
+@pytest.mark.parametrize(
+    ("path", "alive", "dead"),
+    [
+        ("kubepods/pod{}/cgroup.events", "populated 1", "populated 0"),
+        (
+            "kubepods.slice/kubepods-besteffort.slice/kubepods-besteffort-pod{_}.slice/cgroup.events",
+            "populated 1",
+            "populated 0",
+        ),
+        ("pids/kubepods/burstable/pod{}/box/cgroup.procs", "4711", ""),
+        (
+            "systemd/kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-pod{_}.slice/a.scope/cgroup.procs",
+            "4711",
+            "",
+        ),
+    ],
+)
+def test_either_cgroup_driver_and_either_version(rig, host, path, alive, dead):
+    uid = "0b5c9a1e-7d42-4f6a-9c3b-2e8f1a6d5c47"
+    file = "sys/fs/cgroup/" + path.format(uid, _=uid.replace("-", "_"))
+    plugin = start(rig)
+    rig.kubelet.admit(uid, "old", {GPUS: [A]})
+    host.write(file, alive)
+    plugin.pre_start([A])
+    replace_pod(rig, uid, "new")
+    call = waiting(rig, "new")
+    host.write(file, dead)
+    call.result()
+
+
+def test_a_pod_never_waits_for_itself(rig, host, holders):
+    plugin = start(rig)
+    run_pod(rig, "pod", {GPUS: [A]})
+    host.start_pod("pod", holders.hold(host.node(1)).pid)
+    plugin.pre_start([A])
+    assert "waits" not in rig.log
+
+
+def test_a_new_allocate_fails_the_wait_of_a_deleted_pod(rig, host):
+    plugin = start(rig)
+    run_pod(rig, "old", {GPUS: [A]})
+    replace_pod(rig, "old", "deleted")
+    call = waiting(rig, "deleted")
+    plugin.allocate([A])
+    host.end_pod("old")
+    assert "was allocated again" in refusal(call.result)
+
+
+def test_the_promise_outlasts_a_crash(rig, host):
+    start(rig)
+    run_pod(rig, "old", {GPUS: [A]})
+    replace_pod(rig, "old", "new")
+    waiting(rig, "new")
+    rig.kill()
+    rig.serve()
+    call = waiting(rig, "new", 2)
+    host.end_pod("old")
+    call.result()
+
+
+def test_a_host_process_makes_the_group_unhealthy_from_the_first_list(rig, host, holders):
+    first = holders.hold(host.node(1))
+    plugin = start(rig, GPUS, "--rescan-interval=3600")
+    assert [device.health for device in plugin.lists[0].devices] == ["Unhealthy", "Healthy"]
+    admit(rig, "pod", {GPUS: [A]})  # Allocate never refuses because of a holder
+    assert f"held by PID {first.pid} (python" in refusal(plugin.pre_start, [A], SHORT)
+
+    second = holders.hold(host.node(1))
+    holders.release(first)
+    assert f"held by PID {second.pid} " in refusal(plugin.pre_start, [A], SHORT)
+    assert [p["pid"] for p in report(rig, "status")[A]["processes"]] == [second.pid]
+    call = waiting(rig, "pod", 3)
+    holders.release(second)
+    call.result()
+    holders.hold(host.node(2))
+    health_becomes(rig, GPUS, {A: True, B: False})
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        "os.fork() and os._exit(0); input()",
+        "import ctypes, threading; threading.Thread(target=input).start(); "
+        "ctypes.CDLL(None).pthread_exit(0)",
+    ],
+    ids=["forked", "main thread gone"],
+)
+def test_holders_that_are_easy_to_miss(rig, host, holders, then):
+    os.link(host.node(1), rig.directory / "another-name")
+    plugin = start(rig)
+    holder = holders.hold(rig.directory / "another-name", then)
+    until(lambda: ") Z" in open(f"/proc/{holder.pid}/stat").read())  # noqa: SIM115
+    admit(rig, "pod", {GPUS: [A]})
+    assert "held by PID" in refusal(plugin.pre_start, [A], SHORT)
+
+
+def test_a_stale_enable_alone_blocks_nothing(rig, host):
+    host.set(A, "enable", 1)
+    assert start(rig).health == {A: True, B: True}
+    run_pod(rig, "pod", {GPUS: [A]})
+
+
+def test_the_guard_for_pods_does_not_look_at_processes(rig, host, holders):
+    holders.hold(host.node(1))
+    assert start(rig, GPUS, "--handoff-guard=pods").health == {A: True, B: True}
+    run_pod(rig, "pod", {GPUS: [A]})
+
+
+def test_a_free_device_is_preferred_to_a_departing_pods(rig):
+    plugin = start(rig)
+    assert plugin.prefer(1, [A, B]) == [A]
+    run_pod(rig, "old", {GPUS: [A]})
+    rig.kubelet.delete("old")
+    until(lambda: plugin.prefer(1, [A, B]) == [B])
+
+
+def test_without_the_checkpoint_rule_2_stands_alone(rig, host, holders):
+    plugin = start(rig)
+    run_pod(rig, "old", {GPUS: [A]})
+    holder = holders.hold(host.node(1))
+    health_becomes(rig, GPUS, {A: False, B: True})
+    rig.kubelet.stop_checkpointing("{")
+    assert f"PID {holder.pid}" in refusal(plugin.pre_start, [A], SHORT)
+    holders.release(holder)
+    plugin.pre_start([A])
+    assert "cannot read kubelet's checkpoint" in rig.log
+
+
+def test_without_the_checkpoint_or_rule_2_a_live_owner_still_blocks(rig):
+    plugin = start(rig, GPUS, "--handoff-guard=pods")
+    run_pod(rig, "old", {GPUS: [A]})
+    rig.kubelet.stop_checkpointing("{")
+    assert "belongs to pod" in refusal(plugin.pre_start, [A], SHORT)
+
+
+def test_a_replayed_grant_of_a_renumbered_group_does_not_start(rig, host):
+    start(rig)
+    run_pod(rig, "pod", {GPUS: [A]})
+    rig.kill()
+    host.renumber(1, 3)
+    host.renumber(2, 1)
+    rig.serve()
+    said = refusal(rig.plugin(GPUS).pre_start, [A])
+    assert "/dev/vfio/1" in said and "re-create the pod" in said
+
+
+@pytest.mark.parametrize("their_id", ["1", A])
+def test_a_pod_of_the_plugin_that_we_replaced_is_a_holder(rig, host, their_id):
+    rig.kubelet.start()
+    grant = api.ContainerAllocateResponse(devices=[{"host_path": "/dev/vfio/1"}])
+    rig.kubelet.record("legacy", "legacy-vm", GPUS, [their_id], grant)
+    host.start_pod("legacy")
+    rig.serve()
+    assert rig.plugin(GPUS).health == {A: True, B: True}
+    assert rig.plugin(GPUS).prefer(1, [A, B]) == [B]
+    replace_pod(rig, "legacy", "new")
+    call = waiting(rig, "new")
+    assert "default/legacy-vm" in rig.log
+    host.end_pod("legacy")
+    call.result()
+
+
+def test_a_pod_that_has_the_device_under_another_name_withholds_it(rig, host):
+    rig.kubelet.start()
+    rig.kubelet.record("legacy", "vm", "nvidia.com/A10", [A], api.ContainerAllocateResponse())
+    rig.kubelet.record("stranger", "tun", "a.io/tun", ["2"], api.ContainerAllocateResponse())
+    host.start_pod("legacy")
+    host.start_pod("stranger")
+    rig.serve()
+    assert rig.plugin(GPUS).health == {A: False, B: True}
+    rig.kubelet.delete("legacy")
+    host.end_pod("legacy")
+    health_becomes(rig, GPUS, {A: True, B: True})
+
+
+@pytest.mark.parametrize("their_id", [A, "1"])
+def test_a_device_that_another_plugin_offers_is_withheld(rig, their_id):
+    rig.kubelet.others = {"nvidia.com/A10": [their_id]}
+    rig.kubelet.start()
+    (rig.kubelet.checkpoint.parent / "kubevirt-nvidia.com-A10.sock").touch()
+    rig.serve()
+    assert rig.plugin(GPUS).health == {A: False, B: True}
+    assert f"another plugin offers {A} as nvidia.com/A10" in report(rig)[A]["reason"]
+    rig.kubelet.others = {}
+    health_becomes(rig, GPUS, {A: True, B: True})
+
+
+def test_a_quarantine_spares_the_running_pod_and_outlasts_a_restart(rig):
+    start(rig, GPUS, "--rescan-interval=3600")
+    run_pod(rig, "pod", {GPUS: [A]})
+    assert rig.run("quarantine", "01:00.0", "--reason", "fan\nERROR forged").returncode == 0
+    health_becomes(rig, GPUS, {A: False, B: True})
+    assert "\nERROR" not in rig.log
+    rig.kill()
+    rig.serve("--rescan-interval=3600")
+    plugin = rig.plugin(GPUS)
+    assert plugin.health == {A: False, B: True}
+    plugin.pre_start([A])
+    assert "is quarantined: fan" in refusal(plugin.allocate, [A])
+    assert rig.run("quarantine", A, "--clear").returncode == 0
+    health_becomes(rig, GPUS, {A: True, B: True})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [([A], 2), (["nonsense", "--clear"], 2), (["09:00.0", "--reason=x"], 1)],
+)
+def test_quarantine_refuses_what_it_cannot_mean(rig, arguments, status):
+    assert rig.run("quarantine", *arguments).returncode == status
+    assert not (rig.state_dir / "quarantine.json").exists()
+
+
+def test_status_tells_the_four_states_apart(rig, host, holders):
+    host.add("03:00.0", group=3)
+    host.add("04:00.0", group=4)
+    start(rig)
+    run_pod(rig, "pod", {GPUS: [A]})
+    holder = holders.hold(host.node(2))
+    host.node(4).unlink()
+    assert [d["state"] for d in report(rig, "status").values()] == [
+        "owned",
+        "held",
+        "free",
+        "withheld",
+    ]
+    table = rig.run("status").stdout
+    assert "pod default/name-of-pod" in table and f"PID {holder.pid}" in table

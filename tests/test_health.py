@@ -1,0 +1,57 @@
+"""Hardware faults: what begins one, and what ends it."""
+
+import pytest
+
+from deviceplugin.core import faults
+from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.usage import FaultKind
+from tests.support import GPUS, health_becomes, report, start
+
+A, B, PORT = "0000:01:00.0", "0000:02:00.0", "0000:00:01.0"
+OFTEN = "--rescan-interval=0.1"
+
+
+@pytest.mark.parametrize("counted_on", [A, PORT])
+def test_a_new_fatal_error_outlasts_a_restart_until_it_is_cleared(rig, host, counted_on):
+    host.add(PORT, group=0, driver="pcieport", pci_class="060400")
+    host.add(A, group=1, under=[PORT])
+    host.add(B, group=2, attributes={"aer_dev_fatal": "Data Link Protocol 3\nTOTAL_ERR_FATAL 3"})
+    assert start(rig, GPUS, OFTEN).health == {A: True, B: True}
+    host.set(B, "aer_dev_correctable", "TOTAL_ERR_COR 900")
+    host.set(counted_on, "aer_dev_fatal", "TOTAL_ERR_FATAL 1")
+    health_becomes(rig, GPUS, {A: False, B: True})
+    rig.kill()
+    rig.serve()
+    assert rig.plugin(GPUS).health == {A: False, B: True}
+    assert "fatal PCIe error" in report(rig)[A]["reason"]
+    rig.run("quarantine", "--clear", A)
+    health_becomes(rig, GPUS, {A: True, B: True})
+
+
+def test_a_device_off_the_bus_is_told_from_a_vf(rig, host):
+    host.add(A, group=1, attributes={"power_state": "D0"})
+    host.add(B, group=2, driver="ice")
+    vf = host.add_vf(B, 0, "02:00.1", group=3)
+    host.set(vf, "power_state", "D0")
+    (host.directory(vf) / "config").write_bytes(b"\xff" * 4 + bytes(60))
+    start(rig, GPUS, OFTEN)
+    (host.directory(A) / "config").write_bytes(b"\xff" * 64)
+    health_becomes(rig, GPUS, {A: False, vf: True})
+    host.set(A, "power_state", "D3cold")
+    assert "fallen off the bus" in report(rig)[A]["reason"]
+    (host.directory(A) / "config").write_bytes(bytes(64))
+    host.set(A, "power_state", "D0")
+    health_becomes(rig, GPUS, {A: True, vf: True})
+
+
+def test_a_failed_recovery_ends_with_a_good_one_a_removal_or_a_reboot():
+    host = Inventory({A: Device(A, vfio=True)}, {})
+
+    def revise(known, recoveries, now=host, boot="first"):
+        return faults.revise(known, faults.Observation(host, now, recoveries, {}, boot, 1.0))
+
+    failed = revise({}, {A: False})
+    assert failed[A].kind is FaultKind.FAILED_RECOVERY
+    assert revise(failed, {}) == failed
+    assert revise(failed, {A: True}) == revise(failed, {}, Inventory({}, {})) == {}
+    assert revise(failed, {}, boot="second") == {}

@@ -1,0 +1,219 @@
+"""`kubevirt` and `init`."""
+
+import json
+
+import pytest
+import yaml
+
+from deviceplugin.config.imports import nvidia_name
+from deviceplugin.core.devices import Device, MdevType
+from tests.support import GPUS, TOP, config, flat, render, report, resource
+
+GPU, AUDIO = "0000:01:00.0", "0000:01:00.1"
+UUID = "f715f63c-0d00-4007-9c5a-b07b0c6c05de"
+OURS = {"pciVendorSelector": "10de:2236", "resourceName": GPUS, "externalResourceProvider": True}
+USB = {"resourceName": "a.io/key", "selectors": [{"vendor": "0072", "product": "1e04"}]}
+
+
+@pytest.fixture(autouse=True)
+def _card(host):
+    host.add(GPU, group=1)
+    host.add(AUDIO, "10de:1aef", group=1, pci_class="040300")
+
+
+def file(rig, document):
+    path = rig.directory / "theirs.json"
+    path.write_text(json.dumps(document))
+    return str(path)
+
+
+def kubevirt(permitted, **developer):
+    return {
+        "kind": "KubeVirt",
+        "spec": {
+            "configuration": {
+                "permittedHostDevices": permitted,
+                "developerConfiguration": developer,
+            }
+        },
+    }
+
+
+def adopt(rig, *options):
+    """What is advertised under the configuration that `init` writes, and its notes."""
+    result = rig.run("init", str(rig.config_file), *options)
+    assert result.returncode == 0, result.stderr
+    return {i: d["resource"] for i, d in report(rig).items() if d["resource"]}, flat(result.stderr)
+
+
+def test_the_patch_for_the_current_resources(rig, host):
+    host.add_mdev(
+        UUID, host.add("02:00.0", group=2, driver="nvidia"), "nvidia-231", "GRID T4-2Q", group=9
+    )
+    mdev = {
+        "mdevNameSelector": "GRID T4-2Q",
+        "resourceName": "vfio.local/GRID_T4-2Q",
+        "externalResourceProvider": True,
+    }
+    expected = {
+        "spec": {
+            "configuration": {
+                "permittedHostDevices": {"pciHostDevices": [OURS], "mediatedDevices": [mdev]}
+            }
+        }
+    }
+    assert json.loads(rig.run("kubevirt", "-o", "json").stdout) == expected
+    assert yaml.safe_load(rig.run("kubevirt").stdout) == expected
+
+
+def test_the_patch_keeps_other_entries_and_adds_the_gate(rig):
+    other = {"pciVendorSelector": "8086:1521", "resourceName": "a.io/nic"}
+    stale = {"pciVendorSelector": "10DE:2236", "resourceName": GPUS}
+    existing = file(
+        rig, kubevirt({"pciHostDevices": [stale, other], "usb": [USB]}, featureGates=["Snapshot"])
+    )
+    patch = yaml.safe_load(rig.run("kubevirt", existing).stdout)
+    assert (
+        patch["spec"]
+        == kubevirt(
+            {"pciHostDevices": [other, OURS], "usb": [USB]},
+            featureGates=["Snapshot", "HostDevices"],
+        )["spec"]
+    )
+
+
+def test_the_patch_for_hyperconverged_has_other_nodes_resources_too(rig):
+    rig.configure(config(resource("a.io/far", {"id": "1002:744c"}, nodes="far-*")))
+    patch = yaml.safe_load(
+        rig.run("kubevirt", file(rig, {"kind": "HyperConverged", "spec": {}})).stdout
+    )
+    entry = {
+        "pciDeviceSelector": "1002:744c",
+        "resourceName": "a.io/far",
+        "externalResourceProvider": True,
+    }
+    assert patch == {"spec": {"permittedHostDevices": {"pciHostDevices": [entry]}}}
+
+
+def test_the_example_vm_is_what_the_command_prints_for_a_whole_card(rig):
+    rig.configure((TOP / "examples/config-whole-card.yaml").read_text())
+    printed = yaml.safe_load(rig.run("kubevirt", "--vm", "nvidia.com/A10").stdout)
+    assert printed == yaml.safe_load((TOP / "examples/vm.yaml").read_text())
+    assert rig.run("kubevirt", "--vm", "a.io/none").returncode == 2
+
+
+def test_a_vm_under_dra_has_a_request_for_each_function_and_the_charts_classes(rig):
+    resources = [
+        resource(f"a.io/Part_{n}", {"address": a}, unit="function", api="dra")
+        for n, a in enumerate((GPU, AUDIO))
+    ]
+    rig.configure(config(*resources))
+    template, vm = yaml.safe_load_all(rig.run("kubevirt", "--vm", "a.io/Part_0").stdout)
+    devices = template["spec"]["spec"]["devices"]
+    classes = [
+        m["metadata"]["name"]
+        for m in render({"resources": resources})
+        if m["kind"] == "DeviceClass"
+    ]
+    assert [request["exactly"]["deviceClassName"] for request in devices["requests"]] == classes
+    assert devices["constraints"] == [{"matchAttribute": "vfio.local/iommuGroup"}]
+    entries = vm["spec"]["template"]["spec"]["domain"]["devices"]["hostDevices"]
+    assert [entry["requestName"] for entry in entries] == [
+        request["name"] for request in devices["requests"]
+    ]
+
+
+def test_init_changes_nothing_that_is_served_and_overwrites_nothing_unasked(rig, host):
+    host.write("usr/share/misc/pci.ids", "10de  N\n\t2236  A10\x85resources: evil")
+    host.add("02:00.0", "1e04:0072", group=2, driver="ice", pci_class="020000")
+    assert adopt(rig)[0] == {GPU: GPUS}
+    assert '#     - id: "1e04:0072"' in rig.config_file.read_text()
+    rig.configure("resources: []  # mine")
+    assert rig.run("init", str(rig.config_file)).returncode == 1
+    assert rig.config_file.read_text().endswith("# mine")
+    assert adopt(rig, "--force")[0] == {GPU: GPUS}
+    assert "DaemonSet" in [
+        manifest["kind"] for manifest in render(rig.run("init", "--values").stdout)
+    ]
+
+
+def test_kubevirts_resources_keep_their_names(rig):
+    pci = [
+        {"pciVendorSelector": i, "resourceName": n}
+        for i, n in [("10DE:2236", "a.io/gpu"), ("10DE:1AEF", "a.io/audio"), ("bad", "a.io/bad")]
+    ]
+    served, notes = adopt(
+        rig, "--from-kubevirt", file(rig, kubevirt({"pciHostDevices": pci, "usb": [USB]}))
+    )
+    assert served == {GPU: "a.io/gpu", AUDIO: "a.io/audio"}
+    assert "not carried over: a.io/bad" in notes and "not carried over: a.io/key" in notes
+
+
+def test_the_sriov_plugins_resources_keep_their_names(rig, host):
+    pf = host.add(
+        "02:00.0",
+        "8086:1572",
+        group=2,
+        driver="i40e",
+        pci_class="020000",
+        attributes={"net/ens1/mtu": 1},
+    )
+    vfs = [host.add_vf(pf, n, f"02:01.{n}", group=10 + n) for n in range(4)]
+    theirs = [
+        {
+            "resourceName": "a",
+            "selectors": {"pfNames": ["ens1#0,2-2"], "IsRdma": True, "SelectorObj": None},
+        },
+        {
+            "ResourceName": "b",
+            "resourcePrefix": "x.io",
+            "selectors": [{"rootDevices": [f"{pf}#3"], "drivers": ["vfio-pci"]}],
+        },
+        {"resourceName": "kernel", "selectors": {"drivers": ["iavf"]}},
+        {"resourceName": "aux", "deviceType": "auxNetDevice"},
+    ]
+    served, notes = adopt(rig, "--from-sriov", file(rig, {"resourceList": theirs}))
+    assert served == {vfs[0]: "intel.com/a", vfs[2]: "intel.com/a", vfs[3]: "x.io/b"}
+    assert all(
+        text in notes for text in ("isRdma of intel.com/a", "intel.com/kernel", "intel.com/aux")
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        ("TU104GL [Tesla T4]", "TU104GL_TESLA_T4"),
+        ("TU106 [GeForce RTX 2060 Rev. A]", "TU106_GEFORCE_RTX_2060_REV__A"),
+        ("AD106M [GeForce RTX 4070 Max-Q / Mobile]", "AD106M_GEFORCE_RTX_4070_MAXQ___MOBILE"),
+        (None, "3182"),
+    ],
+)
+def test_nvidias_naming_rule(model, expected):
+    assert nvidia_name(Device(GPU, "10de:3182"), model) == f"nvidia.com/{expected}"
+    assert (
+        nvidia_name(Device(UUID, mdev=MdevType("n-1", "GRID T4-2Q")), model)
+        == "nvidia.com/GRID_T4-2Q"
+    )
+
+
+def test_nvidias_names_are_merged_where_shared_and_named_where_invalid(rig, host):
+    database = rig.directory / "pci.ids"
+    database.write_text(
+        "10de  N\n\t2236  GA100 [A100]\n\t20f1  GA100 [A100]\n\t1aef  Audio\n\t24fa  Ends in /\n"
+    )
+    twin, _ = host.add("02:00.0", "10de:20f1", group=2), host.add("03:00.0", "10de:24fa", group=3)
+    served, notes = adopt(rig, "--nvidia-names", f"--pci-ids={database}")
+    assert served == {
+        GPU: "nvidia.com/GA100_A100",
+        twin: "nvidia.com/GA100_A100",
+        AUDIO: "nvidia.com/AUDIO",
+    }
+    assert "not carried over: nvidia.com/ENDS_IN__" in notes
+
+
+def test_the_example_network_names_the_example_vfs():
+    network, vfs = (
+        yaml.safe_load((TOP / f"examples/{n}.yaml").read_text()) for n in ("network", "config-vfs")
+    )
+    assert list(network["metadata"]["annotations"].values()) == [vfs["resources"][0]["name"]]
+    assert json.loads(network["spec"]["config"])["type"] == "sriov"
