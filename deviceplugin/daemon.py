@@ -52,7 +52,7 @@ async def _run(
             stack.enter_context(metrics.serving(node, metrics_address))
         prompts = Prompts(node)
         await node.start()
-        if not (node.picture.pools or node.picture.inventory.groups):
+        if not node.picture.inventory.groups:
             log.info("idle: %s", reasons.iommu_off(node.picture.inventory.cpu_vendor))
         await first_of(
             frontend.run(node, prompts.sockets),

@@ -161,7 +161,7 @@ class _NodeCollector(Collector):
         for _, each in offered:
             directory = node.paths.host(f"{sysfs.PCI_DEVICES}/{each.device.id}")
             correctable.add_metric(
-                [each.device.id], sysfs.aer_total(directory, "aer_dev_correctable")
+                [each.device.id], sysfs.aer_total(f"{directory}/aer_dev_correctable")
             )
         yield correctable
         yield _gauge(

@@ -217,6 +217,8 @@ def test_a_consumer_that_is_no_pod_holds_the_device_on_both_apis(rig, host, api,
     status["reservedFor"] = [VM]
     host.end_pod("pod-c")
     assert driver.unprepare("c") == ""
+    assert "virtualmachines.kubevirt.io/vm" in rig.run("doctor").stdout
+    assert report(rig)[A]["claim"]["consumers"] == ["virtualmachines.kubevirt.io/vm"]
     api.allocate("next", [A], "pod-next")
     assert "virtualmachines.kubevirt.io/vm" in driver.prepare("next", SHORT).error
 

@@ -147,6 +147,13 @@ def test_one_of_two_identical_drives(rig, host, selector):
     assert resources(rig) == {B: "a.io/mine"}
 
 
+def test_serve_reads_the_subsystem_where_a_selector_asks(rig, host):
+    host.add(A, group=1)
+    host.add(B, group=2, attributes={"subsystem_device": "0x1482"})
+    rig.configure(config(resource(GPUS, {"subsystem": "10de:1482"})))
+    assert start(rig).health == {B: True}
+
+
 def test_cdi_specs_follow_renumbered_groups(rig, host):
     def specs():
         return [json.loads(file.read_text()) for file in (host.root / "var/run/cdi").glob("*.json")]

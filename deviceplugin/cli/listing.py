@@ -7,6 +7,7 @@ import click
 from deviceplugin.cli import options, output, scene, tree
 from deviceplugin.core import diagnosis
 from deviceplugin.core.picture import Standing
+from deviceplugin.core.resources import Api
 from deviceplugin.node.settings import Settings
 
 
@@ -38,6 +39,7 @@ def list_devices(settings: Settings, everything: bool, as_tree: bool, output_for
 
 def describe(standing: Standing, models: Mapping[str, str | None]) -> dict[str, object]:
     device, reason = standing.device, standing.reason
+    claim = standing.owner.claim if standing.owner else None
     return {
         "id": device.id,
         "pciId": device.pci_id,
@@ -54,6 +56,13 @@ def describe(standing: Standing, models: Mapping[str, str | None]) -> dict[str, 
         "mdevType": device.mdev and device.mdev.directory,
         "vgpuType": device.vgpu_type,
         "resource": standing.resource and standing.resource.name,
+        "api": standing.resource and standing.resource.api,
+        "claim": claim
+        and {
+            "uid": claim.uid,
+            "name": f"{claim.namespace}/{claim.name}",
+            "consumers": claim.consumers,
+        },
         "healthy": reason is None,
         "reason": reason and str(reason),
         "cause": reason and reason.cause,
@@ -65,6 +74,8 @@ def sections(standings: Sequence[Standing]) -> list[tuple[str, list[Standing]]]:
     grouped: dict[tuple[bool, str, bool], list[Standing]] = {}
     for each in standings:
         title = each.resource.name if each.resource else "Not advertised"
+        if each.resource and each.resource.api is Api.DRA:
+            title += " (DRA)"
         grouped.setdefault((not each.resource, title, bool(each.device.mdev)), []).append(each)
     return [(key[1], grouped[key]) for key in sorted(grouped)]
 

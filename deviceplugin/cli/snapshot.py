@@ -37,7 +37,7 @@ def snapshot(settings: Settings, file: str, identifiers: bool, force: bool) -> N
     output.paragraph(
         f"Saved {len(seen.picture.inventory.devices)} devices in {len(data)} bytes.", err=True
     )
-    if seen.picture.config.uses_serials and not identifiers:
+    if seen.picture.config.selects_by("serial") and not identifiers:
         output.paragraph(
             "your `serial` selectors will match only with --identifiers.", "Note: ", err=True
         )

@@ -48,16 +48,9 @@ def _who(standing: Standing) -> str | None:
 
 def _holders(standing: Standing) -> dict[str, object]:
     owner = standing.owner
-    claim = owner.claim if owner else None
     return {
         "state": standing.state,
         "pod": owner and {"uid": owner.pod, "name": owner.name},
-        "claim": claim
-        and {
-            "uid": claim.uid,
-            "name": f"{claim.namespace}/{claim.name}",
-            "consumers": claim.consumers,
-        },
         "processes": [
             {"pid": p.pid, "command": p.command, "podUid": p.pod} for p in standing.processes
         ],

@@ -97,6 +97,8 @@ def _standing(standing: Standing, inventory: Inventory) -> Iterator[Finding]:
     if reason and reason.cause is not Cause.COMPANION and (device.vfio or not device.has_vfs):
         severity = Severity.WARNING if reason.cause in _DELIBERATE else Severity.FAULT
         yield _quote(severity, reason, device.id)
+    elif standing.owner and standing.owner.claim and not standing.owner.claim.prepared:
+        yield _quote(Severity.WARNING, reasons.owned(device.id, standing.owner), device.id)
     elif standing.processes and not standing.owner:
         yield _quote(Severity.WARNING, reasons.held(device.id, standing.processes), device.id)
     if standing.resource or not device.vfio:

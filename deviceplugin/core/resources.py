@@ -91,9 +91,8 @@ class Config(Struct, frozen=True):
             return {resource.name for resource in map(self.resource_for, devices) if resource}
         return {resource.name for resource in self.resources}
 
-    @property
-    def uses_serials(self) -> bool:
-        return any("serial" in s for r in self.resources for s in (*r.selectors, *r.exclude))
+    def selects_by(self, key: str) -> bool:
+        return any(key in s for r in self.resources for s in (*r.selectors, *r.exclude))
 
     @property
     def guards(self) -> set[Guard]:

@@ -12,9 +12,10 @@ from deviceplugin.host import files, state, sysfs
 from deviceplugin.host.paths import Paths
 
 
-def read(paths: Paths, config: Config) -> Inventory:
-    if not config.uses_serials:
-        return sysfs.scan(paths)
+def read(paths: Paths, config: Config, *, lean: bool = False) -> Inventory:
+    """`lean` leaves out what only people want to see."""
+    if not config.selects_by("serial"):
+        return sysfs.scan(paths, subsystems=not lean or config.selects_by("subsystem"))
     inventory = sysfs.scan(paths, serials=True)
     devices = dict(inventory.devices)
     # A drive shows its serial number only on the nvme driver, so `bind` notes it down.

@@ -6,7 +6,7 @@ It never writes, never opens a node in /dev/vfio (a real opener would get EBUSY)
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from sys import intern
 
@@ -29,12 +29,13 @@ MDEV_DEVICES = "/sys/bus/mdev/devices"
 GROUPS = "/sys/kernel/iommu_groups"
 SLOTS = "/sys/bus/pci/slots"
 
+_AER_TOTAL = re.compile(r"TOTAL_ERR_\w+ (\d{1,18})")
 _HEX = re.compile(rb"\s*(?:0x)?([0-9a-f]{4}|[0-9a-f]{6})\s*", re.IGNORECASE)
 
 
-def scan(paths: Paths, *, serials: bool = False) -> Inventory:
+def scan(paths: Paths, *, subsystems: bool = True, serials: bool = False) -> Inventory:
     """Every device. Serial numbers are read on request, as that means asking the hardware."""
-    reader = _Reader(paths, serials)
+    reader = _Reader(paths, subsystems, serials)
     devices = {
         address: reader.pci(address)
         for address in sorted(entries(paths.host(PCI_DEVICES)), key=names.address_order)
@@ -47,7 +48,7 @@ def scan(paths: Paths, *, serials: bool = False) -> Inventory:
 
 def look_again(paths: Paths, known: Inventory, device_ids: Iterable[str]) -> Inventory:
     """These devices and the rest of their groups as they are now, and nothing else."""
-    reader = _Reader(paths, serials=False)
+    reader = _Reader(paths, subsystems=True, serials=False)
     devices = {}
     for device_id in device_ids:
         if device := reader.again(device_id, known):
@@ -55,9 +56,9 @@ def look_again(paths: Paths, known: Inventory, device_ids: Iterable[str]) -> Inv
     return reader.inventory(devices, known)
 
 
-def aer_total(directory: str, name: str) -> int:
+def aer_total(path: str, at: int | None = None) -> int:
     """The labels of the other lines differ between kernels."""
-    found = re.search(r"TOTAL_ERR_\w+ (\d{1,18})", attribute(f"{directory}/{name}") or "")
+    found = _AER_TOTAL.search(attribute(path, at) or "")
     return int(found[1]) if found else 0
 
 
@@ -69,9 +70,10 @@ def serial_of(directory: str) -> str | None:
 class _Reader:
     """One pass. What several devices share is read once."""
 
-    def __init__(self, paths: Paths, serials: bool) -> None:
+    def __init__(self, paths: Paths, subsystems: bool, serials: bool) -> None:
         self._root = paths.host("")
         self._pci = self._root + PCI_DEVICES
+        self._subsystems = subsystems
         self._serials = serials
         self._upstreams: dict[str, tuple[str, ...]] = {}
         self._families: dict[str, tuple[Mapping[str | None, int], tuple[str, ...]]] = {}
@@ -93,15 +95,14 @@ class _Reader:
         driver = link_name("driver", at) if "driver" in has else None
         parent = link_name("physfn", at) if "physfn" in has else None
         vgpu_type = _vgpu_type(path) if parent and "nvidia" in has else None
-        registered = entries(f"{path}/vfio-dev") if "vfio-dev" in has else ()
-        vfio = _is_vfio(driver, registered, vgpu_type)
+        vfio = _is_vfio(driver, "vfio-dev" in has, vgpu_type)
         indexes, interfaces = self._family(parent) if parent else ({}, ())
         upstream = self._upstream(path)
         return Device(
             id=address,
             pci_id=self._pair("vendor", "device", at),
             subsystem=self._pair("subsystem_vendor", "subsystem_device", at)
-            if "subsystem_vendor" in has and "subsystem_device" in has
+            if self._subsystems and has >= {"subsystem_vendor", "subsystem_device"}
             else None,
             pci_class=self._hex("class", at) if "class" in has else "",
             numa_node=integer(attribute("numa_node", at)),
@@ -111,13 +112,13 @@ class _Reader:
             driver=driver and intern(driver),
             vfio=vfio,
             group=integer(link_name("iommu_group", at)),
-            cdev=self._cdev(path, registered),
+            cdev=self._cdev(path),
             parent=parent,
             parent_interfaces=interfaces,
             vf_index=indexes.get(address),
             has_vfs="virtfn0" in has,
             vgpu_type=vgpu_type,
-            fatal_errors=aer_total(path, "aer_dev_fatal") if "aer_dev_fatal" in has else 0,
+            fatal_errors=aer_total("aer_dev_fatal", at) if "aer_dev_fatal" in has else 0,
             responds=_responds(at, is_vf=bool(parent)) if vfio and "config" in has else None,
         )
 
@@ -142,7 +143,7 @@ class _Reader:
                 driver=link_name(f"{path}/driver"),
                 vfio=True,  # whatever its driver: the group's node decides
                 group=integer(link_name(f"{path}/iommu_group")),
-                cdev=self._cdev(path, entries(f"{path}/vfio-dev")),
+                cdev=self._cdev(path),
                 parent=parent_id,
                 mdev=kind,
             )
@@ -177,7 +178,7 @@ class _Reader:
             and os.access("virtfn0", os.F_OK, dir_fd=at) == was.has_vfs
             and (was.vgpu_type is None or _vgpu_type(path) == was.vgpu_type)
             # A rebind can change the cdev's number, and hand the old one to another device.
-            and (not self._has_cdevs or self._cdev(path, entries(f"{path}/vfio-dev")) == was.cdev)
+            and self._cdev(path) == was.cdev
         )
 
     def inventory(self, devices: dict[str, Device], known: Inventory | None = None) -> Inventory:
@@ -225,9 +226,9 @@ class _Reader:
     def _has_cdevs(self) -> bool:
         return self._exists("/dev/vfio/devices")
 
-    def _cdev(self, path: str, registered: Collection[str]) -> str | None:
+    def _cdev(self, path: str) -> str | None:
         # vfio-dev/vfioN is there on kernels without cdevs too; only `dev` is not.
-        for name in registered if self._has_cdevs else ():
+        for name in entries(f"{path}/vfio-dev") if self._has_cdevs else ():
             node = f"/dev/vfio/devices/{name}"
             if os.access(f"{path}/vfio-dev/{name}/dev", os.F_OK) and self._exists(node):
                 return node
@@ -273,13 +274,13 @@ class _Reader:
         return next(filter(None, found), None)
 
 
-def _is_vfio(driver: str | None, registered: Collection[str], vgpu_type: int | None) -> bool:
+def _is_vfio(driver: str | None, registered: bool, vgpu_type: int | None) -> bool:
     if driver is None:
         return False  # vfio-dev outlasts the link while an unbind waits
     if vgpu_type is not None:
         return vgpu_type != 0
     # Any variant driver shows vfio-dev. Before Linux 6.1 there is only the name to go by.
-    return bool(registered) or driver.endswith(("vfio-pci", "vfio_pci"))
+    return registered or driver.endswith(("vfio-pci", "vfio_pci"))
 
 
 def _vgpu_type(path: str) -> int | None:

@@ -140,7 +140,7 @@ class Node:
         except Refused as refusal:
             self._quarantine_notice.report(refusal)
             self._quarantine = self._quarantine or refusal.reasons[0]
-        now = inventory.read(self.paths, self.live_config.config)
+        now = inventory.read(self.paths, self.live_config.config, lean=True)
         return self._inventory if now == self._inventory else now
 
     async def _kubelet_loop(self) -> None:

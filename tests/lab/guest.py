@@ -23,7 +23,7 @@ def eventually(condition, seconds=240):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still not so after {seconds} s"
-        time.sleep(0.5)
+        time.sleep(1)
     return result
 
 

@@ -109,6 +109,15 @@ def test_without_host_pid_the_log_says_what_is_missing(cluster):
 
 
 @pytest.mark.slow
+def test_under_the_default_apparmor_profile_the_log_says_what_is_missing(cluster):
+    def confine(spec):
+        del spec["containers"][0]["securityContext"]["appArmorProfile"]
+
+    cluster.install(VALUES, edit=confine, ready=False)
+    eventually(lambda: "set `appArmorProfile.type: Unconfined`" in cluster.log)
+
+
+@pytest.mark.slow
 def test_with_no_vfio_module_the_pod_is_ready_and_notices_it_later(cluster):
     cluster.sh(f"echo 0 > /sys/bus/pci/devices/{PF}/sriov_numvfs")
     cluster.sh("lab-bind none $(cd /sys/bus/pci/drivers/vfio-pci; echo 0000:*)")
@@ -138,6 +147,7 @@ def test_the_init_container_refuses_what_the_host_uses_and_prepares_the_rest(clu
         return flat(" ".join(line.split(" ", 3)[3] for line in lines))
 
     cluster.install(values)
+    print(prepare_log())
     assert "the interface eth0 is up" in prepare_log() and "is mounted at /mnt" in prepare_log()
     assert (cluster.driver(NIC), cluster.driver(DISK)) == ("e1000e", "nvme")
     pod = cluster.pod("vf", {"example.com/vf": 1})

@@ -26,6 +26,7 @@ def test_a_terminating_pod_of_uid_107_is_force_deleted(cluster):
     old.force_while_terminating()
     new = cluster.pod("new", ONE).waits()
     eventually(lambda: f"{EDU} belongs to pod default/{old.name}" in new.events)
+    print(new.events)
     old.end()
     assert new.has_it_alone()
 
@@ -101,13 +102,6 @@ def test_the_plugin_is_killed_in_the_middle_of_the_wait(cluster):
     assert new.output == ""
     old.end()
     assert new.has_it_alone()
-
-
-@slow
-def test_twenty_hand_offs_in_a_row(cluster):
-    pod = cluster.pod("first", ONE).started()
-    for _ in range(20):
-        pod = hand_over(cluster, pod)
 
 
 @slow

@@ -179,7 +179,20 @@ def test_restarts_leave_a_running_pod_alone_and_the_slices_return(cluster):
 
 
 @slow
-def test_twenty_hand_offs_in_a_row(cluster):
-    pod = cluster.pod("first", claim=OWN_CLAIM).started()
+def test_twenty_hand_offs_in_a_row_on_each_api(cluster):
+    """Side by side, on a device each, which halves the time."""
+    plain = resource("example.com/plain", {"address": EDU})
+    cluster.install({"resources": [plain, *VALUES["resources"]]})
+
+    def next_pods():
+        return [cluster.pod("plain", {"example.com/plain": 1}), cluster.pod("dra", claim=OWN_CLAIM)]
+
+    new = [pod.started() for pod in next_pods()]
     for _ in range(20):
-        pod = hand_over(cluster, pod)
+        old = new
+        for pod in old:
+            pod.force_while_terminating()
+        new = [pod.waits() for pod in next_pods()]
+        for pod in old:
+            pod.end()
+        assert all(pod.has_it_alone() for pod in new)

@@ -123,6 +123,19 @@ def test_prepare_makes_vfs_once(guest):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("confined", "named"),
+    [
+        ("setpriv --bounding-set -sys_ptrace", "SYS_PTRACE in `capabilities.add`"),
+        ("unshare -m sh -c 'umount /sys/fs/cgroup; $0 $1'", "mount the node's /sys/fs/cgroup"),
+    ],
+)
+def test_serve_stops_where_the_guard_would_be_blind(guest, confined, named):
+    status, output = guest.run(f"{confined} vfio-device-plugin serve")
+    assert status == 1 and named in output
+
+
+@slow
 def test_a_snapshot_of_a_real_sysfs_reads_the_same(guest):
     guest.sh("vfio-device-plugin snapshot --force host.tar.gz")
     for command in "list --all -o json", "doctor":

@@ -56,8 +56,9 @@ spec:
             {{- toYaml .Values.containerResources | nindent 12 }}
           volumeMounts:
             {{- include "vfio.mounts" . | nindent 12 }}
-            - name: sys-devices
-              mountPath: /sys/devices
+            # The pod's own /sys can be read-only even in a privileged container.
+            - name: sys
+              mountPath: /sys
             - name: modules
               mountPath: /lib/modules
               readOnly: true
@@ -143,6 +144,7 @@ spec:
         {{- $volumes = append $volumes (list "plugins-registry" $registryDir "Directory") }}
         {{- end }}
         {{- if .Values.prepare.enabled }}
+        {{- $volumes = append $volumes (list "sys" "/sys" "Directory") }}
         {{- $volumes = append $volumes (list "modules" .Values.prepare.modulesDir "Directory") }}
         {{- end }}
         {{- range $volumes }}
