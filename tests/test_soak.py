@@ -1,5 +1,7 @@
 """Nothing grows with use."""
 
+import re
+
 import psutil
 import pytest
 
@@ -48,4 +50,5 @@ def test_allocations_hot_plugs_and_kubelet_restarts_leave_it_flat(rig, host):
     after = until(lambda: (now := counts()) and all(now[key] <= before[key] for key in now) and now)
     grown = process.memory_info().rss
     print(f"soak: {before}, {memory / 2**20:.1f} MiB -> {after}, {grown / 2**20:.1f} MiB")
+    assert all(re.match(r"\S+Z (INFO|WARNING) ", line) for line in rig.log.splitlines())
     assert grown < memory + (4 << 20)

@@ -1,6 +1,7 @@
 """The command line. Errors become exit codes here: 1 for a refusal, 2 for bad usage or config."""
 
 import importlib
+import os
 import sys
 
 import click
@@ -53,6 +54,8 @@ def commands() -> None:
 
 
 def main() -> None:
+    # Its C core would write lines of its own into our log, as when kubelet goes away.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
         commands(prog_name=PROGRAM)
     except ConfigError as error:

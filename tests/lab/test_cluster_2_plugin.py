@@ -50,6 +50,7 @@ def test_a_late_bind_a_hot_unplug_and_a_config_edit_need_no_restart(cluster):
     assert cluster.plugin_pid == plugin
 
 
+@pytest.mark.slow
 def test_vfs_made_after_the_start_reach_a_pod(cluster):
     pf = f"/sys/bus/pci/devices/{PF}"
     cluster.sh(f"echo 0 > {pf}/sriov_drivers_autoprobe; echo 3 > {pf}/sriov_numvfs")
@@ -75,9 +76,9 @@ def test_uid_107_opens_a_cdi_node_but_not_a_plain_one(cluster):
     assert json.loads(info)["pci"] == {"pci-address": NIC}
 
 
-@pytest.mark.parametrize("rounds", [1, pytest.param(3, marks=pytest.mark.slow)])
-def test_a_pod_gets_a_whole_card_as_two_resources(cluster, rounds):
-    for _ in range(rounds):
+@pytest.mark.slow
+def test_a_pod_gets_a_whole_card_as_two_resources(cluster):
+    for _ in range(3):
         pod = cluster.pod("card", {"example.com/gpu": 1, "example.com/audio": 1})
         assert pod.has_it_alone()
         assert f"PCI_RESOURCE_EXAMPLE_COM_GPU={GPU}\n" in pod.output

@@ -41,6 +41,7 @@ def test_a_host_process_keeps_pods_off_until_it_exits(cluster):
     assert pod.has_it_alone()
 
 
+@slow
 def test_a_restarted_container_does_not_wait(cluster):
     pod = cluster.pod("phoenix", ONE, restart="Always").started()
     pod.end()
