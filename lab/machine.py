@@ -198,10 +198,10 @@ def run(args: argparse.Namespace) -> int:
             qemu.wait()
         if status in (124, 125):
             print("lab: timed out" if status == 124 else "lab: the guest failed", file=sys.stderr)
-            for log in Path(tmp, "qemu"), Path(tmp, "console"):
-                if log.exists():
+            for path in Path(tmp, "qemu"), Path(tmp, "console"):
+                if path.exists():
                     print(
-                        *log.read_text(errors="replace").splitlines()[-60:],
+                        *path.read_text(errors="replace").splitlines()[-60:],
                         sep="\n",
                         file=sys.stderr,
                     )
