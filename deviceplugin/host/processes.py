@@ -47,7 +47,7 @@ class _Scan:
         self._known = known
         self._simulated = paths.simulated
         self._groups: list[Group] = []
-        self._nodes: dict[_Identity, tuple[Group, int]] = {}
+        self._nodes: dict[_Identity, Group] = {}
         root = paths.host("")
         for group in groups:
             members = filter(None, map(inventory.devices.get, group.members))
@@ -55,8 +55,7 @@ class _Scan:
                 self._groups.append(group)
             for node in nodes:
                 with suppress(OSError):
-                    status = os.stat(root + node)
-                    self._nodes[_identity(status)] = group, status.st_dev
+                    self._nodes[_identity(os.stat(root + node))] = group
 
     def holders(self, pids: Iterable[int]) -> Processes:
         if not self._nodes:
@@ -105,11 +104,8 @@ class _Scan:
                 continue
             except OSError:
                 continue
-            if node := self._nodes.get(_identity(status)):
-                group, filesystem = node
-                # Minors are reused: a node that an unbind removed is not today's with that number.
-                if status.st_nlink or status.st_dev != filesystem:
-                    groups.add(group)
+            if group := self._nodes.get(_identity(status)):
+                groups.add(group)
         return groups
 
     def _enabled(self, group: Group) -> bool:
@@ -149,7 +145,11 @@ class _Scan:
 
 
 def _identity(status: os.stat_result) -> _Identity:
-    """A container's node is its own, with the same device number. A plain file simulates one."""
+    """The device number, or for the plain file that simulates a node, the inode.
+
+    Minors are reused, so a container's node can bear one group's name and open another. They are
+    not reused while open, so a descriptor from before an unbind matches nothing.
+    """
     return status.st_rdev if stat.S_ISCHR(status.st_mode) else (status.st_dev, status.st_ino)
 
 

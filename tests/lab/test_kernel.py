@@ -67,17 +67,18 @@ def test_holders_that_a_plain_scan_misses(guest, how):
     assert (device["state"], [process["pid"] for process in device["processes"]]) == ("held", [pid])
 
 
-def test_a_stale_enable_and_a_reused_minor_block_nothing(guest):
-    guest.sh(
-        f"lab-bind none {EDU} {SPARE}; echo 1 > /sys/bus/pci/devices/{SPARE}/enable; "
-        f"lab-bind vfio-pci {EDU}"
-    )
-    minor = guest.sh(f"stat -c %T /dev/vfio/{guest.group(EDU)}")
-    pid = guest.hold("node", f"/dev/vfio/{guest.group(EDU)}")
-    guest.sh(f"lab-bind none {EDU}; lab-bind vfio-pci {SPARE}")
-    assert guest.sh(f"stat -c %T /dev/vfio/{guest.group(SPARE)}") == minor
+def test_a_stale_enable_blocks_nothing_and_a_reused_minor_counts_for_its_new_group(guest):
+    guest.sh(f"lab-bind none {EDU} {SPARE}; echo 1 > /sys/bus/pci/devices/{SPARE}/enable")
+    name = guest.group(EDU)
+    guest.sh(f"lab-bind vfio-pci {EDU}; cp -a /dev/vfio/{name} /root")  # as a container's node
+    guest.sh(f"lab-bind none {EDU}; lab-bind vfio-pci {SPARE} {EDU}")
     assert guest.report("status")[SPARE]["state"] == "free"
-    guest.end(pid)
+    pids = [guest.hold("node", f"/root/{name}"), guest.hold("node", f"/dev/vfio/{name}")]
+    guest.sh(f"lab-bind vfio-pci {EDU}")  # which leaves the second with a dead descriptor
+    devices = guest.report("status")
+    for pid in pids:
+        guest.end(pid)
+    assert (devices[SPARE]["state"], devices[EDU]["state"]) == ("held", "free")
 
 
 def test_nothing_hangs_while_an_unbind_waits_for_a_holder(guest):
@@ -146,7 +147,9 @@ def test_a_snapshot_of_a_real_sysfs_reads_the_same(guest):
 @slow
 def test_serve_recovers_from_an_overflowing_uevent_socket_and_from_exhausted_inotify(guest):
     guest.sh(f"lab-bind none {EDU} {GPU}; sysctl -w fs.inotify.max_user_watches=0")
-    pid = guest.spawn("vfio-device-plugin serve --rescan-interval 3600", "/run/flood.log")
+    # With NET_ADMIN, which the chart drops too, libudev would give itself a 128 MiB buffer.
+    serve = "setpriv --bounding-set -net_admin vfio-device-plugin serve --rescan-interval 3600"
+    pid = guest.spawn(serve, "/run/flood.log")
 
     def logs(text):
         eventually(lambda: text in guest.read("/run/flood.log"))
