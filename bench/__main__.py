@@ -58,7 +58,7 @@ def main(peer: str | None, sizes: tuple[int, ...], idle: float) -> None:
 
 
 def _table(headers: list[str], rows: list[list[object]]) -> None:
-    click.echo(tabulate(rows, headers, tablefmt="github", floatfmt=".3g") + "\n")
+    click.echo(tabulate(rows, headers, tablefmt="github", floatfmt=".2f") + "\n")
 
 
 main()

@@ -1,6 +1,7 @@
 """`serve`: the wiring. Every long-lived task starts here, and if one ends, the process ends."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -52,6 +53,8 @@ async def _run(
             stack.enter_context(metrics.serving(node, metrics_address))
         prompts = Prompts(node)
         await node.start()
+        gc.freeze()
+        gc.enable()
         if not node.picture.inventory.groups:
             log.info("idle: %s", reasons.iommu_off(node.picture.inventory.cpu_vendor))
         await first_of(

@@ -109,10 +109,15 @@ class _CountingMeter(Meter):
         self._refusals = counter("handoff_refusals", "Starts that the gate refused.", "resource")
         self._registrations = counter("registrations", "Registrations with kubelet.", "resource")
 
-    def rpc(self, resource: str, method: str, seconds: float, failed: bool) -> None:
-        self._calls.labels(resource, method).inc()
-        self._errors.labels(resource, method).inc(failed)
-        self._durations.labels(resource, method).observe(seconds)
+    @contextmanager
+    def timing(self, resource: str, method: str) -> Iterator[None]:
+        labels = resource, method
+        self._calls.labels(*labels).inc()
+        with (
+            self._errors.labels(*labels).count_exceptions(),
+            self._durations.labels(*labels).time(),
+        ):
+            yield
 
     def handoff(self, resource: str, waited: float | None, refused: bool) -> None:
         self._refusals.labels(resource).inc(refused)

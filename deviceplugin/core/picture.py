@@ -65,7 +65,12 @@ class Picture(Struct, frozen=True):
             if device_id in seen:
                 return reasons.repeated_id(device_id)
             seen.add(device_id)
-            if reason := why_changed(device_id, now, pool.resource, self.config):
+            offer, device = pool.offers[device_id], now.devices.get(device_id)
+            if device is offer.device and offer.reason is None:  # so it is still selected
+                reason = viability.why_not_usable(device, now, pool.resource)
+            else:
+                reason = why_changed(device_id, now, pool.resource, self.config)
+            if reason:
                 return reason
         return None
 

@@ -72,8 +72,9 @@ class _Scan:
             for group in groups:
                 openers.setdefault(group, []).append(pid)
 
-        enabled = {group for group in self._groups if group not in openers and self._enabled(group)}
-        suspects = self._suspects(opened, closed_to_us) if enabled else {}
+        enabled, suspects = self._unexplained(
+            [group for group in self._groups if group not in openers], opened, closed_to_us
+        )
         found = {}
         for group in self._groups:
             before = self._known.get(group.members[0], ())
@@ -107,6 +108,16 @@ class _Scan:
             if group := self._nodes.get(_identity(status)):
                 groups.add(group)
         return groups
+
+    def _unexplained(
+        self, groups: Collection[Group], readable: Collection[int], closed: Collection[int]
+    ) -> tuple[set[Group], dict[int, Evidence]]:
+        """The groups in use, and the suspects. Neither counts alone, so the cheaper goes first."""
+        suspects = None
+        if len(readable) < len(groups) and not (suspects := self._suspects(readable, closed)):
+            return set(), {}
+        enabled = set(filter(self._enabled, groups))
+        return enabled, (suspects or self._suspects(readable, closed)) if enabled else {}
 
     def _enabled(self, group: Group) -> bool:
         return any(

@@ -75,6 +75,7 @@ class _Reader:
         self._pci = self._root + PCI_DEVICES
         self._subsystems = subsystems
         self._serials = serials
+        self._has_cdevs = self._exists("/dev/vfio/devices")
         self._upstreams: dict[str, tuple[str, ...]] = {}
         self._families: dict[str, tuple[Mapping[str | None, int], tuple[str, ...]]] = {}
         self._hex_values: dict[bytes, str] = {}
@@ -82,7 +83,7 @@ class _Reader:
     def pci(self, address: str) -> Device:
         path = f"{self._pci}/{address}"
         try:
-            directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            directory = os.open(path, os.O_PATH | os.O_DIRECTORY)
             try:
                 return self._read_pci(address, path, directory)
             finally:
@@ -91,20 +92,16 @@ class _Reader:
             return _unreadable(address, path, error)
 
     def _read_pci(self, address: str, path: str, at: int) -> Device:
-        has = set(os.listdir(at))
-        driver = link_name("driver", at) if "driver" in has else None
-        parent = link_name("physfn", at) if "physfn" in has else None
-        vgpu_type = _vgpu_type(path) if parent and "nvidia" in has else None
-        vfio = _is_vfio(driver, "vfio-dev" in has, vgpu_type)
+        driver, parent = link_name("driver", at), link_name("physfn", at)
+        vgpu_type = _vgpu_type(path) if parent else None
+        vfio = _is_vfio(driver, vgpu_type, at)
         indexes, interfaces = self._family(parent) if parent else ({}, ())
         upstream = self._upstream(path)
         return Device(
             id=address,
             pci_id=self._pair("vendor", "device", at),
-            subsystem=self._pair("subsystem_vendor", "subsystem_device", at)
-            if self._subsystems and has >= {"subsystem_vendor", "subsystem_device"}
-            else None,
-            pci_class=self._hex("class", at) if "class" in has else "",
+            subsystem=self._subsystem(at) if self._subsystems else None,
+            pci_class=self._class(at),
             numa_node=integer(attribute("numa_node", at)),
             upstream=upstream,
             slot=self._slot(address, upstream) if self._slots else None,
@@ -116,10 +113,10 @@ class _Reader:
             parent=parent,
             parent_interfaces=interfaces,
             vf_index=indexes.get(address),
-            has_vfs="virtfn0" in has,
+            has_vfs=_has("virtfn0", at),
             vgpu_type=vgpu_type,
-            fatal_errors=aer_total("aer_dev_fatal", at) if "aer_dev_fatal" in has else 0,
-            responds=_responds(at, is_vf=bool(parent)) if vfio and "config" in has else None,
+            fatal_errors=aer_total("aer_dev_fatal", at),
+            responds=_responds(at, is_vf=bool(parent)) if vfio else None,
         )
 
     def mdev(self, uuid: str, pci: Mapping[str, Device]) -> Device:
@@ -175,7 +172,7 @@ class _Reader:
             link_name("driver", at) == was.driver
             and link_name("iommu_group", at) == str(was.group)
             and self._pair("vendor", "device", at) == was.pci_id
-            and os.access("virtfn0", os.F_OK, dir_fd=at) == was.has_vfs
+            and _has("virtfn0", at) == was.has_vfs
             and (was.vgpu_type is None or _vgpu_type(path) == was.vgpu_type)
             # A rebind can change the cdev's number, and hand the old one to another device.
             and self._cdev(path) == was.cdev
@@ -192,7 +189,7 @@ class _Reader:
             directory = f"{self._root}{GROUPS}/{number}/devices"
             # Recordings lack that directory, so the devices' own links count as well.
             listed = entries(directory) or (known.member_ids(members[0]) if known else ())
-            for name in [name for name in listed if name not in members]:
+            for name in set(listed).difference(members):
                 member = devices.get(name) or (known and self.again(name, known))
                 if member and member.group not in (None, number):
                     continue
@@ -201,7 +198,8 @@ class _Reader:
                     devices[name] = member
                 else:
                     strangers[name] = _stranger(name, f"{directory}/{name}")
-            members.sort(key=names.address_order)
+            if len(members) > 1:
+                members.sort(key=names.address_order)
             groups[number] = Group(number, tuple(members), self._group_node(number))
         return Inventory(
             devices,
@@ -217,14 +215,9 @@ class _Reader:
         return os.access(self._root + path, os.F_OK)
 
     def _group_node(self, number: int) -> str | None:
-        for node in f"/dev/vfio/{number}", f"/dev/vfio/noiommu-{number}":
-            if self._exists(node):
-                return node
-        return None
-
-    @cached_property
-    def _has_cdevs(self) -> bool:
-        return self._exists("/dev/vfio/devices")
+        if self._exists(node := f"/dev/vfio/{number}"):
+            return node
+        return node if self._exists(node := f"/dev/vfio/noiommu-{number}") else None
 
     def _cdev(self, path: str) -> str | None:
         # vfio-dev/vfioN is there on kernels without cdevs too; only `dev` is not.
@@ -244,6 +237,18 @@ class _Reader:
 
     def _pair(self, vendor: str, device: str, at: int) -> str:
         return intern(f"{self._hex(vendor, at)}:{self._hex(device, at)}")
+
+    def _subsystem(self, at: int) -> str | None:
+        try:
+            return self._pair("subsystem_vendor", "subsystem_device", at)
+        except FileNotFoundError:
+            return None
+
+    def _class(self, at: int) -> str:
+        try:
+            return self._hex("class", at)
+        except FileNotFoundError:
+            return ""
 
     def _upstream(self, path: str) -> tuple[str, ...]:
         try:
@@ -274,13 +279,17 @@ class _Reader:
         return next(filter(None, found), None)
 
 
-def _is_vfio(driver: str | None, registered: bool, vgpu_type: int | None) -> bool:
+def _has(name: str, at: int) -> bool:
+    return os.access(name, os.F_OK, dir_fd=at)
+
+
+def _is_vfio(driver: str | None, vgpu_type: int | None, at: int) -> bool:
     if driver is None:
         return False  # vfio-dev outlasts the link while an unbind waits
     if vgpu_type is not None:
         return vgpu_type != 0
     # Any variant driver shows vfio-dev. Before Linux 6.1 there is only the name to go by.
-    return registered or driver.endswith(("vfio-pci", "vfio_pci"))
+    return driver.endswith(("vfio-pci", "vfio_pci")) or _has("vfio-dev", at)
 
 
 def _vgpu_type(path: str) -> int | None:
