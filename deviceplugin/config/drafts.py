@@ -114,16 +114,15 @@ class Draft:
 
 
 def next_step(file: str, *, as_values: bool) -> str:
+    quoted = shlex.quote(file)
+    start = reasons.run(f"serve --config {quoted}")
     if as_values:
-        return (
+        start = (
             "in the checkout, run `helm install vfio deploy/helm/vfio-device-plugin "
-            f"-n kube-system -f {shlex.quote(file)} --set image.repository=YOUR-IMAGE`"
+            f"-n kube-system -f {quoted} --set image.repository=YOUR-IMAGE`"
         )
-    config = f"--config {shlex.quote(file)}"
-    return (
-        f"{reasons.run(f'serve {config}')}, and for a workload "
-        f"{reasons.run(f'kubevirt {config} --vm RESOURCE')} (or --pod)"
-    )
+    example = reasons.run(f"kubevirt --config {quoted} --vm RESOURCE")
+    return f"{start}; for a workload, {example} (or --pod)"
 
 
 def _selector(device: Device) -> dict[str, str]:
