@@ -6,7 +6,6 @@ pod have the claim while it is there, and only an Unprepare that finds the pod g
 """
 
 import asyncio
-import logging
 import re
 import time
 from collections.abc import Mapping
@@ -27,7 +26,6 @@ from deviceplugin.node import gate
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import Notice, in_thread
 
-log = logging.getLogger(__name__)
 _REVIEW_SECONDS = 2
 _LAST_PROCESS_SECONDS = 2
 _PATH_SAFE = re.compile(r"[A-Za-z0-9][-A-Za-z0-9._]{0,127}")
