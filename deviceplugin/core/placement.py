@@ -14,7 +14,7 @@ Each term is a sum over devices or over branches, so the best set is a knapsack 
 Branches of the same shape share one solution, which keeps thousands of devices cheap.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from operator import itemgetter
 
@@ -28,6 +28,7 @@ _DIGIT = 24
 """Bits for each term. A cost is one integer, so that adding and comparing are single steps."""
 
 _Route = tuple[object, ...]
+"""NUMA node, bridges, group. A branch is named by the part of the route that leads to it."""
 _Solutions = list[tuple[int, tuple[int, ...]]]
 """For each count from 0: the least cost, and the positions of the devices that have it."""
 _Branch = tuple[int, list[str]]
@@ -52,19 +53,22 @@ class Tree:
         self._partitions = pool.resource.partitions
         ids = sorted(pool.offers.keys() & inventory.devices.keys(), key=names.address_order)
         self._height = max((len(inventory.devices[i].upstream) for i in ids), default=0)
-        routes = [self._route(device_id) for device_id in ids]
-        self._ids = ids
-        self._branches: list[dict[_Route, int]] = []
-        self._levels: list[dict[str, int]] = []
-        for depth in range(1, self._height + 3):
-            numbers: dict[_Route, int] = {}
-            level = [numbers.setdefault(route[:depth], len(numbers)) for route in routes]
-            self._branches.append(numbers)
-            self._levels.append(dict(zip(ids, level, strict=True)))
-        self._sizes = [Counter(level.values()) for level in self._levels]
+        self._routes = {device_id: self._route(device_id) for device_id in ids}
+        # Where no group is shared, that level costs every set the same.
+        shared = len(set(self._routes.values())) < len(ids)
+        self._depth = self._height + (2 if shared else 1)
+        self._sizes = self._count(ids)
+
+    def _count(self, device_ids: Iterable[str]) -> Mapping[_Route, int]:
+        """How many of these each branch has."""
+        counts = Counter([self._routes[device_id][: self._depth] for device_id in device_ids])
+        for route, count in list(counts.items()):
+            for depth in range(1, self._depth):
+                counts[route[:depth]] += count
+        return counts
 
     def _route(self, device_id: str) -> _Route:
-        """NUMA node, bridges, group. A group's first member stands for it, so branches nest."""
+        """A group's first member stands for it, so branches nest."""
         devices = self._inventory.devices
         device = devices.get(self._inventory.member_ids(device_id)[0]) or devices[device_id]
         bridges = device.upstream[: self._height]
@@ -73,19 +77,17 @@ class Tree:
 
     def choose(self, wish: Wish) -> list[str]:
         offered = {*wish.available, *wish.must_include}
-        free = [device_id for device_id in self._ids if device_id in offered]
+        free = [device_id for device_id in self._routes if device_id in offered]
         size = min(wish.size, len(free))
         if size <= 0:
             return []
         own_costs = self._own_costs(free, wish)
-        chosen = self._best_partition(free, size, own_costs, wish) or self._best_set(
-            free, size, own_costs
-        )
+        chosen = self._best_partition(size, own_costs, wish) or self._best_set(size, own_costs)
         return sorted(chosen, key=names.address_order)
 
     def _weight(self, term: int, depth: int = 0) -> int:
         """Term 1 weighs most, and within a term the top of the tree does."""
-        stride = len(self._levels) + 2
+        stride = self._depth + 4
         return 1 << _DIGIT * ((5 - term) * stride + stride - 1 - depth)
 
     def _own_costs(self, free: Sequence[str], wish: Wish) -> Mapping[str, int]:
@@ -99,61 +101,51 @@ class Tree:
         charge(wish.must_include, -self._weight(1, 0))
         charge((m for i in beside for m in self._inventory.member_ids(i)), -self._weight(1, 1))
         charge(wish.busy, self._weight(1, 2))
-        routes = [self._route(device_id) for device_id in beside]
-        for depth, level in enumerate(self._levels):
-            near = {self._branches[depth].get(route[: depth + 1]) for route in routes} - {None}
-            if near:
-                charge((i for i in free if level[i] in near), -self._weight(3, depth))
+        for depth in range(1, self._depth + 1):
+            if near := {self._route(i)[:depth] for i in beside} & self._sizes.keys():
+                nearby = (i for i in free if self._routes[i][:depth] in near)
+                charge(nearby, -self._weight(3, depth))
         return costs
 
-    def _entry_cost(self, depth: int, free: int, size: int) -> int:
-        """Of taking anything from a branch that has `free` of its `size` devices left."""
-        whole = size if free == size else 0
+    def _entry_cost(self, branch: _Route, free: int) -> int:
+        """Of taking anything from a branch that has `free` devices left."""
+        depth, whole = len(branch), free if free == self._sizes[branch] else 0
         return (
             self._weight(2, depth) + whole * self._weight(4, depth) + free * self._weight(5, depth)
         )
 
     def _best_partition(
-        self, free: Sequence[str], size: int, own_costs: Mapping[str, int], wish: Wish
+        self, size: int, own_costs: Mapping[str, int], wish: Wish
     ) -> Collection[str]:
         intact = [part for part in self._partitions if part <= own_costs.keys()]
         fitting = [p for p in intact if len(p) == size and p.issuperset(wish.must_include)]
         if not fitting:
             return ()
-        left = [Counter(map(level.__getitem__, free)) for level in self._levels]
+        left = self._count(own_costs)
 
         def cost(part: frozenset[str]) -> int:
             spoiled = sum(len(other) for other in intact if not other.isdisjoint(part))
-            entries = sum(
-                self._entry_cost(depth, left[depth][branch], self._sizes[depth][branch])
-                for depth, level in enumerate(self._levels)
-                for branch in {level[device_id] for device_id in part}
-            )
+            entries = sum(self._entry_cost(branch, left[branch]) for branch in self._count(part))
             return sum(own_costs[i] for i in part) + spoiled * self._weight(1, 3) + entries
 
         return min(fitting, key=cost)
 
-    def _best_set(self, free: Sequence[str], size: int, own_costs: Mapping[str, int]) -> list[str]:
+    def _best_set(self, size: int, own_costs: Mapping[str, int]) -> list[str]:
         shapes = _Shapes(size)
         leaves = {cost: shapes.leaf(cost) for cost in sorted(set(own_costs.values()))}
-        branches = [(leaves[cost], [device_id]) for device_id, cost in own_costs.items()]
-        for depth in reversed(range(len(self._levels))):
-            level, sizes = self._levels[depth], self._sizes[depth]
-            if len(sizes) == len(self._ids):
-                continue  # a branch for each device: this level costs every set the same
-            families: dict[int, list[_Branch]] = {}
-            for branch in branches:
-                families.setdefault(level[branch[1][0]], []).append(branch)
+        families: dict[_Route, list[_Branch]] = defaultdict(list)
+        for device_id, cost in own_costs.items():
+            families[self._routes[device_id][: self._depth]].append((leaves[cost], [device_id]))
+        for _ in range(self._depth):
             known: dict[tuple[int, ...], int] = {}
-            branches = []
-            for number, children in families.items():
+            level, families = families, defaultdict(list)
+            for route, children in level.items():
                 below, devices = _join(children)
-                key = (sizes[number], *below)
+                key = (self._sizes[route], *below)
                 if key not in known:
-                    entry = self._entry_cost(depth, len(devices), sizes[number])
-                    known[key] = shapes.branch(below, entry)
-                branches.append((known[key], devices))
-        below, devices = _join(branches)
+                    known[key] = shapes.branch(below, self._entry_cost(route, len(devices)))
+                families[route[:-1]].append((known[key], devices))
+        below, devices = _join(families[()])
         return [devices[at] for at in shapes.solutions[shapes.branch(below, 0)][size][1]]
 
 
