@@ -20,7 +20,7 @@ from deviceplugin.core.names import printable
 from deviceplugin.core.picture import Standing, State
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.host import pciids, sysfs
-from deviceplugin.host.paths import Paths
+from deviceplugin.host.paths import PCI_DEVICES, Paths
 from deviceplugin.node.meter import Meter
 from deviceplugin.node.reconciler import Node
 
@@ -164,7 +164,7 @@ class _NodeCollector(Collector):
             _PREFIX + "pcie_correctable_errors", "Routine; never a fault.", labels=["address"]
         )
         for _, each in offered:
-            directory = node.paths.host(f"{sysfs.PCI_DEVICES}/{each.device.id}")
+            directory = node.paths.host(f"{PCI_DEVICES}/{each.device.id}")
             correctable.add_metric(
                 [each.device.id], sysfs.aer_total(f"{directory}/aer_dev_correctable")
             )

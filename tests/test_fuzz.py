@@ -17,7 +17,7 @@ from deviceplugin.core import kubevirt, names
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import Usage
-from deviceplugin.host import archive, cgroups, kubelet, pciids, state, sysfs
+from deviceplugin.host import archive, cgroups, inventory, kubelet, pciids, state
 from deviceplugin.host.paths import Paths
 from deviceplugin.node import survey
 from deviceplugin.sim.host import Host
@@ -117,7 +117,9 @@ def test_sysfs_values(name, data):
         host = Host(Path(root))
         (host.directory(host.add("01:00.0", group=1)) / name).write_bytes(data)
         sound = host.add("02:00.0", group=2)
-        picture = survey.picture(sysfs.scan(Paths(root)), Config(serve_all=True), Usage())
+        picture = survey.picture(
+            inventory.read(Paths(root), Config()), Config(serve_all=True), Usage()
+        )
     standings = {i: picture.standing(device) for i, device in picture.inventory.devices.items()}
     assert len(standings) == 2 and standings[sound].reason is None
 
@@ -202,7 +204,9 @@ def test_imports(paths, tmp_path, data):
         cluster = foreign.kubevirt(str(file))
         imports.from_kubevirt(draft, cluster)
         json.dumps(
-            kubevirt.patch(survey.picture(sysfs.scan(paths), Config(), Usage()), (), cluster)
+            kubevirt.patch(
+                survey.picture(inventory.read(paths, Config()), Config(), Usage()), (), cluster
+            )
         )
     written = schema.parse(draft.render(as_values=False).encode(), "draft")
     assert len(written.resources) == len(draft.resources)

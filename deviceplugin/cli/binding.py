@@ -9,7 +9,7 @@ from deviceplugin.cli import options, output, scene
 from deviceplugin.core import binding, reasons
 from deviceplugin.core.binding import Move, Situation
 from deviceplugin.core.reasons import Refused
-from deviceplugin.host import hostuse, inventory, modules, rebind, traits
+from deviceplugin.host import bindings, hostuse, modules, rebind, traits
 from deviceplugin.node.settings import Settings
 
 
@@ -76,7 +76,7 @@ def situation(settings: Settings) -> Situation:
         host_uses=lambda device: hostuse.uses(paths, device),
         vfio_driver=lambda device: modules.vfio_driver(paths, device),
         interfaces=lambda device: hostuse.interfaces(paths, device),
-        earlier={i: (note.driver, note.override) for i, note in inventory.bindings(paths).items()},
+        earlier={i: (note.driver, note.override) for i, note in bindings.current(paths).items()},
     )
 
 

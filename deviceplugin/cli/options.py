@@ -10,8 +10,7 @@ import click
 from deviceplugin.core import names
 from deviceplugin.core.resources import Guard
 from deviceplugin.host.files import entries
-from deviceplugin.host.paths import Paths
-from deviceplugin.host.sysfs import PCI_DEVICES
+from deviceplugin.host.paths import PCI_DEVICES, Paths
 from deviceplugin.node.settings import Settings
 
 _F = TypeVar("_F", bound=Callable[..., Any])

@@ -7,7 +7,8 @@ import click
 from deviceplugin.cli import options
 from deviceplugin.core import reasons
 from deviceplugin.core.reasons import Refused
-from deviceplugin.host import state, sysfs
+from deviceplugin.core.resources import Config
+from deviceplugin.host import inventory, state
 from deviceplugin.node.settings import Settings
 
 _MAX_REASON = 500
@@ -36,7 +37,7 @@ def quarantine(settings: Settings, address: str, reason: str | None, clear: bool
     paths = settings.paths
     with state.editing(paths, state.Quarantine) as stored:
         devices, cleared = dict(stored.devices), dict(stored.cleared)
-        if address not in devices and address not in sysfs.scan(paths).devices:
+        if address not in devices and address not in inventory.read(paths, Config()).devices:
             raise Refused(reasons.no_such_device(address))
         if clear:
             devices.pop(address, None)

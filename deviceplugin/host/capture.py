@@ -5,11 +5,10 @@ import re
 from contextlib import suppress
 
 from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, Inventory
-from deviceplugin.host import inventory, pciids, sysfs
+from deviceplugin.host import bindings, inventory, pciids, sysfs
 from deviceplugin.host.archive import Tree
 from deviceplugin.host.files import entries, read_bytes
-from deviceplugin.host.paths import Paths
-from deviceplugin.host.traits import DRIVERS
+from deviceplugin.host.paths import DRIVERS, GROUPS, MDEV_DEVICES, PCI_DEVICES, SLOTS, Paths
 
 _ATTRIBUTES = (
     *("vendor", "device", "subsystem_vendor", "subsystem_device", "class", "numa_node"),
@@ -25,14 +24,14 @@ def tree(paths: Paths, host: Inventory, *, identifiers: bool) -> Tree:
     for device in host.devices.values():
         copier.device(device, identifiers)
     for number, group in host.groups.items():
-        copier.file(f"{sysfs.GROUPS}/{number}/reserved_regions")
+        copier.file(f"{GROUPS}/{number}/reserved_regions")
         for member in group.members:
-            copier.link(f"{sysfs.GROUPS}/{number}/devices/{member}")
+            copier.link(f"{GROUPS}/{number}/devices/{member}")
             if member in host.strangers:
-                copier.link(f"{sysfs.GROUPS}/{number}/devices/{member}/driver")
-    for slot in entries(paths.host(sysfs.SLOTS)):
-        copier.file(f"{sysfs.SLOTS}/{slot}/address")
-    for directory in sysfs.PCI_DEVICES, f"{DRIVERS}/vfio-pci", "/sys/module/vfio_pci":
+                copier.link(f"{GROUPS}/{number}/devices/{member}/driver")
+    for slot in entries(paths.host(SLOTS)):
+        copier.file(f"{SLOTS}/{slot}/address")
+    for directory in PCI_DEVICES, f"{DRIVERS}/vfio-pci", "/sys/module/vfio_pci":
         copier.directory(directory)
 
     nodes = [CONTROL_NODE] * host.has_control_node + [IOMMUFD_NODE] * host.has_iommufd
@@ -42,7 +41,7 @@ def tree(paths: Paths, host: Inventory, *, identifiers: bool) -> Tree:
     files = copier.tree.files
     files.update({node[1:]: b"" for node in nodes})
     files["proc/cpuinfo"] = (
-        f"vendor_id\t: {sysfs.cpu_vendor(paths.host('')) or 'unknown'}\n".encode()
+        f"vendor_id\t: {inventory.cpu_vendor(paths.host('')) or 'unknown'}\n".encode()
     )
     models = pciids.names(paths, (device.pci_id for device in host.devices.values()))
     lines = (
@@ -56,11 +55,11 @@ class _Copier:
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
         self._root = os.path.realpath(paths.host_root)
-        self._bindings = inventory.bindings(paths)
+        self._bindings = bindings.current(paths)
         self.tree = Tree({}, {}, set())
 
     def device(self, device: Device, identifiers: bool) -> None:
-        path = f"{sysfs.MDEV_DEVICES if device.mdev else sysfs.PCI_DEVICES}/{device.id}"
+        path = f"{MDEV_DEVICES if device.mdev else PCI_DEVICES}/{device.id}"
         on_host, home = self._paths.host(path), self._real(path)
         self.link(path)
         self.directory(path)

@@ -12,8 +12,7 @@ from pathlib import Path
 from deviceplugin.core.devices import Device
 from deviceplugin.host import rights
 from deviceplugin.host.files import attribute, entries, link_name
-from deviceplugin.host.paths import Paths
-from deviceplugin.host.sysfs import PCI_DEVICES
+from deviceplugin.host.paths import PCI_DEVICES, Paths
 
 _IFF_UP = 0x1
 

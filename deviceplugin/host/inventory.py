@@ -1,43 +1,91 @@
-"""The inventory, with what sysfs stops showing once a device is bound."""
+"""Devices, put together with their IOMMU groups and the nodes that open them.
 
-import os
-from contextlib import suppress
+It never opens a node in /dev/vfio, since a real opener would then get EBUSY.
+"""
+
+import re
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Inventory
-from deviceplugin.core.reasons import Refused
+from deviceplugin.core import names
+from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, Group, Inventory
 from deviceplugin.core.resources import Config
-from deviceplugin.host import files, state, sysfs
-from deviceplugin.host.paths import Paths
+from deviceplugin.host import bindings, sysfs
+from deviceplugin.host.files import attribute, entries
+from deviceplugin.host.paths import GROUPS, MDEV_DEVICES, PCI_DEVICES, Paths
 
 
 def read(paths: Paths, config: Config, *, lean: bool = False) -> Inventory:
-    """`lean` leaves out what only people want to see."""
-    if not config.selects_by("serial"):
-        return sysfs.scan(paths, subsystems=not lean or config.selects_by("subsystem"))
-    inventory = sysfs.scan(paths, serials=True)
-    devices = dict(inventory.devices)
+    """Every device, with all that `config` selects by. `lean` leaves out what only people want."""
+    serials = config.selects_by("serial")
+    reader = sysfs.Reader(
+        paths, subsystems=not lean or config.selects_by("subsystem"), serials=serials
+    )
+    addresses = filter(names.ADDRESS.fullmatch, entries(paths.host(PCI_DEVICES)))
+    devices = {a: reader.pci(a) for a in sorted(addresses, key=names.address_order)}
+    for uuid in sorted(filter(names.UUID.fullmatch, entries(paths.host(MDEV_DEVICES)))):
+        devices[uuid] = reader.mdev(uuid, devices)
     # A drive shows its serial number only on the nvme driver, so `bind` notes it down.
-    for address, binding in bindings(paths).items():
-        if address in devices and binding.serial:
-            devices[address] = replace(devices[address], serial=binding.serial)
-    return replace(inventory, devices=devices)
+    for address, note in bindings.current(paths).items() if serials else ():
+        if address in devices and note.serial:
+            devices[address] = replace(devices[address], serial=note.serial)
+    nodes = {f"/dev/vfio/{name}" for name in entries(paths.host("/dev/vfio"))}
+    return _with_groups(reader, devices, nodes.__contains__)
 
 
-def bindings(paths: Paths) -> dict[str, state.Binding]:
-    """The notes of `bind` that are still about the same piece of hardware."""
-    with suppress(Refused):  # `bind` and `doctor` report an unreadable file
-        noted = state.load(paths, state.Bindings).devices
-        return {
-            a: binding for a, binding in noted.items() if binding.instance == instance(paths, a)
-        }
-    return {}
+def look_again(paths: Paths, known: Inventory, device_ids: Iterable[str]) -> Inventory:
+    """These devices and the rest of their groups as they are now, and nothing else."""
+    reader = sysfs.Reader(paths)
+    devices = {i: device for i in device_ids if (device := reader.again(i, known))}
+    return _with_groups(reader, devices, reader.exists, known)
 
 
-def instance(paths: Paths, address: str) -> str:
-    """Changes with a reboot or a hot-swap, as sysfs does not reuse inode numbers."""
-    try:
-        return f"{files.boot_id()}/{os.stat(paths.host(f'{sysfs.PCI_DEVICES}/{address}')).st_ino}"
-    except (OSError, ValueError):
-        return ""
+def cpu_vendor(root: str) -> str | None:
+    cpuinfo = attribute(f"{root}/proc/cpuinfo") or attribute("/proc/cpuinfo") or ""
+    found = re.search(r"vendor_id\s*: (\w+)", cpuinfo)
+    return found[1] if found else None
+
+
+def _with_groups(
+    reader: sysfs.Reader,
+    devices: dict[str, Device],
+    has_node: Callable[[str], bool],
+    known: Inventory | None = None,
+) -> Inventory:
+    """Adds the groups, and any of their members that `devices` lacks."""
+    linked: dict[int, list[str]] = {}
+    for device in devices.values():
+        if device.group is not None:
+            linked.setdefault(device.group, []).append(device.id)
+    groups, strangers = {}, {}
+    for number, members in linked.items():
+        directory = f"{reader.root}{GROUPS}/{number}/devices"
+        # Recordings lack that directory, so the devices' own links count as well.
+        listed = entries(directory) or (known.member_ids(members[0]) if known else ())
+        for name in set(listed).difference(members):
+            member = devices.get(name) or (known and reader.again(name, known))
+            if not member:
+                members.append(name)
+                strangers[name] = sysfs.stranger(name, f"{directory}/{name}")
+            elif member.group in (None, number):
+                members.append(name)
+                devices[name] = member
+        if len(members) > 1:
+            members.sort(key=names.address_order)
+        groups[number] = Group(number, tuple(members), _group_node(number, has_node))
+    return Inventory(
+        devices,
+        groups,
+        strangers,
+        has_node(CONTROL_NODE),
+        # A pod that mounts only /dev/vfio cannot see /dev/iommu, but devtmpfs follows sysfs.
+        reader.exists(IOMMUFD_NODE) or reader.exists("/sys/class/misc/iommu"),
+        None if groups else cpu_vendor(reader.root),
+    )
+
+
+def _group_node(number: int, has_node: Callable[[str], bool]) -> str | None:
+    if has_node(node := f"/dev/vfio/{number}"):
+        return node
+    return node if has_node(node := f"/dev/vfio/noiommu-{number}") else None

@@ -3,8 +3,7 @@
 import subprocess
 from collections.abc import Iterable
 
-from deviceplugin.host.paths import Paths
-from deviceplugin.host.sysfs import PCI_DEVICES
+from deviceplugin.host.paths import PCI_DEVICES, Paths
 
 _PATIENCE = 2
 

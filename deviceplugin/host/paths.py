@@ -5,6 +5,12 @@ import zlib
 
 from msgspec import Struct
 
+PCI_DEVICES = "/sys/bus/pci/devices"
+MDEV_DEVICES = "/sys/bus/mdev/devices"
+DRIVERS = "/sys/bus/pci/drivers"
+SLOTS = "/sys/bus/pci/slots"
+GROUPS = "/sys/kernel/iommu_groups"
+
 
 class Paths(Struct, frozen=True):
     host_root: str = "/"

@@ -15,8 +15,7 @@ from deviceplugin.core.devices import Group, Inventory
 from deviceplugin.core.usage import Evidence, Process, Processes
 from deviceplugin.host import cgroups
 from deviceplugin.host.files import attribute, entries, integer
-from deviceplugin.host.paths import Paths
-from deviceplugin.host.sysfs import PCI_DEVICES
+from deviceplugin.host.paths import PCI_DEVICES, Paths
 
 _DEVICE_DESCRIPTOR = "anon_inode:[vfio-device]"
 _PF_EXITING = 0x4
@@ -48,14 +47,19 @@ class _Scan:
         self._simulated = paths.simulated
         self._groups: list[Group] = []
         self._nodes: dict[_Identity, Group] = {}
-        root = paths.host("")
+        root, devices = paths.host(""), inventory.devices
         for group in groups:
-            members = filter(None, map(inventory.devices.get, group.members))
-            if nodes := [n for n in (group.node, *(member.cdev for member in members)) if n]:
+            nodes = [group.node] if group.node else []
+            for member in group.members:
+                if member in devices and (cdev := devices[member].cdev):
+                    nodes.append(cdev)
+            if nodes:
                 self._groups.append(group)
             for node in nodes:
-                with suppress(OSError):
+                try:
                     self._nodes[_identity(os.stat(root + node))] = group
+                except OSError:
+                    continue  # gone since the inventory was read
 
     def holders(self, pids: Iterable[int]) -> Processes:
         if not self._nodes:

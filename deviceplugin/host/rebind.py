@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 from deviceplugin.core.binding import Move
 from deviceplugin.core.preparation import VfChange
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.host import inventory, state, sysfs
+from deviceplugin.host import bindings, state, sysfs
 from deviceplugin.host.files import attribute, entries, integer, link_name
-from deviceplugin.host.paths import Paths
-from deviceplugin.host.traits import DRIVERS
+from deviceplugin.host.paths import DRIVERS, PCI_DEVICES, Paths
 
 _WRITE_SECONDS = 15
 _VF_SECONDS = 120
@@ -29,7 +28,7 @@ def apply(paths: Paths, moves: Sequence[Move]) -> None:
     for driver in {move.driver for move in moves if move.driver}:
         load_driver(paths, driver)
     with state.editing(paths, state.Bindings) as before:
-        notes = inventory.bindings(paths)
+        notes = bindings.current(paths)
         # Noted first, so that `unbind` knows the way back even if we are killed.
         notes |= {move.device.id: _note(paths, move) for move in moves if not move.giving_back}
         state.save(paths, state.Bindings(notes))
@@ -149,7 +148,7 @@ def _note(paths: Paths, move: Move) -> state.Binding:
     stale = "vfio" in (device.override or "")  # left by a bind that failed
     serial = sysfs.serial_of(_directory(paths, device.id))
     return state.Binding(
-        inventory.instance(paths, device.id),
+        bindings.instance(paths, device.id),
         device.driver,
         None if stale else device.override,
         serial,
@@ -157,7 +156,7 @@ def _note(paths: Paths, move: Move) -> state.Binding:
 
 
 def _directory(paths: Paths, address: str) -> str:
-    return paths.host(f"{sysfs.PCI_DEVICES}/{address}")
+    return paths.host(f"{PCI_DEVICES}/{address}")
 
 
 def _driver(paths: Paths, address: str) -> str | None:

@@ -1,59 +1,25 @@
-"""Reads devices and IOMMU groups from sysfs.
+"""Reads one device at a time from sysfs.
 
-It never writes, never opens a node in /dev/vfio (a real opener would get EBUSY), and never reads
-`uevent` or `driver_override`, which hang while an unbind waits for a VM to let go.
+It never writes, and never reads `uevent` or `driver_override`, which hang while an unbind waits for
+a VM to let go.
 """
 
 import os
 import re
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
 from sys import intern
 
 from msgspec.structs import replace
 
 from deviceplugin.core import names
-from deviceplugin.core.devices import (
-    CONTROL_NODE,
-    IOMMUFD_NODE,
-    Device,
-    Group,
-    Inventory,
-    MdevType,
-)
+from deviceplugin.core.devices import Device, Inventory, MdevType
 from deviceplugin.host.files import attribute, entries, integer, link_name, read_bytes
-from deviceplugin.host.paths import Paths
-
-PCI_DEVICES = "/sys/bus/pci/devices"
-MDEV_DEVICES = "/sys/bus/mdev/devices"
-GROUPS = "/sys/kernel/iommu_groups"
-SLOTS = "/sys/bus/pci/slots"
+from deviceplugin.host.paths import MDEV_DEVICES, PCI_DEVICES, SLOTS, Paths
 
 _AER_TOTAL = re.compile(r"TOTAL_ERR_\w+ (\d{1,18})")
+_UPSTREAM = re.compile(rf"/(pci[0-9a-f]+:[0-9a-f]+|{names.ADDRESS.pattern})")
 _HEX = re.compile(rb"\s*(?:0x)?([0-9a-f]{4}|[0-9a-f]{6})\s*", re.IGNORECASE)
-
-
-def scan(paths: Paths, *, subsystems: bool = True, serials: bool = False) -> Inventory:
-    """Every device. Serial numbers are read on request, as that means asking the hardware."""
-    reader = _Reader(paths, subsystems, serials)
-    devices = {
-        address: reader.pci(address)
-        for address in sorted(entries(paths.host(PCI_DEVICES)), key=names.address_order)
-        if names.ADDRESS.fullmatch(address)
-    }
-    for uuid in sorted(filter(names.UUID.fullmatch, entries(paths.host(MDEV_DEVICES)))):
-        devices[uuid] = reader.mdev(uuid, devices)
-    return reader.inventory(devices)
-
-
-def look_again(paths: Paths, known: Inventory, device_ids: Iterable[str]) -> Inventory:
-    """These devices and the rest of their groups as they are now, and nothing else."""
-    reader = _Reader(paths, subsystems=True, serials=False)
-    devices = {}
-    for device_id in device_ids:
-        if device := reader.again(device_id, known):
-            devices[device_id] = device
-    return reader.inventory(devices, known)
 
 
 def aer_total(path: str, at: int | None = None) -> int:
@@ -67,18 +33,33 @@ def serial_of(directory: str) -> str | None:
     return next(drives, None) or attribute(f"{directory}/serial_number") or None
 
 
-class _Reader:
-    """One pass. What several devices share is read once."""
+def stranger(name: str, path: str) -> Device:
+    """A group's member that the scan of the PCI and mdev buses did not find."""
+    if names.ADDRESS.fullmatch(name):
+        return Device(name, problem="it is coming or going")
+    try:
+        driver = link_name(f"{path}/driver")
+    except OSError as error:
+        return _unreadable(name, path, error)
+    return Device(name, driver=driver, vfio=bool(driver and entries(f"{path}/vfio-dev")))
 
-    def __init__(self, paths: Paths, subsystems: bool, serials: bool) -> None:
-        self._root = paths.host("")
-        self._pci = self._root + PCI_DEVICES
+
+class Reader:
+    """One pass, in which what several devices share is read once.
+
+    Serial numbers are read on request, as that means asking the hardware.
+    """
+
+    def __init__(self, paths: Paths, *, subsystems: bool = True, serials: bool = False) -> None:
+        self.root = paths.host("")
+        self._pci = self.root + PCI_DEVICES
         self._subsystems = subsystems
         self._serials = serials
-        self._has_cdevs = self._exists("/dev/vfio/devices")
-        self._upstreams: dict[str, tuple[str, ...]] = {}
+        self._has_cdevs = self.exists("/dev/vfio/devices")
         self._families: dict[str, tuple[Mapping[str | None, int], tuple[str, ...]]] = {}
-        self._hex_values: dict[bytes, str] = {}
+
+    def exists(self, path: str) -> bool:
+        return os.access(self.root + path, os.F_OK)
 
     def pci(self, address: str) -> Device:
         path = f"{self._pci}/{address}"
@@ -92,16 +73,17 @@ class _Reader:
             return _unreadable(address, path, error)
 
     def _read_pci(self, address: str, path: str, at: int) -> Device:
-        driver, parent = link_name("driver", at), link_name("physfn", at)
+        driver = link_name("driver", at)
+        parent = link_name("physfn", at) if _has("physfn", at) else None
         vgpu_type = _vgpu_type(path) if parent else None
         vfio = _is_vfio(driver, vgpu_type, at)
         indexes, interfaces = self._family(parent) if parent else ({}, ())
-        upstream = self._upstream(path)
+        upstream = _upstream(path)
         return Device(
             id=address,
-            pci_id=self._pair("vendor", "device", at),
-            subsystem=self._subsystem(at) if self._subsystems else None,
-            pci_class=self._class(at),
+            pci_id=_pair("vendor", "device", at),
+            subsystem=_subsystem(at) if self._subsystems else None,
+            pci_class=_class(at),
             numa_node=integer(attribute("numa_node", at)),
             upstream=upstream,
             slot=self._slot(address, upstream) if self._slots else None,
@@ -120,7 +102,7 @@ class _Reader:
         )
 
     def mdev(self, uuid: str, pci: Mapping[str, Device]) -> Device:
-        path = f"{self._root}{MDEV_DEVICES}/{uuid}"
+        path = f"{self.root}{MDEV_DEVICES}/{uuid}"
         try:
             parent_id = os.path.basename(os.path.dirname(os.readlink(path)))
             parent = pci.get(parent_id) or Device(parent_id)
@@ -163,7 +145,7 @@ class _Reader:
                 pass  # the full read below names the problem
         if names.ADDRESS.fullmatch(device_id) and os.path.lexists(path):
             return replace(self.pci(device_id), serial=was and was.serial)
-        if os.path.lexists(f"{self._root}{MDEV_DEVICES}/{device_id}"):
+        if os.path.lexists(f"{self.root}{MDEV_DEVICES}/{device_id}"):
             return self.mdev(device_id, known.devices)
         return None
 
@@ -171,94 +153,20 @@ class _Reader:
         return (
             link_name("driver", at) == was.driver
             and link_name("iommu_group", at) == str(was.group)
-            and self._pair("vendor", "device", at) == was.pci_id
+            and _pair("vendor", "device", at) == was.pci_id
             and _has("virtfn0", at) == was.has_vfs
             and (was.vgpu_type is None or _vgpu_type(path) == was.vgpu_type)
             # A rebind can change the cdev's number, and hand the old one to another device.
             and self._cdev(path) == was.cdev
         )
 
-    def inventory(self, devices: dict[str, Device], known: Inventory | None = None) -> Inventory:
-        """Add the groups, and any of their members that `devices` lacks."""
-        linked: dict[int, list[str]] = {}
-        for device in devices.values():
-            if device.group is not None:
-                linked.setdefault(device.group, []).append(device.id)
-        groups, strangers = {}, {}
-        for number, members in linked.items():
-            directory = f"{self._root}{GROUPS}/{number}/devices"
-            # Recordings lack that directory, so the devices' own links count as well.
-            listed = entries(directory) or (known.member_ids(members[0]) if known else ())
-            for name in set(listed).difference(members):
-                member = devices.get(name) or (known and self.again(name, known))
-                if member and member.group not in (None, number):
-                    continue
-                members.append(name)
-                if member:
-                    devices[name] = member
-                else:
-                    strangers[name] = _stranger(name, f"{directory}/{name}")
-            if len(members) > 1:
-                members.sort(key=names.address_order)
-            groups[number] = Group(number, tuple(members), self._group_node(number))
-        return Inventory(
-            devices,
-            groups,
-            strangers,
-            self._exists(CONTROL_NODE),
-            # A pod that mounts only /dev/vfio cannot see /dev/iommu, but devtmpfs follows sysfs.
-            self._exists(IOMMUFD_NODE) or self._exists("/sys/class/misc/iommu"),
-            None if groups else cpu_vendor(self._root),
-        )
-
-    def _exists(self, path: str) -> bool:
-        return os.access(self._root + path, os.F_OK)
-
-    def _group_node(self, number: int) -> str | None:
-        if self._exists(node := f"/dev/vfio/{number}"):
-            return node
-        return node if self._exists(node := f"/dev/vfio/noiommu-{number}") else None
-
     def _cdev(self, path: str) -> str | None:
         # vfio-dev/vfioN is there on kernels without cdevs too; only `dev` is not.
         for name in entries(f"{path}/vfio-dev") if self._has_cdevs else ():
             node = f"/dev/vfio/devices/{name}"
-            if os.access(f"{path}/vfio-dev/{name}/dev", os.F_OK) and self._exists(node):
+            if os.access(f"{path}/vfio-dev/{name}/dev", os.F_OK) and self.exists(node):
                 return node
         return None
-
-    def _hex(self, name: str, at: int) -> str:
-        raw = read_bytes(name, 32, at)
-        if raw not in self._hex_values:
-            if not (found := _HEX.fullmatch(raw)):
-                raise ValueError(f"{name} holds {raw!r}")
-            self._hex_values[raw] = found[1].decode().lower()
-        return self._hex_values[raw]
-
-    def _pair(self, vendor: str, device: str, at: int) -> str:
-        return intern(f"{self._hex(vendor, at)}:{self._hex(device, at)}")
-
-    def _subsystem(self, at: int) -> str | None:
-        try:
-            return self._pair("subsystem_vendor", "subsystem_device", at)
-        except FileNotFoundError:
-            return None
-
-    def _class(self, at: int) -> str:
-        try:
-            return self._hex("class", at)
-        except FileNotFoundError:
-            return ""
-
-    def _upstream(self, path: str) -> tuple[str, ...]:
-        try:
-            above = os.readlink(path).rpartition("/")[0]
-        except OSError:
-            return ()  # a simulated tree need not have the hierarchy
-        if above not in self._upstreams:
-            steps = re.findall(rf"/(pci[0-9a-f]+:[0-9a-f]+|{names.ADDRESS.pattern})", above)
-            self._upstreams[above] = tuple(map(intern, steps))
-        return self._upstreams[above]
 
     def _family(self, parent: str) -> tuple[Mapping[str | None, int], tuple[str, ...]]:
         if parent not in self._families:
@@ -270,7 +178,7 @@ class _Reader:
 
     @cached_property
     def _slots(self) -> Mapping[str | None, str]:
-        slots = self._root + SLOTS
+        slots = self.root + SLOTS
         return {attribute(f"{slots}/{name}/address"): name for name in sorted(entries(slots))}
 
     def _slot(self, address: str, upstream: tuple[str, ...]) -> str | None:
@@ -281,6 +189,44 @@ class _Reader:
 
 def _has(name: str, at: int) -> bool:
     return os.access(name, os.F_OK, dir_fd=at)
+
+
+def _pair(vendor: str, device: str, at: int) -> str:
+    first, second = read_bytes(vendor, 32, at), read_bytes(device, 32, at)
+    return intern(f"{_hex(vendor, first)}:{_hex(device, second)}")
+
+
+@lru_cache(maxsize=1024)
+def _hex(name: str, raw: bytes) -> str:
+    if not (found := _HEX.fullmatch(raw)):
+        raise ValueError(f"{name} holds {raw!r}")
+    return found[1].decode().lower()
+
+
+def _subsystem(at: int) -> str | None:
+    try:
+        return _pair("subsystem_vendor", "subsystem_device", at)
+    except FileNotFoundError:
+        return None
+
+
+def _class(at: int) -> str:
+    try:
+        return _hex("class", read_bytes("class", 32, at))
+    except FileNotFoundError:
+        return ""
+
+
+def _upstream(path: str) -> tuple[str, ...]:
+    try:
+        return _bridges_in(os.readlink(path).rpartition("/")[0])
+    except OSError:
+        return ()  # a simulated tree need not have the hierarchy
+
+
+@lru_cache(maxsize=64)  # neighbours share it, and are read one after another
+def _bridges_in(directory: str) -> tuple[str, ...]:
+    return tuple(map(intern, _UPSTREAM.findall(directory)))
 
 
 def _is_vfio(driver: str | None, vgpu_type: int | None, at: int) -> bool:
@@ -317,19 +263,3 @@ def _unreadable(device_id: str, path: str, error: Exception) -> Device:
     except OSError:
         group = driver = None
     return Device(device_id, group=group, driver=driver, problem=problem)
-
-
-def _stranger(name: str, path: str) -> Device:
-    if names.ADDRESS.fullmatch(name):
-        return Device(name, problem="it is coming or going")
-    try:
-        driver = link_name(f"{path}/driver")
-    except OSError as error:
-        return _unreadable(name, path, error)
-    return Device(name, driver=driver, vfio=bool(driver and entries(f"{path}/vfio-dev")))
-
-
-def cpu_vendor(root: str) -> str | None:
-    cpuinfo = attribute(f"{root}/proc/cpuinfo") or attribute("/proc/cpuinfo") or ""
-    found = re.search(r"vendor_id\s*: (\w+)", cpuinfo)
-    return found[1] if found else None

@@ -5,10 +5,7 @@ import os
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.survey import Traits
 from deviceplugin.host.files import attribute
-from deviceplugin.host.paths import Paths
-from deviceplugin.host.sysfs import GROUPS, PCI_DEVICES
-
-DRIVERS = "/sys/bus/pci/drivers"
+from deviceplugin.host.paths import DRIVERS, GROUPS, PCI_DEVICES, Paths
 
 
 def read(paths: Paths, inventory: Inventory) -> Traits:

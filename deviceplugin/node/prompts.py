@@ -4,7 +4,8 @@ import asyncio
 import logging
 import os
 
-from deviceplugin.host import state, sysfs, uevents, watch
+from deviceplugin.host import state, uevents, watch
+from deviceplugin.host.paths import MDEV_DEVICES, PCI_DEVICES
 from deviceplugin.host.watch import Watch
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import Latest, Notice, first_of, in_thread
@@ -49,7 +50,7 @@ class Prompts:
             watches.append(Watch(directory, watch.ENTRIES, rescan))
             watches.append(Watch(directory, watch.OPENS, node.holders.prompt))
         if paths.simulated:  # which has no uevents, but unlike sysfs works with inotify
-            for bus in sysfs.PCI_DEVICES, sysfs.MDEV_DEVICES:
+            for bus in PCI_DEVICES, MDEV_DEVICES:
                 watches.append(Watch(paths.host(bus), watch.ENTRIES, rescan))
         if file := node.settings.config_file:
             # A ConfigMap is updated by swapping the link `..data` beside the file.

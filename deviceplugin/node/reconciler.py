@@ -5,6 +5,7 @@ at processes. None waits for another. Whatever one of them finds, a fourth compo
 An event only says "look now", so a lost event costs delay and nothing else.
 """
 
+import asyncio
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -17,7 +18,7 @@ from deviceplugin.core.picture import Picture, compose
 from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.resources import Api, Config, Guard, Resource
 from deviceplugin.core.usage import Usage
-from deviceplugin.host import files, inventory, state, sysfs
+from deviceplugin.host import files, inventory, state
 from deviceplugin.node import accounts, journal
 from deviceplugin.node.allocations import Allocations
 from deviceplugin.node.artifacts import Artifacts
@@ -75,8 +76,7 @@ class Node:
     async def start(self) -> None:
         """The first picture is complete: kubelet fails pods on a list that is not."""
         await self._read_hardware()
-        await self._read_kubelet()
-        await self.holders.scan()
+        await asyncio.gather(self._read_kubelet(), self.holders.scan())
         await self._publish()
         self.started = True
 
@@ -89,7 +89,7 @@ class Node:
         """These devices' groups as they are now. Raises Refused unless a VM could open them."""
         picture = self.picture
         offers = picture.pools[resource].offers if resource in picture.pools else {}
-        now = sysfs.look_again(
+        now = inventory.look_again(
             self.paths, picture.inventory, filter(offers.__contains__, device_ids)
         )
         if reason := picture.refusal(resource, device_ids, now):
