@@ -1,6 +1,7 @@
 """Trouble around the plugin: each is reported, nothing stored is lost, and service resumes."""
 
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -69,33 +70,68 @@ def test_a_state_directory_that_vanishes_is_made_again(rig):
     assert rig.run("serve").returncode == 1
 
 
-@pytest.mark.parametrize(
-    "damaged", [lambda good: good[:40], lambda good: good.replace('"version": 1', '"version": 2')]
-)
-def test_a_state_file_that_cannot_be_read_is_left_alone(rig, host, damaged):
+def stop_with_a_force_deleted_owner(rig):
+    """Only the state file knows of that pod."""
     start(rig)
     run_pod(rig, "old", {GPUS: [A]})
     rig.kubelet.delete("old")
     admit(rig, "new", {GPUS: [A]})
     rig.kill()
+
+
+def test_a_state_file_that_is_cut_short_loses_no_owner_and_stops_no_pod(rig, host):
+    stop_with_a_force_deleted_owner(rig)
     file = rig.state_dir / "state.json"
-    good = file.read_text()
-    file.write_text(damaged(good))
+    file.write_text(cut := file.read_text()[:40])
+    rig.serve(OFTEN)
+    plugin = rig.plugin(GPUS)
+    assert "name-of-old" in refusal(plugin.pre_start, [A], 2)
+    run_pod(rig, "other", {GPUS: [B]})
+    assert file.read_text() == cut and "cannot read the state file" in rig.log
+
+    (remedy,) = re.findall("`(cp .*)`", rig.run("status").stderr)
+    subprocess.run(remedy, shell=True, check=True)
+    logged(rig, "the state file is in order again")
+    assert owners(rig.state_dir) == ["old", "other"]
+
+
+@pytest.mark.parametrize(
+    ("names", "damaged"),
+    [
+        (["state.json", "state.json.copy"], lambda good: good[:40]),
+        (["state.json"], lambda good: good.replace('"version": 1', '"version": 2')),
+    ],
+    ids=["cut short with its copy", "of a later release"],
+)
+def test_nobody_passes_while_the_owners_are_unknown(rig, host, names, damaged):
+    stop_with_a_force_deleted_owner(rig)
+    files = [rig.state_dir / name for name in names]
+    good = files[0].read_text()
+    for file in files:
+        file.write_text(damaged(good))
     rig.serve(OFTEN)
     plugin = rig.plugin(GPUS)
     assert plugin.health == {A: True, B: True}
     assert "cannot read the state file" in refusal(plugin.pre_start, [A])
-    assert (
-        file.read_text() == damaged(good)
-        and "cannot read the state file" in rig.run("status").stderr
-    )
-    file.write_text(good)
+    assert "cannot read the state file" in rig.run("status").stderr
+    assert {file.read_text() for file in files} == {damaged(good)}
+    files[0].write_text(good)
     assert "name-of-old" in refusal(plugin.pre_start, [A], 2)
     host.end_pod("old")
     plugin.pre_start([A])
 
 
-def test_an_unreadable_quarantine_withholds_everything_and_is_not_overwritten(rig):
+def test_a_quarantine_that_is_cut_short_stays_in_force(rig):
+    rig.run("quarantine", A, "--reason=fan")
+    file = rig.state_dir / "quarantine.json"
+    file.write_text("{")
+    assert start(rig).health == {A: False, B: True}
+    assert "its copy stands in" in rig.log
+    refused = rig.run("quarantine", B, "--reason=fan")
+    assert (refused.returncode, file.read_text()) == (1, "{") and "`cp " in refused.stderr
+
+
+def test_a_quarantine_that_cannot_be_known_withholds_everything_and_is_not_overwritten(rig):
     rig.state_dir.mkdir()
     file = rig.state_dir / "quarantine.json"
     file.write_text('{"version": 1, "devi')

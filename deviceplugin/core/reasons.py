@@ -1,5 +1,6 @@
 """Every "no", worded once for logs, RPC errors and the command line."""
 
+import shlex
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
 
@@ -197,6 +198,12 @@ def exists(path: str) -> Reason:
 def unreadable_state(path: str, error: object) -> Reason:
     remedy = "it is left as it is: repair it, or move it away to start afresh"
     return Reason(Cause.UNREADABLE, f"cannot read the state file {path} ({error})", remedy)
+
+
+def damaged_state(path: str, copy: str, error: object) -> Reason:
+    problem = f"cannot read the state file {path} ({error}), so its copy stands in"
+    remedy = f"nothing is lost; to mend it, run `{shlex.join(['cp', copy, path])}`"
+    return Reason(Cause.UNREADABLE, problem, remedy)
 
 
 def fault(device_id: str, kind: FaultKind) -> Reason:

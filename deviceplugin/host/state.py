@@ -1,21 +1,27 @@
-"""The state directory: versioned JSON files, replaced atomically, never overwritten unread."""
+"""The state directory: versioned JSON files, replaced atomically, never overwritten unread.
+
+Each has a copy, which is written first and stands in for it while it is damaged. So a file that is
+cut short loses no owner, and stops no pod.
+"""
 
 import fcntl
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import ClassVar, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from deviceplugin.core import reasons
-from deviceplugin.core.reasons import Refused
+from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.usage import Fault, Owner
 from deviceplugin.host import files
 from deviceplugin.host.paths import Paths
 
 VERSION = 1
+_COPY = ".copy"
+_UNREADABLE = (OSError, ValueError, RecursionError, msgspec.DecodeError)
 
 
 class _Versioned(Struct, frozen=True, kw_only=True, rename="camel"):
@@ -60,25 +66,45 @@ class Bindings(_Versioned, frozen=True):
 _S = TypeVar("_S", bound=_Versioned)
 
 
+class _OtherFormatError(Exception):
+    pass
+
+
 def load(paths: Paths, kind: type[_S]) -> _S:
+    return recover(paths, kind)[0]
+
+
+def recover(paths: Paths, kind: type[_S]) -> tuple[_S, Reason | None]:
+    """What is stored, and if that had to come from the copy, why."""
     path = f"{paths.state_dir}/{kind.FILE}"
     try:
-        with open(path, "rb") as file:
-            data = file.read()
-        if (version := msgspec.json.decode(data, type=_Header).version) != VERSION:
-            raise ValueError(f"it has format {version}, and this release reads {VERSION}")
-        return msgspec.json.decode(data, type=kind)
+        return _read(path, kind), None
     except (FileNotFoundError, NotADirectoryError):
-        return kind()
-    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        return kind(), None
+    except _OtherFormatError as error:  # that release may not have kept the copy in step
+        raise Refused(reasons.unreadable_state(path, error)) from error
+    except _UNREADABLE as error:
+        with suppress(_OtherFormatError, *_UNREADABLE):
+            return _read(path + _COPY, kind), reasons.damaged_state(path, path + _COPY, error)
         raise Refused(reasons.unreadable_state(path, error)) from error
 
 
+def _read(path: str, kind: type[_S]) -> _S:
+    with open(path, "rb") as file:
+        data = file.read()
+    if (version := msgspec.json.decode(data, type=_Header).version) != VERSION:
+        raise _OtherFormatError(f"it has format {version}, and this release reads {VERSION}")
+    return msgspec.json.decode(data, type=kind)
+
+
 def save(paths: Paths, state: _Versioned) -> None:
-    load(paths, type(state))  # refuses if that would overwrite what we cannot read
+    _, damage = recover(paths, type(state))  # refuses if that would overwrite all that is left
     path = f"{paths.state_dir}/{state.FILE}"
+    data = msgspec.json.format(msgspec.json.encode(state)) + b"\n"
     try:
-        files.replace(path, msgspec.json.format(msgspec.json.encode(state)) + b"\n", durable=True)
+        files.replace(path + _COPY, data, durable=True)
+        if not damage:
+            files.replace(path, data, durable=True)
     except OSError as error:
         raise Refused(reasons.unwritable(path, error.strerror)) from error
 
@@ -94,7 +120,10 @@ def editing(paths: Paths, kind: type[_S]) -> Iterator[_S]:
         raise Refused(reasons.unwritable(paths.state_dir, error.strerror)) from error
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        yield load(paths, kind)
+        stored, damage = recover(paths, kind)
+        if damage:
+            raise Refused(damage)  # `serve` has to go on; a person can mend it first
+        yield stored
     finally:
         os.close(lock)
 

@@ -80,10 +80,11 @@ class Ownership:
         """Bring back a state file that was lost, and report one that is in trouble."""
         try:
             await self.load()
-            if await in_thread(state.load, self._paths, state.Ledger) != self.ledger:
+            stored, damage = await in_thread(state.recover, self._paths, state.Ledger)
+            if stored != self.ledger:
                 await self._save(self.ledger)
                 log.warning("the state file was missing or behind, and has been written again")
-            self.notice.report(None)
+            self.notice.report(damage)
         except Refused as refusal:
             self.notice.report(refusal)
 
