@@ -13,7 +13,6 @@ from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.resources import Api
 from deviceplugin.host.paths import socket_prefix
 from deviceplugin.host.state import InstanceLock
-from deviceplugin.node.meter import Meter
 from deviceplugin.node.prompts import Prompts
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.settings import Settings
@@ -42,15 +41,15 @@ async def _run(
     settings: Settings, metrics_address: tuple[str, int] | None, kubeconfig: str | None
 ) -> None:
     _check_socket_room(settings.paths.device_plugins)
-    node = Node(settings, Meter())
+    node = Node(settings)
     lock = _Lock(settings)
     lock.take()
     log.info("vfio-device-plugin %s is starting on %s", __version__, settings.node_name)
     with ExitStack() as stack:
         if metrics_address:
-            from deviceplugin import metrics
+            from deviceplugin.metrics import server
 
-            stack.enter_context(metrics.serving(node, metrics_address))
+            stack.enter_context(server.serving(node, metrics_address))
         prompts = Prompts(node)
         await node.start()
         gc.freeze()

@@ -19,7 +19,7 @@ from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import Usage
 from deviceplugin.host import archive, cgroups, inventory, kubelet, pciids, state
 from deviceplugin.host.paths import Paths
-from deviceplugin.node import survey
+from deviceplugin.node import oneshot
 from deviceplugin.sim.host import Host
 from tests.support import TOP
 
@@ -117,7 +117,7 @@ def test_sysfs_values(name, data):
         host = Host(Path(root))
         (host.directory(host.add("01:00.0", group=1)) / name).write_bytes(data)
         sound = host.add("02:00.0", group=2)
-        picture = survey.picture(
+        picture = oneshot.picture(
             inventory.read(Paths(root), Config()), Config(serve_all=True), Usage()
         )
     standings = {i: picture.standing(device) for i, device in picture.inventory.devices.items()}
@@ -205,7 +205,7 @@ def test_imports(paths, tmp_path, data):
         imports.from_kubevirt(draft, cluster)
         json.dumps(
             kubevirt.patch(
-                survey.picture(inventory.read(paths, Config()), Config(), Usage()), (), cluster
+                oneshot.picture(inventory.read(paths, Config()), Config(), Usage()), (), cluster
             )
         )
     written = schema.parse(draft.render(as_values=False).encode(), "draft")

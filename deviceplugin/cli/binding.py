@@ -71,7 +71,7 @@ def situation(settings: Settings) -> Situation:
     paths, host = seen.paths, seen.picture.inventory
     return Situation(
         seen.picture,
-        seen.findings,
+        seen.survey,
         traits.read(paths, host).boot_displays,
         host_uses=lambda device: hostuse.uses(paths, device),
         vfio_driver=lambda device: modules.vfio_driver(paths, device),

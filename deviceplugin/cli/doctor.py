@@ -35,7 +35,7 @@ def doctor(settings: Settings, kubevirt_file: str | None, output_format: str) ->
     cluster = foreign.kubevirt(kubevirt_file) if kubevirt_file else None
     seen = scene.look(settings)
     findings = diagnosis.examine(
-        seen.picture, seen.findings, traits.read(seen.paths, seen.picture.inventory)
+        seen.picture, seen.survey, traits.read(seen.paths, seen.picture.inventory)
     )
     if cluster:
         findings += kubevirt.examine(seen.picture, cluster)

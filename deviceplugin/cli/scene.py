@@ -9,17 +9,17 @@ from msgspec.structs import replace
 
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.picture import Picture, Standing
-from deviceplugin.core.survey import Findings
+from deviceplugin.core.survey import Survey
 from deviceplugin.host import pciids
 from deviceplugin.host.paths import Paths
-from deviceplugin.node import survey
+from deviceplugin.node import oneshot
 from deviceplugin.node.settings import Settings
 
 
 class Scene(Struct, frozen=True):
     paths: Paths
     picture: Picture
-    findings: Findings
+    survey: Survey
 
     def standings(self, *, everything: bool = False) -> list[Standing]:
         devices = self.picture.inventory.devices.values()
@@ -32,17 +32,17 @@ class Scene(Struct, frozen=True):
 
 
 def look(settings: Settings) -> Scene:
-    config, paths, findings = settings.load_config(), settings.paths, None
+    config, paths, survey = settings.load_config(), settings.paths, None
     if not os.path.isdir(paths.host_root):
         from deviceplugin.host import archive
 
         scratch = tempfile.TemporaryDirectory(prefix="vfio-snapshot-")
         root = click.get_current_context().with_resource(scratch)
         try:
-            findings = archive.unpack(paths.host_root, root)
+            survey = archive.unpack(paths.host_root, root)
         except archive.SnapshotError as error:
             raise ConfigError(str(error)) from error
         paths = replace(paths, host_root=root, state_dir=f"{root}/state")
-    host = survey.read_inventory(paths, config)
-    findings = findings or survey.look_around(paths, config, host)
-    return Scene(paths, survey.picture(host, config, findings.usage), findings)
+    host = oneshot.read_inventory(paths, config)
+    survey = survey or oneshot.look_around(paths, config, host)
+    return Scene(paths, oneshot.picture(host, config, survey.usage), survey)

@@ -28,7 +28,7 @@ def snapshot(settings: Settings, file: str, identifiers: bool, force: bool) -> N
     """
     seen = scene.look(settings)
     tree = capture.tree(seen.paths, seen.picture.inventory, identifiers=identifiers)
-    data = archive.pack(tree, seen.findings)
+    data = archive.pack(tree, seen.survey)
     try:
         with click.open_file(file, "wb" if force or file == "-" else "xb") as target:
             target.write(data)

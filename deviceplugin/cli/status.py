@@ -32,7 +32,7 @@ def status(settings: Settings, output_format: str) -> None:
         output.paragraph(
             f"No devices: {diagnosis.why_empty(seen.picture)}.", err=output_format == "json"
         )
-    for reason in seen.findings.unseen:
+    for reason in seen.survey.unseen:
         output.paragraph(reason, "This may be incomplete: ", err=True)
 
 

@@ -8,7 +8,7 @@ from deviceplugin.core import handoff, names, reasons, viability
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.picture import Picture
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.survey import Findings
+from deviceplugin.core.survey import Survey
 
 
 class Move(Struct, frozen=True):
@@ -30,7 +30,7 @@ class Situation(Struct, frozen=True):
     """The look-ups are functions, since each is costly and only a few devices are asked about."""
 
     picture: Picture
-    findings: Findings
+    survey: Survey
     boot_displays: Collection[str]
     host_uses: Callable[[Device], Sequence[str]]
     vfio_driver: Callable[[Device], str]
@@ -114,10 +114,10 @@ def plan_unbind(addresses: Sequence[str], now: Situation) -> list[Move]:
 
 def why_held(device: Device, now: Situation) -> Iterator[Reason]:
     """Also counts its VFs and mediated devices, which go when it loses its driver."""
-    inventory, usage, findings = now.picture.inventory, now.picture.usage, now.findings
+    inventory, usage, survey = now.picture.inventory, now.picture.usage, now.survey
     for each in (device, *(d for d in inventory.devices.values() if d.parent == device.id)):
         members = inventory.members(each)
-        granted = [pod for m in members if (pod := (findings.granted or {}).get(m.id))]
+        granted = [pod for m in members if (pod := (survey.granted or {}).get(m.id))]
         if owners := handoff.owners_of(each.id, usage.owners, inventory):
             yield reasons.owned(each.id, owners[0])
         elif granted:
@@ -128,9 +128,9 @@ def why_held(device: Device, now: Situation) -> Iterator[Reason]:
         elif any(member.vfio for member in members):
             doubt = f"cannot tell whether {each.id} is in use"
             yield from (
-                Reason(Cause.HELD, f"{doubt}: {r.problem}", r.remedy) for r in findings.unseen
+                Reason(Cause.HELD, f"{doubt}: {r.problem}", r.remedy) for r in survey.unseen
             )
-            if findings.granted is None:
+            if survey.granted is None:
                 yield Reason(
                     Cause.HELD, f"{doubt}: kubelet does not say", "run as root, while kubelet runs"
                 )

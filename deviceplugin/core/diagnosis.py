@@ -10,7 +10,7 @@ from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.picture import Picture, Standing
 from deviceplugin.core.reasons import Cause, Reason, run
 from deviceplugin.core.resources import Resource, Selector, picks
-from deviceplugin.core.survey import Findings, Traits
+from deviceplugin.core.survey import Survey, Traits
 
 _USUAL_CLASSES = ("03", "12", "02", "0108")
 """Displays, accelerators, NICs and NVMe drives, in the order in which people look for them."""
@@ -50,15 +50,15 @@ def why_empty(picture: Picture) -> Reason:
     problem = "no device is bound to vfio-pci"
     if not picture.config.serve_all:
         problem += ", and no resource on this node selects one"
-    example = next((f"{d.id}` ({d.pci_id})" for d in candidates(inventory)), "ADDRESS`")
-    remedy = f"{run('list --all --tree')} to choose one, then {run('bind ')[:-1]}{example}"
+    examples = (f"{run(f'bind {d.id}')} ({d.pci_id})" for d in candidates(inventory))
+    remedy = f"{run('list --all --tree')} to choose one, then {next(examples, run('bind ADDRESS'))}"
     return Reason(Cause.NOT_BOUND, problem, remedy)
 
 
-def examine(picture: Picture, findings: Findings, traits: Traits) -> list[Finding]:
+def examine(picture: Picture, survey: Survey, traits: Traits) -> list[Finding]:
     inventory = picture.inventory
     standings = [picture.standing(d) for d in inventory.devices.values() if picture.concerns(d)]
-    found = list(_host(picture, findings, traits))
+    found = list(_host(picture, survey, traits))
     if inventory.groups:
         if not standings:
             found.append(_quote(Severity.WARNING, why_empty(picture)))
@@ -72,7 +72,7 @@ def examine(picture: Picture, findings: Findings, traits: Traits) -> list[Findin
     return list({(each.problem, each.remedy): each for each in found}.values())
 
 
-def _host(picture: Picture, findings: Findings, traits: Traits) -> Iterator[Finding]:
+def _host(picture: Picture, survey: Survey, traits: Traits) -> Iterator[Finding]:
     if not picture.inventory.groups:
         yield _quote(Severity.FAULT, why_empty(picture))
     if not (traits.vfio_pci_loaded or any(d.vfio for d in picture.inventory.devices.values())):
@@ -81,14 +81,14 @@ def _host(picture: Picture, findings: Findings, traits: Traits) -> Iterator[Find
             "`echo vfio-pci > /etc/modules-load.d/vfio-pci.conf`"
         )
         yield Finding(Severity.FAULT, "module", "the driver vfio-pci is not loaded", remedy)
-    if not findings.has_kubelet:
-        problem = f"kubelet's socket {findings.kubelet_socket} is missing"
+    if not survey.has_kubelet:
+        problem = f"kubelet's socket {survey.kubelet_socket} is missing"
         remedy = "run `systemctl start kubelet`, or say where it is with --kubelet-dir"
         yield Finding(Severity.FAULT, "kubelet", problem, remedy)
-    elif findings.granted is None:
+    elif survey.granted is None:
         problem = "neither kubelet's checkpoint nor its PodResources can be read"
         yield Finding(Severity.WARNING, "kubelet", problem, "run as root, while kubelet runs")
-    for reason in findings.unseen:
+    for reason in survey.unseen:
         yield _quote(Severity.WARNING, reason)
 
 

@@ -23,11 +23,10 @@ class Observation(Struct, frozen=True):
 
 def revise(faults: Mapping[str, Fault], seen: Observation) -> dict[str, Fault]:
     revised = {i: fault for i, fault in faults.items() if _stands(i, fault, seen)}
-    troubled = {d.id for d in seen.now.devices.values() if d.fatal_errors or d.responds is False}
-    troubled.update(seen.recoveries)
-    if not troubled:
-        return revised
-    for device in seen.now.devices.values():
+    devices = seen.now.devices.values()
+    if not (seen.recoveries or any(d.fatal_errors or d.responds is False for d in devices)):
+        return revised  # as nearly always, and without a walk up from each device
+    for device in devices:
         if device.vfio and device.id not in revised and (kind := _new_fault(device, seen)):
             revised[device.id] = Fault(kind, seen.boot_id, seen.time, _errors(device, seen.now))
     return revised

@@ -8,7 +8,7 @@ from deviceplugin.core.reasons import Reason
 from deviceplugin.core.usage import Usage
 
 
-class Findings(Struct, frozen=True, rename="camel"):
+class Survey(Struct, frozen=True, rename="camel"):
     """What is not in sysfs. A snapshot stores this, so its fields can only be added to."""
 
     usage: Usage

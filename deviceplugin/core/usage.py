@@ -102,3 +102,11 @@ class Usage(Struct, frozen=True, rename="camel"):
     """IDs that a pod has under a resource that is not ours."""
     quarantined: Mapping[str, str] = {}
     faults: Mapping[str, Fault] = {}
+
+
+def by_value(labelled: Mapping[str, str]) -> dict[str, list[str]]:
+    """From each device's resource, or request, to each one's devices."""
+    grouped: dict[str, list[str]] = {}
+    for device_id, label in labelled.items():
+        grouped.setdefault(label, []).append(device_id)
+    return grouped

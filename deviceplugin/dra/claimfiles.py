@@ -7,11 +7,10 @@ from deviceplugin.core import grants, viability
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.picture import Picture
 from deviceplugin.core.resources import Resource
-from deviceplugin.core.usage import Claim, Owner
+from deviceplugin.core.usage import Claim, Owner, by_value
 from deviceplugin.dra import describe
 from deviceplugin.host import cdi, files
 from deviceplugin.host.paths import Paths
-from deviceplugin.node.gate import by_resource
 
 _KIND = f"{DOMAIN}/claim"
 _IN_CONTAINER = "/var/run/kubernetes.io/dra-device-attributes"
@@ -42,10 +41,10 @@ def write(paths: Paths, node_name: str, owner: Owner, picture: Picture) -> None:
     # A runtime does not join variables of one name, so each device carries the claim's whole value.
     variables = {
         name: grants.grant(resources[name], device_ids, host).variables
-        for name, device_ids in by_resource(given).items()
+        for name, device_ids in by_value(given).items()
     }
     mounts = {}
-    for request, device_ids in by_resource(claim.requests).items():
+    for request, device_ids in by_value(claim.requests).items():
         devices = [
             {
                 "driver": DOMAIN,

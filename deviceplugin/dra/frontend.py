@@ -1,18 +1,17 @@
-"""DRA's sockets: the service, its health stream, and the registration through plugins_registry/."""
+"""DRA's sockets: the service, and its registration through plugins_registry/."""
 
 import asyncio
 import logging
 import os
-import time
-from collections.abc import AsyncIterator, Awaitable, Iterable
+from collections.abc import Awaitable, Iterable
 from typing import Any
 
 import grpc
 
-from deviceplugin.api import dra_pb2, drahealth_pb2, pluginregistration_pb2, rpc
+from deviceplugin.api import dra_pb2, pluginregistration_pb2, rpc
 from deviceplugin.core.names import DOMAIN, printable
 from deviceplugin.core.reasons import Refused
-from deviceplugin.dra import claimfiles, describe
+from deviceplugin.dra import claimfiles, health
 from deviceplugin.dra.claims import Claims
 from deviceplugin.dra.cluster import Cluster, ClusterError
 from deviceplugin.dra.slices import Slices
@@ -23,10 +22,7 @@ from deviceplugin.node.tasks import Notice, Trigger, first_of
 log = logging.getLogger(__name__)
 _GATE_SECONDS = 40
 """Of kubelet's 45. It retries only after a minute or more, so waiting pays."""
-_HEALTH_SECONDS = 10
-"""Kubelet calls a device Unknown after 30 without a report."""
 _POLL_SECONDS = 1
-_HEALTH_SERVICES = ("v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
 
 
 async def run(node: Node, kubeconfig: str | None) -> None:
@@ -62,10 +58,9 @@ class _Driver:
                 server.add_insecure_port(rpc.address(path))
                 servers.append(server)
                 await server.start()
-            while all(map(os.path.exists, sockets)) and not await self._rejected.wait(
-                _POLL_SECONDS
-            ):
-                pass
+            while all(map(os.path.exists, sockets)):
+                if await self._rejected.wait(_POLL_SECONDS):
+                    break
         finally:
             self._node.registered.discard(DOMAIN)
             for server, path in reversed(list(zip(servers, sockets, strict=False))):
@@ -77,21 +72,12 @@ class _Driver:
             "NodePrepareResources": self._prepare,
             "NodeUnprepareResources": self._unprepare,
         }
-        health = drahealth_pb2.DESCRIPTOR.services_by_name["DRAResourceHealth"]
         watcher = {"GetInfo": self._get_info, "NotifyRegistrationStatus": self._notify}
+        plugin = dra_pb2.DESCRIPTOR.services_by_name["DRAPlugin"]
+        registration = pluginregistration_pb2.DESCRIPTOR.services_by_name["Registration"]
         return [
-            [
-                rpc.handlers(dra_pb2.DESCRIPTOR.services_by_name["DRAPlugin"], calls),
-                *(
-                    rpc.handlers(health, {"NodeWatchResources": self._watch}, n)
-                    for n in _HEALTH_SERVICES
-                ),
-            ],
-            [
-                rpc.handlers(
-                    pluginregistration_pb2.DESCRIPTOR.services_by_name["Registration"], watcher
-                )
-            ],
+            [rpc.handlers(plugin, calls), *health.handlers(self._node)],
+            [rpc.handlers(registration, watcher)],
         ]
 
     async def _get_info(self, request: object, context: rpc.Context) -> object:
@@ -99,7 +85,7 @@ class _Driver:
             type="DRAPlugin",
             name=DOMAIN,
             endpoint=self._endpoint,
-            supported_versions=["v1.DRAPlugin", *_HEALTH_SERVICES],
+            supported_versions=["v1.DRAPlugin", *health.SERVICES],
         )
 
     async def _notify(
@@ -158,25 +144,3 @@ class _Driver:
                 return claim, printable(str(error) or repr(error))
 
         return await asyncio.gather(*map(outcome, claims, work))
-
-    async def _watch(self, request: object, context: rpc.Context) -> AsyncIterator[object]:
-        sent, due = None, 0.0
-        while True:
-            picture = self._node.picture
-            health = {o.device.id: picture.reason(o) for _, o in describe.offers(picture)}
-            if health == sent and time.monotonic() < due:
-                await self._node.pictures.changed(within=due - time.monotonic())
-                continue
-            sent, due = health, time.monotonic() + _HEALTH_SECONDS
-            message = drahealth_pb2.NodeWatchResourcesResponse()
-            for device_id, reason in health.items():
-                message.devices.add(
-                    device={
-                        "pool_name": self._node.settings.node_name,
-                        "device_name": describe.device_name(device_id),
-                    },
-                    health=drahealth_pb2.UNHEALTHY if reason else drahealth_pb2.HEALTHY,
-                    last_updated_time=int(time.time()),
-                    message=printable(str(reason or "")),
-                )
-            yield message

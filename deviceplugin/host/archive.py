@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from deviceplugin.core.survey import Findings
+from deviceplugin.core.survey import Survey
 
 VERSION = 1
 _MANIFEST = "snapshot.json"
@@ -36,11 +36,11 @@ class _Header(Struct):
 
 
 class _Manifest(_Header):
-    findings: Findings
+    survey: Survey
 
 
-def pack(tree: Tree, findings: Findings) -> bytes:
-    files = {_MANIFEST: msgspec.json.encode(_Manifest(VERSION, findings)), **tree.files}
+def pack(tree: Tree, survey: Survey) -> bytes:
+    files = {_MANIFEST: msgspec.json.encode(_Manifest(VERSION, survey)), **tree.files}
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as tar:
         for name in (*files, *sorted(tree.directories), *tree.links):
@@ -58,14 +58,14 @@ def pack(tree: Tree, findings: Findings) -> bytes:
     return packed.getvalue()
 
 
-def unpack(path: str, root: str) -> Findings:
+def unpack(path: str, root: str) -> Survey:
     try:
         tree = _read(path)
         if _MANIFEST not in tree.files:
             raise ValueError(f"it has no {_MANIFEST}")
         if (version := msgspec.json.decode(tree.files[_MANIFEST], type=_Header).version) != VERSION:
             raise ValueError(f"it has format {version}, and this release reads {VERSION}")
-        findings = msgspec.json.decode(tree.files[_MANIFEST], type=_Manifest).findings
+        survey = msgspec.json.decode(tree.files[_MANIFEST], type=_Manifest).survey
         _write(tree, Path(root))
     except (
         OSError,
@@ -77,7 +77,7 @@ def unpack(path: str, root: str) -> Findings:
         msgspec.DecodeError,
     ) as error:
         raise SnapshotError(f"{path}: not a usable snapshot: {error}") from error
-    return findings
+    return survey
 
 
 def _read(path: str) -> Tree:

@@ -40,9 +40,7 @@ def tree(paths: Paths, host: Inventory, *, identifiers: bool) -> Tree:
     )
     files = copier.tree.files
     files.update({node[1:]: b"" for node in nodes})
-    files["proc/cpuinfo"] = (
-        f"vendor_id\t: {inventory.cpu_vendor(paths.host('')) or 'unknown'}\n".encode()
-    )
+    files["proc/cpuinfo"] = f"vendor_id\t: {inventory.cpu_vendor(paths) or 'unknown'}\n".encode()
     models = pciids.names(paths, (device.pci_id for device in host.devices.values()))
     lines = (
         f"{pci_id[:4]}  -\n\t{pci_id[5:]}  {name}\n" for pci_id, name in models.items() if pci_id

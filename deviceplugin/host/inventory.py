@@ -41,8 +41,8 @@ def look_again(paths: Paths, known: Inventory, device_ids: Iterable[str]) -> Inv
     return _with_groups(reader, devices, reader.exists, known)
 
 
-def cpu_vendor(root: str) -> str | None:
-    cpuinfo = attribute(f"{root}/proc/cpuinfo") or attribute("/proc/cpuinfo") or ""
+def cpu_vendor(paths: Paths) -> str | None:
+    cpuinfo = attribute(paths.host("/proc/cpuinfo")) or attribute("/proc/cpuinfo") or ""
     found = re.search(r"vendor_id\s*: (\w+)", cpuinfo)
     return found[1] if found else None
 
@@ -58,9 +58,9 @@ def _with_groups(
     for device in devices.values():
         if device.group is not None:
             linked.setdefault(device.group, []).append(device.id)
-    groups, strangers = {}, {}
+    groups, strangers, home = {}, {}, reader.paths.host(GROUPS)
     for number, members in linked.items():
-        directory = f"{reader.root}{GROUPS}/{number}/devices"
+        directory = f"{home}/{number}/devices"
         # Recordings lack that directory, so the devices' own links count as well.
         listed = entries(directory) or (known.member_ids(members[0]) if known else ())
         for name in set(listed).difference(members):
@@ -81,7 +81,7 @@ def _with_groups(
         has_node(CONTROL_NODE),
         # A pod that mounts only /dev/vfio cannot see /dev/iommu, but devtmpfs follows sysfs.
         reader.exists(IOMMUFD_NODE) or reader.exists("/sys/class/misc/iommu"),
-        None if groups else cpu_vendor(reader.root),
+        None if groups else cpu_vendor(reader.paths),
     )
 
 

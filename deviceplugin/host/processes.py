@@ -5,28 +5,22 @@ Opening a group's node to see whether it is busy would make a real opener fail, 
 
 import os
 import stat
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-
-from msgspec.structs import replace
 
 from deviceplugin.core import handoff
 from deviceplugin.core.devices import Group, Inventory
 from deviceplugin.core.usage import Evidence, Process, Processes
-from deviceplugin.host import cgroups
-from deviceplugin.host.files import attribute, entries, integer
+from deviceplugin.host import cgroups, procfs
+from deviceplugin.host.files import attribute, integer
 from deviceplugin.host.paths import PCI_DEVICES, Paths
-
-_DEVICE_DESCRIPTOR = "anon_inode:[vfio-device]"
-_PF_EXITING = 0x4
-_MAX_ROUNDS = 4
 
 _Identity = int | tuple[int, int]
 
 
 def scan(paths: Paths, inventory: Inventory, known: Processes) -> Processes:
     """Look at every process. `known` is the last result, for what only memory can tell."""
-    return _Scan(paths, inventory, inventory.groups.values(), known).holders(_every_pid())
+    return _Scan(paths, inventory, inventory.groups.values(), known).holders(procfs.every_pid())
 
 
 def still_holding(paths: Paths, inventory: Inventory, known: Processes) -> bool:
@@ -86,7 +80,7 @@ class _Scan:
                 continue
             certain = self._describe(dict.fromkeys(openers.get(group, ()), Evidence.OPEN))
             # A dying holder's descriptors vanish from /proc before it has let go of them.
-            certain += [p for p in before if p not in certain and _is_dying(p.pid, p.started)]
+            certain += [p for p in before if p not in certain and procfs.is_dying(p.pid, p.started)]
             # A process with another group open has the descriptor from that one, unless we
             # have seen it hold this one.
             likely = {
@@ -101,7 +95,7 @@ class _Scan:
 
     def _groups_open_in(self, pid: int) -> set[Group]:
         groups = set()
-        for directory, name in _descriptors(pid):
+        for directory, name in procfs.descriptors(pid):
             try:
                 status = os.stat(name, dir_fd=directory)
             except PermissionError:
@@ -132,9 +126,9 @@ class _Scan:
         )
 
     def _suspects(self, readable: Collection[int], closed: Collection[int]) -> dict[int, Evidence]:
-        suspects = {pid: Evidence.DEVICE for pid in readable if _has_device(pid)}
+        suspects = {pid: Evidence.DEVICE for pid in readable if procfs.has_device(pid)}
         if not self._simulated:  # there, the processes that we may not read are another host's
-            dying = (pid for pid in readable if _is_dying(pid))
+            dying = (pid for pid in readable if procfs.is_dying(pid))
             suspects |= dict.fromkeys([*closed, *dying], Evidence.UNREADABLE)
         return suspects
 
@@ -148,14 +142,13 @@ class _Scan:
         described = []
         for pid in sorted(evidence):
             # A process whose main thread has ended is in its cgroup through the others.
-            pod = cgroups.pod_in(attribute(f"{_live_task(pid)}/cgroup") or "")
+            pod = cgroups.pod_in(attribute(f"{procfs.live_task(pid)}/cgroup") or "")
             with suppress(psutil.Error):
                 command = psutil.Process(pid).name()
-                if fields := _stat(f"/proc/{pid}"):
-                    process = Process(pid, int(fields[19]), command, None, evidence[pid])
+                if (started := procfs.started(pid)) is not None:
                     # A shell in our own pod was granted nothing, so it counts as the host's.
                     pod = listed.get(pid) or (None if pod == own_pod else pod)
-                    described.append(replace(process, pod=pod))
+                    described.append(Process(pid, started, command, pod, evidence[pid]))
         return described
 
 
@@ -166,70 +159,3 @@ def _identity(status: os.stat_result) -> _Identity:
     not reused while open, so a descriptor from before an unbind matches nothing.
     """
     return status.st_rdev if stat.S_ISCHR(status.st_mode) else (status.st_dev, status.st_ino)
-
-
-def _every_pid() -> Iterator[int]:
-    """Lists again until nobody is new: a holder may fork and exit while we look elsewhere."""
-    seen: set[str] = set()
-    for _ in range(_MAX_ROUNDS):
-        if not (new := {name for name in os.listdir("/proc") if name.isdigit()} - seen):
-            return
-        seen |= new
-        yield from sorted(map(int, new))
-
-
-def _descriptors(pid: int) -> Iterator[tuple[int, str]]:
-    """Once the main thread has exited, /proc/PID/fd is empty and another thread has them."""
-    for task in _tasks(pid):
-        try:
-            directory = os.open(f"{task}/fd", os.O_RDONLY | os.O_DIRECTORY)
-        except (FileNotFoundError, ProcessLookupError):
-            continue
-        try:
-            names = os.listdir(directory)
-            yield from ((directory, name) for name in names)
-            if names:
-                return
-        except (FileNotFoundError, ProcessLookupError):
-            continue
-        finally:
-            os.close(directory)
-
-
-def _tasks(pid: int) -> Iterator[str]:
-    yield f"/proc/{pid}"
-    yield from (
-        f"/proc/{pid}/task/{tid}" for tid in entries(f"/proc/{pid}/task") if tid != str(pid)
-    )
-
-
-def _stat(task: str) -> list[str]:
-    """The fields of `stat` from the state on. The command before them may hold anything."""
-    return (attribute(f"{task}/stat") or "").rpartition(")")[2].split()
-
-
-def _live_task(pid: int) -> str:
-    return next((task for task in _tasks(pid) if _stat(task)[:1] != ["Z"]), f"/proc/{pid}")
-
-
-def _is_dying(pid: int, started: int | None = None) -> bool:
-    """On its way out, but not yet a zombie, which is when its last file has been released."""
-    unfinished = False
-    for index, fields in enumerate(filter(None, map(_stat, _tasks(pid)))):
-        if not int(fields[6]) & _PF_EXITING or (
-            index == 0 and started not in (None, int(fields[19]))
-        ):
-            return False
-        unfinished |= fields[0] not in "ZX"
-    return unfinished
-
-
-def _has_device(pid: int) -> bool:
-    with suppress(OSError):
-        for directory, name in _descriptors(pid):
-            with suppress(FileNotFoundError):
-                if os.readlink(name, dir_fd=directory) == _DEVICE_DESCRIPTOR:
-                    return True
-        with open(f"{_live_task(pid)}/maps", "rb") as maps:
-            return _DEVICE_DESCRIPTOR.encode() in maps.read()
-    return False

@@ -51,15 +51,16 @@ class Reader:
     """
 
     def __init__(self, paths: Paths, *, subsystems: bool = True, serials: bool = False) -> None:
-        self.root = paths.host("")
-        self._pci = self.root + PCI_DEVICES
+        self.paths = paths
+        self._root = paths.host("")
+        self._pci = self._root + PCI_DEVICES
         self._subsystems = subsystems
         self._serials = serials
         self._has_cdevs = self.exists("/dev/vfio/devices")
         self._families: dict[str, tuple[Mapping[str | None, int], tuple[str, ...]]] = {}
 
     def exists(self, path: str) -> bool:
-        return os.access(self.root + path, os.F_OK)
+        return os.access(self._root + path, os.F_OK)
 
     def pci(self, address: str) -> Device:
         path = f"{self._pci}/{address}"
@@ -102,7 +103,7 @@ class Reader:
         )
 
     def mdev(self, uuid: str, pci: Mapping[str, Device]) -> Device:
-        path = f"{self.root}{MDEV_DEVICES}/{uuid}"
+        path = f"{self._root}{MDEV_DEVICES}/{uuid}"
         try:
             parent_id = os.path.basename(os.path.dirname(os.readlink(path)))
             parent = pci.get(parent_id) or Device(parent_id)
@@ -145,7 +146,7 @@ class Reader:
                 pass  # the full read below names the problem
         if names.ADDRESS.fullmatch(device_id) and os.path.lexists(path):
             return replace(self.pci(device_id), serial=was and was.serial)
-        if os.path.lexists(f"{self.root}{MDEV_DEVICES}/{device_id}"):
+        if os.path.lexists(f"{self._root}{MDEV_DEVICES}/{device_id}"):
             return self.mdev(device_id, known.devices)
         return None
 
@@ -178,7 +179,7 @@ class Reader:
 
     @cached_property
     def _slots(self) -> Mapping[str | None, str]:
-        slots = self.root + SLOTS
+        slots = self._root + SLOTS
         return {attribute(f"{slots}/{name}/address"): name for name in sorted(entries(slots))}
 
     def _slot(self, address: str, upstream: tuple[str, ...]) -> str | None:

@@ -6,7 +6,7 @@ The rule is in `core.handoff`. This is the waiting, the looking, and the record 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from deviceplugin.core import grants, handoff, reasons
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.resources import Guard
-from deviceplugin.core.usage import Claim
+from deviceplugin.core.usage import Claim, by_value
 from deviceplugin.node.reconciler import Node
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class _Visit:
             had = {i for owner in ownership.owners if owner.pod == entry.pod for i in owner.given}
             wanted = {i: r for i, r in entry.others.items() if i not in had} | dict(entry.starting)
             if not self._picture_is_current():
-                node.hardware_changed.pull()
+                node.hardware.changed.pull()
                 return False
             if embargo := node.picture.embargo(wanted.keys() - had):
                 raise Refused(embargo)
@@ -116,7 +116,7 @@ class _Visit:
     def _picture_is_current(self) -> bool:
         """Holders were sought, and CDI specs written, for the nodes in the picture."""
         node, picture = self._node, self._node.picture
-        for name, device_ids in by_resource(self._entry.starting).items():
+        for name, device_ids in by_value(self._entry.starting).items():
             now = node.look_again(name, device_ids)
             resource = picture.pools[name].resource
             if not picture.inventory.devices.keys() >= set(device_ids) or (
@@ -145,10 +145,3 @@ class _Visit:
             log.info("%s waits: %s", self.who, obstacle)
         self.obstacle, self._met_holder = obstacle, True
         return False
-
-
-def by_resource(given: Mapping[str, str]) -> Mapping[str, Sequence[str]]:
-    grouped: dict[str, list[str]] = {}
-    for device_id, resource in given.items():
-        grouped.setdefault(resource, []).append(device_id)
-    return grouped

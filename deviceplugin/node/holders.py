@@ -10,7 +10,7 @@ from deviceplugin.core.devices import Inventory
 from deviceplugin.core.usage import Processes
 from deviceplugin.host import processes
 from deviceplugin.host.paths import Paths
-from deviceplugin.node.tasks import Latest, Trigger, in_thread
+from deviceplugin.node.tasks import SETTLE_SECONDS, Latest, Trigger, in_thread
 
 _URGENT_POLL_SECONDS = 0.1
 _IDLE_POLL_SECONDS = 0.5
@@ -76,7 +76,7 @@ class Holders:
             if known := self.latest.value.processes:
                 idle = max(_IDLE_POLL_SECONDS, poll_cost / _IDLE_SHARE)
                 pause = min(pause, _URGENT_POLL_SECONDS if self._waiters else idle)
-            await self._wake.wait(pause, settle=0 if self._waiters else 0.05)
+            await self._wake.wait(pause, settle=0 if self._waiters else SETTLE_SECONDS)
 
             began = time.monotonic()
             if self._wanted_after > self.latest.value.began or began >= self._due:

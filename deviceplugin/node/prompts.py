@@ -36,14 +36,14 @@ class Prompts:
 
     def _watches(self) -> list[Watch]:
         node, paths = self._node, self._node.paths
-        rescan = node.hardware_changed.pull
+        rescan = node.hardware.changed.pull
 
         def sockets_changed() -> None:
             self.sockets.set(None)
 
         watches = [
             Watch(paths.state_dir, watch.WRITES, rescan, _is_written_by_commands),
-            Watch(paths.device_plugins, watch.WRITES, node.kubelet_changed.pull),
+            Watch(paths.device_plugins, watch.WRITES, node.pods.changed.pull),
             Watch(paths.device_plugins, watch.ENTRIES, sockets_changed, _is_socket),
         ]
         for directory in map(paths.host, ("/dev/vfio", "/dev/vfio/devices")):
@@ -70,11 +70,11 @@ class Prompts:
             try:
                 monitor = await in_thread(uevents.Monitor)
                 notice.report(None)
-                node.hardware_changed.pull()  # for what happened while we were not listening
+                node.hardware.changed.pull()  # for what happened while we were not listening
                 async for event in monitor.events():
                     if event.recovered is not None:
-                        node.recoveries[event.device] = event.recovered
-                    node.hardware_changed.pull()
+                        node.hardware.recoveries[event.device] = event.recovered
+                    node.hardware.changed.pull()
             except ImportError as error:
                 log.warning("no kernel uevents (%s); install libudev to see changes sooner", error)
                 await asyncio.Future()

@@ -12,6 +12,9 @@ log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 _P = ParamSpec("_P")
 
+SETTLE_SECONDS = 0.05
+"""A burst of events has ended after this much quiet."""
+
 
 class Latest(Generic[_T]):
     """A value that readers follow. A slow reader skips to the newest, and holds nobody up."""

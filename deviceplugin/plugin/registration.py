@@ -84,10 +84,10 @@ class Registration:
         if not await self._register(endpoint):
             await asyncio.sleep(_POLL_SECONDS)
             return "kubelet refused"
-        if not servicer.streams.value[0]:
+        if servicer.streams.value is None:
             # After a few silences allow longer: a starved kubelet would never be quick enough.
             await servicer.streams.changed(_STREAM_SECONDS * min(max(self._silences - 1, 1), 10))
-        if not servicer.streams.value[0]:
+        if servicer.streams.value is None:
             self._silences += 1
             self._complain("it accepted the registration, but asked for no devices")
             return "no stream came"
@@ -97,7 +97,7 @@ class Registration:
         log.info("%s is registered with kubelet", name, extra={"resource": name})
         self._node.registered.add(name)
         self._node.meter.registered(name)
-        while servicer.streams.value[1]:
+        while servicer.streams.value:
             await servicer.streams.changed()
         return "kubelet ended the stream"
 

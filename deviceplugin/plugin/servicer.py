@@ -23,6 +23,7 @@ _GATE_SECONDS = 25
 """Kubelet gives up after 30, and would then show none of our words."""
 
 _Listed = list[tuple[str, bool, int | None]]
+"""Each device's ID, whether it is healthy, and its NUMA node."""
 
 
 def options(resource: Resource) -> api.DevicePluginOptions:
@@ -37,8 +38,8 @@ class Servicer:
         self._name = resource.name
         self._options = options(resource)
         self._tree: tuple[Pool, placement.Tree] | None = None
-        self.streams = Latest((0, 0))
-        """How many ListAndWatch streams were opened, and how many are open."""
+        self.streams: Latest[int | None] = Latest(None)
+        """How many ListAndWatch streams are open; None before the first."""
 
     def handlers(self) -> grpc.GenericRpcHandler:
         unary: dict[str, Callable[[Any, rpc.Context], Awaitable[object]]] = {
@@ -73,7 +74,7 @@ class Servicer:
     async def _list_and_watch(
         self, request: api.Empty, context: rpc.Context
     ) -> AsyncIterator[object]:
-        self._count_streams(1, 1)
+        self._count_streams(1)
         sent = None
         try:
             with self._node.meter.timing(self._name, "ListAndWatch"):
@@ -83,22 +84,14 @@ class Servicer:
                         sent = listed
                         yield _list_message(listed)
         finally:
-            self._count_streams(0, -1)
+            self._count_streams(-1)
 
-    def _count_streams(self, opened: int, open_now: int) -> None:
-        before = self.streams.value
-        self.streams.set((before[0] + opened, before[1] + open_now))
+    def _count_streams(self, change: int) -> None:
+        self.streams.set((self.streams.value or 0) + change)
 
     def _listed(self, picture: Picture) -> _Listed:
         offers = picture.pools[self._name].offers
-        return [
-            (
-                device_id,
-                picture.reason(offers[device_id]) is None,
-                offers[device_id].device.numa_node,
-            )
-            for device_id in sorted(offers)
-        ]
+        return sorted((i, not picture.reason(o), o.device.numa_node) for i, o in offers.items())
 
     async def _get_preferred_allocation(
         self, request: api.PreferredAllocationRequest, context: rpc.Context

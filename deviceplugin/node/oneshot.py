@@ -11,7 +11,7 @@ from deviceplugin.core.devices import Inventory
 from deviceplugin.core.picture import Picture, compose
 from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.resources import Config, Guard
-from deviceplugin.core.survey import Findings
+from deviceplugin.core.survey import Survey
 from deviceplugin.core.usage import Assignment, Usage
 from deviceplugin.host import cgroups, files, inventory, overrides, processes, rights, state
 from deviceplugin.host.paths import Paths
@@ -29,15 +29,17 @@ def read_inventory(paths: Paths, config: Config) -> Inventory:
     return replace(host, devices={**host.devices, **noted})
 
 
-def look_around(paths: Paths, config: Config, host: Inventory) -> Findings:
+def look_around(paths: Paths, config: Config, host: Inventory) -> Survey:
     unseen: list[Reason] = []
 
     def stored(kind: type[_S]) -> _S:
         try:
-            return state.load(paths, kind)
+            found, damage = state.recover(paths, kind)
         except Refused as refusal:
-            unseen.extend(refusal.reasons)
-            return kind()
+            found, damage = kind(), refusal.reasons[0]
+        if damage:
+            unseen.append(damage)
+        return found
 
     ledger, quarantine = stored(state.Ledger), stored(state.Quarantine)
     stored(state.Bindings)
@@ -50,7 +52,7 @@ def look_around(paths: Paths, config: Config, host: Inventory) -> Findings:
     ledger = state.Ledger(accounts.with_names(owners, account), faults.revise(ledger.faults, seen))
     has_kubelet = _may_exist(paths.kubelet_socket)
     holders = processes.scan(paths, host, {})
-    return Findings(
+    return Survey(
         accounts.usage(host, account, ledger, gone, holders, quarantine.devices),
         paths.kubelet_socket,
         has_kubelet,

@@ -1,0 +1,3 @@
+"""The metrics front end: Prometheus metrics and the probes, over HTTP."""
+
+PREFIX = "vfio_dp_"

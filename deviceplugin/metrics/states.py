@@ -1,0 +1,119 @@
+"""What is read from the current picture at each scrape."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from deviceplugin.core.names import printable
+from deviceplugin.core.picture import Standing, State
+from deviceplugin.core.reasons import Cause
+from deviceplugin.host import pciids, sysfs
+from deviceplugin.host.paths import PCI_DEVICES, Paths
+from deviceplugin.metrics import PREFIX
+from deviceplugin.node.reconciler import Node
+
+_HEALTH_CAUSES = sorted(
+    set(Cause) - {Cause.NOT_SELECTED, Cause.COMPANION, Cause.BAD_REQUEST, Cause.IN_USE}
+)
+_DEVICE_LABELS = ("address", "pci_id", "model", "iommu_group", "state")
+_OWNER_LABELS = ("pod_namespace", "pod_name", "pod_uid", "claim")
+
+
+class NodeCollector(Collector):
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._loop = asyncio.get_running_loop()
+
+    def collect(self) -> Iterator[Metric]:
+        node, picture = self._node, self._node.picture
+        offered = [(each.resource.name, each) for each in picture.offered() if each.resource]
+        states = Counter((name, each.state) for name, each in offered)
+        causes = Counter((name, each.reason.cause) for name, each in offered if each.reason)
+        yield _gauge(
+            "devices",
+            "Advertised devices.",
+            ["resource", "state"],
+            (((name, state), states[name, state]) for name in picture.pools for state in State),
+        )
+        yield _gauge(
+            "unhealthy_devices",
+            "Devices that are advertised as Unhealthy.",
+            ["resource", "cause"],
+            (((name, c), causes[name, c]) for name in picture.pools for c in _HEALTH_CAUSES),
+        )
+        models = _models(node.paths, frozenset(each.device.pci_id for _, each in offered))
+        yield _gauge(
+            "device_info",
+            "Always 1; for joins on the device or on its pod.",
+            ["resource", *_DEVICE_LABELS, *_OWNER_LABELS],
+            (((name, *_describe(each, models)), 1) for name, each in offered),
+        )
+        correctable = CounterMetricFamily(
+            PREFIX + "pcie_correctable_errors", "Routine; never a fault.", labels=["address"]
+        )
+        for _, each in offered:
+            directory = node.paths.host(f"{PCI_DEVICES}/{each.device.id}")
+            correctable.add_metric(
+                [each.device.id], sysfs.aer_total(f"{directory}/aer_dev_correctable")
+            )
+        yield correctable
+        yield _gauge(
+            "registered",
+            "Whether kubelet is listening to the resource.",
+            ["resource"],
+            (((name,), node.is_registered(pool.resource)) for name, pool in picture.pools.items()),
+        )
+        for name, meaning, value in (
+            (
+                "last_scan_age_seconds",
+                "Since the host was read.",
+                time.monotonic() - node.scanned_at,
+            ),
+            ("tasks", "asyncio tasks; growth is a leak.", len(asyncio.all_tasks(self._loop))),
+            (
+                "config_accepted",
+                "Whether the last edit was.",
+                not node.hardware.live_config.notice.problem,
+            ),
+            (
+                "state_usable",
+                "Whether the state file is in order.",
+                not node.ownership.notice.problem,
+            ),
+        ):
+            yield GaugeMetricFamily(PREFIX + name, meaning, value)
+
+
+def _gauge(
+    name: str, meaning: str, labels: list[str], samples: Iterable[tuple[Iterable[str], float]]
+) -> Metric:
+    family = GaugeMetricFamily(PREFIX + name, meaning, labels=labels)
+    for values, value in samples:
+        family.add_metric([printable(str(text)) for text in values], value)
+    return family
+
+
+@lru_cache(maxsize=1)
+def _models(paths: Paths, pci_ids: frozenset[str | None]) -> dict[str | None, str]:
+    return pciids.names(paths, pci_ids)
+
+
+def _describe(standing: Standing, models: dict[str | None, str]) -> list[str]:
+    device, owner = standing.device, standing.owner
+    namespace, _, pod = ((owner and owner.name) or "").rpartition("/")
+    return [
+        device.id,
+        device.pci_id or "",
+        pciids.model(device, models) or "",
+        "" if device.group is None else str(device.group),
+        standing.state,
+        namespace,
+        pod,
+        owner.pod if owner else "",
+        owner.claim.name if owner and owner.claim else "",
+    ]

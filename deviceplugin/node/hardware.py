@@ -1,0 +1,86 @@
+"""Keeps track of the devices, their faults, and what the operator has said about them."""
+
+import time
+from collections.abc import Callable, Set
+
+from msgspec import Struct
+
+from deviceplugin.core import faults
+from deviceplugin.core.devices import Inventory
+from deviceplugin.core.reasons import Reason, Refused
+from deviceplugin.core.resources import Config
+from deviceplugin.host import files, inventory, state
+from deviceplugin.node.ownership import Ownership
+from deviceplugin.node.settings import LiveConfig, Settings
+from deviceplugin.node.tasks import SETTLE_SECONDS, Notice, Trigger, in_thread
+
+
+class Reading(Struct, frozen=True):
+    """What has not changed since the last reading is the same object as in that."""
+
+    began: float
+    inventory: Inventory
+    config: Config
+    resource_names: Set[str] = frozenset()
+    quarantine: state.Quarantine = state.Quarantine()
+    quarantine_unknown: Reason | None = None
+    """Set while the quarantine has never been read, so that any device could be in it."""
+
+
+class Hardware:
+    def __init__(
+        self, settings: Settings, ownership: Ownership, on_read: Callable[[bool], None]
+    ) -> None:
+        """`on_read` is told whether the devices or the configuration have changed."""
+        self._settings = settings
+        self._ownership = ownership
+        self._on_read = on_read
+        self._quarantine: state.Quarantine | None = None
+        self._quarantine_notice = Notice("the quarantine file is in order again")
+        self.live_config = LiveConfig(settings)
+        self.changed = Trigger()
+        self.recoveries: dict[str, bool] = {}
+        """How the kernel's attempts to recover devices have ended since the last reading."""
+        self.latest = Reading(time.monotonic(), Inventory({}, {}), Config())
+
+    async def run(self) -> None:
+        while True:
+            await self.changed.wait(self._settings.rescan_interval, SETTLE_SECONDS)
+            await self.read()
+
+    async def read(self) -> None:
+        before, ownership = self.latest, self._ownership
+        recoveries, self.recoveries = self.recoveries, {}
+        now = await in_thread(self._read_host, before)
+        seen = faults.Observation(
+            before.inventory,
+            now.inventory,
+            recoveries,
+            now.quarantine.cleared,
+            files.boot_id(),
+            time.time(),
+        )
+        async with ownership.lock:
+            await ownership.sync()
+            await ownership.note(faults=faults.revise(ownership.ledger.faults, seen))
+        self.latest = now
+        self._on_read(now.inventory is not before.inventory or now.config is not before.config)
+
+    def _read_host(self, before: Reading) -> Reading:
+        began, paths = time.monotonic(), self._settings.paths
+        self.live_config.reload()
+        config = self.live_config.config
+        try:
+            self._quarantine, problem = state.recover(paths, state.Quarantine)
+        except Refused as refusal:
+            problem = refusal.reasons[0]
+        self._quarantine_notice.report(problem)
+        host = inventory.read(paths, config, lean=True)
+        return Reading(
+            began,
+            before.inventory if host == before.inventory else host,
+            config,
+            config.resource_names(host.devices.values()),
+            self._quarantine or state.Quarantine(),
+            None if self._quarantine else problem,
+        )

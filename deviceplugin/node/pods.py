@@ -1,0 +1,82 @@
+"""Keeps track of what kubelet has given to which pod, and of which pods are gone."""
+
+import time
+from collections.abc import Callable
+
+from deviceplugin.core import handoff
+from deviceplugin.core.picture import Picture
+from deviceplugin.node import accounts
+from deviceplugin.node.allocations import Allocations
+from deviceplugin.node.hardware import Hardware
+from deviceplugin.node.ownership import Ownership
+from deviceplugin.node.settings import Settings
+from deviceplugin.node.tasks import SETTLE_SECONDS, Latest, Trigger, in_thread
+
+# A pod ends, and another plugin leaves, without any event that we could see.
+_POD_POLL_SECONDS = 0.5
+_RIVAL_POLL_SECONDS = 2
+_STARTUP_SECONDS = 30
+"""How long a pod that kubelet has named may take to show in its cgroup."""
+
+
+class Pods:
+    def __init__(
+        self,
+        settings: Settings,
+        hardware: Hardware,
+        ownership: Ownership,
+        allocations: Allocations,
+        pictures: Latest[Picture],
+        on_change: Callable[[], None],
+    ) -> None:
+        self._settings = settings
+        self._hardware = hardware
+        self._ownership = ownership
+        self._allocations = allocations
+        self._pictures = pictures
+        self._on_change = on_change
+        self._expected_until = 0.0
+        self.changed = Trigger()
+        self.account = accounts.KubeletAccount()
+
+    def expect(self) -> None:
+        """A pod is starting."""
+        self._expected_until = time.monotonic() + _STARTUP_SECONDS
+
+    async def run(self) -> None:
+        read_at, ownership = time.monotonic(), self._ownership
+        while True:
+            usage, interval = self._pictures.value.usage, self._settings.rescan_interval
+            if usage.rival_offers or usage.rival_grants:
+                interval = min(interval, _RIVAL_POLL_SECONDS)
+            prompted = await self.changed.wait(_POD_POLL_SECONDS, SETTLE_SECONDS)
+            if prompted or time.monotonic() > read_at + interval:
+                read_at = time.monotonic()
+                await self.read()
+            elif time.monotonic() < self._expected_until:
+                await self._look_at_cgroups()
+            elif usage.owners:
+                async with ownership.lock:
+                    await ownership.look({owner.pod for owner in ownership.owners} - ownership.gone)
+
+    async def read(self) -> None:
+        ours = {*self._hardware.latest.resource_names, *self._pictures.value.pools}
+        account = await in_thread(accounts.read_kubelet, self._settings.paths, ours)
+        if account.assignments != self.account.assignments:
+            self.expect()
+        if account != self.account:
+            self.account = account
+            self._on_change()
+        await self._look_at_cgroups()
+
+    async def _look_at_cgroups(self) -> None:
+        """See who is gone, and take in the pods that run without having met the gate."""
+        reading, ownership = self._hardware.latest, self._ownership
+        host, ours = reading.inventory, reading.resource_names
+        async with ownership.lock:
+            ungated = self._allocations.ungated(self.account.assignments)
+            ungated = [each for each in ungated if handoff.devices_of(each, host, ours)]
+            await ownership.look({o.pod for o in ownership.owners} | {a.pod for a in ungated})
+            owners = handoff.adopt(ungated, ownership.owners, ownership.gone, host, ours)
+            owners = handoff.forget(owners, ownership.gone, host)
+            await ownership.note(accounts.with_names(owners, self.account))
