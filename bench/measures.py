@@ -5,12 +5,14 @@ import random
 import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from statistics import median, quantiles
 
 from bench import subjects
-from bench.subjects import OURS, running
+from bench.subjects import OURS, Running, running
 from deviceplugin.api import deviceplugin_pb2 as api
+from deviceplugin.sim.host import Host
 from deviceplugin.sim.kubelet import Plugin
 from deviceplugin.sim.rig import Rig, until
 
@@ -85,8 +87,8 @@ def reactions(rig: Rig, ids: Sequence[str]) -> dict[str, float]:
 
 def busy_host(seconds: float) -> dict[str, float]:
     with Rig() as rig, _crowd(2000, 25):
-        size = len(subjects.populate(rig.host, 256))
-        with running(rig, OURS, size) as subject:
+        ids = subjects.populate(rig.host, 256)
+        with running(rig, OURS, len(ids)) as subject:
             time.sleep(_SETTLE_SECONDS)
             before = sum(subject.process.cpu_times()[:2])
             time.sleep(seconds)
@@ -98,7 +100,31 @@ def busy_host(seconds: float) -> dict[str, float]:
                 START: subject.start_seconds * 1000,
                 f"Idle CPU over {seconds:.0f} s, % of a core": share * 100,
                 "A new holder is reported, ms": (subject.plugin.listed_at[lists] - began) * 1000,
+                "A waiting pod starts after the release, worst of 5, ms": max(
+                    _hand_over(rig.host, subject, device_id) for device_id in ids[1:6]
+                ),
             }
+
+
+def _hand_over(host: Host, subject: Running, device_id: str) -> float:
+    (resource,) = subject.kubelet.plugins
+
+    def run(pod: str) -> None:
+        subject.kubelet.admit(pod, pod, {resource: [device_id]})
+        host.start_pod(pod)
+        subject.plugin.pre_start([device_id])
+
+    run(old := f"old-{device_id}")
+    subject.kubelet.delete(old)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(run, f"new-{device_id}")
+        time.sleep(_SETTLE_SECONDS)
+        if waiting.done():
+            raise RuntimeError("the new pod did not wait") from waiting.exception()
+        released = time.monotonic()
+        host.end_pod(old)
+        waiting.result()
+    return (time.monotonic() - released) * 1000
 
 
 def _requests(ids: Sequence[str], count: int) -> Iterator[list[str]]:

@@ -56,6 +56,7 @@ def populate(host: Host, size: int) -> list[str]:
 
 
 class Running(Struct, frozen=True):
+    kubelet: Kubelet
     plugin: Plugin
     process: psutil.Process
     start_seconds: float
@@ -89,7 +90,9 @@ def running(rig: Rig, command: Sequence[str], size: int) -> Iterator[Running]:
                     raise RuntimeError(
                         f"{command[-1]} listed {len(plugin.health)} of {size} devices"
                     )
-                yield Running(plugin, psutil.Process(child.pid), plugin.listed_at[0] - began)
+                yield Running(
+                    kubelet, plugin, psutil.Process(child.pid), plugin.listed_at[0] - began
+                )
             finally:
                 child.kill()
                 kubelet.stop()

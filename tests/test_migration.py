@@ -217,3 +217,15 @@ def test_the_example_network_names_the_example_vfs():
     )
     assert list(network["metadata"]["annotations"].values()) == [vfs["resources"][0]["name"]]
     assert json.loads(network["spec"]["config"])["type"] == "sriov"
+
+
+def test_inits_suggestions_work_once_they_are_uncommented(rig, host):
+    host.bind(GPU, "nouveau")
+    host.bind(AUDIO, None)
+    twin = host.add("02:00.0", group=2, driver=None)
+    above, _, suggestions = rig.run("init").stdout.partition("before you take it in.")
+    uncommented = suggestions.replace("\n  # ", "\n  ")
+    rig.configure(above.replace("resources: []", "resources:") + uncommented)
+    planned = rig.run("prepare", "--dry-run")
+    assert planned.returncode == 0, planned.stderr
+    assert GPU in planned.stdout and twin in planned.stdout

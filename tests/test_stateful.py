@@ -24,6 +24,7 @@ from tests.support import GPUS, TOP, Holders, config, nodes, resource
 
 CARDS = ["0000:01:00.0", "0000:02:00.0"]
 cards = st.sampled_from(CARDS)
+often = st.sampled_from([True, True, False])
 VM = {"resource": "virtualmachines", "name": "vm", "uid": "vm"}
 
 
@@ -36,7 +37,7 @@ class History(RuleBasedStateMachine):
         self.api = ApiServer(self.rig.directory)
         self.stack.callback(self.api.close)
         self.command, self.host = command, self.rig.host
-        self.numbers = itertools.count(1)
+        self.numbers, self.name = itertools.count(1), GPUS
         self.plugged, self.pods, self.processes, self.vms = set(CARDS), {}, {}, {}
 
     @initialize(dra=st.booleans())
@@ -63,8 +64,13 @@ class History(RuleBasedStateMachine):
         else:
             self.rig.kubelet.delete(pod)
 
-    @rule(card=cards, batched=st.booleans())
-    def a_pod_comes(self, card, batched):
+    @rule(card=cards, batched=often, with_a_pod_behind=often)
+    def pods_come(self, card, batched, with_a_pod_behind):
+        self.a_pod_comes(card, batched)
+        if with_a_pod_behind:
+            self.a_pod_comes(card)
+
+    def a_pod_comes(self, card, batched=False):
         """As soon as Kubernetes would allow it: whoever had the card is force-deleted first."""
         if card not in self.plugged:
             return
@@ -86,14 +92,14 @@ class History(RuleBasedStateMachine):
             self.pods[card] = pod
 
     def allocate_and_start(self, pod, card, batched, patience):
-        plugin = self.rig.plugin(GPUS)
+        plugin = self.rig.plugin(self.name)
         before = [
             [other]
             for other in sorted(self.plugged - {card})
             if batched and not self.holder_of(other)
         ]
         grant = plugin.allocate(*before, [card])[-1]
-        self.rig.kubelet.record(pod, pod, GPUS, [card], grant)
+        self.rig.kubelet.record(pod, pod, self.name, [card], grant)
         try:
             plugin.pre_start([card], patience)
         except grpc.RpcError:
@@ -132,12 +138,14 @@ class History(RuleBasedStateMachine):
         while self.vms:
             del self.api.claims[self.vms.popitem()[1]]
 
-    @rule(card=cards)
-    def a_host_process_comes_or_goes(self, card):
+    @rule(card=cards, with_a_pod_behind=often)
+    def a_host_process_comes_or_goes(self, card, with_a_pod_behind):
         if card in self.processes:
             self.holders.release(self.processes.pop(card))
         elif card in self.plugged:
             self.processes[card] = self.holders.hold(self.host.node(self.host.group(card)))
+        if with_a_pod_behind:
+            self.a_pod_comes(card)
 
     @rule(card=cards, renumber=st.booleans())
     def the_hardware_changes(self, card, renumber):
@@ -155,13 +163,22 @@ class History(RuleBasedStateMachine):
     @rule()
     def move_to_the_other_api(self):
         self.dra = not self.dra
-        self.rig.configure(
-            config(resource(GPUS, {"vendor": "10de"}, api="dra" if self.dra else "device-plugin"))
-        )
+        self.configure()
 
     @rule()
-    def kill_the_plugin(self):
+    def rename_the_resource(self):
+        self.name = f"example.com/gpu-{next(self.numbers)}"
+        self.configure()
+
+    def configure(self):
+        api = "dra" if self.dra else "device-plugin"
+        self.rig.configure(config(resource(self.name, {"vendor": "10de"}, api=api)))
+
+    @rule(cut_the_state_short=st.booleans())
+    def kill_the_plugin(self, cut_the_state_short=False):
         self.rig.kill()
+        if cut_the_state_short and (file := self.rig.state_dir / "state.json").exists():
+            file.write_text("{")
         self.rig.serve(f"--kubeconfig={self.api.kubeconfig}", command=self.command)
 
     @rule()
@@ -173,7 +190,7 @@ class History(RuleBasedStateMachine):
     @invariant()
     def all_that_is_free_and_usable_comes_on_offer(self):
         def settled():
-            health = self.rig.kubelet.health(GPUS)
+            health = self.rig.kubelet.health(self.name)
             if (health is None) != self.dra:
                 return False
             if health is not None and not self.plugged <= health.keys():
@@ -196,7 +213,7 @@ def explore(command, examples):
 
 
 def test_no_history_gives_a_group_two_owners(request):
-    explore(COMMAND, 60 if request.config.option.slow else 8)
+    explore(COMMAND, 100 if request.config.option.slow else 8)
 
 
 @pytest.mark.parametrize(
@@ -223,4 +240,4 @@ def test_it_catches_a_fault_that_is_put_in_on_purpose(tmp_path, file, right, wro
     assert right in source.read_text()
     source.write_text(source.read_text().replace(right, wrong))
     with pytest.raises(AssertionError, match=caught):
-        explore(["env", "-C", tmp_path, *COMMAND], 60)
+        explore(["env", "-C", tmp_path, *COMMAND], 200)

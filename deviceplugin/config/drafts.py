@@ -75,14 +75,20 @@ class Draft:
         for name, pool in pools.assign(host, Config(serve_all=True), {}, frozenset()).items():
             for device_id, offer in pool.offers.items():
                 self.add_model(name, offer.device, models[device_id])
+        unbound: dict[str, list[Device]] = {}
         for device in diagnosis.candidates(host):
             if (suggested := default_name(device)) and suggested not in self.resources:
-                about = (
-                    f"{device.id}  {models[device.id] or ''} (driver: {device.driver or 'none'})"
-                )
-                selector = {"id": _Quoted(device.pci_id), "address": _Quoted(device.id)}
-                entry = {"name": _Quoted(suggested), "selectors": [selector], "prepare": True}
-                self._suggestions += [f"# {about}", *_text([entry]).splitlines()]
+                unbound.setdefault(suggested, []).append(device)
+        for name, devices in unbound.items():
+            selectors = [{"id": _Quoted(d.pci_id), "address": _Quoted(d.id)} for d in devices]
+            entry = {"name": _Quoted(name), "selectors": selectors, "prepare": True}
+            self._suggestions += [
+                *(
+                    f"# {d.id}  {models[d.id] or ''} (driver: {d.driver or 'none'})"
+                    for d in devices
+                ),
+                *_text([entry]).splitlines(),
+            ]
         if not self.resources:
             self.notes.append(
                 f"no device is bound to VFIO yet: {reasons.run('bind ADDRESS')} first"
@@ -100,7 +106,7 @@ class Draft:
     def render(self, *, as_values: bool) -> str:
         text = _HEADER.format(what="Helm values" if as_values else "Configuration")
         text += _comment(self.notes)
-        text += "resources:\n" if self.resources else "resources: []\n"
+        text += "resources:\n" if self.resources else "resources: []  # take out [] to add one\n"
         for name, resource in self.resources.items():
             text += textwrap.indent(
                 _comment(self._comments.get(name, [])) + _text([resource]), "  "

@@ -149,12 +149,12 @@ class Pod:
 
 
 class Cluster(Guest):
-    def __init__(self):
+    def __init__(self, *options):
         built = subprocess.run(
             [TOP / "lab/plugin-image"], stdout=subprocess.PIPE, text=True, check=True
         )
         image = built.stdout.strip()
-        super().__init__(f"--share={image.rpartition('/')[0]}")
+        super().__init__(f"--share={image.rpartition('/')[0]}", *options)
         self._made = []
         try:
             self.sh(f"mkdir -m 777 /run/shared; lab-cluster up {image}", 900)
