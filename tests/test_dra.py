@@ -176,6 +176,19 @@ def test_a_new_claim_waits_for_the_force_deleted_pod_and_holds_up_nobody(rig, ho
     assert not call.result().error
 
 
+def test_a_waiting_claim_follows_its_device_to_a_renamed_resource(rig, host, api, driver):
+    run_claim(rig, api, driver, "old", A)
+    del api.claims["old"]
+    api.allocate("new", [A], "pod-new")
+    call = background(driver.prepare, "new")
+    logged(rig, "name-of-pod-new waits")
+    rig.configure(config(resource("a.io/renamed", {"id": "10de:2236"}, api="dra")))
+    logged(rig, "a.io/renamed has 2 devices")
+    host.end_pod("pod-old")
+    assert not call.result().error
+    assert f"PCI_RESOURCE_A_IO_RENAMED={A}" in driver.edits(call.result())[0]["env"]
+
+
 def test_a_claim_that_is_still_prepared_holds_the_rest_of_its_group(rig, host, api, driver):
     host.add("01:00.1", group=1)
     configure(rig, "dra", unit="function")

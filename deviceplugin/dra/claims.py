@@ -47,15 +47,13 @@ class Claims:
 
     async def prepare(self, asked: api.Claim, patience: float) -> list[api.Device]:
         deadline = time.monotonic() + patience
-        stored = await self._fetch(asked)
-        entry = self._entry(stored)
+        entry = await self._pass_gate(await self._fetch(asked), deadline)
         assert entry.claim
-        await gate.enter(self._node, entry, deadline - time.monotonic())
         async with self._lock(asked.uid):
             # The pod may have been deleted while it waited. Its record then ends with the claim.
             now = self._entry(stored := await self._fetch(asked))
             owner = self._record(asked.uid)
-            if not owner or (now.pod, now.starting) != (entry.pod, entry.starting):
+            if not owner or now.pod != entry.pod or now.starting.keys() != entry.starting.keys():
                 raise Refused(reasons.superseded(entry.starting))
             await self._write_files(owner)
             await self._cluster.apply_status(stored, _status_entries(stored))
@@ -69,6 +67,17 @@ class Claims:
             )
             for result in stored.results
         ]
+
+    async def _pass_gate(self, stored: ResourceClaim, deadline: float) -> gate.Entry:
+        while True:
+            entry = self._entry(stored)
+            try:
+                await gate.enter(self._node, entry, deadline - time.monotonic())
+                return entry
+            except Refused:
+                # A claim names devices, so it follows them when an edit renames their resource.
+                if self._entry(stored) == entry:
+                    raise
 
     async def unprepare(self, asked: api.Claim) -> None:
         _check_path_safe(asked.uid)
