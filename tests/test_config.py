@@ -88,6 +88,8 @@ ANY = {"vendor": "10de"}
         ("resources:\n", "must be a mapping"),
         ("{}", "'resources' is missing"),
         ("resources: [\n", "line 2: not valid YAML"),
+        ("resources:\n\t- name: a.io/x\n", r"in '\t- name: a.io/x'"),
+        ("resources:\n  - name:\xa0a.io/x\n    unit: group\n", "line 2 has a no-break space"),
         (b"resources: \xff", "not valid YAML"),
         (CLEAN + "---\n" + CLEAN, "a second document"),
         ("[" * 100_000, "nesting"),

@@ -55,11 +55,23 @@ def _checked(data: bytes, path: str) -> Iterator[None]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, (error.context, error.problem)))
+        problem += _evidence(data, line)
         raise ConfigError(f"{path}: line {line}: not valid YAML or JSON: {problem}") from error
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         # PyYAML's constructors let plain errors through, as for the date 2026-13-01.
         problem = " ".join(str(error).split())
         raise ConfigError(f"{path}: not valid YAML or JSON: {problem}") from error
+
+
+def _evidence(data: bytes, line: int) -> str:
+    """The usual causes cannot be seen: a tab, or a no-break space pasted from a web page."""
+    try:
+        lines = yaml.reader.Reader(data).buffer.rstrip("\0").splitlines()
+    except yaml.YAMLError:
+        return ""
+    shown = "".join(f", in {text[:120]!r}" for text in lines[line - 1 : line] if text.strip())
+    pasted = (n for n, text in enumerate(lines[:line], 1) if "\xa0" in text.partition("#")[0])
+    return shown + next((f"; line {n} has a no-break space" for n in pasted), "")
 
 
 def _check_size(data: bytes, path: str) -> None:

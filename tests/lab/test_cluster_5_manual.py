@@ -30,10 +30,8 @@ def test_helm_and_kubectl_as_the_manual_has_them(guests, tmp_path):
         typed("README.md", "helm install", install=verb, **image)
         eventually(lambda: cluster.api("GET", DAEMONSET)["status"]["numberReady"], 400)
 
-    cluster.sh(
-        f"ln -s {shutil.copy(shutil.which('helm'), tmp_path)} /usr/local/bin; ln -s {TOP}/deploy deploy"
-    )
-    cluster.sh(f"lab-bind vfio-pci {EDU}")
+    cluster.sh(f"ln -s {shutil.copy(shutil.which('helm'), tmp_path)} /usr/local/bin")
+    cluster.sh(f"ln -s {TOP}/deploy deploy; lab-bind vfio-pci {EDU}")
     helm("install", resources=[resource("example.com/first", {"address": EDU})])
     cluster.allocatable("example.com/first", 1)
     pid, pod = cluster.plugin_pid, {"PLUGIN-POD": cluster.plugin["metadata"]["name"]}
