@@ -21,7 +21,7 @@ START, ALLOCATE, MEMORY = (
     "Allocate of 8, median, ms",
     "Resident memory, MiB",
 )
-_STARTS = 9
+_STARTS = 15
 _CALLS = 1000
 _SETTLE_SECONDS = 3
 

@@ -12,7 +12,7 @@ What was not seen to be gone is there: these functions take the pods that are `g
 that are alive. A pod never waits for itself, and takes all of its groups at once or none.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -30,12 +30,18 @@ def _claim_holds(claim: Claim | None) -> bool:
     return claim is not None and (claim.prepared or bool(claim.consumers))
 
 
-def owners_of(device_id: str, owners: Iterable[Owner], inventory: Inventory) -> list[Owner]:
-    scope = set(inventory.member_ids(device_id))
+def scope(device_id: str, inventory: Inventory) -> set[str]:
+    """Whoever reaches one of these has the device."""
+    members = set(inventory.member_ids(device_id))
     device = inventory.devices.get(device_id)
     if device and device.parent and not device.mdev:
-        scope.add(device.parent)  # whoever has a PF controls the VFs made on it since
-    return [owner for owner in owners if not scope.isdisjoint(owner.reach)]
+        members.add(device.parent)  # whoever has a PF controls the VFs made on it since
+    return members
+
+
+def owners_of(device_id: str, owners: Iterable[Owner], inventory: Inventory) -> list[Owner]:
+    around = scope(device_id, inventory)
+    return [owner for owner in owners if not around.isdisjoint(owner.reach)]
 
 
 def applicant(
@@ -130,25 +136,17 @@ def adopt(
 
     A group that has an owner keeps it: the pod in the checkpoint may be the one that waits.
     """
-    for asker in _applicants(ungated, gone, inventory, ours):
-        if not owner_in_the_way(asker, owners, gone, inventory) and not any(
-            owner.pod == asker.pod and asker.given.keys() <= owner.given.keys() for owner in owners
-        ):
-            owners = admit(asker, owners, gone)
-    return tuple(owners)
-
-
-def _applicants(
-    ungated: Iterable[Assignment],
-    gone: Collection[str],
-    inventory: Inventory,
-    ours: Collection[str],
-) -> Iterator[Owner]:
+    recorded = {(owner.pod, device_id) for owner in owners for device_id in owner.given}
     # Pod by pod, so that two pods with crossed functions never end up with one group each.
     for assignment in sorted(ungated, key=lambda assignment: assignment.pod):
-        if assignment.pod not in gone:
-            for device_id in sorted(devices_of(assignment, inventory, ours)):
-                yield applicant(assignment.pod, {device_id: assignment.resource}, inventory)
+        pod = assignment.pod
+        for device_id in () if pod in gone else sorted(devices_of(assignment, inventory, ours)):
+            if (pod, device_id) not in recorded:
+                asker = applicant(pod, {device_id: assignment.resource}, inventory)
+                if not owner_in_the_way(asker, owners, gone, inventory):
+                    owners = admit(asker, owners, gone)
+                    recorded.add((pod, device_id))
+    return tuple(owners)
 
 
 def forget(owners: Iterable[Owner], gone: Collection[str], host: Inventory) -> tuple[Owner, ...]:

@@ -114,18 +114,23 @@ def compose(
 ) -> Picture:
     """`unserved` has the resources that we could not serve, with the reason."""
     # Only what somebody has touched is looked at, so this costs nothing on a large idle host.
-    reached = {device_id for owner in usage.owners for device_id in owner.reach}
-    touched = reached.union(
+    reached: dict[str, list[Owner]] = {}
+    for owner in usage.owners:
+        for device_id in owner.reach:
+            reached.setdefault(device_id, []).append(owner)
+    touched = set(reached).union(
         usage.processes, usage.rival_offers, usage.rival_grants, usage.quarantined, usage.faults
     )
-    if any(inventory.devices[i].has_vfs for i in reached & inventory.devices.keys()):
+    if any(inventory.devices[i].has_vfs for i in reached.keys() & inventory.devices.keys()):
         touched.update(d.id for d in inventory.devices.values() if d.parent in reached)
 
     withheld = {}
     for device_id in {member for each in touched for member in inventory.member_ids(each)}:
         if pool := _pool_of(device_id, pools):
+            around = sorted(handoff.scope(device_id, inventory))
+            owners = [owner for each in around for owner in reached.get(each, ())]
             reason = _why_out_of_service(device_id, inventory, usage) or _why_taken(
-                device_id, pool.resource, inventory, usage
+                device_id, pool.resource, owners, inventory, usage
             )
             if reason:
                 withheld[device_id] = reason
@@ -151,14 +156,13 @@ def _why_out_of_service(device_id: str, inventory: Inventory, usage: Usage) -> R
 
 
 def _why_taken(
-    device_id: str, resource: Resource, inventory: Inventory, usage: Usage
+    device_id: str, resource: Resource, owners: Sequence[Owner], inventory: Inventory, usage: Usage
 ) -> Reason | None:
     """Unhealthy only where Kubernetes would not know of the holder by itself.
 
     A pod's own device stays Healthy: the pod must survive a kubelet restart, and its successor
     should wait at the gate, not fail.
     """
-    owners = handoff.owners_of(device_id, usage.owners, inventory)
     if resource.guard is Guard.FULL and (
         outsiders := handoff.outside_pods(usage.processes.get(device_id, ()), bool(owners))
     ):
