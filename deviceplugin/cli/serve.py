@@ -1,7 +1,6 @@
 """`serve`."""
 
 import asyncio
-import gc
 import json
 import logging
 import re
@@ -67,7 +66,6 @@ def serve(
     Example:
       vfio-device-plugin serve --config /etc/vfio-device-plugin/config.yaml
     """
-    gc.disable()  # until the first list is ready: start-up makes many objects and no garbage
     from deviceplugin import daemon
 
     handler = logging.StreamHandler()

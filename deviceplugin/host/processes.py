@@ -15,6 +15,9 @@ from deviceplugin.host import cgroups, procfs
 from deviceplugin.host.files import attribute, integer
 from deviceplugin.host.paths import PCI_DEVICES, Paths
 
+_GROUPS_PER_PROCESS = 10
+"""That many `enable` files cost as much to read as one process's descriptors and mappings."""
+
 _Identity = int | tuple[int, int]
 
 
@@ -112,8 +115,10 @@ class _Scan:
     ) -> tuple[set[Group], dict[int, Evidence]]:
         """The groups in use, and the suspects. Neither counts alone, so the cheaper goes first."""
         suspects = None
-        if len(readable) < len(groups) and not (suspects := self._suspects(readable, closed)):
-            return set(), {}
+        if len(readable) * _GROUPS_PER_PROCESS < len(groups):
+            suspects = self._suspects(readable, closed)
+            if not suspects:
+                return set(), {}
         enabled = set(filter(self._enabled, groups))
         return enabled, (suspects or self._suspects(readable, closed)) if enabled else {}
 
