@@ -57,6 +57,12 @@ def test_a_pf_is_never_offered_together_with_its_vfs(rig, host):
     health_becomes(rig, GPUS, {A: False, vf: True})
 
 
+def test_a_vf_knows_its_parent_in_a_recording_that_lacks_it(rig, host):
+    vf = host.add_vf(host.add(A, group=1, driver="ice"), 0, "01:00.1", group=2)
+    host.remove(A)
+    assert report(rig)[vf]["parent"] == A
+
+
 def test_a_variant_driver_that_nobody_has_listed(rig, host):
     host.add("0009:01:00.0", group=1, driver=None)
     host.bind("0009:01:00.0", "made_tomorrow", vfio=True)

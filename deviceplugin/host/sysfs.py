@@ -189,7 +189,7 @@ class Reader:
 
 
 def _has(name: str, at: int) -> bool:
-    return os.access(name, os.F_OK, dir_fd=at)
+    return os.access(name, os.F_OK, dir_fd=at, follow_symlinks=False)
 
 
 def _pair(vendor: str, device: str, at: int) -> str:
