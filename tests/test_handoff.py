@@ -1,10 +1,14 @@
 """A group is free only when every holder is seen to be gone."""
 
 import os
+import sys
 
 import pytest
 
 from deviceplugin.api import deviceplugin_pb2 as api
+from deviceplugin.core.resources import Config
+from deviceplugin.host import inventory, processes
+from deviceplugin.host.paths import Paths
 from deviceplugin.sim.rig import until
 from tests.support import (
     GPUS,
@@ -160,6 +164,21 @@ def test_holders_that_are_easy_to_miss(rig, host, holders, then):
     until(lambda: ") Z" in open(f"/proc/{holder.pid}/stat").read())  # noqa: SIM115
     admit(rig, "pod", {GPUS: [A]})
     assert "held by PID" in refusal(plugin.pre_start, [A], SHORT)
+
+
+def test_a_holder_that_forks_and_exits_late_in_a_scan_is_not_lost(host, holders):
+    holder = holders.hold(host.node(1), "input(); os.fork() and os._exit(0); input()")
+
+    def when_enable_is_read(event, arguments):
+        """That is after the last listing of /proc."""
+        if event == "open" and str(arguments[0]).endswith("/enable") and holder.returncode is None:
+            os.write(holder.stdin.fileno(), b"\n")
+            holder.wait()
+
+    sys.addaudithook(when_enable_is_read)
+    paths = Paths(str(host.root))
+    assert A in processes.scan(paths, inventory.read(paths, Config()), {})
+    assert holder.returncode == 0
 
 
 def test_a_stale_enable_alone_blocks_nothing(rig, host):

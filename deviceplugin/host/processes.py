@@ -7,6 +7,7 @@ import os
 import stat
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import cached_property
 
 from deviceplugin.core import handoff
 from deviceplugin.core.devices import Group, Inventory
@@ -62,16 +63,18 @@ class _Scan:
         if not self._nodes:
             return {}
         opened: dict[int, set[Group]] = {}
+        openers: dict[Group, list[Process]] = {}
         closed_to_us = set()
         for pid in pids:
             try:
                 opened[pid] = self._groups_open_in(pid)
             except PermissionError:
                 closed_to_us.add(pid)
-        openers: dict[Group, list[int]] = {}
-        for pid, groups in opened.items():
-            for group in groups:
-                openers.setdefault(group, []).append(pid)
+                continue
+            # At once: if it has exited by now, any child of it is still to come in `pids`.
+            for process in self._describe({pid: Evidence.OPEN} if opened[pid] else {}):
+                for group in opened[pid]:
+                    openers.setdefault(group, []).append(process)
 
         enabled, suspects = self._unexplained(
             [group for group in self._groups if group not in openers], opened, closed_to_us
@@ -81,7 +84,7 @@ class _Scan:
             before = self._known.get(group.members[0], ())
             if not (before or group in openers or group in enabled):
                 continue
-            certain = self._describe(dict.fromkeys(openers.get(group, ()), Evidence.OPEN))
+            certain = openers.get(group, [])
             # A dying holder's descriptors vanish from /proc before it has let go of them.
             certain += [p for p in before if p not in certain and procfs.is_dying(p.pid, p.started)]
             # A process with another group open has the descriptor from that one, unless we
@@ -137,12 +140,16 @@ class _Scan:
             suspects |= dict.fromkeys([*closed, *dying], Evidence.UNREADABLE)
         return suspects
 
+    @cached_property
+    def _listed_pods(self) -> Mapping[int, str]:
+        """A simulated pod's processes are only written into its cgroup."""
+        return cgroups.members(self._paths) if self._simulated else {}
+
     def _describe(self, evidence: Mapping[int, Evidence]) -> list[Process]:
         if not evidence:
             return []
         import psutil
 
-        listed = cgroups.members(self._paths) if self._simulated else {}
         own_pod = cgroups.pod_in(attribute("/proc/self/cgroup") or "")
         described = []
         for pid in sorted(evidence):
@@ -152,7 +159,7 @@ class _Scan:
                 command = psutil.Process(pid).name()
                 if (started := procfs.started(pid)) is not None:
                     # A shell in our own pod was granted nothing, so it counts as the host's.
-                    pod = listed.get(pid) or (None if pod == own_pod else pod)
+                    pod = self._listed_pods.get(pid) or (None if pod == own_pod else pod)
                     described.append(Process(pid, started, command, pod, evidence[pid]))
         return described
 
