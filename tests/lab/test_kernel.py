@@ -17,7 +17,7 @@ def serve_and_open(guest, *arguments):
     output = guest.sh(
         f"{PYTHON} {INSIDE}/standin.py {' '.join(arguments)} || {{ cat /run/serve.log; false; }}"
     )
-    return json.loads(output.splitlines()[-1])
+    return json.loads(next(line for line in output.splitlines() if line.startswith("{")))
 
 
 def test_list_agrees_with_lspci_and_with_the_kernels_own_verdict(guest):
