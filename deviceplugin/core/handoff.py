@@ -139,13 +139,15 @@ def adopt(
     recorded = {(owner.pod, device_id) for owner in owners for device_id in owner.given}
     # Pod by pod, so that two pods with crossed functions never end up with one group each.
     for assignment in sorted(ungated, key=lambda assignment: assignment.pod):
-        pod = assignment.pod
-        for device_id in () if pod in gone else sorted(devices_of(assignment, inventory, ours)):
-            if (pod, device_id) not in recorded:
-                asker = applicant(pod, {device_id: assignment.resource}, inventory)
-                if not owner_in_the_way(asker, owners, gone, inventory):
-                    owners = admit(asker, owners, gone)
-                    recorded.add((pod, device_id))
+        if (pod := assignment.pod) in gone:
+            continue
+        for device_id in sorted(devices_of(assignment, inventory, ours)):
+            if (pod, device_id) in recorded:
+                continue
+            asker = applicant(pod, {device_id: assignment.resource}, inventory)
+            if not owner_in_the_way(asker, owners, gone, inventory):
+                owners = admit(asker, owners, gone)
+                recorded.add((pod, device_id))
     return tuple(owners)
 
 

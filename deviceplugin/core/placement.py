@@ -101,8 +101,9 @@ class Tree:
         charge(wish.must_include, -self._weight(1, 0))
         charge((m for i in beside for m in self._inventory.member_ids(i)), -self._weight(1, 1))
         charge(wish.busy, self._weight(1, 2))
+        routes = [self._route(device_id) for device_id in beside]
         for depth in range(1, self._depth + 1):
-            if near := {self._route(i)[:depth] for i in beside} & self._sizes.keys():
+            if near := {route[:depth] for route in routes} & self._sizes.keys():
                 nearby = (i for i in free if self._routes[i][:depth] in near)
                 charge(nearby, -self._weight(3, depth))
         return costs
