@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from deviceplugin.sim.rig import COMMAND, until
+from deviceplugin.sim.rig import COMMAND
 from tests.support import GPUS, TOP, admit, health_becomes, logged, refusal, report, run_pod, start
 
 A, B = "0000:01:00.0", "0000:02:00.0"
@@ -65,8 +65,8 @@ def test_a_state_directory_that_vanishes_is_made_again(rig):
     start(rig, GPUS, OFTEN)
     run_pod(rig, "pod", {GPUS: [A]})
     rig.state_dir.rename(rig.directory / "lost")
-    until((rig.state_dir / "state.json").exists)
-    assert owners(rig.state_dir) == ["pod"] and "state file was missing" in rig.log
+    logged(rig, "state file was missing")
+    assert owners(rig.state_dir) == ["pod"]
     assert rig.run("serve").returncode == 1
 
 
@@ -164,7 +164,7 @@ def test_with_inotify_exhausted_it_polls(rig, host):
         "--rescan-interval=3600", command=["unshare", "-r", "sh", "-c", exhaust, "sh", *COMMAND]
     )
     rig.plugin(GPUS)
-    assert "fs.inotify.max_user_watches" in rig.log
+    logged(rig, "fs.inotify.max_user_watches")
     for healthy in False, True, False:
         host.node(1).touch() if healthy else host.node(1).unlink()
         health_becomes(rig, GPUS, {A: healthy, B: True})
