@@ -44,6 +44,29 @@ def test_a_device_off_the_bus_is_told_from_a_vf(rig, host):
     health_becomes(rig, GPUS, {A: True, vf: True})
 
 
+@pytest.mark.parametrize(
+    ("looks", "kind"),
+    [
+        # Each look: whether it answers, its fatal errors so far, and how a recovery has ended.
+        ([(False, 1, None), (True, 1, True)], FaultKind.FATAL_ERROR),
+        ([(False, 0, None), (False, 1, None), (True, 1, None)], FaultKind.FATAL_ERROR),
+        ([(True, 1, False), (True, 1, True)], FaultKind.FATAL_ERROR),
+        ([(True, 1, None), (False, 1, False), (True, 1, True)], FaultKind.FATAL_ERROR),
+        ([(False, 0, False), (True, 0, None)], FaultKind.FAILED_RECOVERY),
+        ([(False, 0, None), (False, 0, False), (True, 0, None)], FaultKind.FAILED_RECOVERY),
+    ],
+)
+def test_a_fault_that_passes_takes_no_lasting_one_along(looks, kind):
+    """As when the kernel resets the link after an error, and the device is silent meanwhile."""
+    known, before = {}, Inventory({A: Device(A, vfio=True, responds=True)}, {})
+    for responds, errors, recovered in looks:
+        now = Inventory({A: Device(A, vfio=True, responds=responds, fatal_errors=errors)}, {})
+        recoveries = {} if recovered is None else {A: recovered}
+        known = faults.revise(known, faults.Observation(before, now, recoveries, {}, "boot", 1.0))
+        before = now
+    assert {i: fault.kind for i, fault in known.items()} == {A: kind}
+
+
 def test_a_failed_recovery_ends_with_a_good_one_a_removal_or_a_reboot():
     host = Inventory({A: Device(A, vfio=True)}, {})
 

@@ -7,6 +7,10 @@ from msgspec import Struct
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.usage import Fault, FaultKind
 
+# From the one that ends most readily. A device keeps its most lasting fault, or that one would be
+# forgotten when a lesser one passes.
+_BY_PERSISTENCE = (FaultKind.OFF_THE_BUS, FaultKind.FAILED_RECOVERY, FaultKind.FATAL_ERROR)
+
 
 class Observation(Struct, frozen=True):
     """What has happened since the last look."""
@@ -27,9 +31,14 @@ def revise(faults: Mapping[str, Fault], seen: Observation) -> dict[str, Fault]:
     if not (seen.recoveries or any(d.fatal_errors or d.responds is False for d in devices)):
         return revised  # as nearly always, and without a walk up from each device
     for device in devices:
-        if device.vfio and device.id not in revised and (kind := _new_fault(device, seen)):
+        kind = _new_fault(device, seen) if device.vfio else None
+        if kind and _outlasts(kind, revised.get(device.id)):
             revised[device.id] = Fault(kind, seen.boot_id, seen.time, _errors(device, seen.now))
     return revised
+
+
+def _outlasts(kind: FaultKind, standing: Fault | None) -> bool:
+    return not standing or _BY_PERSISTENCE.index(kind) > _BY_PERSISTENCE.index(standing.kind)
 
 
 def _errors(device: Device, inventory: Inventory) -> int:
@@ -39,16 +48,15 @@ def _errors(device: Device, inventory: Inventory) -> int:
 
 
 def _new_fault(device: Device, seen: Observation) -> FaultKind | None:
-    if device.responds is False:
-        return FaultKind.OFF_THE_BUS
+    """The most lasting one, if there are several."""
+    # Counters only grow, so what they showed at first sight is history.
+    before = seen.before
+    earlier = before.devices.get(device.id) if before else None
+    if before and earlier and earlier.vfio and _errors(device, seen.now) > _errors(earlier, before):
+        return FaultKind.FATAL_ERROR
     if any(seen.recoveries.get(i) is False for i in (device.id, *device.upstream)):
         return FaultKind.FAILED_RECOVERY
-    # Counters only grow, so what they showed at first sight is history.
-    earlier = seen.before.devices.get(device.id) if seen.before else None
-    if seen.before and earlier and earlier.vfio:
-        grew = _errors(device, seen.now) > _errors(earlier, seen.before)
-        return FaultKind.FATAL_ERROR if grew else None
-    return None
+    return FaultKind.OFF_THE_BUS if device.responds is False else None
 
 
 def _stands(device_id: str, fault: Fault, seen: Observation) -> bool:
