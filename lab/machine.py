@@ -45,6 +45,8 @@ nvme-subsys,id=subsys
 nvme,id=pf,bus=b3,serial=sriov,subsys=subsys,sriov_max_vfs=4,sriov_vq_flexible=8,sriov_vi_flexible=4 # 85:00.0
 """
 
+AER_ERRORS = {"fatal": "DLP", "nonfatal": "COMP_ABORT"}
+
 
 def kvm_usable() -> bool:
     # Without vmx/svm, /dev/kvm may be a paravirtual KVM on which a stock kernel stalls.
@@ -132,6 +134,9 @@ def serve(ends: dict[str, socket.socket], deadline: float) -> int:
                     reply = qmp(monitor, "device_add", driver=model, id="hot", bus="spare")
                 case ["unplug", name]:
                     reply = qmp(monitor, "device_del", id=name)
+                case [severity, name] if severity in AER_ERRORS:
+                    line = f"pcie_aer_inject_error {name} {AER_ERRORS[severity]}"
+                    reply = qmp(monitor, "human-monitor-command", **{"command-line": line})
                 case ["exit", code]:
                     return int(code)
                 case []:
@@ -168,7 +173,7 @@ def run(args: argparse.Namespace) -> int:
         shares["lab"] = (job, "ro")
         shell = [] if os.access(script, os.X_OK) else ["bash"]
         (job / "settings").write_text(
-            f"KUBE={int(args.kube)}\nCWD={shlex.quote(str(cwd))}\n"
+            f"KUBE={int(args.kube)}\nCGROUP={args.cgroup}\nCWD={shlex.quote(str(cwd))}\n"
             f"COMMAND=({shlex.join([*shell, '/opt/lab/script', *args.arguments])})\n"
         )
 
