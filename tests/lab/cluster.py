@@ -12,7 +12,7 @@ from tests.support import TOP, render
 PODS = "/api/v1/namespaces/default/pods"
 PLUGIN_PODS = "/api/v1/namespaces/kube-system/pods"
 DAEMONSET = "/apis/apps/v1/namespaces/kube-system/daemonsets/vfio-vfio-device-plugin"
-CLUSTER_SCOPED = ("ClusterRole", "DeviceClass", "ResourceSlice", "ValidatingAdmissionPolicy")
+CLUSTER_SCOPED = ("ClusterRole", "DeviceClass", "Node", "ResourceSlice", "ValidatingAdmission")
 LAB_VALUES = {
     "image": {"tag": "lab", "pullPolicy": "Never"},
     # There is no kube-proxy to take the service's address to the API server.
@@ -227,6 +227,11 @@ class Cluster(Guest):
             )
             eventually(is_mounted)
 
+    def stop_plugin(self):
+        """Until the next `install`. The rest of the chart stays."""
+        self.api("DELETE", DAEMONSET)
+        eventually(lambda: not self.api("GET", PLUGIN_PODS)["items"])
+
     def _rolled_out(self, ready):
         body = self.api("GET", DAEMONSET)
         status = body["status"]
@@ -263,8 +268,8 @@ class Cluster(Guest):
 
         eventually(lambda: counted() == str(count))
 
-    def restart_kubelet(self, resource):
+    def restart_kubelet(self, resource, flags=""):
         registered = f"{resource} is registered with kubelet"
         before = self.log.count(registered)
-        self.sh("lab-cluster stop-kubelet; lab-cluster start-kubelet")
+        self.sh(f"lab-cluster stop-kubelet; KUBELET_ARGS={flags} lab-cluster start-kubelet")
         eventually(lambda: self.log.count(registered) > before)

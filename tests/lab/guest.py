@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -80,6 +81,14 @@ class Guest:
         status, output = self.run(script, seconds)
         assert status == 0, f"{script}\n{output}"
         return output
+
+    def typed(self, page, beginning, **filled):
+        """Run the manual's one command that begins so, with its blanks filled in."""
+        text = (TOP / page).read_text().replace("\\\n", "")
+        (command,) = re.findall(f"^{beginning}.*", text, re.MULTILINE)
+        for blank, value in filled.items():
+            command = command.replace(blank, value)
+        return self.sh(command)
 
     def read(self, pattern):
         return self.ask("read", pattern)[1]

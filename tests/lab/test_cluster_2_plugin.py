@@ -35,12 +35,12 @@ def test_a_pod_gets_its_own_group_and_keeps_it_through_restarts(cluster):
 def test_a_late_bind_a_hot_unplug_and_a_config_edit_need_no_restart(cluster):
     plugin = cluster.plugin_pid
     cluster.sh(
-        "lab-hotplug plug edu; "
+        "lab-qemu plug edu; "
         "until [ -e /sys/bus/pci/devices/0000:01:00.0/driver_override ]; do sleep 1; done"
     )
     cluster.sh(f"lab-bind vfio-pci {SPARE} 0000:01:00.0")
     cluster.allocatable("example.com/late", 2)
-    cluster.sh("lab-hotplug unplug hot")
+    cluster.sh("lab-qemu unplug hot")
     eventually(lambda: "0000:01:00.0 is Unhealthy" in cluster.log)
 
     cluster.install(
@@ -74,6 +74,41 @@ def test_uid_107_opens_a_cdi_node_but_not_a_plain_one(cluster):
     assert "Permission denied" in plain.started().output
     info = cluster.read(f"/run/k8s.cni.cncf.io/devinfo/dp/example.com-nic-{NIC}-device.json")
     assert json.loads(info)["pci"] == {"pci-address": NIC}
+
+
+@pytest.mark.slow
+def test_after_renumbering_a_replayed_plain_grant_is_refused_and_a_cdi_grant_follows(cluster):
+    cluster.sh(f"lab-bind vfio-pci {NIC}")
+    plain, by_cdi = (
+        cluster.pod("replayed", limits, opens=False, restart="Always").started()
+        for limits in (ONE, {"example.com/nic": 1})
+    )
+    # The kernel hands out the lowest free number, so the order of the rescans swaps the two.
+    low, high = sorted((EDU, NIC), key=cluster.group)
+    before = cluster.group(EDU), cluster.group(NIC)
+    cluster.sh(
+        f"cd /sys/bus/pci/devices; ports=$(realpath {high}/.. {low}/..); "
+        f"echo 1 | tee {low}/remove {high}/remove; "
+        "for port in $ports; do echo 1 > $(echo $port/pci_bus/*/rescan); done; "
+        f"lab-bind vfio-pci {EDU} {NIC}"
+    )
+    assert (cluster.group(NIC), cluster.group(EDU)) == before
+    plain.end()
+    by_cdi.end()
+    eventually(lambda: f"nodes: /dev/vfio/{cluster.group(NIC)} " in by_cdi.output)
+    eventually(lambda: "re-create" in plain.events)
+    assert plain.output.count("started") == 1
+
+
+@pytest.mark.slow
+def test_kubelet_takes_the_tightest_set_and_leaves_the_largest_whole(cluster):
+    cluster.sh(f"lab-bind vfio-pci {SPARE}")
+    cluster.install({"resources": [resource("example.com/any", {"address": [EDU, GPU, SPARE]})]})
+    cluster.allocatable("example.com/any", 3)
+    for count, chosen in (2, f"{EDU},{GPU}"), (1, SPARE):
+        pod = cluster.pod("placed", {"example.com/any": count}).started()
+        assert f"PCI_RESOURCE_EXAMPLE_COM_ANY={chosen}\n" in pod.output
+        cluster.tidy()
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import pytest
 
 from tests.lab.cluster import pod_spec
 from tests.lab.conftest import EDU, VALUES
-from tests.lab.guest import eventually
+from tests.lab.guest import INSIDE, PYTHON, eventually
 from tests.support import resource
 
 ONE = {"example.com/edu": 1}
@@ -103,6 +103,34 @@ def test_the_plugin_is_killed_in_the_middle_of_the_wait(cluster):
     assert new.output == ""
     old.end()
     assert new.has_it_alone()
+
+
+def earlier_plugin(cluster, name):
+    pid = cluster.spawn(f"{PYTHON} {INSIDE}/earlier.py {name} {cluster.group(EDU)}", "/run/old.log")
+    cluster.allocatable(name, 1)
+    return pid
+
+
+@slow
+def test_a_group_that_another_plugin_offers_is_withheld_until_that_stops(cluster):
+    rival = earlier_plugin(cluster, "example.com/theirs")
+    cluster.allocatable("example.com/edu", 0)
+    assert "example.com/theirs" in cluster.log
+    cluster.end(rival)
+    cluster.allocatable("example.com/edu", 1)
+
+
+@slow
+def test_a_switch_over_from_a_plugin_with_group_numbers_under_a_running_pod(cluster):
+    cluster.stop_plugin()
+    cluster.allocatable("example.com/edu", 0)
+    earlier = earlier_plugin(cluster, "example.com/edu")
+    old = cluster.pod("old", ONE, opens=False).started()  # so that only its cgroup can tell
+    cluster.end(earlier)
+    cluster.install(VALUES)
+    cluster.allocatable("example.com/edu", 1)
+    assert old.status["phase"] == "Running"
+    hand_over(cluster, old)
 
 
 @slow

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.lab.cluster import Pod, pod_spec
 from tests.lab.conftest import EDU, SPARE
 from tests.lab.guest import INSIDE, PYTHON, eventually
 from tests.support import resource
@@ -57,6 +58,10 @@ def cluster(bare_cluster):
 @pytest.fixture
 def shared(cluster):
     return cluster.make(V1, "ResourceClaim", "shared", {"devices": {"requests": [request(1)]}})
+
+
+def free_by_hand(cluster):
+    cluster.typed("docs/dra.md", "echo .* kubectl apply", NAME="shared")
 
 
 def hand_over(cluster, old):
@@ -151,14 +156,78 @@ def test_another_drivers_status_entry_survives(cluster):
     manifest = {"apiVersion": V1, "kind": "ResourceClaim", "metadata": {"name": "shared"}}
     cluster.apply({**manifest, "status": {"devices": [theirs]}}, "other.example.com", "/status")
 
-    def drivers_after(call):
-        cluster.sh(f"{PYTHON} {INSIDE}/dracall.py {call} default shared {claim['metadata']['uid']}")
+    def drivers():
         return sorted(entry["driver"] for entry in claim_status(cluster)["devices"])
 
+    def drivers_after(call):
+        cluster.sh(f"{PYTHON} {INSIDE}/dracall.py {call} default shared {claim['metadata']['uid']}")
+        return drivers()
+
+    assert drivers_after("NodePrepareResources") == ["other.example.com", "vfio.local"]
+    free_by_hand(cluster)
+    assert drivers() == ["other.example.com"]
     assert drivers_after("NodePrepareResources") == ["other.example.com", "vfio.local"]
     assert drivers_after("NodeUnprepareResources") == ["other.example.com"]
     assert claim_status(cluster)["devices"][0]["data"] == {"kept": True}
     assert pod.output == ""
+
+
+@slow
+def test_the_claim_of_a_lost_node_stays_allocated_until_it_is_freed_by_hand(cluster, shared):
+    pod = cluster.pod("lost", claim=SHARED_CLAIM).started()
+    cluster.sh("lab-cluster stop-kubelet")
+    try:
+        pod.delete(force=True)
+        eventually(lambda: "stays allocated" in cluster.read("/var/log/kube-controller-*.log"))
+        assert "allocation" in claim_status(cluster)
+        free_by_hand(cluster)
+        eventually(lambda: "allocation" not in claim_status(cluster))
+    finally:
+        cluster.sh("lab-cluster start-kubelet")
+    assert cluster.pod("next", claim=SHARED_CLAIM).has_it_alone()
+
+
+@slow
+def test_a_pods_status_follows_the_health_of_its_device(cluster, shared):
+    def health():
+        claims = pod.status["containerStatuses"][0].get("allocatedResourcesStatus", [])
+        return [device["health"] for claim in claims for device in claim.get("resources", [])]
+
+    cluster.restart_kubelet("vfio.local", "--feature-gates=ResourceHealthStatus=true")
+    pod = cluster.pod("vm", claim=SHARED_CLAIM).started()
+    eventually(lambda: health() == ["Healthy"])
+    cluster.in_plugin(f"vfio-device-plugin quarantine {SPARE} --reason suspect")
+    try:
+        eventually(lambda: health() == ["Unhealthy"])
+        assert published(cluster) == ["pci-0000-41-00-0"]
+    finally:
+        cluster.in_plugin(f"vfio-device-plugin quarantine --clear {SPARE}")
+    eventually(lambda: health() == ["Healthy"])
+    cluster.restart_kubelet("vfio.local")
+
+
+@slow
+def test_the_scheduler_finds_a_device_in_the_last_of_several_slices(cluster):
+    """On a second node, which has a simulated host and no kubelet."""
+    cluster.stop_plugin()
+    cluster.make("v1", "Node", "big", {})
+    room = {"status": {"allocatable": {"pods": "1"}}}
+    cluster.api("PATCH", "/api/v1/nodes/big/status", room, "application/merge-patch+json")
+    pid = cluster.spawn(f"{PYTHON} {INSIDE}/bignode.py", "/run/big.log")
+
+    def sizes():
+        found = [each["spec"] for each in slices(cluster) if each["spec"]["nodeName"] == "big"]
+        return sorted(len(spec["devices"]) for spec in found)
+
+    eventually(lambda: sizes() == [44, 128, 128])
+    cluster.make(V1, "ResourceClaim", "shared", {"devices": {"requests": [request(7)]}})
+    spec = {**pod_spec(claim=SHARED_CLAIM, grace=0), "tolerations": [{"operator": "Exists"}]}
+    pod = Pod(cluster, cluster.make("v1", "Pod", "far", spec))
+    allocation = eventually(lambda: claim_status(cluster).get("allocation"))
+    pod.delete(force=True)
+    cluster.end(pid)
+    (result,) = allocation["devices"]["results"]
+    assert (result["pool"], result["device"]) == ("big", "pci-012b-01-00-0")
 
 
 @slow

@@ -1,7 +1,6 @@
 """The manual's commands for a cluster, as they are typed. They get a fresh one."""
 
 import json
-import re
 import shutil
 
 import pytest
@@ -17,17 +16,10 @@ pytestmark = pytest.mark.slow
 def test_helm_and_kubectl_as_the_manual_has_them(guests, tmp_path):
     cluster = guests.get(Cluster, f"--share={tmp_path}")
 
-    def typed(page, beginning, **filled):
-        text = (TOP / page).read_text().replace("\\\n", "")
-        (command,) = re.findall(f"^{beginning}.*", text, re.MULTILINE)
-        for blank, value in filled.items():
-            command = command.replace(blank, value)
-        return cluster.sh(command)
-
     def helm(verb, **values):
         cluster.write("values.yaml", json.dumps({**LAB_VALUES, **values}))
         image = {"registry.example.com": "localhost"}
-        typed("README.md", "helm install", install=verb, **image)
+        cluster.typed("README.md", "helm install", install=verb, **image)
         eventually(lambda: cluster.api("GET", DAEMONSET)["status"]["numberReady"], 400)
 
     cluster.sh(f"ln -s {shutil.copy(shutil.which('helm'), tmp_path)} /usr/local/bin")
@@ -36,8 +28,8 @@ def test_helm_and_kubectl_as_the_manual_has_them(guests, tmp_path):
     cluster.allocatable("example.com/first", 1)
     pid, pod = cluster.plugin_pid, {"PLUGIN-POD": cluster.plugin["metadata"]["name"]}
 
-    assert "Faults: 0" in typed("docs/host.md", "kubectl .* doctor", **pod)
-    typed("docs/host.md", "kubectl .* snapshot", **pod)
+    assert "Faults: 0" in cluster.typed("docs/host.md", "kubectl .* doctor", **pod)
+    cluster.typed("docs/host.md", "kubectl .* snapshot", **pod)
     assert cluster.report("list --host-root node.tar.gz")[EDU]["healthy"]
 
     helm("upgrade", resources=[resource("example.com/second", {"address": EDU})])

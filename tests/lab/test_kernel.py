@@ -171,6 +171,36 @@ def test_serve_recovers_from_an_overflowing_uevent_socket_and_from_exhausted_ino
 
 
 @slow
+def test_pcie_errors_and_a_device_off_the_bus(guest):
+    # With no driver, the audio function makes the recovery of its card fail.
+    guest.sh(f"lab-bind vfio-pci {EDU} {GPU} {SPARE}; lab-bind none {AUDIO}")
+    options = "--state-dir /run/faults"
+    pid = guest.spawn(f"vfio-device-plugin serve --rescan-interval 3 {options}", "/run/aer.log")
+    eventually(lambda: "libudev" in guest.read(f"/proc/{pid}/maps"))
+
+    def logs(script, text):
+        before = guest.read("/run/aer.log").count(text)
+        guest.sh(script)
+        eventually(lambda: guest.read("/run/aer.log").count(text) > before, 60)
+
+    logs("lab-qemu fatal a0", f"{EDU} had a fatal PCIe error")
+    logs(f"vfio-device-plugin quarantine --clear {EDU} {options}", f"{EDU} is Healthy")
+
+    logs("lab-qemu nonfatal a2", f"{GPU} failed to recover")
+    logs(f"lab-bind vfio-pci {AUDIO}; lab-qemu nonfatal a2", f"{GPU} is Healthy")
+
+    # Once its port leads to another bus, a device's config space reads as all ones.
+    away, back = (f"setpci -s 80:00.0 SECONDARY_BUS={n} SUBORDINATE_BUS={n}" for n in ("8e", "81"))
+    logs(away, f"{SPARE} has fallen off the bus")
+    logs(back, f"{SPARE} is Healthy")
+    logs(away, f"{SPARE} has fallen off the bus")
+    logs("lab-qemu fatal b0", f"{SPARE} had a fatal PCIe error")
+    guest.sh(back)
+    assert "fatal PCIe error" in guest.report(f"list {options}")[SPARE]["reason"]
+    guest.end(pid)
+
+
+@slow
 def test_an_mdev_and_a_cdev_open_and_their_holders_are_seen(guests):
     guest = guests.get(Guest, "--kernel=full")
     guest.sh(
