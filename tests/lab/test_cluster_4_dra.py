@@ -188,18 +188,20 @@ def test_the_claim_of_a_lost_node_stays_allocated_until_it_is_freed_by_hand(clus
 
 
 @slow
-def test_a_pods_status_follows_the_health_of_its_device(cluster, shared):
+def test_a_pods_status_follows_the_health_of_its_device(cluster):
     def health():
         claims = pod.status["containerStatuses"][0].get("allocatedResourcesStatus", [])
         return [device["health"] for claim in claims for device in claim.get("resources", [])]
 
     cluster.restart_kubelet("vfio.local", "--feature-gates=ResourceHealthStatus=true")
-    pod = cluster.pod("vm", claim=SHARED_CLAIM).started()
+    # Kubelet 1.34 looks a claim's health up under the pod's own name for it.
+    cluster.make(V1, "ResourceClaim", "device", {"devices": {"requests": [request(1)]}})
+    pod = cluster.pod("vm", claim={"resourceClaimName": "device"}).started()
     eventually(lambda: health() == ["Healthy"])
     cluster.in_plugin(f"vfio-device-plugin quarantine {SPARE} --reason suspect")
     try:
         eventually(lambda: health() == ["Unhealthy"])
-        assert published(cluster) == ["pci-0000-41-00-0"]
+        eventually(lambda: published(cluster) == ["pci-0000-41-00-0"])
     finally:
         cluster.in_plugin(f"vfio-device-plugin quarantine --clear {SPARE}")
     eventually(lambda: health() == ["Healthy"])
