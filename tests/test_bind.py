@@ -80,16 +80,26 @@ def test_a_failure_half_way_rolls_both_back(rig, host, kernel):
     assert drivers(host) == DRIVERS and report(rig) == {}
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_half_way_rolls_both_back(rig, host, kernel, number):
+def signalled_half_way(rig, kernel, number, disposition):
+    """What `bind` says. The disposition is set, since a run in the background inherits its own."""
     kernel.refuses.add(AUDIO)
-    with subprocess.Popen(
-        [*COMMAND, "bind", "--yes", GPU], env=rig.environment, stderr=subprocess.PIPE, text=True
-    ) as bind:
+    command = ["env", f"--{disposition}-signal={number:d}", *COMMAND, "bind", "--yes", GPU]
+    with subprocess.Popen(command, env=rig.environment, stderr=subprocess.PIPE, text=True) as bind:
         until(lambda: ("drivers_probe", AUDIO) in kernel.writes)
         bind.send_signal(number)
-        assert "interrupted, so all was rolled back" in bind.stderr.read()
-    assert (bind.returncode, drivers(host)) == (1, DRIVERS)
+        said = bind.stderr.read()
+    assert bind.returncode == 1
+    return said
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_an_interrupt_half_way_rolls_both_back(rig, host, kernel, number):
+    said = signalled_half_way(rig, kernel, number, "default")
+    assert "interrupted, so all was rolled back" in said and drivers(host) == DRIVERS
+
+
+def test_under_nohup_a_hang_up_is_no_interrupt(rig, kernel):
+    assert f"did not take {AUDIO}" in signalled_half_way(rig, kernel, signal.SIGHUP, "ignore")
 
 
 @pytest.mark.slow

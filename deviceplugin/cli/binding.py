@@ -88,7 +88,8 @@ def show(moves: Sequence[Move]) -> None:
 def interruptible() -> None:
     """So that any polite way of stopping us rolls back, as Ctrl-C does."""
     for number in signal.SIGTERM, signal.SIGHUP:
-        signal.signal(number, signal.default_int_handler)
+        if signal.getsignal(number) != signal.SIG_IGN:  # under `nohup` we are meant to go on
+            signal.signal(number, signal.default_int_handler)
 
 
 def _change(
