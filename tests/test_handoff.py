@@ -79,7 +79,12 @@ def test_with_the_guard_off_kubelet_is_told_to_skip_the_gate(rig):
             "populated 1",
             "populated 0",
         ),
-        ("pids/kubepods/burstable/pod{}/box/cgroup.procs", "4711", ""),
+        ("memory/kubepods/burstable/pod{}/box/cgroup.procs", "4711", ""),
+        (
+            "pids/kubepods/burstable/pod{}/pids.current",
+            "2\n",
+            "0\n",
+        ),  # all there is without hostPID
         (
             "systemd/kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-pod{_}.slice/a.scope/cgroup.procs",
             "4711",

@@ -50,6 +50,12 @@ def shows_node(paths: Paths) -> bool:
         return False
 
 
+def counts_foreign_processes(paths: Paths) -> bool:
+    """Whether processes outside our PID namespace show. Version 1 leaves them out of its lists,
+    and only its `pids` controller counts them."""
+    return any(os.path.exists(paths.host(f"{ROOT}/{n}")) for n in ("cgroup.controllers", "pids"))
+
+
 def _directories(path: str) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(path) as listing:
@@ -83,7 +89,11 @@ def _populated(directory: str) -> bool:
     try:
         return b"populated 0" not in read_bytes(f"{directory}/cgroup.events")
     except FileNotFoundError:
-        return any(True for _ in _pids(directory))  # version 1, or removed just now
+        pass  # version 1, or removed just now
+    try:
+        return read_bytes(f"{directory}/pids.current").strip() != b"0"
+    except FileNotFoundError:
+        return any(True for _ in _pids(directory))
 
 
 def _pids(directory: str) -> Iterator[int]:

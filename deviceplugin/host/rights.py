@@ -20,10 +20,8 @@ def missing(paths: Paths, guards: Collection[Guard]) -> list[Reason]:
     if paths.simulated:
         return []
     found = []
-    if set(guards) - {Guard.OFF} and not cgroups.shows_node(paths):
-        problem = f"the hand-off guard cannot see the node's cgroups in {paths.host(cgroups.ROOT)}"
-        remedy = "mount the node's /sys/fs/cgroup there, read-only"
-        found.append(Reason(Cause.UNREADABLE, problem, remedy))
+    if set(guards) - {Guard.OFF} and (blind := _cgroup_problem(paths)):
+        found.append(Reason(Cause.UNREADABLE, *blind))
     if Guard.FULL in guards:
         found += [
             Reason(
@@ -53,6 +51,20 @@ def sees_host_processes(paths: Paths) -> bool:
     """Or at least kubelet's, where the node is itself a container."""
     in_first_namespace = os.stat("/proc/self/ns/pid").st_ino == _HOST_PID_NAMESPACE
     return in_first_namespace or bool(listener(paths.kubelet_socket))
+
+
+def _cgroup_problem(paths: Paths) -> tuple[str, str] | None:
+    if not cgroups.shows_node(paths):
+        return (
+            f"the hand-off guard cannot see the node's cgroups in {paths.host(cgroups.ROOT)}",
+            "mount the node's /sys/fs/cgroup there, read-only",
+        )
+    if not (cgroups.counts_foreign_processes(paths) or sees_host_processes(paths)):
+        return (
+            "the hand-off guard cannot see into other pods: cgroup v1 has no `pids` controller",
+            "enable it, or set `hostPID: true` on the pod, as `handoffGuard: true` does",
+        )
+    return None
 
 
 def _process_problems(paths: Paths) -> list[tuple[str, str]]:

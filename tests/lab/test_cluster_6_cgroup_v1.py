@@ -4,7 +4,7 @@ import pytest
 
 from tests.lab.cluster import Cluster
 from tests.lab.conftest import EDU, VALUES
-from tests.lab.guest import eventually
+from tests.lab.guest import Guest, eventually
 from tests.lab.test_cluster_3_handoff import ONE, hand_over
 
 pytestmark = pytest.mark.slow
@@ -18,3 +18,11 @@ def test_a_pod_waits_for_one_that_only_its_cgroup_shows(guests, guard):
     new = hand_over(cluster, cluster.pod("old", ONE, opens=False).started())
     eventually(lambda: new.uid in cluster.metrics())
     cluster.tidy()
+
+
+def test_without_the_pids_controller_the_guard_for_pods_asks_for_host_pid(guests):
+    guest = guests.get(Guest, "--cgroup=v1")
+    guest.sh("umount /sys/fs/cgroup/pids; rmdir /sys/fs/cgroup/pids")
+    serve = "timeout 60 vfio-device-plugin serve --handoff-guard pods"
+    status, output = guest.run(f"unshare --pid --fork --mount-proc {serve}")
+    assert status == 1 and "no `pids` controller" in output, output
