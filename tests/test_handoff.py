@@ -80,11 +80,8 @@ def test_with_the_guard_off_kubelet_is_told_to_skip_the_gate(rig):
             "populated 0",
         ),
         ("memory/kubepods/burstable/pod{}/box/cgroup.procs", "4711", ""),
-        (
-            "pids/kubepods/burstable/pod{}/pids.current",
-            "2\n",
-            "0\n",
-        ),  # all there is without hostPID
+        # All that version 1 shows without hostPID.
+        ("pids/kubepods/burstable/pod{}/pids.current", "2\n", "0\n"),
         (
             "systemd/kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-pod{_}.slice/a.scope/cgroup.procs",
             "4711",
