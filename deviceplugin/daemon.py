@@ -13,10 +13,9 @@ from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.resources import Api
 from deviceplugin.host.paths import socket_prefix
 from deviceplugin.host.state import InstanceLock
-from deviceplugin.node.prompts import Prompts
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.settings import Settings
-from deviceplugin.node.tasks import Notice, first_of, in_thread
+from deviceplugin.node.tasks import ProblemLog, first_of, in_thread
 from deviceplugin.plugin import frontend
 
 log = logging.getLogger(__name__)
@@ -50,16 +49,14 @@ async def _run(
             from deviceplugin.metrics import server
 
             stack.enter_context(server.serving(node, metrics_address))
-        prompts = Prompts(node)
         await node.start()
         gc.freeze()
         gc.enable()
-        if not node.picture.inventory.groups:
-            log.info("idle: %s", reasons.iommu_off(node.picture.inventory.cpu_vendor))
+        if not node.state.inventory.groups:
+            log.info("idle: %s", reasons.iommu_off(node.state.inventory.cpu_vendor))
         await first_of(
-            frontend.run(node, prompts.sockets),
+            frontend.run(node),
             node.run(),
-            prompts.run(),
             _dra_when_needed(node, kubeconfig),
             lock.keep(),
         )
@@ -67,9 +64,9 @@ async def _run(
 
 async def _dra_when_needed(node: Node, kubeconfig: str | None) -> None:
     # A claim that is still on record must be unprepared, even if its resource has left DRA.
-    async for picture in node.pictures.follow():
-        asked = any(pool.resource.api is Api.DRA for pool in picture.pools.values())
-        if asked or any(owner.claim for owner in picture.usage.owners):
+    async for state in node.states.follow():
+        asked = any(pool.resource.api is Api.DRA for pool in state.pools.values())
+        if asked or any(owner.claim for owner in state.usage.owners):
             break
     try:
         await in_thread(__import__, "deviceplugin.dra.frontend")
@@ -85,18 +82,18 @@ class _Lock:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._lock = InstanceLock(settings.paths)
-        self._notice = Notice("the state directory is there again")
+        self._problems = ProblemLog("the state directory is there again")
 
     def take(self) -> None:
         directory = self._settings.paths.state_dir
         try:
             self._lock.take()
-            self._notice.report(None)
+            self._problems.report(None)
         except BlockingIOError:
             problem = f"another instance is already running with the state directory {directory}"
             raise Refused(Reason(Cause.IN_USE, problem, "stop it first")) from None
         except OSError as error:
-            self._notice.report(reasons.unwritable(directory, error.strerror))
+            self._problems.report(reasons.unwritable(directory, error.strerror))
 
     async def keep(self) -> None:
         while True:

@@ -11,15 +11,16 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deviceplugin.config import drafts, foreign, imports, scalars, schema
+from deviceplugin.config import scalars, schema
 from deviceplugin.config.errors import ConfigError
-from deviceplugin.core import kubevirt, names
+from deviceplugin.core import names
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import Usage
-from deviceplugin.host import archive, cgroups, inventory, kubelet, pciids, state
+from deviceplugin.host import cgroups, inventory, kubelet, pciids, state
 from deviceplugin.host.paths import Paths
 from deviceplugin.node import oneshot
+from deviceplugin.report import archive, drafts, foreign, imports, kubevirt
 from deviceplugin.sim.host import Host
 from tests.support import TOP
 
@@ -117,11 +118,11 @@ def test_sysfs_values(name, data):
         host = Host(Path(root))
         (host.directory(host.add("01:00.0", group=1)) / name).write_bytes(data)
         sound = host.add("02:00.0", group=2)
-        picture = oneshot.picture(
+        node = oneshot.node_state(
             inventory.read(Paths(root), Config()), Config(serve_all=True), Usage()
         )
-    standings = {i: picture.standing(device) for i, device in picture.inventory.devices.items()}
-    assert len(standings) == 2 and standings[sound].reason is None
+    statuses = {i: node.status(device) for i, device in node.inventory.devices.items()}
+    assert len(statuses) == 2 and statuses[sound].reason is None
 
 
 UID = "0b5c9a1e-7d42-4f6a-9c3b-2e8f1a6d5c47"
@@ -205,7 +206,7 @@ def test_imports(paths, tmp_path, data):
         imports.from_kubevirt(draft, cluster)
         json.dumps(
             kubevirt.patch(
-                oneshot.picture(inventory.read(paths, Config()), Config(), Usage()), (), cluster
+                oneshot.node_state(inventory.read(paths, Config()), Config(), Usage()), (), cluster
             )
         )
     written = schema.parse(draft.render(as_values=False).encode(), "draft")

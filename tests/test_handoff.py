@@ -102,6 +102,16 @@ def test_either_cgroup_driver_and_either_version(rig, host, path, alive, dead):
     call.result()
 
 
+def test_a_cgroup_that_cannot_be_read_is_not_gone(rig, host):
+    plugin = start(rig)
+    run_pod(rig, "old", {GPUS: [A]})
+    events = host.root / "sys/fs/cgroup/kubepods/burstable/podold/cgroup.events"
+    (rig.directory / "unreadable").symlink_to("/")
+    (rig.directory / "unreadable").rename(events)
+    replace_pod(rig, "old", "new")
+    assert "name-of-old" in refusal(plugin.pre_start, [A], SHORT)
+
+
 def test_a_pod_never_waits_for_itself(rig, host, holders):
     plugin = start(rig)
     run_pod(rig, "pod", {GPUS: [A]})

@@ -62,7 +62,9 @@ def test_a_fault_that_passes_takes_no_lasting_one_along(looks, kind):
     for responds, errors, recovered in looks:
         now = Inventory({A: Device(A, vfio=True, responds=responds, fatal_errors=errors)}, {})
         recoveries = {} if recovered is None else {A: recovered}
-        known = faults.revise(known, faults.Observation(before, now, recoveries, {}, "boot", 1.0))
+        known = faults.revise(
+            known, faults.HardwareChange(before, now, recoveries, {}, "boot", 1.0)
+        )
         before = now
     assert {i: fault.kind for i, fault in known.items()} == {A: kind}
 
@@ -71,7 +73,7 @@ def test_a_failed_recovery_ends_with_a_good_one_a_removal_or_a_reboot():
     host = Inventory({A: Device(A, vfio=True)}, {})
 
     def revise(known, recoveries, now=host, boot="first"):
-        return faults.revise(known, faults.Observation(host, now, recoveries, {}, boot, 1.0))
+        return faults.revise(known, faults.HardwareChange(host, now, recoveries, {}, boot, 1.0))
 
     failed = revise({}, {A: False})
     assert failed[A].kind is FaultKind.FAILED_RECOVERY

@@ -5,8 +5,8 @@ import json
 import pytest
 import yaml
 
-from deviceplugin.config.imports import nvidia_name
 from deviceplugin.core.devices import Device, MdevType
+from deviceplugin.report.imports import nvidia_name
 from tests.support import GPUS, TOP, config, flat, render, report, resource
 
 GPU, AUDIO = "0000:01:00.0", "0000:01:00.1"

@@ -191,7 +191,7 @@ def test_serve_loads_nothing_that_it_does_not_need(rig, host):
     rig.serve(command=[sys.executable, "-v", "-m", "deviceplugin"])
     rig.plugin(GPUS)
     assert "import 'grpc'" in rig.log
-    for module in "deviceplugin.host.rebind", "lightkube", "prometheus_client", "tabulate":
+    for module in "deviceplugin.provision", "lightkube", "prometheus_client", "tabulate":
         assert f"import '{module}'" not in rig.log
 
 

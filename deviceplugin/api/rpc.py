@@ -49,11 +49,14 @@ def call(
     request: Message,
     timeout: float | None,
 ) -> Any:
+    return stub(channel, service, name)(request, timeout=timeout)
+
+
+def stub(channel: grpc.Channel | grpc.aio.Channel, service: ServiceDescriptor, name: str) -> Any:
     method = service.methods_by_name[name]
     kind: Any = channel.unary_stream if method.server_streaming else channel.unary_unary
-    stub = kind(
+    return kind(
         f"/{service.full_name}/{name}",
-        type(request).SerializeToString,
+        GetMessageClass(method.input_type).SerializeToString,
         GetMessageClass(method.output_type).FromString,
     )
-    return stub(request, timeout=timeout)

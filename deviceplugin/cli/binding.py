@@ -1,16 +1,17 @@
 """`bind` and `unbind`."""
 
-import signal
 from collections.abc import Callable, Sequence
 
 import click
 
-from deviceplugin.cli import options, output, scene
-from deviceplugin.core import binding, reasons
-from deviceplugin.core.binding import Move, Situation
+from deviceplugin.cli import options, output
+from deviceplugin.core import reasons
+from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.reasons import Refused
-from deviceplugin.host import bindings, hostuse, modules, rebind, traits
+from deviceplugin.node import oneshot
 from deviceplugin.node.settings import Settings
+from deviceplugin.provision import plans, rebind
+from deviceplugin.provision.plans import Move
 
 
 def _arguments(command: Callable[..., None]) -> Callable[..., None]:
@@ -45,7 +46,7 @@ def bind(
     Example:
       vfio-device-plugin bind 0000:3b:00.0 --dry-run
     """
-    if _change(settings, lambda now: binding.plan_bind(addresses, now, force=force), yes, dry_run):
+    if _change(settings, lambda now: plans.plan_bind(addresses, now, force=force), yes, dry_run):
         output.paragraph(
             f"Next, {reasons.run('doctor')}, and {reasons.run('init')} for a configuration.",
             err=True,
@@ -63,55 +64,30 @@ def unbind(
     Example:
       vfio-device-plugin unbind 0000:3b:00.0 --yes
     """
-    _change(settings, lambda now: binding.plan_unbind(addresses, now), yes, dry_run)
-
-
-def situation(settings: Settings) -> Situation:
-    seen = scene.look(settings)
-    paths, host = seen.paths, seen.picture.inventory
-    return Situation(
-        seen.picture,
-        seen.survey,
-        traits.read(paths, host).boot_displays,
-        host_uses=lambda device: hostuse.uses(paths, device),
-        vfio_driver=lambda device: modules.vfio_driver(paths, device),
-        interfaces=lambda device: hostuse.interfaces(paths, device),
-        earlier={i: (note.driver, note.override) for i, note in bindings.current(paths).items()},
-    )
-
-
-def show(moves: Sequence[Move]) -> None:
-    for move in moves:
-        output.paragraph(move, "  ")
-
-
-def interruptible() -> None:
-    """So that any polite way of stopping us rolls back, as Ctrl-C does."""
-    for number in signal.SIGTERM, signal.SIGHUP:
-        if signal.getsignal(number) != signal.SIG_IGN:  # under `nohup` we are meant to go on
-            signal.signal(number, signal.default_int_handler)
+    _change(settings, lambda now: plans.plan_unbind(addresses, now), yes, dry_run)
 
 
 def _change(
-    settings: Settings, plan: Callable[[Situation], Sequence[Move]], yes: bool, dry_run: bool
+    settings: Settings, plan: Callable[[HostFacts], Sequence[Move]], yes: bool, dry_run: bool
 ) -> bool:
-    moves = plan(situation(settings))
+    moves = plan(oneshot.look(settings))
     if not moves:
         click.echo("Nothing to do.")
         return False
     click.echo("Plan:")
-    show(moves)
+    for move in moves:
+        output.paragraph(move, "  ")
     if dry_run:
         return False
     if not yes:
         click.confirm("Go ahead?", abort=True, err=True)
-        if plan(situation(settings)) != moves:
+        if plan(oneshot.look(settings)) != moves:
             raise Refused(
                 reasons.Reason(
                     reasons.Cause.IN_USE, "the host has changed meanwhile", "run it again"
                 )
             )
-    interruptible()
+    rebind.interruptible()
     rebind.apply(settings.paths, moves)
     click.echo("Done.")
     return True

@@ -4,12 +4,10 @@ import sys
 
 import click
 
-from deviceplugin.cli import options, output, scene
-from deviceplugin.config import foreign
-from deviceplugin.core import diagnosis, kubevirt
-from deviceplugin.core.diagnosis import Severity
-from deviceplugin.host import traits
+from deviceplugin.cli import options, output
 from deviceplugin.node.settings import Settings
+from deviceplugin.report import diagnosis, foreign, kubevirt
+from deviceplugin.report.diagnosis import Severity
 
 
 @click.command()
@@ -33,12 +31,10 @@ def doctor(settings: Settings, kubevirt_file: str | None, output_format: str) ->
       vfio-device-plugin doctor --kubevirt kubevirt.yaml
     """
     cluster = foreign.kubevirt(kubevirt_file) if kubevirt_file else None
-    seen = scene.look(settings)
-    findings = diagnosis.examine(
-        seen.picture, seen.survey, traits.read(seen.paths, seen.picture.inventory)
-    )
+    seen = options.look(settings)
+    findings = diagnosis.examine(seen)
     if cluster:
-        findings += kubevirt.examine(seen.picture, cluster)
+        findings += kubevirt.examine(seen.state, cluster)
     findings.sort(key=lambda finding: finding.severity is not Severity.FAULT)
     faults = sum(finding.severity is Severity.FAULT for finding in findings)
 
@@ -59,7 +55,7 @@ def doctor(settings: Settings, kubevirt_file: str | None, output_format: str) ->
             output.paragraph(finding.problem, f"{finding.severity.upper() + ':':9}")
             output.paragraph(finding.remedy, "    fix: ")
             click.echo()
-        offered = list(seen.picture.offered())
+        offered = list(seen.state.offered())
         healthy = sum(each.reason is None for each in offered)
         click.echo(
             f"Faults: {faults}. Warnings: {len(findings) - faults}. "

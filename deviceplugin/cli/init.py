@@ -2,12 +2,12 @@
 
 import click
 
-from deviceplugin.cli import options, output, scene
-from deviceplugin.config import drafts, foreign, imports
+from deviceplugin.cli import options, output
 from deviceplugin.core import reasons
 from deviceplugin.core.reasons import Refused
 from deviceplugin.host import pciids
 from deviceplugin.node.settings import Settings
+from deviceplugin.report import drafts, foreign, imports
 
 _INPUT = click.Path(exists=True, dir_okay=False)
 
@@ -44,25 +44,20 @@ def init(
       vfio-device-plugin init --values values.yaml
       vfio-device-plugin init --from-sriov /etc/pcidp/config.json
     """
-    seen = scene.look(settings)
-    host, draft = seen.picture.inventory, drafts.Draft()
+    seen = options.look(settings)
+    host, draft = seen.state.inventory, drafts.Draft()
     if from_kubevirt:
         imports.from_kubevirt(draft, foreign.kubevirt(from_kubevirt))
     if from_sriov:
         imports.from_sriov(draft, foreign.sriov(from_sriov))
     if nvidia_names:
         wanted = [device.pci_id for device in host.devices.values()]
-        database = pciids.read(pci_ids, wanted) if pci_ids else pciids.names(seen.paths, wanted)
-        imports.from_nvidia(draft, host, database)
-        if not pci_ids:
-            draft.notes.append(
-                "NVIDIA's names depend on its pci.ids: compare these with the node's, "
-                "or give --pci-ids"
-            )
+        database = pciids.read(pci_ids, wanted) if pci_ids else None
+        imports.from_nvidia(draft, seen, database)
     if from_kubevirt or from_sriov or nvidia_names:
         draft.split_shared_groups(host)
     else:
-        draft.add_host(host, seen.models())
+        draft.add_host(host, seen.models)
     text = draft.render(as_values=values)
 
     if file is None:

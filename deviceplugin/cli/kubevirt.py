@@ -3,10 +3,10 @@
 import click
 import yaml
 
-from deviceplugin.cli import options, output, scene
-from deviceplugin.config import foreign, schema
-from deviceplugin.core import kubevirt, manifests
+from deviceplugin.cli import options, output
+from deviceplugin.config import schema
 from deviceplugin.node.settings import Settings
+from deviceplugin.report import foreign, kubevirt, manifests
 
 
 @click.command("kubevirt")
@@ -41,18 +41,18 @@ def print_kubevirt(
       vfio-device-plugin kubevirt now.yaml > patch.yaml
       kubectl -n kubevirt patch kubevirt kubevirt --type merge --patch-file patch.yaml
     """
-    picture = scene.look(settings).picture
+    state = options.look(settings).state
     if wanted := vm or pod:
-        if wanted not in picture.pools:
-            known = ", ".join(picture.pools) or "none"
+        if wanted not in state.pools:
+            known = ", ".join(state.pools) or "none"
             raise click.UsageError(f"{wanted!r} is not a resource of this node, which has: {known}")
-        documents = (manifests.virtual_machine if vm else manifests.pod)(picture, wanted)
+        documents = (manifests.virtual_machine if vm else manifests.pod)(state, wanted)
     else:
         file = existing or kubevirt_file
         cluster = foreign.kubevirt(file) if file else None
         # The patch is for the whole cluster, so other nodes' resources are in it too.
         elsewhere = schema.load(settings.config_file).resources if settings.config_file else ()
-        documents = [kubevirt.patch(picture, elsewhere, cluster)]
+        documents = [kubevirt.patch(state, elsewhere, cluster)]
         if cluster is None:
             note = (
                 "this replaces the lists that KubeVirt has now, and leaves the feature gate alone"
@@ -60,7 +60,7 @@ def print_kubevirt(
             output.paragraph(
                 f"{note}; give it the KubeVirt resource to merge with.", "Note: ", err=True
             )
-        for finding in kubevirt.rivals(picture, cluster) if cluster else ():
+        for finding in kubevirt.rivals(state, cluster) if cluster else ():
             output.paragraph(f"{finding.problem}; {finding.remedy}.", "Note: ", err=True)
 
     if output_format == "yaml":

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import click
 
-from deviceplugin.cli import options, output, scene, tree
-from deviceplugin.core import diagnosis
-from deviceplugin.core.picture import Standing
+from deviceplugin.cli import options, output, tree
+from deviceplugin.core.nodestate import DeviceStatus
 from deviceplugin.core.resources import Api
 from deviceplugin.node.settings import Settings
+from deviceplugin.report import diagnosis
 
 
 @click.command("list")
@@ -23,23 +23,23 @@ def list_devices(settings: Settings, everything: bool, as_tree: bool, output_for
     Example:
       vfio-device-plugin list --all --tree
     """
-    seen = scene.look(settings)
-    standings, models = seen.standings(everything=everything), seen.models()
+    seen = options.look(settings)
+    statuses, models = seen.statuses(everything=everything), seen.models
     if output_format == "json":
-        output.as_json({"devices": [describe(each, models) for each in standings]})
+        output.as_json({"devices": [describe(each, models) for each in statuses]})
     elif as_tree:
-        tree.draw(seen.picture, standings, models)
+        tree.draw(seen.state, statuses, models)
     else:
-        _tables(standings, models)
-    if not standings:
+        _tables(statuses, models)
+    if not statuses:
         output.paragraph(
-            f"No devices: {diagnosis.why_empty(seen.picture)}.", err=output_format == "json"
+            f"No devices: {diagnosis.why_empty(seen.state)}.", err=output_format == "json"
         )
 
 
-def describe(standing: Standing, models: Mapping[str, str | None]) -> dict[str, object]:
-    device, reason = standing.device, standing.reason
-    claim = standing.owner.claim if standing.owner else None
+def describe(status: DeviceStatus, models: Mapping[str, str | None]) -> dict[str, object]:
+    device, reason = status.device, status.reason
+    claim = status.owner.claim if status.owner else None
     return {
         "id": device.id,
         "pciId": device.pci_id,
@@ -55,8 +55,8 @@ def describe(standing: Standing, models: Mapping[str, str | None]) -> dict[str, 
         "vfIndex": device.vf_index,
         "mdevType": device.mdev and device.mdev.directory,
         "vgpuType": device.vgpu_type,
-        "resource": standing.resource and standing.resource.name,
-        "api": standing.resource and standing.resource.api,
+        "resource": status.resource and status.resource.name,
+        "api": status.resource and status.resource.api,
         "claim": claim
         and {
             "uid": claim.uid,
@@ -69,10 +69,10 @@ def describe(standing: Standing, models: Mapping[str, str | None]) -> dict[str, 
     }
 
 
-def sections(standings: Sequence[Standing]) -> list[tuple[str, list[Standing]]]:
+def sections(statuses: Sequence[DeviceStatus]) -> list[tuple[str, list[DeviceStatus]]]:
     """By resource, and by kind, since a UUID needs a wider column than an address."""
-    grouped: dict[tuple[bool, str, bool], list[Standing]] = {}
-    for each in standings:
+    grouped: dict[tuple[bool, str, bool], list[DeviceStatus]] = {}
+    for each in statuses:
         title = each.resource.name if each.resource else "Not advertised"
         if each.resource and each.resource.api is Api.DRA:
             title += " (DRA)"
@@ -80,8 +80,8 @@ def sections(standings: Sequence[Standing]) -> list[tuple[str, list[Standing]]]:
     return [(key[1], grouped[key]) for key in sorted(grouped)]
 
 
-def _tables(standings: Sequence[Standing], models: Mapping[str, str | None]) -> None:
-    for index, (title, members) in enumerate(sections(standings)):
+def _tables(statuses: Sequence[DeviceStatus], models: Mapping[str, str | None]) -> None:
+    for index, (title, members) in enumerate(sections(statuses)):
         click.echo("\n" * bool(index) + title)
         columns: dict[str, list[object]] = {
             "DEVICE": [each.device.id for each in members],

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -12,6 +12,9 @@ from deviceplugin.core.resources import Guard
 from deviceplugin.host.files import entries
 from deviceplugin.host.paths import PCI_DEVICES, Paths
 from deviceplugin.node.settings import Settings
+
+if TYPE_CHECKING:
+    from deviceplugin.core.hostfacts import HostFacts
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _DEFAULTS = Paths()
@@ -90,6 +93,12 @@ def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., No
         return with_settings
 
     return decorate
+
+
+def look(settings: Settings) -> "HostFacts":
+    from deviceplugin.report import snapshot  # which `serve` should not pay for
+
+    return click.get_current_context().with_resource(snapshot.host_or_snapshot(settings))
 
 
 def device_id(context: click.Context, parameter: click.Parameter, value: Any) -> Any:

@@ -1,16 +1,14 @@
 """`prepare`."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import click
 
-from deviceplugin.cli import binding, options, output
-from deviceplugin.core import preparation
-from deviceplugin.core.reasons import Reason, Refused
-from deviceplugin.host import rebind
+from deviceplugin.cli import options, output
+from deviceplugin.core.reasons import Reason
 from deviceplugin.node.settings import Settings
+from deviceplugin.provision import rebind
+from deviceplugin.provision.prepare import run
 
 
 @click.command()
@@ -30,44 +28,12 @@ def prepare(settings: Settings, dry_run: bool, exit_zero: bool) -> None:
     """
     if settings.config_file is None:
         raise click.UsageError("give --config: it is the `prepare` keys there that say what to do")
-    refused: list[Reason] = []
-    changed = False
-
-    @contextmanager
-    def carrying_on() -> Iterator[None]:
-        try:
-            yield
-        except Refused as refusal:
-            refused.extend(refusal.reasons)
-            for reason in refusal.reasons:
-                output.paragraph(reason, "Refused: ", err=True)
-
-    binding.interruptible()
-    paths, now = settings.paths, binding.situation(settings)
-    if not dry_run and any(resource.prepare for resource in now.picture.config.resources):
-        with carrying_on():
-            rebind.load_driver(paths, "vfio-pci")
-
-    unprobed: list[str] = []
-    for parent, count in preparation.vf_counts(now.picture.config).items():
-        with carrying_on():
-            if change := preparation.plan_vfs(parent, count, now):
-                output.paragraph(change)
-                changed = True
-                if not dry_run:
-                    unprobed += rebind.set_vfs(paths, change)
-                    now = binding.situation(settings)
-
-    for addresses in preparation.groups_to_bind(now.picture):
-        with carrying_on():
-            if moves := preparation.plan_binding(addresses, now):
-                binding.show(moves)
-                changed = True
-                if not dry_run:
-                    rebind.apply(paths, moves)
-    with carrying_on():
-        rebind.probe_unbound(paths, unprobed)
-
-    if not (changed or refused):
+    rebind.interruptible()
+    step, refused = None, False
+    for step in run(settings, dry_run=dry_run):
+        is_refusal = isinstance(step, Reason)
+        output.paragraph(step, "Refused: " if is_refusal else "", err=is_refusal)
+        refused |= is_refusal
+    if step is None:
         click.echo("Nothing to do.")
     sys.exit(1 if refused and not exit_zero else 0)

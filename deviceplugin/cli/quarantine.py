@@ -1,14 +1,9 @@
 """`quarantine`."""
 
-import time
-
 import click
 
 from deviceplugin.cli import options
-from deviceplugin.core import reasons
-from deviceplugin.core.reasons import Refused
-from deviceplugin.core.resources import Config
-from deviceplugin.host import inventory, state
+from deviceplugin.node.quarantine import change
 from deviceplugin.node.settings import Settings
 
 _MAX_REASON = 500
@@ -34,15 +29,5 @@ def quarantine(settings: Settings, address: str, reason: str | None, clear: bool
         raise click.UsageError("give either --reason TEXT or --clear")
     if len(text) > _MAX_REASON:
         raise click.UsageError(f"--reason is longer than the limit of {_MAX_REASON} characters")
-    paths = settings.paths
-    with state.editing(paths, state.Quarantine) as stored:
-        devices, cleared = dict(stored.devices), dict(stored.cleared)
-        if address not in devices and address not in inventory.read(paths, Config()).devices:
-            raise Refused(reasons.no_such_device(address))
-        if clear:
-            devices.pop(address, None)
-            cleared[address] = time.time()
-        else:
-            devices[address] = text
-        state.save(paths, state.Quarantine(devices, cleared))
+    change(settings.paths, address, text or None)
     click.echo(f"{address} is {'no longer ' if clear else ''}quarantined")

@@ -2,11 +2,11 @@
 
 import click
 
-from deviceplugin.cli import options, output, scene
+from deviceplugin.cli import options, output
 from deviceplugin.core import reasons
 from deviceplugin.core.reasons import Refused
-from deviceplugin.host import archive, capture
 from deviceplugin.node.settings import Settings
+from deviceplugin.report import archive, capture
 
 
 @click.command()
@@ -26,18 +26,18 @@ def snapshot(settings: Settings, file: str, identifiers: bool, force: bool) -> N
       vfio-device-plugin snapshot node.tar.gz
       vfio-device-plugin doctor --host-root node.tar.gz
     """
-    seen = scene.look(settings)
-    tree = capture.tree(seen.paths, seen.picture.inventory, identifiers=identifiers)
-    data = archive.pack(tree, seen.survey)
+    seen = options.look(settings)
+    tree = capture.tree(settings.paths, seen.state.inventory, identifiers=identifiers)
+    data = archive.pack(tree, seen.scan)
     try:
         with click.open_file(file, "wb" if force or file == "-" else "xb") as target:
             target.write(data)
     except FileExistsError:
         raise Refused(reasons.exists(file)) from None
     output.paragraph(
-        f"Saved {len(seen.picture.inventory.devices)} devices in {len(data)} bytes.", err=True
+        f"Saved {len(seen.state.inventory.devices)} devices in {len(data)} bytes.", err=True
     )
-    if seen.picture.config.selects_by("serial") and not identifiers:
+    if seen.state.config.selects_by("serial") and not identifiers:
         output.paragraph(
             "your `serial` selectors will match only with --identifiers.", "Note: ", err=True
         )

@@ -2,10 +2,10 @@
 
 import click
 
-from deviceplugin.cli import listing, options, output, scene
-from deviceplugin.core import diagnosis
-from deviceplugin.core.picture import Standing
+from deviceplugin.cli import listing, options, output
+from deviceplugin.core.nodestate import DeviceStatus
 from deviceplugin.node.settings import Settings
+from deviceplugin.report import diagnosis
 
 
 @click.command()
@@ -18,40 +18,40 @@ def status(settings: Settings, output_format: str) -> None:
     Example:
       vfio-device-plugin status -o json
     """
-    seen = scene.look(settings)
-    standings = seen.standings()
+    seen = options.look(settings)
+    statuses = seen.statuses()
     if output_format == "json":
-        models = seen.models()
-        output.as_json({"devices": [listing.describe(s, models) | _holders(s) for s in standings]})
+        models = seen.models
+        output.as_json({"devices": [listing.describe(s, models) | _holders(s) for s in statuses]})
     else:
-        for index, (title, members) in enumerate(listing.sections(standings)):
+        for index, (title, members) in enumerate(listing.sections(statuses)):
             click.echo("\n" * bool(index) + title)
             rows = [(s.device.id, s.device.group, s.state, _who(s)) for s in members]
             output.table(("DEVICE", "GROUP", "STATE", "BY"), rows, [s.reason for s in members])
-    if not standings:
+    if not statuses:
         output.paragraph(
-            f"No devices: {diagnosis.why_empty(seen.picture)}.", err=output_format == "json"
+            f"No devices: {diagnosis.why_empty(seen.state)}.", err=output_format == "json"
         )
-    for reason in seen.survey.unseen:
+    for reason in seen.scan.unseen:
         output.paragraph(reason, "This may be incomplete: ", err=True)
 
 
-def _who(standing: Standing) -> str | None:
-    if owner := standing.owner:
+def _who(status: DeviceStatus) -> str | None:
+    if owner := status.owner:
         if owner.claim and owner.claim.consumers:
             return f"{', '.join(owner.claim.consumers)}, claim {owner.claim.name}"
         return f"pod {owner.name or owner.pod}" + (
             f", claim {owner.claim.name}" if owner.claim else ""
         )
-    return ", ".join(map(str, standing.processes)) or None
+    return ", ".join(map(str, status.processes)) or None
 
 
-def _holders(standing: Standing) -> dict[str, object]:
-    owner = standing.owner
+def _holders(status: DeviceStatus) -> dict[str, object]:
+    owner = status.owner
     return {
-        "state": standing.state,
+        "state": status.state,
         "pod": owner and {"uid": owner.pod, "name": owner.name},
         "processes": [
-            {"pid": p.pid, "command": p.command, "podUid": p.pod} for p in standing.processes
+            {"pid": p.pid, "command": p.command, "podUid": p.pod} for p in status.processes
         ],
     }

@@ -6,16 +6,18 @@ import click
 
 from deviceplugin.cli import output
 from deviceplugin.core.names import address_order, printable
-from deviceplugin.core.picture import Picture, Standing
+from deviceplugin.core.nodestate import DeviceStatus, NodeState
 
 _Branches = dict[str, "_Branches"]
 
 
-def draw(picture: Picture, standings: Sequence[Standing], models: Mapping[str, str | None]) -> None:
-    inventory = picture.inventory
+def draw(
+    state: NodeState, statuses: Sequence[DeviceStatus], models: Mapping[str, str | None]
+) -> None:
+    inventory = state.inventory
     by_node: dict[int | None, _Branches] = {}
-    for standing in standings:
-        for device in inventory.members(standing.device):
+    for status in statuses:
+        for device in inventory.members(status.device):
             branches = by_node.setdefault(device.numa_node, {})
             for step in (*device.upstream, device.id):
                 branches = branches.setdefault(step, {})
@@ -26,9 +28,9 @@ def draw(picture: Picture, standings: Sequence[Standing], models: Mapping[str, s
         group = "no group" if device.group is None else f"group {device.group}"
         if device.is_bridge:
             return f"{step}  {group}  bridge"
-        standing = picture.standing(device)
-        state = standing.reason.cause if standing.reason else standing.state
-        return f"{step}  {group}  {state}  {models[step] or device.pci_id or ''}"
+        status = state.status(device)
+        word = status.reason.cause if status.reason else status.state
+        return f"{step}  {group}  {word}  {models[step] or device.pci_id or ''}"
 
     def walk(branches: _Branches, indent: str) -> None:
         for index, step in enumerate(sorted(branches, key=address_order), 1):

@@ -1,1 +1,1 @@
-"""Reads what people write: our configuration, and that of the tools we replace."""
+"""Reads the configuration, as people write it."""

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from deviceplugin.core import names
+
 CONTROL_NODE = "/dev/vfio/vfio"
 IOMMUFD_NODE = "/dev/iommu"
 
@@ -53,6 +55,11 @@ class Device(Struct, frozen=True, gc=False):
     @property
     def is_bridge(self) -> bool:
         return self.pci_class.startswith(("0600", "0604", "0607", "0609"))
+
+    def same_card(self, other: "Device") -> bool:
+        """On bus 0, the functions of one slot are the chipset's, and share nothing else."""
+        slot = names.slot_of(self.id)
+        return self.id == other.id or (slot == names.slot_of(other.id) and ":00:" not in slot)
 
 
 class Group(Struct, frozen=True, gc=False):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from deviceplugin import moved
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.usage import Fault, FaultKind
 
@@ -12,7 +13,7 @@ from deviceplugin.core.usage import Fault, FaultKind
 _BY_PERSISTENCE = (FaultKind.OFF_THE_BUS, FaultKind.FAILED_RECOVERY, FaultKind.FATAL_ERROR)
 
 
-class Observation(Struct, frozen=True):
+class HardwareChange(Struct, frozen=True):
     """What has happened since the last look."""
 
     before: Inventory | None
@@ -25,7 +26,7 @@ class Observation(Struct, frozen=True):
     time: float
 
 
-def revise(faults: Mapping[str, Fault], seen: Observation) -> dict[str, Fault]:
+def revise(faults: Mapping[str, Fault], seen: HardwareChange) -> dict[str, Fault]:
     revised = {i: fault for i, fault in faults.items() if _stands(i, fault, seen)}
     devices = seen.now.devices.values()
     if not (seen.recoveries or any(d.fatal_errors or d.responds is False for d in devices)):
@@ -37,8 +38,8 @@ def revise(faults: Mapping[str, Fault], seen: Observation) -> dict[str, Fault]:
     return revised
 
 
-def _outlasts(kind: FaultKind, standing: Fault | None) -> bool:
-    return not standing or _BY_PERSISTENCE.index(kind) > _BY_PERSISTENCE.index(standing.kind)
+def _outlasts(kind: FaultKind, known: Fault | None) -> bool:
+    return not known or _BY_PERSISTENCE.index(kind) > _BY_PERSISTENCE.index(known.kind)
 
 
 def _errors(device: Device, inventory: Inventory) -> int:
@@ -47,7 +48,7 @@ def _errors(device: Device, inventory: Inventory) -> int:
     return device.fatal_errors + sum(bridge.fatal_errors for bridge in above)
 
 
-def _new_fault(device: Device, seen: Observation) -> FaultKind | None:
+def _new_fault(device: Device, seen: HardwareChange) -> FaultKind | None:
     """The most lasting one, if there are several."""
     # Counters only grow, so what they showed at first sight is history.
     before = seen.before
@@ -59,7 +60,7 @@ def _new_fault(device: Device, seen: Observation) -> FaultKind | None:
     return FaultKind.OFF_THE_BUS if device.responds is False else None
 
 
-def _stands(device_id: str, fault: Fault, seen: Observation) -> bool:
+def _stands(device_id: str, fault: Fault, seen: HardwareChange) -> bool:
     device = seen.now.devices.get(device_id)
     if not device or fault.boot_id != seen.boot_id:
         return False
@@ -72,3 +73,6 @@ def _stands(device_id: str, fault: Fault, seen: Observation) -> bool:
     if fault.kind is FaultKind.FAILED_RECOVERY and seen.recoveries.get(device_id):
         return False
     return _errors(device, seen.now) >= fault.fatal_errors  # fewer: it was enumerated afresh
+
+
+moved.keep_old_names(__name__)

@@ -8,26 +8,111 @@ So the gate (PreStartContainer, or DRA's Prepare) asks the host, which knows two
    for something that is not a pod.
 2. Any process that has the group open, in a pod or not.
 
+`holders` finds them, for the gate and for all else that asks. `decide` judges a pod at the gate,
+and `release` ends a claim. All that can stop a pod is an input, so it is judged anew on each try.
+
 What was not seen to be gone is there: these functions take the pods that are `gone`, never those
 that are alive. A pod never waits for itself, and takes all of its groups at once or none.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from enum import Enum, auto
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import reasons
+from deviceplugin.core import grants, pools, reasons
 from deviceplugin.core.devices import Inventory
+from deviceplugin.core.pools import Pools
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.usage import Assignment, Claim, Evidence, Owner, Process, Processes
+from deviceplugin.core.resources import Config, Guard
+from deviceplugin.core.usage import Assignment, Claim, Owner, Process, Processes, Usage, by_value
 
 
-def holds(owner: Owner, gone: Collection[str]) -> bool:
-    return owner.pod not in gone or _claim_holds(owner.claim)
+class Request(Struct, frozen=True):
+    starting: Mapping[str, str]
+    """The devices that this call is about, each with its resource."""
+    pod: str | None
+    """None where kubelet's checkpoint does not say who is asking."""
+    others: Mapping[str, str] = {}
+    """The pod's other devices. It takes them in the same step, so that no two pods deadlock."""
+    name: str | None = None
+    claim: Claim | None = None
+    nodes: frozenset[str] = frozenset()
+    """Those that kubelet has stored for the container, and will give to it."""
 
 
-def _claim_holds(claim: Claim | None) -> bool:
-    return claim is not None and (claim.prepared or bool(claim.consumers))
+class Records(Struct, frozen=True):
+    owners: tuple[Owner, ...] = ()
+    gone: frozenset[str] = frozenset()
+    unreadable: Reason | None = None
+    """Set while the stored owners are unknown."""
+
+
+class Facts(Struct, frozen=True):
+    records: Records
+    config: Config
+    pools: Pools
+    withheld: Mapping[str, Reason]
+    inventory: Inventory
+    """As of the last scan, for which holders were sought and CDI specs written."""
+    current: Inventory
+    """The starting devices' groups, read just now."""
+    processes: Processes | None
+    """None until a scan has begun since the last owner went: a holder may have forked."""
+    assignments: Sequence[Assignment] | None = None
+    """Kubelet's checkpoint, if it can be read."""
+    reallocated: Sequence[str] = ()
+    """The starting devices that kubelet has allocated again since it made this call."""
+
+
+class Awaited(Enum):
+    OWNER = auto()
+    PROCESS = auto()
+    HARDWARE_SCAN = auto()
+    HOLDER_SCAN = auto()
+
+
+class Pass(Struct, frozen=True):
+    owners: tuple[Owner, ...]
+
+
+class Wait(Struct, frozen=True):
+    awaited: Awaited
+    reason: Reason | None = None
+
+
+class Refuse(Struct, frozen=True):
+    reason: Reason
+
+
+class ClaimStatus(Struct, frozen=True):
+    """What the API server has of a claim. A deleted claim has nothing."""
+
+    uid: str
+    devices: frozenset[str] = frozenset()
+    pods: frozenset[str] = frozenset()
+    consumers: tuple[str, ...] = ()
+    locked: bool = False
+    """Whether it has our entry in `status.devices`."""
+
+
+class Holders(Struct, frozen=True):
+    device_id: str
+    owners: tuple[Owner, ...]
+    processes: tuple[Process, ...]
+
+    @property
+    def reason(self) -> Reason | None:
+        if self.owners:
+            return reasons.owned(self.device_id, self.owners[0])
+        return reasons.held(self.device_id, self.processes) if self.processes else None
+
+
+def holders(device_id: str, usage: Usage, inventory: Inventory) -> Holders:
+    around = sorted(scope(device_id, inventory))
+    owners = {id(o): o for each in around for o in usage.owners_by_device.get(each, ())}
+    return Holders(device_id, tuple(owners.values()), usage.processes.get(device_id, ()))
 
 
 def scope(device_id: str, inventory: Inventory) -> set[str]:
@@ -39,66 +124,124 @@ def scope(device_id: str, inventory: Inventory) -> set[str]:
     return members
 
 
-def owners_of(device_id: str, owners: Iterable[Owner], inventory: Inventory) -> list[Owner]:
-    around = scope(device_id, inventory)
-    return [owner for owner in owners if not around.isdisjoint(owner.reach)]
+def holds(owner: Owner, gone: Collection[str]) -> bool:
+    claim = owner.claim
+    return owner.pod not in gone or (claim is not None and bool(claim.prepared or claim.consumers))
 
 
-def applicant(
-    pod: str, given: Mapping[str, str], inventory: Inventory, claim: Claim | None = None
-) -> Owner:
-    """The owner that this pod will be once it is through the gate."""
+def decide(request: Request, facts: Facts) -> Pass | Wait | Refuse:
+    owners, gone, host = facts.records.owners, facts.records.gone, facts.inventory
+    had = {device_id for owner in owners if owner.pod == request.pod for device_id in owner.given}
+    wanted = {i: r for i, r in request.others.items() if i not in had} | dict(request.starting)
+    if reason := _why_not_startable(request, facts):
+        return Refuse(reason)
+    if not _scan_is_current(request, facts):
+        return Wait(Awaited.HARDWARE_SCAN)
+    if reason := reasons.out_of_service(wanted.keys() - had, facts.withheld):
+        return Refuse(reason)
+
+    full = [i for i, resource in wanted.items() if _guard(resource, facts) is Guard.FULL]
+    asker = replace(
+        _applicant(request.pod or "", wanted, host), name=request.name, claim=request.claim
+    )
+    # The owner may be the very pod that cannot be named, so rule 2 stands alone where there is one.
+    by_owner = [i for i in wanted if request.pod or i not in full]
+    if reason := _first_holder(by_owner, Usage(_rivals(asker, owners, gone)), host):
+        return Wait(Awaited.OWNER, reason)
+    if full and facts.processes is None:
+        return Wait(Awaited.HOLDER_SCAN)
+    if reason := _first_holder(full, Usage((), _foreign(facts.processes, request.pod)), host):
+        return Wait(Awaited.PROCESS, reason)
+    return Pass(_admit(asker, owners, gone) if request.pod else owners)
+
+
+def release(claim: ClaimStatus, records: Records, *, unprepared: bool) -> Pass | Wait | Refuse:
+    """`unprepared` says that kubelet is done with the claim. It does not always tell us."""
+    if records.unreadable:
+        return Refuse(records.unreadable)
+    owners = []
+    for owner in records.owners:
+        if not owner.claim or owner.claim.uid != claim.uid:
+            owners.append(owner)
+            continue
+        allocated = not claim.devices.isdisjoint(owner.claim.requests)
+        in_use = owner.claim.prepared and allocated and (claim.locked or owner.pod in claim.pods)
+        if owner.pod not in records.gone or (in_use and not unprepared):
+            return Wait(Awaited.OWNER, reasons.owned(next(iter(owner.given)), owner))
+        if allocated and claim.consumers:  # something that is not a pod keeps the device
+            left = replace(owner.claim, prepared=False, consumers=claim.consumers)
+            owners.append(replace(owner, claim=left))
+    return Pass(tuple(owners))
+
+
+def why_superseded(
+    request: Request, assignments: Sequence[Assignment] | None, reallocated: Sequence[str]
+) -> Reason | None:
+    """Kubelet does not cancel the PreStartContainer of a deleted pod, and would start it."""
+    if request.claim:
+        return None
+    if request.pod and assignments is not None and all(a.pod != request.pod for a in assignments):
+        return reasons.superseded(request.starting)
+    return reasons.superseded(reallocated) if reallocated else None
+
+
+def _why_not_startable(request: Request, facts: Facts) -> Reason | None:
+    for name, ids in by_value(request.starting).items():
+        if reason := pools.why_not_grantable(name, ids, facts.pools, facts.config, facts.current):
+            return reason
+    if stale := grants.foreign_nodes(request.nodes, request.starting, facts.current):
+        return reasons.stale_grant(request.starting, stale)
+    return why_superseded(request, facts.assignments, facts.reallocated) or facts.records.unreadable
+
+
+def _scan_is_current(request: Request, facts: Facts) -> bool:
+    return facts.inventory.devices.keys() >= request.starting.keys() and all(
+        grants.grant(facts.pools[name].resource, ids, facts.current)
+        == grants.grant(facts.pools[name].resource, ids, facts.inventory)
+        for name, ids in by_value(request.starting).items()
+    )
+
+
+def _guard(resource: str, facts: Facts) -> Guard:
+    return facts.pools[resource].resource.guard if resource in facts.pools else Guard.PODS
+
+
+def _first_holder(device_ids: Iterable[str], usage: Usage, host: Inventory) -> Reason | None:
+    return next(filter(None, (holders(i, usage, host).reason for i in device_ids)), None)
+
+
+def _rivals(asker: Owner, owners: Iterable[Owner], gone: Collection[str]) -> tuple[Owner, ...]:
+    """A claim passes from a pod that is gone to its next one."""
+    return tuple(
+        owner
+        for owner in owners
+        if owner.pod != asker.pod
+        and (owner.pod not in gone if _same_claim(owner, asker) else holds(owner, gone))
+    )
+
+
+def _foreign(processes: Processes | None, pod: str | None) -> Processes:
+    """Where the asking pod is not known, no process can be taken for its own."""
+    return {
+        device_id: tuple(each for each in found if pod is None or each.pod != pod)
+        for device_id, found in (processes or {}).items()
+    }
+
+
+def _same_claim(one: Owner, other: Owner) -> bool:
+    return (one.claim and one.claim.uid) == (other.claim and other.claim.uid)
+
+
+def _applicant(pod: str, given: Mapping[str, str], inventory: Inventory) -> Owner:
     reach = {member for device_id in given for member in inventory.member_ids(device_id)}
-    return Owner(pod, given, tuple(sorted(reach)), claim=claim)
+    return Owner(pod, given, tuple(sorted(reach)))
 
 
-def owner_in_the_way(
-    asker: Owner, owners: Sequence[Owner], gone: Collection[str], inventory: Inventory
-) -> Reason | None:
-    """Rule 1."""
-    for device_id in asker.given:
-        for owner in owners_of(device_id, owners, inventory):
-            if owner.pod != asker.pod and owner.pod not in gone:
-                return reasons.owned(device_id, owner)
-            same_claim = owner.claim and asker.claim and owner.claim.uid == asker.claim.uid
-            if owner.pod != asker.pod and _claim_holds(owner.claim) and not same_claim:
-                return reasons.owned(device_id, owner)
-    return None
-
-
-def process_in_the_way(
-    pod: str | None, device_ids: Iterable[str], processes: Processes
-) -> Reason | None:
-    """Rule 2. Where the asking pod is not known, no process can be taken for its own."""
-    for device_id in device_ids:
-        if others := [p for p in processes.get(device_id, ()) if pod is None or p.pod != pod]:
-            return reasons.held(device_id, others)
-    return None
-
-
-def holders_among(
-    openers: Sequence[Process], suspects: Sequence[Process], enabled: bool
-) -> tuple[Process, ...]:
-    """One group's holders. A suspect has a nameless device descriptor, or cannot be read.
-
-    `enable` can be stale and a suspect can be innocent, so neither counts without the other.
-    """
-    if openers or not enabled:
-        return tuple(openers)
-    return tuple(sorted(suspects, key=lambda process: process.evidence is Evidence.UNREADABLE))
-
-
-def outside_pods(processes: Iterable[Process], has_owner: bool) -> list[Process]:
-    """The holders that make a group Unhealthy. An owner is explanation enough for `enable`."""
-    outside = (process for process in processes if process.pod is None)
-    return [p for p in outside if not (has_owner and p.evidence is Evidence.UNREADABLE)]
-
-
-def admit(asker: Owner, owners: Sequence[Owner], gone: Collection[str]) -> tuple[Owner, ...]:
+def _admit(asker: Owner, owners: Sequence[Owner], gone: Collection[str]) -> tuple[Owner, ...]:
     """The records once `asker` has passed."""
     kept = []
     for owner in owners:
-        same_claim = (owner.claim and owner.claim.uid) == (asker.claim and asker.claim.uid)
+        same_claim = _same_claim(owner, asker)
         if owner.pod == asker.pod and same_claim:
             asker = replace(
                 asker,
@@ -144,9 +287,9 @@ def adopt(
         for device_id in sorted(devices_of(assignment, inventory, ours)):
             if (pod, device_id) in recorded:
                 continue
-            asker = applicant(pod, {device_id: assignment.resource}, inventory)
-            if not owner_in_the_way(asker, owners, gone, inventory):
-                owners = admit(asker, owners, gone)
+            asker = _applicant(pod, {device_id: assignment.resource}, inventory)
+            if not _first_holder([device_id], Usage(_rivals(asker, owners, gone)), inventory):
+                owners = _admit(asker, owners, gone)
                 recorded.add((pod, device_id))
     return tuple(owners)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from deviceplugin.core.picture import Picture
+from deviceplugin.core.nodestate import NodeState
 
 HINT_SECONDS = 5
 
@@ -20,8 +20,8 @@ def just_given(resource: str, latest: Mapping[str, Allocation], now: float) -> s
     return {i for allocation in latest.values() if allocation.time > since for i in allocation.ids}
 
 
-def busy(picture: Picture) -> set[str]:
+def busy(state: NodeState) -> set[str]:
     """Devices for which a new pod would have to wait, or that would split a group."""
-    usage, members = picture.usage, picture.inventory.member_ids
+    usage, members = state.usage, state.inventory.member_ids
     taken = {device_id for owner in usage.owners for device_id in owner.reach}
     return taken.union(usage.processes, (m for i in usage.given for m in members(i) if m != i))

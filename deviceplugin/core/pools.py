@@ -1,6 +1,6 @@
 """Which resource advertises which device, going by the hardware and the configuration alone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec import Struct
 
@@ -72,6 +72,27 @@ def _lost(previous: Pools, placed: set[str], config: Config) -> Iterator[tuple[R
             resource = config.resource_for(device)
             if resource and resource.name == name:
                 yield resource, device
+
+
+def why_not_grantable(
+    resource: str, device_ids: Iterable[str], pools: Pools, config: Config, now: Inventory
+) -> Reason | None:
+    """About one container's request. `now` is a fresh look at its groups."""
+    pool, seen = pools.get(resource), set()
+    for device_id in device_ids:
+        if pool is None or device_id not in pool.offers:
+            return reasons.unknown_id(device_id, resource)
+        if device_id in seen:
+            return reasons.repeated_id(device_id)
+        seen.add(device_id)
+        offer, device = pool.offers[device_id], now.devices.get(device_id)
+        if device is offer.device and offer.reason is None:  # so it is still selected
+            reason = viability.why_not_usable(device, now, pool.resource)
+        else:
+            reason = why_changed(device_id, now, pool.resource, config)
+        if reason:
+            return reason
+    return None
 
 
 def why_changed(

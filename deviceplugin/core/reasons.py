@@ -1,7 +1,7 @@
 """Every "no", worded once for logs, RPC errors and the command line."""
 
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
 
 from msgspec import Struct
@@ -51,6 +51,12 @@ class Refused(Exception):
     def __init__(self, *reasons: Reason) -> None:
         super().__init__("; also, ".join(map(str, reasons)))
         self.reasons = reasons
+
+
+def out_of_service(device_ids: Iterable[str], withheld: Mapping[str, Reason]) -> Reason | None:
+    """Why no new pod may have these, other than a holder."""
+    found = filter(None, map(withheld.get, sorted(device_ids)))
+    return next((reason for reason in found if not reason.is_holder), None)
 
 
 def run(arguments: str) -> str:
@@ -135,6 +141,15 @@ def companion(device: Device, head: str) -> Reason:
         Cause.COMPANION,
         f"{device.id} shares IOMMU group {device.group} with {head}, and goes wherever that goes",
         "to ask for each by itself, set `unit: function` and the same `api` on their resources",
+    )
+
+
+def shared(device: Device, other: Device) -> Reason:
+    return Reason(
+        Cause.IN_USE,
+        f"{device.id} shares IOMMU group {device.group} with the unrelated device {other.id} "
+        f"({other.pci_id}, driver {other.driver or 'none'}), and a VM can only have both",
+        f"move one to another slot, or give up both: {run(f'bind {device.id} {other.id}')}",
     )
 
 

@@ -1,7 +1,8 @@
 """Who has what. All of it is keyed by device ID, since group numbers change."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
+from functools import cached_property
 
 from msgspec import Struct
 
@@ -90,7 +91,7 @@ Processes = Mapping[str, tuple[Process, ...]]
 """For each device, the processes that hold its group."""
 
 
-class Usage(Struct, frozen=True, rename="camel"):
+class Usage(Struct, frozen=True, rename="camel", dict=True):
     owners: tuple[Owner, ...] = ()
     """Those that have not been seen to be gone."""
     processes: Processes = {}
@@ -102,6 +103,26 @@ class Usage(Struct, frozen=True, rename="camel"):
     """IDs that a pod has under a resource that is not ours."""
     quarantined: Mapping[str, str] = {}
     faults: Mapping[str, Fault] = {}
+
+    @cached_property
+    def owners_by_device(self) -> Mapping[str, list[Owner]]:
+        reached: dict[str, list[Owner]] = {}
+        for owner in self.owners:
+            for device_id in owner.reach:
+                reached.setdefault(device_id, []).append(owner)
+        return reached
+
+
+def holders_among(
+    openers: Sequence[Process], suspects: Sequence[Process], enabled: bool
+) -> tuple[Process, ...]:
+    """One group's holders. A suspect has a nameless device descriptor, or cannot be read.
+
+    `enable` can be stale and a suspect can be innocent, so neither counts without the other.
+    """
+    if openers or not enabled:
+        return tuple(openers)
+    return tuple(sorted(suspects, key=lambda process: process.evidence is Evidence.UNREADABLE))
 
 
 def by_value(labelled: Mapping[str, str]) -> dict[str, list[str]]:

@@ -1,1 +1,1 @@
-"""The DRA front end. Imported only when needed, since it loads a Kubernetes client."""
+"""The DRA front end."""

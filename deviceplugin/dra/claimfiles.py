@@ -5,7 +5,7 @@ import shutil
 
 from deviceplugin.core import grants, viability
 from deviceplugin.core.names import DOMAIN
-from deviceplugin.core.picture import Picture
+from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.resources import Resource
 from deviceplugin.core.usage import Claim, Owner, by_value
 from deviceplugin.dra import describe
@@ -24,13 +24,13 @@ def cdi_id(claim: Claim, device_id: str) -> str:
     return f"{_KIND}={_cdi_name(claim, device_id)}"
 
 
-def write(paths: Paths, node_name: str, owner: Owner, picture: Picture) -> None:
-    claim, host = owner.claim, picture.inventory
+def write(paths: Paths, node_name: str, owner: Owner, state: NodeState) -> None:
+    claim, host = owner.claim, state.inventory
     assert claim
     given = {i: owner.given[i] for i in claim.requests}
     # A resource that has left the configuration still has its running pods.
     resources = {
-        name: picture.pools[name].resource if name in picture.pools else Resource(name)
+        name: state.pools[name].resource if name in state.pools else Resource(name)
         for name in given.values()
     }
     if not given.keys() <= host.devices.keys():

@@ -9,22 +9,19 @@ import asyncio
 import re
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from weakref import WeakValueDictionary
-
-from msgspec.structs import replace
 
 from deviceplugin.api import dra_pb2 as api
 from deviceplugin.core import reasons
+from deviceplugin.core.handoff import ClaimStatus, Request, Wait
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.resources import Api
 from deviceplugin.core.usage import Claim, Owner
 from deviceplugin.dra import claimfiles, describe
-from deviceplugin.dra.cluster import Cluster, ClusterError, Consumer, Json, ResourceClaim
-from deviceplugin.node import gate
+from deviceplugin.kube.client import Cluster, ClusterError, Consumer, Json, ResourceClaim
 from deviceplugin.node.reconciler import Node
-from deviceplugin.node.tasks import Notice, in_thread
+from deviceplugin.node.tasks import ProblemLog, in_thread
 
 _REVIEW_SECONDS = 2
 _LAST_PROCESS_SECONDS = 2
@@ -41,20 +38,19 @@ class Claims:
         """Held over a claim's files and status, but never while waiting for a holder."""
         return self._locks.setdefault(uid, asyncio.Lock())
 
-    def _record(self, uid: str) -> Owner | None:
-        owners = self._node.ownership.owners
-        return next((owner for owner in owners if owner.claim and owner.claim.uid == uid), None)
-
-    async def prepare(self, asked: api.Claim, patience: float) -> list[api.Device]:
-        deadline = time.monotonic() + patience
-        entry = await self._pass_gate(await self._fetch(asked), deadline)
-        assert entry.claim
+    async def prepare(self, asked: api.Claim, deadline: float) -> list[api.Device]:
+        request = await self._pass_gate(await self._fetch(asked), deadline)
+        assert request.claim
         async with self._lock(asked.uid):
             # The pod may have been deleted while it waited. Its record then ends with the claim.
-            now = self._entry(stored := await self._fetch(asked))
-            owner = self._record(asked.uid)
-            if not owner or now.pod != entry.pod or now.starting.keys() != entry.starting.keys():
-                raise Refused(reasons.superseded(entry.starting))
+            now = self._request(stored := await self._fetch(asked))
+            owner = self._node.claims.get(asked.uid)
+            if (
+                not owner
+                or now.pod != request.pod
+                or now.starting.keys() != request.starting.keys()
+            ):
+                raise Refused(reasons.superseded(request.starting))
             await self._write_files(owner)
             await self._cluster.apply_status(stored, _status_entries(stored))
         return [
@@ -62,97 +58,77 @@ class Claims:
                 request_names=[_parent(result.request)],
                 pool_name=result.pool,
                 device_name=result.device,
-                cdi_device_ids=[claimfiles.cdi_id(entry.claim, describe.device_id(result.device))],
+                cdi_device_ids=[
+                    claimfiles.cdi_id(request.claim, describe.device_id(result.device))
+                ],
                 share_id=result.share_id,
             )
             for result in stored.results
         ]
 
-    async def _pass_gate(self, stored: ResourceClaim, deadline: float) -> gate.Entry:
+    async def _pass_gate(self, stored: ResourceClaim, deadline: float) -> Request:
         while True:
-            entry = self._entry(stored)
+            request = self._request(stored)
             try:
-                await gate.enter(self._node, entry, deadline - time.monotonic())
-                return entry
+                await self._node.enter(request, time.monotonic(), deadline)
+                return request
             except Refused:
                 # A claim names devices, so it follows them when an edit renames their resource.
-                if self._entry(stored) == entry:
+                if self._request(stored) == request:
                     raise
 
     async def unprepare(self, asked: api.Claim) -> None:
         _check_path_safe(asked.uid)
-        async with self._node.ownership.lock:
-            await self._node.ownership.load()
         async with self._lock(asked.uid):
-            if owner := self._record(asked.uid):
-                await self._await_end_of(owner)
+            if owner := self._node.claims.get(asked.uid):
+                await self._node.is_gone(owner.pod, within=_LAST_PROCESS_SECONDS)
             try:
                 stored = await self._cluster.claim(asked.namespace, asked.name, asked.uid)
             except ClusterError:
                 if owner:
                     raise
                 stored = None  # unknown to us, so there is no lock of ours to lift
-            await self._release(asked.uid, owner, stored)
+            if (wait := await self._release(asked.uid, stored, unprepared=True)) and wait.reason:
+                raise Refused(wait.reason)
 
     async def run(self) -> None:
         """Follow the claims on record: kubelet will not always tell us of their end."""
-        notice = Notice("prepared claims are followed again")
+        problems = ProblemLog("prepared claims are followed again")
         while True:
             problem = None
-            for owner in self._node.ownership.owners:
+            for uid in self._node.claims:
                 try:
-                    await self._review(owner)
+                    await self._review(uid)
                 except (ClusterError, Refused) as error:
                     problem = f"cannot follow the prepared claims, so they stay held: {error}"
-            notice.report(problem)
-            await self._node.pictures.changed(within=_REVIEW_SECONDS)
+            problems.report(problem)
+            await self._node.states.changed(within=_REVIEW_SECONDS)
 
-    async def _review(self, owner: Owner) -> None:
-        if not (claim := owner.claim):
-            return
-        async with self._lock(claim.uid):
-            if self._record(claim.uid) != owner:
+    async def _review(self, uid: str) -> None:
+        async with self._lock(uid):
+            if not ((owner := self._node.claims.get(uid)) and (claim := owner.claim)):
                 return
-            if owner.pod not in self._node.ownership.gone:
-                if claim.prepared:
-                    await self._write_files(owner)  # group numbers may have changed
-                return
-            stored = await self._cluster.claim(claim.namespace, claim.name, claim.uid)
-            still_reserved = stored and any(each.uid == owner.pod for each in stored.consumers)
-            # An allocated claim that kubelet has yet to unprepare stays as it is.
-            if not claim.prepared or not (
-                _has(stored, claim) and (still_reserved or _locked(stored))
-            ):
-                await self._release(claim.uid, owner, stored)
+            if await self._node.is_gone(owner.pod):
+                stored = await self._cluster.claim(claim.namespace, claim.name, uid)
+                await self._release(uid, stored, unprepared=False)
+            elif claim.prepared:
+                await self._write_files(owner)  # group numbers may have changed
 
-    async def _release(self, uid: str, owner: Owner | None, stored: ResourceClaim | None) -> None:
-        if stored and stored.has_our_status:
-            await self._cluster.apply_status(stored, [])
-        try:
-            await in_thread(claimfiles.remove, self._node.paths, uid)
-        except OSError as error:
-            raise Refused(reasons.unwritable(error.filename, error.strerror)) from error
-        if not (owner and owner.claim):
-            return
-        # Something that is not a pod keeps the device, although kubelet is done with it.
-        others = _not_pods(stored) if stored and _has(stored, owner.claim) else ()
-        left = replace(owner, claim=replace(owner.claim, prepared=False, consumers=others))
-        ownership = self._node.ownership
-        async with ownership.lock:
-            kept = (left if each == owner else each for each in ownership.owners)
-            await ownership.commit(tuple(each for each in kept if others or each != left))
+    async def _release(
+        self, uid: str, stored: ResourceClaim | None, *, unprepared: bool
+    ) -> Wait | None:
+        async def remove_files() -> None:
+            try:
+                await in_thread(claimfiles.remove, self._node.paths, uid)
+            except OSError as error:
+                raise Refused(reasons.unwritable(error.filename, error.strerror)) from error
 
-    async def _await_end_of(self, owner: Owner) -> None:
-        ownership = self._node.ownership
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_PROCESS_SECONDS):
-                while True:
-                    async with ownership.lock:
-                        await ownership.look([owner.pod])
-                        if owner.pod in ownership.gone:
-                            return
-                    await asyncio.sleep(0.1)
-        raise Refused(reasons.owned(next(iter(owner.given)), owner))
+        async def unlock() -> None:
+            if stored and stored.has_our_status:
+                await self._cluster.apply_status(stored, [])
+
+        status = _status(stored) if stored else ClaimStatus(uid)
+        return await self._node.release(status, unlock, remove_files, unprepared=unprepared)
 
     async def _fetch(self, asked: api.Claim) -> ResourceClaim:
         stored = await self._cluster.claim(asked.namespace, asked.name, asked.uid)
@@ -160,7 +136,7 @@ class Claims:
             raise _bad(f"claim {asked.namespace}/{asked.name} with UID {asked.uid} does not exist")
         return stored
 
-    def _entry(self, stored: ResourceClaim) -> gate.Entry:
+    def _request(self, stored: ResourceClaim) -> Request:
         what = f"claim {stored.namespace}/{stored.name}"
         if not stored.results:
             raise _bad(f"{what} is not allocated a device of {DOMAIN}")
@@ -169,7 +145,7 @@ class Claims:
             if result.admin_access:
                 raise _bad(f"{what} asks for adminAccess, but a VFIO device has only one owner")
             device_id = describe.device_id(result.device)
-            pool = self._node.picture.pool_of(device_id)
+            pool = self._node.state.pool_of(device_id)
             here = result.pool == self._node.settings.node_name
             if not (here and pool and pool.resource.api is Api.DRA):
                 raise Refused(reasons.unknown_id(f"{result.pool}/{result.device}", DOMAIN))
@@ -185,13 +161,13 @@ class Claims:
             True,
             _not_pods(stored),
         )
-        return gate.Entry(starting, pod.uid, name=f"{stored.namespace}/{pod.name}", claim=claim)
+        return Request(starting, pod.uid, name=f"{stored.namespace}/{pod.name}", claim=claim)
 
     async def _write_files(self, owner: Owner) -> None:
         node = self._node
         try:
             await in_thread(
-                claimfiles.write, node.paths, node.settings.node_name, owner, node.picture
+                claimfiles.write, node.paths, node.settings.node_name, owner, node.state
             )
         except OSError as error:
             raise Refused(
@@ -214,14 +190,14 @@ def _not_pods(stored: ResourceClaim) -> tuple[str, ...]:
     return tuple(str(consumer) for consumer in stored.consumers if not consumer.is_pod)
 
 
-def _has(stored: ResourceClaim | None, claim: Claim) -> bool:
-    """Whether the claim is still allocated any of the devices on record."""
-    results = stored.results if stored else ()
-    return any(describe.device_id(result.device) in claim.requests for result in results)
-
-
-def _locked(stored: ResourceClaim | None) -> bool:
-    return stored is not None and stored.has_our_status
+def _status(stored: ResourceClaim) -> ClaimStatus:
+    return ClaimStatus(
+        stored.uid,
+        frozenset(describe.device_id(result.device) for result in stored.results),
+        frozenset(consumer.uid for consumer in stored.consumers),
+        _not_pods(stored),
+        stored.has_our_status,
+    )
 
 
 def _parent(request: str) -> str:

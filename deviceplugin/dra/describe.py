@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from deviceplugin.core import names
 from deviceplugin.core.devices import Device
-from deviceplugin.core.picture import Picture
+from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.pools import Offer
 from deviceplugin.core.resources import Api
 
@@ -13,8 +13,8 @@ Attributes = dict[str, dict[str, str | int]]
 _MAX_TEXT_BYTES = 64
 
 
-def offers(picture: Picture) -> Iterator[tuple[str, Offer]]:
-    for name, pool in picture.pools.items():
+def offers(state: NodeState) -> Iterator[tuple[str, Offer]]:
+    for name, pool in state.pools.items():
         if pool.resource.api is Api.DRA:
             yield from ((name, offer) for offer in pool.offers.values())
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import Awaitable, Iterable
 from typing import Any
 
@@ -13,11 +14,11 @@ from deviceplugin.core.names import DOMAIN, printable
 from deviceplugin.core.reasons import Refused
 from deviceplugin.dra import claimfiles, health
 from deviceplugin.dra.claims import Claims
-from deviceplugin.dra.cluster import Cluster, ClusterError
 from deviceplugin.dra.slices import Slices
 from deviceplugin.host import files
+from deviceplugin.kube.client import Cluster, ClusterError
 from deviceplugin.node.reconciler import Node
-from deviceplugin.node.tasks import Notice, Trigger, first_of
+from deviceplugin.node.tasks import ProblemLog, Wakeup, first_of
 
 log = logging.getLogger(__name__)
 _GATE_SECONDS = 40
@@ -37,15 +38,15 @@ class _Driver:
         self._claims = claims
         self._endpoint = f"{claimfiles.plugin_directory(node.paths)}/dra.sock"
         self._registration = f"{node.paths.kubelet_dir}/plugins_registry/{DOMAIN}-reg.sock"
-        self._notice = Notice("the DRA driver is served again")
-        self._rejected = Trigger()
+        self._problems = ProblemLog("the DRA driver is served again")
+        self._rejected = Wakeup()
 
     async def run(self) -> None:
         while True:
             try:
                 await self._serve()
             except (OSError, RuntimeError) as error:
-                self._notice.report(f"cannot make the DRA driver's sockets: {error}")
+                self._problems.report(f"cannot make the DRA driver's sockets: {error}")
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _serve(self) -> None:
@@ -92,21 +93,21 @@ class _Driver:
         self, request: pluginregistration_pb2.RegistrationStatus, context: rpc.Context
     ) -> object:
         if request.plugin_registered:
-            self._notice.report(None)
+            self._problems.report(None)
             log.info("the DRA driver %s is registered with kubelet", DOMAIN)
             self._node.registered.add(DOMAIN)
             self._node.meter.registered(DOMAIN)
         else:
-            self._notice.report(f"kubelet refused the DRA driver: {request.error}")
-            self._rejected.pull()  # only a new socket makes it ask again
+            self._problems.report(f"kubelet refused the DRA driver: {request.error}")
+            self._rejected.set()  # only a new socket makes it ask again
         return pluginregistration_pb2.RegistrationStatusResponse()
 
     async def _prepare(
         self, request: dra_pb2.NodePrepareResourcesRequest, context: rpc.Context
     ) -> object:
         allowed = context.time_remaining() or float("inf")
-        patience = min(_GATE_SECONDS, allowed * _GATE_SECONDS / 45)
-        work = (self._claims.prepare(claim, patience) for claim in request.claims)
+        deadline = time.monotonic() + min(_GATE_SECONDS, allowed * _GATE_SECONDS / 45)
+        work = (self._claims.prepare(claim, deadline) for claim in request.claims)
         response = dra_pb2.NodePrepareResourcesResponse()
         for claim, result in await self._each("NodePrepareResources", request.claims, work):
             if isinstance(result, str):

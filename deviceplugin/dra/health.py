@@ -25,10 +25,10 @@ def handlers(node: Node) -> list[grpc.GenericRpcHandler]:
 async def _watch(node: Node, request: object, context: rpc.Context) -> AsyncIterator[object]:
     sent, due = None, 0.0
     while True:
-        picture = node.picture
-        health = {o.device.id: picture.reason(o) for _, o in describe.offers(picture)}
+        state = node.state
+        health = {o.device.id: state.reason(o) for _, o in describe.offers(state)}
         if health == sent and time.monotonic() < due:
-            await node.pictures.changed(within=due - time.monotonic())
+            await node.states.changed(within=due - time.monotonic())
             continue
         sent, due = health, time.monotonic() + _HEALTH_SECONDS
         message = drahealth_pb2.NodeWatchResourcesResponse()

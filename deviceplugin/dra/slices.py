@@ -5,12 +5,12 @@ import logging
 
 from deviceplugin.core.devices import Device
 from deviceplugin.core.names import DOMAIN, address_order
-from deviceplugin.core.picture import Picture
+from deviceplugin.core.nodestate import NodeState
 from deviceplugin.dra import describe
-from deviceplugin.dra.cluster import GROUP_VERSION, Cluster, ClusterError, Json
 from deviceplugin.host import pciids
+from deviceplugin.kube.client import GROUP_VERSION, Cluster, ClusterError, Json
 from deviceplugin.node.reconciler import Node
-from deviceplugin.node.tasks import Notice, first_of, in_thread
+from deviceplugin.node.tasks import ProblemLog, first_of, in_thread
 
 log = logging.getLogger(__name__)
 _DEVICES_PER_SLICE = 128
@@ -25,16 +25,16 @@ class Slices:
         self._node = node
         self._cluster = cluster
         self._name = node.settings.node_name
-        self._notice = Notice("ResourceSlices are published again")
+        self._problems = ProblemLog("ResourceSlices are published again")
         self._generation = 0
 
     async def run(self) -> None:
         while True:
-            offered = _offered(self._node.picture)
+            offered = _offered(self._node.state)
             try:
                 stored, version = await self._cluster.slices()
                 if not await self._write(await in_thread(self._pages, offered), stored):
-                    self._notice.report(None)
+                    self._problems.report(None)
                     await first_of(
                         self._cluster.slices_changed(version),
                         self._devices_changed(offered),
@@ -42,12 +42,12 @@ class Slices:
                     )
                 await asyncio.sleep(0.1)  # never a tight loop, whatever the server makes of a write
             except ClusterError as error:
-                self._notice.report(f"cannot publish ResourceSlices: {error}")
+                self._problems.report(f"cannot publish ResourceSlices: {error}")
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def _devices_changed(self, offered: _Offered) -> None:
-        async for picture in self._node.pictures.follow():
-            if _offered(picture) != offered:
+        async for state in self._node.states.follow():
+            if _offered(state) != offered:
                 return
 
     def _pages(self, offered: _Offered) -> list[list[Json]]:
@@ -105,7 +105,7 @@ class Slices:
         return True
 
 
-def _offered(picture: Picture) -> _Offered:
+def _offered(state: NodeState) -> _Offered:
     """A slice has no health field, so an unhealthy device leaves it."""
-    healthy = [(name, o.device) for name, o in describe.offers(picture) if not picture.reason(o)]
+    healthy = [(name, o.device) for name, o in describe.offers(state) if not state.reason(o)]
     return sorted(healthy, key=lambda each: address_order(each[1].id))

@@ -1,1 +1,1 @@
-"""Facts in, plans out, no policy."""
+"""Reads the machine, and keeps our own files on it. No policy."""

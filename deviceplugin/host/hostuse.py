@@ -17,10 +17,6 @@ from deviceplugin.host.paths import PCI_DEVICES, Paths
 _IFF_UP = 0x1
 
 
-def interfaces(paths: Paths, device: Device) -> list[str]:
-    return entries(paths.host(f"{PCI_DEVICES}/{device.id}/net"))
-
-
 def uses(paths: Paths, device: Device) -> list[str]:
     if device.vfio or device.is_bridge or device.driver in (None, "pci-stub"):
         return []

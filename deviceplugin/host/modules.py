@@ -13,7 +13,7 @@ _PREFIX = "alias vfio_pci:"
 
 def vfio_driver(paths: Paths, device: Device) -> str:
     """A variant driver that claims the model, which vfio-pci's wildcard would also match."""
-    ids = f"{device.pci_id}:{device.subsystem or '0000:0000'}".upper().split(":")
+    ids = f"{device.pci_id or '0000:0000'}:{device.subsystem or '0000:0000'}".upper().split(":")
     kind = device.pci_class.upper().ljust(6, "0")
     alias = "v0000{}d0000{}sv0000{}sd0000{}".format(*ids) + f"bc{kind[:2]}sc{kind[2:4]}i{kind[4:]}"
     matching = [

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from deviceplugin.host.paths import PCI_DEVICES, Paths
 
-_PATIENCE = 2
+_TIMEOUT_SECONDS = 2
 
 
 def read(paths: Paths, addresses: Iterable[str]) -> dict[str, str]:
@@ -21,7 +21,7 @@ def read(paths: Paths, addresses: Iterable[str]) -> dict[str, str]:
         stderr=subprocess.DEVNULL,
     )
     try:
-        output = child.communicate(timeout=_PATIENCE)[0]
+        output = child.communicate(timeout=_TIMEOUT_SECONDS)[0]
     except subprocess.TimeoutExpired as expired:
         child.kill()
         output = expired.output or b""

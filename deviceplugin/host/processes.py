@@ -9,9 +9,8 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
 
-from deviceplugin.core import handoff
 from deviceplugin.core.devices import Group, Inventory
-from deviceplugin.core.usage import Evidence, Process, Processes
+from deviceplugin.core.usage import Evidence, Process, Processes, holders_among
 from deviceplugin.host import cgroups, procfs
 from deviceplugin.host.files import attribute, integer
 from deviceplugin.host.paths import PCI_DEVICES, Paths
@@ -95,7 +94,7 @@ class _Scan:
                 if not opened.get(pid) or any(process.pid == pid for process in before)
             }
             certain.sort(key=lambda process: process.pid)
-            if held := handoff.holders_among(certain, self._describe(likely), group in enabled):
+            if held := holders_among(certain, self._describe(likely), group in enabled):
                 found.update(dict.fromkeys(group.members, held))
         return found
 

@@ -146,7 +146,9 @@ class Reader:
                 pass  # the full read below names the problem
         if names.ADDRESS.fullmatch(device_id) and os.path.lexists(path):
             return replace(self.pci(device_id), serial=was and was.serial)
-        if os.path.lexists(f"{self._root}{MDEV_DEVICES}/{device_id}"):
+        if names.UUID.fullmatch(device_id) and os.path.lexists(
+            f"{self._root}{MDEV_DEVICES}/{device_id}"
+        ):
             return self.mdev(device_id, known.devices)
         return None
 

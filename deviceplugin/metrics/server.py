@@ -1,4 +1,4 @@
-"""The HTTP server, and the probes. Its threads only read immutable pictures."""
+"""The HTTP server, and the probes. Its threads only read immutable states."""
 
 import socket
 import threading
@@ -65,7 +65,7 @@ def _why_not_ready(node: Node) -> str | None:
     if not node.started:
         return "the first scan has not ended"
     waiting = [
-        name for name, pool in node.picture.pools.items() if not node.is_registered(pool.resource)
+        name for name, pool in node.state.pools.items() if not node.is_registered(pool.resource)
     ]
     return f"not registered with kubelet: {', '.join(waiting)}" if waiting else None
 

@@ -1,4 +1,4 @@
-"""What is read from the current picture at each scrape."""
+"""What is read from the current state at each scrape."""
 
 import asyncio
 import time
@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from deviceplugin.core.names import printable
-from deviceplugin.core.picture import Standing, State
+from deviceplugin.core.nodestate import DeviceStatus, State
 from deviceplugin.core.reasons import Cause
 from deviceplugin.host import pciids, sysfs
 from deviceplugin.host.paths import PCI_DEVICES, Paths
@@ -30,21 +30,21 @@ class NodeCollector(Collector):
         self._loop = asyncio.get_running_loop()
 
     def collect(self) -> Iterator[Metric]:
-        node, picture = self._node, self._node.picture
-        offered = [(each.resource.name, each) for each in picture.offered() if each.resource]
+        node, state = self._node, self._node.state
+        offered = [(each.resource.name, each) for each in state.offered() if each.resource]
         states = Counter((name, each.state) for name, each in offered)
         causes = Counter((name, each.reason.cause) for name, each in offered if each.reason)
         yield _gauge(
             "devices",
             "Advertised devices.",
             ["resource", "state"],
-            (((name, state), states[name, state]) for name in picture.pools for state in State),
+            (((name, state), states[name, state]) for name in state.pools for state in State),
         )
         yield _gauge(
             "unhealthy_devices",
             "Devices that are advertised as Unhealthy.",
             ["resource", "cause"],
-            (((name, c), causes[name, c]) for name in picture.pools for c in _HEALTH_CAUSES),
+            (((name, c), causes[name, c]) for name in state.pools for c in _HEALTH_CAUSES),
         )
         models = _models(node.paths, frozenset(each.device.pci_id for _, each in offered))
         yield _gauge(
@@ -66,7 +66,7 @@ class NodeCollector(Collector):
             "registered",
             "Whether kubelet is listening to the resource.",
             ["resource"],
-            (((name,), node.is_registered(pool.resource)) for name, pool in picture.pools.items()),
+            (((name,), node.is_registered(pool.resource)) for name, pool in state.pools.items()),
         )
         for name, meaning, value in (
             (
@@ -78,12 +78,12 @@ class NodeCollector(Collector):
             (
                 "config_accepted",
                 "Whether the last edit was.",
-                not node.hardware.live_config.notice.problem,
+                not node.config_problem,
             ),
             (
                 "state_usable",
                 "Whether the state file is in order.",
-                not node.ownership.notice.problem,
+                not node.ledger_problem,
             ),
         ):
             yield GaugeMetricFamily(PREFIX + name, meaning, value)
@@ -103,15 +103,15 @@ def _models(paths: Paths, pci_ids: frozenset[str | None]) -> dict[str | None, st
     return pciids.names(paths, pci_ids)
 
 
-def _describe(standing: Standing, models: dict[str | None, str]) -> list[str]:
-    device, owner = standing.device, standing.owner
+def _describe(status: DeviceStatus, models: dict[str | None, str]) -> list[str]:
+    device, owner = status.device, status.owner
     namespace, _, pod = ((owner and owner.name) or "").rpartition("/")
     return [
         device.id,
         device.pci_id or "",
         pciids.model(device, models) or "",
         "" if device.group is None else str(device.group),
-        standing.state,
+        status.state,
         namespace,
         pod,
         owner.pod if owner else "",

@@ -7,7 +7,7 @@ from deviceplugin.core.reasons import Reason
 from deviceplugin.core.resources import Api
 from deviceplugin.host import cdi, devinfo
 from deviceplugin.host.paths import Paths
-from deviceplugin.node.tasks import Notice
+from deviceplugin.node.tasks import ProblemLog
 
 _NETWORK_CLASS = "02"
 
@@ -18,7 +18,7 @@ class Artifacts:
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
         self._described: set[tuple[str, str]] = set()
-        self._notice = Notice("device-info files are written again")
+        self._problems = ProblemLog("device-info files are written again")
 
     def write(self, pools: Pools, inventory: Inventory) -> dict[str, Reason]:
         """Returns the resources whose containers could not be created without them."""
@@ -32,9 +32,9 @@ class Artifacts:
         try:
             devinfo.publish(self._paths, network_devices, self._described)
             self._described = network_devices
-            self._notice.report(None)
+            self._problems.report(None)
         except OSError as error:
-            self._notice.report(reasons.unwritable(devinfo.DIRECTORY, error.strerror))
+            self._problems.report(reasons.unwritable(devinfo.DIRECTORY, error.strerror))
 
         nodes = {
             pool.resource.name: {

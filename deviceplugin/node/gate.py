@@ -1,147 +1,141 @@
-"""The gate: where a pod waits until every earlier holder of its groups is seen to be gone.
-
-The rule is in `core.handoff`. This is the waiting, the looking, and the record of who passed.
-"""
+"""The gate: gathers the facts for `core.handoff`, and does what its verdict says."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 
-from msgspec import Struct
-from msgspec.structs import replace
-
-from deviceplugin.core import grants, handoff, reasons
-from deviceplugin.core.devices import Inventory
-from deviceplugin.core.reasons import Reason, Refused
-from deviceplugin.core.resources import Guard
-from deviceplugin.core.usage import Claim, by_value
-from deviceplugin.node.reconciler import Node
+from deviceplugin.core import handoff, reasons
+from deviceplugin.core.handoff import Awaited, ClaimStatus, Pass, Refuse, Request, Wait
+from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core.reasons import Cause, Refused
+from deviceplugin.core.usage import Assignment
+from deviceplugin.host import inventory, kubelet
+from deviceplugin.host.paths import Paths
+from deviceplugin.node.allocations import Allocations
+from deviceplugin.node.holders import Holders
+from deviceplugin.node.meter import Meter
+from deviceplugin.node.ownership import Ownership
+from deviceplugin.node.tasks import Latest, Wakeup, in_thread
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 
 
-class Entry(Struct, frozen=True):
-    starting: Mapping[str, str]
-    """The devices that this call is about, each with its resource."""
-    pod: str | None
-    """None where kubelet's checkpoint does not say who is asking."""
-    others: Mapping[str, str] = {}
-    """The pod's other devices. It takes them in the same step, so that no two pods deadlock."""
-    name: str | None = None
-    claim: Claim | None = None
+class Gate:
+    def __init__(
+        self,
+        paths: Paths,
+        states: Latest[NodeState],
+        ownership: Ownership,
+        holders: Holders,
+        allocations: Allocations,
+        rescan: Wakeup,
+    ) -> None:
+        self._paths = paths
+        self._states = states
+        self._ownership = ownership
+        self._holders = holders
+        self._allocations = allocations
+        self._rescan = rescan
 
+    async def enter(self, request: Request, called: float, deadline: float, meter: Meter) -> None:
+        """Return once the pod owns its groups, or raise Refused by the deadline."""
+        who = f"pod {request.name or request.pod}" if request.pod else "a pod"
+        about = {"resource": (resource := next(iter(request.starting.values())))}
+        holder, scan_after, host = None, time.monotonic(), self._states.value.inventory
+        try:
+            async with asyncio.timeout_at(deadline), self._holders.awaited():
+                while True:
+                    if host is not (host := self._states.value.inventory):
+                        scan_after = time.monotonic()
+                    if not (wait := await self._try(request, called, scan_after)):
+                        break
+                    if wait.awaited is Awaited.OWNER:
+                        scan_after = time.monotonic()
+                    elif wait.awaited is Awaited.HOLDER_SCAN:
+                        self._holders.prompt(scan_after)
+                    elif wait.awaited is Awaited.HARDWARE_SCAN:
+                        self._rescan.set()
+                    if wait.reason not in (None, holder):
+                        log.info("%s waits: %s", who, holder := wait.reason)
+                    await self._holders.latest.changed(within=_POLL_SECONDS)
+        except (TimeoutError, Refused) as error:
+            unsure = reasons.could_not_tell(request.starting, "the look at the host has not ended")
+            refusal = error if isinstance(error, Refused) else Refused(holder or unsure)
+            log.warning("refused %s: %s", who, refusal, extra=about)
+            meter.handoff(resource, time.monotonic() - called if holder else None, refused=True)
+            raise refusal from None
+        log.info("%s may start with %s", who, ", ".join(request.starting), extra=about)
+        meter.handoff(resource, time.monotonic() - called if holder else None, refused=False)
 
-async def enter(
-    node: Node,
-    entry: Entry,
-    patience: float,
-    still_wanted: Callable[[], Awaitable[None]] | None = None,
-) -> None:
-    """Return once the pod owns its groups, or raise Refused within `patience` seconds."""
-    visit = _Visit(node, entry)
-    resource = next(iter(entry.starting.values()))
-    try:
-        async with asyncio.timeout(patience):
-            with node.holders.awaited():
-                while not await visit.try_to_pass(still_wanted):
-                    await node.holders.latest.changed(within=_POLL_SECONDS)
-    except (TimeoutError, Refused) as error:
-        refusal = error if isinstance(error, Refused) else Refused(visit.obstacle)
-        log.warning("refused %s: %s", visit.who, refusal, extra={"resource": resource})
-        node.meter.handoff(resource, visit.waited, refused=True)
-        raise refusal from None
-    log.info(
-        "%s may start with %s", visit.who, ", ".join(entry.starting), extra={"resource": resource}
-    )
-    node.meter.handoff(resource, visit.waited, refused=False)
-
-
-class _Visit:
-    def __init__(self, node: Node, entry: Entry) -> None:
-        self._node = node
-        self._entry = entry
-        self._began = self._scan_after = time.monotonic()
-        self._inventory = node.picture.inventory
-        self._met_holder = False
-        self.who = f"pod {entry.name or entry.pod}" if entry.pod else "a pod"
-        self.obstacle = reasons.could_not_tell(entry.starting, "the look at the host has not ended")
-
-    @property
-    def waited(self) -> float | None:
-        return time.monotonic() - self._began if self._met_holder else None
-
-    async def try_to_pass(self, still_wanted: Callable[[], Awaitable[None]] | None) -> bool:
-        node, entry, ownership = self._node, self._entry, self._node.ownership
-        if still_wanted:
-            await still_wanted()
-        async with ownership.lock:
-            await ownership.load()
-            had = {i for owner in ownership.owners if owner.pod == entry.pod for i in owner.given}
-            wanted = {i: r for i, r in entry.others.items() if i not in had} | dict(entry.starting)
-            if not self._picture_is_current():
-                node.hardware.changed.pull()
-                return False
-            if embargo := node.picture.embargo(wanted.keys() - had):
-                raise Refused(embargo)
-
-            host = node.picture.inventory
-            await ownership.look(
-                owner.pod for i in wanted for owner in handoff.owners_of(i, ownership.owners, host)
+    async def _try(self, request: Request, called: float, scan_after: float) -> Wait | None:
+        assignments = await self._assignments(request)
+        state, scan = self._states.value, self._holders.latest.value
+        wanted = (*request.starting, *request.others)
+        around = {each for i in wanted for each in handoff.scope(i, state.inventory)}
+        async with self._ownership.checked(around, filter(None, [request.pod])) as records:
+            if self._states.value.inventory is not state.inventory:
+                return Wait(Awaited.HOLDER_SCAN)
+            state = self._states.value
+            facts = handoff.Facts(
+                records,
+                state.config,
+                state.pools,
+                state.withheld,
+                state.inventory,
+                inventory.look_again(self._paths, state.inventory, request.starting),
+                scan.processes if scan.began >= scan_after else None,
+                assignments,
+                self._allocations.since(called, request.starting),
             )
-            if obstacle := self._owner_in_the_way(wanted, host):
-                self._scan_after = time.monotonic()
-                return self._wait_for(obstacle)
+            verdict = handoff.decide(request, facts)
+            if isinstance(verdict, Refuse):
+                if verdict.reason.cause is not Cause.BAD_REQUEST:
+                    self._rescan.set()
+                raise Refused(verdict.reason)
+            if isinstance(verdict, Wait):
+                return verdict
+            await self._ownership.commit(verdict.owners)
+            self._allocations.passed(wanted)
+        # The write has taken time, in which kubelet may have moved on.
+        assignments = await self._assignments(request)
+        again = self._allocations.since(called, request.starting)
+        if reason := handoff.why_superseded(request, assignments, again):
+            raise Refused(reason)
+        return None
 
-            # Only a scan begun after the owner had gone can tell: a holder may have forked.
-            if scanned := [i for i, r in wanted.items() if self._guard(r) is Guard.FULL]:
-                node.holders.prompt(self._scan_after)
-                sighting = node.holders.latest.value
-                if sighting.began < self._scan_after:
-                    return False
-                if obstacle := handoff.process_in_the_way(entry.pod, scanned, sighting.processes):
-                    return self._wait_for(obstacle)
+    async def _assignments(self, request: Request) -> Sequence[Assignment] | None:
+        with suppress(kubelet.CheckpointError):
+            if not request.claim:
+                return (await in_thread(kubelet.read_checkpoint, self._paths)).assignments
+        return None
 
-            if entry.pod:
-                asker = handoff.applicant(entry.pod, wanted, host, entry.claim)
-                asker = replace(asker, name=entry.name)
-                await ownership.commit(handoff.admit(asker, ownership.owners, ownership.gone))
-                await ownership.look([entry.pod])
-                node.admitted(wanted)
-        if still_wanted:
-            await still_wanted()
-        return True
+    async def await_end(self, pod: str, within: float) -> bool:
+        """Whether the pod is gone, by then."""
+        deadline = time.monotonic() + within
+        while True:
+            async with self._ownership.checked(pods=[pod]) as records:
+                if pod in records.gone or time.monotonic() >= deadline:
+                    return pod in records.gone
+            await asyncio.sleep(_POLL_SECONDS)
 
-    def _picture_is_current(self) -> bool:
-        """Holders were sought, and CDI specs written, for the nodes in the picture."""
-        node, picture = self._node, self._node.picture
-        for name, device_ids in by_value(self._entry.starting).items():
-            now = node.look_again(name, device_ids)
-            resource = picture.pools[name].resource
-            if not picture.inventory.devices.keys() >= set(device_ids) or (
-                grants.grant(resource, device_ids, now)
-                != grants.grant(resource, device_ids, picture.inventory)
-            ):
-                return False
-        if picture.inventory is not self._inventory:
-            self._inventory, self._scan_after = picture.inventory, time.monotonic()
-        return True
-
-    def _owner_in_the_way(self, wanted: Mapping[str, str], host: Inventory) -> Reason | None:
-        entry, ownership = self._entry, self._node.ownership
-        if entry.pod is None:
-            # The owner may be this very pod, so rule 2 stands alone: where there is a rule 2.
-            wanted = {i: r for i, r in wanted.items() if self._guard(r) is Guard.PODS}
-        asker = handoff.applicant(entry.pod or "", wanted, host, entry.claim)
-        return handoff.owner_in_the_way(asker, ownership.owners, ownership.gone, host)
-
-    def _guard(self, resource: str) -> Guard:
-        pool = self._node.picture.pools.get(resource)
-        return pool.resource.guard if pool else Guard.PODS
-
-    def _wait_for(self, obstacle: Reason) -> bool:
-        if obstacle != self.obstacle:
-            log.info("%s waits: %s", self.who, obstacle)
-        self.obstacle, self._met_holder = obstacle, True
-        return False
+    async def release(
+        self, claim: ClaimStatus, undo: Sequence[Callable[[], Awaitable[None]]], unprepared: bool
+    ) -> Wait | None:
+        """The verdict is renewed after each step of `undo`, and the record outlasts them all."""
+        for step in (*undo, None):
+            owners = self._ownership.ledger.owners
+            pods = [owner.pod for owner in owners if owner.claim and owner.claim.uid == claim.uid]
+            async with self._ownership.checked(pods=pods) as records:
+                match handoff.release(claim, records, unprepared=unprepared):
+                    case Refuse(reason):
+                        raise Refused(reason)
+                    case Wait() as wait:
+                        return wait
+                    case Pass(owners) if not step:
+                        await self._ownership.commit(owners)
+            if step:
+                await step()
+        return None

@@ -12,11 +12,11 @@ from deviceplugin.core.resources import Config
 from deviceplugin.host import files, inventory, state
 from deviceplugin.node.ownership import Ownership
 from deviceplugin.node.settings import LiveConfig, Settings
-from deviceplugin.node.tasks import SETTLE_SECONDS, Notice, Trigger, in_thread
+from deviceplugin.node.tasks import SETTLE_SECONDS, ProblemLog, Wakeup, in_thread
 
 
-class Reading(Struct, frozen=True):
-    """What has not changed since the last reading is the same object as in that."""
+class HardwareScan(Struct, frozen=True):
+    """What has not changed since the last scan is the same object as in that."""
 
     began: float
     inventory: Inventory
@@ -36,12 +36,12 @@ class Hardware:
         self._ownership = ownership
         self._on_read = on_read
         self._quarantine: state.Quarantine | None = None
-        self._quarantine_notice = Notice("the quarantine file is in order again")
+        self._quarantine_problems = ProblemLog("the quarantine file is in order again")
         self.live_config = LiveConfig(settings)
-        self.changed = Trigger()
+        self.changed = Wakeup()
         self.recoveries: dict[str, bool] = {}
-        """How the kernel's attempts to recover devices have ended since the last reading."""
-        self.latest = Reading(time.monotonic(), Inventory({}, {}), Config())
+        """How the kernel's attempts to recover devices have ended since the last scan."""
+        self.latest = HardwareScan(time.monotonic(), Inventory({}, {}), Config())
 
     async def run(self) -> None:
         while True:
@@ -52,7 +52,7 @@ class Hardware:
         before, ownership = self.latest, self._ownership
         recoveries, self.recoveries = self.recoveries, {}
         now = await in_thread(self._read_host, before)
-        seen = faults.Observation(
+        seen = faults.HardwareChange(
             before.inventory,
             now.inventory,
             recoveries,
@@ -60,13 +60,13 @@ class Hardware:
             files.boot_id(),
             time.time(),
         )
-        async with ownership.lock:
+        async with ownership.checked():
             await ownership.sync()
             await ownership.note(faults=faults.revise(ownership.ledger.faults, seen))
         self.latest = now
         self._on_read(now.inventory is not before.inventory or now.config is not before.config)
 
-    def _read_host(self, before: Reading) -> Reading:
+    def _read_host(self, before: HardwareScan) -> HardwareScan:
         began, paths = time.monotonic(), self._settings.paths
         self.live_config.reload()
         config = self.live_config.config
@@ -74,9 +74,9 @@ class Hardware:
             self._quarantine, problem = state.recover(paths, state.Quarantine)
         except Refused as refusal:
             problem = refusal.reasons[0]
-        self._quarantine_notice.report(problem)
+        self._quarantine_problems.report(problem)
         host = inventory.read(paths, config, lean=True)
-        return Reading(
+        return HardwareScan(
             began,
             before.inventory if host == before.inventory else host,
             config,

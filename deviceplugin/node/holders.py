@@ -1,8 +1,8 @@
 """Keeps track of the processes that hold groups, with as few scans of /proc as will do."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
 from msgspec import Struct
 
@@ -10,7 +10,7 @@ from deviceplugin.core.devices import Inventory
 from deviceplugin.core.usage import Processes
 from deviceplugin.host import processes
 from deviceplugin.host.paths import Paths
-from deviceplugin.node.tasks import SETTLE_SECONDS, Latest, Trigger, in_thread
+from deviceplugin.node.tasks import SETTLE_SECONDS, Latest, Wakeup, in_thread
 
 _URGENT_POLL_SECONDS = 0.1
 _IDLE_POLL_SECONDS = 0.5
@@ -18,7 +18,7 @@ _IDLE_SHARE = 0.003
 """The part of a core that unprompted looks may take."""
 
 
-class Sighting(Struct, frozen=True):
+class HolderScan(Struct, frozen=True):
     began: float
     processes: Processes
 
@@ -29,11 +29,11 @@ class Holders:
         self._interval = interval
         self._on_change = on_change
         self._inventory: Inventory | None = None
-        self._wake = Trigger()
+        self._wake = Wakeup()
         self._wanted_after = 0.0
         self._due = 0.0
         self._waiters = 0
-        self.latest = Latest(Sighting(0, {}))
+        self.latest = Latest(HolderScan(0, {}))
 
     def watch(self, inventory: Inventory | None) -> None:
         """None where no resource has the full guard."""
@@ -45,13 +45,13 @@ class Holders:
         """Ask for a scan that begins after that time, or now. One scan answers all who asked."""
         self._wanted_after = max(self._wanted_after, after or time.monotonic())
         if self._wanted_after > self.latest.value.began:
-            self._wake.pull()
+            self._wake.set()
 
-    @contextmanager
-    def awaited(self) -> Iterator[None]:
+    @asynccontextmanager
+    async def awaited(self) -> AsyncIterator[None]:
         """While somebody waits at the gate, a release has to be seen at once."""
         self._waiters += 1
-        self._wake.pull()
+        self._wake.set()
         try:
             yield
         finally:
@@ -65,7 +65,7 @@ class Holders:
         ended = time.monotonic()
         # The safety net, for opens through a node that is not the host's.
         self._due = ended + max(self._interval, (ended - began) / _IDLE_SHARE)
-        self.latest.set(Sighting(began, found))
+        self.latest.set(HolderScan(began, found))
         if found != known:
             self._on_change()
 

@@ -1,14 +1,14 @@
-"""One log line for each change from one picture to the next."""
+"""One log line for each change from one state to the next."""
 
 import logging
 
-from deviceplugin.core.picture import Picture
+from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Reason
 
 log = logging.getLogger(__name__)
 
 
-def log_changes(before: Picture, after: Picture) -> None:
+def log_changes(before: NodeState, after: NodeState) -> None:
     for name in before.pools.keys() - after.pools.keys():
         log.info("%s is no longer served", name, extra={"resource": name})
     for name, pool in after.pools.items():
@@ -34,9 +34,9 @@ def log_changes(before: Picture, after: Picture) -> None:
             log.info("%s has let go of %s", owner, ", ".join(owner.given))
 
 
-def _health(picture: Picture, resource: str) -> dict[str, Reason | None]:
-    offers = picture.pools[resource].offers if resource in picture.pools else {}
-    return {i: offer.reason or picture.withheld.get(i) for i, offer in offers.items()}
+def _health(state: NodeState, resource: str) -> dict[str, Reason | None]:
+    offers = state.pools[resource].offers if resource in state.pools else {}
+    return {i: offer.reason or state.withheld.get(i) for i, offer in offers.items()}
 
 
 def _log(level: int, resource: str, device_id: str, what: str) -> None:

@@ -6,21 +6,48 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from deviceplugin import moved
 from deviceplugin.core import faults, handoff, pools
 from deviceplugin.core.devices import Inventory
-from deviceplugin.core.picture import Picture, compose
+from deviceplugin.core.hostfacts import HostFacts, UsageScan
+from deviceplugin.core.nodestate import NodeState, compose
 from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.resources import Config, Guard
-from deviceplugin.core.survey import Survey
 from deviceplugin.core.usage import Assignment, Usage
-from deviceplugin.host import cgroups, files, inventory, overrides, processes, rights, state
+from deviceplugin.host import (
+    cgroups,
+    details,
+    files,
+    inventory,
+    overrides,
+    pciids,
+    processes,
+    rights,
+    state,
+)
 from deviceplugin.host.paths import Paths
 from deviceplugin.node import accounts
+from deviceplugin.node.settings import Settings
 
 _S = TypeVar("_S", state.Ledger, state.Quarantine, state.Bindings)
 
 
-def read_inventory(paths: Paths, config: Config) -> Inventory:
+def look(settings: Settings, scan: UsageScan | None = None) -> HostFacts:
+    """`scan` is for a host that is only a copy of another's files."""
+    paths, config = settings.paths, settings.load_config()
+    host = _read_inventory(paths, config)
+    scan = scan or _scan_usage(paths, config, host)
+    names = pciids.names(paths, (device.pci_id for device in host.devices.values()))
+    return HostFacts(
+        node_state(host, config, scan.usage),
+        scan,
+        details.reader(paths),
+        {device.id: pciids.model(device, names) for device in host.devices.values()},
+        details.vfio_pci_loaded(paths),
+    )
+
+
+def _read_inventory(paths: Paths, config: Config) -> Inventory:
     host = inventory.read(paths, config)
     unbound = [d.id for d in host.devices.values() if not d.vfio and not d.is_bridge]
     noted = {
@@ -29,7 +56,7 @@ def read_inventory(paths: Paths, config: Config) -> Inventory:
     return replace(host, devices={**host.devices, **noted})
 
 
-def look_around(paths: Paths, config: Config, host: Inventory) -> Survey:
+def _scan_usage(paths: Paths, config: Config, host: Inventory) -> UsageScan:
     unseen: list[Reason] = []
 
     def stored(kind: type[_S]) -> _S:
@@ -48,11 +75,11 @@ def look_around(paths: Paths, config: Config, host: Inventory) -> Survey:
     assignments = [each for each in account.assignments if handoff.devices_of(each, host, ours)]
     gone = cgroups.gone(paths, {o.pod for o in ledger.owners} | {a.pod for a in assignments})
     owners = handoff.adopt(assignments, ledger.owners, gone, host, ours)
-    seen = faults.Observation(None, host, {}, quarantine.cleared, files.boot_id(), time.time())
+    seen = faults.HardwareChange(None, host, {}, quarantine.cleared, files.boot_id(), time.time())
     ledger = state.Ledger(accounts.with_names(owners, account), faults.revise(ledger.faults, seen))
     has_kubelet = _may_exist(paths.kubelet_socket)
     holders = processes.scan(paths, host, {})
-    return Survey(
+    return UsageScan(
         accounts.usage(host, account, ledger, gone, holders, quarantine.devices),
         paths.kubelet_socket,
         has_kubelet,
@@ -82,6 +109,9 @@ def _may_exist(path: str) -> bool:
         return isinstance(error, PermissionError)
 
 
-def picture(host: Inventory, config: Config, usage: Usage) -> Picture:
+def node_state(host: Inventory, config: Config, usage: Usage) -> NodeState:
     assigned = pools.assign(host, config, {}, pools.pinned(usage, host))
     return compose(host, config, assigned, usage, {})
+
+
+moved.keep_old_names(__name__)

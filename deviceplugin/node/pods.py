@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable
 
 from deviceplugin.core import handoff
-from deviceplugin.core.picture import Picture
+from deviceplugin.core.nodestate import NodeState
 from deviceplugin.node import accounts
 from deviceplugin.node.allocations import Allocations
 from deviceplugin.node.hardware import Hardware
 from deviceplugin.node.ownership import Ownership
 from deviceplugin.node.settings import Settings
-from deviceplugin.node.tasks import SETTLE_SECONDS, Latest, Trigger, in_thread
+from deviceplugin.node.tasks import SETTLE_SECONDS, Latest, Wakeup, in_thread
 
 # A pod ends, and another plugin leaves, without any event that we could see.
 _POD_POLL_SECONDS = 0.5
@@ -26,17 +26,17 @@ class Pods:
         hardware: Hardware,
         ownership: Ownership,
         allocations: Allocations,
-        pictures: Latest[Picture],
+        states: Latest[NodeState],
         on_change: Callable[[], None],
     ) -> None:
         self._settings = settings
         self._hardware = hardware
         self._ownership = ownership
         self._allocations = allocations
-        self._pictures = pictures
+        self._states = states
         self._on_change = on_change
         self._expected_until = 0.0
-        self.changed = Trigger()
+        self.changed = Wakeup()
         self.account = accounts.KubeletAccount()
 
     def expect(self) -> None:
@@ -46,7 +46,7 @@ class Pods:
     async def run(self) -> None:
         read_at, ownership = time.monotonic(), self._ownership
         while True:
-            usage, interval = self._pictures.value.usage, self._settings.rescan_interval
+            usage, interval = self._states.value.usage, self._settings.rescan_interval
             if usage.rival_offers or usage.rival_grants:
                 interval = min(interval, _RIVAL_POLL_SECONDS)
             prompted = await self.changed.wait(_POD_POLL_SECONDS, SETTLE_SECONDS)
@@ -56,11 +56,11 @@ class Pods:
             elif time.monotonic() < self._expected_until:
                 await self._look_at_cgroups()
             elif usage.owners:
-                async with ownership.lock:
-                    await ownership.look({owner.pod for owner in ownership.owners} - ownership.gone)
+                async with ownership.checked(pods={o.pod for o in usage.owners} - ownership.gone):
+                    pass
 
     async def read(self) -> None:
-        ours = {*self._hardware.latest.resource_names, *self._pictures.value.pools}
+        ours = {*self._hardware.latest.resource_names, *self._states.value.pools}
         account = await in_thread(accounts.read_kubelet, self._settings.paths, ours)
         if account.assignments != self.account.assignments:
             self.expect()
@@ -71,12 +71,12 @@ class Pods:
 
     async def _look_at_cgroups(self) -> None:
         """See who is gone, and take in the pods that run without having met the gate."""
-        reading, ownership = self._hardware.latest, self._ownership
-        host, ours = reading.inventory, reading.resource_names
-        async with ownership.lock:
-            ungated = self._allocations.ungated(self.account.assignments)
-            ungated = [each for each in ungated if handoff.devices_of(each, host, ours)]
-            await ownership.look({o.pod for o in ownership.owners} | {a.pod for a in ungated})
-            owners = handoff.adopt(ungated, ownership.owners, ownership.gone, host, ours)
-            owners = handoff.forget(owners, ownership.gone, host)
-            await ownership.note(accounts.with_names(owners, self.account))
+        scan, ownership = self._hardware.latest, self._ownership
+        host, ours = scan.inventory, scan.resource_names
+        assigned = [a for a in self.account.assignments if handoff.devices_of(a, host, ours)]
+        pods = {owner.pod for owner in ownership.ledger.owners} | {each.pod for each in assigned}
+        async with ownership.checked(pods=pods) as records:
+            ungated = self._allocations.ungated(assigned)
+            owners = handoff.adopt(ungated, records.owners, records.gone, host, ours)
+            owners = handoff.forget(owners, records.gone, host)
+            await ownership.note(owners=accounts.with_names(owners, self.account))

@@ -1,56 +1,68 @@
 """Look again, compare, publish.
 
 Three loops look: `Hardware`, `Pods` and `Holders`. None waits for another. Whatever one of them
-finds, the loop here composes a new picture. An event only says "look now", so a lost event costs
+finds, the loop here composes a new state. An event only says "look now", so a lost event costs
 delay and nothing else.
 """
 
 import asyncio
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from deviceplugin.core import pools
+from deviceplugin.core import pools, reasons
 from deviceplugin.core.devices import Inventory
+from deviceplugin.core.grants import Grant, grant
+from deviceplugin.core.handoff import ClaimStatus, Request, Wait
 from deviceplugin.core.names import DOMAIN
-from deviceplugin.core.picture import Picture, compose
+from deviceplugin.core.nodestate import NodeState, compose
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.resources import Api, Config, Guard, Resource
-from deviceplugin.core.usage import Usage
+from deviceplugin.core.usage import Owner, Usage
 from deviceplugin.host import inventory
 from deviceplugin.node import accounts, journal
 from deviceplugin.node.allocations import Allocations
 from deviceplugin.node.artifacts import Artifacts
-from deviceplugin.node.hardware import Hardware, Reading
+from deviceplugin.node.events import EventRouter
+from deviceplugin.node.gate import Gate
+from deviceplugin.node.hardware import Hardware, HardwareScan
 from deviceplugin.node.holders import Holders
 from deviceplugin.node.meter import Meter
 from deviceplugin.node.ownership import Ownership
 from deviceplugin.node.pods import Pods
 from deviceplugin.node.settings import Settings
-from deviceplugin.node.tasks import Latest, Trigger, first_of, in_thread
+from deviceplugin.node.tasks import Latest, Wakeup, first_of, in_thread
 
 
 class Node:
+    """All that a front end may use. The loops, the ledger and its lock stay inside `node/`."""
+
     def __init__(self, settings: Settings) -> None:
-        self._stale = Trigger()
+        self._stale = Wakeup()
         self.settings = settings
         self.paths = settings.paths
         self.meter = Meter()
-        self.pictures = Latest(Picture(Inventory({}, {}), Config(), {}, Usage(), {}))
-        self.allocations = Allocations()
-        self.ownership = Ownership(self.paths, self._stale.pull)
-        self.hardware = Hardware(settings, self.ownership, self._hardware_was_read)
-        self.holders = Holders(self.paths, settings.rescan_interval, self._stale.pull)
-        self.pods = Pods(
+        self.states = Latest(NodeState(Inventory({}, {}), Config(), {}, Usage(), {}))
+        self._allocations = Allocations()
+        self._ownership = Ownership(self.paths, self._stale.set)
+        self._hardware = Hardware(settings, self._ownership, self._hardware_was_read)
+        self._holders = Holders(self.paths, settings.rescan_interval, self._stale.set)
+        self._pods = Pods(
             settings,
-            self.hardware,
-            self.ownership,
-            self.allocations,
-            self.pictures,
-            self._stale.pull,
+            self._hardware,
+            self._ownership,
+            self._allocations,
+            self.states,
+            self._stale.set,
         )
-        self.scanned_at = self.hardware.latest.began
-        """When the hardware in the current picture was read."""
+        rescan = self._hardware.changed
+        self._gate = Gate(
+            self.paths, self.states, self._ownership, self._holders, self._allocations, rescan
+        )
+        self._events = EventRouter(settings, self._hardware, self._pods, self._holders)
+        self.sockets = self._events.sockets
+        self.scanned_at = self._hardware.latest.began
+        """When the hardware in the current state was read."""
         self.started = False
         self.registered: set[str] = set()
         """The resources, and the DRA driver, that kubelet is listening to."""
@@ -60,56 +72,92 @@ class Node:
         self._unserved: Mapping[str, Reason] = {}
 
     @property
-    def picture(self) -> Picture:
-        return self.pictures.value
+    def state(self) -> NodeState:
+        return self.states.value
+
+    @property
+    def config_problem(self) -> str | None:
+        return self._hardware.live_config.problems.problem
+
+    @property
+    def ledger_problem(self) -> str | None:
+        return self._ownership.problems.problem
+
+    @property
+    def claims(self) -> Mapping[str, Owner]:
+        """The record of each claim, by its UID. Unlike `state`, this never lags."""
+        return {owner.claim.uid: owner for owner in self._ownership.ledger.owners if owner.claim}
 
     def is_registered(self, resource: Resource) -> bool:
         return (DOMAIN if resource.api is Api.DRA else resource.name) in self.registered
 
     async def start(self) -> None:
-        """The first picture is complete: kubelet fails pods on a list that is not."""
-        await self.hardware.read()
-        await asyncio.gather(self.pods.read(), self.holders.scan())
+        """The first state is complete: kubelet fails pods on a list that is not."""
+        await self._hardware.read()
+        await asyncio.gather(self._pods.read(), self._holders.scan())
         await self._publish()
         self.started = True
 
     async def run(self) -> None:
         await first_of(
-            self.hardware.run(), self.pods.run(), self.holders.run(), self._publish_loop()
+            self._hardware.run(),
+            self._pods.run(),
+            self._holders.run(),
+            self._events.run(),
+            self._publish_loop(),
         )
 
-    def look_again(self, resource: str, device_ids: Sequence[str]) -> Inventory:
-        """These devices' groups as they are now. Raises Refused unless a VM could open them."""
-        picture = self.picture
-        offers = picture.pools[resource].offers if resource in picture.pools else {}
-        now = inventory.look_again(
-            self.paths, picture.inventory, filter(offers.__contains__, device_ids)
-        )
-        if reason := picture.refusal(resource, device_ids, now):
+    def registering(self, resource: str) -> None:
+        self._allocations.registered(resource)
+
+    def just_given(self, resource: str) -> set[str]:
+        return self._allocations.just_given(resource)
+
+    def allocate(self, resource: str, batch: Sequence[Sequence[str]]) -> list[Grant]:
+        """Never waits: kubelet admits no other pod meanwhile."""
+        granted = [self._grant(resource, device_ids) for device_ids in batch]
+        state, ids = self.state, [i for each in granted for i in each.ids]
+        gated = state.pools[resource].resource.guard is not Guard.OFF
+        self._allocations.record(resource, ids, gated=gated)
+        if any(len(state.inventory.member_ids(device_id)) > 1 for device_id in ids):
+            self._stale.set()  # only in a shared group can this change what is advertised
+        return granted
+
+    def _grant(self, resource: str, device_ids: Sequence[str]) -> Grant:
+        """It sees one container's request and nothing else, so nothing can carry over."""
+        state = self.state
+        now = inventory.look_again(self.paths, state.inventory, device_ids)
+        if reason := pools.why_not_grantable(resource, device_ids, state.pools, state.config, now):
             if reason.cause is not Cause.BAD_REQUEST:
-                self.hardware.changed.pull()  # or kubelet would go on picking that device
+                self._hardware.changed.set()  # or kubelet would go on picking that device
             raise Refused(reason)
-        return now
+        if reason := reasons.out_of_service(device_ids, state.withheld):
+            raise Refused(reason)
+        return grant(state.pools[resource].resource, device_ids, now)
 
-    def allocated(self, resource: str, device_ids: Sequence[str]) -> None:
-        picture = self.picture
-        guard = picture.pools[resource].resource.guard
-        self.allocations.record(resource, device_ids, gated=guard is not Guard.OFF)
-        if any(len(picture.inventory.member_ids(device_id)) > 1 for device_id in device_ids):
-            self._stale.pull()  # only in a shared group can this change what is advertised
+    async def read_kubelet(self) -> accounts.KubeletAccount:
+        return await in_thread(accounts.read_kubelet, self.paths, set(self.state.pools))
 
-    def admitted(self, device_ids: Collection[str]) -> None:
-        self.allocations.passed(device_ids)
-        self.pods.expect()
-        self.pods.changed.pull()
+    async def enter(self, request: Request, called: float, deadline: float) -> None:
+        await self._gate.enter(request, called, deadline, self.meter)
+        self._pods.expect()
+        self._pods.changed.set()
+
+    async def is_gone(self, pod: str, within: float = 0) -> bool:
+        return await self._gate.await_end(pod, within)
+
+    async def release(
+        self, claim: ClaimStatus, *undo: Callable[[], Awaitable[None]], unprepared: bool
+    ) -> Wait | None:
+        return await self._gate.release(claim, undo, unprepared)
 
     def _hardware_was_read(self, changed: bool) -> None:
         if changed:
-            now = self.hardware.latest
-            self.holders.watch(now.inventory if Guard.FULL in now.config.guards else None)
+            now = self._hardware.latest
+            self._holders.watch(now.inventory if Guard.FULL in now.config.guards else None)
             if self.started:
-                self.pods.changed.pull()
-        self._stale.pull()
+                self._pods.changed.set()
+        self._stale.set()
 
     async def _publish_loop(self) -> None:
         while True:
@@ -117,32 +165,32 @@ class Node:
             await self._publish()
 
     async def _publish(self) -> None:
-        before, reading = self.picture, self.hardware.latest
-        host, config, assigned = reading.inventory, reading.config, before.pools
+        before, scan = self.state, self._hardware.latest
+        host, config, assigned = scan.inventory, scan.config, before.pools
         changed = host is not before.inventory or config is not before.config
-        pinned = pools.pinned(self._usage(reading), host)
+        pinned = pools.pinned(self._usage(scan), host)
         if changed or pinned != self._pinned:
             assigned = await in_thread(pools.assign, host, config, before.pools, pinned)
             self._pinned = pinned
-        if assigned is not before.pools or reading.began != self.scanned_at:
+        if assigned is not before.pools or scan.began != self.scanned_at:
             self._unserved = await in_thread(self._artifacts.write, assigned, host)
         unserved = self._unserved
-        if reading.quarantine_unknown:
-            unserved = dict.fromkeys(assigned, reading.quarantine_unknown)
+        if scan.quarantine_unknown:
+            unserved = dict.fromkeys(assigned, scan.quarantine_unknown)
 
-        picture = compose(host, config, assigned, self._usage(reading), unserved)
-        self.scanned_at = reading.began
-        if changed or picture != before:
-            journal.log_changes(before, picture)
-            self.pictures.set(picture)
+        state = compose(host, config, assigned, self._usage(scan), unserved)
+        self.scanned_at = scan.began
+        if changed or state != before:
+            journal.log_changes(before, state)
+            self.states.set(state)
 
-    def _usage(self, reading: Reading) -> Usage:
+    def _usage(self, scan: HardwareScan) -> Usage:
         usage = accounts.usage(
-            reading.inventory,
-            self.pods.account,
-            self.ownership.ledger,
-            self.ownership.gone,
-            self.holders.latest.value.processes,
-            reading.quarantine.devices,
+            scan.inventory,
+            self._pods.account,
+            self._ownership.ledger,
+            self._ownership.gone,
+            self._holders.latest.value.processes,
+            scan.quarantine.devices,
         )
-        return replace(usage, given={**usage.given, **self.allocations.pending()})
+        return replace(usage, given={**usage.given, **self._allocations.pending()})

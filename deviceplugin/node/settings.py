@@ -9,7 +9,7 @@ from deviceplugin.core.reasons import Refused
 from deviceplugin.core.resources import Config, Guard
 from deviceplugin.host import rights
 from deviceplugin.host.paths import Paths
-from deviceplugin.node.tasks import Notice
+from deviceplugin.node.tasks import ProblemLog
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class LiveConfig:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.notice = Notice("the configuration is in order again")
+        self.problems = ProblemLog("the configuration is in order again")
         self.config = self._load()
 
     def reload(self) -> None:
@@ -42,9 +42,9 @@ class LiveConfig:
             config = self._load() if self._settings.config_file else self.config
         except (ConfigError, Refused) as error:
             problems = "; ".join(str(error).split("\n"))
-            self.notice.report(f"keeping the last good configuration: {problems}")
+            self.problems.report(f"keeping the last good configuration: {problems}")
             return
-        self.notice.report(None)
+        self.problems.report(None)
         if config != self.config:
             log.info("applying the edited configuration")
             self.config = config

@@ -38,28 +38,28 @@ class Latest(Generic[_T]):
             await changed.wait()
 
 
-class Trigger:
-    """Many pulls make one wake-up."""
+class Wakeup:
+    """However often it is set, it wakes its waiter once."""
 
     def __init__(self) -> None:
-        self._pulled = asyncio.Event()
+        self._event = asyncio.Event()
 
-    def pull(self) -> None:
-        self._pulled.set()
+    def set(self) -> None:
+        self._event.set()
 
     async def wait(self, within: float | None = None, settle: float = 0) -> bool:
-        """Whether it was pulled. `settle` lets a burst end first, but not for long."""
-        pulled = await _wait(self._pulled, within)
-        self._pulled.clear()
-        for _ in range(6 if pulled and settle else 0):
+        """Whether it was set. `settle` lets a burst end first, but not for long."""
+        was_set = await _wait(self._event, within)
+        self._event.clear()
+        for _ in range(6 if was_set and settle else 0):
             await asyncio.sleep(settle)
-            if not self._pulled.is_set():
+            if not self._event.is_set():
                 break
-            self._pulled.clear()
-        return pulled
+            self._event.clear()
+        return was_set
 
 
-class Notice:
+class ProblemLog:
     """A lasting problem: logged when it begins, changes or ends, and not in between."""
 
     def __init__(self, recovery: str) -> None:

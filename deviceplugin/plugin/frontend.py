@@ -6,19 +6,18 @@ import re
 from deviceplugin.core.resources import Api, Guard
 from deviceplugin.host import files, rights
 from deviceplugin.node.reconciler import Node
-from deviceplugin.node.tasks import Latest
 from deviceplugin.plugin.registration import Registration
 
 
-async def run(node: Node, sockets: Latest[None]) -> None:
+async def run(node: Node) -> None:
     _remove_dead_sockets(node.paths.device_plugins)
     running: dict[tuple[str, bool], asyncio.Task[None]] = {}
     async with asyncio.TaskGroup() as group:
-        async for picture in node.pictures.follow():
+        async for state in node.states.follow():
             # Kubelet asks only once whether it should call the gate.
             wanted = {
                 (name, pool.resource.guard is Guard.OFF): pool.resource
-                for name, pool in picture.pools.items()
+                for name, pool in state.pools.items()
                 if pool.resource.api is Api.DEVICE_PLUGIN
             }
             if dropped := [running.pop(key) for key in running.keys() - wanted.keys()]:
@@ -26,7 +25,7 @@ async def run(node: Node, sockets: Latest[None]) -> None:
                     task.cancel()
                 await asyncio.wait(dropped)
             for key in wanted.keys() - running.keys():
-                running[key] = group.create_task(Registration(node, wanted[key], sockets).run())
+                running[key] = group.create_task(Registration(node, wanted[key]).run())
 
 
 def _remove_dead_sockets(directory: str) -> None:

@@ -15,7 +15,7 @@ from deviceplugin.core.resources import Resource
 from deviceplugin.host import files
 from deviceplugin.host.paths import socket_prefix
 from deviceplugin.node.reconciler import Node
-from deviceplugin.node.tasks import Latest, Notice, first_of
+from deviceplugin.node.tasks import ProblemLog, first_of
 from deviceplugin.plugin.servicer import Servicer, options
 
 log = logging.getLogger(__name__)
@@ -27,11 +27,10 @@ _POLL_SECONDS = 1
 
 
 class Registration:
-    def __init__(self, node: Node, resource: Resource, sockets: Latest[None]) -> None:
+    def __init__(self, node: Node, resource: Resource) -> None:
         self._node = node
         self._resource = resource
-        self._sockets = sockets
-        self._notice = Notice(f"{resource.name} reaches kubelet again")
+        self._problems = ProblemLog(f"{resource.name} reaches kubelet again")
         self._silences = 0
 
     async def run(self) -> None:
@@ -43,10 +42,10 @@ class Registration:
                 await asyncio.sleep(began + _RETRY_SECONDS - loop.time())
             else:
                 self._complain(f"{self._node.paths.kubelet_socket} does not exist")
-                await self._sockets.changed(within=_POLL_SECONDS)
+                await self._node.sockets.changed(within=_POLL_SECONDS)
 
     def _complain(self, problem: str) -> None:
-        self._notice.report(f"{self._resource.name} is waiting for kubelet: {problem}")
+        self._problems.report(f"{self._resource.name} is waiting for kubelet: {problem}")
 
     async def _attempt(self, kubelet: object) -> None:
         # A new name each time: kubelet can go on refusing a path that it thinks is connected.
@@ -77,7 +76,7 @@ class Registration:
                 return "its socket was removed"
             if _identity(self._node.paths.kubelet_socket) != kubelet:
                 return "kubelet.sock was replaced"
-            await self._sockets.changed(within=_POLL_SECONDS)
+            await self._node.sockets.changed(within=_POLL_SECONDS)
 
     async def _serve(self, endpoint: str, servicer: Servicer) -> str:
         name = self._resource.name
@@ -93,7 +92,7 @@ class Registration:
             return "no stream came"
 
         self._silences = 0
-        self._notice.report(None)
+        self._problems.report(None)
         log.info("%s is registered with kubelet", name, extra={"resource": name})
         self._node.registered.add(name)
         self._node.meter.registered(name)
@@ -110,7 +109,7 @@ class Registration:
         )
         service = api.DESCRIPTOR.services_by_name["Registration"]
         address = rpc.address(self._node.paths.kubelet_socket)
-        self._node.allocations.registered(self._resource.name)
+        self._node.registering(self._resource.name)
         while True:
             try:
                 async with grpc.aio.insecure_channel(address, rpc.CHANNEL_OPTIONS) as channel:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -10,7 +10,7 @@ import grpc
 from deviceplugin.api import deviceplugin_pb2 as api
 from deviceplugin.api import rpc
 from deviceplugin.core import grants, hints, names, placement
-from deviceplugin.core.picture import Picture
+from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.pools import Pool
 from deviceplugin.core.reasons import Cause, Refused
 from deviceplugin.core.resources import Guard, Resource
@@ -78,9 +78,9 @@ class Servicer:
         sent = None
         try:
             with self._node.meter.timing(self._name, "ListAndWatch"):
-                async for picture in self._node.pictures.follow():
+                async for state in self._node.states.follow():
                     # Kubelet rewrites its checkpoint on every message.
-                    if self._name in picture.pools and (listed := self._listed(picture)) != sent:
+                    if self._name in state.pools and (listed := self._listed(state)) != sent:
                         sent = listed
                         yield _list_message(listed)
         finally:
@@ -89,9 +89,9 @@ class Servicer:
     def _count_streams(self, change: int) -> None:
         self.streams.set((self.streams.value or 0) + change)
 
-    def _listed(self, picture: Picture) -> _Listed:
-        offers = picture.pools[self._name].offers
-        return sorted((i, not picture.reason(o), o.device.numa_node) for i, o in offers.items())
+    def _listed(self, state: NodeState) -> _Listed:
+        offers = state.pools[self._name].offers
+        return sorted((i, not state.reason(o), o.device.numa_node) for i, o in offers.items())
 
     async def _get_preferred_allocation(
         self, request: api.PreferredAllocationRequest, context: rpc.Context
@@ -108,39 +108,31 @@ class Servicer:
         return response
 
     def _prefer(self, wanted: api.ContainerPreferredAllocationRequest) -> list[str]:
-        picture = self._node.picture
-        pool = picture.pools[self._name]
+        state = self._node.state
+        pool = state.pools[self._name]
         if self._tree is None or self._tree[0] is not pool:
-            self._tree = pool, placement.Tree(pool, picture.inventory)
+            self._tree = pool, placement.Tree(pool, state.inventory)
         return self._tree[1].choose(
             placement.Wish(
                 wanted.allocation_size,
                 wanted.available_deviceIDs,
                 wanted.must_include_deviceIDs,
-                self._node.allocations.just_given(self._name),
-                hints.busy(picture),
+                self._node.just_given(self._name),
+                hints.busy(state),
             )
         )
 
     async def _allocate(self, request: api.AllocateRequest, context: rpc.Context) -> object:
-        """Never waits: kubelet admits no other pod meanwhile."""
         batch = [list(container.devices_ids) for container in request.container_requests]
         try:
-            responses = [self._answer_one(device_ids) for device_ids in batch]
+            responses = list(map(self._answer_one, self._node.allocate(self._name, batch)))
         except Refused as refusal:
             log.warning("refused to allocate %s: %s", self._name, refusal)
             raise
-        self._node.allocated(self._name, [i for device_ids in batch for i in device_ids])
         return api.AllocateResponse(container_responses=responses)
 
-    def _answer_one(self, device_ids: Sequence[str]) -> api.ContainerAllocateResponse:
-        """It sees one container's request and nothing else, so nothing can carry over."""
-        now = self._node.look_again(self._name, device_ids)
-        picture = self._node.picture
-        if embargo := picture.embargo(device_ids):
-            raise Refused(embargo)
-        resource = picture.pools[self._name].resource
-        grant = grants.grant(resource, device_ids, now)
+    def _answer_one(self, grant: grants.Grant) -> api.ContainerAllocateResponse:
+        resource = self._node.state.pools[self._name].resource
         response = api.ContainerAllocateResponse(envs=grant.variables)
         if resource.cdi:
             for device_id in grant.ids:
@@ -156,10 +148,9 @@ class Servicer:
         called = time.monotonic()
         if self._options.pre_start_required and request.devices_ids:
             allowed = context.time_remaining() or float("inf")
-            patience = min(_GATE_SECONDS, allowed * _GATE_SECONDS / 30)
-            await prestart.enter(
-                self._node, self._name, list(request.devices_ids), called, patience
-            )
+            timeout = min(_GATE_SECONDS, allowed * _GATE_SECONDS / 30)
+            asked = await prestart.request(self._node, self._name, request.devices_ids)
+            await self._node.enter(asked, called, called + timeout)
         return api.PreStartContainerResponse()
 
 

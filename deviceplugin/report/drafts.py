@@ -9,10 +9,11 @@ import yaml
 
 from deviceplugin.config import schema
 from deviceplugin.config.errors import ConfigError
-from deviceplugin.core import diagnosis, pools, reasons
+from deviceplugin.core import pools, reasons
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.names import printable
 from deviceplugin.core.resources import Config, default_name
+from deviceplugin.report import diagnosis
 
 _HEADER = """\
 # {what} for vfio-device-plugin. The first resource that selects a device gets it.

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, Inventory
 from deviceplugin.host import bindings, inventory, pciids, sysfs
-from deviceplugin.host.archive import Tree
 from deviceplugin.host.files import entries, read_bytes
 from deviceplugin.host.paths import DRIVERS, GROUPS, MDEV_DEVICES, PCI_DEVICES, SLOTS, Paths
+from deviceplugin.report.archive import Tree
 
 _ATTRIBUTES = (
     *("vendor", "device", "subsystem_vendor", "subsystem_device", "class", "numa_node"),

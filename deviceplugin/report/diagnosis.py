@@ -5,12 +5,12 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from deviceplugin.core import binding, reasons
+from deviceplugin.core import reasons
 from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.picture import Picture, Standing
+from deviceplugin.core.hostfacts import DeviceDetails, HostFacts
+from deviceplugin.core.nodestate import DeviceStatus, NodeState
 from deviceplugin.core.reasons import Cause, Reason, run
 from deviceplugin.core.resources import Resource, Selector, picks
-from deviceplugin.core.survey import Survey, Traits
 
 _USUAL_CLASSES = ("03", "12", "02", "0108")
 """Displays, accelerators, NICs and NVMe drives, in the order in which people look for them."""
@@ -40,77 +40,78 @@ def candidates(inventory: Inventory) -> list[Device]:
     return [d for prefix in _USUAL_CLASSES for d in unbound if d.pci_class.startswith(prefix)]
 
 
-def why_empty(picture: Picture) -> Reason:
-    inventory = picture.inventory
+def why_empty(state: NodeState) -> Reason:
+    inventory = state.inventory
     if not inventory.devices:
         problem = "sysfs shows no PCI device"
         return Reason(Cause.GONE, problem, "check that --host-root is where the host's sys/ is")
     if not inventory.groups:
         return reasons.iommu_off(inventory.cpu_vendor)
     problem = "no device is bound to vfio-pci"
-    if not picture.config.serve_all:
+    if not state.config.serve_all:
         problem += ", and no resource on this node selects one"
     examples = (f"{run(f'bind {d.id}')} ({d.pci_id})" for d in candidates(inventory))
     remedy = f"{run('list --all --tree')} to choose one, then {next(examples, run('bind ADDRESS'))}"
     return Reason(Cause.NOT_BOUND, problem, remedy)
 
 
-def examine(picture: Picture, survey: Survey, traits: Traits) -> list[Finding]:
-    inventory = picture.inventory
-    standings = [picture.standing(d) for d in inventory.devices.values() if picture.concerns(d)]
-    found = list(_host(picture, survey, traits))
+def examine(host: HostFacts) -> list[Finding]:
+    state, inventory, statuses = host.state, host.state.inventory, host.statuses()
+    found = list(_host(host))
     if inventory.groups:
-        if not standings:
-            found.append(_quote(Severity.WARNING, why_empty(picture)))
-        for standing in standings:
-            found += _standing(standing, inventory)
-            found += _hardware(standing.device, inventory, traits)
-    for resource in picture.config.resources:
+        if not statuses:
+            found.append(_quote(Severity.WARNING, why_empty(state)))
+        for status in statuses:
+            found += _status(status, inventory)
+            found += _hardware(status.device, inventory, host.details(status.device))
+    for resource in state.config.resources:
         for selector in resource.selectors:
             found += _selector(resource, selector, inventory)
     # A group's members share their troubles; each is said once.
     return list({(each.problem, each.remedy): each for each in found}.values())
 
 
-def _host(picture: Picture, survey: Survey, traits: Traits) -> Iterator[Finding]:
-    if not picture.inventory.groups:
-        yield _quote(Severity.FAULT, why_empty(picture))
-    if not (traits.vfio_pci_loaded or any(d.vfio for d in picture.inventory.devices.values())):
+def _host(host: HostFacts) -> Iterator[Finding]:
+    state, scan = host.state, host.scan
+    if not state.inventory.groups:
+        yield _quote(Severity.FAULT, why_empty(state))
+    if not (host.vfio_pci_loaded or any(d.vfio for d in state.inventory.devices.values())):
         remedy = (
             "run `modprobe vfio-pci`, and for later boots "
             "`echo vfio-pci > /etc/modules-load.d/vfio-pci.conf`"
         )
         yield Finding(Severity.FAULT, "module", "the driver vfio-pci is not loaded", remedy)
-    if not survey.has_kubelet:
-        problem = f"kubelet's socket {survey.kubelet_socket} is missing"
+    if not scan.has_kubelet:
+        problem = f"kubelet's socket {scan.kubelet_socket} is missing"
         remedy = "run `systemctl start kubelet`, or say where it is with --kubelet-dir"
         yield Finding(Severity.FAULT, "kubelet", problem, remedy)
-    elif survey.granted is None:
+    elif scan.granted is None:
         problem = "neither kubelet's checkpoint nor its PodResources can be read"
         yield Finding(Severity.WARNING, "kubelet", problem, "run as root, while kubelet runs")
-    for reason in survey.unseen:
+    for reason in scan.unseen:
         yield _quote(Severity.WARNING, reason)
 
 
-def _standing(standing: Standing, inventory: Inventory) -> Iterator[Finding]:
-    device, reason = standing.device, standing.reason
+def _status(status: DeviceStatus, inventory: Inventory) -> Iterator[Finding]:
+    device, reason = status.device, status.reason
     if reason and reason.cause is not Cause.COMPANION and (device.vfio or not device.has_vfs):
         severity = Severity.WARNING if reason.cause in _DELIBERATE else Severity.FAULT
         yield _quote(severity, reason, device.id)
-    elif standing.owner and standing.owner.claim and not standing.owner.claim.prepared:
-        yield _quote(Severity.WARNING, reasons.owned(device.id, standing.owner), device.id)
-    elif standing.processes and not standing.owner:
-        yield _quote(Severity.WARNING, reasons.held(device.id, standing.processes), device.id)
-    if standing.resource or not device.vfio:
-        for other in binding.unrelated(device, inventory):
-            yield _quote(Severity.WARNING, binding.shared(device, other), device.id)
+    elif status.owner and status.owner.claim and not status.owner.claim.prepared:
+        yield _quote(Severity.WARNING, reasons.owned(device.id, status.owner), device.id)
+    elif status.processes and not status.owner:
+        yield _quote(Severity.WARNING, reasons.held(device.id, status.processes), device.id)
+    if status.resource or not device.vfio:
+        for other in inventory.members(device):
+            if not (other.is_bridge or device.same_card(other)):
+                yield _quote(Severity.WARNING, reasons.shared(device, other), device.id)
 
 
-def _hardware(device: Device, inventory: Inventory, traits: Traits) -> Iterator[Finding]:
+def _hardware(device: Device, inventory: Inventory, details: DeviceDetails) -> Iterator[Finding]:
     def warning(check: str, problem: str, remedy: str) -> Finding:
         return Finding(Severity.WARNING, check, problem, remedy, device.id)
 
-    if device.group in traits.groups_with_rmrr:
+    if details.has_rmrr:
         yield warning(
             "rmrr",
             f"the firmware reserves memory for IOMMU group {device.group} of {device.id} "
@@ -118,13 +119,13 @@ def _hardware(device: Device, inventory: Inventory, traits: Traits) -> Iterator[
             f"see `cat /sys/kernel/iommu_groups/{device.group}/reserved_regions`; turn off the "
             "firmware's monitoring of that slot, or update the firmware",
         )
-    if device.id in traits.without_reset:
+    if not details.can_reset:
         yield warning(
             "reset",
             f"{device.id} has no reset method, so one VM's state may reach the next",
             "give it only to VMs that trust each other, or reboot between them",
         )
-    if device.id in traits.boot_displays:
+    if details.boot_display:
         yield warning(
             "boot-display",
             f"{device.id} is the boot display: on vfio-pci the host loses its console",

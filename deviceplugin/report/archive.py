@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from deviceplugin.core.survey import Survey
+from deviceplugin.core.hostfacts import UsageScan
 
 VERSION = 1
 _MANIFEST = "snapshot.json"
@@ -36,10 +36,10 @@ class _Header(Struct):
 
 
 class _Manifest(_Header):
-    survey: Survey
+    survey: UsageScan
 
 
-def pack(tree: Tree, survey: Survey) -> bytes:
+def pack(tree: Tree, survey: UsageScan) -> bytes:
     files = {_MANIFEST: msgspec.json.encode(_Manifest(VERSION, survey)), **tree.files}
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as tar:
@@ -58,7 +58,7 @@ def pack(tree: Tree, survey: Survey) -> bytes:
     return packed.getvalue()
 
 
-def unpack(path: str, root: str) -> Survey:
+def unpack(path: str, root: str) -> UsageScan:
     try:
         tree = _read(path)
         if _MANIFEST not in tree.files:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from deviceplugin.config import document
 from deviceplugin.config.errors import ConfigError
-from deviceplugin.core.kubevirt import Cluster
+from deviceplugin.report.kubevirt import Cluster
 
 _T = TypeVar("_T")
 _Value = str | bool | int | list[dict[str, str | int]] | None

@@ -7,52 +7,56 @@ import os
 from deviceplugin.host import state, uevents, watch
 from deviceplugin.host.paths import MDEV_DEVICES, PCI_DEVICES
 from deviceplugin.host.watch import Watch
-from deviceplugin.node.reconciler import Node
-from deviceplugin.node.tasks import Latest, Notice, first_of, in_thread
+from deviceplugin.node.hardware import Hardware
+from deviceplugin.node.holders import Holders
+from deviceplugin.node.pods import Pods
+from deviceplugin.node.settings import Settings
+from deviceplugin.node.tasks import Latest, ProblemLog, first_of, in_thread
 
 log = logging.getLogger(__name__)
 _REOPEN_SECONDS = 0.5
 
 
-class Prompts:
+class EventRouter:
     """Make it before the node's first look, so that no change falls between the two."""
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._notice = Notice("inotify works again")
+    def __init__(
+        self, settings: Settings, hardware: Hardware, pods: Pods, holders: Holders
+    ) -> None:
+        self._hardware = hardware
+        self._problems = ProblemLog("inotify works again")
         self.sockets = Latest(None)
         """Set whenever a socket in kubelet's directories comes or goes."""
-        self._watcher = watch.Watcher(self._watches(), self._report)
+        self._watcher = watch.Watcher(self._watches(settings, pods, holders), self._report)
 
     async def run(self) -> None:
         await first_of(self._watcher.run(), self._follow_uevents())
 
     def _report(self, error: OSError | None) -> None:
-        self._notice.report(
+        self._problems.report(
             error
             and f"inotify fails ({error.strerror}), so we poll; raise the sysctls "
             "fs.inotify.max_user_watches and fs.inotify.max_user_instances"
         )
 
-    def _watches(self) -> list[Watch]:
-        node, paths = self._node, self._node.paths
-        rescan = node.hardware.changed.pull
+    def _watches(self, settings: Settings, pods: Pods, holders: Holders) -> list[Watch]:
+        paths, rescan = settings.paths, self._hardware.changed.set
 
         def sockets_changed() -> None:
             self.sockets.set(None)
 
         watches = [
             Watch(paths.state_dir, watch.WRITES, rescan, _is_written_by_commands),
-            Watch(paths.device_plugins, watch.WRITES, node.pods.changed.pull),
+            Watch(paths.device_plugins, watch.WRITES, pods.changed.set),
             Watch(paths.device_plugins, watch.ENTRIES, sockets_changed, _is_socket),
         ]
         for directory in map(paths.host, ("/dev/vfio", "/dev/vfio/devices")):
             watches.append(Watch(directory, watch.ENTRIES, rescan))
-            watches.append(Watch(directory, watch.OPENS, node.holders.prompt))
+            watches.append(Watch(directory, watch.OPENS, holders.prompt))
         if paths.simulated:  # which has no uevents, but unlike sysfs works with inotify
             for bus in PCI_DEVICES, MDEV_DEVICES:
                 watches.append(Watch(paths.host(bus), watch.ENTRIES, rescan))
-        if file := node.settings.config_file:
+        if file := settings.config_file:
             # A ConfigMap is updated by swapping the link `..data` beside the file.
             paths_to_it = {os.path.abspath(file), os.path.realpath(file)}
             names = ("..data", *map(os.path.basename, paths_to_it))
@@ -63,23 +67,23 @@ class Prompts:
         return watches
 
     async def _follow_uevents(self) -> None:
-        node, notice = self._node, Notice("kernel uevents arrive again")
+        hardware, problems = self._hardware, ProblemLog("kernel uevents arrive again")
         while True:
             # At start this also keeps the cost of loading libudev from delaying the first list.
             await asyncio.sleep(_REOPEN_SECONDS)
             try:
                 monitor = await in_thread(uevents.Monitor)
-                notice.report(None)
-                node.hardware.changed.pull()  # for what happened while we were not listening
+                problems.report(None)
+                hardware.changed.set()  # for what happened while we were not listening
                 async for event in monitor.events():
                     if event.recovered is not None:
-                        node.hardware.recoveries[event.device] = event.recovered
-                    node.hardware.changed.pull()
+                        hardware.recoveries[event.device] = event.recovered
+                    hardware.changed.set()
             except ImportError as error:
                 log.warning("no kernel uevents (%s); install libudev to see changes sooner", error)
                 await asyncio.Future()
             except OSError as error:
-                notice.report(f"kernel uevents were lost ({error}); listening again")
+                problems.report(f"kernel uevents were lost ({error}); listening again")
 
 
 def _is_socket(name: str) -> bool:

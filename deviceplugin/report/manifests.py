@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from deviceplugin.core.names import DOMAIN
-from deviceplugin.core.picture import Picture
+from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.resources import Api
 
 Manifest = dict[str, Any]
@@ -17,9 +17,9 @@ def device_class(resource: str) -> str:
     return f"{re.sub('[^a-z0-9]+', '-', resource.lower())[-200:].strip('-')}.{DOMAIN}"
 
 
-def virtual_machine(picture: Picture, resource: str) -> list[Manifest]:
-    parts = _parts(picture, resource)
-    templates = _claim_templates(picture, parts)
+def virtual_machine(state: NodeState, resource: str) -> list[Manifest]:
+    parts = _parts(state, resource)
+    templates = _claim_templates(state, parts)
     host_devices = [
         {"name": name, "claimName": _CLAIM["name"], "requestName": name}
         if templates
@@ -41,9 +41,9 @@ def virtual_machine(picture: Picture, resource: str) -> list[Manifest]:
     return [*templates, _manifest("kubevirt.io/v1", "VirtualMachine", spec)]
 
 
-def pod(picture: Picture, resource: str) -> list[Manifest]:
-    parts = _parts(picture, resource)
-    templates = _claim_templates(picture, parts)
+def pod(state: NodeState, resource: str) -> list[Manifest]:
+    parts = _parts(state, resource)
+    templates = _claim_templates(state, parts)
     wanted = list(parts.values())
     limits = {"limits": {part: wanted.count(part) for part in wanted}}
     container = {
@@ -58,16 +58,16 @@ def pod(picture: Picture, resource: str) -> list[Manifest]:
     return [*templates, _manifest("v1", "Pod", spec)]
 
 
-def _parts(picture: Picture, resource: str) -> dict[str, str]:
+def _parts(state: NodeState, resource: str) -> dict[str, str]:
     """The resource of each advertised function of one group, under a name for that entry."""
-    first = next(iter(picture.pools[resource].offers), None)
-    pools = map(picture.pool_of, picture.inventory.member_ids(first)) if first else ()
+    first = next(iter(state.pools[resource].offers), None)
+    pools = map(state.pool_of, state.inventory.member_ids(first)) if first else ()
     parts = [pool.resource.name for pool in pools if pool] or [resource]
     return {f"device{index}": part for index, part in enumerate(parts)}
 
 
-def _claim_templates(picture: Picture, parts: dict[str, str]) -> list[Manifest]:
-    if picture.pools[parts["device0"]].resource.api is not Api.DRA:
+def _claim_templates(state: NodeState, parts: dict[str, str]) -> list[Manifest]:
+    if state.pools[parts["device0"]].resource.api is not Api.DRA:
         return []
     # KubeVirt takes exactly one device from each request.
     devices: Manifest = {

@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from deviceplugin.core.diagnosis import Finding, Severity
-from deviceplugin.core.picture import Picture
+from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import run
 from deviceplugin.core.resources import Api, Resource, mdev_spelling, wants_mdev
+from deviceplugin.report.diagnosis import Finding, Severity
 
 Entry = Mapping[str, Any]
 PCI, MDEV = "pciHostDevices", "mediatedDevices"
@@ -35,17 +35,17 @@ class Cluster(Struct, frozen=True):
 
 
 def patch(
-    picture: Picture, elsewhere: Iterable[Resource], existing: Cluster | None
+    state: NodeState, elsewhere: Iterable[Resource], existing: Cluster | None
 ) -> dict[str, Any]:
     cluster = existing or Cluster(False, None)
-    resources = {r.name: r for r in (*elsewhere, *(p.resource for p in picture.pools.values()))}
+    resources = {r.name: r for r in (*elsewhere, *(p.resource for p in state.pools.values()))}
     permitted = {
         kind: [entry for entry in entries if entry.get("resourceName") not in resources]
         for kind, entries in (cluster.permitted or {}).items()
     }
     for name, resource in resources.items():
         if resource.api is Api.DEVICE_PLUGIN:  # KubeVirt does not check what comes by a claim
-            kind, selectors = _selectors(resource, picture)
+            kind, selectors = _selectors(resource, state)
             key = cluster.selector_key(kind)
             earlier = {
                 str(e.get(key)) for e in cluster.entries(kind) if e.get("resourceName") == name
@@ -73,8 +73,8 @@ def _needed_gates(resources: Iterable[Resource]) -> list[str]:
     return sorted({_GATES[Api.DEVICE_PLUGIN], *(_GATES[resource.api] for resource in resources)})
 
 
-def _selectors(resource: Resource, picture: Picture) -> tuple[str, set[str]]:
-    pool = picture.pools.get(resource.name)
+def _selectors(resource: Resource, state: NodeState) -> tuple[str, set[str]]:
+    pool = state.pools.get(resource.name)
     devices = [offer.device for offer in pool.offers.values()] if pool else []
     if any(device.mdev for device in devices) or any(map(wants_mdev, resource.selectors)):
         return MDEV, {d.mdev.name or d.mdev.directory for d in devices if d.mdev}
@@ -82,10 +82,10 @@ def _selectors(resource: Resource, picture: Picture) -> tuple[str, set[str]]:
     return PCI, {*configured, *(device.pci_id for device in devices if device.pci_id)}
 
 
-def examine(picture: Picture, cluster: Cluster) -> list[Finding]:
+def examine(state: NodeState, cluster: Cluster) -> list[Finding]:
     remedy = f"{run('kubevirt FILE')} on that file, and apply the patch that it prints"
     problems = []
-    resources = [pool.resource for pool in picture.pools.values()]
+    resources = [pool.resource for pool in state.pools.values()]
     for resource in (r for r in resources if r.api is Api.DEVICE_PLUGIN):
         listed = (entry for kind in (PCI, MDEV) for entry in cluster.entries(kind))
         entries = [entry for entry in listed if entry.get("resourceName") == resource.name]
@@ -112,17 +112,17 @@ def examine(picture: Picture, cluster: Cluster) -> list[Finding]:
                 f"KubeVirt's feature gate {gate} is not listed; it is on by itself only from v1.9"
             )
             found.append(Finding(Severity.WARNING, "kubevirt", problem, remedy))
-    return [*found, *rivals(picture, cluster)]
+    return [*found, *rivals(state, cluster)]
 
 
-def rivals(picture: Picture, cluster: Cluster) -> Iterator[Finding]:
+def rivals(state: NodeState, cluster: Cluster) -> Iterator[Finding]:
     """Entries with which KubeVirt's own plugin takes our hardware under another name."""
-    for name, pool in picture.pools.items():
-        kind, selectors = _selectors(pool.resource, picture)
+    for name, pool in state.pools.items():
+        kind, selectors = _selectors(pool.resource, state)
         for entry in cluster.entries(kind):
             theirs, selector = entry.get("resourceName"), str(entry.get(cluster.selector_key(kind)))
             built_in = not (entry.get("externalResourceProvider") or entry.get("disabled"))
             same = mdev_spelling(selector) in map(mdev_spelling, selectors)
-            if built_in and same and theirs not in picture.pools:
+            if built_in and same and theirs not in state.pools:
                 problem = f"KubeVirt's own plugin serves {selector} as {theirs}, and we as {name}"
                 yield Finding(Severity.FAULT, "other-plugin", problem, f"remove the entry {theirs}")

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from deviceplugin.config.drafts import Draft
-from deviceplugin.config.foreign import SriovResource
-from deviceplugin.core import kubevirt
-from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.devices import Device
+from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.report import kubevirt
+from deviceplugin.report.drafts import Draft
+from deviceplugin.report.foreign import SriovResource
 
 _SRIOV_KEYS = {
     "vendors": "vendor",
@@ -93,15 +94,16 @@ def _sriov_selectors(draft: Draft, name: str, theirs: Mapping[str, Any]) -> list
     ] or [selector]
 
 
-def from_nvidia(draft: Draft, host: Inventory, database: Mapping[str | None, str]) -> None:
+def from_nvidia(draft: Draft, host: HostFacts, their_ids: Mapping[str | None, str] | None) -> None:
     """Models that get one name are merged, where NVIDIA's plugin would collide with itself."""
-    for device in host.devices.values():
+    for device in host.state.inventory.devices.values():
         if device.vfio and device.pci_id and device.pci_id.startswith("10de:"):
-            draft.add_model(
-                nvidia_name(device, database.get(device.pci_id)),
-                device,
-                database.get(device.pci_id),
-            )
+            model = host.models[device.id] if their_ids is None else their_ids.get(device.pci_id)
+            draft.add_model(nvidia_name(device, model), device, model)
+    if their_ids is None:
+        draft.notes.append(
+            "NVIDIA's names depend on its pci.ids: compare these with the node's, or give --pci-ids"
+        )
     if not draft.resources:
         draft.notes.append("no NVIDIA device is bound to VFIO on this host")
 

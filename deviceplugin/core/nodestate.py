@@ -1,16 +1,17 @@
 """One whole, immutable view of the node, from which every front end and command answers."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from enum import StrEnum
 
 from msgspec import Struct
 
+from deviceplugin import moved
 from deviceplugin.core import handoff, reasons, viability
 from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.pools import Offer, Pool, Pools, why_changed
+from deviceplugin.core.pools import Offer, Pool, Pools
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.resources import Api, Config, Guard, Resource
-from deviceplugin.core.usage import Owner, Process, Usage
+from deviceplugin.core.usage import Evidence, Owner, Process, Usage
 
 
 class State(StrEnum):
@@ -20,7 +21,7 @@ class State(StrEnum):
     WITHHELD = "withheld"
 
 
-class Standing(Struct, frozen=True):
+class DeviceStatus(Struct, frozen=True):
     """All that there is to say about one device."""
 
     device: Device
@@ -41,7 +42,7 @@ class Standing(Struct, frozen=True):
         return State.WITHHELD if self.reason else State.FREE
 
 
-class Picture(Struct, frozen=True):
+class NodeState(Struct, frozen=True):
     inventory: Inventory
     config: Config
     pools: Pools
@@ -55,50 +56,25 @@ class Picture(Struct, frozen=True):
     def pool_of(self, device_id: str) -> Pool | None:
         return _pool_of(device_id, self.pools)
 
-    def refusal(self, resource: str, device_ids: Sequence[str], now: Inventory) -> Reason | None:
-        """Why one request cannot be granted. `now` is a fresh look at its groups."""
-        pool = self.pools.get(resource)
-        seen = set()
-        for device_id in device_ids:
-            if pool is None or device_id not in pool.offers:
-                return reasons.unknown_id(device_id, resource)
-            if device_id in seen:
-                return reasons.repeated_id(device_id)
-            seen.add(device_id)
-            offer, device = pool.offers[device_id], now.devices.get(device_id)
-            if device is offer.device and offer.reason is None:  # so it is still selected
-                reason = viability.why_not_usable(device, now, pool.resource)
-            else:
-                reason = why_changed(device_id, now, pool.resource, self.config)
-            if reason:
-                return reason
-        return None
-
-    def embargo(self, device_ids: Iterable[str]) -> Reason | None:
-        """Why no new pod may have these, other than a holder."""
-        found = filter(None, map(self.withheld.get, device_ids))
-        return next((reason for reason in found if not reason.is_holder), None)
-
     def concerns(self, device: Device) -> bool:
         """Whether somebody has meant it for passthrough."""
         if device.vfio or "vfio" in f"{device.override} {device.driver}":
             return True
         return not device.is_bridge and self.config.resource_for(device) is not None
 
-    def offered(self) -> Iterator[Standing]:
+    def offered(self) -> Iterator[DeviceStatus]:
         for pool in self.pools.values():
             for offer in pool.offers.values():
-                yield self._standing(offer.device, pool.resource, self.reason(offer))
+                yield self._status(offer.device, pool.resource, self.reason(offer))
 
-    def standing(self, device: Device) -> Standing:
+    def status(self, device: Device) -> DeviceStatus:
         if pool := self.pool_of(device.id):
-            return self._standing(device, pool.resource, self.reason(pool.offers[device.id]))
-        return self._standing(device, None, self._why_not_advertised(device))
+            return self._status(device, pool.resource, self.reason(pool.offers[device.id]))
+        return self._status(device, None, self._why_not_advertised(device))
 
-    def _standing(self, device: Device, by: Resource | None, reason: Reason | None) -> Standing:
-        owners = handoff.owners_of(device.id, self.usage.owners, self.inventory)
-        processes = self.usage.processes.get(device.id, ())
-        return Standing(device, by, reason, owners[0] if owners else None, processes)
+    def _status(self, device: Device, by: Resource | None, reason: Reason | None) -> DeviceStatus:
+        held = handoff.holders(device.id, self.usage, self.inventory)
+        return DeviceStatus(device, by, reason, next(iter(held.owners), None), held.processes)
 
     def _why_not_advertised(self, device: Device) -> Reason:
         if reason := viability.why_not_passable(device, self.inventory):
@@ -111,13 +87,10 @@ class Picture(Struct, frozen=True):
 
 def compose(
     inventory: Inventory, config: Config, pools: Pools, usage: Usage, unserved: Mapping[str, Reason]
-) -> Picture:
+) -> NodeState:
     """`unserved` has the resources that we could not serve, with the reason."""
     # Only what somebody has touched is looked at, so this costs nothing on a large idle host.
-    reached: dict[str, list[Owner]] = {}
-    for owner in usage.owners:
-        for device_id in owner.reach:
-            reached.setdefault(device_id, []).append(owner)
+    reached = usage.owners_by_device
     touched = set(reached).union(
         usage.processes, usage.rival_offers, usage.rival_grants, usage.quarantined, usage.faults
     )
@@ -127,16 +100,14 @@ def compose(
     withheld = {}
     for device_id in {member for each in touched for member in inventory.member_ids(each)}:
         if pool := _pool_of(device_id, pools):
-            around = sorted(handoff.scope(device_id, inventory))
-            owners = [owner for each in around for owner in reached.get(each, ())]
             reason = _why_out_of_service(device_id, inventory, usage) or _why_taken(
-                device_id, pool.resource, owners, inventory, usage
+                device_id, pool.resource, inventory, usage
             )
             if reason:
                 withheld[device_id] = reason
     for name, reason in unserved.items():
         withheld.update(dict.fromkeys(pools[name].offers, reason))
-    return Picture(inventory, config, pools, usage, withheld)
+    return NodeState(inventory, config, pools, usage, withheld)
 
 
 def _pool_of(device_id: str, pools: Pools) -> Pool | None:
@@ -156,19 +127,24 @@ def _why_out_of_service(device_id: str, inventory: Inventory, usage: Usage) -> R
 
 
 def _why_taken(
-    device_id: str, resource: Resource, owners: Sequence[Owner], inventory: Inventory, usage: Usage
+    device_id: str, resource: Resource, inventory: Inventory, usage: Usage
 ) -> Reason | None:
     """Unhealthy only where Kubernetes would not know of the holder by itself.
 
     A pod's own device stays Healthy: the pod must survive a kubelet restart, and its successor
     should wait at the gate, not fail.
     """
-    if resource.guard is Guard.FULL and (
-        outsiders := handoff.outside_pods(usage.processes.get(device_id, ()), bool(owners))
-    ):
+    held = handoff.holders(device_id, usage, inventory)
+    # Only `enable` points at an unreadable process, and an owner is explanation enough for that.
+    outsiders = [
+        process
+        for process in held.processes
+        if process.pod is None and not (held.owners and process.evidence is Evidence.UNREADABLE)
+    ]
+    if outsiders and resource.guard is Guard.FULL:
         return reasons.held(device_id, outsiders)
     given = usage.given.get(device_id) == resource.name and resource.api is Api.DEVICE_PLUGIN
-    for owner in owners:
+    for owner in held.owners:
         same_api = (owner.claim is not None) == (resource.api is Api.DRA)
         counted = same_api and owner.given.get(device_id) == resource.name
         outlives_pod = owner.claim and owner.claim.consumers and not same_api
@@ -178,3 +154,6 @@ def _why_taken(
         if member in usage.rival_grants:
             return reasons.granted_elsewhere(member, usage.rival_grants[member])
     return None
+
+
+moved.keep_old_names(__name__)

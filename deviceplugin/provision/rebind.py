@@ -1,4 +1,4 @@
-"""Every write to sysfs is in this module, which `serve` never imports."""
+"""Every write to sysfs is in this module."""
 
 import os
 import signal
@@ -6,12 +6,12 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from deviceplugin.core.binding import Move
-from deviceplugin.core.preparation import VfChange
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.host import bindings, state, sysfs
 from deviceplugin.host.files import attribute, entries, integer, link_name
 from deviceplugin.host.paths import DRIVERS, PCI_DEVICES, Paths
+from deviceplugin.provision.plans import Move
+from deviceplugin.provision.preparation import VfChange
 
 _WRITE_SECONDS = 15
 _VF_SECONDS = 120
@@ -21,6 +21,13 @@ _INTERRUPTS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 class _Hung(Refused):
     pass
+
+
+def interruptible() -> None:
+    """So that any polite way of stopping us rolls back, as Ctrl-C does."""
+    for number in signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) != signal.SIG_IGN:  # under `nohup` we are meant to go on
+            signal.signal(number, signal.default_int_handler)
 
 
 def apply(paths: Paths, moves: Sequence[Move]) -> None:

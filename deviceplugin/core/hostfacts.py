@@ -1,0 +1,81 @@
+"""One look at the host, from which the commands answer and plan."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from msgspec import Struct
+
+from deviceplugin.core import handoff, reasons
+from deviceplugin.core.devices import Device
+from deviceplugin.core.nodestate import DeviceStatus, NodeState
+from deviceplugin.core.reasons import Cause, Reason
+from deviceplugin.core.usage import Usage
+
+
+class UsageScan(Struct, frozen=True, rename="camel"):
+    """Who has what, and how sure that is. A snapshot stores it, so fields can only be added."""
+
+    usage: Usage
+    kubelet_socket: str
+    has_kubelet: bool
+    unseen: tuple[Reason, ...] = ()
+    """What could not be looked at, so that `usage` may be incomplete."""
+    granted: Mapping[str, str] | None = {}
+    """The pod to which kubelet has granted each device; None if kubelet would not tell."""
+
+
+class DeviceDetails(Struct, frozen=True):
+    """What `serve` has no use for."""
+
+    boot_display: bool = False
+    can_reset: bool = True
+    has_rmrr: bool = False
+    interfaces: tuple[str, ...] = ()
+    host_uses: tuple[str, ...] = ()
+    vfio_driver: str = "vfio-pci"
+    before_bind: tuple[str | None, str | None] | None = None
+    """The driver and the override that `bind` found."""
+
+
+class HostFacts(Struct, frozen=True):
+    state: NodeState
+    scan: UsageScan
+    details: Callable[[Device], DeviceDetails]
+    """A function, since they are costly and only a few devices are asked about."""
+    models: Mapping[str, str | None] = {}
+    vfio_pci_loaded: bool = True
+
+    def statuses(self, *, everything: bool = False) -> list[DeviceStatus]:
+        devices = self.state.inventory.devices.values()
+        return [self.state.status(d) for d in devices if everything or self.state.concerns(d)]
+
+    def why_held(self, device: Device) -> Iterator[Reason]:
+        """Also counts its VFs and mediated devices, which go when it loses its driver."""
+        inventory, scan = self.state.inventory, self.scan
+        for each in (device, *(d for d in inventory.devices.values() if d.parent == device.id)):
+            members = inventory.members(each)
+            granted = [pod for m in members if (pod := (scan.granted or {}).get(m.id))]
+            if reason := handoff.holders(each.id, self.state.usage, inventory).reason:
+                yield reason
+            elif granted:
+                problem = f"kubelet has granted the IOMMU group of {each.id} to pod {granted[0]}"
+                yield Reason(Cause.OWNED, problem, "delete that pod first")
+            elif any(member.vfio for member in members):
+                doubt = f"cannot tell whether {each.id} is in use"
+                for unseen in scan.unseen:
+                    yield Reason(Cause.HELD, f"{doubt}: {unseen.problem}", unseen.remedy)
+                if scan.granted is None:
+                    remedy = "run as root, while kubelet runs"
+                    yield Reason(Cause.HELD, f"{doubt}: kubelet does not say", remedy)
+
+    def why_host_needs(self, device: Device, *, spare_display: bool = False) -> Iterator[Reason]:
+        details = self.details(device)
+        if device.has_vfs:
+            yield reasons.has_vfs(device)
+        if details.boot_display and not spare_display:
+            remedy = (
+                "if the host can do without a console, use `bind --force` or `allowBootDisplay`"
+            )
+            yield Reason(Cause.IN_USE, f"{device.id} is the boot display", remedy)
+        for use in details.host_uses:
+            problem = f"the host uses {device.id}: {use}"
+            yield Reason(Cause.IN_USE, problem, "end that first, or use `bind --force`")

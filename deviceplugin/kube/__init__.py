@@ -1,0 +1,1 @@
+"""The API server. Imported only when needed, since it loads a Kubernetes client."""

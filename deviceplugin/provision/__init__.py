@@ -1,0 +1,1 @@
+"""Changes the host. The only writer of sysfs, and never imported by `serve`."""

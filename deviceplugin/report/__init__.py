@@ -1,0 +1,1 @@
+"""Explains the host: `doctor`, KubeVirt's patch, `init` and snapshots."""

@@ -1,0 +1,1 @@
+"""The pure decisions, called directly: values in, values out."""

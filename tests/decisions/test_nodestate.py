@@ -1,0 +1,104 @@
+import pytest
+
+from deviceplugin.core.resources import Api, Guard
+from deviceplugin.core.usage import Evidence, Fault, FaultKind, Usage, holders_among
+from deviceplugin.node.oneshot import node_state
+from tests.decisions.hosts import (
+    AUDIO,
+    GPU,
+    HOST,
+    NAME,
+    PF,
+    SOLO,
+    VF,
+    claim,
+    config,
+    owner,
+    process,
+)
+
+FAULT = Fault(FaultKind.FATAL_ERROR, "boot", 1.0)
+UNREADABLE = process(evidence=Evidence.UNREADABLE)
+BY_CLAIM = owner("pod", SOLO, claim=claim("c", SOLO))
+CARD = GPU, AUDIO
+
+WITHHELD = {
+    "nothing": (Usage(), {}, {}),
+    "a quarantined companion": (
+        Usage(quarantined={AUDIO: "hum"}),
+        {},
+        dict.fromkeys(CARD, "quarantined"),
+    ),
+    "a companion's fault": (Usage(faults={AUDIO: FAULT}), {}, dict.fromkeys(CARD, "fault")),
+    "another plugin's offer": (
+        Usage(rival_offers={GPU: "b.io/y"}),
+        {},
+        dict.fromkeys(CARD, "other-plugin"),
+    ),
+    "another plugin's grant": (
+        Usage(rival_grants={GPU: "b.io/y"}),
+        {},
+        dict.fromkeys(CARD, "owned"),
+    ),
+    "its own pod": (Usage((owner("pod", SOLO),)), {}, {}),
+    "the rest of a pod's card": (Usage((owner("pod", GPU),)), {}, {AUDIO: "owned"}),
+    "unless kubelet has given that away": (
+        Usage((owner("pod", GPU),), given={AUDIO: NAME}),
+        {},
+        {},
+    ),
+    "a pod under another name": (
+        Usage((owner("pod", SOLO, under="a.io/old"),)),
+        {},
+        {SOLO: "owned"},
+    ),
+    "the owner of the PF": (Usage((owner("pod", PF),)), {}, {VF: "owned"}),
+    "a claim, on its own API": (Usage((BY_CLAIM,)), {"api": Api.DRA}, {}),
+    "a claim, on the other": (Usage((BY_CLAIM,)), {}, {SOLO: "owned"}),
+    "a plain pod, under DRA": (Usage((owner("pod", SOLO),)), {"api": Api.DRA}, {SOLO: "owned"}),
+    "a host process": (Usage(processes={SOLO: (process(),)}), {}, {SOLO: "held"}),
+    "not for the guard for pods": (
+        Usage(processes={SOLO: (process(),)}),
+        {"guard": Guard.PODS},
+        {},
+    ),
+    "a pod's process": (Usage(processes={SOLO: (process("pod"),)}), {}, {}),
+    "an unreadable process": (Usage(processes={SOLO: (UNREADABLE,)}), {}, {SOLO: "held"}),
+    "not beside an owner": (Usage((owner("pod", SOLO),), {SOLO: (UNREADABLE,)}), {}, {}),
+}
+
+
+@pytest.mark.parametrize("case", WITHHELD)
+def test_what_withholds_a_device(case):
+    usage, settings, causes = WITHHELD[case]
+    withheld = node_state(HOST, config(**settings), usage).withheld
+    assert {i: reason.cause for i, reason in withheld.items()} == causes
+
+
+def test_each_member_of_a_group_shows_its_owner():
+    state = node_state(HOST, config(), Usage((owner("pod", GPU),), {SOLO: (process("other"),)}))
+    assert {i: state.status(device).state for i, device in HOST.devices.items()} == {
+        GPU: "owned",
+        AUDIO: "owned",
+        SOLO: "held",
+        PF: "withheld",
+        VF: "free",
+    }
+
+
+OPENER, SUSPECT = process(), process(evidence=Evidence.DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("openers", "suspects", "enabled", "held"),
+    [
+        ([OPENER], [], False, [OPENER]),
+        ([OPENER], [SUSPECT], True, [OPENER]),
+        ([], [SUSPECT], True, [SUSPECT]),
+        ([], [UNREADABLE, SUSPECT], True, [SUSPECT, UNREADABLE]),
+        ([], [SUSPECT], False, []),
+        ([], [], True, []),
+    ],
+)
+def test_a_device_descriptor_holds_where_the_device_is_enabled(openers, suspects, enabled, held):
+    assert holders_among(openers, suspects, enabled) == tuple(held)

@@ -1,0 +1,88 @@
+import pytest
+
+from deviceplugin.core.hostfacts import DeviceDetails, HostFacts, UsageScan
+from deviceplugin.core.reasons import Refused
+from deviceplugin.core.resources import Config
+from deviceplugin.core.usage import Usage
+from deviceplugin.node.oneshot import node_state
+from deviceplugin.provision import plans, preparation
+from tests.decisions.hosts import (
+    AUDIO,
+    GPU,
+    HOST,
+    PF,
+    SOLO,
+    VF,
+    changed,
+    device,
+    inventory,
+    owner,
+    process,
+)
+
+BRIDGE = "0000:00:1e.0"
+CARD = device(GPU, 1, "nouveau"), device(AUDIO, 1, "snd")
+UNBOUND, CROWDED = inventory(*CARD), inventory(*CARD, device(SOLO, 1, "nvme"))
+BRIDGED = inventory(device(BRIDGE, 1, "shpchp", pci_class="060400"), *CARD)
+SRIOV = changed(PF, driver="ice")
+BOTH = {GPU: "vfio-pci", AUDIO: "vfio-pci"}
+
+
+def facts(host, usage=None, granted=(), **details):
+    usage = usage or Usage()
+    scan = UsageScan(
+        usage, "kubelet.sock", True, granted=None if granted is None else dict(granted)
+    )
+    return HostFacts(node_state(host, Config(), usage), scan, lambda _: DeviceDetails(**details))
+
+
+def outcome(plan, *arguments, **keywords):
+    """Each device's next driver, or the causes of the refusal."""
+    try:
+        return {move.device.id: move.driver for move in plan(*arguments, **keywords)}
+    except Refused as refusal:
+        return {reason.cause for reason in refusal.reasons}
+
+
+@pytest.mark.parametrize(
+    ("addresses", "now", "plain", "forced"),
+    [
+        ([GPU], facts(UNBOUND), BOTH, BOTH),
+        ([GPU], facts(HOST), {}, {}),
+        ([GPU], facts(BRIDGED), {BRIDGE: None, **BOTH}, {BRIDGE: None, **BOTH}),
+        ([BRIDGE], facts(BRIDGED), {"unsupported"}, {"unsupported"}),
+        ([SOLO], facts(UNBOUND), {"gone"}, {"gone"}),
+        ([GPU], facts(CROWDED), {"in-use"}, BOTH),
+        ([GPU, SOLO], facts(CROWDED), {**BOTH, SOLO: "vfio-pci"}, {**BOTH, SOLO: "vfio-pci"}),
+        ([GPU], facts(UNBOUND, boot_display=True), {"in-use"}, BOTH),
+        ([GPU], facts(UNBOUND, host_uses=("mounted",)), {"in-use"}, BOTH),
+        ([PF], facts(SRIOV), {"unsupported"}, {PF: "vfio-pci"}),
+        ([PF], facts(SRIOV, Usage((owner("pod", VF),))), {"owned", "unsupported"}, {"owned"}),
+    ],
+)
+def test_bind(addresses, now, plain, forced):
+    assert outcome(plans.plan_bind, addresses, now) == plain
+    assert outcome(plans.plan_bind, addresses, now, force=True) == forced
+
+
+@pytest.mark.parametrize(
+    ("now", "expected"),
+    [
+        (facts(HOST), {GPU: None, AUDIO: None}),
+        (facts(HOST, before_bind=("old", None)), {GPU: "old", AUDIO: "old"}),
+        (facts(UNBOUND), {}),
+        (facts(HOST, Usage((owner("pod", AUDIO),))), {"owned"}),
+        (facts(HOST, Usage(processes={AUDIO: (process(),)})), {"held"}),
+        (facts(HOST, granted={AUDIO: "ns/pod"}), {"owned"}),
+        (facts(HOST, granted=None), {"held"}),
+    ],
+)
+def test_unbind(now, expected):
+    assert outcome(plans.plan_unbind, [GPU], now) == expected
+
+
+def test_the_vf_count_changes_only_while_the_vfs_are_free():
+    assert preparation.plan_vfs(PF, 1, facts(SRIOV)) is None
+    assert preparation.plan_vfs(PF, 4, facts(SRIOV)) == preparation.VfChange(PF, 1, 4)
+    with pytest.raises(Refused, match="belongs to pod"):
+        preparation.plan_vfs(PF, 4, facts(SRIOV, Usage((owner("pod", VF),))))

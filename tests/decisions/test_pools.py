@@ -1,0 +1,56 @@
+import pytest
+
+from deviceplugin.core import pools
+from deviceplugin.core.resources import Api, Config, Unit
+from tests.decisions.hosts import AUDIO, GPU, HOST, NAME, SOLO, VF, changed, resource, without
+
+WHOLE, PARTS = resource(NAME, GPU, AUDIO, unit=Unit.GROUP), resource(NAME, GPU, AUDIO)
+FIRST, EVERY = resource("a.io/first", SOLO), resource()
+
+POOLS = {
+    "a group goes by its first member": (HOST, [WHOLE], [], {NAME: {GPU: None}}),
+    "or by the one that a pod has": (HOST, [WHOLE], [AUDIO], {NAME: {AUDIO: None}}),
+    "functions": (HOST, [PARTS], [], {NAME: {GPU: None, AUDIO: None}}),
+    "one card is never on both APIs": (
+        HOST,
+        [resource(NAME, GPU), resource("a.io/dra", AUDIO, api=Api.DRA)],
+        [],
+        {NAME: {GPU: None}, "a.io/dra": {}},
+    ),
+    "the first resource wins, and none gets a PF": (
+        HOST,
+        [FIRST, EVERY],
+        [],
+        {FIRST.name: {SOLO: None}, NAME: dict.fromkeys([GPU, AUDIO, VF])},
+    ),
+    "a blocked group": (changed(AUDIO, driver="snd"), [PARTS], [], {NAME: {GPU: "blocked"}}),
+    "an unbound device": (changed(SOLO, driver=None), [FIRST], [], {FIRST.name: {}}),
+}
+
+
+def causes(assigned):
+    return {
+        name: {i: offer.reason and offer.reason.cause for i, offer in pool.offers.items()}
+        for name, pool in assigned.items()
+    }
+
+
+@pytest.mark.parametrize("case", POOLS)
+def test_assign(case):
+    host, resources, pinned, expected = POOLS[case]
+    assert causes(pools.assign(host, Config(tuple(resources)), {}, frozenset(pinned))) == expected
+
+
+@pytest.mark.parametrize(
+    ("now", "selecting", "listed"),
+    [
+        (without(SOLO), FIRST, {SOLO: "gone"}),
+        (changed(SOLO, driver="nouveau"), FIRST, {SOLO: "not-bound"}),
+        (without(SOLO), resource(FIRST.name, VF), {VF: None}),
+    ],
+)
+def test_a_lost_device_stays_listed_while_it_is_selected(now, selecting, listed):
+    before = pools.assign(HOST, Config((FIRST,)), {}, frozenset())
+    assert causes(pools.assign(now, Config((selecting,)), before, frozenset())) == {
+        FIRST.name: listed
+    }
