@@ -1,4 +1,5 @@
 import os
+import random
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,6 +14,7 @@ collect_ignore = ["lab/inside"]
 def pytest_addoption(parser):
     parser.addoption("--lab", action="store_true", help="run the tests in a QEMU guest")
     parser.addoption("--slow", action="store_true", help="also run the long tests")
+    parser.addoption("--shuffle", type=int, metavar="SEED", help="run them in a random order")
 
 
 def pytest_configure(config):
@@ -32,6 +34,13 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_collection_modifyitems(config, items):
+    if config.option.shuffle is not None:
+        random.Random(config.option.shuffle).shuffle(items)
+    # A change of guest takes minutes, so the tests that share one run together.
+    items.sort(
+        key=lambda item: [name in item.fixturenames for name in ("bare_cluster", "guest")],
+        reverse=True,
+    )
     if not config.option.slow:
         config.hook.pytest_deselected(items=[item for item in items if "slow" in item.keywords])
         items[:] = [item for item in items if "slow" not in item.keywords]

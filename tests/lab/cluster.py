@@ -229,7 +229,7 @@ class Cluster(Guest):
 
     def stop_plugin(self):
         """Until the next `install`. The rest of the chart stays."""
-        self.api("DELETE", DAEMONSET)
+        self.api("DELETE", DAEMONSET, also=[404])
         eventually(lambda: not self.api("GET", PLUGIN_PODS)["items"])
 
     def _rolled_out(self, ready):

@@ -50,7 +50,9 @@ def guests():
 
 @pytest.fixture
 def guest(guests):
-    return guests.get(Guest)
+    guest = guests.get(Guest)
+    yield guest
+    guest.reset()
 
 
 @pytest.fixture
@@ -59,14 +61,13 @@ def bare_cluster(guests):
     yield cluster
     print(cluster.log[-6000:], cluster.sh("tail /run/shared/*.out || true"))
     cluster.tidy()
+    cluster.reset()
     assert "Traceback" not in cluster.log
 
 
 @pytest.fixture
 def cluster(bare_cluster):
-    for address in EDU, GPU, AUDIO:
-        if bare_cluster.driver(address) != "vfio-pci":
-            bare_cluster.sh(f"lab-bind vfio-pci {address}")
+    bare_cluster.sh(f"lab-bind vfio-pci {EDU} {GPU} {AUDIO}")
     bare_cluster.install(VALUES)
     bare_cluster.allocatable("example.com/edu", 1)
     return bare_cluster

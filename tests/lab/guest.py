@@ -31,6 +31,7 @@ def eventually(condition, seconds=240):
 class Guest:
     def __init__(self, *options):
         self._directory = tempfile.TemporaryDirectory(prefix="vfio-lab-test-")
+        self._spawned = []
         port = f"{self._directory.name}/port"
         shares = {TOP} if Path(sys.prefix).is_relative_to(TOP) else {TOP, sys.prefix}
         self._machine = subprocess.Popen(
@@ -98,7 +99,14 @@ class Guest:
 
     def spawn(self, command, log):
         """Start it in the background, and return its PID."""
-        return int(self.sh(f"setsid {command} &> {log} & echo $!"))
+        self._spawned.append(int(self.sh(f"setsid {command} &> {log} & echo $!")))
+        return self._spawned[-1]
+
+    def reset(self):
+        """So that no test depends on the one before it."""
+        while self._spawned:
+            self.end(self._spawned.pop())
+        self.sh("lab-reset")
 
     def hold(self, how, target):
         """A host process that holds a device in one of inside/holder.py's ways."""
@@ -108,7 +116,7 @@ class Guest:
         return pid
 
     def end(self, pid):
-        self.sh(f"kill -9 {pid}; while [ -e /proc/{pid} ]; do sleep 0.1; done")
+        self.sh(f"kill -9 {pid} || true; while [ -e /proc/{pid} ]; do sleep 0.1; done")
 
     def group(self, address):
         return int(self.sh(f"basename $(readlink /sys/bus/pci/devices/{address}/iommu_group)"))

@@ -55,7 +55,6 @@ def test_list_agrees_with_lspci_and_with_the_kernels_own_verdict(guest):
     assert verdicts(devices) == [True, False, False]
     guest.sh(f"lab-bind none {AUDIO} 0000:83:00.0")
     assert verdicts(guest.report()) == [True, True, True]
-    guest.sh(f"lab-bind none {GPU} 0000:84:02.0")
 
 
 @pytest.mark.parametrize("how", ["device", "mapping", "thread"])
@@ -171,7 +170,8 @@ def test_serve_recovers_from_an_overflowing_uevent_socket_and_from_exhausted_ino
 
 
 @slow
-def test_pcie_errors_and_a_device_off_the_bus(guest):
+def test_pcie_errors_and_a_device_off_the_bus(guests):
+    guest = guests.get(Guest, "--kernel=6.1")  # one of its own, since no reset mends this
     # With no driver, the audio function makes the recovery of its card fail.
     guest.sh(f"lab-bind vfio-pci {EDU} {GPU} {SPARE}; lab-bind none {AUDIO}")
     options = "--state-dir /run/faults"

@@ -1,4 +1,4 @@
-"""A new user on a fresh host, who types only what the commands print. It has to run first."""
+"""A new user on a fresh host, who types only what the commands print."""
 
 import re
 
@@ -11,6 +11,7 @@ from tests.lab.guest import eventually
 
 def test_from_doctors_first_complaint_to_qemu_with_the_card(bare_cluster):
     cluster = bare_cluster
+    cluster.stop_plugin()
     cluster.sh("modprobe snd_hda_intel")
     eventually(lambda: cluster.driver(AUDIO) == "snd_hda_intel")
 

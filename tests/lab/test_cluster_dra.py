@@ -42,9 +42,7 @@ def claim_status(cluster):
 @pytest.fixture
 def cluster(bare_cluster):
     cluster = bare_cluster
-    for address in EDU, SPARE:
-        if cluster.driver(address) != "vfio-pci":
-            cluster.sh(f"lab-bind vfio-pci {address}")
+    cluster.sh(f"lab-bind vfio-pci {EDU} {SPARE}")
     cluster.install(VALUES)
     eventually(lambda: published(cluster) == ["pci-0000-41-00-0", "pci-0000-81-00-0"])
     cluster.make(

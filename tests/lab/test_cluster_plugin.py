@@ -155,7 +155,6 @@ def test_under_the_default_apparmor_profile_the_log_says_what_is_missing(cluster
 
 @pytest.mark.slow
 def test_with_no_vfio_module_the_pod_is_ready_and_notices_it_later(cluster):
-    cluster.sh(f"echo 0 > /sys/bus/pci/devices/{PF}/sriov_numvfs")
     cluster.sh("lab-bind none $(cd /sys/bus/pci/drivers/vfio-pci; echo 0000:*)")
     cluster.sh("modprobe -r vfio_pci vfio_iommu_type1; [ ! -e /dev/vfio/vfio ]")
     cluster.install({"serveAll": True})
@@ -166,7 +165,6 @@ def test_with_no_vfio_module_the_pod_is_ready_and_notices_it_later(cluster):
 
 @pytest.mark.slow
 def test_the_init_container_refuses_what_the_host_uses_and_prepares_the_rest(cluster):
-    cluster.sh(f"echo 0 > /sys/bus/pci/devices/{PF}/sriov_numvfs; lab-bind e1000e {NIC}")
     cluster.sh(f"ip link set eth0 up; mount /dev/$(ls /sys/bus/pci/devices/{DISK}/nvme)n1 /mnt")
     values = {
         "prepare": {"enabled": True},
@@ -200,7 +198,6 @@ def test_the_init_container_refuses_what_the_host_uses_and_prepares_the_rest(clu
 
 @pytest.mark.slow
 def test_the_example_toolbox_pod_binds_a_device(cluster):
-    cluster.sh(f"lab-bind none {SPARE}")
     spec = yaml.safe_load((TOP / "examples/toolbox-pod.yaml").read_text())["spec"]
     spec["nodeName"] = "lab"
     spec["containers"][0] |= {

@@ -5,7 +5,7 @@ import pytest
 from tests.lab.cluster import Cluster
 from tests.lab.conftest import EDU, VALUES
 from tests.lab.guest import Guest, eventually
-from tests.lab.test_cluster_3_handoff import ONE, hand_over
+from tests.lab.test_cluster_handoff import ONE, hand_over
 
 pytestmark = pytest.mark.slow
 
