@@ -12,19 +12,17 @@ from deviceplugin.core import reasons
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.resources import Api
 from deviceplugin.host.paths import socket_prefix
-from deviceplugin.host.state import InstanceLock
+from deviceplugin.node.instance import InstanceLock
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.settings import Settings
-from deviceplugin.node.tasks import ProblemLog, first_of, in_thread
+from deviceplugin.node.tasks import first_of, in_thread
 from deviceplugin.plugin import frontend
 
 log = logging.getLogger(__name__)
 _MAX_SOCKET_PATH = 107
 
 
-async def serve(
-    settings: Settings, metrics_address: tuple[str, int] | None, kubeconfig: str | None
-) -> None:
+async def serve(settings: Settings) -> None:
     stop = asyncio.Event()
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -33,22 +31,20 @@ async def serve(
         await stop.wait()
         log.info("stopping; running pods keep their devices")
 
-    await first_of(stopped(), _run(settings, metrics_address, kubeconfig))
+    await first_of(stopped(), _run(settings))
 
 
-async def _run(
-    settings: Settings, metrics_address: tuple[str, int] | None, kubeconfig: str | None
-) -> None:
+async def _run(settings: Settings) -> None:
     _check_socket_room(settings.paths.device_plugins)
     node = Node(settings)
-    lock = _Lock(settings)
+    lock = InstanceLock(settings)
     lock.take()
     log.info("vfio-device-plugin %s is starting on %s", __version__, settings.node_name)
     with ExitStack() as stack:
-        if metrics_address:
+        if settings.metrics_address:
             from deviceplugin.metrics import server
 
-            stack.enter_context(server.serving(node, metrics_address))
+            stack.enter_context(server.serving(node, settings.metrics_address))
         await node.start()
         gc.freeze()
         gc.enable()
@@ -57,12 +53,12 @@ async def _run(
         await first_of(
             frontend.run(node),
             node.run(),
-            _dra_when_needed(node, kubeconfig),
+            _dra_when_needed(node),
             lock.keep(),
         )
 
 
-async def _dra_when_needed(node: Node, kubeconfig: str | None) -> None:
+async def _dra_when_needed(node: Node) -> None:
     # A claim that is still on record must be unprepared, even if its resource has left DRA.
     async for state in node.states.follow():
         asked = any(pool.resource.api is Api.DRA for pool in state.pools.values())
@@ -75,30 +71,7 @@ async def _dra_when_needed(node: Node, kubeconfig: str | None) -> None:
         await asyncio.Future()
     from deviceplugin.dra import frontend as dra
 
-    await dra.run(node, kubeconfig)
-
-
-class _Lock:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._lock = InstanceLock(settings.paths)
-        self._problems = ProblemLog("the state directory is there again")
-
-    def take(self) -> None:
-        directory = self._settings.paths.state_dir
-        try:
-            self._lock.take()
-            self._problems.report(None)
-        except BlockingIOError:
-            problem = f"another instance is already running with the state directory {directory}"
-            raise Refused(Reason(Cause.IN_USE, problem, "stop it first")) from None
-        except OSError as error:
-            self._problems.report(reasons.unwritable(directory, error.strerror))
-
-    async def keep(self) -> None:
-        while True:
-            await asyncio.sleep(self._settings.rescan_interval)
-            self.take()
+    await dra.run(node)
 
 
 def _check_socket_room(directory: str) -> None:

@@ -3,6 +3,7 @@
 import sys
 
 import click
+import msgspec
 
 from deviceplugin.cli import options, output
 from deviceplugin.node.settings import Settings
@@ -12,13 +13,7 @@ from deviceplugin.report.diagnosis import Severity
 
 @click.command()
 @options.host(snapshots=True)
-@options.option(
-    "--kubevirt",
-    "kubevirt_file",
-    type=click.Path(),
-    metavar="FILE",
-    help="Also check this KubeVirt or HyperConverged resource.",
-)
+@options.kubevirt("Also check this KubeVirt or HyperConverged resource.")
 @options.output()
 def doctor(settings: Settings, kubevirt_file: str | None, output_format: str) -> None:
     """Check the chain from the IOMMU to KubeVirt, and say what mends it.
@@ -39,17 +34,7 @@ def doctor(settings: Settings, kubevirt_file: str | None, output_format: str) ->
     faults = sum(finding.severity is Severity.FAULT for finding in findings)
 
     if output_format == "json":
-        listed = [
-            {
-                "severity": f.severity,
-                "check": f.check,
-                "device": f.device,
-                "problem": f.problem,
-                "remedy": f.remedy,
-            }
-            for f in findings
-        ]
-        output.as_json({"findings": listed})
+        output.as_json({"findings": msgspec.to_builtins(findings)})
     else:
         for finding in findings:
             output.paragraph(finding.problem, f"{finding.severity.upper() + ':':9}")

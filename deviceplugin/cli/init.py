@@ -3,8 +3,6 @@
 import click
 
 from deviceplugin.cli import options, output
-from deviceplugin.core import reasons
-from deviceplugin.core.reasons import Refused
 from deviceplugin.host import pciids
 from deviceplugin.node.settings import Settings
 from deviceplugin.report import drafts, foreign, imports
@@ -63,13 +61,9 @@ def init(
     if file is None:
         click.echo(text, nl=False)
     else:
-        try:
-            with open(file, "w" if force else "x", encoding="utf-8") as target:
-                target.write(text)
-        except FileExistsError:
-            raise Refused(reasons.exists(file)) from None
+        output.save(file, text.encode(), force=force)
         output.paragraph(
             f"Wrote {file}. Next, {drafts.next_step(file, as_values=values)}.", err=True
         )
     for note in draft.notes:
-        output.paragraph(note, "Note: ", err=True)
+        output.note(note)

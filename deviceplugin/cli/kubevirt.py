@@ -11,13 +11,7 @@ from deviceplugin.report import foreign, kubevirt, manifests
 
 @click.command("kubevirt")
 @click.argument("existing", required=False, type=click.Path(), metavar="[FILE]")
-@options.option(
-    "--kubevirt",
-    "kubevirt_file",
-    type=click.Path(),
-    metavar="FILE",
-    help="The same as the argument.",
-)
+@options.kubevirt("The same as the argument.")
 @options.option("--vm", metavar="RESOURCE", help="Print a VirtualMachine that uses it instead.")
 @options.option("--pod", metavar="RESOURCE", help="Print a plain pod that uses it instead.")
 @options.host(snapshots=True)
@@ -57,11 +51,9 @@ def print_kubevirt(
             note = (
                 "this replaces the lists that KubeVirt has now, and leaves the feature gate alone"
             )
-            output.paragraph(
-                f"{note}; give it the KubeVirt resource to merge with.", "Note: ", err=True
-            )
+            output.note(f"{note}; give it the KubeVirt resource to merge with.")
         for finding in kubevirt.rivals(state, cluster) if cluster else ():
-            output.paragraph(f"{finding.problem}; {finding.remedy}.", "Note: ", err=True)
+            output.note(f"{finding.problem}; {finding.remedy}.")
 
     if output_format == "yaml":
         click.echo(yaml.safe_dump_all(documents, sort_keys=False), nl=False)

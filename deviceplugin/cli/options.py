@@ -40,6 +40,10 @@ def output(*formats: str) -> Callable[[_F], _F]:
     )
 
 
+def kubevirt(meaning: str) -> Callable[[_F], _F]:
+    return option("--kubevirt", "kubevirt_file", type=click.Path(), metavar="FILE", help=meaning)
+
+
 def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """The options that say what to look at. The command gets them as its first argument."""
 

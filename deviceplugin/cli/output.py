@@ -10,7 +10,7 @@ import click
 from tabulate import tabulate
 
 from deviceplugin.core.names import printable
-from deviceplugin.core.reasons import Reason
+from deviceplugin.core.reasons import Reason, Refused, exists
 
 _MIN_LAST_COLUMN = 12
 
@@ -33,9 +33,8 @@ def paragraph(text: object, indent: str = "", *, err: bool = False) -> None:
     click.echo(wrapped.replace("\0", " "), err=err)
 
 
-def reason(why: Reason, indent: str = "    ") -> None:
-    paragraph(why.problem, f"{indent}why: ")
-    paragraph(why.remedy, f"{indent}fix: ")
+def note(text: object) -> None:
+    paragraph(text, "Note: ", err=True)
 
 
 def table(
@@ -50,10 +49,19 @@ def table(
     for row in cells:
         row[-1] = row[-1] if len(row[-1]) <= room else row[-1][: room - 3] + "..."
     lines = tabulate(cells, tablefmt="plain", disable_numparse=True).split("\n")
-    for line, note in zip(lines, (None, *notes), strict=True):
+    for line, why in zip(lines, (None, *notes), strict=True):
         click.echo(f"  {line}")
-        if note:
-            reason(note)
+        if why:
+            paragraph(why.problem, "    why: ")
+            paragraph(why.remedy, "    fix: ")
+
+
+def save(file: str, data: bytes, *, force: bool) -> None:
+    try:
+        with click.open_file(file, "wb" if force or file == "-" else "xb") as target:
+            target.write(data)
+    except FileExistsError:
+        raise Refused(exists(file)) from None
 
 
 def as_json(value: object) -> None:

@@ -53,13 +53,7 @@ def _seconds(context: object, parameter: object, value: float) -> float:
     default="text",
     help="One line for each change, either way.",
 )
-def serve(
-    settings: Settings,
-    rescan_interval: float,
-    metrics_address: tuple[str, int] | None,
-    kubeconfig: str | None,
-    log_format: str,
-) -> None:
+def serve(settings: Settings, log_format: str, **more_settings: object) -> None:
     """Offer devices to kubelet until stopped.
 
     \b
@@ -72,8 +66,7 @@ def serve(
     handler.setFormatter(_OneLine(as_json=log_format == "json"))
     logging.basicConfig(handlers=[handler])
     logging.getLogger("deviceplugin").setLevel(logging.INFO)
-    settings = replace(settings, rescan_interval=rescan_interval)
-    asyncio.run(daemon.serve(settings, metrics_address, kubeconfig))
+    asyncio.run(daemon.serve(replace(settings, **more_settings)))
 
 
 class _OneLine(logging.Formatter):

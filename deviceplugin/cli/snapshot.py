@@ -3,8 +3,6 @@
 import click
 
 from deviceplugin.cli import options, output
-from deviceplugin.core import reasons
-from deviceplugin.core.reasons import Refused
 from deviceplugin.node.settings import Settings
 from deviceplugin.report import archive, capture
 
@@ -29,15 +27,9 @@ def snapshot(settings: Settings, file: str, identifiers: bool, force: bool) -> N
     seen = options.look(settings)
     tree = capture.tree(settings.paths, seen.state.inventory, identifiers=identifiers)
     data = archive.pack(tree, seen.scan)
-    try:
-        with click.open_file(file, "wb" if force or file == "-" else "xb") as target:
-            target.write(data)
-    except FileExistsError:
-        raise Refused(reasons.exists(file)) from None
+    output.save(file, data, force=force)
     output.paragraph(
         f"Saved {len(seen.state.inventory.devices)} devices in {len(data)} bytes.", err=True
     )
     if seen.state.config.selects_by("serial") and not identifiers:
-        output.paragraph(
-            "your `serial` selectors will match only with --identifiers.", "Note: ", err=True
-        )
+        output.note("your `serial` selectors will match only with --identifiers.")

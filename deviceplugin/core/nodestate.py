@@ -56,6 +56,12 @@ class NodeState(Struct, frozen=True):
     def pool_of(self, device_id: str) -> Pool | None:
         return _pool_of(device_id, self.pools)
 
+    def busy(self) -> set[str]:
+        """Devices for which a new pod would have to wait, or that would split a group."""
+        usage, members = self.usage, self.inventory.member_ids
+        companions = (member for i in usage.given for member in members(i) if member != i)
+        return {*usage.owners_by_device, *usage.processes, *companions}
+
     def concerns(self, device: Device) -> bool:
         """Whether somebody has meant it for passthrough."""
         if device.vfio or "vfio" in f"{device.override} {device.driver}":

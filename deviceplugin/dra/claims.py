@@ -44,7 +44,7 @@ class Claims:
         async with self._lock(asked.uid):
             # The pod may have been deleted while it waited. Its record then ends with the claim.
             now = self._request(stored := await self._fetch(asked))
-            owner = self._node.claims.get(asked.uid)
+            owner = self._node.gate.claims.get(asked.uid)
             if (
                 not owner
                 or now.pod != request.pod
@@ -70,7 +70,7 @@ class Claims:
         while True:
             request = self._request(stored)
             try:
-                await self._node.enter(request, time.monotonic(), deadline)
+                await self._node.gate.enter(request, time.monotonic(), deadline)
                 return request
             except Refused:
                 # A claim names devices, so it follows them when an edit renames their resource.
@@ -80,8 +80,8 @@ class Claims:
     async def unprepare(self, asked: api.Claim) -> None:
         _check_path_safe(asked.uid)
         async with self._lock(asked.uid):
-            if owner := self._node.claims.get(asked.uid):
-                await self._node.is_gone(owner.pod, within=_LAST_PROCESS_SECONDS)
+            if owner := self._node.gate.claims.get(asked.uid):
+                await self._node.gate.is_gone(owner.pod, within=_LAST_PROCESS_SECONDS)
             try:
                 stored = await self._cluster.claim(asked.namespace, asked.name, asked.uid)
             except ClusterError:
@@ -96,7 +96,7 @@ class Claims:
         problems = ProblemLog("prepared claims are followed again")
         while True:
             problem = None
-            for uid in self._node.claims:
+            for uid in self._node.gate.claims:
                 try:
                     await self._review(uid)
                 except (ClusterError, Refused) as error:
@@ -106,9 +106,9 @@ class Claims:
 
     async def _review(self, uid: str) -> None:
         async with self._lock(uid):
-            if not ((owner := self._node.claims.get(uid)) and (claim := owner.claim)):
+            if not ((owner := self._node.gate.claims.get(uid)) and (claim := owner.claim)):
                 return
-            if await self._node.is_gone(owner.pod):
+            if await self._node.gate.is_gone(owner.pod):
                 stored = await self._cluster.claim(claim.namespace, claim.name, uid)
                 await self._release(uid, stored, unprepared=False)
             elif claim.prepared:
@@ -128,7 +128,7 @@ class Claims:
                 await self._cluster.apply_status(stored, [])
 
         status = _status(stored) if stored else ClaimStatus(uid)
-        return await self._node.release(status, unlock, remove_files, unprepared=unprepared)
+        return await self._node.gate.release(status, unlock, remove_files, unprepared=unprepared)
 
     async def _fetch(self, asked: api.Claim) -> ResourceClaim:
         stored = await self._cluster.claim(asked.namespace, asked.name, asked.uid)

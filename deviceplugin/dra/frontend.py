@@ -26,8 +26,8 @@ _GATE_SECONDS = 40
 _POLL_SECONDS = 1
 
 
-async def run(node: Node, kubeconfig: str | None) -> None:
-    cluster = Cluster(kubeconfig, node.settings.node_name)
+async def run(node: Node) -> None:
+    cluster = Cluster(node.settings.kubeconfig, node.settings.node_name)
     claims = Claims(node, cluster)
     await first_of(_Driver(node, claims).run(), Slices(node, cluster).run(), claims.run())
 

@@ -21,7 +21,7 @@ from deviceplugin.host.paths import Paths
 
 VERSION = 1
 _COPY = ".copy"
-_UNREADABLE = (OSError, ValueError, RecursionError, msgspec.DecodeError)
+UNREADABLE = (OSError, ValueError, RecursionError, msgspec.DecodeError)
 
 
 class _Versioned(Struct, frozen=True, kw_only=True, rename="camel"):
@@ -29,7 +29,7 @@ class _Versioned(Struct, frozen=True, kw_only=True, rename="camel"):
     version: int = VERSION
 
 
-class _Header(Struct):
+class Header(Struct):
     version: int
 
 
@@ -64,9 +64,10 @@ class Bindings(_Versioned, frozen=True):
 
 
 _S = TypeVar("_S", bound=_Versioned)
+_T = TypeVar("_T", bound=Struct)
 
 
-class _OtherFormatError(Exception):
+class _OtherFormatError(ValueError):
     pass
 
 
@@ -83,16 +84,19 @@ def recover(paths: Paths, kind: type[_S]) -> tuple[_S, Reason | None]:
         return kind(), None
     except _OtherFormatError as error:  # that release may not have kept the copy in step
         raise Refused(reasons.unreadable_state(path, error)) from error
-    except _UNREADABLE as error:
-        with suppress(_OtherFormatError, *_UNREADABLE):
+    except UNREADABLE as error:
+        with suppress(*UNREADABLE):
             return _read(path + _COPY, kind), reasons.damaged_state(path, path + _COPY, error)
         raise Refused(reasons.unreadable_state(path, error)) from error
 
 
 def _read(path: str, kind: type[_S]) -> _S:
     with open(path, "rb") as file:
-        data = file.read()
-    if (version := msgspec.json.decode(data, type=_Header).version) != VERSION:
+        return decode(file.read(), kind)
+
+
+def decode(data: bytes, kind: type[_T]) -> _T:
+    if (version := msgspec.json.decode(data, type=Header).version) != VERSION:
         raise _OtherFormatError(f"it has format {version}, and this release reads {VERSION}")
     return msgspec.json.decode(data, type=kind)
 
@@ -126,27 +130,3 @@ def editing(paths: Paths, kind: type[_S]) -> Iterator[_S]:
         yield stored
     finally:
         os.close(lock)
-
-
-class InstanceLock:
-    """One `serve` for each state directory. The lock is on the directory: that needs no write."""
-
-    def __init__(self, paths: Paths) -> None:
-        self._directory = paths.state_dir
-        self._held: int | None = None
-
-    def take(self) -> None:
-        """Also takes it anew if the directory was replaced. BlockingIOError: another has it."""
-        os.makedirs(self._directory, exist_ok=True)
-        if self._held is not None:
-            if os.path.samestat(os.fstat(self._held), os.stat(self._directory)):
-                return
-            os.close(self._held)
-            self._held = None
-        descriptor = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            os.close(descriptor)
-            raise
-        self._held = descriptor

@@ -26,6 +26,7 @@ _Claim: Any = generic_resource.create_namespaced_resource(
 )
 _Node: Any = generic_resource.create_global_resource("", "v1", "Node", "nodes")
 _WATCH_SECONDS = 300
+_FAILURES = httpx2.HTTPError, ConfigError, OSError, LookupError, ValueError, msgspec.MsgspecError
 
 
 class ClusterError(Exception):
@@ -76,17 +77,9 @@ def _translated() -> Iterator[None]:
         yield
     except lightkube.ApiError as error:
         raise ClusterError(f"the API server said: {error}", error.status.code) from error
-    except (
-        httpx2.HTTPError,
-        ConfigError,
-        OSError,
-        LookupError,
-        ValueError,
-        msgspec.MsgspecError,
-    ) as error:
-        raise ClusterError(
-            f"cannot use the API server ({error or type(error).__name__})"
-        ) from error
+    except _FAILURES as error:
+        cause = str(error) or type(error).__name__
+        raise ClusterError(f"cannot use the API server ({cause})") from error
 
 
 class Cluster:

@@ -25,7 +25,7 @@ def serving(node: Node, address: tuple[str, int]) -> Iterator[None]:
     registry = prometheus.CollectorRegistry()
     prometheus.ProcessCollector(registry=registry)
     registry.register(NodeCollector(node))
-    node.meter = CountingMeter(registry)
+    node.gate.meter = CountingMeter(registry)
     metrics = prometheus.make_wsgi_app(registry)
     probes = {"/healthz": _why_not_alive, "/readyz": _why_not_ready}
 

@@ -68,23 +68,12 @@ class NodeCollector(Collector):
             ["resource"],
             (((name,), node.is_registered(pool.resource)) for name, pool in state.pools.items()),
         )
+        age, tasks = time.monotonic() - node.scanned_at, len(asyncio.all_tasks(self._loop))
         for name, meaning, value in (
-            (
-                "last_scan_age_seconds",
-                "Since the host was read.",
-                time.monotonic() - node.scanned_at,
-            ),
-            ("tasks", "asyncio tasks; growth is a leak.", len(asyncio.all_tasks(self._loop))),
-            (
-                "config_accepted",
-                "Whether the last edit was.",
-                not node.config_problem,
-            ),
-            (
-                "state_usable",
-                "Whether the state file is in order.",
-                not node.ledger_problem,
-            ),
+            ("last_scan_age_seconds", "Since the host was read.", age),
+            ("tasks", "asyncio tasks; growth is a leak.", tasks),
+            ("config_accepted", "Whether the last edit was.", not node.config_problem),
+            ("state_usable", "Whether the state file is in order.", not node.ledger_problem),
         ):
             yield GaugeMetricFamily(PREFIX + name, meaning, value)
 

@@ -3,23 +3,23 @@
 import time
 from collections.abc import Collection, Iterable
 
-from deviceplugin.core import hints
 from deviceplugin.core.usage import Assignment
 
+_HINT_SECONDS = 5
 _PENDING_SECONDS = 60
 """By then kubelet's checkpoint speaks for an allocation, or its pod has failed."""
 
 
 class Allocations:
     def __init__(self) -> None:
-        self._latest: dict[str, hints.Allocation] = {}
+        self._latest: dict[str, tuple[float, set[str]]] = {}
         self._times: dict[str, float] = {}
         self._pending: dict[str, str] = {}
         self._gated: dict[str, set[str]] = {}
 
     def record(self, resource: str, device_ids: Collection[str], *, gated: bool) -> None:
         now = time.monotonic()
-        self._latest[resource] = hints.Allocation(now, frozenset(device_ids))
+        self._latest[resource] = now, set(device_ids)
         self._times.update(dict.fromkeys(device_ids, now))
         self._pending.update(dict.fromkeys(device_ids, resource))
         if gated:
@@ -29,10 +29,8 @@ class Allocations:
         """Their pod is through the gate, so it will ask for nothing more."""
         for device_id in device_ids:
             self._pending.pop(device_id, None)
-        for resource, allocation in self._latest.items():
-            self._latest[resource] = hints.Allocation(
-                allocation.time, allocation.ids.difference(device_ids)
-            )
+        for _, latest in self._latest.values():
+            latest.difference_update(device_ids)
 
     def registered(self, resource: str) -> None:
         """Kubelet skips the gate while we are not registered, so anybody may have started."""
@@ -49,4 +47,6 @@ class Allocations:
         return {device_id: self._pending[device_id] for device_id in recent}
 
     def just_given(self, resource: str) -> set[str]:
-        return hints.just_given(resource, self._latest, time.monotonic())
+        """Kubelet admits one pod at a time, so a resource that comes round again is a new pod's."""
+        since = max(time.monotonic() - _HINT_SECONDS, self._latest.get(resource, (0,))[0])
+        return {i for moment, ids in self._latest.values() if moment > since for i in ids}

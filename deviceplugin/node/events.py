@@ -20,14 +20,12 @@ _REOPEN_SECONDS = 0.5
 class EventRouter:
     """Make it before the node's first look, so that no change falls between the two."""
 
-    def __init__(
-        self, settings: Settings, hardware: Hardware, pods: Pods, holders: Holders
-    ) -> None:
+    def __init__(self, hardware: Hardware, pods: Pods, holders: Holders) -> None:
         self._hardware = hardware
         self._problems = ProblemLog("inotify works again")
         self.sockets = Latest(None)
         """Set whenever a socket in kubelet's directories comes or goes."""
-        self._watcher = watch.Watcher(self._watches(settings, pods, holders), self._report)
+        self._watcher = watch.Watcher(self._watches(hardware.settings, pods, holders), self._report)
 
     async def run(self) -> None:
         await first_of(self._watcher.run(), self._follow_uevents())

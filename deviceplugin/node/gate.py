@@ -3,21 +3,21 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 
 from deviceplugin.core import handoff, reasons
 from deviceplugin.core.handoff import Awaited, ClaimStatus, Pass, Refuse, Request, Wait
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Cause, Refused
-from deviceplugin.core.usage import Assignment
+from deviceplugin.core.usage import Assignment, Owner
 from deviceplugin.host import inventory, kubelet
-from deviceplugin.host.paths import Paths
-from deviceplugin.node.allocations import Allocations
+from deviceplugin.node.hardware import Hardware
 from deviceplugin.node.holders import Holders
 from deviceplugin.node.meter import Meter
 from deviceplugin.node.ownership import Ownership
-from deviceplugin.node.tasks import Latest, Wakeup, in_thread
+from deviceplugin.node.pods import Pods
+from deviceplugin.node.tasks import Latest, in_thread
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
@@ -26,21 +26,26 @@ _POLL_SECONDS = 0.1
 class Gate:
     def __init__(
         self,
-        paths: Paths,
         states: Latest[NodeState],
         ownership: Ownership,
+        hardware: Hardware,
         holders: Holders,
-        allocations: Allocations,
-        rescan: Wakeup,
+        pods: Pods,
     ) -> None:
-        self._paths = paths
+        self._paths = hardware.settings.paths
         self._states = states
         self._ownership = ownership
+        self._rescan = hardware.changed
         self._holders = holders
-        self._allocations = allocations
-        self._rescan = rescan
+        self._pods = pods
+        self.meter = Meter()
 
-    async def enter(self, request: Request, called: float, deadline: float, meter: Meter) -> None:
+    @property
+    def claims(self) -> Mapping[str, Owner]:
+        """The record of each claim, by its UID. Unlike the node's state, this never lags."""
+        return {owner.claim.uid: owner for owner in self._ownership.ledger.owners if owner.claim}
+
+    async def enter(self, request: Request, called: float, deadline: float) -> None:
         """Return once the pod owns its groups, or raise Refused by the deadline."""
         who = f"pod {request.name or request.pod}" if request.pod else "a pod"
         about = {"resource": (resource := next(iter(request.starting.values())))}
@@ -65,10 +70,12 @@ class Gate:
             unsure = reasons.could_not_tell(request.starting, "the look at the host has not ended")
             refusal = error if isinstance(error, Refused) else Refused(holder or unsure)
             log.warning("refused %s: %s", who, refusal, extra=about)
-            meter.handoff(resource, time.monotonic() - called if holder else None, refused=True)
+            self.meter.handoff(
+                resource, time.monotonic() - called if holder else None, refused=True
+            )
             raise refusal from None
         log.info("%s may start with %s", who, ", ".join(request.starting), extra=about)
-        meter.handoff(resource, time.monotonic() - called if holder else None, refused=False)
+        self.meter.handoff(resource, time.monotonic() - called if holder else None, refused=False)
 
     async def _try(self, request: Request, called: float, scan_after: float) -> Wait | None:
         assignments = await self._assignments(request)
@@ -88,7 +95,7 @@ class Gate:
                 inventory.look_again(self._paths, state.inventory, request.starting),
                 scan.processes if scan.began >= scan_after else None,
                 assignments,
-                self._allocations.since(called, request.starting),
+                self._pods.allocations.since(called, request.starting),
             )
             verdict = handoff.decide(request, facts)
             if isinstance(verdict, Refuse):
@@ -98,10 +105,10 @@ class Gate:
             if isinstance(verdict, Wait):
                 return verdict
             await self._ownership.commit(verdict.owners)
-            self._allocations.passed(wanted)
+            self._pods.passed(wanted)
         # The write has taken time, in which kubelet may have moved on.
         assignments = await self._assignments(request)
-        again = self._allocations.since(called, request.starting)
+        again = self._pods.allocations.since(called, request.starting)
         if reason := handoff.why_superseded(request, assignments, again):
             raise Refused(reason)
         return None
@@ -112,7 +119,7 @@ class Gate:
                 return (await in_thread(kubelet.read_checkpoint, self._paths)).assignments
         return None
 
-    async def await_end(self, pod: str, within: float) -> bool:
+    async def is_gone(self, pod: str, within: float = 0) -> bool:
         """Whether the pod is gone, by then."""
         deadline = time.monotonic() + within
         while True:
@@ -122,12 +129,11 @@ class Gate:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def release(
-        self, claim: ClaimStatus, undo: Sequence[Callable[[], Awaitable[None]]], unprepared: bool
+        self, claim: ClaimStatus, *undo: Callable[[], Awaitable[None]], unprepared: bool
     ) -> Wait | None:
         """The verdict is renewed after each step of `undo`, and the record outlasts them all."""
         for step in (*undo, None):
-            owners = self._ownership.ledger.owners
-            pods = [owner.pod for owner in owners if owner.claim and owner.claim.uid == claim.uid]
+            pods = [owner.pod] if (owner := self.claims.get(claim.uid)) else []
             async with self._ownership.checked(pods=pods) as records:
                 match handoff.release(claim, records, unprepared=unprepared):
                     case Refuse(reason):

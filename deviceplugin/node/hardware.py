@@ -32,7 +32,7 @@ class Hardware:
         self, settings: Settings, ownership: Ownership, on_read: Callable[[bool], None]
     ) -> None:
         """`on_read` is told whether the devices or the configuration have changed."""
-        self._settings = settings
+        self.settings = settings
         self._ownership = ownership
         self._on_read = on_read
         self._quarantine: state.Quarantine | None = None
@@ -45,7 +45,7 @@ class Hardware:
 
     async def run(self) -> None:
         while True:
-            await self.changed.wait(self._settings.rescan_interval, SETTLE_SECONDS)
+            await self.changed.wait(self.settings.rescan_interval, SETTLE_SECONDS)
             await self.read()
 
     async def read(self) -> None:
@@ -67,7 +67,7 @@ class Hardware:
         self._on_read(now.inventory is not before.inventory or now.config is not before.config)
 
     def _read_host(self, before: HardwareScan) -> HardwareScan:
-        began, paths = time.monotonic(), self._settings.paths
+        began, paths = time.monotonic(), self.settings.paths
         self.live_config.reload()
         config = self.live_config.config
         try:

@@ -1,7 +1,7 @@
 """Keeps track of what kubelet has given to which pod, and of which pods are gone."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from deviceplugin.core import handoff
 from deviceplugin.core.nodestate import NodeState
@@ -9,7 +9,6 @@ from deviceplugin.node import accounts
 from deviceplugin.node.allocations import Allocations
 from deviceplugin.node.hardware import Hardware
 from deviceplugin.node.ownership import Ownership
-from deviceplugin.node.settings import Settings
 from deviceplugin.node.tasks import SETTLE_SECONDS, Latest, Wakeup, in_thread
 
 # A pod ends, and another plugin leaves, without any event that we could see.
@@ -22,26 +21,25 @@ _STARTUP_SECONDS = 30
 class Pods:
     def __init__(
         self,
-        settings: Settings,
         hardware: Hardware,
         ownership: Ownership,
-        allocations: Allocations,
         states: Latest[NodeState],
         on_change: Callable[[], None],
     ) -> None:
-        self._settings = settings
+        self._settings = hardware.settings
         self._hardware = hardware
         self._ownership = ownership
-        self._allocations = allocations
+        self.allocations = Allocations()
         self._states = states
         self._on_change = on_change
         self._expected_until = 0.0
         self.changed = Wakeup()
         self.account = accounts.KubeletAccount()
 
-    def expect(self) -> None:
-        """A pod is starting."""
+    def passed(self, device_ids: Collection[str]) -> None:
+        self.allocations.passed(device_ids)
         self._expected_until = time.monotonic() + _STARTUP_SECONDS
+        self.changed.set()
 
     async def run(self) -> None:
         read_at, ownership = time.monotonic(), self._ownership
@@ -63,7 +61,7 @@ class Pods:
         ours = {*self._hardware.latest.resource_names, *self._states.value.pools}
         account = await in_thread(accounts.read_kubelet, self._settings.paths, ours)
         if account.assignments != self.account.assignments:
-            self.expect()
+            self._expected_until = time.monotonic() + _STARTUP_SECONDS
         if account != self.account:
             self.account = account
             self._on_change()
@@ -76,7 +74,7 @@ class Pods:
         assigned = [a for a in self.account.assignments if handoff.devices_of(a, host, ours)]
         pods = {owner.pod for owner in ownership.ledger.owners} | {each.pod for each in assigned}
         async with ownership.checked(pods=pods) as records:
-            ungated = self._allocations.ungated(assigned)
+            ungated = self.allocations.ungated(assigned)
             owners = handoff.adopt(ungated, records.owners, records.gone, host, ours)
             owners = handoff.forget(owners, records.gone, host)
             await ownership.note(owners=accounts.with_names(owners, self.account))

@@ -6,22 +6,20 @@ delay and nothing else.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from deviceplugin.core import pools, reasons
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.grants import Grant, grant
-from deviceplugin.core.handoff import ClaimStatus, Request, Wait
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.nodestate import NodeState, compose
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.resources import Api, Config, Guard, Resource
-from deviceplugin.core.usage import Owner, Usage
+from deviceplugin.core.usage import Usage
 from deviceplugin.host import inventory
 from deviceplugin.node import accounts, journal
-from deviceplugin.node.allocations import Allocations
 from deviceplugin.node.artifacts import Artifacts
 from deviceplugin.node.events import EventRouter
 from deviceplugin.node.gate import Gate
@@ -41,25 +39,13 @@ class Node:
         self._stale = Wakeup()
         self.settings = settings
         self.paths = settings.paths
-        self.meter = Meter()
         self.states = Latest(NodeState(Inventory({}, {}), Config(), {}, Usage(), {}))
-        self._allocations = Allocations()
         self._ownership = Ownership(self.paths, self._stale.set)
         self._hardware = Hardware(settings, self._ownership, self._hardware_was_read)
         self._holders = Holders(self.paths, settings.rescan_interval, self._stale.set)
-        self._pods = Pods(
-            settings,
-            self._hardware,
-            self._ownership,
-            self._allocations,
-            self.states,
-            self._stale.set,
-        )
-        rescan = self._hardware.changed
-        self._gate = Gate(
-            self.paths, self.states, self._ownership, self._holders, self._allocations, rescan
-        )
-        self._events = EventRouter(settings, self._hardware, self._pods, self._holders)
+        self._pods = Pods(self._hardware, self._ownership, self.states, self._stale.set)
+        self.gate = Gate(self.states, self._ownership, self._hardware, self._holders, self._pods)
+        self._events = EventRouter(self._hardware, self._pods, self._holders)
         self.sockets = self._events.sockets
         self.scanned_at = self._hardware.latest.began
         """When the hardware in the current state was read."""
@@ -76,17 +62,16 @@ class Node:
         return self.states.value
 
     @property
+    def meter(self) -> Meter:
+        return self.gate.meter
+
+    @property
     def config_problem(self) -> str | None:
         return self._hardware.live_config.problems.problem
 
     @property
     def ledger_problem(self) -> str | None:
         return self._ownership.problems.problem
-
-    @property
-    def claims(self) -> Mapping[str, Owner]:
-        """The record of each claim, by its UID. Unlike `state`, this never lags."""
-        return {owner.claim.uid: owner for owner in self._ownership.ledger.owners if owner.claim}
 
     def is_registered(self, resource: Resource) -> bool:
         return (DOMAIN if resource.api is Api.DRA else resource.name) in self.registered
@@ -108,17 +93,17 @@ class Node:
         )
 
     def registering(self, resource: str) -> None:
-        self._allocations.registered(resource)
+        self._pods.allocations.registered(resource)
 
     def just_given(self, resource: str) -> set[str]:
-        return self._allocations.just_given(resource)
+        return self._pods.allocations.just_given(resource)
 
     def allocate(self, resource: str, batch: Sequence[Sequence[str]]) -> list[Grant]:
         """Never waits: kubelet admits no other pod meanwhile."""
         granted = [self._grant(resource, device_ids) for device_ids in batch]
         state, ids = self.state, [i for each in granted for i in each.ids]
         gated = state.pools[resource].resource.guard is not Guard.OFF
-        self._allocations.record(resource, ids, gated=gated)
+        self._pods.allocations.record(resource, ids, gated=gated)
         if any(len(state.inventory.member_ids(device_id)) > 1 for device_id in ids):
             self._stale.set()  # only in a shared group can this change what is advertised
         return granted
@@ -134,22 +119,6 @@ class Node:
         if reason := reasons.out_of_service(device_ids, state.withheld):
             raise Refused(reason)
         return grant(state.pools[resource].resource, device_ids, now)
-
-    async def read_kubelet(self) -> accounts.KubeletAccount:
-        return await in_thread(accounts.read_kubelet, self.paths, set(self.state.pools))
-
-    async def enter(self, request: Request, called: float, deadline: float) -> None:
-        await self._gate.enter(request, called, deadline, self.meter)
-        self._pods.expect()
-        self._pods.changed.set()
-
-    async def is_gone(self, pod: str, within: float = 0) -> bool:
-        return await self._gate.await_end(pod, within)
-
-    async def release(
-        self, claim: ClaimStatus, *undo: Callable[[], Awaitable[None]], unprepared: bool
-    ) -> Wait | None:
-        return await self._gate.release(claim, undo, unprepared)
 
     def _hardware_was_read(self, changed: bool) -> None:
         if changed:
@@ -193,4 +162,4 @@ class Node:
             self._holders.latest.value.processes,
             scan.quarantine.devices,
         )
-        return replace(usage, given={**usage.given, **self._allocations.pending()})
+        return replace(usage, given={**usage.given, **self._pods.allocations.pending()})

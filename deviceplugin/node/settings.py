@@ -20,6 +20,8 @@ class Settings(Struct, frozen=True):
     node_name: str
     guard: Guard = Guard.FULL
     rescan_interval: float = 30
+    metrics_address: tuple[str, int] | None = None
+    kubeconfig: str | None = None
 
     def load_config(self) -> Config:
         if self.config_file is None:

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 
 from deviceplugin.core.handoff import Request
 from deviceplugin.core.resources import Guard
+from deviceplugin.node import accounts
 from deviceplugin.node.reconciler import Node
+from deviceplugin.node.tasks import in_thread
 
 log = logging.getLogger(__name__)
 
 
 async def request(node: Node, resource: str, device_ids: Sequence[str]) -> Request:
-    account, starting = await node.read_kubelet(), dict.fromkeys(device_ids, resource)
+    account = await in_thread(accounts.read_kubelet, node.paths, set(node.state.pools))
+    starting = dict.fromkeys(device_ids, resource)
     asking = [a for a in account.assignments if a.resource == resource and a.ids == set(device_ids)]
     if len({assignment.pod for assignment in asking}) != 1:
         problem = account.problem or "kubelet's checkpoint does not name one pod for them"

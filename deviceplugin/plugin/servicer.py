@@ -9,7 +9,7 @@ import grpc
 
 from deviceplugin.api import deviceplugin_pb2 as api
 from deviceplugin.api import rpc
-from deviceplugin.core import grants, hints, names, placement
+from deviceplugin.core import grants, names, placement
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.pools import Pool
 from deviceplugin.core.reasons import Cause, Refused
@@ -118,7 +118,7 @@ class Servicer:
                 wanted.available_deviceIDs,
                 wanted.must_include_deviceIDs,
                 self._node.just_given(self._name),
-                hints.busy(state),
+                state.busy(),
             )
         )
 
@@ -150,7 +150,7 @@ class Servicer:
             allowed = context.time_remaining() or float("inf")
             timeout = min(_GATE_SECONDS, allowed * _GATE_SECONDS / 30)
             asked = await prestart.request(self._node, self._name, request.devices_ids)
-            await self._node.enter(asked, called, called + timeout)
+            await self._node.gate.enter(asked, called, called + timeout)
         return api.PreStartContainerResponse()
 
 

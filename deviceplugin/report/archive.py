@@ -12,8 +12,8 @@ import msgspec
 from msgspec import Struct
 
 from deviceplugin.core.hostfacts import UsageScan
+from deviceplugin.host import state
 
-VERSION = 1
 _MANIFEST = "snapshot.json"
 _MAX_PACKED = 16 << 20
 _MAX_UNPACKED = 128 << 20
@@ -31,16 +31,12 @@ class Tree(Struct):
     directories: set[str]
 
 
-class _Header(Struct):
-    version: int
-
-
-class _Manifest(_Header):
+class _Manifest(state.Header):
     survey: UsageScan
 
 
 def pack(tree: Tree, survey: UsageScan) -> bytes:
-    files = {_MANIFEST: msgspec.json.encode(_Manifest(VERSION, survey)), **tree.files}
+    files = {_MANIFEST: msgspec.json.encode(_Manifest(state.VERSION, survey)), **tree.files}
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as tar:
         for name in (*files, *sorted(tree.directories), *tree.links):
@@ -63,19 +59,9 @@ def unpack(path: str, root: str) -> UsageScan:
         tree = _read(path)
         if _MANIFEST not in tree.files:
             raise ValueError(f"it has no {_MANIFEST}")
-        if (version := msgspec.json.decode(tree.files[_MANIFEST], type=_Header).version) != VERSION:
-            raise ValueError(f"it has format {version}, and this release reads {VERSION}")
-        survey = msgspec.json.decode(tree.files[_MANIFEST], type=_Manifest).survey
+        survey = state.decode(tree.files[_MANIFEST], _Manifest).survey
         _write(tree, Path(root))
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        RecursionError,
-        zlib.error,
-        tarfile.TarError,
-        msgspec.DecodeError,
-    ) as error:
+    except (*state.UNREADABLE, EOFError, zlib.error, tarfile.TarError) as error:
         raise SnapshotError(f"{path}: not a usable snapshot: {error}") from error
     return survey
 
