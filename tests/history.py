@@ -2,7 +2,8 @@
 
 import itertools
 import random
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 
 import grpc
 
@@ -46,6 +47,16 @@ def explore(seed, steps, command=COMMAND):
         assert "Traceback" not in history.rig.log, history.rig.log
 
 
+@dataclass
+class Pod:
+    device: str
+    resource: str | None
+    """None under DRA."""
+    group: int
+    container: str = "in the making"
+    deleted: bool = False
+
+
 class History:
     def __init__(self, stack, generator, command):
         self.random, self.command, self.told = generator, command, []
@@ -53,11 +64,15 @@ class History:
         self.holders = stack.enter_context(Holders())
         self.api, self.host = ApiServer(self.rig.directory), self.rig.host
         stack.callback(self.api.close)
-        self.numbers, self.name, self.dra = itertools.count(1), GPUS, self.chance(0.5)
+        self.numbers, self.name, self.dra = itertools.count(1), GPUS, self.chance(0.4)
+        self.has_sandboxes = self.chance(0.5)
+        self.unit, self.excluded = "function", set()
+        self.disk_is_full = self.checkpoint_is_unreadable = False
         self.plugged, self.pods, self.processes, self.vms = set(), {}, {}, {}
         for device in GPU, SOLO, PF:
             self.plug(device)
         self.configure()
+        self.rig.state_dir.mkdir()
         self.rig.kubelet.start()
         self.the_plugin_is_killed()
 
@@ -73,8 +88,14 @@ class History:
     def usable(self):
         return self.plugged - ({PF} if VF in self.plugged else set())
 
-    def is_held(self, device):
-        owned = {*self.pods.values(), *self.vms.values()}
+    @property
+    def on_offer(self):
+        """Under `unit: group`, the model does not follow which function stands for the card."""
+        return self.usable - self.excluded - (GROUPS[GPU] if self.unit == "group" else set())
+
+    def is_held(self, device, besides=None):
+        owned = {pod.device for uid, pod in self.pods.items() if uid != besides}
+        owned.update(self.vms.values())
         through_pf = device == VF and PF in owned
         return through_pf or not GROUPS[device].isdisjoint({*owned, *self.processes})
 
@@ -83,44 +104,55 @@ class History:
 
         def settled():
             health = self.rig.kubelet.health(self.name)
-            if (health is None) != self.dra or not (self.dra or self.usable <= health.keys()):
-                return False
             published = self.api.devices.values()
             if any(each["resource"]["string"] != self.name for each in published):
                 return False
-            in_slices = {each["address"]["string"] for each in published}
-            offered = in_slices if self.dra else {i for i, ok in health.items() if ok}
-            return {i for i in self.usable if not self.is_held(i)} <= offered <= self.usable
+            if self.dra:
+                offered = {each["address"]["string"] for each in published}
+            elif health is None or not self.on_offer <= health.keys():
+                return False
+            else:
+                offered = {i for i, ok in health.items() if ok}
+            free = {i for i in self.on_offer if not (self.is_held(i) or self.disk_is_full)}
+            return free <= offered <= self.usable - self.excluded
 
+        until(lambda: f"{self.edit} has 0" in self.rig.log.rpartition("is starting")[2], SECONDS)
         until(settled, SECONDS)
 
-    def force_delete(self, pod):
-        if pod not in self.api.claims:
-            self.rig.kubelet.delete(pod)
-        elif pod not in self.vms:
-            del self.api.claims[pod]
+    def force_delete(self, uid):
+        if uid not in self.api.claims:
+            self.rig.kubelet.delete(uid)
+        elif uid not in self.vms:
+            del self.api.claims[uid]
+        if pod := self.pods.get(uid):
+            pod.deleted = True
+            if pod.resource and pod.container == "exited":
+                self.host.end_pod(uid)
+                del self.pods[uid]
 
     @event(30)
     def a_pod_comes(self, device=None):
         """As soon as Kubernetes would allow it: whoever had the device is force-deleted first."""
-        if (device := device or self.pick(self.usable)) not in self.usable:
+        if (device := device or self.pick(self.on_offer)) not in self.on_offer:
             return
-        for earlier in (pod for pod, its in self.pods.items() if its == device):
+        for earlier in [uid for uid, pod in self.pods.items() if pod.device == device]:
             self.force_delete(earlier)
-        pod, held = f"pod-{next(self.numbers)}", self.is_held(device)
-        grant = (self.prepare if self.dra else self.allocate_and_start)(pod, device, held)
+        uid, held = f"pod-{next(self.numbers)}", self.is_held(device) or self.disk_is_full
+        grant = (self.prepare if self.dra else self.allocate_and_start)(uid, device, held)
         if grant is None:
-            self.force_delete(pod)
-            self.host.end_pod(pod)
-        else:
-            own = ["/dev/vfio/vfio", f"/dev/vfio/{self.host.group(device)}"]
-            assert grant == ({device}, own), "a wrong grant"
-            self.pods[pod] = device
+            self.force_delete(uid)
+            self.host.end_pod(uid)
+            return
+        group = self.host.group(device)
+        assert grant == ({device}, ["/dev/vfio/vfio", f"/dev/vfio/{group}"]), "a wrong grant"
+        self.pods[uid] = Pod(device, None if self.dra else self.name, group)
 
-    def passes(self, pod, call, held):
+    def passes(self, stub, request, held):
         """A pod that should not pass is watched until the gate has judged it."""
+        waits = self.rig.log.count(" waits: ")
+        call = stub.future(request)
         if held:
-            until(lambda: call.done() or f"{pod} waits" in self.rig.log, SECONDS)
+            until(lambda: call.done() or self.rig.log.count(" waits: ") > waits, SECONDS)
             call.cancel()
         try:
             error = "".join(each.error for each in getattr(call.result(), "claims", {}).values())
@@ -128,43 +160,102 @@ class History:
             error = repr(failure)
         assert error or not held, "two owners"
         assert held or not error, f"a free device was refused: {error}"
-        return not error
+        return None if error else call.result()
 
-    def allocate_and_start(self, pod, device, held):
-        plugin = self.rig.plugin(self.name)
-        batch = [[i] for i in sorted(self.usable - {device}) if not self.is_held(i)]
-        grant = plugin.allocate(*batch * self.chance(0.5), [device])[-1]
-        self.rig.kubelet.record(pod, pod, self.name, [device], grant)
-        self.host.start_pod(pod)
+    def pre_start(self, name, device, held):
+        stub = rpc.stub(self.rig.plugin(name).channel, PLUGIN, "PreStartContainer")
         request = deviceplugin_pb2.PreStartContainerRequest(devices_ids=[device])
-        call = rpc.stub(plugin.channel, PLUGIN, "PreStartContainer").future(request)
-        return (set(grant.envs.values()), nodes(grant)) if self.passes(pod, call, held) else None
+        return self.passes(stub, request, held) is not None
 
-    def prepare(self, pod, device, held):
+    def allocate_and_start(self, uid, device, held):
+        batch = [[i] for i in sorted(self.on_offer - {device}) if not self.is_held(i)]
+        grant = self.rig.plugin(self.name).allocate(*batch * self.chance(0.5), [device])[-1]
+        self.rig.kubelet.record(uid, uid, self.name, [device], grant)
+        self.host.start_pod(uid) if self.has_sandboxes else self.host.empty_pod(uid)
+        if not self.checkpoint_is_unreadable and self.chance(0.05):
+            self.rig.kubelet.delete(uid)  # and its call comes all the same
+            self.rig.kubelet.forget_deleted()
+            held = True
+        passed = self.pre_start(self.name, device, held)
+        return (set(grant.envs.values()), nodes(grant)) if passed else None
+
+    def prepare(self, uid, device, held):
         driver = Driver(self.rig)
-        self.api.allocate(pod, [device], pod)
-        self.host.start_pod(pod)
-        claim = {"namespace": "default", "name": pod, "uid": f"uid-{pod}"}
+        self.api.allocate(uid, [device], uid)
+        self.host.empty_pod(uid)
+        claim = {"namespace": "default", "name": uid, "uid": f"uid-{uid}"}
         with driver.channel() as channel:
             request = dra_pb2.NodePrepareResourcesRequest(claims=[claim])
-            call = rpc.stub(channel, SERVICE, "NodePrepareResources").future(request)
-            if not self.passes(pod, call, held):
-                return None
-        (edits,) = driver.edits(call.result().claims[claim["uid"]])
+            answer = self.passes(rpc.stub(channel, SERVICE, "NodePrepareResources"), request, held)
+        if answer is None:
+            return None
+        (edits,) = driver.edits(answer.claims[claim["uid"]])
         values = {line.partition("=")[2] for line in edits["env"]}
         return values, [node["path"] for node in edits["deviceNodes"]]
 
-    @event(25)
+    @event(30)
+    def a_container_runs_or_exits_or_restarts(self):
+        if not (pod := self.pods.get(uid := self.pick(self.pods))):
+            return
+        if pod.container == "in the making":
+            self.host.start_pod(uid)
+            pod.container = "running"
+        elif pod.container == "running":
+            if not (self.has_sandboxes and pod.resource):  # under DRA, a sandbox is made again
+                self.host.empty_pod(uid)
+            pod.container = "exited"
+            if pod.deleted:
+                self.force_delete(uid)
+        elif not pod.resource:
+            pod.container = "in the making"
+        elif self.can_restart(uid, pod):
+            try:
+                self.pre_start(pod.resource, pod.device, held=False)
+            except (AssertionError, TimeoutError) as error:
+                raise AssertionError("a stranded restart") from error
+            pod.container = "in the making"
+
+    def can_restart(self, uid, pod):
+        """It has its device, as it was granted, to itself, and the gate can tell that it asks."""
+        unchanged = pod.device in self.usable and self.host.group(pod.device) == pod.group
+        return unchanged and not (self.is_held(pod.device, uid) or self.checkpoint_is_unreadable)
+
+    @event(20)
     def a_pod_ends(self):
-        if pod := self.pick(self.pods):
-            device = self.pods.pop(pod)
-            if pod in self.api.claims and self.chance(0.2):
-                self.api.claims[pod]["status"]["reservedFor"] = [VM]
-                self.vms[pod] = device
-            self.host.end_pod(pod)
-            if pod in self.api.claims:
-                assert Driver(self.rig).unprepare(pod) == ""
-            self.force_delete(pod)
+        if uid := self.pick(self.pods):
+            pod = self.pods.pop(uid)
+            if uid in self.api.claims and self.chance(0.2):
+                self.api.claims[uid]["status"]["reservedFor"] = [VM]
+                self.vms[uid] = pod.device
+            if uid in self.api.claims:
+                self.host.empty_pod(uid)
+                assert Driver(self.rig).unprepare(uid) == "" or self.disk_is_full
+            self.host.end_pod(uid)
+            self.force_delete(uid)
+
+    @event(3)
+    def the_checkpoint_forgets_deleted_pods(self):
+        self.rig.kubelet.forget_deleted()
+
+    @event(4)
+    def the_checkpoint_breaks_or_is_mended(self):
+        self.checkpoint_is_unreadable = not self.checkpoint_is_unreadable and self.chance(0.4)
+        kubelet = self.rig.kubelet
+        kubelet.stop_checkpointing(
+            "{"
+        ) if self.checkpoint_is_unreadable else kubelet.resume_checkpointing()
+
+    @event(5)
+    def the_disk_fills_or_is_cleared(self):
+        """Each write begins with a temporary file, which cannot be made where a directory is."""
+        obstacle = self.rig.state_dir / ".state.json.copy.tmp"
+        if self.disk_is_full:
+            obstacle.rmdir()
+            self.disk_is_full = False
+        elif self.chance(0.25):
+            with suppress(FileExistsError):  # a write is under way
+                obstacle.mkdir()
+                self.disk_is_full = True
 
     @event(4)
     def the_vms_go(self):
@@ -201,21 +292,26 @@ class History:
                 self.host.remove(member)
             self.plugged -= GROUPS[device]
 
-    @event(2)
-    def the_resource_moves_to_the_other_api(self):
-        self.dra = not self.dra
-        self.the_resource_is_renamed() if self.chance(0.5) else self.configure()
-
-    @event(2)
-    def the_resource_is_renamed(self):
-        self.name = f"example.com/gpu-{next(self.numbers)}"
+    @event(5)
+    def the_configuration_is_edited(self):
+        match self.pick(["api", "name", "unit", "exclude"]):
+            case "api":
+                self.dra = not self.dra
+            case "name":
+                self.name = f"example.com/gpu-{next(self.numbers)}"
+            case "unit":
+                self.unit = "group" if self.unit == "function" else "function"
+            case "exclude":
+                self.excluded = set() if self.excluded else {self.pick(GROUPS)}
         self.configure()
 
     def configure(self):
-        api = "dra" if self.dra else "device-plugin"
-        self.rig.configure(
-            config(resource(self.name, {"vendor": "10de"}, api=api, unit="function"))
-        )
+        """A second resource, which selects nothing, shows when the edit has been applied."""
+        self.edit = f"example.com/edit-{next(self.numbers)}"
+        settings = {"api": "dra" if self.dra else "device-plugin", "unit": self.unit}
+        settings["exclude"] = [{"address": each} for each in self.excluded]
+        main = resource(self.name, {"vendor": "10de"}, **settings)
+        self.rig.configure(config(main, resource(self.edit, {"vendor": "ffff"})))
 
     @event(1)
     def the_plugin_is_killed(self):
@@ -223,7 +319,9 @@ class History:
         if self.chance(0.3) and (file := self.rig.state_dir / "state.json").exists():
             file.write_text("{")
         self.api.wipe()
+        starts = self.rig.log.count("is starting")
         self.rig.serve(f"--kubeconfig={self.api.kubeconfig}", command=self.command)
+        until(lambda: self.rig.log.count("is starting") > starts, SECONDS)
 
     @event(1)
     def kubelet_is_killed(self):

@@ -95,6 +95,11 @@ ANY = {"vendor": "10de"}
         ("[" * 100_000, "nesting"),
         ("[" * 40 + "]" * 40, "nesting is deeper than the limit of 32"),
         (BOMB, "once aliases are expanded"),
+        (f"a: &a {'x' * 65536}\nresources: [{'*a,' * 99_000}]", "4 MiB of text, once aliases"),
+        (
+            f"resources: [{{name: a.io/x, selectors: [&s {{vfIndex: 0-4095}}{', *s' * 1000}]}}]",
+            "300000 values, once ranges and aliases",
+        ),
         ("resources: &a [*a]", "once aliases are expanded"),
         (config(resource("kubernetes.io/gpu", ANY)), "reserves"),
         (config(resource("A.io/gpu", ANY)), "lower-case DNS name"),

@@ -255,12 +255,14 @@ def test_moving_a_resource_under_a_pod_is_a_hand_off(rig, host, api):
     run_pod(rig, "plain", {GPUS: [A]})
     configure(rig, "dra")
     driver = Driver(rig)
-    health_becomes(rig, GPUS, None)
+    health_becomes(rig, GPUS, {})
+    rig.plugin(GPUS).pre_start([A])
     assert list(until(lambda: api.devices)) == ["pci-0000-02-00-0"]
     api.allocate("c", [A], "pod-c")
     assert "name-of-plain" in driver.prepare("c", SHORT).error
     host.end_pod("plain")
     assert not driver.prepare("c").error
+    health_becomes(rig, GPUS, None)
 
 
 def test_an_absent_api_server_frees_nothing_and_disturbs_no_device_plugin(rig, host, api, driver):
@@ -279,3 +281,41 @@ def test_an_absent_api_server_frees_nothing_and_disturbs_no_device_plugin(rig, h
     api.away = False
     until(lambda: list(api.devices) == ["pci-0000-01-00-0"])
     until(lambda: report(rig, "status")[A]["state"] == "free")
+
+
+def test_an_empty_cgroup_ends_a_prepared_claim_only_with_unprepare(rig, host, api, driver):
+    api.allocate("old", [A], "pod-old")
+    host.empty_pod("pod-old")  # its sandbox is slow to come, or is being made again
+    assert not driver.prepare("old").error
+    del api.claims["old"]
+    api.allocate("new", [A], "pod-new")
+    assert "name-of-pod-old" in driver.prepare("new", 5).error
+    assert driver.unprepare("old") == ""
+    assert not list(host.root.glob("var/run/cdi/*"))
+    assert not driver.prepare("new").error
+
+
+def test_a_claim_is_prepared_again_on_its_first_terms_after_an_edit(rig, host, api, driver):
+    host.cdevs = True
+    host.add(card := "0000:03:00.0", group=3)
+    configure(rig, "dra", interface="cdev")
+    until(lambda: list(api.devices) == ["pci-0000-03-00-0"])
+    run_claim(rig, api, driver, "c", card)
+    before = driver.edits(driver.prepare("c"))
+    rig.configure("resources: []")
+    until(lambda: not api.devices)
+    assert driver.edits(driver.prepare("c")) == before
+
+
+def test_a_pod_of_another_driver_that_has_the_group_is_a_holder(rig, host, api, driver):
+    host.write(
+        "var/run/cdi/theirs.yaml",
+        "kind: gpu.b.io/claim\n"
+        "devices: [{name: x, containerEdits: {deviceNodes: [{path: /dev/vfio/1}]}}]",
+    )
+    rig.kubelet.claims = {"theirs": ("gpu.b.io", "gpu.b.io/claim=x")}
+    api.allocate("c", [A], "pod")
+    assert "pod default/theirs has the IOMMU group" in driver.prepare("c", SHORT).error
+    until(lambda: list(api.devices) == ["pci-0000-02-00-0"])
+    rig.kubelet.claims = {}
+    assert not driver.prepare("c").error

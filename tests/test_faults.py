@@ -1,16 +1,34 @@
 """Trouble around the plugin: each is reported, nothing stored is lost, and service resumes."""
 
 import json
+import os
 import re
+import resource as limits
 import shutil
 import socket
 import subprocess
+import threading
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from deviceplugin.sim.rig import COMMAND
-from tests.support import GPUS, TOP, admit, health_becomes, logged, refusal, report, run_pod, start
+from deviceplugin.sim.rig import COMMAND, until
+from tests.support import (
+    GPUS,
+    TOP,
+    admit,
+    config,
+    free_address,
+    get,
+    health_becomes,
+    logged,
+    refusal,
+    report,
+    resource,
+    run_pod,
+    start,
+)
 
 A, B = "0000:01:00.0", "0000:02:00.0"
 OFTEN = "--rescan-interval=0.1"
@@ -44,21 +62,28 @@ def test_nobody_passes_while_that_cannot_be_recorded(rig, damage, repair, cause)
         enter = ["nsenter", "-t", str(rig.process.pid), "-U", "-m", "--preserve-credentials"]
         subprocess.run([*enter, "sh", "-c", script, rig.state_dir], check=True)
 
+    third = rig.host.add("03:00.0", group=3)
     rig.state_dir.mkdir()
     rig.kubelet.start()
     mount = 'mount -t tmpfs -o size=64k small "$VFIO_DP_STATE_DIR" && exec "$@"'
-    rig.serve(command=["unshare", "-rm", "sh", "-c", mount, "sh", *COMMAND])
+    address = free_address()
+    rig.serve(
+        f"--metrics-address={address}",
+        command=["unshare", "-rm", "sh", "-c", mount, "sh", *COMMAND],
+    )
     plugin = rig.plugin(GPUS)
     stored = Path(f"/proc/{rig.process.pid}/root{rig.state_dir}")
     run_pod(rig, "first", {GPUS: [A]})
+    run_pod(rig, "latest", {GPUS: [third]})
     in_its_namespace(damage)
     admit(rig, "second", {GPUS: [B]})
     assert cause in refusal(plugin.pre_start, [B]) and cause in rig.log
     plugin.pre_start([A])
-    assert owners(stored) == ["first"]
+    assert owners(stored) == ["first", "latest"]
+    assert "vfio_dp_state_usable 0" in get(address, "/metrics")[1]
     in_its_namespace(repair)
     plugin.pre_start([B])
-    assert owners(stored) == ["first", "second"]
+    assert sorted(owners(stored)) == ["first", "latest", "second"]
 
 
 def test_a_state_directory_that_vanishes_is_made_again(rig):
@@ -180,3 +205,86 @@ def test_a_kubelet_that_accepts_and_never_answers(rig):
         logged(rig, "Register failed: Deadline Exceeded", seconds=60)
         rig.kubelet.start()
         health_becomes(rig, GPUS, {A: True, B: True})
+
+
+def test_quarantines_outlast_the_state_directory(rig):
+    start(rig)
+    rig.run("quarantine", A, "--reason=fan")
+    health_becomes(rig, GPUS, {A: False, B: True})
+    rig.state_dir.rename(rig.directory / "lost")
+    logged(rig, "quarantine file was missing")
+    assert "is quarantined: fan" in report(rig)[A]["reason"]
+    assert len(rig.plugin(GPUS).lists) == 2
+    rig.run("quarantine", A, "--clear")
+    health_becomes(rig, GPUS, {A: True, B: True})
+
+
+def test_a_restart_with_a_broken_file_serves_its_last_good_content(rig):
+    good, address = config(resource("a.io/x", {"address": A}, prepare=True)), free_address()
+    rig.configure(good)
+    start(rig, "a.io/x")
+    rig.kill()
+    rig.configure("resources: [{nam: x}]")
+    rig.serve(f"--metrics-address={address}")
+    assert rig.plugin("a.io/x").health == {A: True}
+    status, why = get(address, "/readyz")
+    assert status == 503 and "unknown key 'nam'" in why and "keeping the last good" in rig.log
+    assert "vfio_dp_config_accepted 0" in get(address, "/metrics")[1]
+    doctor = rig.run("doctor")
+    assert doctor.returncode == 1 and "keeping the last good" in doctor.stdout
+    assert [rig.run("prepare", *flag).returncode for flag in ([], ["--exit-zero"])] == [2, 0]
+
+    shutil.copy(rig.config_file, other := rig.directory / "other.yaml")
+    assert rig.run("serve", f"--config={other}").returncode == 2
+    rig.configure(good)
+    until(lambda: get(address, "/readyz")[0] == 200)
+
+
+def test_idle_connections_keep_no_probe_out_and_withdraw_no_device(rig):
+    address = free_address()
+    plugin = start(rig, GPUS, OFTEN, f"--metrics-address={address}")
+    limits.prlimit(rig.process.pid, limits.RLIMIT_NOFILE, (128, 128))
+    with ExitStack() as stack:
+        for _ in range(300):
+            stack.enter_context(socket.create_connection(address.split(":")))
+        assert get(address, "/readyz")[0] == 200
+        run_pod(rig, "pod", {GPUS: [A]})
+    assert len(plugin.lists) == 1 and "cannot look" not in rig.log
+
+
+def test_with_no_descriptor_to_spare_nothing_is_taken_for_gone(rig, host):
+    plugin = start(rig, GPUS, OFTEN)
+    run_pod(rig, "old", {GPUS: [A]})
+    host.set(B, "aer_dev_fatal", "TOTAL_ERR_FATAL 1")
+    health_becomes(rig, GPUS, {A: True, B: False})
+    usual = limits.prlimit(rig.process.pid, limits.RLIMIT_NOFILE)
+    limits.prlimit(rig.process.pid, limits.RLIMIT_NOFILE, (3, usual[1]))
+    logged(rig, "Too many open files")
+    rig.kubelet.delete("old")
+    admit(rig, "new", {GPUS: [A]})
+    assert "cannot tell" in refusal(plugin.pre_start, [A], 2)
+    limits.prlimit(rig.process.pid, limits.RLIMIT_NOFILE, usual)
+    until(lambda: "name-of-old" in refusal(plugin.pre_start, [A], 2))
+    assert len(plugin.lists) == 2 and "fatal PCIe error" in report(rig)[B]["reason"]
+
+
+@pytest.mark.slow
+def test_hot_plugs_elsewhere_do_not_starve_the_gate(rig, host):
+    """Each lands during a scan for holders, which a crowd of descriptors makes slow."""
+    start(rig)
+    done = threading.Event()
+
+    def hot_plug():
+        while not done.wait(0.06):
+            host.remove(B) if host.group(B) else host.add(B, group=2)
+
+    with ExitStack() as stack:
+        crowd = [stack.enter_context(open(os.devnull)).fileno() for _ in range(500)]
+        for _ in range(100):
+            sleeper = stack.enter_context(subprocess.Popen(["sleep", "inf"], pass_fds=crowd))
+            stack.callback(sleeper.kill)
+        (thread := threading.Thread(target=hot_plug)).start()
+        stack.callback(thread.join)
+        stack.callback(done.set)
+        run_pod(rig, "pod", {GPUS: [A]})
+    assert report(rig, "status")[A]["state"] == "owned"

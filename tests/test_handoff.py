@@ -243,20 +243,41 @@ def test_a_replayed_grant_of_a_renumbered_group_does_not_start(rig, host):
     assert "/dev/vfio/1" in said and "re-create the pod" in said
 
 
-@pytest.mark.parametrize("their_id", ["1", A])
-def test_a_pod_of_the_plugin_that_we_replaced_is_a_holder(rig, host, their_id):
+def legacy_pod(rig, their_id):
     rig.kubelet.start()
     grant = api.ContainerAllocateResponse(devices=[{"host_path": "/dev/vfio/1"}])
     rig.kubelet.record("legacy", "legacy-vm", GPUS, [their_id], grant)
-    host.start_pod("legacy")
+    rig.host.start_pod("legacy")
     rig.serve()
-    assert rig.plugin(GPUS).health == {A: True, B: True}
-    assert rig.plugin(GPUS).prefer(1, [A, B]) == [B]
+    return rig.plugin(GPUS)
+
+
+def test_a_pod_of_the_plugin_that_we_replaced_is_a_holder(rig, host):
+    plugin = legacy_pod(rig, A)
+    assert (plugin.health, plugin.prefer(1, [A, B])) == ({A: True, B: True}, [B])
     replace_pod(rig, "legacy", "new")
     call = waiting(rig, "new")
     assert "default/legacy-vm" in rig.log
     host.end_pod("legacy")
     call.result()
+
+
+def test_a_device_that_a_pod_has_by_its_group_number_is_listed_by_that_alone(rig, host):
+    plugin = legacy_pod(rig, "1")
+    assert plugin.health == {"1": True, A: False, B: True}
+    assert "default/legacy-vm" in report(rig)[A]["reason"]
+    plugin.pre_start(["1"])
+    assert plugin.prefer(1, ["1", B]) == [B]
+
+    rig.kubelet.delete("legacy")
+    (grant,) = rig.kubelet.admit("new", "name-of-new", {GPUS: ["1"]})
+    assert set(grant.envs.values()) == {A}
+    host.start_pod("new")
+    assert "default/legacy-vm" in refusal(plugin.pre_start, ["1"], SHORT)
+    host.end_pod("legacy")
+    plugin.pre_start(["1"])
+    host.end_pod("new")
+    health_becomes(rig, GPUS, {A: True, B: True})
 
 
 def test_a_pod_that_has_the_device_under_another_name_withholds_it(rig, host):

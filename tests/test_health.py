@@ -80,3 +80,46 @@ def test_a_failed_recovery_ends_with_a_good_one_a_removal_or_a_reboot():
     assert revise(failed, {}) == failed
     assert revise(failed, {A: True}) == revise(failed, {}, Inventory({}, {})) == {}
     assert revise(failed, {}, boot="second") == {}
+
+
+@pytest.mark.parametrize("trouble", ["quarantine", "fatal error", "off the bus"])
+def test_what_withholds_a_card_withholds_its_vfs_and_mdevs(rig, host, trouble):
+    host.add(A, group=1, driver="nvidia", attributes={"power_state": "D0"})
+    vf = host.add_vf(A, 0, "01:00.4", group=2)
+    parent = host.add_vf(A, 1, "01:00.5", group=3, driver="nvidia")
+    mdev = host.add_mdev("f715f63c-0d00-4007-9c5a-b07b0c6c05de", parent, "t", "T", group=4)
+    start(rig, GPUS, OFTEN)
+    if trouble == "quarantine":
+        rig.run("quarantine", A, "--reason=fan")
+    elif trouble == "fatal error":
+        host.set(A, "aer_dev_fatal", "TOTAL_ERR_FATAL 1")
+    else:
+        (host.directory(A) / "config").write_bytes(b"\xff" * 64)
+    health_becomes(rig, GPUS, {vf: False})
+    health_becomes(rig, "vfio.local/T", {mdev: False})
+    assert [report(rig)[i]["reason"].startswith(A) for i in (vf, mdev)] == [True, True]
+    (host.directory(A) / "config").write_bytes(bytes(64))
+    rig.run("quarantine", A, "--clear")
+    health_becomes(rig, GPUS, {vf: True})
+    health_becomes(rig, "vfio.local/T", {mdev: True})
+
+
+@pytest.mark.parametrize(("runtime_status", "healthy"), [("active", False), ("suspended", True)])
+def test_a_lost_card_in_d3cold_is_told_from_one_that_sleeps(rig, host, runtime_status, healthy):
+    host.add(
+        A, group=1, attributes={"power_state": "D3cold", "power/runtime_status": runtime_status}
+    )
+    (host.directory(A) / "config").write_bytes(b"\xff" * 64)
+    assert report(rig)[A]["healthy"] == healthy
+
+
+def test_a_clock_that_is_set_back_hides_no_fault_and_undoes_no_clearing():
+    host = Inventory({A: Device(A, vfio=True)}, {})
+
+    def revise(known, recoveries, cleared, now):
+        change = faults.HardwareChange(host, host, recoveries, {A: cleared}, "boot", now)
+        return faults.revise(known, change)
+
+    failed = revise({}, {A: False}, cleared=900, now=500)
+    assert failed and revise(failed, {}, cleared=900, now=501) == failed
+    assert revise(failed, {}, cleared=100, now=101) == {}

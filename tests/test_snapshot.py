@@ -97,3 +97,12 @@ def test_an_oversized_archive_is_refused(rig):
     path.write_bytes(gzip.compress(bytes(1 << 20)) * 200)
     result = rig.run("list", f"--host-root={path}")
     assert result.returncode == 2 and "more than the limit of 128 MiB" in result.stderr
+
+
+def test_a_holder_whose_name_is_cut_inside_a_character(rig, host, holders):
+    host.add("01:00.0", group=1)
+    rename = "open('/proc/self/comm', 'wb').write('éééééééé'.encode()); print(flush=True); input()"
+    holders.hold(host.node(1), rename).stdout.readline()
+    assert rig.run("snapshot", str(rig.directory / "node.tar.gz")).returncode == 0
+    (device,) = report(rig, "status", f"--host-root={rig.directory}/node.tar.gz").values()
+    assert device["processes"][0]["command"] == "ééééééé\ufffd"

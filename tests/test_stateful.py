@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -7,9 +8,15 @@ from tests.history import explore
 from tests.support import TOP
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_no_history_gives_a_group_two_owners(seed):
-    explore(seed, 150)
+@pytest.mark.parametrize("seed", range(4))
+def test_no_history_gives_a_group_two_owners_or_strands_a_restart(seed):
+    explore(seed, 200)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4, 4 + int(os.environ.get("HISTORIES", 10))))
+def test_longer_histories(seed):
+    explore(seed, 500)
 
 
 @pytest.mark.parametrize(
@@ -21,7 +28,7 @@ def test_no_history_gives_a_group_two_owners(seed):
             "[r.envs.update(responses[0].envs) for r in responses]; return api.AllocateResponse(",
             "a wrong grant",
         ),
-        ("core/handoff.py", "if owner.pod != asker.pod", "if False", "two owners"),
+        ("core/handoff.py", "if owner.pod != request.pod", "if False", "two owners"),
         (
             "core/handoff.py",
             "if pod is None or each.pod != pod",
@@ -36,5 +43,5 @@ def test_it_catches_a_fault_that_is_put_in_on_purpose(tmp_path, file, right, wro
     assert right in source.read_text()
     source.write_text(source.read_text().replace(right, wrong))
     with pytest.raises(AssertionError, match=f"^{caught}"):
-        for seed in range(5):
+        for seed in range(10):
             explore(seed, 150, ["env", "-C", tmp_path, *COMMAND])

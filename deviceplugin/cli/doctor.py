@@ -26,20 +26,25 @@ def doctor(settings: Settings, kubevirt_file: str | None, output_format: str) ->
       vfio-device-plugin doctor --kubevirt kubevirt.yaml
     """
     cluster = foreign.kubevirt(kubevirt_file) if kubevirt_file else None
-    seen = options.look(settings)
+    seen = options.look(settings, as_served=True)
     findings = diagnosis.examine(seen)
     if cluster:
         findings += kubevirt.examine(seen.state, cluster)
     findings.sort(key=lambda finding: finding.severity is not Severity.FAULT)
     faults = sum(finding.severity is Severity.FAULT for finding in findings)
+    pods = seen.scan.pods
 
     if output_format == "json":
-        output.as_json({"findings": msgspec.to_builtins(findings)})
+        output.as_json(
+            {"findings": msgspec.to_builtins(findings), "podCgroups": msgspec.to_builtins(pods)}
+        )
     else:
         for finding in findings:
             output.paragraph(finding.problem, f"{finding.severity.upper() + ':':9}")
             output.paragraph(finding.remedy, "    fix: ")
             click.echo()
+        if pods.listed:
+            click.echo(f"Kubelet's pods: {pods.listed}. Pods that the guard sees: {pods.seen}.")
         offered = list(seen.state.offered())
         healthy = sum(each.reason is None for each in offered)
         click.echo(

@@ -99,10 +99,11 @@ def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., No
     return decorate
 
 
-def look(settings: Settings) -> "HostFacts":
+def look(settings: Settings, *, as_served: bool = False) -> "HostFacts":
     from deviceplugin.report import snapshot  # which `serve` should not pay for
 
-    return click.get_current_context().with_resource(snapshot.host_or_snapshot(settings))
+    source = snapshot.host_or_snapshot(settings, as_served=as_served)
+    return click.get_current_context().with_resource(source)
 
 
 def device_id(context: click.Context, parameter: click.Parameter, value: Any) -> Any:

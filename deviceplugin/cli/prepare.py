@@ -5,6 +5,7 @@ import sys
 import click
 
 from deviceplugin.cli import options, output
+from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.reasons import Reason
 from deviceplugin.node.settings import Settings
 from deviceplugin.provision import rebind
@@ -30,10 +31,17 @@ def prepare(settings: Settings, dry_run: bool, exit_zero: bool) -> None:
         raise click.UsageError("give --config: it is the `prepare` keys there that say what to do")
     rebind.interruptible()
     step, refused = None, False
-    for step in run(settings, dry_run=dry_run):
-        is_refusal = isinstance(step, Reason)
-        output.paragraph(step, "Refused: " if is_refusal else "", err=is_refusal)
-        refused |= is_refusal
+    try:
+        for step in run(settings, dry_run=dry_run):
+            is_refusal = isinstance(step, Reason)
+            output.paragraph(step, "Refused: " if is_refusal else "", err=is_refusal)
+            refused |= is_refusal
+    except ConfigError as error:
+        if not exit_zero:
+            raise
+        for problem in str(error).split("\n"):  # `serve` may have a last good one to go on with
+            output.paragraph(problem, "Refused: ", err=True)
+        return
     if step is None:
         click.echo("Nothing to do.")
     sys.exit(1 if refused and not exit_zero else 0)

@@ -11,6 +11,7 @@ from deviceplugin.config.errors import ConfigError
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+MAX_TEXT = 4 << 20
 
 
 def read(path: str) -> bytes:
@@ -76,23 +77,30 @@ def _evidence(data: bytes, line: int) -> str:
 
 def _check_size(data: bytes, path: str) -> None:
     """Count on the event stream, before anything recursive or exponential is built."""
-    total = 0
-    anchored: dict[str | None, int] = {}
-    open_collections: list[tuple[str | None, int]] = []
+    values = text = 0
+    anchored: dict[str | None, tuple[int, int]] = {}
+    open_collections: list[tuple[str | None, int, int]] = []
     for event in yaml.parse(data, yaml.CBaseLoader):
         if isinstance(event, yaml.CollectionStartEvent):
-            open_collections.append((event.anchor, total))
-            anchored[event.anchor] = MAX_VALUES  # an alias from inside would have no end
-            total += 1
+            open_collections.append((event.anchor, values, text))
+            anchored[event.anchor] = MAX_VALUES, 0  # an alias from inside would have no end
+            values += 1
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = open_collections.pop()
-            anchored[anchor] = total - before
-        else:
-            total += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+            anchor, values_before, text_before = open_collections.pop()
+            anchored[anchor] = values - values_before, text - text_before
+        elif isinstance(event, yaml.ScalarEvent | yaml.AliasEvent):
+            if isinstance(event, yaml.ScalarEvent):
+                anchored[event.anchor] = 1, len(event.value)
+            more_values, more_text = anchored.get(event.anchor, (1, 0))
+            values, text = values + more_values, text + more_text
         if len(open_collections) > MAX_DEPTH:
             problem = f"nesting is deeper than the limit of {MAX_DEPTH} levels"
-        elif total > MAX_VALUES:
+        elif values > MAX_VALUES:
             problem = f"more than the limit of {MAX_VALUES} values, once aliases are expanded"
+        elif text > MAX_TEXT:
+            problem = (
+                f"more than the limit of {MAX_TEXT >> 20} MiB of text, once aliases are expanded"
+            )
         else:
             continue
         line = event.start_mark.line + 1 if event.start_mark else 1

@@ -1,8 +1,10 @@
 """What each value in a configuration may look like. A ValueError says what was expected."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from enum import Enum
+from functools import lru_cache
+from sys import intern
 from typing import TypeVar
 
 from deviceplugin.core import names
@@ -70,17 +72,19 @@ def _address_pattern(text: str) -> list[str]:
     return [glob if has_domain else "0000:" + glob]
 
 
-def _indexes(text: str) -> Iterable[str]:
-    indexes: set[int] = set()
+@lru_cache(maxsize=64)  # an alias repeats it
+def _indexes(text: str) -> Collection[str]:
+    chosen = 0  # one bit for each, so that a long range costs no more than a short one
     for part in set(text.split(",")):
         match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?", part)
         if not match or not int(match[1]) <= int(match[2] or match[1]) < MAX_VFS:
             raise ValueError(f"expected indexes below {MAX_VFS} and rising ranges, such as 0,2-7")
-        indexes.update(range(int(match[1]), int(match[2] or match[1]) + 1))
-    return map(str, indexes)
+        chosen |= (2 << int(match[2] or match[1])) - (1 << int(match[1]))
+    runs = re.finditer("1+", f"{chosen:b}"[::-1])
+    return [intern(str(index)) for run in runs for index in range(*run.span())]
 
 
-SELECTOR_VALUES: Mapping[str, Callable[[str], Iterable[str]]] = {
+SELECTOR_VALUES: Mapping[str, Callable[[str], Collection[str]]] = {
     "id": _hexadecimal("X{4}:X{4}", "vendor:device, such as 10de:2236"),
     "vendor": _hexadecimal("X{4}", "four hex digits, such as 10de"),
     "device": _hexadecimal("X{4}", "four hex digits, such as 2236"),

@@ -1,7 +1,7 @@
 """Turns a configuration file into resources, or into all of its mistakes at once."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -99,10 +99,17 @@ def _selector(walker: Walker, node: yaml.Node) -> Selector:
     if not node.value:
         walker.complain(node, "an empty selector would match every device; give it a key")
         return {}
-    return {
-        key: frozenset().union(*walker.scalars(value, key, scalars.SELECTOR_VALUES[key]))
-        for key, value in walker.mapping(node, "a selector", scalars.SELECTOR_VALUES).items()
-    }
+
+    def values_of(key: str, value: yaml.Node) -> frozenset[str]:
+        def counted(text: str) -> Collection[str]:
+            found = scalars.SELECTOR_VALUES[key](text)
+            walker.count(value, len(found))
+            return found
+
+        return frozenset().union(*walker.scalars(value, key, counted))
+
+    entries = walker.mapping(node, "a selector", scalars.SELECTOR_VALUES)
+    return {key: values_of(key, value) for key, value in entries.items()}
 
 
 def _partition(walker: Walker, node: yaml.Node) -> frozenset[str]:

@@ -5,6 +5,9 @@ from typing import TypeVar
 
 import yaml
 
+from deviceplugin.config.errors import ConfigError
+
+MAX_MATCHES = 300_000
 _T = TypeVar("_T")
 
 
@@ -12,6 +15,7 @@ class Walker:
     def __init__(self, path: str) -> None:
         self._path = path
         self._problems: set[tuple[int, str]] = set()
+        self._matches = 0
 
     @property
     def problems(self) -> list[str]:
@@ -19,6 +23,16 @@ class Walker:
 
     def complain(self, node: yaml.Node, text: str) -> None:
         self._problems.add((node.start_mark.line + 1, text))
+
+    def count(self, node: yaml.Node, matches: int) -> None:
+        """A short range stands for many values. Past the limit, the walk ends at once."""
+        self._matches += matches
+        if self._matches > MAX_MATCHES:
+            limit = f"the limit of {MAX_MATCHES} values"
+            self.complain(
+                node, f"selectors have more than {limit}, once ranges and aliases are expanded"
+            )
+            raise ConfigError(*self.problems)
 
     def mapping(
         self, node: yaml.Node, what: str, keys: Collection[str] | None

@@ -1,6 +1,7 @@
 """What the host has. PCI functions, VFs, vGPUs and mediated devices differ only in these fields."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 
@@ -93,6 +94,21 @@ class Inventory(Struct, frozen=True):
         device = self.devices.get(device_id)
         group = device and self.group_of(device)
         return group.members if group else (device_id,)
+
+    def parents(self, device_id: str) -> list[str]:
+        """A VF's PF, or an mdev's parent and that one's PF."""
+        found: list[str] = []
+        while (device := self.devices.get(device_id)) and device.parent and len(found) < 2:
+            found.append(device_id := device.parent)
+        return found
+
+    def behind(self, nodes: Collection[str]) -> set[str]:
+        """The members of the groups that these nodes open."""
+        numbers = (re.fullmatch(r"/dev/vfio/(?:noiommu-)?([0-9]{1,9})", node) for node in nodes)
+        groups = [self.groups.get(int(number[1])) for number in numbers if number]
+        if any(node.startswith("/dev/vfio/devices/") for node in nodes):
+            groups += [self.group_of(d) for d in self.devices.values() if d.cdev in nodes]
+        return {member for group in groups if group for member in group.members}
 
     def members(self, device: Device) -> list[Device]:
         return [self.devices.get(i) or self.strangers[i] for i in self.member_ids(device.id)]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deviceplugin import moved
 from deviceplugin.core.devices import Device, Inventory
@@ -27,14 +28,23 @@ class HardwareChange(Struct, frozen=True):
 
 
 def revise(faults: Mapping[str, Fault], seen: HardwareChange) -> dict[str, Fault]:
-    revised = {i: fault for i, fault in faults.items() if _stands(i, fault, seen)}
-    devices = seen.now.devices.values()
+    revised = {
+        i: fault if fault.cleared is not None else replace(fault, cleared=seen.cleared.get(i, 0))
+        for i, fault in faults.items()
+        if _stands(i, fault, seen)
+    }
+    host = seen.now
+    devices = host.devices.values()
     if not (seen.recoveries or any(d.fatal_errors or d.responds is False for d in devices)):
         return revised  # as nearly always, and without a walk up from each device
-    for device in devices:
-        kind = _new_fault(device, seen) if device.vfio else None
+    passed = {i for d in devices if d.vfio for i in (d.id, *host.parents(d.id))}
+    for device in (device for device in devices if device.id in passed):
+        kind = _new_fault(device, seen)
         if kind and _outlasts(kind, revised.get(device.id)):
-            revised[device.id] = Fault(kind, seen.boot_id, seen.time, _errors(device, seen.now))
+            cleared = seen.cleared.get(device.id, 0)
+            revised[device.id] = Fault(
+                kind, seen.boot_id, seen.time, _errors(device, host), cleared
+            )
     return revised
 
 
@@ -50,11 +60,16 @@ def _errors(device: Device, inventory: Inventory) -> int:
 
 def _new_fault(device: Device, seen: HardwareChange) -> FaultKind | None:
     """The most lasting one, if there are several."""
+    # What happens above a VF or an mdev is its parent's fault, and withholds it through that.
+    if device.parent in seen.now.devices:
+        device = replace(device, upstream=())
     # Counters only grow, so what they showed at first sight is history.
     before = seen.before
     earlier = before.devices.get(device.id) if before else None
-    if before and earlier and earlier.vfio and _errors(device, seen.now) > _errors(earlier, before):
-        return FaultKind.FATAL_ERROR
+    if before and earlier and not earlier.problem and earlier.vfio == device.vfio:
+        earlier = replace(earlier, upstream=device.upstream)
+        if _errors(device, seen.now) > _errors(earlier, before):
+            return FaultKind.FATAL_ERROR
     if any(seen.recoveries.get(i) is False for i in (device.id, *device.upstream)):
         return FaultKind.FAILED_RECOVERY
     return FaultKind.OFF_THE_BUS if device.responds is False else None
@@ -64,7 +79,9 @@ def _stands(device_id: str, fault: Fault, seen: HardwareChange) -> bool:
     device = seen.now.devices.get(device_id)
     if not device or fault.boot_id != seen.boot_id:
         return False
-    if seen.cleared.get(device_id, 0) > fault.seen_at:
+    # The times only tell one clearing from another, since the clock can be set back.
+    cleared = seen.cleared.get(device_id)
+    if cleared and (cleared > fault.seen_at if fault.cleared is None else cleared != fault.cleared):
         return False
     if device.problem:
         return True

@@ -3,16 +3,16 @@
 Kubelet calls a device free once its pod has left the API, while the pod's processes may live on.
 So the gate (PreStartContainer, or DRA's Prepare) asks the host, which knows two kinds of holder:
 
-1. The owner: the last pod through the gate, while its cgroup has a process, whether or not it has
-   opened the group. Under DRA its claim holds on for it, while the claim is prepared or is reserved
-   for something that is not a pod.
+1. The owner: the last pod through the gate, until `is_gone` says so, whether or not it has opened
+   the group. Under DRA its claim holds on for it, while the claim is prepared or is reserved for
+   something that is not a pod. A pod of another DRA driver counts too, while kubelet lists it.
 2. Any process that has the group open, in a pod or not.
 
 `holders` finds them, for the gate and for all else that asks. `decide` judges a pod at the gate,
 and `release` ends a claim. All that can stop a pod is an input, so it is judged anew on each try.
 
-What was not seen to be gone is there: these functions take the pods that are `gone`, never those
-that are alive. A pod never waits for itself, and takes all of its groups at once or none.
+What was not seen to be gone is there. A pod never waits for itself, and takes all of its groups at
+once or none. What it owns it may always start with again, whatever has been configured since.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -21,12 +21,26 @@ from enum import Enum, auto
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import grants, pools, reasons
+from deviceplugin.core import grants, pools, reasons, viability
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.pools import Pools
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.resources import Config, Guard
-from deviceplugin.core.usage import Assignment, Claim, Owner, Process, Processes, Usage, by_value
+from deviceplugin.core.resources import Config, Guard, Resource
+from deviceplugin.core.usage import (
+    Claim,
+    Owner,
+    Passage,
+    PodScan,
+    Presence,
+    Process,
+    Processes,
+    RivalClaim,
+    Terms,
+    Usage,
+)
+
+CREATION_SECONDS = 300
+"""No container takes longer than this from the gate to its first process."""
 
 
 class Request(Struct, frozen=True):
@@ -40,13 +54,25 @@ class Request(Struct, frozen=True):
     claim: Claim | None = None
     nodes: frozenset[str] = frozenset()
     """Those that kubelet has stored for the container, and will give to it."""
+    aliases: Mapping[str, str] = {}
+    suspects: frozenset[str] = frozenset()
+    """For a pod that is not named: those whose cgroups are newer than the allocation."""
 
 
 class Records(Struct, frozen=True):
     owners: tuple[Owner, ...] = ()
     gone: frozenset[str] = frozenset()
+    seen: PodScan = PodScan()
+    waiting: Collection[str] = ()
+    """Pods that have a grant of ours, and have yet to pass."""
     unreadable: Reason | None = None
     """Set while the stored owners are unknown."""
+
+
+class HolderScan(Struct, frozen=True):
+    began: float
+    inventory: Inventory
+    processes: Processes
 
 
 class Facts(Struct, frozen=True):
@@ -55,13 +81,12 @@ class Facts(Struct, frozen=True):
     pools: Pools
     withheld: Mapping[str, Reason]
     inventory: Inventory
-    """As of the last scan, for which holders were sought and CDI specs written."""
+    """As of the last scan, for which CDI specs were written."""
     current: Inventory
     """The starting devices' groups, read just now."""
-    processes: Processes | None
-    """None until a scan has begun since the last owner went: a holder may have forked."""
-    assignments: Sequence[Assignment] | None = None
-    """Kubelet's checkpoint, if it can be read."""
+    scan: HolderScan | None
+    """None until one has begun since the last owner went: a holder may have forked."""
+    rival_claims: Mapping[str, RivalClaim] = {}
     reallocated: Sequence[str] = ()
     """The starting devices that kubelet has allocated again since it made this call."""
 
@@ -75,6 +100,9 @@ class Awaited(Enum):
 
 class Pass(Struct, frozen=True):
     owners: tuple[Owner, ...]
+    renewal: bool = False
+    """The stored record covers this start already, so a full disk need not stop it."""
+    warning: Reason | None = None
 
 
 class Wait(Struct, frozen=True):
@@ -98,30 +126,49 @@ class ClaimStatus(Struct, frozen=True):
 
 
 class Holders(Struct, frozen=True):
-    device_id: str
     owners: tuple[Owner, ...]
     processes: tuple[Process, ...]
-
-    @property
-    def reason(self) -> Reason | None:
-        if self.owners:
-            return reasons.owned(self.device_id, self.owners[0])
-        return reasons.held(self.device_id, self.processes) if self.processes else None
+    reason: Reason | None
+    """None if the device is free."""
 
 
 def holders(device_id: str, usage: Usage, inventory: Inventory) -> Holders:
     around = sorted(scope(device_id, inventory))
-    owners = {id(o): o for each in around for o in usage.owners_by_device.get(each, ())}
-    return Holders(device_id, tuple(owners.values()), usage.processes.get(device_id, ()))
+    owners = (*{id(o): o for i in around for o in usage.owners_by_device.get(i, ())}.values(),)
+    processes = (*dict.fromkeys(p for i in around for p in usage.processes.get(i, ())),)
+    if owners:
+        return Holders(owners, processes, reasons.owned(device_id, owners[0]))
+    if rival := next(filter(None, map(usage.rival_claims.get, around)), None):
+        return Holders((), processes, reasons.claimed_elsewhere(device_id, rival))
+    return Holders((), processes, reasons.held(device_id, processes) if processes else None)
 
 
 def scope(device_id: str, inventory: Inventory) -> set[str]:
-    """Whoever reaches one of these has the device."""
-    members = set(inventory.member_ids(device_id))
-    device = inventory.devices.get(device_id)
-    if device and device.parent and not device.mdev:
-        members.add(device.parent)  # whoever has a PF controls the VFs made on it since
-    return members
+    """Whoever reaches one of these has the device: a PF controls the VFs made on it since."""
+    return {*inventory.member_ids(device_id), *inventory.parents(device_id)}
+
+
+def is_gone(owner: Owner, seen: PodScan) -> bool:
+    presence, passage = seen.cgroups[owner.pod].presence, owner.passage
+    if presence is Presence.POPULATED or presence is Presence.UNREADABLE:
+        return False
+    if presence is Presence.MISSING or (passage and passage.boot_id != seen.boot_id):
+        return True
+    if owner.claim:  # Prepare comes before the sandbox, so only Unprepare says that none will come
+        return not owner.claim.prepared
+    if not (passage and passage.was_empty):
+        return True  # it had a sandbox process, as on containerd, and that has ended
+    # As on CRI-O: a container may be in the making, or between restarts.
+    dropped = seen.checkpoint is not None and all(a.pod != owner.pod for a in seen.checkpoint)
+    return dropped and (passage.ran or seen.uptime - passage.uptime >= CREATION_SECONDS)
+
+
+def gone(owners: Iterable[Owner], seen: PodScan) -> frozenset[str]:
+    """Those of the pods seen that are on record, and are gone by each of their records."""
+    looked_at = [owner for owner in owners if owner.pod in seen.cgroups]
+    return frozenset(
+        {o.pod for o in looked_at} - {o.pod for o in looked_at if not is_gone(o, seen)}
+    )
 
 
 def holds(owner: Owner, gone: Collection[str]) -> bool:
@@ -130,29 +177,41 @@ def holds(owner: Owner, gone: Collection[str]) -> bool:
 
 
 def decide(request: Request, facts: Facts) -> Pass | Wait | Refuse:
-    owners, gone, host = facts.records.owners, facts.records.gone, facts.inventory
-    had = {device_id for owner in owners if owner.pod == request.pod for device_id in owner.given}
+    records, host = facts.records, facts.inventory
+    had = _owned_by(request.pod, records)
     wanted = {i: r for i, r in request.others.items() if i not in had} | dict(request.starting)
-    if reason := _why_not_startable(request, facts):
+    if reason := _why_not_startable(request, had, facts):
         return Refuse(reason)
-    if not _scan_is_current(request, facts):
+    if not _same_nodes(request.starting, facts.current, host):
         return Wait(Awaited.HARDWARE_SCAN)
-    if reason := reasons.out_of_service(wanted.keys() - had, facts.withheld):
+    if reason := reasons.out_of_service(wanted.keys() - had.keys(), facts.withheld):
         return Refuse(reason)
 
     full = [i for i, resource in wanted.items() if _guard(resource, facts) is Guard.FULL]
-    asker = replace(
-        _applicant(request.pod or "", wanted, host), name=request.name, claim=request.claim
-    )
-    # The owner may be the very pod that cannot be named, so rule 2 stands alone where there is one.
-    by_owner = [i for i in wanted if request.pod or i not in full]
-    if reason := _first_holder(by_owner, Usage(_rivals(asker, owners, gone)), host):
+    pods = [request.pod] if request.pod else sorted(request.suspects)
+    # With no pod to go by, the owner may be the one that asks. Then rule 2 stands alone.
+    if reason := _first_holder(
+        wanted if pods else wanted.keys() - full, _rivals(request, facts), host
+    ):
         return Wait(Awaited.OWNER, reason)
-    if full and facts.processes is None:
-        return Wait(Awaited.HOLDER_SCAN)
-    if reason := _first_holder(full, Usage((), _foreign(facts.processes, request.pod)), host):
-        return Wait(Awaited.PROCESS, reason)
-    return Pass(_admit(asker, owners, gone) if request.pod else owners)
+    blind = None
+    if all(records.seen.cgroups[pod].presence is Presence.MISSING for pod in pods):
+        who = f"pod {request.pod}" if request.pod else "the pod that asks"
+        blind = reasons.no_cgroup(who, by_processes=len(full) == len(wanted))
+        if len(full) < len(wanted):
+            return Refuse(blind)
+    if full:
+        if not (facts.scan and _same_nodes(full, facts.scan.inventory, host)):
+            return Wait(Awaited.HOLDER_SCAN)
+        if reason := _first_holder(full, _foreign(facts.scan.processes, request.pod), host):
+            return Wait(Awaited.PROCESS, reason)
+
+    owners = records.owners
+    for pod in pods:
+        asker = applicant(pod, wanted, host, records.seen, _resources(facts.pools))
+        asker = replace(asker, name=request.name, claim=request.claim, aliases=request.aliases)
+        owners = admit(replace(asker, presumed=not request.pod), owners, records.gone)
+    return Pass(owners, all(_covers(had.get(i), request, records.seen) for i in wanted), blind)
 
 
 def release(claim: ClaimStatus, records: Records, *, unprepared: bool) -> Pass | Wait | Refuse:
@@ -166,89 +225,46 @@ def release(claim: ClaimStatus, records: Records, *, unprepared: bool) -> Pass |
             continue
         allocated = not claim.devices.isdisjoint(owner.claim.requests)
         in_use = owner.claim.prepared and allocated and (claim.locked or owner.pod in claim.pods)
-        if owner.pod not in records.gone or (in_use and not unprepared):
+        left = replace(owner, claim=replace(owner.claim, prepared=False, consumers=claim.consumers))
+        if not is_gone(left if unprepared else owner, records.seen) or (in_use and not unprepared):
             return Wait(Awaited.OWNER, reasons.owned(next(iter(owner.given)), owner))
         if allocated and claim.consumers:  # something that is not a pod keeps the device
-            left = replace(owner.claim, prepared=False, consumers=claim.consumers)
-            owners.append(replace(owner, claim=left))
+            owners.append(left)
     return Pass(tuple(owners))
 
 
-def why_superseded(
-    request: Request, assignments: Sequence[Assignment] | None, reallocated: Sequence[str]
-) -> Reason | None:
+def why_superseded(request: Request, seen: PodScan, reallocated: Sequence[str]) -> Reason | None:
     """Kubelet does not cancel the PreStartContainer of a deleted pod, and would start it."""
     if request.claim:
         return None
-    if request.pod and assignments is not None and all(a.pod != request.pod for a in assignments):
-        return reasons.superseded(request.starting)
+    if seen.checkpoint is not None and all(a.pod != request.pod for a in seen.checkpoint):
+        return reasons.not_in_checkpoint(request.starting)
     return reasons.superseded(reallocated) if reallocated else None
 
 
-def _why_not_startable(request: Request, facts: Facts) -> Reason | None:
-    for name, ids in by_value(request.starting).items():
-        if reason := pools.why_not_grantable(name, ids, facts.pools, facts.config, facts.current):
-            return reason
-    if stale := grants.foreign_nodes(request.nodes, request.starting, facts.current):
-        return reasons.stale_grant(request.starting, stale)
-    return why_superseded(request, facts.assignments, facts.reallocated) or facts.records.unreadable
-
-
-def _scan_is_current(request: Request, facts: Facts) -> bool:
-    return facts.inventory.devices.keys() >= request.starting.keys() and all(
-        grants.grant(facts.pools[name].resource, ids, facts.current)
-        == grants.grant(facts.pools[name].resource, ids, facts.inventory)
-        for name, ids in by_value(request.starting).items()
+def applicant(
+    pod: str, given: Mapping[str, str], host: Inventory, seen: PodScan, ours: Mapping[str, Resource]
+) -> Owner:
+    """The owner that this pod will be once it is through the gate."""
+    reach = {member for device_id in given for member in host.member_ids(device_id)}
+    cgroup = seen.cgroups[pod]
+    empty = cgroup.presence is not Presence.POPULATED
+    return Owner(
+        pod,
+        given,
+        tuple(sorted(reach)),
+        passage=Passage(seen.boot_id, seen.uptime, cgroup.path, empty),
+        terms={r: Terms(ours[r].interface, ours[r].cdi) for r in given.values() if r in ours},
     )
 
 
-def _guard(resource: str, facts: Facts) -> Guard:
-    return facts.pools[resource].resource.guard if resource in facts.pools else Guard.PODS
-
-
-def _first_holder(device_ids: Iterable[str], usage: Usage, host: Inventory) -> Reason | None:
-    return next(filter(None, (holders(i, usage, host).reason for i in device_ids)), None)
-
-
-def _rivals(asker: Owner, owners: Iterable[Owner], gone: Collection[str]) -> tuple[Owner, ...]:
-    """A claim passes from a pod that is gone to its next one."""
-    return tuple(
-        owner
-        for owner in owners
-        if owner.pod != asker.pod
-        and (owner.pod not in gone if _same_claim(owner, asker) else holds(owner, gone))
-    )
-
-
-def _foreign(processes: Processes | None, pod: str | None) -> Processes:
-    """Where the asking pod is not known, no process can be taken for its own."""
-    return {
-        device_id: tuple(each for each in found if pod is None or each.pod != pod)
-        for device_id, found in (processes or {}).items()
-    }
-
-
-def _same_claim(one: Owner, other: Owner) -> bool:
-    return (one.claim and one.claim.uid) == (other.claim and other.claim.uid)
-
-
-def _applicant(pod: str, given: Mapping[str, str], inventory: Inventory) -> Owner:
-    reach = {member for device_id in given for member in inventory.member_ids(device_id)}
-    return Owner(pod, given, tuple(sorted(reach)))
-
-
-def _admit(asker: Owner, owners: Sequence[Owner], gone: Collection[str]) -> tuple[Owner, ...]:
+def admit(asker: Owner, owners: Sequence[Owner], gone: Collection[str]) -> tuple[Owner, ...]:
     """The records once `asker` has passed."""
     kept = []
     for owner in owners:
-        same_claim = _same_claim(owner, asker)
-        if owner.pod == asker.pod and same_claim:
-            asker = replace(
-                asker,
-                given={**owner.given, **asker.given},
-                reach=tuple(sorted({*owner.reach, *asker.reach})),
-                name=asker.name or owner.name,
-            )
+        same_claim = _same_claim(owner.claim, asker.claim)
+        if owner.pod == asker.pod and same_claim and not (owner.presumed or asker.presumed):
+            asker = _merged(owner, asker)
             continue
         if same_claim:
             owner = replace(owner, claim=None)  # the claim has moved on; the pod may not have
@@ -257,43 +273,91 @@ def _admit(asker: Owner, owners: Sequence[Owner], gone: Collection[str]) -> tupl
     return (*kept, asker)
 
 
-def devices_of(assignment: Assignment, inventory: Inventory, ours: Collection[str]) -> set[str]:
-    """The devices behind any plugin's IDs. KubeVirt's own plugin uses group numbers."""
-    if found := assignment.ids & inventory.devices.keys():
-        return set(found)
-    numbers = {node.removeprefix("/dev/vfio/") for node in assignment.nodes}
-    if assignment.resource in ours:
-        numbers |= assignment.ids  # under a strange resource, "7" could be anything
-    groups = (inventory.groups.get(int(n)) for n in numbers if n.isdecimal() and len(n) < 10)
-    return {member for group in groups if group for member in group.members}
+def _merged(earlier: Owner, now: Owner) -> Owner:
+    passage = now.passage
+    if passage and earlier.passage and earlier.passage.was_empty:
+        passage = replace(passage, was_empty=True)
+    return replace(
+        now,
+        given={**earlier.given, **now.given},
+        reach=tuple(sorted({*earlier.reach, *now.reach})),
+        name=now.name or earlier.name,
+        passage=passage,
+        terms={**now.terms, **earlier.terms},
+        aliases={**earlier.aliases, **now.aliases},
+    )
 
 
-def adopt(
-    ungated: Iterable[Assignment],
-    owners: Sequence[Owner],
-    gone: Collection[str],
-    inventory: Inventory,
-    ours: Collection[str],
-) -> tuple[Owner, ...]:
-    """Make owners of live pods that never met the gate, such as those of an earlier plugin.
-
-    A group that has an owner keeps it: the pod in the checkpoint may be the one that waits.
-    """
-    recorded = {(owner.pod, device_id) for owner in owners for device_id in owner.given}
-    # Pod by pod, so that two pods with crossed functions never end up with one group each.
-    for assignment in sorted(ungated, key=lambda assignment: assignment.pod):
-        if (pod := assignment.pod) in gone:
-            continue
-        for device_id in sorted(devices_of(assignment, inventory, ours)):
-            if (pod, device_id) in recorded:
-                continue
-            asker = _applicant(pod, {device_id: assignment.resource}, inventory)
-            if not _first_holder([device_id], Usage(_rivals(asker, owners, gone)), inventory):
-                owners = _admit(asker, owners, gone)
-                recorded.add((pod, device_id))
-    return tuple(owners)
+def _owned_by(pod: str | None, records: Records) -> dict[str, Owner]:
+    """A pod that was only adopted while it waited has never been let onto its devices."""
+    own = (o for o in records.owners if o.pod == pod and pod not in records.waiting)
+    return {device_id: owner for owner in own for device_id in owner.given}
 
 
-def forget(owners: Iterable[Owner], gone: Collection[str], host: Inventory) -> tuple[Owner, ...]:
-    """A record stays until the next pod replaces it, but for vanished devices none will come."""
-    return tuple(o for o in owners if holds(o, gone) or not host.devices.keys().isdisjoint(o.reach))
+def _covers(record: Owner | None, request: Request, seen: PodScan) -> bool:
+    if record is None or record.claim != request.claim:
+        return False
+    return record.passage is None or record.passage.boot_id == seen.boot_id
+
+
+def _why_not_startable(request: Request, had: Mapping[str, Owner], facts: Facts) -> Reason | None:
+    now = facts.current
+    for i, name in request.starting.items():
+        if owner := had.get(i):
+            reason = pools.why_not_kept(i, name, owner.terms.get(name, Terms()), facts.pools, now)
+        else:
+            reason = pools.why_not_grantable(name, [i], facts.pools, facts.config, now)
+        if reason:
+            return reason
+    if stale := grants.foreign_nodes(request.nodes, request.starting, now):
+        return reasons.stale_grant(request.starting, stale)
+    return (
+        why_superseded(request, facts.records.seen, facts.reallocated) or facts.records.unreadable
+    )
+
+
+def _same_nodes(device_ids: Iterable[str], one: Inventory, other: Inventory) -> bool:
+    """Only these groups are compared, so that changes elsewhere hold no pod up."""
+    return all(viability.group_nodes(i, one) == viability.group_nodes(i, other) for i in device_ids)
+
+
+def _resources(served: Pools) -> dict[str, Resource]:
+    return {name: pool.resource for name, pool in served.items()}
+
+
+def _guard(resource: str, facts: Facts) -> Guard:
+    if resource in facts.pools:
+        return facts.pools[resource].resource.guard
+    return Guard.FULL if Guard.FULL in facts.config.guards else Guard.PODS
+
+
+def _first_holder(device_ids: Iterable[str], usage: Usage, host: Inventory) -> Reason | None:
+    return next(filter(None, (holders(i, usage, host).reason for i in sorted(device_ids))), None)
+
+
+def _rivals(request: Request, facts: Facts) -> Usage:
+    """Rule 1. A claim passes from a pod that is gone to its next one."""
+    gone = facts.records.gone
+    owners = tuple(
+        owner
+        for owner in facts.records.owners
+        if owner.pod != request.pod
+        and (
+            owner.pod not in gone if _same_claim(owner.claim, request.claim) else holds(owner, gone)
+        )
+    )
+    claims = {i: claim for i, claim in facts.rival_claims.items() if claim.pod != request.name}
+    return Usage(owners, rival_claims=claims)
+
+
+def _foreign(processes: Processes, pod: str | None) -> Usage:
+    """Rule 2. Where the asking pod is not known, no process can be taken for its own."""
+    others = {
+        device_id: tuple(each for each in found if pod is None or each.pod != pod)
+        for device_id, found in processes.items()
+    }
+    return Usage(processes=others)
+
+
+def _same_claim(one: Claim | None, other: Claim | None) -> bool:
+    return (one and one.uid) == (other and other.uid)

@@ -11,6 +11,16 @@ from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.usage import Usage
 
 
+class PodCgroups(Struct, frozen=True, rename="camel"):
+    """Whether the hand-off guard can see this node's pods."""
+
+    listed: int = 0
+    """How many pods kubelet has."""
+    seen: int = 0
+    missing: tuple[str, ...] = ()
+    """Pods at the gate for which there is none."""
+
+
 class UsageScan(Struct, frozen=True, rename="camel"):
     """Who has what, and how sure that is. A snapshot stores it, so fields can only be added."""
 
@@ -21,6 +31,7 @@ class UsageScan(Struct, frozen=True, rename="camel"):
     """What could not be looked at, so that `usage` may be incomplete."""
     granted: Mapping[str, str] | None = {}
     """The pod to which kubelet has granted each device; None if kubelet would not tell."""
+    pods: PodCgroups = PodCgroups()
 
 
 class DeviceDetails(Struct, frozen=True):
@@ -43,6 +54,7 @@ class HostFacts(Struct, frozen=True):
     """A function, since they are costly and only a few devices are asked about."""
     models: Mapping[str, str | None] = {}
     vfio_pci_loaded: bool = True
+    broken_config: Reason | None = None
 
     def statuses(self, *, everything: bool = False) -> list[DeviceStatus]:
         devices = self.state.inventory.devices.values()

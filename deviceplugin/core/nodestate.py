@@ -11,7 +11,7 @@ from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.pools import Offer, Pool, Pools
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.resources import Api, Config, Guard, Resource
-from deviceplugin.core.usage import Evidence, Owner, Process, Usage
+from deviceplugin.core.usage import Evidence, Owner, Process, Usage, by_value
 
 
 class State(StrEnum):
@@ -52,6 +52,28 @@ class NodeState(Struct, frozen=True):
 
     def reason(self, offer: Offer) -> Reason | None:
         return offer.reason or self.withheld.get(offer.device.id)
+
+    def registrations(self) -> dict[str, Resource]:
+        """Those of the device plugin API. Kubelet restarts no container whose plugin has left, so
+        a resource that is out of the configuration stays, with no devices, for its last owners."""
+        kept = (name for o in self.usage.owners if not o.claim for name in o.terms)
+        served = (pool.resource for pool in self.pools.values() if pool.resource.api is not Api.DRA)
+        return {name: Resource(name) for name in kept} | {each.name: each for each in served}
+
+    def offers_of(self, resource: str) -> Mapping[str, Offer]:
+        """Through the device plugin API."""
+        pool = self.pools.get(resource)
+        return pool.offers if pool and pool.resource.api is not Api.DRA else {}
+
+    def aliases_of(self, resource: str) -> dict[str, list[str]]:
+        """The earlier plugin's IDs that pods still have, each with our devices behind it.
+
+        They stay listed in place of those devices. The scheduler counts the pod against the
+        resource, so without its ID the node would seem to have one device fewer.
+        """
+        offers, given = self.offers_of(resource), self.usage.given
+        found = (each for owner in self.usage.owners for each in owner.aliases.items())
+        return by_value({i: a for i, a in found if i in offers and given.get(a) == resource})
 
     def pool_of(self, device_id: str) -> Pool | None:
         return _pool_of(device_id, self.pools)
@@ -96,15 +118,20 @@ def compose(
 ) -> NodeState:
     """`unserved` has the resources that we could not serve, with the reason."""
     # Only what somebody has touched is looked at, so this costs nothing on a large idle host.
-    reached = usage.owners_by_device
-    touched = set(reached).union(
-        usage.processes, usage.rival_offers, usage.rival_grants, usage.quarantined, usage.faults
-    )
-    if any(inventory.devices[i].has_vfs for i in reached.keys() & inventory.devices.keys()):
-        touched.update(d.id for d in inventory.devices.values() if d.parent in reached)
+    touched = {
+        *(*usage.owners_by_device, *usage.processes, *usage.quarantined, *usage.faults),
+        *(*usage.rival_offers, *usage.rival_grants, *usage.rival_claims),
+    }
+    touched = {member for each in touched for member in inventory.member_ids(each)}
+    if any(d.has_vfs or not d.vfio for d in filter(None, map(inventory.devices.get, touched))) or (
+        usage.quarantined or usage.faults
+    ):
+        touched.update(
+            [i for i in inventory.devices if not touched.isdisjoint(inventory.parents(i))]
+        )
 
     withheld = {}
-    for device_id in {member for each in touched for member in inventory.member_ids(each)}:
+    for device_id in touched:
         if pool := _pool_of(device_id, pools):
             reason = _why_out_of_service(device_id, inventory, usage) or _why_taken(
                 device_id, pool.resource, inventory, usage
@@ -121,8 +148,10 @@ def _pool_of(device_id: str, pools: Pools) -> Pool | None:
 
 
 def _why_out_of_service(device_id: str, inventory: Inventory, usage: Usage) -> Reason | None:
-    # The group's node reaches every member, so what is wrong with one withholds them all.
-    for member in inventory.member_ids(device_id):
+    # The group's node reaches every member, so what is wrong with one withholds them all. And what
+    # is wrong with a card is wrong with the VFs and mdevs that are made of it.
+    family = (*reversed(inventory.parents(device_id)), device_id)
+    for member in (member for each in family for member in inventory.member_ids(each)):
         if member in usage.quarantined:
             return reasons.quarantined(member, usage.quarantined[member])
         if member in usage.faults:
@@ -154,9 +183,11 @@ def _why_taken(
         same_api = (owner.claim is not None) == (resource.api is Api.DRA)
         counted = same_api and owner.given.get(device_id) == resource.name
         outlives_pod = owner.claim and owner.claim.consumers and not same_api
-        if outlives_pod or not (counted or given):
+        if outlives_pod or device_id in owner.aliases or not (counted or given):
             return reasons.owned(device_id, owner)
-    for member in inventory.member_ids(device_id):
+    for member in sorted(handoff.scope(device_id, inventory)):
+        if member in usage.rival_claims:
+            return reasons.claimed_elsewhere(device_id, usage.rival_claims[member])
         if member in usage.rival_grants:
             return reasons.granted_elsewhere(member, usage.rival_grants[member])
     return None

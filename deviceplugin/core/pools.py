@@ -8,7 +8,7 @@ from deviceplugin.core import reasons, viability
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.resources import Config, Resource, Unit
-from deviceplugin.core.usage import Usage
+from deviceplugin.core.usage import Terms, Usage
 
 
 class Offer(Struct, frozen=True, gc=False):
@@ -93,6 +93,20 @@ def why_not_grantable(
         if reason:
             return reason
     return None
+
+
+def why_not_kept(
+    device_id: str, resource: str, terms: Terms, pools: Pools, now: Inventory
+) -> Reason | None:
+    """Why its owner cannot start with it again. Only the hardware counts, not the configuration."""
+    if not (device := now.devices.get(device_id)):
+        return reasons.gone(device_id)
+    granted = Resource(resource, interface=terms.interface, allow_no_iommu=True)
+    if reason := viability.why_not_usable(device, now, granted):
+        return reason
+    offer = pools[resource].offers.get(device_id) if resource in pools else None
+    swapped = offer and offer.device.pci_id != device.pci_id
+    return reasons.replaced(device, resource) if swapped else None
 
 
 def why_changed(

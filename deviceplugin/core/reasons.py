@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from deviceplugin.core.devices import Device
 from deviceplugin.core.names import PROGRAM
-from deviceplugin.core.usage import Evidence, FaultKind, Owner, Process
+from deviceplugin.core.usage import Evidence, FaultKind, Owner, Process, RivalClaim
 
 
 class Cause(StrEnum):
@@ -246,6 +246,13 @@ def granted_elsewhere(device_id: str, resource: str) -> Reason:
     return Reason(Cause.OWNED, problem, "it is free when that pod is gone")
 
 
+def claimed_elsewhere(device_id: str, claim: RivalClaim) -> Reason:
+    problem = (
+        f"pod {claim.pod} has the IOMMU group of {device_id} from the DRA driver {claim.driver}"
+    )
+    return Reason(Cause.OWNED, problem, "it is free when that pod is gone")
+
+
 def owned(device_id: str, owner: Owner) -> Reason:
     problem = f"the IOMMU group of {device_id} belongs to {owner}"
     if owner.claim and owner.claim.consumers:
@@ -296,3 +303,25 @@ def stale_grant(device_ids: Iterable[str], nodes: Iterable[str]) -> Reason:
 def superseded(device_ids: Iterable[str]) -> Reason:
     problem = f"{', '.join(device_ids)} was allocated again while this pod waited for it"
     return Reason(Cause.BAD_REQUEST, problem, "if the pod still exists, kubelet will ask again")
+
+
+def not_in_checkpoint(device_ids: Iterable[str]) -> Reason:
+    problem = f"kubelet's checkpoint no longer gives {', '.join(device_ids)} to the pod that asks"
+    return Reason(Cause.BAD_REQUEST, problem, "if the pod still exists, kubelet will ask again")
+
+
+def no_cgroup(who: str, *, by_processes: bool) -> Reason:
+    outcome = "goes by open files alone" if by_processes else "lets it have no device"
+    return Reason(
+        Cause.UNREADABLE,
+        f"the hand-off guard finds no cgroup for {who}, so it could not tell when that pod is "
+        f"gone, and {outcome}",
+        "check that kubelet has `cgroupsPerQOS: true`, that its checkpoint can be read, and that "
+        "the node's /sys/fs/cgroup is mounted here"
+        + ("" if by_processes else "; or use `handoffGuard: true`"),
+    )
+
+
+def last_good_config(error: object) -> Reason:
+    problem = "keeping the last good configuration: " + "; ".join(str(error).split("\n"))
+    return Reason(Cause.UNREADABLE, problem, "correct the file, which needs no restart")

@@ -86,10 +86,9 @@ class Config(Struct, frozen=True):
                 return resource
         return None
 
-    def resource_names(self, devices: Iterable[Device]) -> set[str]:
-        if self.serve_all:
-            return {resource.name for resource in map(self.resource_for, devices) if resource}
-        return {resource.name for resource in self.resources}
+    def by_name(self, devices: Iterable[Device]) -> dict[str, Resource]:
+        found = filter(None, map(self.resource_for, devices)) if self.serve_all else self.resources
+        return {resource.name: resource for resource in found}
 
     def selects_by(self, key: str) -> bool:
         return any(key in s for r in self.resources for s in (*r.selectors, *r.exclude))

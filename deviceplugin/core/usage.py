@@ -6,6 +6,8 @@ from functools import cached_property
 
 from msgspec import Struct
 
+from deviceplugin.core.resources import Interface
+
 
 class Claim(Struct, frozen=True, rename="camel"):
     uid: str
@@ -22,6 +24,40 @@ class Claim(Struct, frozen=True, rename="camel"):
         return f"claim {self.namespace}/{self.name}"
 
 
+class Presence(StrEnum):
+    POPULATED = "populated"
+    EMPTY = "empty"
+    MISSING = "missing"
+    UNREADABLE = "unreadable"
+
+
+class Cgroup(Struct, frozen=True):
+    """What the cgroups that carry one pod's UID show."""
+
+    presence: Presence
+    path: str | None = None
+    """One of them, a populated one if there is any."""
+
+
+class Passage(Struct, frozen=True, rename="camel"):
+    """How a pod last passed the gate, which says what its empty cgroup means."""
+
+    boot_id: str
+    uptime: float
+    cgroup: str | None
+    was_empty: bool
+    """Whether it has ever passed without a process."""
+    ran: bool = False
+    """Whether, after that, a process has been seen since its last pass."""
+
+
+class Terms(Struct, frozen=True):
+    """The settings under which a grant was made. They last as long as its owner."""
+
+    interface: Interface = Interface.AUTO
+    cdi: bool = False
+
+
 class Owner(Struct, frozen=True, rename="camel"):
     """A pod that passed the gate, or that had its devices before we came."""
 
@@ -34,11 +70,19 @@ class Owner(Struct, frozen=True, rename="camel"):
     name: str | None = None
     """`namespace/name`, only ever for display."""
     claim: Claim | None = None
+    passage: Passage | None = None
+    """None in a record of release 0.1.0."""
+    terms: Mapping[str, Terms] = {}
+    """For each of its resources that is ours."""
+    aliases: Mapping[str, str] = {}
+    """For each device that kubelet knows by an earlier plugin's ID, that ID."""
+    presumed: bool = False
+    """It is one of the pods that may have passed while kubelet's checkpoint was unreadable."""
 
     def __str__(self) -> str:
         pod = f"pod {self.name} ({self.pod})" if self.name else f"pod {self.pod}"
         if self.claim is None:
-            return pod
+            return f"(perhaps) {pod}" if self.presumed else pod
         if self.claim.consumers:
             return f"{', '.join(self.claim.consumers)} through {self.claim}"
         return f"{pod} through {self.claim}"
@@ -75,6 +119,8 @@ class Fault(Struct, frozen=True, rename="camel"):
     boot_id: str
     seen_at: float
     fatal_errors: int = 0
+    cleared: float | None = None
+    """The device's last `quarantine --clear` before the fault. None in a record of 0.1.0."""
 
 
 class Assignment(Struct, frozen=True):
@@ -85,6 +131,24 @@ class Assignment(Struct, frozen=True):
     ids: frozenset[str]
     nodes: frozenset[str] = frozenset()
     """The host paths in the grant that kubelet will replay."""
+
+
+class RivalClaim(Struct, frozen=True):
+    """A claim of another DRA driver."""
+
+    pod: str
+    """`namespace/name`: kubelet does not tell the UID."""
+    driver: str
+
+
+class PodScan(Struct, frozen=True):
+    """One look at some pods."""
+
+    cgroups: Mapping[str, Cgroup] = {}
+    checkpoint: tuple[Assignment, ...] | None = None
+    """None if it cannot be read."""
+    boot_id: str = ""
+    uptime: float = 0
 
 
 Processes = Mapping[str, tuple[Process, ...]]
@@ -103,6 +167,7 @@ class Usage(Struct, frozen=True, rename="camel", dict=True):
     """IDs that a pod has under a resource that is not ours."""
     quarantined: Mapping[str, str] = {}
     faults: Mapping[str, Fault] = {}
+    rival_claims: Mapping[str, RivalClaim] = {}
 
     @cached_property
     def owners_by_device(self) -> Mapping[str, list[Owner]]:

@@ -65,3 +65,9 @@ def nodes_for(device: Device, inventory: Inventory, interface: Interface) -> tup
         elif nodes:
             nodes += (device.cdev,)  # KubeVirt brings an iommufd of its own
     return nodes
+
+
+def group_nodes(device_id: str, inventory: Inventory) -> dict[str, tuple[str, ...]]:
+    """Every way into its group, by member."""
+    members = filter(None, map(inventory.devices.get, inventory.member_ids(device_id)))
+    return {member.id: nodes_for(member, inventory, Interface.AUTO) for member in members}

@@ -28,11 +28,10 @@ def write(paths: Paths, node_name: str, owner: Owner, state: NodeState) -> None:
     claim, host = owner.claim, state.inventory
     assert claim
     given = {i: owner.given[i] for i in claim.requests}
-    # A resource that has left the configuration still has its running pods.
-    resources = {
-        name: state.pools[name].resource if name in state.pools else Resource(name)
-        for name in given.values()
-    }
+    # The grant stays as it was made. A record of release 0.1.0 does not say how that was.
+    resources = {name: pool.resource for name, pool in state.pools.items()}
+    resources |= {name: Resource(name, interface=t.interface) for name, t in owner.terms.items()}
+    resources |= {name: Resource(name) for name in given.values() if name not in resources}
     if not given.keys() <= host.devices.keys():
         # The spec could by now name another device's group, and a restart must not get that.
         files.remove(_spec_path(paths, claim.uid))

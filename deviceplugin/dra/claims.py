@@ -39,7 +39,8 @@ class Claims:
         return self._locks.setdefault(uid, asyncio.Lock())
 
     async def prepare(self, asked: api.Claim, deadline: float) -> list[api.Device]:
-        request = await self._pass_gate(await self._fetch(asked), deadline)
+        stored, _ = await asyncio.gather(self._fetch(asked), self._node.gate.read_kubelet(deadline))
+        request = await self._pass_gate(stored, deadline)
         assert request.claim
         async with self._lock(asked.uid):
             # The pod may have been deleted while it waited. Its record then ends with the claim.
@@ -81,7 +82,7 @@ class Claims:
         _check_path_safe(asked.uid)
         async with self._lock(asked.uid):
             if owner := self._node.gate.claims.get(asked.uid):
-                await self._node.gate.is_gone(owner.pod, within=_LAST_PROCESS_SECONDS)
+                await self._node.gate.await_last_process(owner.pod, _LAST_PROCESS_SECONDS)
             try:
                 stored = await self._cluster.claim(asked.namespace, asked.name, asked.uid)
             except ClusterError:
@@ -128,7 +129,8 @@ class Claims:
                 await self._cluster.apply_status(stored, [])
 
         status = _status(stored) if stored else ClaimStatus(uid)
-        return await self._node.gate.release(status, unlock, remove_files, unprepared=unprepared)
+        # With the CDI spec gone before the last look, no container can be made in between.
+        return await self._node.gate.release(status, remove_files, unlock, unprepared=unprepared)
 
     async def _fetch(self, asked: api.Claim) -> ResourceClaim:
         stored = await self._cluster.claim(asked.namespace, asked.name, asked.uid)
@@ -145,11 +147,10 @@ class Claims:
             if result.admin_access:
                 raise _bad(f"{what} asks for adminAccess, but a VFIO device has only one owner")
             device_id = describe.device_id(result.device)
-            pool = self._node.state.pool_of(device_id)
-            here = result.pool == self._node.settings.node_name
-            if not (here and pool and pool.resource.api is Api.DRA):
+            name = self._resource_of(device_id, stored.uid)
+            if not name or result.pool != self._node.settings.node_name:
                 raise Refused(reasons.unknown_id(f"{result.pool}/{result.device}", DOMAIN))
-            starting[device_id], requests[device_id] = pool.resource.name, _parent(result.request)
+            starting[device_id], requests[device_id] = name, _parent(result.request)
         _check_path_safe(stored.uid, stored.pod_claim_name or stored.uid, *requests.values())
         pod = _the_pod(stored, what)
         claim = Claim(
@@ -162,6 +163,13 @@ class Claims:
             _not_pods(stored),
         )
         return Request(starting, pod.uid, name=f"{stored.namespace}/{pod.name}", claim=claim)
+
+    def _resource_of(self, device_id: str, claim: str) -> str | None:
+        """A prepared claim keeps its devices when they leave the configuration."""
+        pool, owner = self._node.state.pool_of(device_id), self._node.gate.claims.get(claim)
+        if pool and pool.resource.api is Api.DRA:
+            return pool.resource.name
+        return owner.given.get(device_id) if owner else None
 
     async def _write_files(self, owner: Owner) -> None:
         node = self._node

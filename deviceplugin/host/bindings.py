@@ -19,6 +19,6 @@ def current(paths: Paths) -> dict[str, state.Binding]:
 def instance(paths: Paths, address: str) -> str:
     """Changes with a reboot or a hot-swap, as sysfs does not reuse inode numbers."""
     try:
-        return f"{files.boot_id()}/{os.stat(paths.host(f'{PCI_DEVICES}/{address}')).st_ino}"
+        return f"{files.boot_id(paths)}/{os.stat(paths.host(f'{PCI_DEVICES}/{address}')).st_ino}"
     except (OSError, ValueError):
         return ""

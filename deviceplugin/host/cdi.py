@@ -6,11 +6,16 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import msgspec
+from msgspec import Struct
+
+from deviceplugin.core.names import DOMAIN
 from deviceplugin.host import files
 from deviceplugin.host.paths import Paths
 
 DIRECTORY = "/var/run/cdi"
 _RESOURCE_FILES = "vfio-device-plugin_"
+_MAX_SPEC = 4 << 20
 
 Edits = dict[str, Any]
 
@@ -25,6 +30,49 @@ def spec(kind: str, devices: Mapping[str, Edits]) -> bytes:
     version = "0.6.0" if "." in kind.partition("/")[2] else "0.5.0"
     listed = [{"name": name, "containerEdits": edits} for name, edits in devices.items()]
     return json.dumps({"cdiVersion": version, "kind": kind, "devices": listed}).encode() + b"\n"
+
+
+class _Node(Struct, rename="camel"):
+    path: str
+    host_path: str | None = None
+
+
+class _Edits(Struct, rename="camel"):
+    device_nodes: list[_Node] | None = None
+
+
+class _Device(Struct, rename="camel"):
+    name: str
+    container_edits: _Edits | None = None
+
+
+class _Spec(Struct, rename="camel"):
+    kind: str
+    devices: list[_Device]
+    container_edits: _Edits | None = None
+
+
+def is_foreign(name: str) -> bool:
+    return name.endswith((".json", ".yaml")) and not name.startswith((_RESOURCE_FILES, DOMAIN))
+
+
+def vfio_nodes(paths: Paths) -> dict[str, frozenset[str]]:
+    """By CDI name, the nodes of the devices in others' specs that have to do with VFIO."""
+    found = {}
+    for directory in map(paths.host, ("/etc/cdi", DIRECTORY)):
+        for name in filter(is_foreign, files.entries(directory)):
+            with suppress(OSError, ValueError, RecursionError, msgspec.DecodeError):
+                # The runtime passes over a spec that it cannot read, so that grants nothing.
+                if b"/dev/vfio/" in (data := files.read_bytes(f"{directory}/{name}", _MAX_SPEC)):
+                    theirs = msgspec.yaml.decode(data, type=_Spec)
+                    for device in theirs.devices:
+                        edits = filter(None, (theirs.container_edits, device.container_edits))
+                        found[f"{theirs.kind}={device.name}"] = frozenset(
+                            node.host_path or node.path
+                            for e in edits
+                            for node in e.device_nodes or ()
+                        )
+    return found
 
 
 def publish(paths: Paths, nodes: Mapping[str, Mapping[str, Iterable[str]]]) -> dict[str, OSError]:

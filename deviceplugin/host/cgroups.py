@@ -1,15 +1,20 @@
-"""Whether a pod still has a process, by its cgroup: either version, either driver."""
+"""What a pod's cgroups show: either version, either driver, and wherever the runtime puts them."""
 
+import errno
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
-from deviceplugin.host.files import read_bytes
+from deviceplugin.core.usage import Cgroup, Presence
+from deviceplugin.host.files import check_shortage, read_bytes
 from deviceplugin.host.paths import Paths
 
 ROOT = "/sys/fs/cgroup"
-_MAX_DEPTH = 3  # as in <controller>/kubelet.slice/kubelet-kubepods.slice
-_POD_IN_PATH = re.compile(r"[/-]pod([0-9a-f]{32}|[0-9a-f_-]{36})(?:\.slice)?(?:/|$)", re.MULTILINE)
+# containerd without SystemdCgroup calls a container's cgroup <pod's slice>:cri-containerd:<ID>.
+_POD_IN_PATH = re.compile(r"[/-]pod([0-9a-f]{32}|[0-9a-f_-]{36})(?:\.slice)?(?:[/:]|$)", re.M)
+_POD_IN_NAME = re.compile(r".*-pod(\w+)\.slice(?::.*)?|pod(.+)")
 
 
 def pod_in(proc_cgroup: str) -> str | None:
@@ -18,30 +23,50 @@ def pod_in(proc_cgroup: str) -> str | None:
     return found[1].replace("_", "-") if found else None
 
 
-def gone(paths: Paths, pods: Collection[str]) -> frozenset[str]:
-    """Those of these UIDs that are seen to have no process. What cannot be read is not gone."""
-    remaining = set(pods)
+def look(paths: Paths, pods: Mapping[str, str | None]) -> dict[str, Cgroup]:
+    """`pods` has, for each UID, the cgroup to try first. Only a process there spares the search."""
+    root, found = paths.host(ROOT), dict.fromkeys(pods, Cgroup(Presence.MISSING))
+    for uid, path in pods.items():
+        if path and _presence(root + path) is Presence.POPULATED:
+            found[uid] = Cgroup(Presence.POPULATED, path)
+    sought = {uid for uid, cgroup in found.items() if cgroup.presence is Presence.MISSING}
     try:
-        for uid, directory in _pod_directories(paths) if remaining else ():
-            if uid in remaining and _populated(directory):
-                remaining.remove(uid)
-                if not remaining:
-                    break
-    except OSError:
-        return frozenset()
-    return frozenset(remaining)
+        for uid, directory in _pod_directories(paths) if sought else ():
+            if uid in sought:
+                presence = _presence(directory)
+                if presence is Presence.POPULATED or found[uid].presence is not Presence.UNREADABLE:
+                    found[uid] = Cgroup(presence, directory.removeprefix(root))
+                if presence is Presence.POPULATED:
+                    sought.remove(uid)
+                    if not sought:
+                        break
+    except OSError as error:
+        check_shortage(error)
+        found |= dict.fromkeys(sought, Cgroup(Presence.UNREADABLE))
+    return found
+
+
+def pods(paths: Paths) -> frozenset[str] | None:
+    """Every pod that has a cgroup; None if they cannot be listed."""
+    try:
+        return frozenset(uid for uid, path in _pod_directories(paths) if "kubepods" in path)
+    except OSError as error:
+        check_shortage(error)
+        return None
 
 
 def members(paths: Paths) -> dict[int, str]:
     """The pod of each PID that the tree lists."""
-    return {pid: uid for uid, directory in _pod_directories(paths) for pid in _pids(directory)}
+    with suppress(FileNotFoundError):
+        return {pid: uid for uid, path in _pod_directories(paths) for pid in _pids(path)}
+    return {}
 
 
 def shows_node(paths: Paths) -> bool:
     """Whether these are the node's cgroups, and not the private view that a container gets."""
     root = paths.host(ROOT)
     try:
-        if any(_pod_directories(paths)):
+        if pods(paths):
             return True
         if os.path.exists(f"{root}/cgroup.controllers"):
             return not os.path.exists(f"{root}/cgroup.type")  # which only the true root lacks
@@ -65,24 +90,28 @@ def _directories(path: str) -> list[os.DirEntry[str]]:
 
 
 def _pod_directories(paths: Paths) -> Iterator[tuple[str, str]]:
-    """Shallowest first, so that a search for live pods ends before it gets to system.slice."""
-    level = [paths.host(ROOT)]
-    for _ in range(_MAX_DEPTH):
-        found = [entry for path in level for entry in _directories(path)]
-        for entry in found:
-            if "kubepods" in entry.name:
-                yield from _pods_below(entry.path)
-        level = [entry.path for entry in found if "kubepods" not in entry.name]
+    """Shallowest first, so that the search for a live pod ends early."""
+    root = paths.host(ROOT)
+    os.stat(root)  # without it, every pod would seem gone
+    # Of version 1's hierarchies, this one counts the processes of every PID namespace.
+    counting = not os.path.exists(f"{root}/cgroup.controllers") and os.path.isdir(f"{root}/pids")
+    queue = deque([f"{root}/pids" if counting else root])
+    while queue:
+        for entry in _directories(queue.popleft()):
+            if named := _POD_IN_NAME.fullmatch(entry.name):
+                yield named[2] or named[1].replace("_", "-"), entry.path
+            with suppress(FileNotFoundError):
+                if entry.stat().st_nlink != 2:  # a leaf has many files, and is not worth listing
+                    queue.append(entry.path)
 
 
-def _pods_below(path: str) -> Iterator[tuple[str, str]]:
-    for entry in _directories(path):
-        if entry.name.startswith("pod"):
-            yield entry.name.removeprefix("pod"), entry.path
-        elif in_slice := re.search(r"-pod(\w+)\.slice$", entry.name):
-            yield in_slice[1].replace("_", "-"), entry.path
-        elif "burstable" in entry.name or "besteffort" in entry.name:
-            yield from _pods_below(entry.path)
+def _presence(directory: str) -> Presence:
+    try:
+        return Presence.POPULATED if _populated(directory) else Presence.EMPTY
+    except OSError as error:
+        check_shortage(error)
+        removed_just_now = error.errno == errno.ENODEV
+        return Presence.EMPTY if removed_just_now else Presence.UNREADABLE
 
 
 def _populated(directory: str) -> bool:

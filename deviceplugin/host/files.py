@@ -1,18 +1,43 @@
 """Small reads that cannot block on a pipe, and writes that cannot be seen half done."""
 
+import errno
 import os
 from contextlib import suppress
+
+from deviceplugin.host.paths import BOOT_ID, Paths
 
 _READ = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
 
 
+class Shortage(Exception):
+    """We are out of descriptors or memory. It says nothing of the file, so it is no OSError."""
+
+
+def check_shortage(error: OSError) -> None:
+    if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+        raise Shortage(f"cannot look at the host just now ({error.strerror})") from error
+
+
 def read_bytes(path: str, size: int = 4096, directory: int | None = None) -> bytes:
     # Plain os calls: on 4,096 devices, open() and pathlib cost several times as much.
-    descriptor = os.open(path, _READ, dir_fd=directory)
     try:
-        return os.read(descriptor, size)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(path, _READ, dir_fd=directory)
+        try:
+            return os.read(descriptor, size)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        check_shortage(error)
+        raise
+
+
+def read_all(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError as error:
+        check_shortage(error)
+        raise
 
 
 def attribute(path: str, directory: int | None = None) -> str | None:
@@ -34,7 +59,8 @@ def link_name(path: str, directory: int | None = None) -> str | None:
 def entries(path: str) -> list[str]:
     try:
         return os.listdir(path)
-    except OSError:
+    except OSError as error:
+        check_shortage(error)
         return []
 
 
@@ -43,8 +69,9 @@ def integer(text: str | None) -> int | None:
     return int(text) if text and text.isascii() and text.isdigit() and len(text) < 19 else None
 
 
-def boot_id() -> str:
-    return attribute("/proc/sys/kernel/random/boot_id") or ""
+def boot_id(paths: Paths) -> str:
+    """A simulated host may have one of its own."""
+    return attribute(paths.host(BOOT_ID)) or attribute(BOOT_ID) or ""
 
 
 def replace(path: str, data: bytes, *, durable: bool = False) -> None:
@@ -60,9 +87,10 @@ def replace(path: str, data: bytes, *, durable: bool = False) -> None:
                 file.flush()
                 os.fsync(file)
         os.rename(temporary, path)
-    except OSError:
+    except OSError as error:
         with suppress(OSError):
             os.unlink(temporary)
+        check_shortage(error)
         raise
     if durable:
         descriptor = os.open(directory, os.O_RDONLY)

@@ -8,8 +8,9 @@ from google.protobuf.message import DecodeError
 from msgspec import Struct
 
 from deviceplugin.api import deviceplugin_pb2, podresources_pb2, rpc
-from deviceplugin.core.usage import Assignment
-from deviceplugin.host.files import entries
+from deviceplugin.core.names import DOMAIN
+from deviceplugin.core.usage import Assignment, RivalClaim
+from deviceplugin.host.files import entries, read_all
 from deviceplugin.host.paths import Paths, socket_prefix
 
 
@@ -46,13 +47,15 @@ class Listing(Struct, frozen=True):
     """Each healthy device of every plugin: resource and ID."""
     pods: Mapping[tuple[str, str], str]
     """By resource and ID: `namespace/name`."""
+    rival_claims: Mapping[str, RivalClaim]
+    """By the CDI name of each device that another DRA driver has prepared."""
+    pod_count: int
 
 
 def read_checkpoint(paths: Paths) -> Checkpoint:
     """The only place that names the pod which is starting. It is no API, and may change."""
     try:
-        with open(paths.checkpoint, "rb") as file:
-            data = msgspec.json.decode(file.read(), type=_File).data
+        data = msgspec.json.decode(read_all(paths.checkpoint), type=_File).data
     except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
         raise CheckpointError(f"cannot read kubelet's checkpoint ({error})") from error
     registered = data.registered_devices or {}
@@ -97,6 +100,16 @@ def list_pod_resources(paths: Paths, timeout: float) -> Listing | None:
             for each in container.devices
             for device_id in each.device_ids
         },
+        {
+            device.name: RivalClaim(f"{pod.namespace}/{pod.name}", each.driver_name)
+            for pod in pods.pod_resources
+            for container in pod.containers
+            for claim in container.dynamic_resources
+            for each in claim.claim_resources
+            for device in each.cdi_devices
+            if not device.name.startswith(f"{DOMAIN}/")
+        },
+        len(pods.pod_resources),
     )
 
 

@@ -9,6 +9,7 @@ PCI_DEVICES = "/sys/bus/pci/devices"
 MDEV_DEVICES = "/sys/bus/mdev/devices"
 DRIVERS = "/sys/bus/pci/drivers"
 SLOTS = "/sys/bus/pci/slots"
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
 GROUPS = "/sys/kernel/iommu_groups"
 
 

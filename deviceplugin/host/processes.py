@@ -12,7 +12,7 @@ from functools import cached_property
 from deviceplugin.core.devices import Group, Inventory
 from deviceplugin.core.usage import Evidence, Process, Processes, holders_among
 from deviceplugin.host import cgroups, procfs
-from deviceplugin.host.files import attribute, integer
+from deviceplugin.host.files import attribute, check_shortage, integer
 from deviceplugin.host.paths import PCI_DEVICES, Paths
 
 _GROUPS_PER_PROCESS = 10
@@ -106,7 +106,8 @@ class _Scan:
             except PermissionError:
                 os.readlink(name, dir_fd=directory)  # raises if it is the process that is closed
                 continue
-            except OSError:
+            except OSError as error:
+                check_shortage(error)
                 continue
             if group := self._nodes.get(_identity(status)):
                 groups.add(group)
@@ -155,7 +156,8 @@ class _Scan:
             # A process whose main thread has ended is in its cgroup through the others.
             pod = cgroups.pod_in(attribute(f"{procfs.live_task(pid)}/cgroup") or "")
             with suppress(psutil.Error):
-                command = psutil.Process(pid).name()
+                # The kernel cuts a name at 15 bytes, also inside a character.
+                command = os.fsencode(psutil.Process(pid).name()).decode(errors="replace")
                 if (started := procfs.started(pid)) is not None:
                     # A shell in our own pod was granted nothing, so it counts as the host's.
                     pod = self._listed_pods.get(pid) or (None if pod == own_pod else pod)

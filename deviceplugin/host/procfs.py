@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from deviceplugin.host.files import attribute, entries
+from deviceplugin.host.files import attribute, check_shortage, entries
 
 _DEVICE_DESCRIPTOR = "anon_inode:[vfio-device]"
 _FLAGS, _START_TIME = 6, 19
@@ -75,11 +75,13 @@ def is_dying(pid: int, since: int | None = None) -> bool:
 
 
 def has_device(pid: int) -> bool:
-    with suppress(OSError):
+    try:
         for directory, name in descriptors(pid):
             with suppress(FileNotFoundError):
                 if os.readlink(name, dir_fd=directory) == _DEVICE_DESCRIPTOR:
                     return True
         with open(f"{live_task(pid)}/maps", "rb") as maps:
             return _DEVICE_DESCRIPTOR.encode() in maps.read()
-    return False
+    except OSError as error:
+        check_shortage(error)
+        return False

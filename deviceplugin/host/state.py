@@ -39,6 +39,8 @@ class Ledger(_Versioned, frozen=True):
     FILE = "state.json"
     owners: tuple[Owner, ...] = ()
     faults: Mapping[str, Fault] = {}
+    waiting: tuple[str, ...] = ()
+    """Pods that have a grant of ours, and have yet to pass the gate."""
 
 
 class Quarantine(_Versioned, frozen=True):
@@ -47,6 +49,14 @@ class Quarantine(_Versioned, frozen=True):
     """The operator's reason for each."""
     cleared: Mapping[str, float] = {}
     """When each was last put back. That also ends the faults seen before."""
+
+
+class LastConfig(_Versioned, frozen=True):
+    """The last content that `serve` accepted from that file."""
+
+    FILE = "last-config.json"
+    path: str = ""
+    content: bytes = b""
 
 
 class Binding(Struct, frozen=True, rename="camel"):
@@ -91,8 +101,7 @@ def recover(paths: Paths, kind: type[_S]) -> tuple[_S, Reason | None]:
 
 
 def _read(path: str, kind: type[_S]) -> _S:
-    with open(path, "rb") as file:
-        return decode(file.read(), kind)
+    return decode(files.read_all(path), kind)
 
 
 def decode(data: bytes, kind: type[_T]) -> _T:
@@ -111,6 +120,17 @@ def save(paths: Paths, state: _Versioned) -> None:
             files.replace(path, data, durable=True)
     except OSError as error:
         raise Refused(reasons.unwritable(path, error.strerror)) from error
+
+
+def why_unwritable(paths: Paths) -> Reason | None:
+    """Tried, so that it is known before a pod has to wait for it."""
+    probe = f"{paths.state_dir}/.probe"
+    try:
+        files.replace(probe, b"\n")
+        files.remove(probe)
+    except OSError as error:
+        return reasons.unwritable(paths.state_dir, error.strerror)
+    return None
 
 
 @contextmanager

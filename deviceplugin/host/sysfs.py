@@ -14,7 +14,14 @@ from msgspec.structs import replace
 
 from deviceplugin.core import names
 from deviceplugin.core.devices import Device, Inventory, MdevType
-from deviceplugin.host.files import attribute, entries, integer, link_name, read_bytes
+from deviceplugin.host.files import (
+    attribute,
+    check_shortage,
+    entries,
+    integer,
+    link_name,
+    read_bytes,
+)
 from deviceplugin.host.paths import MDEV_DEVICES, PCI_DEVICES, SLOTS, Paths
 
 _AER_TOTAL = re.compile(r"TOTAL_ERR_\w+ (\d{1,18})")
@@ -79,7 +86,8 @@ class Reader:
         vgpu_type = _vgpu_type(path) if parent else None
         vfio = _is_vfio(driver, vgpu_type, at)
         indexes, interfaces = self._family(parent) if parent else ({}, ())
-        upstream = _upstream(path)
+        upstream, has_vfs = _upstream(path), _has("virtfn0", at)
+        is_passed = vfio or has_vfs or _has("mdev_supported_types", at)
         return Device(
             id=address,
             pci_id=_pair("vendor", "device", at),
@@ -96,10 +104,10 @@ class Reader:
             parent=parent,
             parent_interfaces=interfaces,
             vf_index=indexes.get(address),
-            has_vfs=_has("virtfn0", at),
+            has_vfs=has_vfs,
             vgpu_type=vgpu_type,
             fatal_errors=aer_total("aer_dev_fatal", at),
-            responds=_responds(at, is_vf=bool(parent)) if vfio else None,
+            responds=_responds(at, is_vf=bool(parent)) if is_passed else None,
         )
 
     def mdev(self, uuid: str, pci: Mapping[str, Device]) -> Device:
@@ -248,7 +256,9 @@ def _vgpu_type(path: str) -> int | None:
 def _responds(at: int, is_vf: bool) -> bool | None:
     """Reading `config` wakes a sleeping device, so only one that is awake is asked."""
     state = attribute("power_state", at)
-    if state != "D0":
+    # The kernel also writes D3cold when a device that it holds to be awake stops answering.
+    lost = state == "D3cold" and attribute("power/runtime_status", at) == "active"
+    if state != "D0" and not lost:
         return False if state == "error" else None
     size = 12 if is_vf else 4  # a VF's ID fields always read as ones
     try:
@@ -260,6 +270,7 @@ def _responds(at: int, is_vf: bool) -> bool | None:
 def _unreadable(device_id: str, path: str, error: Exception) -> Device:
     problem = str(error)
     if isinstance(error, OSError):
+        check_shortage(error)
         problem = f"{os.path.basename(error.filename or path)}: {error.strerror}"
     try:
         group, driver = integer(link_name(f"{path}/iommu_group")), link_name(f"{path}/driver")

@@ -1,21 +1,29 @@
 """The HTTP server, and the probes. Its threads only read immutable states."""
 
+import logging
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 import prometheus_client as prometheus
 from prometheus_client.exposition import ThreadingWSGIServer
 
+from deviceplugin.core.names import printable
 from deviceplugin.core.reasons import Cause, Reason, Refused
+from deviceplugin.host.files import Shortage
 from deviceplugin.metrics.events import CountingMeter
 from deviceplugin.metrics.states import NodeCollector
 from deviceplugin.node.reconciler import Node
 
+log = logging.getLogger(__name__)
+_MAX_CONNECTIONS = 32
+_RETRY_SECONDS = 0.1
 _STUCK_SECONDS = 10
 """A scan that is this much later than three intervals means that the loop is stuck."""
 
@@ -35,10 +43,14 @@ def serving(node: Node, address: tuple[str, int]) -> Iterator[None]:
             status = "503 Service Unavailable" if problem else "200 OK"
             respond(status, [("Content-Type", "text/plain")])
             return [f"{problem or 'ok'}\n".encode()]
-        body: Iterable[bytes] = metrics(environ, respond)
+        try:
+            body: Iterable[bytes] = metrics(environ, respond)
+        except Shortage as error:
+            respond("503 Service Unavailable", [("Content-Type", "text/plain")])
+            return [f"{error}\n".encode()]
         return body
 
-    class Server(ThreadingWSGIServer):
+    class Server(_BoundedServer):
         address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
 
     try:
@@ -64,10 +76,49 @@ def _why_not_alive(node: Node) -> str | None:
 def _why_not_ready(node: Node) -> str | None:
     if not node.started:
         return "the first scan has not ended"
+    # This halts a rollout. After a mere edit we stay ready, or Kubernetes would feel free to
+    # replace the pods of all nodes at once.
+    if node.started_with_broken_config:
+        return printable(node.config_problem or "the configuration is broken")
     waiting = [
         name for name, pool in node.state.pools.items() if not node.is_registered(pool.resource)
     ]
     return f"not registered with kubelet: {', '.join(waiting)}" if waiting else None
+
+
+class _BoundedServer(ThreadingWSGIServer):
+    """Past the limit the oldest connection is cut, so that idle ones cannot keep a probe out."""
+
+    request_queue_size = 1024
+
+    def __init__(self, address: tuple[str, int], handler: type[WSGIRequestHandler]) -> None:
+        super().__init__(address, handler)
+        self._connections: dict[socket.socket, None] = {}
+        self._room = threading.Semaphore(_MAX_CONNECTIONS)
+
+    def get_request(self) -> tuple[socket.socket, object]:
+        if not self._room.acquire(blocking=False):
+            for oldest in list(self._connections)[:1]:
+                with suppress(OSError):
+                    oldest.shutdown(socket.SHUT_RDWR)
+            self._room.acquire()
+        try:
+            connection, peer = super().get_request()
+        except OSError:
+            self._room.release()
+            time.sleep(_RETRY_SECONDS)  # the socket stays readable while we lack a descriptor
+            raise
+        self._connections[connection] = None
+        return connection, peer
+
+    def close_request(self, request: Any) -> None:
+        del self._connections[request]
+        request.close()
+        self._room.release()
+
+    def handle_error(self, request: object, client_address: object) -> None:
+        if not isinstance(sys.exception(), OSError):  # a client that is slow or has left is no news
+            log.exception("a request for metrics failed")
 
 
 class _QuietHandler(WSGIRequestHandler):

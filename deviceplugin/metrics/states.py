@@ -73,7 +73,7 @@ class NodeCollector(Collector):
             ("last_scan_age_seconds", "Since the host was read.", age),
             ("tasks", "asyncio tasks; growth is a leak.", tasks),
             ("config_accepted", "Whether the last edit was.", not node.config_problem),
-            ("state_usable", "Whether the state file is in order.", not node.ledger_problem),
+            ("state_usable", "Whether it can be read and written.", not node.ledger_problem),
         ):
             yield GaugeMetricFamily(PREFIX + name, meaning, value)
 

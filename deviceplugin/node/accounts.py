@@ -1,14 +1,15 @@
 """Kubelet's account of who has what, read and brought together with ours."""
 
+import time
 from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import handoff
+from deviceplugin.core import handoff, records
 from deviceplugin.core.devices import Inventory
-from deviceplugin.core.usage import Assignment, Owner, Processes, Usage
-from deviceplugin.host import files, kubelet
+from deviceplugin.core.usage import Assignment, Owner, PodScan, Processes, RivalClaim, Usage
+from deviceplugin.host import cdi, cgroups, files, kubelet
 from deviceplugin.host.paths import Paths
 from deviceplugin.host.state import Ledger
 
@@ -27,6 +28,21 @@ class KubeletAccount(Struct, frozen=True):
     rival_grants: frozenset[tuple[str, str]] = frozenset()
     by_group_number: frozenset[str] = frozenset()
     """Resources of KubeVirt's built-in plugin, whose IDs are group numbers."""
+    claimed_nodes: Mapping[RivalClaim, frozenset[str]] = {}
+    pod_count: int = 0
+
+
+def scan_pods(paths: Paths, pods: Iterable[str], owners: Iterable[Owner]) -> PodScan:
+    recorded = {owner.pod: owner.passage.cgroup for owner in owners if owner.passage}
+    found = cgroups.look(paths, {pod: recorded.get(pod) for pod in pods})
+    checkpoint, problem = _checkpoint(paths)
+    return PodScan(
+        found, None if problem else checkpoint.assignments, files.boot_id(paths), uptime()
+    )
+
+
+def uptime() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 def read_kubelet(paths: Paths, ours: Collection[str]) -> KubeletAccount:
@@ -53,7 +69,25 @@ def read_kubelet(paths: Paths, ours: Collection[str]) -> KubeletAccount:
         frozenset(each for each in offered if each[0] in others),
         frozenset(each for each in pods if each[0] in others),
         frozenset(r for r in others if f"kubevirt-{r.replace('/', '-')}.sock" in sockets),
+        _claimed_nodes(paths, listing.rival_claims) if listing and listing.rival_claims else {},
+        listing.pod_count if listing else 0,
     )
+
+
+def _claimed_nodes(
+    paths: Paths, by_cdi_name: Mapping[str, RivalClaim]
+) -> dict[RivalClaim, frozenset[str]]:
+    claimed: dict[RivalClaim, frozenset[str]] = {}
+    for name, nodes in cdi.vfio_nodes(paths).items():
+        if claim := by_cdi_name.get(name):
+            claimed[claim] = nodes.union(claimed.get(claim, ()))
+    return claimed
+
+
+def rival_claims(account: KubeletAccount, inventory: Inventory) -> dict[str, RivalClaim]:
+    return {
+        i: claim for claim, nodes in account.claimed_nodes.items() for i in inventory.behind(nodes)
+    }
 
 
 def _checkpoint(paths: Paths) -> tuple[kubelet.Checkpoint, str | None]:
@@ -79,7 +113,7 @@ def usage(
         return {
             device_id: resource
             for resource, their_id in sorted(listed)
-            for device_id in handoff.devices_of(
+            for device_id in records.devices_of(
                 Assignment("", resource, frozenset([their_id])), inventory, account.by_group_number
             )
         }
@@ -94,4 +128,5 @@ def usage(
         rival_grants=devices(account.rival_grants),
         quarantined=quarantined,
         faults=ledger.faults,
+        rival_claims=rival_claims(account, inventory),
     )

@@ -1,7 +1,7 @@
 """What this process has answered in Allocate. It steers and guards, but never enters a grant."""
 
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Set
 
 from deviceplugin.core.usage import Assignment
 
@@ -16,8 +16,13 @@ class Allocations:
         self._times: dict[str, float] = {}
         self._pending: dict[str, str] = {}
         self._gated: dict[str, set[str]] = {}
+        self._pods_before: dict[str, Set[str] | None] = {}
 
-    def record(self, resource: str, device_ids: Collection[str], *, gated: bool) -> None:
+    def record(
+        self, resource: str, device_ids: Collection[str], pods: Set[str] | None, *, gated: bool
+    ) -> None:
+        """`pods` are some that exist already, so that none of them can be getting the devices."""
+        self._pods_before.update(dict.fromkeys(device_ids, pods))
         now = time.monotonic()
         self._latest[resource] = now, set(device_ids)
         self._times.update(dict.fromkeys(device_ids, now))
@@ -29,15 +34,21 @@ class Allocations:
         """Their pod is through the gate, so it will ask for nothing more."""
         for device_id in device_ids:
             self._pending.pop(device_id, None)
-        for _, latest in self._latest.values():
-            latest.difference_update(device_ids)
+            self._pods_before.pop(device_id, None)
+        for ids in (*self._gated.values(), *(ids for _, ids in self._latest.values())):
+            ids.difference_update(device_ids)
+
+    def pods_before(self, device_id: str) -> Set[str] | None:
+        """None unless it has been allocated since a pod last passed with it."""
+        return self._pods_before.get(device_id)
 
     def registered(self, resource: str) -> None:
         """Kubelet skips the gate while we are not registered, so anybody may have started."""
         self._gated.pop(resource, None)
 
-    def ungated(self, assignments: Iterable[Assignment]) -> list[Assignment]:
-        return [a for a in assignments if a.ids.isdisjoint(self._gated.get(a.resource, ()))]
+    def is_gated(self, assignment: Assignment) -> bool:
+        """Whether its pod cannot have started, since it has still to come to the gate."""
+        return not assignment.ids.isdisjoint(self._gated.get(assignment.resource, ()))
 
     def since(self, moment: float, device_ids: Iterable[str]) -> list[str]:
         return [i for i in device_ids if self._times.get(i, 0) > moment]

@@ -1,15 +1,32 @@
 """The files through which others learn of our devices: CDI specs and device-info files."""
 
+from collections.abc import Iterable, Mapping
+
 from deviceplugin.core import reasons, viability
-from deviceplugin.core.devices import Inventory
+from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.pools import Pools
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.resources import Api
+from deviceplugin.core.resources import Api, Resource
+from deviceplugin.core.usage import Owner, Terms
 from deviceplugin.host import cdi, devinfo
 from deviceplugin.host.paths import Paths
 from deviceplugin.node.tasks import ProblemLog
 
 _NETWORK_CLASS = "02"
+
+Kept = Mapping[tuple[str, str], Terms]
+"""By resource and device: the grants that pods have, and that we would no longer make so."""
+
+
+def kept_for(owners: Iterable[Owner], pools: Pools) -> Kept:
+    kept = {}
+    for owner in (owner for owner in owners if not owner.claim):
+        for device_id, name in owner.given.items():
+            terms, pool = owner.terms.get(name), pools.get(name)
+            offered = pool and device_id in pool.offers and pool.resource.api is Api.DEVICE_PLUGIN
+            if terms and not (pool and offered and pool.resource.cdi >= terms.cdi):
+                kept[name, device_id] = terms
+    return kept
 
 
 class Artifacts:
@@ -20,32 +37,33 @@ class Artifacts:
         self._described: set[tuple[str, str]] = set()
         self._problems = ProblemLog("device-info files are written again")
 
-    def write(self, pools: Pools, inventory: Inventory) -> dict[str, Reason]:
+    def write(self, pools: Pools, kept: Kept, inventory: Inventory) -> dict[str, Reason]:
         """Returns the resources whose containers could not be created without them."""
-        served = [pool for pool in pools.values() if pool.resource.api is Api.DEVICE_PLUGIN]
-        network_devices = {
-            (pool.resource.name, device_id)
-            for pool in served
-            for device_id, offer in pool.offers.items()
-            if offer.device.pci_class.startswith(_NETWORK_CLASS) and not offer.device.mdev
-        }
+        network: set[tuple[str, str]] = set()
+        nodes: dict[str, dict[str, tuple[str, ...]]] = {}
+
+        def add(name: str, device: Device, terms: Terms | Resource, usable: bool) -> None:
+            if device.pci_class.startswith(_NETWORK_CLASS) and not device.mdev:
+                network.add((name, device.id))
+            if terms.cdi and usable:
+                found = viability.nodes_for(device, inventory, terms.interface)
+                nodes.setdefault(name, {})[device.id] = found
+
+        for name, pool in pools.items():
+            for offer in pool.offers.values() if pool.resource.api is Api.DEVICE_PLUGIN else ():
+                add(name, offer.device, pool.resource, offer.reason is None)
+        for (name, device_id), terms in kept.items():
+            if device := inventory.devices.get(device_id):
+                add(name, device, terms, device.vfio)
+
         try:
-            devinfo.publish(self._paths, network_devices, self._described)
-            self._described = network_devices
+            devinfo.publish(self._paths, network, self._described)
+            self._described = network
             self._problems.report(None)
         except OSError as error:
             self._problems.report(reasons.unwritable(devinfo.DIRECTORY, error.strerror))
-
-        nodes = {
-            pool.resource.name: {
-                device_id: viability.nodes_for(offer.device, inventory, pool.resource.interface)
-                for device_id, offer in pool.offers.items()
-                if offer.reason is None
-            }
-            for pool in served
-            if pool.resource.cdi
-        }
         return {
             resource: reasons.unwritable(f"the CDI spec in {cdi.DIRECTORY}", error.strerror)
             for resource, error in cdi.publish(self._paths, nodes).items()
+            if resource in pools
         }

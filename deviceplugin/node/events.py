@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 
-from deviceplugin.host import state, uevents, watch
+from deviceplugin.host import cdi, state, uevents, watch
 from deviceplugin.host.paths import MDEV_DEVICES, PCI_DEVICES
 from deviceplugin.host.watch import Watch
 from deviceplugin.node.hardware import Hardware
@@ -46,6 +46,7 @@ class EventRouter:
         watches = [
             Watch(paths.state_dir, watch.WRITES, rescan, _is_written_by_commands),
             Watch(paths.device_plugins, watch.WRITES, pods.changed.set),
+            Watch(paths.host(cdi.DIRECTORY), watch.WRITES, pods.changed.set, cdi.is_foreign),
             Watch(paths.device_plugins, watch.ENTRIES, sockets_changed, _is_socket),
         ]
         for directory in map(paths.host, ("/dev/vfio", "/dev/vfio/devices")):

@@ -3,24 +3,28 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TypeVar
 
 from deviceplugin.core import handoff, reasons
-from deviceplugin.core.handoff import Awaited, ClaimStatus, Pass, Refuse, Request, Wait
+from deviceplugin.core.handoff import Awaited, ClaimStatus, Pass, Records, Refuse, Request, Wait
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Cause, Refused
-from deviceplugin.core.usage import Assignment, Owner
-from deviceplugin.host import inventory, kubelet
+from deviceplugin.core.usage import Owner, Presence
+from deviceplugin.host import inventory
+from deviceplugin.host.files import Shortage
+from deviceplugin.node import accounts
 from deviceplugin.node.hardware import Hardware
 from deviceplugin.node.holders import Holders
 from deviceplugin.node.meter import Meter
 from deviceplugin.node.ownership import Ownership
 from deviceplugin.node.pods import Pods
-from deviceplugin.node.tasks import Latest, in_thread
+from deviceplugin.node.tasks import Latest
 
 log = logging.getLogger(__name__)
+_T = TypeVar("_T")
 _POLL_SECONDS = 0.1
+_UNFINISHED = "the look at the host has not ended"
 
 
 class Gate:
@@ -49,83 +53,101 @@ class Gate:
         """Return once the pod owns its groups, or raise Refused by the deadline."""
         who = f"pod {request.name or request.pod}" if request.pod else "a pod"
         about = {"resource": (resource := next(iter(request.starting.values())))}
-        holder, scan_after, host = None, time.monotonic(), self._states.value.inventory
+        holder, scan_after = None, called
         try:
             async with asyncio.timeout_at(deadline), self._holders.awaited():
-                while True:
-                    if host is not (host := self._states.value.inventory):
+                while isinstance(verdict := await self._try(request, called, scan_after), Wait):
+                    if verdict.awaited is Awaited.OWNER:
                         scan_after = time.monotonic()
-                    if not (wait := await self._try(request, called, scan_after)):
-                        break
-                    if wait.awaited is Awaited.OWNER:
-                        scan_after = time.monotonic()
-                    elif wait.awaited is Awaited.HOLDER_SCAN:
+                    elif verdict.awaited is Awaited.HOLDER_SCAN:
                         self._holders.prompt(scan_after)
-                    elif wait.awaited is Awaited.HARDWARE_SCAN:
+                    elif verdict.awaited is Awaited.HARDWARE_SCAN:
                         self._rescan.set()
-                    if wait.reason not in (None, holder):
-                        log.info("%s waits: %s", who, holder := wait.reason)
+                    if verdict.reason not in (None, holder):
+                        log.info("%s waits: %s", who, holder := verdict.reason)
                     await self._holders.latest.changed(within=_POLL_SECONDS)
         except (TimeoutError, Refused) as error:
-            unsure = reasons.could_not_tell(request.starting, "the look at the host has not ended")
+            unsure = reasons.could_not_tell(request.starting, _UNFINISHED)
             refusal = error if isinstance(error, Refused) else Refused(holder or unsure)
             log.warning("refused %s: %s", who, refusal, extra=about)
             self.meter.handoff(
                 resource, time.monotonic() - called if holder else None, refused=True
             )
             raise refusal from None
+        if verdict.warning:
+            log.warning("%s", verdict.warning, extra=about)
         log.info("%s may start with %s", who, ", ".join(request.starting), extra=about)
         self.meter.handoff(resource, time.monotonic() - called if holder else None, refused=False)
 
-    async def _try(self, request: Request, called: float, scan_after: float) -> Wait | None:
-        assignments = await self._assignments(request)
-        state, scan = self._states.value, self._holders.latest.value
-        wanted = (*request.starting, *request.others)
-        around = {each for i in wanted for each in handoff.scope(i, state.inventory)}
-        async with self._ownership.checked(around, filter(None, [request.pod])) as records:
-            if self._states.value.inventory is not state.inventory:
-                return Wait(Awaited.HOLDER_SCAN)
-            state = self._states.value
-            facts = handoff.Facts(
-                records,
-                state.config,
-                state.pools,
-                state.withheld,
-                state.inventory,
-                inventory.look_again(self._paths, state.inventory, request.starting),
-                scan.processes if scan.began >= scan_after else None,
-                assignments,
-                self._pods.allocations.since(called, request.starting),
-            )
-            verdict = handoff.decide(request, facts)
-            if isinstance(verdict, Refuse):
+    async def _try(self, request: Request, called: float, scan_after: float) -> Pass | Wait:
+        ownership, around = self._ownership, self._scope(request)
+        asking = {request.pod} if request.pod else request.suspects
+        async with ownership.checked(around, asking) as records:
+            if not self._scope(request) <= around:
+                return Wait(Awaited.HARDWARE_SCAN)  # a group has grown while we took the lock
+            try:
+                verdict = handoff.decide(request, self._facts(request, records, called, scan_after))
+            except Shortage:
+                return Wait(Awaited.HARDWARE_SCAN)
+            if not isinstance(verdict, Pass):
+                if request.pod and not request.claim and not _is_on_record(request.pod, records):
+                    await ownership.note(waiting=tuple(sorted({*records.waiting, request.pod})))
+                if isinstance(verdict, Wait):
+                    return verdict
                 if verdict.reason.cause is not Cause.BAD_REQUEST:
                     self._rescan.set()
                 raise Refused(verdict.reason)
-            if isinstance(verdict, Wait):
-                return verdict
-            await self._ownership.commit(verdict.owners)
-            self._pods.passed(wanted)
-        # The write has taken time, in which kubelet may have moved on.
-        assignments = await self._assignments(request)
-        again = self._pods.allocations.since(called, request.starting)
-        if reason := handoff.why_superseded(request, assignments, again):
-            raise Refused(reason)
-        return None
+            store = ownership.note if verdict.renewal else ownership.commit
+            waiting = tuple(pod for pod in records.waiting if pod not in asking)
+            await store(owners=verdict.owners, waiting=waiting)
+        # The write has taken time, in which kubelet may have moved on. This look also ends the
+        # verdict of any earlier one that the pod was gone.
+        async with ownership.checked(around, asking) as records:
+            again = self._pods.allocations.since(called, _their_ids(request))
+            if reason := handoff.why_superseded(request, records.seen, again):
+                raise Refused(reason)
+        self._pods.passed({*_their_ids(request), *request.others})
+        return verdict
 
-    async def _assignments(self, request: Request) -> Sequence[Assignment] | None:
-        with suppress(kubelet.CheckpointError):
-            if not request.claim:
-                return (await in_thread(kubelet.read_checkpoint, self._paths)).assignments
-        return None
+    def _scope(self, request: Request) -> set[str]:
+        host = self._states.value.inventory
+        return {
+            each for i in (*request.starting, *request.others) for each in handoff.scope(i, host)
+        }
 
-    async def is_gone(self, pod: str, within: float = 0) -> bool:
-        """Whether the pod is gone, by then."""
+    def _facts(
+        self, request: Request, records: Records, called: float, scan_after: float
+    ) -> handoff.Facts:
+        state, scan = self._states.value, self._holders.latest.value
+        return handoff.Facts(
+            records,
+            state.config,
+            state.pools,
+            state.withheld,
+            state.inventory,
+            inventory.look_again(self._paths, state.inventory, request.starting),
+            scan if scan.began >= scan_after else None,
+            accounts.rival_claims(self._pods.account, state.inventory),
+            self._pods.allocations.since(called, _their_ids(request)),
+        )
+
+    async def read_kubelet(self, deadline: float) -> accounts.KubeletAccount:
+        """Before `enter`, so that other drivers' claims are known too."""
+        return await _by(deadline, self._pods.read_account())
+
+    async def suspects(self, their_id: str, deadline: float) -> frozenset[str]:
+        return await _by(deadline, self._pods.suspects(their_id))
+
+    async def is_gone(self, pod: str) -> bool:
+        async with self._ownership.checked(pods=[pod]) as records:
+            return pod in records.gone
+
+    async def await_last_process(self, pod: str, within: float) -> None:
         deadline = time.monotonic() + within
-        while True:
+        while time.monotonic() < deadline:
             async with self._ownership.checked(pods=[pod]) as records:
-                if pod in records.gone or time.monotonic() >= deadline:
-                    return pod in records.gone
+                if records.seen.cgroups[pod].presence is not Presence.POPULATED:
+                    return
             await asyncio.sleep(_POLL_SECONDS)
 
     async def release(
@@ -133,15 +155,30 @@ class Gate:
     ) -> Wait | None:
         """The verdict is renewed after each step of `undo`, and the record outlasts them all."""
         for step in (*undo, None):
-            pods = [owner.pod] if (owner := self.claims.get(claim.uid)) else []
-            async with self._ownership.checked(pods=pods) as records:
+            async with self._ownership.checked(claim=claim.uid) as records:
                 match handoff.release(claim, records, unprepared=unprepared):
                     case Refuse(reason):
                         raise Refused(reason)
                     case Wait() as wait:
                         return wait
                     case Pass(owners) if not step:
-                        await self._ownership.commit(owners)
+                        await self._ownership.commit(owners=owners)
             if step:
                 await step()
         return None
+
+
+async def _by(deadline: float, look: Awaitable[_T]) -> _T:
+    try:
+        async with asyncio.timeout_at(deadline):
+            return await look
+    except TimeoutError:
+        raise Refused(reasons.could_not_tell(["the device"], _UNFINISHED)) from None
+
+
+def _their_ids(request: Request) -> list[str]:
+    return [request.aliases.get(device_id, device_id) for device_id in request.starting]
+
+
+def _is_on_record(pod: str, records: Records) -> bool:
+    return bool(records.unreadable) or any(owner.pod == pod for owner in records.owners)

@@ -1,15 +1,16 @@
 """Keeps track of the devices, their faults, and what the operator has said about them."""
 
 import time
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
 from deviceplugin.core import faults
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.reasons import Reason, Refused
-from deviceplugin.core.resources import Config
+from deviceplugin.core.resources import Config, Resource
 from deviceplugin.host import files, inventory, state
+from deviceplugin.node import quarantine
 from deviceplugin.node.ownership import Ownership
 from deviceplugin.node.settings import LiveConfig, Settings
 from deviceplugin.node.tasks import SETTLE_SECONDS, ProblemLog, Wakeup, in_thread
@@ -21,7 +22,7 @@ class HardwareScan(Struct, frozen=True):
     began: float
     inventory: Inventory
     config: Config
-    resource_names: Set[str] = frozenset()
+    resources: Mapping[str, Resource] = {}
     quarantine: state.Quarantine = state.Quarantine()
     quarantine_unknown: Reason | None = None
     """Set while the quarantine has never been read, so that any device could be in it."""
@@ -52,12 +53,13 @@ class Hardware:
         before, ownership = self.latest, self._ownership
         recoveries, self.recoveries = self.recoveries, {}
         now = await in_thread(self._read_host, before)
+        boot_id = await in_thread(files.boot_id, self.settings.paths)
         seen = faults.HardwareChange(
             before.inventory,
             now.inventory,
             recoveries,
             now.quarantine.cleared,
-            files.boot_id(),
+            boot_id,
             time.time(),
         )
         async with ownership.checked():
@@ -71,7 +73,7 @@ class Hardware:
         self.live_config.reload()
         config = self.live_config.config
         try:
-            self._quarantine, problem = state.recover(paths, state.Quarantine)
+            self._quarantine, problem = quarantine.read(paths, self._quarantine)
         except Refused as refusal:
             problem = refusal.reasons[0]
         self._quarantine_problems.report(problem)
@@ -80,7 +82,7 @@ class Hardware:
             began,
             before.inventory if host == before.inventory else host,
             config,
-            config.resource_names(host.devices.values()),
+            config.by_name(host.devices.values()),
             self._quarantine or state.Quarantine(),
             None if self._quarantine else problem,
         )

@@ -4,23 +4,18 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
-from msgspec import Struct
-
 from deviceplugin.core.devices import Inventory
+from deviceplugin.core.handoff import HolderScan
 from deviceplugin.core.usage import Processes
 from deviceplugin.host import processes
 from deviceplugin.host.paths import Paths
 from deviceplugin.node.tasks import SETTLE_SECONDS, Latest, Wakeup, in_thread
 
 _URGENT_POLL_SECONDS = 0.1
+_NOTHING = Inventory({}, {})
 _IDLE_POLL_SECONDS = 0.5
 _IDLE_SHARE = 0.003
 """The part of a core that unprompted looks may take."""
-
-
-class HolderScan(Struct, frozen=True):
-    began: float
-    processes: Processes
 
 
 class Holders:
@@ -33,7 +28,7 @@ class Holders:
         self._wanted_after = 0.0
         self._due = 0.0
         self._waiters = 0
-        self.latest = Latest(HolderScan(0, {}))
+        self.latest = Latest(HolderScan(0, _NOTHING, {}))
 
     def watch(self, inventory: Inventory | None) -> None:
         """None where no resource has the full guard."""
@@ -60,12 +55,12 @@ class Holders:
     async def scan(self) -> None:
         began, known = time.monotonic(), self.latest.value.processes
         found: Processes = {}
-        if self._inventory:
-            found = await in_thread(processes.scan, self._paths, self._inventory, known)
+        if inventory := self._inventory:
+            found = await in_thread(processes.scan, self._paths, inventory, known)
         ended = time.monotonic()
         # The safety net, for opens through a node that is not the host's.
         self._due = ended + max(self._interval, (ended - began) / _IDLE_SHARE)
-        self.latest.set(HolderScan(began, found))
+        self.latest.set(HolderScan(began, inventory or _NOTHING, found))
         if found != known:
             self._on_change()
 

@@ -2,18 +2,21 @@
 
 import os
 import time
+from collections.abc import Collection
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from deviceplugin import moved
-from deviceplugin.core import faults, handoff, pools
+from deviceplugin.config.errors import ConfigError
+from deviceplugin.core import faults, handoff, pools, reasons, records
 from deviceplugin.core.devices import Inventory
-from deviceplugin.core.hostfacts import HostFacts, UsageScan
+from deviceplugin.core.handoff import Records
+from deviceplugin.core.hostfacts import HostFacts, PodCgroups, UsageScan
 from deviceplugin.core.nodestate import NodeState, compose
 from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.resources import Config, Guard
-from deviceplugin.core.usage import Assignment, Usage
+from deviceplugin.core.usage import Assignment, Presence, Usage
 from deviceplugin.host import (
     cgroups,
     details,
@@ -32,9 +35,17 @@ from deviceplugin.node.settings import Settings
 _S = TypeVar("_S", state.Ledger, state.Quarantine, state.Bindings)
 
 
-def look(settings: Settings, scan: UsageScan | None = None) -> HostFacts:
-    """`scan` is for a host that is only a copy of another's files."""
-    paths, config = settings.paths, settings.load_config()
+def look(
+    settings: Settings, scan: UsageScan | None = None, *, as_served: bool = False
+) -> HostFacts:
+    """`scan` is for a copy of another host. `as_served` outlasts a broken edit like `serve`."""
+    paths, broken = settings.paths, None
+    try:
+        config = settings.load_config()
+    except ConfigError as error:
+        if not as_served:
+            raise
+        config, broken = settings.config_in_force(error), reasons.last_good_config(error)
     host = _read_inventory(paths, config)
     scan = scan or _scan_usage(paths, config, host)
     names = pciids.names(paths, (device.pci_id for device in host.devices.values()))
@@ -44,6 +55,7 @@ def look(settings: Settings, scan: UsageScan | None = None) -> HostFacts:
         details.reader(paths),
         {device.id: pciids.model(device, names) for device in host.devices.values()},
         details.vfio_pci_loaded(paths),
+        broken,
     )
 
 
@@ -70,12 +82,18 @@ def _scan_usage(paths: Paths, config: Config, host: Inventory) -> UsageScan:
 
     ledger, quarantine = stored(state.Ledger), stored(state.Quarantine)
     stored(state.Bindings)
-    ours = config.resource_names(host.devices.values())
+    ours = config.by_name(host.devices.values())
     account = accounts.read_kubelet(paths, ours)
-    assignments = [each for each in account.assignments if handoff.devices_of(each, host, ours)]
-    gone = cgroups.gone(paths, {o.pod for o in ledger.owners} | {a.pod for a in assignments})
-    owners = handoff.adopt(assignments, ledger.owners, gone, host, ours)
-    seen = faults.HardwareChange(None, host, {}, quarantine.cleared, files.boot_id(), time.time())
+    assignments = [each for each in account.assignments if records.devices_of(each, host, ours)]
+    pods = {owner.pod for owner in ledger.owners} | {each.pod for each in assignments}
+    found = accounts.scan_pods(paths, pods, ledger.owners)
+    gone = handoff.gone(ledger.owners, found)
+    owners = records.adopt(assignments, Records(ledger.owners, gone, found), host, ours)
+    missing = {pod for pod, cgroup in found.cgroups.items() if cgroup.presence is Presence.MISSING}
+    without_cgroup = sorted(missing.intersection(ledger.waiting, account.pod_names))
+    seen = faults.HardwareChange(
+        None, host, {}, quarantine.cleared, files.boot_id(paths), time.time()
+    )
     ledger = state.Ledger(accounts.with_names(owners, account), faults.revise(ledger.faults, seen))
     has_kubelet = _may_exist(paths.kubelet_socket)
     holders = processes.scan(paths, host, {})
@@ -85,11 +103,12 @@ def _scan_usage(paths: Paths, config: Config, host: Inventory) -> UsageScan:
         has_kubelet,
         (*unseen, *rights.missing(paths, [Guard.FULL])),
         _granted(account, host, ours) if has_kubelet or account.listed is not None else {},
+        PodCgroups(account.pod_count, len(cgroups.pods(paths) or ()), tuple(without_cgroup)),
     )
 
 
 def _granted(
-    account: accounts.KubeletAccount, host: Inventory, ours: set[str]
+    account: accounts.KubeletAccount, host: Inventory, ours: Collection[str]
 ) -> dict[str, str] | None:
     if account.listed is not None:
         grants = [Assignment(pod, r, frozenset([i])) for (r, i), pod in account.listed.items()]
@@ -97,8 +116,8 @@ def _granted(
         grants = list(account.assignments)  # it errs toward pods that have ended
     else:
         return None
-    numbered = ours | account.by_group_number
-    return {i: each.pod for each in grants for i in handoff.devices_of(each, host, numbered)}
+    numbered = account.by_group_number.union(ours)
+    return {i: each.pod for each in grants for i in records.devices_of(each, host, numbered)}
 
 
 def _may_exist(path: str) -> bool:

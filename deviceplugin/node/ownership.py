@@ -3,27 +3,32 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Set
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from msgspec.structs import replace
 
+from deviceplugin.core import handoff, records
 from deviceplugin.core.handoff import Records
 from deviceplugin.core.reasons import Reason, Refused
-from deviceplugin.core.usage import Owner
-from deviceplugin.host import cgroups, state
+from deviceplugin.core.usage import PodScan
+from deviceplugin.host import state
 from deviceplugin.host.paths import Paths
+from deviceplugin.node import accounts
 from deviceplugin.node.tasks import ProblemLog, in_thread
 
 log = logging.getLogger(__name__)
 
 
 class Ownership:
-    """Every change is made inside `checked`, so it rests on a look that nothing has overtaken."""
+    """Every change is made inside `checked`, so it rests on a look that nothing has overtaken.
+
+    Nobody waits for a holder in there.
+    """
 
     def __init__(self, paths: Paths, on_change: Callable[[], None]) -> None:
         self._paths = paths
         self._on_change = on_change
-        self._loaded = False
+        self._stored: state.Ledger | None = None
         self._lock = asyncio.Lock()
         self.ledger = state.Ledger()
         self.gone: frozenset[str] = frozenset()
@@ -31,26 +36,28 @@ class Ownership:
 
     @asynccontextmanager
     async def checked(
-        self, devices: Set[str] = frozenset(), pods: Iterable[str] = ()
+        self, devices: Set[str] = frozenset(), pods: Iterable[str] = (), claim: str | None = None
     ) -> AsyncIterator[Records]:
-        """Reads the cgroups of these pods, and of these devices' owners. Never wait inside."""
+        """Reads the cgroups of these pods, and of the owners of these devices and this claim."""
         async with self._lock:
-            unreadable = None if self._loaded else await self._load()
-            owners = self.ledger.owners
+            unreadable = None if self._stored else await self._load()
+            owners, seen = self.ledger.owners, PodScan()
             asked = {*pods, *(owner.pod for owner in owners if not devices.isdisjoint(owner.reach))}
-            found = await in_thread(cgroups.gone, self._paths, asked) if asked else frozenset()
-            recorded = {owner.pod for owner in owners}
-            gone = (self.gone & recorded) - asked | found
-            if (gone ^ self.gone) & recorded:
+            asked.update(o.pod for o in owners if o.claim and o.claim.uid == claim)
+            if asked or devices:
+                seen = await in_thread(accounts.scan_pods, self._paths, asked, owners)
+                await self.note(owners=(owners := records.observe(owners, seen)))
+            gone = (self.gone & {o.pod for o in owners}) - asked | handoff.gone(owners, seen)
+            if gone != self.gone:
+                self.gone = gone
                 self._on_change()
-            self.gone = gone
-            yield Records(owners, gone, unreadable)
+            yield Records(owners, gone, seen, self.ledger.waiting, unreadable)
 
-    async def commit(self, owners: tuple[Owner, ...]) -> None:
+    async def commit(self, **changes: object) -> None:
         """A promise: it counts only once it is on disk. Raises Refused otherwise."""
-        if owners != self.ledger.owners:
+        if (ledger := replace(self.ledger, **changes)) != self.ledger:
             # Finish even if the caller is cancelled, so that memory and disk cannot part.
-            saving = asyncio.ensure_future(self._save(replace(self.ledger, owners=owners)))
+            saving = asyncio.ensure_future(self._save(ledger))
             try:
                 await asyncio.shield(saving)
             except asyncio.CancelledError:
@@ -60,21 +67,21 @@ class Ownership:
     async def note(self, **changes: object) -> None:
         """An observation: it counts even if it cannot be stored yet."""
         ledger = replace(self.ledger, **changes)
-        if self._loaded and ledger != self.ledger:
-            try:
+        if self._stored and ledger != self.ledger:
+            with suppress(Refused):
                 await self._save(ledger)  # first, so that a crash cannot undo what kubelet was told
-            except Refused as refusal:
-                self.problems.report(refusal)
         self._set(ledger)
 
     async def sync(self) -> None:
         """Bring back a state file that was lost, and report one that is in trouble."""
         try:
             stored, damage = await in_thread(state.recover, self._paths, state.Ledger)
-            if self._loaded and stored != self.ledger:
+            if self._stored and stored != self.ledger:
+                lost = stored != self._stored
                 await self._save(self.ledger)
-                log.warning("the state file was missing or behind, and has been written again")
-            self.problems.report(damage)
+                if lost:
+                    log.warning("the state file was missing or behind, and has been written again")
+            self.problems.report(damage or await in_thread(state.why_unwritable, self._paths))
         except Refused as refusal:
             self.problems.report(refusal)
 
@@ -83,13 +90,19 @@ class Ownership:
             stored = await in_thread(state.load, self._paths, state.Ledger)
         except Refused as refusal:
             return refusal.reasons[0]
-        self._set(replace(stored, faults={**stored.faults, **self.ledger.faults}))
-        self._loaded = True
+        owners = tuple(records.restored(owner, accounts.uptime()) for owner in stored.owners)
+        self._set(replace(stored, owners=owners, faults={**stored.faults, **self.ledger.faults}))
+        self._stored = stored
         return None
 
     async def _save(self, ledger: state.Ledger) -> None:
         assert self._lock.locked()
-        await in_thread(state.save, self._paths, ledger)
+        try:
+            await in_thread(state.save, self._paths, ledger)
+        except Refused as refusal:
+            self.problems.report(refusal)
+            raise
+        self._stored = ledger
         self._set(ledger)
 
     def _set(self, ledger: state.Ledger) -> None:

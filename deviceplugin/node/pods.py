@@ -1,10 +1,14 @@
 """Keeps track of what kubelet has given to which pod, and of which pods are gone."""
 
+import math
 import time
 from collections.abc import Callable, Collection
 
-from deviceplugin.core import handoff
+from msgspec.structs import replace
+
+from deviceplugin.core import records
 from deviceplugin.core.nodestate import NodeState
+from deviceplugin.host import cgroups
 from deviceplugin.node import accounts
 from deviceplugin.node.allocations import Allocations
 from deviceplugin.node.hardware import Hardware
@@ -14,6 +18,7 @@ from deviceplugin.node.tasks import SETTLE_SECONDS, Latest, Wakeup, in_thread
 # A pod ends, and another plugin leaves, without any event that we could see.
 _POD_POLL_SECONDS = 0.5
 _RIVAL_POLL_SECONDS = 2
+_LEAVING_SECONDS = 1
 _STARTUP_SECONDS = 30
 """How long a pod that kubelet has named may take to show in its cgroup."""
 
@@ -35,6 +40,21 @@ class Pods:
         self._expected_until = 0.0
         self.changed = Wakeup()
         self.account = accounts.KubeletAccount()
+        self._account_at = 0.0
+        self._ours: dict[str, float] = {}
+        """Until when each resource was ours."""
+        self._existing: frozenset[str] | None = None
+
+    def allocated(self, resource: str, ids: Collection[str], *, gated: bool) -> None:
+        owners = (owner.pod for owner in self._ownership.ledger.owners)
+        before = None if self._existing is None else self._existing.union(owners)
+        self.allocations.record(resource, ids, before, gated=gated)
+
+    async def suspects(self, their_id: str) -> frozenset[str]:
+        """Kubelet makes a pod's cgroup after its allocation, so the device is for one of these."""
+        if (before := self.allocations.pods_before(their_id)) is None:
+            return frozenset()
+        return (await in_thread(cgroups.pods, self._settings.paths) or frozenset()) - before
 
     def passed(self, device_ids: Collection[str]) -> None:
         self.allocations.passed(device_ids)
@@ -45,36 +65,56 @@ class Pods:
         read_at, ownership = time.monotonic(), self._ownership
         while True:
             usage, interval = self._states.value.usage, self._settings.rescan_interval
-            if usage.rival_offers or usage.rival_grants:
+            leaving = min(self._ours.values(), default=math.inf) < math.inf
+            if leaving or usage.rival_offers or usage.rival_grants or usage.rival_claims:
                 interval = min(interval, _RIVAL_POLL_SECONDS)
             prompted = await self.changed.wait(_POD_POLL_SECONDS, SETTLE_SECONDS)
             if prompted or time.monotonic() > read_at + interval:
                 read_at = time.monotonic()
                 await self.read()
             elif time.monotonic() < self._expected_until:
-                await self._look_at_cgroups()
+                await self._look_at_cgroups(skipping=ownership.gone)
             elif usage.owners:
                 async with ownership.checked(pods={o.pod for o in usage.owners} - ownership.gone):
                     pass
 
     async def read(self) -> None:
-        ours = {*self._hardware.latest.resource_names, *self._states.value.pools}
-        account = await in_thread(accounts.read_kubelet, self._settings.paths, ours)
-        if account.assignments != self.account.assignments:
-            self._expected_until = time.monotonic() + _STARTUP_SECONDS
-        if account != self.account:
-            self.account = account
-            self._on_change()
-        await self._look_at_cgroups()
+        await self.read_account()
+        await self._look_at_cgroups(skipping=frozenset())
+        self._existing = await in_thread(cgroups.pods, self._settings.paths)
 
-    async def _look_at_cgroups(self) -> None:
+    async def read_account(self) -> accounts.KubeletAccount:
+        began = time.monotonic()
+        ours = {*self._hardware.latest.resources, *self._states.value.pools}
+        # Kubelet takes a moment to see that we have left a resource, which is no rival's meanwhile.
+        left = {name: min(at, began) for name, at in self._ours.items() if name not in ours}
+        self._ours = {name: at for name, at in left.items() if at > began - _LEAVING_SECONDS}
+        self._ours |= dict.fromkeys(ours, math.inf)
+        account = await in_thread(accounts.read_kubelet, self._settings.paths, set(self._ours))
+        if account.listed is None:  # kubelet is away, and its pods run on
+            account = replace(account, claimed_nodes=self.account.claimed_nodes)
+        if began > self._account_at:
+            if account.assignments != self.account.assignments:
+                self._expected_until = time.monotonic() + _STARTUP_SECONDS
+            if account != self.account:
+                self._on_change()
+            self.account, self._account_at = account, began
+        return account
+
+    async def _look_at_cgroups(self, skipping: frozenset[str]) -> None:
         """See who is gone, and take in the pods that run without having met the gate."""
-        scan, ownership = self._hardware.latest, self._ownership
-        host, ours = scan.inventory, scan.resource_names
-        assigned = [a for a in self.account.assignments if handoff.devices_of(a, host, ours)]
+        scan, ownership, is_gated = (
+            self._hardware.latest,
+            self._ownership,
+            self.allocations.is_gated,
+        )
+        host, ours = scan.inventory, scan.resources
+        assigned = [a for a in self.account.assignments if records.devices_of(a, host, ours)]
         pods = {owner.pod for owner in ownership.ledger.owners} | {each.pod for each in assigned}
-        async with ownership.checked(pods=pods) as records:
-            ungated = self.allocations.ungated(assigned)
-            owners = handoff.adopt(ungated, records.owners, records.gone, host, ours)
-            owners = handoff.forget(owners, records.gone, host)
-            await ownership.note(owners=accounts.with_names(owners, self.account))
+        async with ownership.checked(pods=pods - skipping) as known:
+            ungated = [a for a in assigned if a.pod in known.seen.cgroups and not is_gated(a)]
+            owners = records.forget(records.adopt(ungated, known, host, ours), known.gone, host)
+            await ownership.note(
+                owners=accounts.with_names(owners, self.account),
+                waiting=records.still_waiting(filter(is_gated, assigned), known),
+            )

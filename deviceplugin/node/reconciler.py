@@ -19,8 +19,8 @@ from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.resources import Api, Config, Guard, Resource
 from deviceplugin.core.usage import Usage
 from deviceplugin.host import inventory
-from deviceplugin.node import accounts, journal
-from deviceplugin.node.artifacts import Artifacts
+from deviceplugin.host.files import Shortage
+from deviceplugin.node import accounts, artifacts, journal
 from deviceplugin.node.events import EventRouter
 from deviceplugin.node.gate import Gate
 from deviceplugin.node.hardware import Hardware, HardwareScan
@@ -54,7 +54,8 @@ class Node:
         """The resources, and the DRA driver, that kubelet is listening to."""
 
         self._pinned: frozenset[str] = frozenset()
-        self._artifacts = Artifacts(self.paths)
+        self._artifacts = artifacts.Artifacts(self.paths)
+        self._kept: artifacts.Kept = {}
         self._unserved: Mapping[str, Reason] = {}
 
     @property
@@ -68,6 +69,10 @@ class Node:
     @property
     def config_problem(self) -> str | None:
         return self._hardware.live_config.problems.problem
+
+    @property
+    def started_with_broken_config(self) -> bool:
+        return self._hardware.live_config.never_accepted
 
     @property
     def ledger_problem(self) -> str | None:
@@ -100,18 +105,27 @@ class Node:
 
     def allocate(self, resource: str, batch: Sequence[Sequence[str]]) -> list[Grant]:
         """Never waits: kubelet admits no other pod meanwhile."""
-        granted = [self._grant(resource, device_ids) for device_ids in batch]
-        state, ids = self.state, [i for each in granted for i in each.ids]
-        gated = state.pools[resource].resource.guard is not Guard.OFF
-        self._pods.allocations.record(resource, ids, gated=gated)
+        granted = [self._grant(resource, their_ids) for their_ids in batch]
+        state, ids = self.state, [i for their_ids in batch for i in their_ids]
+        self._pods.allocated(resource, ids, gated=self._is_gated(resource))
         if any(len(state.inventory.member_ids(device_id)) > 1 for device_id in ids):
             self._stale.set()  # only in a shared group can this change what is advertised
         return granted
 
-    def _grant(self, resource: str, device_ids: Sequence[str]) -> Grant:
+    def _grant(self, resource: str, their_ids: Sequence[str]) -> Grant:
         """It sees one container's request and nothing else, so nothing can carry over."""
-        state = self.state
-        now = inventory.look_again(self.paths, state.inventory, device_ids)
+        state, device_ids = self.state, their_ids
+        if not (offers := state.offers_of(resource)):
+            raise Refused(reasons.unknown_id(",".join(their_ids), resource))
+        if not all(map(offers.__contains__, their_ids)):
+            aliases = state.aliases_of(resource)
+            device_ids = [i for each in their_ids for i in aliases.get(each, [each])]
+        try:
+            now = inventory.look_again(self.paths, state.inventory, device_ids)
+        except Shortage as error:
+            if not self._is_gated(resource):
+                raise Refused(reasons.could_not_tell(device_ids, error)) from error
+            now = state.inventory  # a refusal would fail the pod for good, and the gate looks again
         if reason := pools.why_not_grantable(resource, device_ids, state.pools, state.config, now):
             if reason.cause is not Cause.BAD_REQUEST:
                 self._hardware.changed.set()  # or kubelet would go on picking that device
@@ -119,6 +133,10 @@ class Node:
         if reason := reasons.out_of_service(device_ids, state.withheld):
             raise Refused(reason)
         return grant(state.pools[resource].resource, device_ids, now)
+
+    def _is_gated(self, resource: str) -> bool:
+        pool = self.state.pools.get(resource)
+        return not pool or pool.resource.guard is not Guard.OFF
 
     def _hardware_was_read(self, changed: bool) -> None:
         if changed:
@@ -137,12 +155,15 @@ class Node:
         before, scan = self.state, self._hardware.latest
         host, config, assigned = scan.inventory, scan.config, before.pools
         changed = host is not before.inventory or config is not before.config
-        pinned = pools.pinned(self._usage(scan), host)
+        usage = self._usage(scan)
+        pinned = pools.pinned(usage, host)
         if changed or pinned != self._pinned:
             assigned = await in_thread(pools.assign, host, config, before.pools, pinned)
             self._pinned = pinned
-        if assigned is not before.pools or scan.began != self.scanned_at:
-            self._unserved = await in_thread(self._artifacts.write, assigned, host)
+        kept = artifacts.kept_for(usage.owners, assigned)
+        if assigned is not before.pools or scan.began != self.scanned_at or kept != self._kept:
+            self._unserved = await in_thread(self._artifacts.write, assigned, kept, host)
+            self._kept = kept
         unserved = self._unserved
         if scan.quarantine_unknown:
             unserved = dict.fromkeys(assigned, scan.quarantine_unknown)

@@ -1,13 +1,16 @@
 """The options of `serve`, and the configuration as it is edited."""
 
 import logging
+import os
+from contextlib import suppress
 
 from msgspec import Struct
 
 from deviceplugin.config.errors import ConfigError
+from deviceplugin.core import names, reasons
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.resources import Config, Guard
-from deviceplugin.host import rights
+from deviceplugin.host import rights, state
 from deviceplugin.host.paths import Paths
 from deviceplugin.node.tasks import ProblemLog
 
@@ -24,35 +27,78 @@ class Settings(Struct, frozen=True):
     kubeconfig: str | None = None
 
     def load_config(self) -> Config:
-        if self.config_file is None:
-            return Config(serve_all=True, guard=self.guard)
-        from deviceplugin.config import schema  # YAML costs start-up time
+        return self.parse_config(self.read_config())
 
-        return schema.load(self.config_file, self.guard).on_node(self.node_name)
+    def config_in_force(self, error: Exception) -> Config:
+        """What `serve` goes on with after that error in the file. Raises it if there is nothing."""
+        with suppress(Refused, ConfigError):
+            last = state.load(self.paths, state.LastConfig)
+            if self.config_file and last.path == _stored_name(self.config_file):
+                return self.parse_config(last.content)
+        raise error
+
+    def read_config(self) -> bytes | None:
+        if self.config_file is None:
+            return None
+        from deviceplugin.config import document  # YAML costs start-up time
+
+        return document.read(self.config_file)
+
+    def parse_config(self, content: bytes | None) -> Config:
+        if content is None or self.config_file is None:
+            return Config(serve_all=True, guard=self.guard)
+        from deviceplugin.config import schema
+
+        return schema.parse(content, self.config_file, self.guard).on_node(self.node_name)
 
 
 class LiveConfig:
-    """The last good configuration."""
+    """The last good configuration, also across a restart."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._content: bytes | None = None
         self.problems = ProblemLog("the configuration is in order again")
-        self.config = self._load()
+        self.never_accepted = False
+        """Whether the file has been broken since this process started."""
+        try:
+            self.config = self._load()
+        except (ConfigError, Refused) as error:
+            self.config, self.never_accepted = (
+                self._permitted(settings.config_in_force(error)),
+                True,
+            )
 
     def reload(self) -> None:
-        try:
-            config = self._load() if self._settings.config_file else self.config
-        except (ConfigError, Refused) as error:
-            problems = "; ".join(str(error).split("\n"))
-            self.problems.report(f"keeping the last good configuration: {problems}")
+        if self._settings.config_file is None:
             return
-        self.problems.report(None)
-        if config != self.config:
-            log.info("applying the edited configuration")
-            self.config = config
+        try:
+            config = self._load()
+        except (ConfigError, Refused) as error:
+            self.problems.report(reasons.last_good_config(error))
+        else:
+            self.problems.report(None)
+            self.never_accepted = False
+            if config != self.config:
+                log.info("applying the edited configuration")
+                self.config = config
+        if self._content is not None:
+            last = state.LastConfig(_stored_name(self._settings.config_file), self._content)
+            with suppress(Refused):  # trouble with the state directory is reported with the ledger
+                if state.load(self._settings.paths, state.LastConfig) != last:
+                    state.save(self._settings.paths, last)
 
     def _load(self) -> Config:
-        config = self._settings.load_config()
+        content = self._settings.read_config()
+        config, self._content = self._permitted(self._settings.parse_config(content)), content
+        return config
+
+    def _permitted(self, config: Config) -> Config:
         if missing := rights.missing(self._settings.paths, config.guards):
             raise Refused(*missing)
         return config
+
+
+def _stored_name(path: str) -> str:
+    """Not the real path, which changes with each edit of a ConfigMap."""
+    return names.printable(os.path.abspath(path))

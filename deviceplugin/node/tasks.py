@@ -6,12 +6,16 @@ import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, Generic, ParamSpec, TypeVar
+
+from deviceplugin.host.files import Shortage, check_shortage
 
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 _P = ParamSpec("_P")
 
+_SHORTAGE_SECONDS = 0.5
 SETTLE_SECONDS = 0.05
 """A burst of events has ended after this much quiet."""
 
@@ -74,18 +78,40 @@ class ProblemLog:
 
 
 async def in_thread(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
-    """Unlike `asyncio.to_thread`: a read that hangs neither fills a pool nor delays the exit."""
+    """Unlike `asyncio.to_thread`: a read that hangs neither fills a pool nor delays the exit.
+
+    While we are out of descriptors or memory it tries again, so what we last knew stands.
+    """
+    warned = False
+    while True:
+        try:
+            return await _in_thread(partial(function, *args, **kwargs))
+        except (Shortage, MemoryError) as error:
+            if not warned:
+                log.warning("%s; nothing changes until we can", str(error) or "out of memory")
+            warned = True
+            await asyncio.sleep(_SHORTAGE_SECONDS)
+
+
+async def _in_thread(function: Callable[[], _T]) -> _T:
     result: Future[_T] = Future()
 
     def work() -> None:
         if result.set_running_or_notify_cancel():
             try:
-                result.set_result(function(*args, **kwargs))
+                result.set_result(function())
             except Exception as error:
                 result.set_exception(error)
 
-    threading.Thread(target=work, daemon=True).start()
-    return await asyncio.wrap_future(result)
+    try:
+        threading.Thread(target=work, daemon=True).start()
+    except RuntimeError as error:
+        raise Shortage(str(error)) from error
+    try:
+        return await asyncio.wrap_future(result)
+    except OSError as error:
+        check_shortage(error)
+        raise
 
 
 async def first_of(*coroutines: Coroutine[Any, Any, _T]) -> _T:

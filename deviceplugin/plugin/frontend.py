@@ -3,7 +3,7 @@
 import asyncio
 import re
 
-from deviceplugin.core.resources import Api, Guard
+from deviceplugin.core.resources import Guard
 from deviceplugin.host import files, rights
 from deviceplugin.node.reconciler import Node
 from deviceplugin.plugin.registration import Registration
@@ -15,11 +15,7 @@ async def run(node: Node) -> None:
     async with asyncio.TaskGroup() as group:
         async for state in node.states.follow():
             # Kubelet asks only once whether it should call the gate.
-            wanted = {
-                (name, pool.resource.guard is Guard.OFF): pool.resource
-                for name, pool in state.pools.items()
-                if pool.resource.api is Api.DEVICE_PLUGIN
-            }
+            wanted = {(r.name, r.guard is Guard.OFF): r for r in state.registrations().values()}
             if dropped := [running.pop(key) for key in running.keys() - wanted.keys()]:
                 for task in dropped:
                     task.cancel()

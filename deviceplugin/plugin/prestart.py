@@ -3,31 +3,41 @@
 import logging
 from collections.abc import Sequence
 
+from deviceplugin.core import records
 from deviceplugin.core.handoff import Request
+from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.resources import Guard
-from deviceplugin.node import accounts
 from deviceplugin.node.reconciler import Node
-from deviceplugin.node.tasks import in_thread
 
 log = logging.getLogger(__name__)
 
 
-async def request(node: Node, resource: str, device_ids: Sequence[str]) -> Request:
-    account = await in_thread(accounts.read_kubelet, node.paths, set(node.state.pools))
-    starting = dict.fromkeys(device_ids, resource)
-    asking = [a for a in account.assignments if a.resource == resource and a.ids == set(device_ids)]
+async def request(node: Node, resource: str, their_ids: Sequence[str], deadline: float) -> Request:
+    account, state = await node.gate.read_kubelet(deadline), node.state
+    aliases = _aliases(state, resource, their_ids)
+    starting = dict.fromkeys(
+        [*aliases, *(i for i in their_ids if i not in aliases.values())], resource
+    )
+    asking = [a for a in account.assignments if a.resource == resource and a.ids == set(their_ids)]
     if len({assignment.pod for assignment in asking}) != 1:
         problem = account.problem or "kubelet's checkpoint does not name one pod for them"
-        log.warning("cannot tell which pod starts with %s: %s", ", ".join(device_ids), problem)
-        return Request(starting, None)
+        log.warning("cannot tell which pod starts with %s: %s", ", ".join(their_ids), problem)
+        suspects = await node.gate.suspects(their_ids[0], deadline)
+        return Request(starting, None, aliases=aliases, suspects=suspects)
     pod = asking[0].pod
     others = {
         device_id: each.resource
         for each in account.assignments
         if each.pod == pod
-        and (pool := node.state.pools.get(each.resource))
-        and pool.resource.guard is not Guard.OFF
-        for device_id in each.ids & pool.offers.keys()
+        for device_id in each.ids & state.offers_of(each.resource).keys()
+        if state.pools[each.resource].resource.guard is not Guard.OFF
     }
     nodes = frozenset().union(*(assignment.nodes for assignment in asking))
-    return Request(starting, pod, others, account.pod_names.get(pod), nodes=nodes)
+    return Request(starting, pod, others, account.pod_names.get(pod), None, nodes, aliases)
+
+
+def _aliases(state: NodeState, resource: str, their_ids: Sequence[str]) -> dict[str, str]:
+    """Of a group that goes by its number: the members that we offer, or else the bound ones."""
+    found, offers = records.aliases(their_ids, state.inventory), state.offers_of(resource)
+    bound = (i for i in found if (device := state.inventory.devices.get(i)) and device.vfio)
+    return {i: found[i] for i in sorted(found.keys() & offers.keys() or bound)}

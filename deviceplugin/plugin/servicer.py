@@ -80,7 +80,7 @@ class Servicer:
             with self._node.meter.timing(self._name, "ListAndWatch"):
                 async for state in self._node.states.follow():
                     # Kubelet rewrites its checkpoint on every message.
-                    if self._name in state.pools and (listed := self._listed(state)) != sent:
+                    if (listed := self._listed(state)) != sent:
                         sent = listed
                         yield _list_message(listed)
         finally:
@@ -90,8 +90,14 @@ class Servicer:
         self.streams.set((self.streams.value or 0) + change)
 
     def _listed(self, state: NodeState) -> _Listed:
-        offers = state.pools[self._name].offers
-        return sorted((i, not state.reason(o), o.device.numa_node) for i, o in offers.items())
+        offers = state.offers_of(self._name)
+        listed = [(i, not state.reason(o), o.device.numa_node) for i, o in offers.items()]
+        for alias, (device_id, *_) in state.aliases_of(self._name).items():
+            reason = state.reason(offers[device_id])
+            listed.append(
+                (alias, not reason or reason.is_holder, offers[device_id].device.numa_node)
+            )
+        return sorted(listed)
 
     async def _get_preferred_allocation(
         self, request: api.PreferredAllocationRequest, context: rpc.Context
@@ -109,7 +115,8 @@ class Servicer:
 
     def _prefer(self, wanted: api.ContainerPreferredAllocationRequest) -> list[str]:
         state = self._node.state
-        pool = state.pools[self._name]
+        if not (pool := state.pools.get(self._name)):
+            return []
         if self._tree is None or self._tree[0] is not pool:
             self._tree = pool, placement.Tree(pool, state.inventory)
         return self._tree[1].choose(
@@ -148,9 +155,9 @@ class Servicer:
         called = time.monotonic()
         if self._options.pre_start_required and request.devices_ids:
             allowed = context.time_remaining() or float("inf")
-            timeout = min(_GATE_SECONDS, allowed * _GATE_SECONDS / 30)
-            asked = await prestart.request(self._node, self._name, request.devices_ids)
-            await self._node.gate.enter(asked, called, called + timeout)
+            deadline = called + min(_GATE_SECONDS, allowed * _GATE_SECONDS / 30)
+            asked = await prestart.request(self._node, self._name, request.devices_ids, deadline)
+            await self._node.gate.enter(asked, called, deadline)
         return api.PreStartContainerResponse()
 
 

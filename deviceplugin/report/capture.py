@@ -13,7 +13,7 @@ from deviceplugin.report.archive import Tree
 _ATTRIBUTES = (
     *("vendor", "device", "subsystem_vendor", "subsystem_device", "class", "numa_node"),
     *("enable", "power_state", "boot_vga", "reset_method", "aer_dev_fatal", "aer_dev_correctable"),
-    *("sriov_numvfs", "sriov_totalvfs", "nvidia/current_vgpu_type"),
+    *("sriov_numvfs", "sriov_totalvfs", "power/runtime_status", "nvidia/current_vgpu_type"),
     *("mdev_type/name", "mdev_type/device_api"),
 )
 _LINKS = re.compile(r"driver|iommu_group|physfn|virtfn\d+|mdev_type")

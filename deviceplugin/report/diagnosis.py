@@ -10,7 +10,7 @@ from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.hostfacts import DeviceDetails, HostFacts
 from deviceplugin.core.nodestate import DeviceStatus, NodeState
 from deviceplugin.core.reasons import Cause, Reason, run
-from deviceplugin.core.resources import Resource, Selector, picks
+from deviceplugin.core.resources import Guard, Resource, Selector, picks
 
 _USUAL_CLASSES = ("03", "12", "02", "0108")
 """Displays, accelerators, NICs and NVMe drives, in the order in which people look for them."""
@@ -90,6 +90,16 @@ def _host(host: HostFacts) -> Iterator[Finding]:
         yield Finding(Severity.WARNING, "kubelet", problem, "run as root, while kubelet runs")
     for reason in scan.unseen:
         yield _quote(Severity.WARNING, reason)
+    if broken := host.broken_config:
+        yield Finding(Severity.FAULT, "config", broken.problem, broken.remedy)
+    guards, pods = state.config.guards - {Guard.OFF}, scan.pods
+    if guards and (pods.missing or (pods.listed and not pods.seen)):
+        by_processes = guards == {Guard.FULL}
+        blind = reasons.no_cgroup(
+            f"pod {pods.missing[0]}" if pods.missing else "any pod", by_processes=by_processes
+        )
+        severity = Severity.WARNING if by_processes else Severity.FAULT
+        yield Finding(severity, "cgroups", blind.problem, blind.remedy)
 
 
 def _status(status: DeviceStatus, inventory: Inventory) -> Iterator[Finding]:

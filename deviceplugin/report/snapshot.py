@@ -15,9 +15,9 @@ from deviceplugin.report import archive
 
 
 @contextmanager
-def host_or_snapshot(settings: Settings) -> Iterator[HostFacts]:
+def host_or_snapshot(settings: Settings, *, as_served: bool) -> Iterator[HostFacts]:
     if os.path.isdir(settings.paths.host_root):
-        yield oneshot.look(settings)
+        yield oneshot.look(settings, as_served=as_served)
         return
     with tempfile.TemporaryDirectory(prefix="vfio-snapshot-") as root:
         try:

@@ -173,6 +173,12 @@ class Host:
         self.write(f"{cgroup}/container/cgroup.procs", "\n".join(map(str, pids)))
         self.write(f"{cgroup}/cgroup.events", "populated 1\nfrozen 0")
 
+    def empty_pod(self, uid: str) -> None:
+        """Its cgroup has no process: before its sandbox, or on CRI-O between its containers."""
+        cgroup = f"sys/fs/cgroup/kubepods/burstable/pod{uid}"
+        shutil.rmtree(self.root / cgroup / "container", ignore_errors=True)
+        self.write(f"{cgroup}/cgroup.events", "populated 0\nfrozen 0")
+
     def end_pod(self, uid: str) -> None:
         shutil.rmtree(self.root / f"sys/fs/cgroup/kubepods/burstable/pod{uid}")
 

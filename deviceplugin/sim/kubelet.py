@@ -72,6 +72,8 @@ class Kubelet:
         """False: it accepts a registration, and then never asks for devices."""
         self.others: Mapping[str, list[str]] = {}
         """The healthy IDs of other plugins, by resource."""
+        self.claims: Mapping[str, tuple[str, str]] = {}
+        """By the name of a pod of another DRA driver: that driver, and a CDI name."""
         self._checkpointing = True
         self._entries: list[dict[str, Any]] = []
         self._pods: dict[str, str] = {}
@@ -146,6 +148,17 @@ class Kubelet:
             self._checkpointing = False
             self.checkpoint.write_text(last_text)
 
+    def resume_checkpointing(self) -> None:
+        with self._lock:
+            self._checkpointing = True
+            self._save()
+
+    def forget_deleted(self) -> None:
+        """As when any other pod is allocated a device."""
+        with self._lock:
+            self._entries = [entry for entry in self._entries if entry["PodUID"] in self._pods]
+            self._save()
+
     def _serve(self, socket: Path, handlers: grpc.GenericRpcHandler) -> None:
         server = grpc.server(ThreadPoolExecutor(8), [handlers])
         server.add_insecure_port(rpc.address(str(socket)))
@@ -193,6 +206,10 @@ class Kubelet:
 
     def _list_pods(self, request: object, context: rpc.Context) -> Message:
         response = podresources_pb2.ListPodResourcesResponse()
+        for name, (driver, cdi_name) in self.claims.items():
+            pod = response.pod_resources.add(name=name, namespace="default")
+            claimed = pod.containers.add().dynamic_resources.add().claim_resources
+            claimed.add(driver_name=driver, cdi_devices=[{"name": cdi_name}])
         with self._lock:
             for uid, name in self._pods.items():
                 container = response.pod_resources.add(

@@ -1,10 +1,29 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.core import handoff, pools, reasons
-from deviceplugin.core.handoff import Awaited, ClaimStatus, Pass, Records, Refuse, Request, Wait
-from deviceplugin.core.resources import Guard
-from deviceplugin.core.usage import Assignment, Usage
+from deviceplugin.core import handoff, pools, reasons, records
+from deviceplugin.core.handoff import (
+    Awaited,
+    ClaimStatus,
+    HolderScan,
+    Pass,
+    Records,
+    Refuse,
+    Request,
+    Wait,
+)
+from deviceplugin.core.resources import Api, Config, Guard, Interface
+from deviceplugin.core.usage import (
+    Assignment,
+    Cgroup,
+    Passage,
+    PodScan,
+    Presence,
+    RivalClaim,
+    Terms,
+    Usage,
+)
+from tests.decisions import hosts
 from tests.decisions.hosts import (
     AUDIO,
     GPU,
@@ -16,32 +35,59 @@ from tests.decisions.hosts import (
     changed,
     claim,
     config,
-    owner,
     process,
+    resource,
     without,
 )
+
+POPULATED, EMPTY, MISSING = Presence.POPULATED, Presence.EMPTY, Presence.MISSING
+NOW = 1000
+
+
+def owner(pod, *given, was_empty=False, ran=False, boot="boot", at=NOW, **fields):
+    usual = {"passage": Passage(boot, at, f"/{pod}", was_empty, ran), "terms": {NAME: Terms()}}
+    return hosts.owner(pod, *given, **usual | fields)
+
+
+def seen(checkpoint=None, **presences):
+    presences = dict.fromkeys(["old", "new", "other"], POPULATED) | presences
+    cgroups = {pod: Cgroup(presence, f"/{pod}") for pod, presence in presences.items()}
+    return PodScan(cgroups, checkpoint, "boot", NOW)
+
 
 QUARANTINED = reasons.quarantined(GPU, "fan")
 UNREADABLE = reasons.unreadable_state("state.json", "cut short")
 OLD, NEW = owner("old", GPU), owner("new", GPU)
 OLD_CLAIM = owner("old", GPU, claim=claim("c", GPU))
 VM_CLAIM = owner("old", GPU, claim=claim("c", GPU, prepared=False, consumers=("vm",)))
+RIVAL = RivalClaim("ns/theirs", "gpu.b.io")
+NOTHING = {"config": Config(), "pools": {}}
 
 
 def asks(*starting, pod="new", others=(), **fields):
     return Request(dict.fromkeys(starting, NAME), pod, dict.fromkeys(others, NAME), **fields)
 
 
-def facts(*owners, gone=(), unreadable=None, guard=Guard.FULL, **fields):
-    configured = config(guard=guard)
+def facts(
+    *owners,
+    gone=(),
+    pods=None,
+    waiting=(),
+    unreadable=None,
+    processes=(),
+    settings=(),
+    guard=Guard.FULL,
+    **fields,
+):
+    configured = config(guard=guard, **dict(settings))
     usual = handoff.Facts(
-        Records(owners, frozenset(gone), unreadable),
+        Records(owners, frozenset(gone), pods or seen(), waiting, unreadable),
         configured,
         pools.assign(HOST, configured, {}, frozenset()),
         withheld={},
         inventory=HOST,
         current=HOST,
-        processes={},
+        scan=HolderScan(0, HOST, dict(processes)),
     )
     return replace(usual, **fields)
 
@@ -52,6 +98,10 @@ def assigned(pod, *ids, resource=NAME, nodes=()):
 
 def passes(*owners):
     return Pass(owners)
+
+
+def renews(*owners):
+    return Pass(owners, renewal=True)
 
 
 def waits_for(holder, device=GPU):
@@ -81,7 +131,7 @@ DECISIONS = {
     "the owner of the PF": (asks(VF), facts(owner("old", PF)), waits_for(owner("old", PF), VF)),
     "all of a pod's groups or none": (asks(SOLO, others=[GPU]), facts(OLD), waits_for(OLD)),
     "all of them in one step": (asks(SOLO, others=[GPU]), facts(), passes(owner("new", SOLO, GPU))),
-    "a restart": (asks(GPU), facts(replace(NEW, name="n")), passes(replace(NEW, name="n"))),
+    "a restart": (asks(GPU), facts(replace(NEW, name="n")), renews(replace(NEW, name="n"))),
     "a second container": (asks(SOLO), facts(NEW), passes(owner("new", GPU, SOLO))),
     "what it has is not judged for another container": (
         asks(SOLO, others=[GPU]),
@@ -99,11 +149,11 @@ DECISIONS = {
         waits_for_process(process("old")),
     ),
     "its own process": (asks(GPU), facts(processes={GPU: (process("new"),)}), passes(NEW)),
-    "no scan of processes yet": (asks(GPU), facts(processes=None), Wait(Awaited.HOLDER_SCAN)),
-    "an owner is named before any scan": (asks(GPU), facts(OLD, processes=None), waits_for(OLD)),
+    "no scan of processes yet": (asks(GPU), facts(scan=None), Wait(Awaited.HOLDER_SCAN)),
+    "an owner is named before any scan": (asks(GPU), facts(OLD, scan=None), waits_for(OLD)),
     "the guard for pods needs no scan": (
         asks(GPU),
-        facts(guard=Guard.PODS, processes=None),
+        facts(guard=Guard.PODS, scan=None),
         passes(NEW),
     ),
     "nor heeds one": (
@@ -120,7 +170,7 @@ DECISIONS = {
     "a quarantine spares the owner": (
         asks(GPU),
         facts(NEW, withheld={GPU: QUARANTINED}),
-        passes(NEW),
+        renews(NEW),
     ),
     "but not its successor": (
         asks(GPU),
@@ -156,13 +206,17 @@ DECISIONS = {
         Refuse(reasons.stale_grant([GPU], ["/dev/vfio/2"])),
     ),
     "allocated again": (asks(GPU), facts(reallocated=[GPU]), Refuse(reasons.superseded([GPU]))),
-    "still in the checkpoint": (asks(GPU), facts(assignments=[assigned("new", GPU)]), passes(NEW)),
+    "still in the checkpoint": (asks(GPU), facts(pods=seen([assigned("new", GPU)])), passes(NEW)),
     "dropped from the checkpoint": (
         asks(GPU),
-        facts(assignments=[assigned("next", GPU)]),
-        Refuse(reasons.superseded([GPU])),
+        facts(pods=seen([assigned("next", GPU)])),
+        Refuse(reasons.not_in_checkpoint([GPU])),
     ),
-    "an unknown asker may be the owner": (asks(GPU, pod=None), facts(OLD), passes(OLD)),
+    "an unknown asker may be the owner": (
+        asks(GPU, pod=None),
+        facts(OLD),
+        Pass((OLD,), warning=reasons.no_cgroup("the pod that asks", by_processes=True)),
+    ),
     "an unknown asker has no process of its own": (
         asks(GPU, pod=None),
         facts(processes={GPU: (process(),)}),
@@ -182,7 +236,7 @@ DECISIONS = {
     "so does a consumer": (asks(GPU), facts(VM_CLAIM, gone=["old"]), waits_for(VM_CLAIM)),
     "a claim moves to its next pod": (
         asks(GPU, claim=claim("c", GPU)),
-        facts(VM_CLAIM, gone=["old"], assignments=[], reallocated=[GPU]),
+        facts(VM_CLAIM, gone=["old"], pods=seen([]), reallocated=[GPU]),
         passes(owner("new", GPU, claim=claim("c", GPU))),
     ),
     "but not from a live one": (
@@ -200,6 +254,134 @@ DECISIONS = {
         facts(OLD_CLAIM, gone=["old"]),
         passes(OLD_CLAIM, owner("old", AUDIO, claim=claim("d", AUDIO))),
     ),
+    "an empty cgroup is noted": (
+        asks(GPU),
+        facts(pods=seen(new=EMPTY)),
+        passes(owner("new", GPU, was_empty=True)),
+    ),
+    "and remembered, while a process seen earlier is not": (
+        asks(GPU),
+        facts(owner("new", GPU, was_empty=True, ran=True, at=1)),
+        renews(owner("new", GPU, was_empty=True)),
+    ),
+    "no cgroup, under the full guard": (
+        asks(GPU),
+        facts(pods=seen(new=MISSING)),
+        Pass(
+            (owner("new", GPU, was_empty=True),),
+            warning=reasons.no_cgroup("pod new", by_processes=True),
+        ),
+    ),
+    "no cgroup, under the guard for pods": (
+        asks(GPU),
+        facts(pods=seen(new=MISSING), guard=Guard.PODS),
+        Refuse(reasons.no_cgroup("pod new", by_processes=False)),
+    ),
+    "a checkpoint that names nobody": (
+        asks(GPU, pod=None),
+        facts(pods=seen([])),
+        Refuse(reasons.not_in_checkpoint([GPU])),
+    ),
+    "the suspects all become owners": (
+        asks(GPU, pod=None, suspects=frozenset(["new", "other"])),
+        facts(),
+        passes(owner("new", GPU, presumed=True), owner("other", GPU, presumed=True)),
+    ),
+    "a suspect's own record stays apart": (
+        asks(SOLO, pod=None, suspects=frozenset(["new"])),
+        facts(NEW),
+        passes(NEW, owner("new", SOLO, presumed=True)),
+    ),
+    "a suspect waits for the owner": (
+        asks(GPU, pod=None, suspects=frozenset(["new"])),
+        facts(OLD),
+        waits_for(OLD),
+    ),
+    "a pod that was adopted while it waited has no right to a quarantined device": (
+        asks(GPU),
+        facts(NEW, waiting=["new"], withheld={GPU: QUARANTINED}),
+        Refuse(QUARANTINED),
+    ),
+    "a start in another boot has to be stored": (
+        asks(GPU),
+        facts(owner("new", GPU, boot="earlier")),
+        passes(NEW),
+    ),
+    "so has a further claim": (
+        asks(GPU, claim=claim("c", GPU)),
+        facts(NEW),
+        passes(NEW, owner("new", GPU, claim=claim("c", GPU))),
+    ),
+    "but not that of the same claim": (
+        asks(GPU, pod="old", claim=claim("c", GPU)),
+        facts(OLD_CLAIM),
+        renews(OLD_CLAIM),
+    ),
+    "nor one with a record of the release": (
+        asks(GPU),
+        facts(hosts.owner("new", GPU)),
+        renews(NEW),
+    ),
+    "an owner restarts when its resource is gone": (
+        asks(GPU),
+        facts(NEW, **NOTHING, scan=None),
+        renews(NEW),
+    ),
+    "under the full guard, if any resource has that": (
+        asks(GPU),
+        facts(NEW, pools={}, processes={GPU: (process(),)}),
+        waits_for_process(process()),
+    ),
+    "it keeps its terms": (
+        asks(GPU),
+        facts(NEW, settings={"interface": Interface.CDEV}),
+        renews(NEW),
+    ),
+    "which need their nodes": (
+        asks(GPU),
+        facts(owner("new", GPU, terms={NAME: Terms(Interface.CDEV)})),
+        Refuse(reasons.no_cdev(HOST.devices[GPU])),
+    ),
+    "a new owner gets the resource's": (
+        asks(GPU),
+        facts(settings={"interface": Interface.GROUP, "cdi": True}),
+        passes(owner("new", GPU, terms={NAME: Terms(Interface.GROUP, cdi=True)})),
+    ),
+    "it does not restart with another card in that slot": (
+        asks(GPU),
+        facts(NEW, current=changed(GPU, pci_id="1002:0001")),
+        Refuse(reasons.replaced(changed(GPU, pci_id="1002:0001").devices[GPU], NAME)),
+    ),
+    "it keeps an earlier plugin's IDs": (
+        asks(SOLO, aliases={SOLO: "2"}),
+        facts(owner("new", GPU, aliases={GPU: "1"})),
+        passes(owner("new", GPU, SOLO, aliases={GPU: "1", SOLO: "2"})),
+    ),
+    "a scan of processes that missed the group's node": (
+        asks(SOLO),
+        facts(scan=HolderScan(0, changed(SOLO, group=9), {})),
+        Wait(Awaited.HOLDER_SCAN),
+    ),
+    "a change in another group holds nobody up": (
+        asks(GPU),
+        facts(scan=HolderScan(0, without(SOLO), {}), current=without(SOLO)),
+        passes(NEW),
+    ),
+    "a process that has the PF": (
+        asks(VF),
+        facts(processes={PF: (process(),)}),
+        Wait(Awaited.PROCESS, reasons.held(VF, [process()])),
+    ),
+    "a pod of another DRA driver": (
+        asks(GPU),
+        facts(rival_claims={AUDIO: RIVAL}),
+        Wait(Awaited.OWNER, reasons.claimed_elsewhere(GPU, RIVAL)),
+    ),
+    "unless that is the pod that asks": (
+        asks(GPU, name=RIVAL.pod),
+        facts(rival_claims={AUDIO: RIVAL}),
+        passes(replace(NEW, name=RIVAL.pod)),
+    ),
 }
 
 
@@ -209,6 +391,41 @@ def test_decide(case):
     assert handoff.decide(request, known) == verdict
 
 
+LISTED, DROPPED = [assigned("old", GPU)], [assigned("new", GPU)]
+NO_SANDBOX, HAS_RUN = owner("old", GPU, was_empty=True), owner("old", GPU, was_empty=True, ran=True)
+
+
+@pytest.mark.parametrize(
+    ("record", "presence", "checkpoint", "gone"),
+    [
+        (OLD, POPULATED, DROPPED, False),
+        (OLD, Presence.UNREADABLE, DROPPED, False),
+        (owner("old", GPU, boot="earlier"), POPULATED, DROPPED, False),
+        (NO_SANDBOX, MISSING, LISTED, True),
+        (owner("old", GPU, was_empty=True, boot="earlier"), EMPTY, LISTED, True),
+        (OLD, EMPTY, LISTED, True),
+        (hosts.owner("old", GPU), EMPTY, LISTED, True),
+        (NO_SANDBOX, EMPTY, DROPPED, False),
+        (HAS_RUN, EMPTY, LISTED, False),
+        (HAS_RUN, EMPTY, None, False),
+        (HAS_RUN, EMPTY, DROPPED, True),
+        (owner("old", GPU, was_empty=True, at=NOW - 299), EMPTY, DROPPED, False),
+        (owner("old", GPU, was_empty=True, at=NOW - 300), EMPTY, DROPPED, True),
+        (owner("old", GPU, was_empty=True, at=0), EMPTY, LISTED, False),
+        (replace(HAS_RUN, claim=claim("c", GPU)), EMPTY, DROPPED, False),
+        (OLD_CLAIM, MISSING, DROPPED, True),
+        (VM_CLAIM, EMPTY, None, True),
+    ],
+)
+def test_when_a_pod_is_gone(record, presence, checkpoint, gone):
+    assert handoff.is_gone(record, seen(checkpoint, old=presence)) == gone
+
+
+def test_a_pod_is_gone_only_by_each_of_its_records_and_only_if_it_was_looked_at():
+    owners = [OLD, OLD_CLAIM, NEW, owner("unseen", SOLO)]
+    assert handoff.gone(owners, seen(old=EMPTY, new=EMPTY)) == {"new"}
+
+
 OTHER = owner("other", SOLO, claim=claim("d", SOLO))
 ALLOCATED = ClaimStatus("c", frozenset([GPU]))
 RESERVED = replace(ALLOCATED, pods=frozenset(["old"]))
@@ -216,59 +433,75 @@ FOR_A_VM = replace(ALLOCATED, consumers=("vm",))
 
 
 @pytest.mark.parametrize(
-    ("record", "status", "gone", "unprepared", "verdict"),
+    ("record", "status", "presence", "unprepared", "verdict"),
     [
-        (OLD_CLAIM, RESERVED, True, True, passes(OTHER)),
-        (OLD_CLAIM, RESERVED, False, True, waits_for(OLD_CLAIM)),
-        (OLD_CLAIM, ClaimStatus("c"), False, False, waits_for(OLD_CLAIM)),
-        (OLD_CLAIM, ClaimStatus("c"), True, False, passes(OTHER)),
-        (OLD_CLAIM, RESERVED, True, False, waits_for(OLD_CLAIM)),
-        (OLD_CLAIM, replace(ALLOCATED, locked=True), True, False, waits_for(OLD_CLAIM)),
-        (OLD_CLAIM, ALLOCATED, True, False, passes(OTHER)),
-        (OLD_CLAIM, replace(RESERVED, devices=frozenset([SOLO])), True, False, passes(OTHER)),
-        (OLD_CLAIM, FOR_A_VM, True, True, passes(VM_CLAIM, OTHER)),
-        (VM_CLAIM, replace(FOR_A_VM, devices=frozenset()), True, False, passes(OTHER)),
-        (VM_CLAIM, RESERVED, True, False, passes(OTHER)),
-        (OLD, RESERVED, False, True, passes(OLD, OTHER)),
+        (OLD_CLAIM, RESERVED, MISSING, True, passes(OTHER)),
+        (OLD_CLAIM, RESERVED, POPULATED, True, waits_for(OLD_CLAIM)),
+        (OLD_CLAIM, ClaimStatus("c"), POPULATED, False, waits_for(OLD_CLAIM)),
+        (OLD_CLAIM, ClaimStatus("c"), MISSING, False, passes(OTHER)),
+        (OLD_CLAIM, RESERVED, MISSING, False, waits_for(OLD_CLAIM)),
+        (OLD_CLAIM, replace(ALLOCATED, locked=True), MISSING, False, waits_for(OLD_CLAIM)),
+        (OLD_CLAIM, ALLOCATED, MISSING, False, passes(OTHER)),
+        (OLD_CLAIM, replace(RESERVED, devices=frozenset([SOLO])), MISSING, False, passes(OTHER)),
+        (OLD_CLAIM, FOR_A_VM, MISSING, True, passes(VM_CLAIM, OTHER)),
+        (VM_CLAIM, replace(FOR_A_VM, devices=frozenset()), MISSING, False, passes(OTHER)),
+        (VM_CLAIM, RESERVED, MISSING, False, passes(OTHER)),
+        (OLD, RESERVED, POPULATED, True, passes(OLD, OTHER)),
+        (OLD_CLAIM, RESERVED, EMPTY, True, passes(OTHER)),
+        (OLD_CLAIM, ClaimStatus("c"), EMPTY, False, waits_for(OLD_CLAIM)),
     ],
 )
-def test_release(record, status, gone, unprepared, verdict):
-    records = Records((record, OTHER), frozenset(["old"] * gone))
-    assert handoff.release(status, records, unprepared=unprepared) == verdict
+def test_release(record, status, presence, unprepared, verdict):
+    known = Records((record, OTHER), seen=seen(old=presence))
+    assert handoff.release(status, known, unprepared=unprepared) == verdict
 
 
 def test_nothing_is_released_while_the_owners_are_unknown():
-    records = Records(unreadable=UNREADABLE)
-    assert handoff.release(ALLOCATED, records, unprepared=True) == Refuse(UNREADABLE)
+    known = Records(unreadable=UNREADABLE)
+    assert handoff.release(ALLOCATED, known, unprepared=True) == Refuse(UNREADABLE)
+
+
+def adopted(pod, *given, **fields):
+    return owner(pod, *given, was_empty=True, **fields)
 
 
 @pytest.mark.parametrize(
     ("ungated", "before", "gone", "after"),
     [
-        ([assigned("new", GPU)], [], [], [NEW]),
-        ([assigned("gone", SOLO), assigned("new", GPU)], [], ["gone"], [NEW]),
+        ([assigned("new", GPU)], [], [], [adopted("new", GPU)]),
+        ([assigned("empty", GPU), assigned("ended", SOLO)], [], [], [adopted("empty", GPU)]),
         ([assigned("new", GPU)], [OLD], [], [OLD]),
-        ([assigned("new", GPU)], [OLD], ["old"], [NEW]),
-        ([assigned("new", GPU, SOLO)], [NEW], [], [owner("new", GPU, SOLO)]),
-        ([assigned("b", GPU), assigned("a", AUDIO)], [], [], [owner("a", AUDIO)]),
+        ([assigned("new", GPU)], [OLD], ["old"], [adopted("new", GPU)]),
+        ([assigned("new", GPU)], [hosts.owner("new", GPU)], [], [replace(NEW, passage=None)]),
+        ([assigned("new", GPU)], [owner(p, GPU, presumed=True) for p in ("old", "new")], [], [NEW]),
+        ([assigned("old", GPU), assigned("new", AUDIO)], [], [], [adopted("new", AUDIO)]),
+        ([assigned("new", "2")], [], [], [adopted("new", SOLO, aliases={SOLO: "2"})]),
         ([assigned("new", "2", resource="b.io/tun")], [], [], []),
+        (
+            [assigned("new", SOLO, resource="a.io/dra")],
+            [],
+            [],
+            [adopted("new", SOLO, under="a.io/dra", terms={})],
+        ),
         (
             [assigned("new", "x", resource="b.io/y", nodes=["/dev/vfio/2", "/dev/vfio/vfio"])],
             [],
             [],
-            [owner("new", SOLO, under="b.io/y")],
+            [adopted("new", SOLO, under="b.io/y", terms={})],
         ),
     ],
 )
 def test_adopt(ungated, before, gone, after):
-    assert handoff.adopt(ungated, before, gone, HOST, [NAME]) == tuple(after)
+    known = Records(tuple(before), frozenset(gone), seen(empty=EMPTY, ended=MISSING))
+    ours = {NAME: resource(), "a.io/dra": resource("a.io/dra", api=Api.DRA)}
+    assert records.adopt(ungated, known, HOST, ours) == tuple(after)
 
 
 def test_only_the_record_of_an_ended_pod_with_vanished_devices_is_forgotten():
     kept = OLD, owner("live", SOLO)
-    assert handoff.forget([*kept, owner("ended", SOLO)], ["old", "ended"], without(SOLO)) == kept
+    assert records.forget([*kept, owner("ended", SOLO)], ["old", "ended"], without(SOLO)) == kept
 
 
 def test_an_owner_of_several_members_holds_once():
-    found = handoff.holders(AUDIO, Usage((OLD,), {AUDIO: (process(),)}), HOST)
-    assert found == handoff.Holders(AUDIO, (OLD,), (process(),))
+    found = handoff.holders(AUDIO, Usage((OLD,), dict.fromkeys([GPU, AUDIO], (process(),))), HOST)
+    assert found == handoff.Holders((OLD,), (process(),), reasons.owned(AUDIO, OLD))

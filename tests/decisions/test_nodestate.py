@@ -40,6 +40,14 @@ WITHHELD = {
         {},
         dict.fromkeys(CARD, "owned"),
     ),
+    "a quarantined PF": (Usage(quarantined={PF: "hot"}), {}, {VF: "quarantined"}),
+    "a PF's fault": (Usage(faults={PF: FAULT}), {}, {VF: "fault"}),
+    "a PF's host process": (Usage(processes={PF: (process(),)}), {}, {VF: "held"}),
+    "an earlier plugin's ID": (
+        Usage((owner("pod", SOLO, aliases={SOLO: "2"}),)),
+        {},
+        {SOLO: "owned"},
+    ),
     "its own pod": (Usage((owner("pod", SOLO),)), {}, {}),
     "the rest of a pod's card": (Usage((owner("pod", GPU),)), {}, {AUDIO: "owned"}),
     "unless kubelet has given that away": (
