@@ -55,6 +55,7 @@ def main() -> None:
     actions = {action.__name__: action for action in (shell, read, api)}
     with open(glob.glob("/dev/vport*p3")[0], "r+b", buffering=0) as port:
         lines = open(port.fileno(), "rb", closefd=False)  # noqa: SIM115
+        port.write(b'["booted"]\n')
         while True:
             if not (line := lines.readline()):
                 time.sleep(0.2)  # nobody is connected

@@ -10,12 +10,12 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vfio-lab"
 KERNELS = {"6.1": "linux-image-amd64", "6.12": "linux-image-6.12-amd64"}
-IMAGE_VERSION = "3"  # raise it when build_image changes, so that `setup` replaces a cached image
+IMAGE_VERSION = "4"  # raise it when build_image changes, so that `setup` replaces a cached image
 KUBERNETES = "1.34.3"
 KUBE_PROGRAMS = "etcd kube-apiserver kube-controller-manager kube-scheduler kubectl kubelet"
 GUEST_PACKAGES = (
-    "apparmor busybox-static containernetworking-plugins debian-archive-keyring iproute2 iptables "
-    "kmod mount openssl pciutils procps python3 qemu-system-x86 runc"
+    "apparmor busybox-static containernetworking-plugins dbus debian-archive-keyring iproute2 "
+    "iptables kmod mount openssl pciutils procps python3 qemu-system-x86 runc systemd-sysv udev"
 )
 
 # The whole initramfs: load the disk drivers, mount the root and the script share.

@@ -46,6 +46,7 @@ nvme,id=pf,bus=b3,serial=sriov,subsys=subsys,sriov_max_vfs=4,sriov_vq_flexible=8
 """
 
 AER_ERRORS = {"fatal": "DLP", "nonfatal": "COMP_ABORT"}
+KERNEL_FAILURE = re.compile(rb"(soft lockup|Kernel panic).*")
 
 
 def kvm_usable() -> bool:
@@ -62,7 +63,7 @@ def qemu_command(
 
     accel = "kvm -cpu host" if kvm_usable() and not args.tcg else "tcg -cpu Nehalem"
     cmd = f"""qemu-system-x86_64 -M q35,kernel-irqchip=split -accel {accel}
-        -nodefaults -nic none -display none -no-reboot -m 4G -smp 2,sockets=2
+        -nodefaults -nic none -display none -m 4G -smp 2,sockets=2
         -object memory-backend-ram,id=m0,size=2G -numa node,nodeid=0,cpus=0,memdev=m0
         -object memory-backend-ram,id=m1,size=2G -numa node,nodeid=1,cpus=1,memdev=m1
         -global ICH9-LPC.acpi-pci-hotplug-with-bridge-support=off""".split()
@@ -76,7 +77,8 @@ def qemu_command(
         "-initrd",
         f"{CACHE}/initrd-{initrd}",
         "-append",
-        f"console=ttyS0 loglevel=4 panic=-1 {iommu}"
+        f"console=ttyS0 loglevel=4 net.ifnames=0 systemd.show_status=error {iommu}"
+        f"systemd.unified_cgroup_hierarchy={int(args.cgroup == 'v2')} "
         "mitigations=off no_timer_check tsc=reliable cryptomgr.notests",
         "-serial",
         f"file:{tmp}/console",
@@ -116,13 +118,19 @@ def qmp(stream: RawIOBase, command: str, **arguments: str) -> str:
     return "QEMU is gone"
 
 
-def serve(ends: dict[str, socket.socket], deadline: float) -> int:
+def serve(ends: dict[str, socket.socket], console: Path, deadline: float) -> int:
     """Copy the guest's output and answer its requests. Returns the exit status."""
     monitor, control = ends["qmp"].makefile("rwb", 0), ends["control"].makefile("rwb", 0)
     qmp(monitor, "qmp_capabilities")
     status = 125
     while (left := deadline - time.monotonic()) > 0:
-        ready = select.select([ends["output"], ends["control"]], [], [], left)[0]
+        if failure := KERNEL_FAILURE.search(console.read_bytes()):
+            print(
+                f"lab: the guest's kernel says: {failure[0].decode(errors='replace')}",
+                file=sys.stderr,
+            )
+            return status
+        ready = select.select([ends["output"], ends["control"]], [], [], min(left, 1))[0]
         if ends["output"] in ready:
             if not (data := ends["output"].recv(65536)):
                 return status
@@ -173,7 +181,7 @@ def run(args: argparse.Namespace) -> int:
         shares["lab"] = (job, "ro")
         shell = [] if os.access(script, os.X_OK) else ["bash"]
         (job / "settings").write_text(
-            f"KUBE={int(args.kube)}\nCGROUP={args.cgroup}\nCWD={shlex.quote(str(cwd))}\n"
+            f"KUBE={int(args.kube)}\nCWD={shlex.quote(str(cwd))}\n"
             f"COMMAND=({shlex.join([*shell, '/opt/lab/script', *args.arguments])})\n"
         )
 
@@ -182,6 +190,7 @@ def run(args: argparse.Namespace) -> int:
             check=True,
             stdout=subprocess.DEVNULL,
         )
+        Path(tmp, "console").touch()
         pairs = {name: socket.socketpair() for name in ("output", "control", "qmp")}
         fds = {name: pair[1].fileno() for name, pair in pairs.items()}
         with open(f"{tmp}/qemu", "w") as log:
@@ -195,7 +204,8 @@ def run(args: argparse.Namespace) -> int:
         for pair in pairs.values():
             pair[1].close()
         try:
-            status = serve({n: p[0] for n, p in pairs.items()}, time.monotonic() + args.timeout)
+            ends = {name: pair[0] for name, pair in pairs.items()}
+            status = serve(ends, Path(tmp, "console"), time.monotonic() + args.timeout)
         except ConnectionError:
             status = 125
         finally:

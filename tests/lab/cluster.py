@@ -7,12 +7,11 @@ import subprocess
 import yaml
 
 from tests.lab.guest import Guest, eventually
-from tests.support import TOP, render
+from tests.support import TOP, path_of, render
 
 PODS = "/api/v1/namespaces/default/pods"
 PLUGIN_PODS = "/api/v1/namespaces/kube-system/pods"
 DAEMONSET = "/apis/apps/v1/namespaces/kube-system/daemonsets/vfio-vfio-device-plugin"
-CLUSTER_SCOPED = ("ClusterRole", "DeviceClass", "Node", "ResourceSlice", "ValidatingAdmission")
 LAB_VALUES = {
     "image": {"tag": "lab", "pullPolicy": "Never"},
     # There is no kube-proxy to take the service's address to the API server.
@@ -74,17 +73,6 @@ def pod_spec(limits=None, *, claim=None, user=0, opens=True, then="", grace=300)
         ],
         **({"resourceClaims": [{"name": "device", **claim}]} if claim else {}),
     }
-
-
-def path_of(manifest):
-    kind, version, metadata = manifest["kind"], manifest["apiVersion"], manifest["metadata"]
-    plural = re.sub("y$", "ie", kind.lower()) + ("es" if kind.endswith("s") else "s")
-    scope = (
-        ""
-        if kind.startswith(CLUSTER_SCOPED)
-        else f"/namespaces/{metadata.get('namespace', 'default')}"
-    )
-    return f"/{'apis' if '/' in version else 'api'}/{version}{scope}/{plural}/{metadata['name']}"
 
 
 class Pod:
@@ -161,6 +149,10 @@ class Cluster(Guest):
         except BaseException:
             self.close()
             raise
+
+    def reboot(self):
+        super().reboot()
+        self.sh("mkdir -pm 777 /run/shared; lab-cluster up", 900)
 
     def api(self, method, path, body=None, kind="application/json", also=()):
         status, text = self.ask("api", method, path, body, kind)

@@ -1,10 +1,11 @@
 import subprocess
 import sys
+import warnings
 
 import pytest
 
 from tests.lab.cluster import Cluster
-from tests.lab.guest import Guest
+from tests.lab.guest import Guest, GuestFailure
 from tests.support import TOP, resource
 
 EDU, SPARE, GPU, AUDIO = "0000:41:00.0", "0000:81:00.0", "0000:43:00.0", "0000:43:00.1"
@@ -28,11 +29,16 @@ class Guests:
         self._kind = self._guest = None
 
     def get(self, kind, *options):
-        if (kind, options) != self._kind:
+        if (kind, options) != self._kind or not self._guest.alive:
             self.close()
             kernel = ["--kernel=full"] if "--kernel=full" in options else []
             subprocess.run([sys.executable, "-m", "lab", "setup", *kernel], cwd=TOP, check=True)
-            self._guest, self._kind = kind(*options), (kind, options)
+            try:
+                self._guest = kind(*options)
+            except GuestFailure as failure:  # an emulated kernel can lock up while a cluster starts
+                warnings.warn(f"{failure}; starting another", stacklevel=1)
+                self._guest = kind(*options)
+            self._kind = kind, options
         return self._guest
 
     def close(self):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from tests.support import TOP
@@ -26,6 +27,10 @@ def eventually(condition, seconds=240):
         assert time.monotonic() < deadline, f"still not so after {seconds} s"
         time.sleep(1)
     return result
+
+
+class GuestFailure(Exception):
+    """The emulated machine has failed, which says nothing about the test."""
 
 
 class Guest:
@@ -60,19 +65,36 @@ class Guest:
         connection.connect(port)
         self._stream = connection.makefile("rw")
         self._serials = itertools.count(time.time_ns())
-        self.ask("read", "/etc/hosts")  # QEMU holds it back until the agent has opened the port
+        self._reply("booted")
+
+    @property
+    def alive(self):
+        return self._machine.poll() is None
 
     def close(self):
         self._machine.terminate()
         self._machine.wait()
         self._directory.cleanup()
 
+    def reboot(self):
+        self._spawned.clear()
+        self.sh("systemd-run --quiet --on-active=1 --timer-property=AccuracySec=1 systemctl reboot")
+        self._reply("booted")
+
     def ask(self, *request):
         serial = next(self._serials)
-        print(json.dumps([serial, *request]), file=self._stream, flush=True)
-        while (reply := json.loads(self._stream.readline()))[0] != serial:
-            pass  # the answer to a request that an earlier test gave up on
-        return reply[1:]
+        with suppress(ConnectionError):
+            print(json.dumps([serial, *request]), file=self._stream, flush=True)
+        return self._reply(serial)
+
+    def _reply(self, serial):
+        """It skips the answers to requests that an earlier test gave up on."""
+        with suppress(ConnectionError):
+            while line := self._stream.readline():
+                if (reply := json.loads(line))[0] == serial:
+                    return reply[1:]
+        self._machine.wait()
+        raise GuestFailure("the guest has failed, not the test; its console is in the output")
 
     def run(self, script, seconds=240):
         """The exit status, and both outputs together."""

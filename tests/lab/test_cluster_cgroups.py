@@ -1,4 +1,4 @@
-"""The hand-off on a node with cgroup v1, which takes a fresh cluster."""
+"""The hand-off on a node with cgroup v1 and the cgroupfs driver, which takes a fresh cluster."""
 
 import pytest
 
@@ -22,7 +22,7 @@ def test_a_pod_waits_for_one_that_only_its_cgroup_shows(guests, guard):
 
 def test_without_the_pids_controller_the_guard_for_pods_asks_for_host_pid(guests):
     guest = guests.get(Guest, "--cgroup=v1")
-    guest.sh("umount /sys/fs/cgroup/pids; rmdir /sys/fs/cgroup/pids")
+    guest.sh("cd /sys/fs/cgroup; mount -o remount,rw .; umount pids; rmdir pids")
     serve = "timeout 60 vfio-device-plugin serve --handoff-guard pods"
     status, output = guest.run(f"unshare --pid --fork --mount-proc {serve}")
     assert status == 1 and "no `pids` controller" in output, output

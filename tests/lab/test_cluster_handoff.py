@@ -3,7 +3,7 @@
 import pytest
 
 from tests.lab.cluster import pod_spec
-from tests.lab.conftest import EDU, VALUES
+from tests.lab.conftest import EDU, SPARE, VALUES
 from tests.lab.guest import INSIDE, PYTHON, eventually
 from tests.support import resource
 
@@ -125,12 +125,30 @@ def test_a_switch_over_from_a_plugin_with_group_numbers_under_a_running_pod(clus
     cluster.stop_plugin()
     cluster.allocatable("example.com/edu", 0)
     earlier = earlier_plugin(cluster, "example.com/edu")
-    old = cluster.pod("old", ONE, opens=False).started()  # so that only its cgroup can tell
+    # It opens nothing, so that only its cgroup can tell.
+    old = cluster.pod("old", ONE, opens=False, restart="Always").started()
     cluster.end(earlier)
-    cluster.install(VALUES)
-    cluster.allocatable("example.com/edu", 1)
-    assert old.status["phase"] == "Running"
-    hand_over(cluster, old)
+    cluster.sh(f"lab-bind vfio-pci {SPARE}")
+    cluster.install({"resources": [resource("example.com/edu", {"id": "1234:11e8"})]})
+    eventually(lambda: f"{EDU} belongs to pod default/{old.name}" in cluster.log)
+    beside = cluster.pod("beside", ONE)
+    assert beside.has_it_alone() and f"={SPARE}\n" in beside.output
+
+    cluster.restart_kubelet("example.com/edu")
+    cluster.allocatable("example.com/edu", 2)
+    assert (old.status["phase"], old.output.count("started")) == ("Running", 1)
+    old.end()
+    eventually(lambda: old.output.count("started") == 2)
+    assert f"={EDU}\n" in hand_over(cluster, old).output
+
+
+@slow
+def test_a_pod_restarts_with_a_device_whose_resource_has_left_the_configuration(cluster):
+    pod = cluster.pod("phoenix", ONE, restart="Always").started()
+    cluster.install({"resources": VALUES["resources"][2:]})
+    cluster.allocatable("example.com/edu", 0)
+    pod.end()
+    eventually(lambda: pod.output.count("opened") == 2)
 
 
 @slow

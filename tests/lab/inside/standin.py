@@ -27,7 +27,7 @@ serve = subprocess.Popen(
 try:
     until(lambda: (kubelet.health(resource) or {}).get(device), 120)
     plugin = kubelet.plugins[resource]
-    (grant,) = plugin.allocate([device])
+    (grant,) = kubelet.admit("pod", "pod", {resource: [device]})
     nodes = [spec.host_path for spec in grant.devices]
     for node in nodes:
         os.close(os.open(node, os.O_RDWR))

@@ -1,0 +1,67 @@
+"""Both APIs side by side, on a node as the users have it."""
+
+import json
+
+import pytest
+
+from tests.lab.conftest import EDU, SPARE
+from tests.lab.guest import eventually
+from tests.lab.test_cluster_dra import OWN_CLAIM, V1, published, request
+from tests.support import resource
+
+VALUES = {
+    "resources": [
+        resource("example.com/plain", {"address": EDU}),
+        resource("example.com/edu", {"address": SPARE}, api="dra"),
+    ]
+}
+
+
+@pytest.fixture
+def cluster(bare_cluster):
+    bare_cluster.sh(f"lab-bind vfio-pci {EDU} {SPARE}")
+    template = {"spec": {"devices": {"requests": [request(1)]}}}
+    bare_cluster.make(V1, "ResourceClaimTemplate", "own", template)
+    return bare_cluster
+
+
+def one_on_each_api(cluster, **keywords):
+    return [
+        cluster.pod("plain", {"example.com/plain": 1}, **keywords),
+        cluster.pod("dra", claim=OWN_CLAIM, **keywords),
+    ]
+
+
+@pytest.mark.slow
+def test_the_hand_off_where_containers_run_outside_their_pods_slice(cluster):
+    """That is so where kubelet has the systemd driver, and containerd has not."""
+    cluster.sh("lab-cluster systemd-cgroup false")
+    try:
+        cluster.install({**VALUES, "handoffGuard": "pods"})  # so that only cgroups can tell
+        old = [pod.started() for pod in one_on_each_api(cluster)]
+        for pod in old:
+            assert ".slice:cri-containerd:" in cluster.read(f"/proc/{pod.pid}/cgroup")
+            pod.force_while_terminating()
+        new = [pod.waits() for pod in one_on_each_api(cluster)]
+        for pod in old:
+            pod.end()
+        assert all(pod.has_it_alone() for pod in new)
+    finally:
+        cluster.sh("lab-cluster systemd-cgroup true")
+
+
+@pytest.mark.slow
+def test_after_a_reboot_new_pods_run_and_no_owner_is_stale(cluster):
+    cluster.install(VALUES)
+    old = [pod.started() for pod in one_on_each_api(cluster)]
+    cluster.reboot()
+    assert all(pod.uid in cluster.read("/var/lib/vfio-device-plugin/state.json") for pod in old)
+    cluster.sh(f"lab-bind vfio-pci {EDU} {SPARE}")
+    eventually(lambda: {pod.status["phase"] for pod in old} == {"Failed"}, 400)
+    eventually(lambda: published(cluster), 400)
+    cluster.allocatable("example.com/plain", 1)
+    new = one_on_each_api(cluster)
+    assert all(pod.has_it_alone() for pod in new)
+    devices = json.loads(cluster.in_plugin("vfio-device-plugin status -o json"))["devices"]
+    assert [device["pod"]["uid"] for device in devices] == [pod.uid for pod in new]
+    assert not any(pod.uid in cluster.read("/var/lib/vfio-device-plugin/state.json") for pod in old)
