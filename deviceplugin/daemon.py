@@ -49,7 +49,7 @@ async def _run(settings: Settings) -> None:
         gc.freeze()
         gc.enable()
         if not node.state.inventory.groups:
-            log.info("idle: %s", reasons.iommu_off(node.state.inventory.cpu_vendor))
+            log.info("idle: %s", reasons.iommu_off(node.state.inventory))
         await first_of(
             frontend.run(node),
             node.run(),

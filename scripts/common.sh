@@ -37,3 +37,13 @@ chart_tools() {
         (cd "$tools" && apt-get download -qq prometheus && dpkg -x prometheus_*.deb prometheus) >&2
     fi
 }
+
+# cluster_tools: put etcd, kube-apiserver and kubectl on the PATH, in the lab's version.
+cluster_tools() {
+    local version; version=$(sed -n 's/^KUBERNETES = "\(.*\)"/\1/p' "$top/lab/build.py")
+    local home=$top/.venv/tools/kubernetes
+    PATH=$home/bin:$PATH
+    [ ! -e "$home/bin/kube-apiserver" ] || return 0
+    command -v micromamba > /dev/null || { echo "Install micromamba, to fetch kube-apiserver" >&2; return 1; }
+    micromamba create -qy -p "$home" -c conda-forge etcd kubernetes-{server,client}="$version" >&2
+}

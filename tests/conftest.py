@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from deviceplugin.sim.rig import Rig
 from tests.apiserver import ApiServer
+from tests.controlplane import ControlPlane
 from tests.support import Holders
 
 collect_ignore = ["lab/inside"]
@@ -33,7 +34,11 @@ def pytest_ignore_collect(collection_path, config):
     return True if collection_path.name == "lab" and not config.option.lab else None
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "control_plane" in item.fixturenames:  # so that only one process starts it
+            item.add_marker(pytest.mark.xdist_group("control-plane"))
     if config.option.shuffle is not None:
         random.Random(config.option.shuffle).shuffle(items)
     # A change of guest takes minutes, so the tests that share one run together.
@@ -70,3 +75,10 @@ def api(rig):
     server = ApiServer(rig.directory)
     yield server
     server.close()
+
+
+@pytest.fixture(scope="session")
+def control_plane():
+    plane = ControlPlane()
+    yield plane
+    plane.close()

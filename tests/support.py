@@ -1,6 +1,7 @@
 """What many tests share."""
 
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -19,6 +20,15 @@ from deviceplugin.sim.rig import until
 TOP = Path(__file__).parent.parent
 CHART = TOP / "deploy/helm/vfio-device-plugin"
 GPUS = "vfio.local/10de_2236"
+CLUSTER_SCOPED = (
+    "ClusterRole",
+    "CustomResource",
+    "DeviceClass",
+    "Node",
+    "ResourceSlice",
+    "Validating",
+    "VFIONode",
+)
 background = ThreadPoolExecutor(16).submit
 
 
@@ -108,6 +118,17 @@ def render(values):
     result = helm(values)
     assert result.returncode == 0, result.stderr
     return [document for document in yaml.safe_load_all(result.stdout) if document]
+
+
+def path_of(manifest):
+    kind, version, metadata = manifest["kind"], manifest["apiVersion"], manifest["metadata"]
+    plural = re.sub("y$", "ie", kind.lower()) + ("es" if kind.endswith("s") else "s")
+    scope = (
+        ""
+        if kind.startswith(CLUSTER_SCOPED)
+        else f"/namespaces/{metadata.get('namespace', 'default')}"
+    )
+    return f"/{'apis' if '/' in version else 'api'}/{version}{scope}/{plural}/{metadata['name']}"
 
 
 class Holders:

@@ -2,11 +2,12 @@ import codecs
 import json
 
 import pytest
+import yaml
 
-from deviceplugin.config import schema
+from deviceplugin.config import schema, wrappers
 from deviceplugin.config.errors import ConfigError
-from deviceplugin.core.resources import Guard
-from tests.support import TOP, config, resource
+from deviceplugin.core.resources import Config, Guard
+from tests.support import CHART, TOP, config, resource
 
 CLEAN = """\
 resources:
@@ -141,3 +142,16 @@ def test_the_default_guard_yields_to_a_resources_own():
 )
 def test_the_examples_load(path):
     assert schema.load(str(path)).resources
+
+
+def test_a_values_file_and_the_charts_manifests_are_configurations_too():
+    plain = schema.load(str(TOP / "examples/values.yaml"))
+    values = yaml.safe_load((CHART / "values.yaml").read_text())
+    values |= yaml.safe_load((TOP / "examples/values.yaml").read_text())
+    assert schema.parse(b"USER-SUPPLIED VALUES:\n" + yaml.dump(values).encode(), "f") == plain
+    assert schema.load(str(TOP / "deploy/daemonset.yaml")) == plain
+    guarded = schema.parse(yaml.dump({**values, "handoffGuard": "pods"}).encode(), "f")
+    assert guarded.guards == {Guard.PODS}
+    assert schema.parse(b"{serveAll: true, resources: []}", "f") == Config(serve_all=True)
+    listed = json.loads((CHART / "values.schema.json").read_text())["properties"]
+    assert {"resources", *wrappers.CHART_KEYS} == set(listed)

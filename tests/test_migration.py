@@ -125,7 +125,7 @@ def test_a_vm_under_dra_has_a_request_for_each_function_and_the_charts_classes(r
 
 def test_init_changes_nothing_that_is_served_and_overwrites_nothing_unasked(rig, host):
     host.write("usr/share/misc/pci.ids", "10de  N\n\t2236  A10\x85resources: evil")
-    host.add("02:00.0", "1e04:0072", group=2, driver="ice", pci_class="020000")
+    host.add("02:00.0", "1e04:0072", group=2, driver=None, pci_class="020000")
     assert adopt(rig)[0] == {GPU: GPUS}
     assert '#     - id: "1e04:0072"' in rig.config_file.read_text()
     rig.configure("resources: []  # mine")
@@ -229,3 +229,143 @@ def test_inits_suggestions_work_once_they_are_uncommented(rig, host):
     planned = rig.run("prepare", "--dry-run")
     assert planned.returncode == 0, planned.stderr
     assert GPU in planned.stdout and twin in planned.stdout
+
+
+def built_in(selector, name, **more):
+    return {"pciVendorSelector": selector, "resourceName": name, **more}
+
+
+def test_a_hyperconverged_v1_is_imported(rig):
+    permitted = {"pciHostDevices": [{"pciDeviceSelector": "10DE:2236", "resourceName": "a.io/gpu"}]}
+    body = {
+        "apiVersion": "hco.kubevirt.io/v1",
+        "kind": "HyperConverged",
+        "spec": {"virtualization": {"permittedHostDevices": permitted}},
+    }
+    assert adopt(rig, "--from-kubevirt", file(rig, body))[0] == {GPU: "a.io/gpu"}
+
+
+def test_of_entries_with_one_selector_the_one_that_has_the_device_today_gets_it(rig):
+    entries = [
+        built_in("10de:2236", "a.io/other", externalResourceProvider=True),
+        built_in("10de:2236", "a.io/hidden"),
+        built_in("10DE:2236", "a.io/last"),
+        built_in(" 10de:2236", "a.io/odd"),
+    ]
+    served, notes = adopt(rig, "--from-kubevirt", file(rig, kubevirt({"pciHostDevices": entries})))
+    assert served == {GPU: "a.io/last"}
+    assert all(f"not carried over: a.io/{name}" in notes for name in ("other", "hidden", "odd"))
+
+
+def test_another_plugins_entries_are_named_and_the_steps_come_in_their_safe_order(rig):
+    entries = [
+        built_in("10de:2236", f"nvidia.com/{n}", externalResourceProvider=True) for n in "ab"
+    ]
+    theirs = file(rig, kubevirt({"pciHostDevices": entries}))
+    served, notes = adopt(rig, "--values", "--from-kubevirt", theirs)
+    assert served == {GPU: "nvidia.com/a"}
+    assert "nvidia.com/b: it would get nothing, since nvidia.com/a" in notes
+    steps = ["apply the patch", "stop NVIDIA's kubevirt-gpu-device-plugin from", "helm install"]
+    assert sorted(steps, key=notes.index) == steps
+
+
+@pytest.fixture
+def pools(host):
+    """Pools of VFs for the kernel, for RDMA and for VMs, as the operator writes them."""
+    vfs = {}
+    for bus, driver in (2, "iavf"), (3, "mlx5_core"), (4, "vfio-pci"):
+        interface = {f"net/ens{bus}/mtu": 1}
+        pf = host.add(
+            f"0{bus}:00.0", group=bus, driver="ice", pci_class="020000", attributes=interface
+        )
+        vfs[driver] = [
+            host.add_vf(pf, n, f"0{bus}:01.{n}", group=10 * bus + n, driver=driver)
+            for n in range(2)
+        ]
+    listed = [
+        {"resourceName": "kernel", "selectors": {"pfNames": ["ens2"], "IsRdma": False}},
+        {"resourceName": "rdma", "selectors": {"pfNames": ["ens3"], "IsRdma": True}},
+        {"resourceName": "far", "selectors": {"pfNames": ["ens9"]}},
+        {
+            "resourceName": "vms",
+            "selectors": {"pfNames": ["ens4"], "rootDevices": ["0000:04:00.0"]},
+        },
+    ]
+    return json.dumps({"resourceList": listed}, indent="\t"), vfs["vfio-pci"]
+
+
+def config_map(**data):
+    return {"kind": "ConfigMap", "data": data}
+
+
+@pytest.mark.parametrize(
+    ("wrap", "options", "prefix"),
+    [
+        (json.loads, [], "intel.com"),
+        (json.loads, ["--resource-prefix=b.io"], "b.io"),
+        (lambda text: config_map(**{"config.json": text}), [], "intel.com"),
+        (
+            lambda text: {"items": [config_map(a="1"), config_map(**{"config.json": text})]},
+            [],
+            "intel.com",
+        ),
+        (
+            lambda text: config_map(**{"node-1": text, "n2": '{"resourceList":null}'}),
+            [],
+            "openshift.io",
+        ),
+    ],
+)
+def test_only_the_pool_on_vfio_is_taken_over(rig, pools, wrap, options, prefix):
+    text, vfs = pools
+    served, notes = adopt(rig, "--from-sriov", file(rig, wrap(text)), *options)
+    assert served == dict.fromkeys(vfs, f"{prefix}/vms")
+    assert all(f"not carried over: {prefix}/{name}" in notes for name in ("kernel", "rdma", "far"))
+
+
+def test_an_import_from_standard_input(rig, pools):
+    assert "name: intel.com/vms" in rig.run("init", "--from-sriov=-", typed=pools[0]).stdout
+
+
+def test_an_imported_pool_can_be_prepared_or_the_import_says_why_not(rig, host, pools):
+    listed = [
+        {"resourceName": "exact", "selectors": {"pfNames": ["ens4#0"], "drivers": ["vfio-pci"]}},
+        {"resourceName": "wide", "selectors": {"vendors": ["10de"], "drivers": ["vfio-pci"]}},
+    ]
+    _, notes = adopt(rig, "--from-sriov", file(rig, {"resourceList": listed}))
+    assert "intel.com/wide selects by `driver`, so `prepare` cannot bind" in notes
+    drafted = yaml.safe_load(rig.config_file.read_text())["resources"]
+    rig.configure(config(*({**each, "prepare": True} for each in drafted)))
+    host.bind(pools[1][0], None)
+    assert pools[1][0] in rig.run("prepare", "--dry-run").stdout
+
+
+def test_a_device_that_would_change_its_name_is_named(rig):
+    rig.kubelet.others = {"b.io/today": [GPU]}
+    rig.kubelet.start()
+    theirs = file(rig, kubevirt({"pciHostDevices": [built_in("10de:2236", "a.io/gpu")]}))
+    assert (
+        f"{GPU}, today b.io/today, would become a.io/gpu"
+        in adopt(rig, "--from-kubevirt", theirs)[1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        ([], [f"{GPUS}_vgpu_1150", f"{GPUS}_vgpu_1151"]),
+        (["--nvidia-names"], ["nvidia.com/NVIDIA_L40S-4Q", "nvidia.com/A10_VGPU_1151"]),
+    ],
+)
+def test_vgpu_profiles_are_kept_apart_from_each_other_and_from_whole_cards(
+    rig, host, options, names
+):
+    host.write("usr/share/misc/pci.ids", "10de  N\n\t2236  A10")
+    card = host.add("02:00.0", group=2, driver="nvidia")
+    vfs = [host.add_vf(card, n, f"02:01.{n}", group=10 + n, driver="nvidia") for n in range(3)]
+    for n, (vf, profile) in enumerate(zip(vfs, [1150, 1151, 0], strict=True)):
+        host.set(vf, "nvidia/current_vgpu_type", profile)
+        host.node(10 + n).touch()
+    host.set(vfs[2], "nvidia/creatable_vgpu_types", "ID    : vGPU Name\n1150  : NVIDIA L40S-4Q")
+    served, _ = adopt(rig, *options)
+    assert [served[vf] for vf in vfs[:2]] == names and served[GPU] not in names

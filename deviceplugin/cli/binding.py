@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 import click
 
 from deviceplugin.cli import options, output
-from deviceplugin.core import reasons
+from deviceplugin.core import plans, reasons
 from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.plans import Move
 from deviceplugin.core.reasons import Refused
 from deviceplugin.node import oneshot
 from deviceplugin.node.settings import Settings
-from deviceplugin.provision import plans, rebind
-from deviceplugin.provision.plans import Move
+from deviceplugin.provision import rebind
 
 
 def _arguments(command: Callable[..., None]) -> Callable[..., None]:

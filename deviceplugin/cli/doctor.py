@@ -7,8 +7,8 @@ import msgspec
 
 from deviceplugin.cli import options, output
 from deviceplugin.node.settings import Settings
-from deviceplugin.report import diagnosis, foreign, kubevirt
-from deviceplugin.report.diagnosis import Severity
+from deviceplugin.report import diagnosis, foreign, kubevirt, kubevirtchecks
+from deviceplugin.report.findings import Severity, merged
 
 
 @click.command()
@@ -29,7 +29,10 @@ def doctor(settings: Settings, kubevirt_file: str | None, output_format: str) ->
     seen = options.look(settings, as_served=True)
     findings = diagnosis.examine(seen)
     if cluster:
-        findings += kubevirt.examine(seen.state, cluster)
+        resources = kubevirt.declared(
+            seen.state, () if seen.broken_config else settings.declared_resources()
+        )
+        findings += merged(kubevirtchecks.examine(seen.state, resources, cluster))
     findings.sort(key=lambda finding: finding.severity is not Severity.FAULT)
     faults = sum(finding.severity is Severity.FAULT for finding in findings)
     pods = seen.scan.pods
@@ -49,6 +52,6 @@ def doctor(settings: Settings, kubevirt_file: str | None, output_format: str) ->
         healthy = sum(each.reason is None for each in offered)
         click.echo(
             f"Faults: {faults}. Warnings: {len(findings) - faults}. "
-            f"Healthy devices: {healthy} of {len(offered)}."
+            f"Healthy devices: {healthy} of {len(offered) + len(seen.scan.vanished)}."
         )
     sys.exit(1 if faults else 0)

@@ -7,7 +7,7 @@ from deviceplugin.host import pciids
 from deviceplugin.node.settings import Settings
 from deviceplugin.report import drafts, foreign, imports
 
-_INPUT = click.Path(exists=True, dir_okay=False)
+_INPUT = click.Path(exists=True, dir_okay=False, allow_dash=True)
 
 
 @click.command()
@@ -16,10 +16,19 @@ _INPUT = click.Path(exists=True, dir_okay=False)
 @options.option(
     "--from-kubevirt", type=_INPUT, help="Import a KubeVirt or HyperConverged resource."
 )
-@options.option("--from-sriov", type=_INPUT, help="Import an SR-IOV plugin's config.json.")
+@options.option(
+    "--from-sriov", type=_INPUT, help="Import the SR-IOV plugin's config.json, or its ConfigMap."
+)
+@options.option(
+    "--resource-prefix",
+    metavar="DOMAIN",
+    help="That plugin's flag of this name.  [default: intel.com; for its operator, openshift.io]",
+)
 @options.option("--nvidia-names", is_flag=True, help="Name NVIDIA's devices as its plugin does.")
 @options.option(
-    "--pci-ids", type=_INPUT, help="The pci.ids of that plugin's image, for the same names."
+    "--pci-ids",
+    type=click.Path(exists=True, dir_okay=False),
+    help="The pci.ids of that plugin's image, for the same names.",
 )
 @options.option("--force", is_flag=True, help="Overwrite FILE.")
 @options.host(snapshots=True)
@@ -29,13 +38,14 @@ def init(
     values: bool,
     from_kubevirt: str | None,
     from_sriov: str | None,
+    resource_prefix: str | None,
     nvidia_names: bool,
     pci_ids: str | None,
     force: bool,
 ) -> None:
     """Write a configuration from what this host has, or from another plugin's.
 
-    It goes to FILE, or to standard output.
+    It goes to FILE, or to standard output. A file to import may be `-`, for standard input.
 
     \b
     Example:
@@ -44,26 +54,31 @@ def init(
     """
     seen = options.look(settings)
     host, draft = seen.state.inventory, drafts.Draft()
+    today: dict[str, str] = {}
     if from_kubevirt:
-        imports.from_kubevirt(draft, foreign.kubevirt(from_kubevirt))
+        imports.from_kubevirt(draft, foreign.kubevirt(from_kubevirt), host)
     if from_sriov:
-        imports.from_sriov(draft, foreign.sriov(from_sriov))
+        pools = foreign.sriov(from_sriov, settings.node_name, resource_prefix)
+        today = imports.from_sriov(draft, pools, host)
     if nvidia_names:
         wanted = [device.pci_id for device in host.devices.values()]
         database = pciids.read(pci_ids, wanted) if pci_ids else None
         imports.from_nvidia(draft, seen, database)
     if from_kubevirt or from_sriov or nvidia_names:
         draft.split_shared_groups(host)
+        draft.compare(host, today | dict(seen.state.usage.rival_offers))
     else:
-        draft.add_host(host, seen.models)
+        draft.add_host(seen)
     text = draft.render(as_values=values)
-
     if file is None:
         click.echo(text, nl=False)
     else:
         output.save(file, text.encode(), force=force)
-        output.paragraph(
-            f"Wrote {file}. Next, {drafts.next_step(file, as_values=values)}.", err=True
-        )
-    for note in draft.notes:
+    for note in dict.fromkeys(draft.notes):
         output.note(note)
+    if file not in (None, "-") or draft.to_stop or from_kubevirt:
+        output.paragraph(f"Wrote {file}. Next:" if file else "Save that as FILE. Next:", err=True)
+        for number, step in enumerate(
+            drafts.next_steps(draft, file or "FILE", as_values=values), 1
+        ):
+            output.paragraph(step, f"  {number}. ", err=True)

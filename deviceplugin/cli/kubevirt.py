@@ -1,16 +1,15 @@
 """`kubevirt`."""
 
 import click
-import yaml
 
 from deviceplugin.cli import options, output
-from deviceplugin.config import schema
+from deviceplugin.config import document
 from deviceplugin.node.settings import Settings
-from deviceplugin.report import foreign, kubevirt, manifests
+from deviceplugin.report import foreign, kubevirt, kubevirtchecks, manifests
 
 
 @click.command("kubevirt")
-@click.argument("existing", required=False, type=click.Path(), metavar="[FILE]")
+@click.argument("existing", required=False, type=click.Path(allow_dash=True), metavar="[FILE]")
 @options.kubevirt("The same as the argument.")
 @options.option("--vm", metavar="RESOURCE", help="Print a VirtualMachine that uses it instead.")
 @options.option("--pod", metavar="RESOURCE", help="Print a plain pod that uses it instead.")
@@ -35,28 +34,25 @@ def print_kubevirt(
       vfio-device-plugin kubevirt now.yaml > patch.yaml
       kubectl -n kubevirt patch kubevirt kubevirt --type merge --patch-file patch.yaml
     """
-    state = options.look(settings).state
+    state, file = options.look(settings).state, existing or kubevirt_file
+    cluster = foreign.kubevirt(file) if file else None
     if wanted := vm or pod:
         if wanted not in state.pools:
             known = ", ".join(state.pools) or "none"
             raise click.UsageError(f"{wanted!r} is not a resource of this node, which has: {known}")
         documents = (manifests.virtual_machine if vm else manifests.pod)(state, wanted)
+        found = (
+            kubevirtchecks.for_vm(state.pools[wanted].resource, cluster) if vm and cluster else ()
+        )
+        notes = [f"{finding.problem}; {finding.remedy}" for finding in found]
     else:
-        file = existing or kubevirt_file
-        cluster = foreign.kubevirt(file) if file else None
-        # The patch is for the whole cluster, so other nodes' resources are in it too.
-        elsewhere = schema.load(settings.config_file).resources if settings.config_file else ()
-        documents = [kubevirt.patch(state, elsewhere, cluster)]
-        if cluster is None:
-            note = (
-                "this replaces the lists that KubeVirt has now, and leaves the feature gate alone"
-            )
-            output.note(f"{note}; give it the KubeVirt resource to merge with.")
-        for finding in kubevirt.rivals(state, cluster) if cluster else ():
-            output.note(f"{finding.problem}; {finding.remedy}.")
-
+        everywhere = settings.declared_resources()
+        documents = [kubevirt.patch(state, everywhere, cluster)]
+        notes = list(kubevirtchecks.notes(state, everywhere, cluster))
+    for note in dict.fromkeys(notes):
+        output.note(f"{note}.")
     if output_format == "yaml":
-        click.echo(yaml.safe_dump_all(documents, sort_keys=False), nl=False)
+        click.echo(document.dump(*documents), nl=False)
     else:
         listed = {"apiVersion": "v1", "kind": "List", "items": documents}
         output.as_json(documents[0] if len(documents) == 1 else listed)

@@ -8,7 +8,7 @@ from deviceplugin.cli import options, output, tree
 from deviceplugin.core.nodestate import DeviceStatus
 from deviceplugin.core.resources import Api
 from deviceplugin.node.settings import Settings
-from deviceplugin.report import diagnosis
+from deviceplugin.report import remedies
 
 
 @click.command("list")
@@ -24,7 +24,7 @@ def list_devices(settings: Settings, everything: bool, as_tree: bool, output_for
       vfio-device-plugin list --all --tree
     """
     seen = options.look(settings)
-    statuses, models = seen.statuses(everything=everything), seen.models
+    statuses, models = remedies.statuses(seen, everything=everything), seen.models
     if output_format == "json":
         output.as_json({"devices": [describe(each, models) for each in statuses]})
     elif as_tree:
@@ -32,9 +32,7 @@ def list_devices(settings: Settings, everything: bool, as_tree: bool, output_for
     else:
         _tables(statuses, models)
     if not statuses:
-        output.paragraph(
-            f"No devices: {diagnosis.why_empty(seen.state)}.", err=output_format == "json"
-        )
+        output.paragraph(f"No devices: {remedies.why_empty(seen)}.", err=output_format == "json")
 
 
 def describe(status: DeviceStatus, models: Mapping[str, str | None]) -> dict[str, object]:

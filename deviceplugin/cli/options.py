@@ -41,7 +41,13 @@ def output(*formats: str) -> Callable[[_F], _F]:
 
 
 def kubevirt(meaning: str) -> Callable[[_F], _F]:
-    return option("--kubevirt", "kubevirt_file", type=click.Path(), metavar="FILE", help=meaning)
+    return option(
+        "--kubevirt",
+        "kubevirt_file",
+        type=click.Path(allow_dash=True),
+        metavar="FILE",
+        help=meaning,
+    )
 
 
 def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -50,7 +56,7 @@ def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., No
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @option(
             "--config",
-            type=click.Path(),
+            type=click.Path(allow_dash=True),
             metavar="FILE",
             help="Without one, every VFIO-bound device is offered.",
         )

@@ -5,7 +5,7 @@ import click
 from deviceplugin.cli import listing, options, output
 from deviceplugin.core.nodestate import DeviceStatus
 from deviceplugin.node.settings import Settings
-from deviceplugin.report import diagnosis
+from deviceplugin.report import remedies
 
 
 @click.command()
@@ -19,7 +19,7 @@ def status(settings: Settings, output_format: str) -> None:
       vfio-device-plugin status -o json
     """
     seen = options.look(settings)
-    statuses = seen.statuses()
+    statuses = remedies.statuses(seen)
     if output_format == "json":
         models = seen.models
         output.as_json({"devices": [listing.describe(s, models) | _holders(s) for s in statuses]})
@@ -29,9 +29,7 @@ def status(settings: Settings, output_format: str) -> None:
             rows = [(s.device.id, s.device.group, s.state, _who(s)) for s in members]
             output.table(("DEVICE", "GROUP", "STATE", "BY"), rows, [s.reason for s in members])
     if not statuses:
-        output.paragraph(
-            f"No devices: {diagnosis.why_empty(seen.state)}.", err=output_format == "json"
-        )
+        output.paragraph(f"No devices: {remedies.why_empty(seen)}.", err=output_format == "json")
     for reason in seen.scan.unseen:
         output.paragraph(reason, "This may be incomplete: ", err=True)
 

@@ -1,7 +1,9 @@
-"""Reads a YAML or JSON file within limits. Given bytes, libyaml handles BOMs, UTF-16 and CRLF."""
+"""YAML and JSON files, within limits. Given bytes, libyaml handles BOMs, UTF-16 and CRLF."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import yaml
@@ -15,9 +17,9 @@ MAX_TEXT = 4 << 20
 
 
 def read(path: str) -> bytes:
+    """`-` is standard input."""
     try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
+        data = _standard_input() if path == "-" else _head(path)
     except OSError as error:
         raise ConfigError(f"{path}: cannot be read: {error.strerror}") from error
     if len(data) > MAX_BYTES:
@@ -25,27 +27,67 @@ def read(path: str) -> bytes:
     return data
 
 
-def nodes(data: bytes, path: str) -> yaml.Node:
-    """The document with every scalar as typed: `0300` is not 192, nor `0000:01:00.0` 60.0."""
+def _head(file: str | int) -> bytes:
+    with open(file, "rb", closefd=isinstance(file, str)) as opened:
+        return opened.read(MAX_BYTES + 1)
+
+
+@cache
+def _standard_input() -> bytes:
+    return _head(0)
+
+
+def nodes(data: bytes, path: str) -> list[yaml.Node]:
+    """The documents with every scalar as typed: `0300` is not 192, nor `0000:01:00.0` 60.0."""
     with _checked(data, path):
-        documents = [
-            document
-            for document in yaml.compose_all(data, yaml.CBaseLoader)
-            if document.value != ""  # what follows a closing `---`
-        ]
-    if not documents:
-        raise ConfigError(f"{path}: line 1: the file is empty")
-    if len(documents) > 1:
-        line = documents[1].start_mark.line + 1
-        raise ConfigError(f"{path}: line {line}: a second document starts here; expected one")
-    document: yaml.Node = documents[0]
-    return document
+        documents = yaml.compose_all(data, yaml.CBaseLoader)
+        return [each for each in documents if each.value != ""]  # what follows a closing `---`
+
+
+class _TextLoader(yaml.CSafeLoader):
+    """Knows no numbers or dates, on which Python's YAML and that of Kubernetes disagree."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [each for each in resolvers if each[0].endswith((":null", ":bool", ":merge"))]
+        for first, resolvers in yaml.CSafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+# kubectl does not quote the value `<<`.
+yaml.add_constructor("tag:yaml.org,2002:merge", lambda _, node: node.value, _TextLoader)
 
 
 def values(data: bytes, path: str) -> list[Any]:
-    """Another tool's documents, with the types that it would give them."""
+    """Another tool's documents. A List, as `kubectl get` prints it, stands for its items."""
     with _checked(data, path):
-        return [each for each in yaml.load_all(data, yaml.CSafeLoader) if each is not None]
+        documents = [each for each in yaml.load_all(data, _TextLoader) if each is not None]
+    return [item for each in documents for item in _items(each)]
+
+
+def _items(document: object) -> list[object]:
+    items = document.get("items") if isinstance(document, dict) else None
+    return items if isinstance(items, list) else [document]
+
+
+class _Dumper(yaml.SafeDumper):
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, False)
+
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+def _represent_text(dumper: _Dumper, text: str) -> yaml.Node:
+    is_word = re.fullmatch(r"[A-Za-z][-A-Za-z0-9_./]+", text)
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, None if is_word else '"')
+
+
+_Dumper.add_representer(str, _represent_text)
+
+
+def dump(*documents: object) -> str:
+    """All but plain words is quoted: to Helm and kubectl, `1e04` is a number and `y` is true."""
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=1000)
 
 
 @contextmanager

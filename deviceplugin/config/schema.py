@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from deviceplugin.config import document, scalars
+from deviceplugin.config import document, scalars, wrappers
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.config.walker import Walker, items
 from deviceplugin.core import names
@@ -35,6 +35,7 @@ _SETTINGS: Mapping[str, tuple[str, Callable[[str], object]]] = {
 }
 RESOURCE_KEYS = (*_SETTINGS, "selectors", "exclude", "nodes", "partitions", "prepare")
 PREPARE_KEYS = ("bind", "vfs", "allowBootDisplay")
+_OTHER_VALUES = (*wrappers.CHART_KEYS, *wrappers.HELM_HEADINGS)
 
 
 def load(path: str, guard: Guard = Guard.FULL) -> Config:
@@ -44,12 +45,17 @@ def load(path: str, guard: Guard = Guard.FULL) -> Config:
 @lru_cache(maxsize=1)  # `serve` loads the file at each rescan
 def parse(data: bytes, path: str, guard: Guard = Guard.FULL) -> Config:
     """`guard` is for the resources that name none."""
+    root, path = wrappers.unwrap(data, path)
     walker = Walker(path)
-    root = document.nodes(data, path)
-    listed = walker.mapping(root, "the file", ["resources"]).get("resources")
-    if listed is None and not walker.problems:
+    top = walker.mapping(root, "the file", ["resources"], also=_OTHER_VALUES)
+    if "handoffGuard" in top:
+        guard = walker.scalar(top["handoffGuard"], "handoffGuard", scalars.guard) or guard
+    serve_all = "serveAll" in top and walker.scalar(top["serveAll"], "serveAll", scalars.boolean)
+    listed = top.get("resources")
+    if serve_all and listed and listed.value:
+        walker.complain(listed, "set either `resources` or `serveAll`, not both")
+    if listed is None and not (serve_all or walker.problems):
         walker.complain(root, "the key 'resources' is missing")
-
     resources: dict[str, Resource] = {}
     for node in items(listed) if listed else ():
         resource = _resource(walker, node, guard)
@@ -63,7 +69,7 @@ def parse(data: bytes, path: str, guard: Guard = Guard.FULL) -> Config:
             walker.complain(node, f"{resource.name!r} and {first.name!r} both give {variable}")
     if walker.problems:
         raise ConfigError(*walker.problems)
-    return Config(tuple(resources.values()))
+    return Config(serve_all=True, guard=guard) if serve_all else Config(tuple(resources.values()))
 
 
 def _resource(walker: Walker, node: yaml.Node, guard: Guard) -> Resource:
@@ -83,6 +89,10 @@ def _resource(walker: Walker, node: yaml.Node, guard: Guard) -> Resource:
             if key == "selectors" and not items(value):
                 walker.complain(value, "selectors is empty, so the resource could have no device")
             fields[key] = tuple(_selector(walker, item) for item in items(value))
+            if key == "selectors":
+                fields["mdev_types"] = tuple(
+                    t for i in items(value) for t in _mdev_types(walker, i)
+                )
         elif key == "nodes":
             fields[key] = tuple(walker.scalars(value, key, scalars.label))
         elif key == "partitions":
@@ -110,6 +120,13 @@ def _selector(walker: Walker, node: yaml.Node) -> Selector:
 
     entries = walker.mapping(node, "a selector", scalars.SELECTOR_VALUES)
     return {key: values_of(key, value) for key, value in entries.items()}
+
+
+def _mdev_types(walker: Walker, selector: yaml.Node) -> list[str]:
+    entries = (
+        walker.mapping(selector, "a selector", scalars.SELECTOR_VALUES) if selector.value else {}
+    )
+    return walker.scalars(entries["mdevType"], "mdevType", str) if "mdevType" in entries else []
 
 
 def _partition(walker: Walker, node: yaml.Node) -> frozenset[str]:

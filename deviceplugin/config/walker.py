@@ -35,9 +35,9 @@ class Walker:
             raise ConfigError(*self.problems)
 
     def mapping(
-        self, node: yaml.Node, what: str, keys: Collection[str] | None
+        self, node: yaml.Node, what: str, keys: Collection[str] | None, also: Collection[str] = ()
     ) -> dict[str, yaml.Node]:
-        """The known entries; any key is known where `keys` is None."""
+        """The known entries; any key is known where `keys` is None. Hints leave `also` out."""
         if not isinstance(node, yaml.MappingNode):
             self.complain(node, f"{what} must be a mapping of keys to values, found {_show(node)}")
             return {}
@@ -47,10 +47,10 @@ class Walker:
             key = key_node.value.strip() if isinstance(key_node, yaml.ScalarNode) else None
             if key == "<<":
                 for base in reversed(items(value)):
-                    inherited |= self.mapping(base, what, keys)
+                    inherited |= self.mapping(base, what, keys, also)
             elif key in entries:
                 self.complain(key_node, f"the key {key!r} is repeated in {what}")
-            elif key is not None and (keys is None or key in keys):
+            elif key is not None and (keys is None or key in keys or key in also):
                 entries[key] = value
             else:
                 hint = self._suggest(key or "", keys or ())

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from functools import cached_property
 
 from msgspec import Struct
 
@@ -45,7 +46,10 @@ class Device(Struct, frozen=True, gc=False):
     vf_index: int | None = None
     has_vfs: bool = False
     mdev: MdevType | None = None
+    has_mdev_types: bool = False
+    """Whether its driver can make mediated devices of it."""
     vgpu_type: int | None = None
+    vgpu_name: str | None = None
 
     fatal_errors: int = 0
     responds: bool | None = None
@@ -56,6 +60,11 @@ class Device(Struct, frozen=True, gc=False):
     @property
     def is_bridge(self) -> bool:
         return self.pci_class.startswith(("0600", "0604", "0607", "0609"))
+
+    @property
+    def makes_vgpus(self) -> bool:
+        """A VF that serves VMs through its vendor's driver, and so has to stay on it."""
+        return self.vgpu_type is not None or (self.has_mdev_types and self.parent is not None)
 
     def same_card(self, other: "Device") -> bool:
         """On bus 0, the functions of one slot are the chipset's, and share nothing else."""
@@ -76,7 +85,7 @@ class Group(Struct, frozen=True, gc=False):
         return self.node is not None and "noiommu" in self.node
 
 
-class Inventory(Struct, frozen=True):
+class Inventory(Struct, frozen=True, dict=True):
     devices: Mapping[str, Device]
     """Lowest address first."""
     groups: Mapping[int, Group]
@@ -85,6 +94,23 @@ class Inventory(Struct, frozen=True):
     has_control_node: bool = False
     has_iommufd: bool = False
     cpu_vendor: str | None = None
+    is_vm: bool = False
+    """Like `cpu_vendor`, it is read only where there are no groups."""
+
+    @cached_property
+    def _children(self) -> Mapping[str, list[Device]]:
+        found: dict[str, list[Device]] = {}
+        for device in self.devices.values():
+            if device.parent:
+                found.setdefault(device.parent, []).append(device)
+        return found
+
+    def children(self, device_id: str) -> list[Device]:
+        """The VFs and mediated devices that are made of it."""
+        return self._children.get(device_id, [])
+
+    def descendants(self, device_id: str) -> list[Device]:
+        return [d for child in self.children(device_id) for d in (child, *self.children(child.id))]
 
     def group_of(self, device: Device) -> Group | None:
         return None if device.group is None else self.groups.get(device.group)

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from deviceplugin.core import handoff, reasons
 from deviceplugin.core.devices import Device
-from deviceplugin.core.nodestate import DeviceStatus, NodeState
+from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.usage import Usage
 
@@ -32,6 +32,23 @@ class UsageScan(Struct, frozen=True, rename="camel"):
     granted: Mapping[str, str] | None = {}
     """The pod to which kubelet has granted each device; None if kubelet would not tell."""
     pods: PodCgroups = PodCgroups()
+    serving: bool | None = None
+    """Whether `serve` is running; None where that cannot be told."""
+    has_served: bool = False
+    vanished: Mapping[str, str] = {}
+    """The devices that `serve` advertises, but that are gone, each with its resource."""
+    shared_with_kubevirt: tuple[str, ...] = ()
+    """Our resources that KubeVirt's own plugin serves under the same name."""
+
+
+class Platform(Struct, frozen=True):
+    """What the kernel shows of the host as a whole."""
+
+    vfio_pci_loaded: bool = True
+    remaps_interrupts: bool | None = None
+    allows_unsafe_interrupts: bool = False
+    framebuffers: Mapping[str, str] = {}
+    """For each card in whose memory the firmware's framebuffer lies, the name of that."""
 
 
 class DeviceDetails(Struct, frozen=True):
@@ -41,6 +58,7 @@ class DeviceDetails(Struct, frozen=True):
     can_reset: bool = True
     has_rmrr: bool = False
     interfaces: tuple[str, ...] = ()
+    interfaces_down: tuple[str, ...] = ()
     host_uses: tuple[str, ...] = ()
     vfio_driver: str = "vfio-pci"
     before_bind: tuple[str | None, str | None] | None = None
@@ -53,17 +71,13 @@ class HostFacts(Struct, frozen=True):
     details: Callable[[Device], DeviceDetails]
     """A function, since they are costly and only a few devices are asked about."""
     models: Mapping[str, str | None] = {}
-    vfio_pci_loaded: bool = True
+    platform: Platform = Platform()
     broken_config: Reason | None = None
-
-    def statuses(self, *, everything: bool = False) -> list[DeviceStatus]:
-        devices = self.state.inventory.devices.values()
-        return [self.state.status(d) for d in devices if everything or self.state.concerns(d)]
 
     def why_held(self, device: Device) -> Iterator[Reason]:
         """Also counts its VFs and mediated devices, which go when it loses its driver."""
         inventory, scan = self.state.inventory, self.scan
-        for each in (device, *(d for d in inventory.devices.values() if d.parent == device.id)):
+        for each in (device, *inventory.descendants(device.id)):
             members = inventory.members(each)
             granted = [pod for m in members if (pod := (scan.granted or {}).get(m.id))]
             if reason := handoff.holders(each.id, self.state.usage, inventory).reason:
@@ -83,6 +97,12 @@ class HostFacts(Struct, frozen=True):
         details = self.details(device)
         if device.has_vfs:
             yield reasons.has_vfs(device)
+        if any(child.mdev for child in self.state.inventory.children(device.id)):
+            problem = f"{device.id} has mediated devices, which would go with its driver"
+            yield Reason(Cause.IN_USE, problem, "remove them first, or use `bind --force`")
+        if device.makes_vgpus:
+            problem = f"{device.id} is a VF for vGPUs, which has to stay on {device.driver}"
+            yield Reason(Cause.UNSUPPORTED, problem, "give it a profile instead")
         if details.boot_display and not spare_display:
             remedy = (
                 "if the host can do without a console, use `bind --force` or `allowBootDisplay`"

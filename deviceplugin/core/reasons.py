@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from deviceplugin.core.devices import Device
+from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.names import PROGRAM
 from deviceplugin.core.usage import Evidence, FaultKind, Owner, Process, RivalClaim
 
@@ -63,7 +63,15 @@ def run(arguments: str) -> str:
     return f"run `{PROGRAM} {arguments}`"
 
 
-def iommu_off(cpu_vendor: str | None) -> Reason:
+def iommu_off(host: Inventory) -> Reason:
+    problem = "the IOMMU is off: this host has no IOMMU groups"
+    if host.is_vm:
+        return Reason(
+            Cause.NO_IOMMU,
+            f"{problem}, and is itself a virtual machine",
+            "have its hypervisor give it a virtual IOMMU (with QEMU, `-device intel-iommu`), add "
+            "`intel_iommu=on` to its kernel command line, and reboot; few clouds offer that",
+        )
     arguments = "add `{}` to the kernel command line"
     remedy = {
         "GenuineIntel": "enable VT-d in the firmware, "
@@ -72,12 +80,32 @@ def iommu_off(cpu_vendor: str | None) -> Reason:
         + arguments.format("iommu=pt")
         + " (and take `amd_iommu=off` out of it)",
     }.get(
-        cpu_vendor or "",
+        host.cpu_vendor or "",
         "enable it in the firmware (VT-d, AMD-Vi or the SMMU), on Intel "
         + arguments.format("intel_iommu=on iommu=pt"),
     )
+    return Reason(Cause.NO_IOMMU, problem, f"{remedy}, and reboot")
+
+
+def no_interrupt_remapping(*, allowed: bool = False) -> Reason:
+    outcome = "a VM could send the host any interrupt" if allowed else "no VM can start"
     return Reason(
-        Cause.NO_IOMMU, "the IOMMU is off: this host has no IOMMU groups", f"{remedy}, and reboot"
+        Cause.NO_IOMMU,
+        f"the IOMMU does not remap interrupts, so {outcome}",
+        "take `intremap=off` out of the kernel command line, turn on interrupt remapping or x2APIC "
+        "in the firmware (in a VM, `intremap=on` on its virtual IOMMU), and reboot",
+    )
+
+
+def framebuffer(device_id: str, name: str) -> Reason:
+    argument = (
+        f"video={name}:off" if name in ("efifb", "vesafb") else "initcall_blacklist=sysfb_init"
+    )
+    return Reason(
+        Cause.IN_USE,
+        f"the firmware's framebuffer ({name}) lies in the memory of {device_id}, "
+        "so a VM cannot map that",
+        f"add `{argument}` to the kernel command line, and reboot",
     )
 
 

@@ -57,6 +57,8 @@ class Resource(Struct, frozen=True):
     allow_no_iommu: bool = False
     partitions: tuple[frozenset[str], ...] = ()
     prepare: Preparation | None = None
+    mdev_types: tuple[str, ...] = ()
+    """Those of its selectors, as typed: to KubeVirt, letter case counts."""
 
     def selects(self, device: Device) -> bool:
         return any(picks(s, device) for s in self.selectors) and not self.excludes(device)

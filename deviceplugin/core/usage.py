@@ -141,6 +141,18 @@ class RivalClaim(Struct, frozen=True):
     driver: str
 
 
+class GateWait(Struct, frozen=True, rename="camel"):
+    """A pod that the gate keeps from starting."""
+
+    pod: str
+    name: str | None
+    devices: tuple[str, ...]
+    problem: str
+    remedy: str
+    refused: bool = False
+    """Whether it has had a refusal, which a short wait never comes to."""
+
+
 class PodScan(Struct, frozen=True):
     """One look at some pods."""
 
@@ -168,6 +180,7 @@ class Usage(Struct, frozen=True, rename="camel", dict=True):
     quarantined: Mapping[str, str] = {}
     faults: Mapping[str, Fault] = {}
     rival_claims: Mapping[str, RivalClaim] = {}
+    waits: tuple[GateWait, ...] = ()
 
     @cached_property
     def owners_by_device(self) -> Mapping[str, list[Owner]]:

@@ -21,7 +21,7 @@ def why_not_passable(device: Device, inventory: Inventory) -> Reason | None:
     if device.group is None:
         if inventory.groups:
             return reasons.no_group(device)
-        return reasons.iommu_off(inventory.cpu_vendor)
+        return reasons.iommu_off(inventory)
     if device.has_vfs:
         return reasons.has_vfs(device)
     if device.mdev and device.mdev.device_api not in (None, "vfio-pci"):

@@ -8,7 +8,7 @@ from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import DeviceDetails
 from deviceplugin.host import bindings, hostuse, modules
 from deviceplugin.host.files import attribute, entries
-from deviceplugin.host.paths import DRIVERS, GROUPS, PCI_DEVICES, Paths
+from deviceplugin.host.paths import GROUPS, PCI_DEVICES, Paths
 
 
 def reader(paths: Paths) -> Callable[[Device], DeviceDetails]:
@@ -22,19 +22,16 @@ def reader(paths: Paths) -> Callable[[Device], DeviceDetails]:
             boot_display=attribute(f"{directory}/boot_vga") == "1",
             can_reset=bool(device.mdev) or _can_reset(directory),
             has_rmrr="direct" in regions.split(),  # the kernel gives `direct-relaxable` up for a VM
-            interfaces=tuple(entries(f"{directory}/net")),
+            interfaces=(interfaces := tuple(sorted(entries(f"{directory}/net")))),
+            interfaces_down=tuple(
+                n for n in interfaces if not hostuse.is_up(f"{directory}/net/{n}")
+            ),
             host_uses=tuple(hostuse.uses(paths, device)),
             vfio_driver=modules.vfio_driver(paths, device),
             before_bind=(note.driver, note.override) if note else None,
         )
 
     return read
-
-
-def vfio_pci_loaded(paths: Paths) -> bool:
-    return any(
-        os.path.isdir(paths.host(p)) for p in (f"{DRIVERS}/vfio-pci", "/sys/module/vfio_pci")
-    )
 
 
 def _can_reset(directory: str) -> bool:

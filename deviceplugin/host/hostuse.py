@@ -44,13 +44,15 @@ def uses(paths: Paths, device: Device) -> list[str]:
     return found
 
 
-def _nic_uses(nic: Path) -> Iterator[str]:
+def is_up(nic: Path | str) -> bool:
     flags, state = attribute(f"{nic}/flags") or "", attribute(f"{nic}/operstate")
     if re.fullmatch(r"0x[0-9a-f]+", flags):
-        up = int(flags, 16) & _IFF_UP or state == "up"
-    else:
-        up = state != "down"
-    if up:
+        return bool(int(flags, 16) & _IFF_UP) or state == "up"
+    return state != "down"
+
+
+def _nic_uses(nic: Path) -> Iterator[str]:
+    if is_up(nic):
         yield f"the interface {nic.name} is up"
     if master := link_name(f"{nic}/master"):
         yield f"the interface {nic.name} is part of {master}"

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from deviceplugin.core import names
 from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, Group, Inventory
 from deviceplugin.core.resources import Config
-from deviceplugin.host import bindings, sysfs
+from deviceplugin.host import bindings, nvidia, sysfs
 from deviceplugin.host.files import attribute, entries
 from deviceplugin.host.paths import GROUPS, MDEV_DEVICES, PCI_DEVICES, Paths
 
@@ -30,6 +30,9 @@ def read(paths: Paths, config: Config, *, lean: bool = False) -> Inventory:
     for address, note in bindings.current(paths).items() if serials else ():
         if address in devices and note.serial:
             devices[address] = replace(devices[address], serial=note.serial)
+    profiles = nvidia.profile_names(paths, devices.values())
+    for vf in [d for d in devices.values() if d.vgpu_type in profiles] if profiles else ():
+        devices[vf.id] = replace(vf, vgpu_name=profiles[vf.vgpu_type or 0])
     nodes = {f"/dev/vfio/{name}" for name in entries(paths.host("/dev/vfio"))}
     return _with_groups(reader, devices, nodes.__contains__)
 
@@ -45,6 +48,10 @@ def cpu_vendor(paths: Paths) -> str | None:
     cpuinfo = attribute(paths.host("/proc/cpuinfo")) or attribute("/proc/cpuinfo") or ""
     found = re.search(r"vendor_id\s*: (\w+)", cpuinfo)
     return found[1] if found else None
+
+
+def is_vm(paths: Paths) -> bool:
+    return "hypervisor" in (attribute(paths.proc("cpuinfo")) or "").split()
 
 
 def _with_groups(
@@ -82,6 +89,7 @@ def _with_groups(
         # A pod that mounts only /dev/vfio cannot see /dev/iommu, but devtmpfs follows sysfs.
         reader.exists(IOMMUFD_NODE) or reader.exists("/sys/class/misc/iommu"),
         None if groups else cpu_vendor(reader.paths),
+        not groups and is_vm(reader.paths),
     )
 
 

@@ -1,6 +1,6 @@
 """What kubelet knows: its checkpoint, and the PodResources API."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import grpc
 import msgspec
@@ -117,3 +117,14 @@ def served_by_us(paths: Paths, resources: set[str]) -> set[str]:
     """Going by the sockets, so that a command without the daemon's configuration knows too."""
     sockets = entries(paths.device_plugins)
     return {r for r in resources if any(name.startswith(socket_prefix(r)) for name in sockets)}
+
+
+def served_by_kubevirt(paths: Paths, resources: Iterable[str]) -> frozenset[str]:
+    """Its socket for PCI devices has the whole name, and that for mdevs only the last part."""
+    sockets = entries(paths.device_plugins)
+    return frozenset(
+        resource
+        for resource in resources
+        for name in (resource.replace("/", "-"), resource.partition("/")[2])
+        if f"kubevirt-{name}.sock" in sockets
+    )

@@ -22,6 +22,10 @@ class Paths(Struct, frozen=True):
         """Where the host's `path` is to be found from here."""
         return self.host_root.rstrip("/") + path
 
+    def proc(self, name: str) -> str:
+        """A file of the kernel's that reads the same in any container."""
+        return self.host(f"/proc/{name}") if self.simulated else f"/proc/{name}"
+
     @property
     def simulated(self) -> bool:
         """Whether sys/ is ordinary files. The real sysfs has no blocks."""

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from deviceplugin.core import reasons
 from deviceplugin.core.reasons import Reason, Refused
-from deviceplugin.core.usage import Fault, Owner
+from deviceplugin.core.usage import Fault, GateWait, Owner
 from deviceplugin.host import files
 from deviceplugin.host.paths import Paths
 
@@ -59,6 +59,16 @@ class LastConfig(_Versioned, frozen=True):
     content: bytes = b""
 
 
+class Served(_Versioned, frozen=True):
+    """What only a running `serve` can know, for the commands."""
+
+    FILE = "served.json"
+    vanished: Mapping[str, str] = {}
+    """The advertised devices that are gone from the host, each with its resource."""
+    waits: tuple[GateWait, ...] = ()
+    vgpu_names: Mapping[int, str] = {}
+
+
 class Binding(Struct, frozen=True, rename="camel"):
     """What a device showed before `bind` took it."""
 
@@ -83,6 +93,10 @@ class _OtherFormatError(ValueError):
 
 def load(paths: Paths, kind: type[_S]) -> _S:
     return recover(paths, kind)[0]
+
+
+def exists(paths: Paths, kind: type[_Versioned]) -> bool:
+    return os.path.exists(f"{paths.state_dir}/{kind.FILE}")
 
 
 def recover(paths: Paths, kind: type[_S]) -> tuple[_S, Reason | None]:

@@ -87,7 +87,7 @@ class Reader:
         vfio = _is_vfio(driver, vgpu_type, at)
         indexes, interfaces = self._family(parent) if parent else ({}, ())
         upstream, has_vfs = _upstream(path), _has("virtfn0", at)
-        is_passed = vfio or has_vfs or _has("mdev_supported_types", at)
+        has_mdev_types = not vfio and _has("mdev_supported_types", at)
         return Device(
             id=address,
             pci_id=_pair("vendor", "device", at),
@@ -105,9 +105,12 @@ class Reader:
             parent_interfaces=interfaces,
             vf_index=indexes.get(address),
             has_vfs=has_vfs,
+            has_mdev_types=has_mdev_types,
             vgpu_type=vgpu_type,
             fatal_errors=aer_total("aer_dev_fatal", at),
-            responds=_responds(at, is_vf=bool(parent)) if is_passed else None,
+            responds=_responds(at, is_vf=bool(parent))
+            if vfio or has_vfs or has_mdev_types
+            else None,
         )
 
     def mdev(self, uuid: str, pci: Mapping[str, Device]) -> Device:
@@ -153,7 +156,9 @@ class Reader:
             except (OSError, ValueError):
                 pass  # the full read below names the problem
         if names.ADDRESS.fullmatch(device_id) and os.path.lexists(path):
-            return replace(self.pci(device_id), serial=was and was.serial)
+            now = replace(self.pci(device_id), serial=was and was.serial)
+            same_profile = was and was.vgpu_type == now.vgpu_type
+            return replace(now, vgpu_name=was.vgpu_name) if was and same_profile else now
         if names.UUID.fullmatch(device_id) and os.path.lexists(
             f"{self._root}{MDEV_DEVICES}/{device_id}"
         ):

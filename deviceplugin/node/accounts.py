@@ -60,7 +60,6 @@ def read_kubelet(paths: Paths, ours: Collection[str]) -> KubeletAccount:
     offered = listing.offered if listing else checkpoint.offered
     others = {resource for resource, _ in (*offered, *pods)}.difference(ours)
     others -= kubelet.served_by_us(paths, others)
-    sockets = files.entries(paths.device_plugins)
     return KubeletAccount(
         checkpoint.assignments,
         problem,
@@ -68,7 +67,7 @@ def read_kubelet(paths: Paths, ours: Collection[str]) -> KubeletAccount:
         listing.pods if listing else None,
         frozenset(each for each in offered if each[0] in others),
         frozenset(each for each in pods if each[0] in others),
-        frozenset(r for r in others if f"kubevirt-{r.replace('/', '-')}.sock" in sockets),
+        kubelet.served_by_kubevirt(paths, others),
         _claimed_nodes(paths, listing.rival_claims) if listing and listing.rival_claims else {},
         listing.pod_count if listing else 0,
     )

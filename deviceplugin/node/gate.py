@@ -63,13 +63,15 @@ class Gate:
                         self._holders.prompt(scan_after)
                     elif verdict.awaited is Awaited.HARDWARE_SCAN:
                         self._rescan.set()
-                    if verdict.reason not in (None, holder):
+                    if verdict.reason and verdict.reason != holder:
                         log.info("%s waits: %s", who, holder := verdict.reason)
+                        self._pods.kept_waiting(request, holder, refused=False)
                     await self._holders.latest.changed(within=_POLL_SECONDS)
         except (TimeoutError, Refused) as error:
             unsure = reasons.could_not_tell(request.starting, _UNFINISHED)
             refusal = error if isinstance(error, Refused) else Refused(holder or unsure)
             log.warning("refused %s: %s", who, refusal, extra=about)
+            self._pods.kept_waiting(request, refusal.reasons[0], refused=True)
             self.meter.handoff(
                 resource, time.monotonic() - called if holder else None, refused=True
             )
@@ -106,7 +108,7 @@ class Gate:
             again = self._pods.allocations.since(called, _their_ids(request))
             if reason := handoff.why_superseded(request, records.seen, again):
                 raise Refused(reason)
-        self._pods.passed({*_their_ids(request), *request.others})
+        self._pods.passed(request.pod, {*_their_ids(request), *request.others})
         return verdict
 
     def _scope(self, request: Request) -> set[str]:

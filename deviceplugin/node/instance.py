@@ -6,6 +6,7 @@ import os
 
 from deviceplugin.core import reasons
 from deviceplugin.core.reasons import Cause, Reason, Refused
+from deviceplugin.host import locks
 from deviceplugin.node.settings import Settings
 from deviceplugin.node.tasks import ProblemLog
 
@@ -26,6 +27,7 @@ class InstanceLock:
                 if stale is not None:
                     os.close(stale)
             fcntl.flock(self._held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            locks.take(self._held, locks.SERVE)  # unlike a flock, this can be tested harmlessly
             self._problems.report(None)
         except BlockingIOError:
             problem = f"another instance is already running with the state directory {directory}"

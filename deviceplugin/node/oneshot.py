@@ -22,8 +22,11 @@ from deviceplugin.host import (
     details,
     files,
     inventory,
+    kubelet,
+    locks,
     overrides,
     pciids,
+    platform,
     processes,
     rights,
     state,
@@ -32,7 +35,7 @@ from deviceplugin.host.paths import Paths
 from deviceplugin.node import accounts
 from deviceplugin.node.settings import Settings
 
-_S = TypeVar("_S", state.Ledger, state.Quarantine, state.Bindings)
+_S = TypeVar("_S", state.Ledger, state.Quarantine, state.Bindings, state.Served)
 
 
 def look(
@@ -54,7 +57,7 @@ def look(
         scan,
         details.reader(paths),
         {device.id: pciids.model(device, names) for device in host.devices.values()},
-        details.vfio_pci_loaded(paths),
+        platform.read(paths),
         broken,
     )
 
@@ -97,13 +100,20 @@ def _scan_usage(paths: Paths, config: Config, host: Inventory) -> UsageScan:
     ledger = state.Ledger(accounts.with_names(owners, account), faults.revise(ledger.faults, seen))
     has_kubelet = _may_exist(paths.kubelet_socket)
     holders = processes.scan(paths, host, {})
+    serving = locks.is_taken(paths, locks.SERVE)
+    served = stored(state.Served) if serving else state.Served()
+    usage = accounts.usage(host, account, ledger, gone, holders, quarantine.devices)
     return UsageScan(
-        accounts.usage(host, account, ledger, gone, holders, quarantine.devices),
+        replace(usage, waits=served.waits),
         paths.kubelet_socket,
         has_kubelet,
         (*unseen, *rights.missing(paths, [Guard.FULL])),
         _granted(account, host, ours) if has_kubelet or account.listed is not None else {},
         PodCgroups(account.pod_count, len(cgroups.pods(paths) or ()), tuple(without_cgroup)),
+        serving,
+        state.exists(paths, state.Served) or state.exists(paths, state.Ledger),
+        {i: name for i, name in served.vanished.items() if i not in host.devices},
+        tuple(sorted(kubelet.served_by_kubevirt(paths, ours))),
     )
 
 

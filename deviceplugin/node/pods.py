@@ -2,12 +2,15 @@
 
 import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 from msgspec.structs import replace
 
 from deviceplugin.core import records
+from deviceplugin.core.handoff import Request
 from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core.reasons import Reason
+from deviceplugin.core.usage import GateWait
 from deviceplugin.host import cgroups
 from deviceplugin.node import accounts
 from deviceplugin.node.allocations import Allocations
@@ -44,6 +47,22 @@ class Pods:
         self._ours: dict[str, float] = {}
         """Until when each resource was ours."""
         self._existing: frozenset[str] | None = None
+        self.waits: dict[str, GateWait] = {}
+        """By pod. Kubelet asks again and again, so one lasts until the pod passes or is gone."""
+
+    def kept_waiting(self, request: Request, why: Reason, *, refused: bool) -> None:
+        if pod := request.pod:
+            before = self.waits.get(pod)
+            refused = refused or bool(before and before.refused)
+            devices = tuple(request.starting)
+            self.waits[pod] = GateWait(pod, request.name, devices, why.problem, why.remedy, refused)
+            if self.waits[pod] != before:
+                self._on_change()
+
+    def _end_waits(self, pods: Iterable[str | None]) -> None:
+        for pod in self.waits.keys() & pods:
+            del self.waits[pod]
+            self._on_change()
 
     def allocated(self, resource: str, ids: Collection[str], *, gated: bool) -> None:
         owners = (owner.pod for owner in self._ownership.ledger.owners)
@@ -56,7 +75,8 @@ class Pods:
             return frozenset()
         return (await in_thread(cgroups.pods, self._settings.paths) or frozenset()) - before
 
-    def passed(self, device_ids: Collection[str]) -> None:
+    def passed(self, pod: str | None, device_ids: Collection[str]) -> None:
+        self._end_waits([pod])
         self.allocations.passed(device_ids)
         self._expected_until = time.monotonic() + _STARTUP_SECONDS
         self.changed.set()
@@ -66,7 +86,13 @@ class Pods:
         while True:
             usage, interval = self._states.value.usage, self._settings.rescan_interval
             leaving = min(self._ours.values(), default=math.inf) < math.inf
-            if leaving or usage.rival_offers or usage.rival_grants or usage.rival_claims:
+            if (
+                leaving
+                or self.waits
+                or usage.rival_offers
+                or usage.rival_grants
+                or usage.rival_claims
+            ):
                 interval = min(interval, _RIVAL_POLL_SECONDS)
             prompted = await self.changed.wait(_POD_POLL_SECONDS, SETTLE_SECONDS)
             if prompted or time.monotonic() > read_at + interval:
@@ -79,9 +105,11 @@ class Pods:
                     pass
 
     async def read(self) -> None:
+        waiting = set(self.waits)
         await self.read_account()
         await self._look_at_cgroups(skipping=frozenset())
         self._existing = await in_thread(cgroups.pods, self._settings.paths)
+        self._end_waits(waiting - (self._existing or set()))
 
     async def read_account(self) -> accounts.KubeletAccount:
         began = time.monotonic()

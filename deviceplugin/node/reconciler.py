@@ -20,7 +20,7 @@ from deviceplugin.core.resources import Api, Config, Guard, Resource
 from deviceplugin.core.usage import Usage
 from deviceplugin.host import inventory
 from deviceplugin.host.files import Shortage
-from deviceplugin.node import accounts, artifacts, journal
+from deviceplugin.node import accounts, artifacts, journal, served
 from deviceplugin.node.events import EventRouter
 from deviceplugin.node.gate import Gate
 from deviceplugin.node.hardware import Hardware, HardwareScan
@@ -95,6 +95,7 @@ class Node:
             self._holders.run(),
             self._events.run(),
             self._publish_loop(),
+            served.keep(self.settings, self.states),
         )
 
     def registering(self, resource: str) -> None:
@@ -183,4 +184,5 @@ class Node:
             self._holders.latest.value.processes,
             scan.quarantine.devices,
         )
-        return replace(usage, given={**usage.given, **self._pods.allocations.pending()})
+        given = {**usage.given, **self._pods.allocations.pending()}
+        return replace(usage, given=given, waits=tuple(self._pods.waits.values()))

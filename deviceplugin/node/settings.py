@@ -9,7 +9,7 @@ from msgspec import Struct
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core import names, reasons
 from deviceplugin.core.reasons import Refused
-from deviceplugin.core.resources import Config, Guard
+from deviceplugin.core.resources import Config, Guard, Resource
 from deviceplugin.host import rights, state
 from deviceplugin.host.paths import Paths
 from deviceplugin.node.tasks import ProblemLog
@@ -36,6 +36,14 @@ class Settings(Struct, frozen=True):
             if self.config_file and last.path == _stored_name(self.config_file):
                 return self.parse_config(last.content)
         raise error
+
+    def declared_resources(self) -> tuple[Resource, ...]:
+        """Those of all nodes."""
+        if self.config_file is None:
+            return ()
+        from deviceplugin.config import schema
+
+        return schema.load(self.config_file, self.guard).resources
 
     def read_config(self) -> bytes | None:
         if self.config_file is None:

@@ -7,9 +7,9 @@ from msgspec import Struct
 from deviceplugin.core import reasons, viability
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core.plans import Move, plan_bind
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.resources import Config
-from deviceplugin.provision.plans import Move, plan_bind
 
 
 class VfChange(Struct, frozen=True):
@@ -58,7 +58,7 @@ def groups_to_bind(state: NodeState) -> list[list[str]]:
         if resource and resource.prepare and resource.prepare.bind:
             # A PF can share its VFs' IDs, and a vGPU has to stay on its vendor's driver.
             makes_vfs = device.has_vfs and resource.prepare.vfs
-            if not (device.is_bridge or device.mdev or makes_vfs) and device.vgpu_type is None:
+            if not (device.is_bridge or device.mdev or makes_vfs) and not device.makes_vgpus:
                 groups.setdefault(device.group, []).append(device.id)
     return list(groups.values())
 

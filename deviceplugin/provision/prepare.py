@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from deviceplugin.core.plans import Move
 from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.node import oneshot
 from deviceplugin.node.settings import Settings
 from deviceplugin.provision import preparation, rebind
-from deviceplugin.provision.plans import Move
 from deviceplugin.provision.preparation import VfChange
 
 

@@ -6,11 +6,11 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable, Sequence
 
+from deviceplugin.core.plans import Move
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.host import bindings, state, sysfs
 from deviceplugin.host.files import attribute, entries, integer, link_name
 from deviceplugin.host.paths import DRIVERS, PCI_DEVICES, Paths
-from deviceplugin.provision.plans import Move
 from deviceplugin.provision.preparation import VfChange
 
 _WRITE_SECONDS = 15

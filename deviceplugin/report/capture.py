@@ -2,10 +2,12 @@
 
 import os
 import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, Inventory
-from deviceplugin.host import bindings, inventory, pciids, sysfs
+from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device
+from deviceplugin.core.hostfacts import HostFacts, Platform
+from deviceplugin.host import bindings, hostuse, inventory, pciids, platform, sysfs
 from deviceplugin.host.files import entries, read_bytes
 from deviceplugin.host.paths import DRIVERS, GROUPS, MDEV_DEVICES, PCI_DEVICES, SLOTS, Paths
 from deviceplugin.report.archive import Tree
@@ -19,10 +21,10 @@ _ATTRIBUTES = (
 _LINKS = re.compile(r"driver|iommu_group|physfn|virtfn\d+|mdev_type")
 
 
-def tree(paths: Paths, host: Inventory, *, identifiers: bool) -> Tree:
-    copier = _Copier(paths)
+def tree(paths: Paths, seen: HostFacts, *, identifiers: bool) -> Tree:
+    copier, host = _Copier(paths), seen.state.inventory
     for device in host.devices.values():
-        copier.device(device, identifiers)
+        copier.device(device, host.children(device.parent or ""), identifiers)
     for number, group in host.groups.items():
         copier.file(f"{GROUPS}/{number}/reserved_regions")
         for member in group.members:
@@ -40,13 +42,30 @@ def tree(paths: Paths, host: Inventory, *, identifiers: bool) -> Tree:
     )
     files = copier.tree.files
     files.update({node[1:]: b"" for node in nodes})
-    files["proc/cpuinfo"] = f"vendor_id\t: {inventory.cpu_vendor(paths) or 'unknown'}\n".encode()
+    files.update({name: text.encode() for name, text in _kernel_files(paths, seen.platform)})
     models = pciids.names(paths, (device.pci_id for device in host.devices.values()))
     lines = (
         f"{pci_id[:4]}  -\n\t{pci_id[5:]}  {name}\n" for pci_id, name in models.items() if pci_id
     )
     files[pciids.LOCATIONS[0][1:]] = "".join(lines).encode()
     return copier.tree
+
+
+def _kernel_files(paths: Paths, facts: Platform) -> Iterator[tuple[str, str]]:
+    """Made up from what they told us, since the real ones can name disks and hosts."""
+    flags = "hypervisor" * inventory.is_vm(paths)
+    yield (
+        "proc/cpuinfo",
+        f"vendor_id\t: {inventory.cpu_vendor(paths) or 'unknown'}\nflags\t: {flags}\n",
+    )
+    yield (
+        "proc/iomem",
+        "".join(f"0-0 : {card}\n  0-0 : {n}\n" for card, n in facts.framebuffers.items()),
+    )
+    if facts.remaps_interrupts is not None:
+        yield "sys/kernel/irq/0/chip_name", "IR-IO-APIC" if facts.remaps_interrupts else "IO-APIC"
+    if facts.allows_unsafe_interrupts:
+        yield platform.UNSAFE_INTERRUPTS.format("vfio_iommu_type1")[1:], "Y"
 
 
 class _Copier:
@@ -56,11 +75,12 @@ class _Copier:
         self._bindings = bindings.current(paths)
         self.tree = Tree({}, {}, set())
 
-    def device(self, device: Device, identifiers: bool) -> None:
+    def device(self, device: Device, siblings: Iterable[Device], identifiers: bool) -> None:
         path = f"{MDEV_DEVICES if device.mdev else PCI_DEVICES}/{device.id}"
         on_host, home = self._paths.host(path), self._real(path)
         self.link(path)
         self.directory(path)
+        self.directory(f"{path}/mdev_supported_types")
         for name in _ATTRIBUTES:
             self.file(f"{path}/{name}")
         for name in filter(_LINKS.fullmatch, entries(on_host)):
@@ -73,7 +93,8 @@ class _Copier:
             shown = (
                 name if identifiers else re.sub(r"(?<=^..x)[0-9a-f]{12}$", f"hidden{index}", name)
             )
-            self.tree.directories.add(f"{home}/net/{shown}")
+            up = hostuse.is_up(f"{on_host}/net/{name}")
+            self.tree.files[f"{home}/net/{shown}/operstate"] = b"up" if up else b"down"
             if identifiers:
                 self.file(f"{path}/net/{name}/address")
 
@@ -83,6 +104,9 @@ class _Copier:
             files[f"{home}/reset"] = b""
         if device.responds is not None:
             files[f"{home}/config"] = (b"\0" if device.responds else b"\xff") * 12
+        if device.vgpu_type is not None:
+            listed = (f"{d.vgpu_type} : {d.vgpu_name}\n" for d in siblings if d.vgpu_name)
+            files[f"{home}/nvidia/creatable_vgpu_types"] = "".join(sorted(set(listed))).encode()
         if device.override:
             files[f"{home}/driver_override"] = device.override.encode()
         if identifiers:

@@ -2,104 +2,102 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
 
-from deviceplugin.core.devices import Device
+from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.report import kubevirt
-from deviceplugin.report.drafts import Draft
-from deviceplugin.report.foreign import SriovResource
+from deviceplugin.report.drafts import Draft, profiles_first
+from deviceplugin.report.sriov import from_sriov
 
-_SRIOV_KEYS = {
-    "vendors": "vendor",
-    "devices": "device",
-    "drivers": "driver",
-    "pciaddresses": "address",
+__all__ = ["from_kubevirt", "from_nvidia", "from_sriov", "nvidia_name"]
+
+_PLUGINS = {
+    "nvidia.com": "NVIDIA's kubevirt-gpu-device-plugin",
+    "intel.com": "the SR-IOV device plugin",
+    "openshift.io": "the SR-IOV device plugin",
 }
-_SRIOV_PARENT_KEYS = ("pfnames", "rootdevices")
-_SRIOV_UNSUPPORTED = (
-    "linkTypes",
-    "acpiIndexes",
-    "isRdma",
-    "needVhostNet",
-    "ddpProfiles",
-    "pKeys",
-    "auxTypes",
-)
 
 
-def from_kubevirt(draft: Draft, cluster: kubevirt.Cluster) -> None:
+def from_kubevirt(draft: Draft, cluster: kubevirt.Cluster, host: Inventory | None = None) -> None:
+    """Its own plugin has the hardware that it selects, so those entries come first."""
+    external = []
     for kind, entries in (cluster.permitted or {}).items():
+        built_in = [e for e in entries if not (kubevirt.is_external(e) or e.get("disabled"))]
+        last = {_as_compared(kind, cluster.selector(kind, e)): e["resourceName"] for e in built_in}
         for entry in entries:
-            name = str(entry.get("resourceName"))
-            if kind not in (kubevirt.PCI, kubevirt.MDEV) or entry.get("disabled"):
+            name, selector = entry["resourceName"], cluster.selector(kind, entry)
+            if why := _why_unused(kind, entry, selector):
+                draft.left_out(name, why)
+            elif kubevirt.is_external(entry):
+                external.append((name, kind, selector))
+            elif (winner := last[_as_compared(kind, selector)]) != name:
                 draft.left_out(
-                    name,
-                    "it is disabled" if entry.get("disabled") else f"{kind} devices are not VFIO",
+                    name, f"it has no device today: KubeVirt gives {selector} to {winner}"
                 )
             else:
-                key = "id" if kind == kubevirt.PCI else "mdevType"
-                draft.add(name, {key: str(entry.get(cluster.selector_key(kind), ""))})
+                draft.add(name, _selector(kind, selector))
+    for name, kind, selector in external:
+        if draft.add(name, _selector(kind, selector)):
+            plugin = _PLUGINS.get(name.partition("/")[0], "another plugin")
+            draft.notes.append(
+                f"{name} is served by {plugin}, not by KubeVirt, and may have other devices there "
+                f"than {selector}; stop that plugin first, or take the resource out of this file"
+            )
+            draft.to_stop.append(f"stop {plugin} from serving {name}")
+    _note_merged_profiles(draft, host.devices.values() if host else ())
     if not draft.resources:
         draft.notes.append("that resource permits no PCI or mediated device")
 
 
-def from_sriov(draft: Draft, resources: Iterable[SriovResource]) -> None:
-    for resource in resources:
-        name = f"{resource.resourceprefix or 'intel.com'}/{resource.resourcename}"
-        if resource.devicetype == "auxNetDevice":
-            draft.left_out(name, "an auxNetDevice is not a VFIO device")
-            continue
-        for key, value in (
-            ("excludeTopology", resource.excludetopology),
-            ("additionalInfo", resource.additionalinfo),
-        ):
-            if value:
-                draft.left_out(f"{key} of {name}", "we have nothing like it")
-        listed = (
-            resource.selectors
-            if isinstance(resource.selectors, list)
-            else [resource.selectors or {}]
-        )
-        for theirs in listed or [{}]:
-            for selector in _sriov_selectors(draft, name, theirs):
-                is_network = resource.devicetype in (None, "", "netDevice")
-                draft.add(name, {**selector, "class": "02"} if is_network else selector)
+def _as_compared(kind: str, selector: str) -> str:
+    return selector.lower() if kind == kubevirt.PCI else kubevirt.spelled(selector)
 
 
-def _sriov_selectors(draft: Draft, name: str, theirs: Mapping[str, Any]) -> list[dict[str, Any]]:
-    def texts(key: str) -> list[str]:
-        value = theirs.get(key) or []
-        return list(map(str, value if isinstance(value, list) else [value]))
+def _selector(kind: str, selector: str) -> dict[str, str]:
+    return {"id" if kind == kubevirt.PCI else "mdevType": selector}
 
-    selector = {ours: texts(key) for key, ours in _SRIOV_KEYS.items() if texts(key)}
-    parents = [texts(key) for key in _SRIOV_PARENT_KEYS if texts(key)]
-    if theirs.get("vdpatype") or (
-        "driver" in selector and "vfio" not in "".join(selector["driver"])
-    ):
-        draft.left_out(f"a selector of {name}", "its devices are not on a VFIO driver")
-        return []
-    if len(parents) > 1 or not (selector or parents):
-        draft.left_out(
-            f"a selector of {name}", "it needs both pfNames and rootDevices, or has no key of ours"
-        )
-        return []
-    for key in _SRIOV_UNSUPPORTED:
-        if theirs.get(key.lower()):
-            draft.left_out(f"{key} of {name}", "we have nothing like it, so check what is selected")
-    split = (parent.partition("#") for parent in (parents[0] if parents else ()))
-    return [
-        {**selector, "parent": parent, **({"vfIndex": indexes} if indexes else {})}
-        for parent, _, indexes in split
-    ] or [selector]
+
+def _why_unused(kind: str, entry: kubevirt.Entry, selector: str) -> str | None:
+    if entry.get("disabled"):
+        return "it is disabled"
+    if kind not in (kubevirt.PCI, kubevirt.MDEV):
+        return f"{kind} devices are not VFIO"
+    is_id = re.fullmatch(r"[0-9a-f]{4}:[0-9a-f]{4}", selector.lower())
+    if kind == kubevirt.PCI and (not is_id or selector.startswith(kubevirt.NO_SUCH_VENDOR)):
+        return f"its selector {selector!r} matches no device; add the resource by hand"
+    return None
+
+
+def _note_merged_profiles(draft: Draft, devices: Iterable[Device]) -> None:
+    profiles: dict[str | None, set[int]] = {}
+    for device in devices:
+        if device.vgpu_type:
+            profiles.setdefault(device.pci_id, set()).add(device.vgpu_type)
+    for name, resource in draft.resources.items():
+        for selector in resource["selectors"]:
+            if len(found := profiles.get(selector.get("id", "").lower(), ())) > 1:
+                draft.notes.append(
+                    f"{name} mixes the vGPU profiles {', '.join(map(str, sorted(found)))}, as "
+                    "KubeVirt does; give each a resource of its own with `vgpuType`"
+                )
 
 
 def from_nvidia(draft: Draft, host: HostFacts, their_ids: Mapping[str | None, str] | None) -> None:
     """Models that get one name are merged, where NVIDIA's plugin would collide with itself."""
-    for device in host.state.inventory.devices.values():
+    offered = host.state.usage.rival_offers
+    for device in profiles_first(host.state.inventory.devices.values()):
         if device.vfio and device.pci_id and device.pci_id.startswith("10de:"):
             model = host.models[device.id] if their_ids is None else their_ids.get(device.pci_id)
-            draft.add_model(nvidia_name(device, model), device, model)
+            name = offered.get(device.id, "")  # what kubelet has of it is surer than any rule
+            if not name.startswith("nvidia.com/"):
+                name = nvidia_name(device, model)
+                if device.vgpu_type and not device.vgpu_name:
+                    draft.notes.append(
+                        f"{name} is made up, since the card no longer lists that profile's name; "
+                        "change it to the name that your VMs use"
+                    )
+            draft.add_model(name, device, device.vgpu_name or model)
+    draft.to_stop.append("delete the DaemonSet of NVIDIA's kubevirt-gpu-device-plugin")
     if their_ids is None:
         draft.notes.append(
             "NVIDIA's names depend on its pci.ids: compare these with the node's, or give --pci-ids"
@@ -109,7 +107,8 @@ def from_nvidia(draft: Draft, host: HostFacts, their_ids: Mapping[str | None, st
 
 
 def nvidia_name(device: Device, model: str | None) -> str:
-    if device.mdev:
-        return "nvidia.com/" + "_".join((device.mdev.name or device.mdev.directory).split())
+    if profile := device.vgpu_name or (device.mdev and kubevirt.spellings(device.mdev)[0]):
+        return "nvidia.com/" + "_".join(profile.split())
     spelled = re.sub(r"[/.]|\s+", "_", (model or "").strip().upper())
-    return "nvidia.com/" + (re.sub(r"[^A-Z0-9_]", "", spelled) or (device.pci_id or "")[5:])
+    card = re.sub(r"[^A-Z0-9_]", "", spelled) or (device.pci_id or "")[5:]
+    return f"nvidia.com/{card}" + (f"_VGPU_{device.vgpu_type}" if device.vgpu_type else "")

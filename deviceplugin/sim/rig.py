@@ -16,12 +16,12 @@ _T = TypeVar("_T")
 COMMAND = (sys.executable, "-m", "deviceplugin")
 
 
-def until(condition: Callable[[], _T | None], seconds: float = 20) -> _T:
+def until(condition: Callable[[], _T | None], seconds: float = 20, pause: float = 0.005) -> _T:
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"the condition did not come true within {seconds} s")
-        time.sleep(0.005)
+        time.sleep(pause)
     return result
 
 

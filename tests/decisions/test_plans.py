@@ -1,11 +1,12 @@
 import pytest
 
+from deviceplugin.core import plans
 from deviceplugin.core.hostfacts import DeviceDetails, HostFacts, UsageScan
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import Usage
 from deviceplugin.node.oneshot import node_state
-from deviceplugin.provision import plans, preparation
+from deviceplugin.provision import preparation
 from tests.decisions.hosts import (
     AUDIO,
     GPU,

@@ -1,0 +1,136 @@
+"""`doctor`'s checks of the node as a whole."""
+
+from collections.abc import Callable, Iterator
+
+from deviceplugin.core import reasons
+from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.reasons import run
+from deviceplugin.core.resources import Guard, picks
+from deviceplugin.report import remedies
+from deviceplugin.report.findings import Finding, Severity, quote
+
+FAULT, WARNING = Severity.FAULT, Severity.WARNING
+
+
+def _iommu(host: HostFacts) -> Iterator[Finding]:
+    if not host.state.inventory.groups:
+        yield quote(FAULT, remedies.why_empty(host))
+
+
+def _interrupt_remapping(host: HostFacts) -> Iterator[Finding]:
+    inventory = host.state.inventory
+    # A mediated device raises no interrupt of its own, and no-IOMMU mode asks for no remapping.
+    groups = (inventory.group_of(d) for d in inventory.devices.values() if not d.mdev)
+    if host.platform.remaps_interrupts is False and any(g and not g.no_iommu for g in groups):
+        reason = reasons.no_interrupt_remapping(allowed=host.platform.allows_unsafe_interrupts)
+        severity = WARNING if host.platform.allows_unsafe_interrupts else FAULT
+        yield Finding(severity, "interrupt-remapping", reason.problem, reason.remedy)
+
+
+def _module(host: HostFacts) -> Iterator[Finding]:
+    devices = host.state.inventory.devices.values()
+    if not (host.platform.vfio_pci_loaded or any(device.vfio for device in devices)):
+        remedy = (
+            "run `modprobe vfio-pci`, and for later boots "
+            "`echo vfio-pci > /etc/modules-load.d/vfio-pci.conf`"
+        )
+        yield Finding(FAULT, "module", "the driver vfio-pci is not loaded", remedy)
+
+
+def _kubelet(host: HostFacts) -> Iterator[Finding]:
+    scan = host.scan
+    if not scan.has_kubelet:
+        problem = f"kubelet's socket {scan.kubelet_socket} is missing"
+        remedy = "run `systemctl start kubelet`, or say where it is with --kubelet-dir"
+        yield Finding(FAULT, "kubelet", problem, remedy)
+    elif scan.granted is None:
+        problem = "neither kubelet's checkpoint nor its PodResources can be read"
+        yield Finding(WARNING, "kubelet", problem, "run as root, while kubelet runs")
+
+
+def _serve(host: HostFacts) -> Iterator[Finding]:
+    """Before the install it is only the next step."""
+    scan = host.scan
+    if scan.serving is False and scan.has_served:
+        problem = "`serve` is not running, so no pod can start with a device"
+        remedy = "see why with `kubectl logs --previous` on this node's pod of the plugin"
+        yield Finding(FAULT, "serve", problem, remedy)
+    elif scan.serving is False and scan.has_kubelet and any(host.state.offered()):
+        problem = "`serve` has not run on this node, so kubelet is offered no device yet"
+        remedy = "install the chart; or, if `serve` has another --state-dir, give that here too"
+        yield Finding(WARNING, "serve", problem, remedy)
+
+
+def _vanished(host: HostFacts) -> Iterator[Finding]:
+    for device_id in host.scan.vanished:
+        yield quote(FAULT, reasons.gone(device_id), device_id)
+
+
+def _gate(host: HostFacts) -> Iterator[Finding]:
+    for wait in host.state.usage.waits:
+        if wait.refused:
+            problem = f"pod {wait.name or wait.pod} cannot start: {wait.problem}"
+            yield Finding(FAULT, "gate", problem, wait.remedy, wait.devices[0])
+
+
+def _same_name_as_kubevirt(host: HostFacts) -> Iterator[Finding]:
+    for name in host.scan.shared_with_kubevirt:
+        problem = f"KubeVirt's own plugin serves {name} too, and kubelet cannot tell the two apart"
+        remedy = "apply the patch of the command `kubevirt`, which stops that plugin"
+        yield Finding(FAULT, "other-plugin", problem, remedy)
+
+
+def _unseen(host: HostFacts) -> Iterator[Finding]:
+    return (quote(WARNING, reason) for reason in host.scan.unseen)
+
+
+def _config(host: HostFacts) -> Iterator[Finding]:
+    if broken := host.broken_config:
+        yield Finding(FAULT, "config", broken.problem, broken.remedy)
+
+
+def _cgroups(host: HostFacts) -> Iterator[Finding]:
+    guards, pods = host.state.config.guards - {Guard.OFF}, host.scan.pods
+    if guards and (pods.missing or (pods.listed and not pods.seen)):
+        by_processes = guards == {Guard.FULL}
+        who = f"pod {pods.missing[0]}" if pods.missing else "any pod"
+        blind = reasons.no_cgroup(who, by_processes=by_processes)
+        yield Finding(WARNING if by_processes else FAULT, "cgroups", blind.problem, blind.remedy)
+
+
+CHECKS: tuple[Callable[[HostFacts], Iterator[Finding]], ...] = (
+    _iommu,
+    _interrupt_remapping,
+    _module,
+    _kubelet,
+    _serve,
+    _vanished,
+    _gate,
+    _same_name_as_kubevirt,
+    _unseen,
+    _config,
+    _cgroups,
+)
+
+
+def selectors(host: HostFacts) -> Iterator[Finding]:
+    """It comes last, since a trouble with the devices may explain it."""
+    devices = host.state.inventory.devices
+    for resource in host.state.config.resources:
+        for selector in resource.selectors:
+            wanted = "; ".join(f"{k}: {', '.join(sorted(v)[:8])}" for k, v in selector.items())
+            model = {key: selector[key] for key in ("id", "vendor", "device") if key in selector}
+            addressed = map(devices.get, sorted(selector.get("address", ())))
+            impostors = [d for d in addressed if d and not d.mdev and not picks(model, d)]
+            for device in impostors:
+                problem = f"{resource.name} expects {wanted}, but {device.id} is a {device.pci_id}"
+                remedy = (
+                    f"addresses shift when cards are added: {run('list --all')}, and correct it"
+                )
+                yield Finding(FAULT, "other-model", problem, remedy, device.id)
+            if not impostors and not any(picks(selector, d) for d in devices.values()):
+                problem = f"a selector of {resource.name} matches nothing on this node ({wanted})"
+                remedy = (
+                    f"{run('list --all')} and correct it, or keep the resource to other `nodes`"
+                )
+                yield Finding(WARNING, "no-match", problem, remedy)

@@ -1,0 +1,171 @@
+"""Whether KubeVirt has been told what it needs, and what a patch will bring about."""
+
+from collections.abc import Iterator, Sequence
+
+from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core.reasons import run
+from deviceplugin.core.resources import Api, Resource, mdev_spelling
+from deviceplugin.report import kubevirt
+from deviceplugin.report.findings import Finding, Severity
+from deviceplugin.report.kubevirt import MDEV, PCI, Cluster, is_external
+
+_PATCH = f"{run('kubevirt FILE')} on that resource, and apply the patch that it prints"
+
+
+def examine(state: NodeState, resources: Sequence[Resource], cluster: Cluster) -> list[Finding]:
+    here = [pool.resource for pool in state.pools.values()]
+    return [
+        *(f for r in here if needs_permit(r) for f in permits(r.name, cluster)),
+        *gates(here, cluster),
+        *_deletions(state, resources, cluster),
+        *_rivals(state, cluster),
+        *(f for r in here if r.api is Api.DRA for f in claims(cluster)),
+    ]
+
+
+def for_vm(resource: Resource, cluster: Cluster) -> list[Finding]:
+    """Why KubeVirt would refuse a VM that asks for it."""
+    refusals = permits(resource.name, cluster) if needs_permit(resource) else claims(cluster)
+    return [*refusals, *gates([resource], cluster)]
+
+
+def needs_permit(resource: Resource) -> bool:
+    return resource.api is Api.DEVICE_PLUGIN
+
+
+def _fault(problem: str, remedy: str = _PATCH) -> Finding:
+    return Finding(Severity.FAULT, "kubevirt", problem, remedy)
+
+
+def is_permitted(name: str, cluster: Cluster) -> bool:
+    """With no permittedHostDevices at all, KubeVirt checks nothing."""
+    entries = (entry for listed in (cluster.permitted or {}).values() for entry in listed)
+    named = (e for e in entries if e.get("resourceName") == name and not e.get("disabled"))
+    return cluster.permitted is None or any(named)
+
+
+def permits(name: str, cluster: Cluster) -> Iterator[Finding]:
+    if not is_permitted(name, cluster):
+        yield _fault(f"{name} is not in KubeVirt's permittedHostDevices")
+    entries = (e for kind in (PCI, MDEV) for e in cluster.entries(kind) if not e.get("disabled"))
+    if any(entry.get("resourceName") == name and not is_external(entry) for entry in entries):
+        yield _fault(
+            f"{name} lacks `externalResourceProvider: true`, "
+            "so KubeVirt serves the same hardware under the same name"
+        )
+
+
+def gates(resources: Sequence[Resource], cluster: Cluster) -> Iterator[Finding]:
+    for gate in () if cluster.hyperconverged else kubevirt.needed_gates(resources):
+        listed, by_default = gate in cluster.feature_gates, gate != "HostDevices"
+        too_old = bool(cluster.version) and cluster.version < (1, 9)
+        if gate in cluster.disabled_gates or not (listed or (by_default and not too_old)):
+            yield _fault(f"KubeVirt's feature gate {gate} is off")
+        elif not (listed or cluster.version):
+            problem = (
+                f"KubeVirt's feature gate {gate} is not listed; it is on by itself only from v1.9"
+            )
+            yield Finding(Severity.WARNING, "kubevirt", problem, _PATCH)
+
+
+def deletion(mdev_type: str, resource: str) -> Finding:
+    return _fault(
+        f"KubeVirt deletes the mediated devices of type {mdev_type} ({resource}), even under "
+        "running VMs, since no entry with `externalResourceProvider: true` names that type"
+    )
+
+
+def _deletions(
+    state: NodeState, resources: Sequence[Resource], cluster: Cluster
+) -> Iterator[Finding]:
+    for resource in resources:
+        here = [kubevirt.spellings(each) for each in kubevirt.types_here(state, resource.name)]
+        seen = {mdev_spelling(text) for spellings in here for text in spellings}
+        named = kubevirt.types_named(resource)
+        elsewhere = (
+            [typed, *(each for each in named if mdev_spelling(each) == mdev_spelling(typed))]
+            for typed in resource.mdev_types
+            if mdev_spelling(typed) not in seen
+        )
+        for spellings in (*sorted(here), *elsewhere):
+            if not cluster.keeps(spellings):
+                yield deletion(spellings[0], resource.name)
+
+
+def _rivals(state: NodeState, cluster: Cluster) -> Iterator[Finding]:
+    """Entries with which KubeVirt's own plugin takes our hardware under another name."""
+    for name, pool in state.pools.items():
+        devices = [offer.device for offer in pool.offers.values()]
+        ours = {
+            PCI: {d.pci_id or "" for d in devices if not d.mdev},
+            MDEV: {kubevirt.spelled(kubevirt.spellings(d.mdev)[0]) for d in devices if d.mdev},
+        }
+        for kind, entry in ((k, e) for k in ours for e in cluster.entries(k)):
+            theirs, selector = entry.get("resourceName"), cluster.selector(kind, entry)
+            same = (selector.lower() if kind == PCI else kubevirt.spelled(selector)) in ours[kind]
+            if (
+                same
+                and theirs not in state.pools
+                and not (is_external(entry) or entry.get("disabled"))
+            ):
+                problem = f"KubeVirt's own plugin serves {selector} as {theirs}, and we as {name}"
+                yield Finding(Severity.FAULT, "other-plugin", problem, f"remove the entry {theirs}")
+
+
+def claims(cluster: Cluster) -> Iterator[Finding]:
+    """Whether this version can start a VM whose devices come by a claim."""
+    version, remedy = cluster.version, "upgrade KubeVirt to 1.9, or use `api: device-plugin`"
+    shown = ".".join(map(str, version))
+    if version and version < (1, 8, 3)[: len(version)]:
+        yield _fault(f"KubeVirt {shown} cannot find a device that comes by our claims", remedy)
+    elif version[:2] == (1, 8) and cluster.permitted is not None:
+        problem = (
+            f"KubeVirt {shown} refuses a VM's `hostDevices` that come by a claim "
+            "while permittedHostDevices exists"
+        )
+        remedy += ", or list them under `gpus` with the feature gate GPUsWithDRA"
+        yield Finding(Severity.WARNING, "kubevirt", problem, remedy)
+
+
+def notes(
+    state: NodeState, everywhere: Sequence[Resource], before: Cluster | None
+) -> Iterator[str]:
+    """What somebody should know before they apply the patch."""
+    resources = kubevirt.declared(state, everywhere)
+    after = kubevirt.patched(state, everywhere, before or Cluster(False, None))
+    if before is None:
+        yield (
+            "this replaces the lists that KubeVirt has now, which can make it refuse other VMs and "
+            "delete other plugins' mediated devices, and it leaves the feature gate alone; "
+            "give it the KubeVirt resource to merge with"
+        )
+    elif before.permitted is None and after.permitted is not None:
+        yield (
+            "this creates permittedHostDevices, which turns KubeVirt's check of names on for every "
+            "VM: one that uses another plugin's device gets no pod until that name is listed too"
+        )
+    if after.manager == "HyperConverged":
+        yield (
+            "the HyperConverged operator owns this KubeVirt resource, and will undo the patch; run "
+            "this on the output of `kubectl get hyperconverged -A -o yaml`, and patch that instead"
+        )
+    elif after.manager:
+        yield f"{after.manager} manages this resource, and may undo the patch; change it there"
+    if after.hyperconverged:
+        yield f"apply it to `hyperconvergeds.{after.api_version}.hco.kubevirt.io`, in that version"
+    if not everywhere:
+        yield "with no --config, this has only the devices of this node"
+    for resource in everywhere:
+        by_uuid = any(kubevirt.lacks_type(selector) for selector in resource.selectors)
+        if (unnamed := kubevirt.types_unnamed(state, resource)) or by_uuid:
+            yield (
+                f"{resource.name} does not spell its types as sysfs does, so this protects only "
+                f"those of this node ({', '.join(sorted(unnamed)) or 'none'}), and KubeVirt will "
+                "delete the others; give each selector its exact `mdevType`"
+            )
+    for finding in examine(state, resources, after) if before else ():
+        # The patch cannot mend it where a HyperConverged has that selector in another entry.
+        remedy = (
+            "remove the other entry for that type" if finding.remedy == _PATCH else finding.remedy
+        )
+        yield f"{finding.problem}; {remedy}"
