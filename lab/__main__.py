@@ -19,6 +19,9 @@ def main() -> int:
     p.add_argument("--tcg", action="store_true", help="emulate the CPU even if KVM is usable")
     p.add_argument("--kernel", choices=[*KERNELS, "full"], default="6.1")
     p.add_argument("--no-iommu", action="store_true", help="boot with the IOMMU turned off")
+    p.add_argument(
+        "--append", default="", metavar="ARGUMENTS", help="for the kernel's command line"
+    )
     p.add_argument("--cgroup", choices=["v1", "v2"], default="v2")
     p.add_argument("--timeout", type=float, default=600, help="seconds, boot included (600)")
     p.add_argument(

@@ -79,7 +79,7 @@ def qemu_command(
         "-append",
         f"console=ttyS0 loglevel=4 net.ifnames=0 systemd.show_status=error {iommu}"
         f"systemd.unified_cgroup_hierarchy={int(args.cgroup == 'v2')} "
-        "mitigations=off no_timer_check tsc=reliable cryptomgr.notests",
+        f"mitigations=off no_timer_check tsc=reliable cryptomgr.notests {args.append}",
         "-serial",
         f"file:{tmp}/console",
         "-drive",

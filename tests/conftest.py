@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from deviceplugin.sim.rig import Rig
 from tests.apiserver import ApiServer
 from tests.controlplane import ControlPlane
+from tests.kernel import SteppedKernel
 from tests.support import Holders
 
 collect_ignore = ["lab/inside"]
@@ -62,6 +63,17 @@ def rig():
 @pytest.fixture
 def host(rig):
     return rig.host
+
+
+@pytest.fixture
+def stepped(rig, monkeypatch):
+    """A kernel for `prepare`, on a host that has no mounts or routes."""
+    for table in "1/mountinfo", "1/net/route", "swaps":
+        rig.host.write(f"proc/{table}", "")
+    kernel = SteppedKernel(rig, {})
+    monkeypatch.setenv("PATH", f"{kernel.path}:{os.environ['PATH']}")
+    yield kernel
+    kernel.stop()
 
 
 @pytest.fixture

@@ -1,6 +1,22 @@
 """Answers writes to a simulated sysfs as the PCI core would."""
 
+import json
+import os
+import signal
+import socketserver
+import sys
 import threading
+from pathlib import Path
+
+DD = f"""#!{sys.executable} -S
+import json, os, socket, sys
+with socket.socket(socket.AF_UNIX) as kernel:
+    kernel.connect(os.path.dirname(sys.argv[0]) + "/socket")
+    kernel.sendall(json.dumps([os.getppid(), sys.argv[1][3:], sys.stdin.read()]).encode() + b"\\n")
+    sys.exit(kernel.recv(99).decode() or None)
+"""
+PORTS = {"mtty-1": 1, "mtty-2": 2}
+PROFILES = {1150: ("NVIDIA L40S-24Q", 2), 1151: ("NVIDIA L40S-12Q", 4)}
 
 
 class Kernel:
@@ -33,3 +49,100 @@ class Kernel:
         override = (self._host.directory(address) / "driver_override").read_text().strip()
         driver = self._defaults.get(address) if override in ("", "(null)") else override
         return None if address in self.refuses and "vfio" in (driver or "") else driver
+
+
+class SteppedKernel(Kernel):
+    """Takes each write before it returns, as the real one does, by standing in for `dd`.
+
+    It also has VFs, mdevs and vGPU profiles, and can end the writer at a chosen write.
+    """
+
+    def __init__(self, rig, defaults):
+        self.end_at = None
+        """How many writes from now, whether that one still takes effect, and by which signal."""
+        self.path = rig.directory / "kernel"
+        self.path.mkdir()
+        (self.path / "dd").write_text(DD)
+        (self.path / "dd").chmod(0o755)
+        self._groups = iter(range(100, 10_000))
+        self._server = socketserver.UnixStreamServer(str(self.path / "socket"), None)
+        self._server.finish_request = self._answer
+        super().__init__(rig.host, defaults)
+
+    def stop(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def _run(self):
+        self._server.serve_forever(0.02)
+
+    def _answer(self, connection, _):
+        pid, path, text = json.loads(connection.makefile().readline())
+        count, takes_effect, number = self.end_at or (None, True, signal.SIGKILL)
+        self.end_at = (count - 1, takes_effect, number) if count else None
+        if count != 0 or takes_effect:
+            self.writes.append((Path(path).name, text.strip()))
+            connection.sendall((self._write(Path(path), text.strip()) or "").encode())
+        if count == 0:
+            os.kill(pid, number)
+
+    def _write(self, file, text):
+        host, device = self._host, file.parent.name
+        if file.name in ("unbind", "drivers_probe"):
+            host.bind(text, self._match(text) if file.name == "drivers_probe" else None)
+        elif file.name == "sriov_numvfs":
+            return self.set_vfs(device, int(text))
+        elif file.name == "create":
+            parent = file.parents[2].name
+            host.add_mdev(text, parent, device, device.upper(), group=next(self._groups))
+            self.count_ports(parent)
+        elif file.name == "remove":
+            parent = host.directory(device).parent.name
+            host.remove(device)
+            self.count_ports(parent)
+        elif file.name == "current_vgpu_type":
+            self.set_profile(file.parents[1].name, int(text))
+        elif file.name == "unbindLock" and "client" in file.with_name("information").read_text():
+            host.write(file, 0)
+        else:
+            host.write(file, text)
+        return None
+
+    def vfs(self, pf):
+        return [link.resolve().name for link in sorted(self._host.directory(pf).glob("virtfn*"))]
+
+    def set_vfs(self, pf, count, driver="host_vf"):
+        if count and self.vfs(pf):
+            return "Device or resource busy"
+        for vf in self.vfs(pf):
+            self._host.remove(vf)
+        probes = (self._host.directory(pf) / "sriov_drivers_autoprobe").read_text() == "1\n"
+        for n in range(count):
+            vf = f"{pf[:8]}01.{n}"
+            self._defaults[vf] = driver
+            self._host.add_vf(
+                pf, n, vf, group=next(self._groups), driver=driver if probes else None
+            )
+        return None
+
+    def count_ports(self, parent):
+        """Its types draw on one pool of four."""
+        home = self._host.directory(parent)
+        free = 4 - sum(PORTS[link.resolve().name] for link in home.glob("*/mdev_type"))
+        for kind, ports in PORTS.items():
+            self._host.set(parent, f"mdev_supported_types/{kind}/name", kind.upper())
+            self._host.set(
+                parent, f"mdev_supported_types/{kind}/available_instances", free // ports
+            )
+
+    def set_profile(self, vf, number):
+        host = self._host
+        host.set(vf, "nvidia/current_vgpu_type", number)
+        host.node(host.group(vf)).touch() if number else host.node(host.group(vf)).unlink(True)
+        vfs = self.vfs((host.directory(vf) / "physfn").resolve().name)
+        files = (host.directory(each) / "nvidia/current_vgpu_type" for each in vfs)
+        taken = [int(f.read_text()) for f in files if f.exists() and int(f.read_text())]
+        fitting = (n for n, (_, most) in PROFILES.items() if {*taken} <= {n} and len(taken) < most)
+        listed = "ID    : vGPU Name\n" + "\n".join(f"{n}  : {PROFILES[n][0]}" for n in fitting)
+        for each in vfs:
+            host.set(each, "nvidia/creatable_vgpu_types", listed)

@@ -127,3 +127,12 @@ def test_the_alerts_pass_promtools_tests():
         text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_prepare_is_the_only_privileged_part_whether_it_runs_once_or_watches():
+    once, watching = pod(prepare={"enabled": True}), pod(prepare={"watch": True, "restore": True})
+    assert once["initContainers"][0]["args"] == ["prepare", "--exit-zero"]
+    serve, sidecar = watching["containers"]
+    assert {"--watch", "--restore"} <= set(sidecar["args"]) and "initContainers" not in watching
+    assert sidecar["securityContext"]["privileged"] and serve == pod()["containers"][0]
+    assert pod(prepare={"watch": True, "restore": True}, resources=[]) == watching

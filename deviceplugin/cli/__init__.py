@@ -25,6 +25,7 @@ _COMMANDS = {
     "bind": "binding",
     "unbind": "binding",
     "prepare": "prepare",
+    "selftest": "selftest",
     "demo": "demo",
 }
 

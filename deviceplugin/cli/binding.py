@@ -8,16 +8,19 @@ from deviceplugin.cli import options, output
 from deviceplugin.core import plans, reasons
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.plans import Move
-from deviceplugin.core.reasons import Refused
+from deviceplugin.core.reasons import Cause, Reason, Refused
+from deviceplugin.host import locks
 from deviceplugin.node import oneshot
 from deviceplugin.node.settings import Settings
-from deviceplugin.provision import rebind
+from deviceplugin.provision import rebind, writes
 
 
 def _arguments(command: Callable[..., None]) -> Callable[..., None]:
     for decorate in (
         options.host(snapshots=False),
-        options.option("--force", is_flag=True, help="Override the host checks; never a holder."),
+        options.option(
+            "--force", is_flag=True, help="Let `bind` take what the host uses; never from a holder."
+        ),
         options.option("--dry-run", is_flag=True, help="Show the plan, and stop."),
         options.option("-y", "--yes", is_flag=True, help="Do not ask."),
         click.argument(
@@ -64,13 +67,17 @@ def unbind(
     Example:
       vfio-device-plugin unbind 0000:3b:00.0 --yes
     """
+    if force:
+        output.note(
+            "--force changes nothing here: only a holder stops `unbind`, and none is overridden."
+        )
     _change(settings, lambda now: plans.plan_unbind(addresses, now), yes, dry_run)
 
 
 def _change(
     settings: Settings, plan: Callable[[HostFacts], Sequence[Move]], yes: bool, dry_run: bool
 ) -> bool:
-    moves = plan(oneshot.look(settings))
+    moves = plan(before := oneshot.look(settings))
     if not moves:
         click.echo("Nothing to do.")
         return False
@@ -81,13 +88,12 @@ def _change(
         return False
     if not yes:
         click.confirm("Go ahead?", abort=True, err=True)
+    writes.interruptible()
+    moving = [move.device.id for move in moves]
+    groups = locks.of_groups(before.state.inventory, moving)
+    with locks.holding(settings.paths, groups, reasons.being_changed(moving)):
         if plan(oneshot.look(settings)) != moves:
-            raise Refused(
-                reasons.Reason(
-                    reasons.Cause.IN_USE, "the host has changed meanwhile", "run it again"
-                )
-            )
-    rebind.interruptible()
-    rebind.apply(settings.paths, moves)
+            raise Refused(Reason(Cause.IN_USE, "the host has changed meanwhile", "run it again"))
+        rebind.apply(settings.paths, moves)
     click.echo("Done.")
     return True

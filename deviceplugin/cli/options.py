@@ -40,6 +40,27 @@ def output(*formats: str) -> Callable[[_F], _F]:
     )
 
 
+def _seconds(context: object, parameter: object, value: float) -> float:
+    if not 0 < value <= 86400:  # also refuses NaN, which a range type lets through
+        raise click.BadParameter(f"{value}: expected more than 0, and at most 86400")
+    return value
+
+
+rescan_interval: Callable[[Any], Any] = option(
+    "--rescan-interval",
+    default=30.0,
+    callback=_seconds,
+    metavar="SECONDS",
+    help="The safety net behind events.",
+)
+log_format: Callable[[Any], Any] = option(
+    "--log-format",
+    type=click.Choice(["text", "json"], case_sensitive=False),
+    default="text",
+    help="One line for each change, either way.",
+)
+
+
 def kubevirt(meaning: str) -> Callable[[_F], _F]:
     return option(
         "--kubevirt",

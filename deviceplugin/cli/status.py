@@ -1,6 +1,7 @@
 """`status`."""
 
 import click
+import msgspec
 
 from deviceplugin.cli import listing, options, output
 from deviceplugin.core.nodestate import DeviceStatus
@@ -19,15 +20,25 @@ def status(settings: Settings, output_format: str) -> None:
       vfio-device-plugin status -o json
     """
     seen = options.look(settings)
-    statuses = remedies.statuses(seen)
+    statuses, pending = remedies.statuses(seen), seen.state.usage.pending
     if output_format == "json":
         models = seen.models
-        output.as_json({"devices": [listing.describe(s, models) | _holders(s) for s in statuses]})
+        output.as_json(
+            {
+                "devices": [listing.describe(s, models) | _holders(s) for s in statuses],
+                "pending": msgspec.to_builtins(pending),
+            }
+        )
     else:
         for index, (title, members) in enumerate(listing.sections(statuses)):
             click.echo("\n" * bool(index) + title)
             rows = [(s.device.id, s.device.group, s.state, _who(s)) for s in members]
             output.table(("DEVICE", "GROUP", "STATE", "BY"), rows, [s.reason for s in members])
+        for each in pending:
+            output.paragraph(
+                f"{each.problem}; {each.remedy}",
+                "`prepare` waits: " if each.waiting else "`prepare`: ",
+            )
     if not statuses:
         output.paragraph(f"No devices: {remedies.why_empty(seen)}.", err=output_format == "json")
     for reason in seen.scan.unseen:

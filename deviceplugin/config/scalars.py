@@ -41,6 +41,14 @@ def number(text: str) -> int:
     return int(text)
 
 
+def per_card(text: str) -> int | None:
+    if text.lower() == "max":
+        return None
+    if not re.fullmatch(r"[0-9]{1,4}", text) or int(text) > MAX_VFS:
+        raise ValueError(f"expected `max`, or a number up to {MAX_VFS}")
+    return int(text)
+
+
 def label(text: str) -> str:
     if not text:
         raise ValueError("expected a value")
@@ -98,5 +106,5 @@ SELECTOR_VALUES: Mapping[str, Callable[[str], Collection[str]]] = {
     "slot": lambda text: [label(text)],
     "serial": lambda text: [label(text)],
     "mdevType": lambda text: [mdev_spelling(label(text))],
-    "vgpuType": lambda text: [str(number(text))],
+    "vgpuType": lambda text: [mdev_spelling(text) if text[:1].isalpha() else str(number(text))],
 }

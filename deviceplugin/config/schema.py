@@ -14,6 +14,7 @@ from deviceplugin.core import names
 from deviceplugin.core.resources import (
     Api,
     Config,
+    Creation,
     Guard,
     Interface,
     Preparation,
@@ -34,7 +35,8 @@ _SETTINGS: Mapping[str, tuple[str, Callable[[str], object]]] = {
     "allowNoIommu": ("allow_no_iommu", scalars.boolean),
 }
 RESOURCE_KEYS = (*_SETTINGS, "selectors", "exclude", "nodes", "partitions", "prepare")
-PREPARE_KEYS = ("bind", "vfs", "allowBootDisplay")
+PREPARE_KEYS = ("bind", "vfs", "allowBootDisplay", "create")
+CREATE_KEYS = ("cards", "perCard")
 _OTHER_VALUES = (*wrappers.CHART_KEYS, *wrappers.HELM_HEADINGS)
 
 
@@ -153,7 +155,20 @@ def _preparation(walker: Walker, node: yaml.Node) -> Preparation | None:
         key = yaml.ScalarNode("", name, value.start_mark)
         if parent := walker.scalar(key, "the PF", scalars.address_or_name):
             vfs[parent] = walker.scalar(value, "the VF count", scalars.number) or 0
-    return Preparation(bind, vfs, frozenset(allowed))
+    create = _creation(walker, entries["create"]) if "create" in entries else None
+    return Preparation(bind, vfs, frozenset(allowed), create)
+
+
+def _creation(walker: Walker, node: yaml.Node) -> Creation | None:
+    entries = walker.mapping(node, "create", CREATE_KEYS)
+    if "cards" not in entries or not items(entries["cards"]):
+        walker.complain(node, "create needs 'cards': selectors for the cards to make them on")
+        return None
+    count = entries.get("perCard")
+    return Creation(
+        tuple(_selector(walker, item) for item in items(entries["cards"])),
+        walker.scalar(count, "perCard", scalars.per_card) if count else None,
+    )
 
 
 def _contradictions(resource: Resource) -> list[str]:
@@ -171,6 +186,8 @@ def _contradictions(resource: Resource) -> list[str]:
         )
     if resource.guard is Guard.OFF and resource.api is Api.DRA:
         problems.append("`api: dra` cannot go with `handoffGuard: false`: use `pods`")
+    if resource.prepare and resource.prepare.create and len(resource.types) != 1:
+        problems.append("`prepare.create` needs selectors with one `mdevType` or one `vgpuType`")
     if resource.cdi and re.search(r"(^|/)[0-9]", resource.name):
         problems.append("with `cdi: true`, both parts of the name must begin with a letter")
     return problems

@@ -24,7 +24,7 @@ from msgspec.structs import replace
 from deviceplugin.core import grants, pools, reasons, viability
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.pools import Pools
-from deviceplugin.core.reasons import Reason
+from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.resources import Config, Guard, Resource
 from deviceplugin.core.usage import (
     Claim,
@@ -184,7 +184,11 @@ def decide(request: Request, facts: Facts) -> Pass | Wait | Refuse:
         return Refuse(reason)
     if not _same_nodes(request.starting, facts.current, host):
         return Wait(Awaited.HARDWARE_SCAN)
-    if reason := reasons.out_of_service(wanted.keys() - had.keys(), facts.withheld):
+    # A pod that has its grant passes while a device is drained, and the change waits for it.
+    withheld = {
+        i: r for i in wanted if (r := facts.withheld.get(i)) and r.cause is not Cause.DRAINING
+    }
+    if reason := reasons.out_of_service(wanted.keys() - had.keys(), withheld):
         return Refuse(reason)
 
     full = [i for i, resource in wanted.items() if _guard(resource, facts) is Guard.FULL]

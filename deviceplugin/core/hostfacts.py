@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from deviceplugin.core import handoff, reasons
-from deviceplugin.core.devices import Device
+from deviceplugin.core import handoff, reasons, viability
+from deviceplugin.core.devices import Device, MdevType
 from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core.notes import Notes
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.usage import Usage
 
@@ -39,6 +41,9 @@ class UsageScan(Struct, frozen=True, rename="camel"):
     """The devices that `serve` advertises, but that are gone, each with its resource."""
     shared_with_kubevirt: tuple[str, ...] = ()
     """Our resources that KubeVirt's own plugin serves under the same name."""
+    host_grants: Mapping[str, str] = {}
+    """The pod to which another plugin has granted each device on a host driver."""
+    boot_id: str = ""
 
 
 class Platform(Struct, frozen=True):
@@ -60,9 +65,11 @@ class DeviceDetails(Struct, frozen=True):
     interfaces: tuple[str, ...] = ()
     interfaces_down: tuple[str, ...] = ()
     host_uses: tuple[str, ...] = ()
+    clients: tuple[str, ...] = ()
+    """The processes that have its host driver's nodes open."""
     vfio_driver: str = "vfio-pci"
-    before_bind: tuple[str | None, str | None] | None = None
-    """The driver and the override that `bind` found."""
+    total_vfs: int = 0
+    creatable_profiles: tuple[tuple[int, str], ...] = ()
 
 
 class HostFacts(Struct, frozen=True):
@@ -73,25 +80,50 @@ class HostFacts(Struct, frozen=True):
     models: Mapping[str, str | None] = {}
     platform: Platform = Platform()
     broken_config: Reason | None = None
+    notes: Notes = Notes()
+    mdev_room: Mapping[str, Mapping[MdevType, int]] = {}
+    """For each parent of mediated devices, how many more of each type would fit."""
 
     def why_held(self, device: Device) -> Iterator[Reason]:
         """Also counts its VFs and mediated devices, which go when it loses its driver."""
-        inventory, scan = self.state.inventory, self.scan
-        for each in (device, *inventory.descendants(device.id)):
-            members = inventory.members(each)
-            granted = [pod for m in members if (pod := (scan.granted or {}).get(m.id))]
-            if reason := handoff.holders(each.id, self.state.usage, inventory).reason:
-                yield reason
-            elif granted:
-                problem = f"kubelet has granted the IOMMU group of {each.id} to pod {granted[0]}"
-                yield Reason(Cause.OWNED, problem, "delete that pod first")
-            elif any(member.vfio for member in members):
-                doubt = f"cannot tell whether {each.id} is in use"
-                for unseen in scan.unseen:
-                    yield Reason(Cause.HELD, f"{doubt}: {unseen.problem}", unseen.remedy)
-                if scan.granted is None:
-                    remedy = "run as root, while kubelet runs"
-                    yield Reason(Cause.HELD, f"{doubt}: kubelet does not say", remedy)
+        for each in (device, *self.state.inventory.descendants(device.id)):
+            yield from self._why_held_through_vfio(each)
+            if each.driver and not each.vfio:
+                yield from self.why_held_through_driver(each)
+
+    def why_held_through_driver(self, device: Device) -> Iterator[Reason]:
+        if pod := self.scan.host_grants.get(device.id):
+            problem = f"kubelet has granted {device.id} to pod {pod}, through another plugin"
+            yield Reason(Cause.OWNED, problem, "delete that pod first")
+        if clients := self.details(device).clients:
+            problem = f"{device.id} is in use through {device.driver} by {', '.join(clients[:5])}"
+            yield Reason(Cause.HELD, problem, "end that first")
+
+    def _why_held_through_vfio(self, device: Device) -> Iterator[Reason]:
+        inventory, scan, usage = self.state.inventory, self.scan, self.state.usage
+        members = inventory.members(device)
+        if not any(member.vfio for member in members):
+            return  # whatever is on record, as after a reboot: nobody can have opened this group
+        granted = [pod for member in members if (pod := (scan.granted or {}).get(member.id))]
+        if not device.vfio:
+            # A pod that still waits for its group to be made whole loses nothing by that.
+            opens = not any(map(viability.blocks_group, members))
+            running = (
+                o for o in usage.owners if not o.passage or o.passage.boot_id == scan.boot_id
+            )
+            usage, granted = replace(usage, owners=tuple(running) if opens else ()), []
+        if reason := handoff.holders(device.id, usage, inventory).reason:
+            yield reason
+        elif granted:
+            problem = f"kubelet has granted the IOMMU group of {device.id} to pod {granted[0]}"
+            yield Reason(Cause.OWNED, problem, "delete that pod first")
+        else:
+            doubt = f"cannot tell whether {device.id} is in use"
+            for unseen in scan.unseen:
+                yield Reason(Cause.HELD, f"{doubt}: {unseen.problem}", unseen.remedy)
+            if scan.granted is None and device.vfio:
+                remedy = "run as root, while kubelet runs"
+                yield Reason(Cause.HELD, f"{doubt}: kubelet does not say", remedy)
 
     def why_host_needs(self, device: Device, *, spare_display: bool = False) -> Iterator[Reason]:
         details = self.details(device)

@@ -4,6 +4,8 @@ import re
 
 PROGRAM = "vfio-device-plugin"
 DOMAIN = "vfio.local"
+SELFTEST = "vfio-selftest"
+"""What the process of that command calls itself."""
 
 # Intel VMD numbers its domains from 0x10000, so a domain may have more than four digits.
 ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[01][0-9a-f]\.[0-7]")

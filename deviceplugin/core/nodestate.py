@@ -6,7 +6,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from deviceplugin import moved
-from deviceplugin.core import handoff, reasons, viability
+from deviceplugin.core import handoff, names, reasons, viability
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.pools import Offer, Pool, Pools
 from deviceplugin.core.reasons import Cause, Reason
@@ -120,7 +120,7 @@ def compose(
     # Only what somebody has touched is looked at, so this costs nothing on a large idle host.
     touched = {
         *(*usage.owners_by_device, *usage.processes, *usage.quarantined, *usage.faults),
-        *(*usage.rival_offers, *usage.rival_grants, *usage.rival_claims),
+        *(*usage.rival_offers, *usage.rival_grants, *usage.rival_claims, *usage.draining),
     }
     touched = {member for each in touched for member in inventory.member_ids(each)}
     if any(d.has_vfs or not d.vfio for d in filter(None, map(inventory.devices.get, touched))) or (
@@ -136,6 +136,7 @@ def compose(
             reason = _why_out_of_service(device_id, inventory, usage) or _why_taken(
                 device_id, pool.resource, inventory, usage
             )
+            reason = reason or _why_draining(device_id, inventory, usage)
             if reason:
                 withheld[device_id] = reason
     for name, reason in unserved.items():
@@ -161,6 +162,11 @@ def _why_out_of_service(device_id: str, inventory: Inventory, usage: Usage) -> R
     return None
 
 
+def _why_draining(device_id: str, inventory: Inventory, usage: Usage) -> Reason | None:
+    changes = filter(None, map(usage.draining.get, inventory.member_ids(device_id)))
+    return next((reasons.draining(device_id, change) for change in changes), None)
+
+
 def _why_taken(
     device_id: str, resource: Resource, inventory: Inventory, usage: Usage
 ) -> Reason | None:
@@ -171,10 +177,13 @@ def _why_taken(
     """
     held = handoff.holders(device_id, usage, inventory)
     # Only `enable` points at an unreadable process, and an owner is explanation enough for that.
+    # Our own `selftest` is over in a moment, and the gate waits for it.
     outsiders = [
         process
         for process in held.processes
-        if process.pod is None and not (held.owners and process.evidence is Evidence.UNREADABLE)
+        if process.pod is None
+        and process.command != names.SELFTEST
+        and not (held.owners and process.evidence is Evidence.UNREADABLE)
     ]
     if outsiders and resource.guard is Guard.FULL:
         return reasons.held(device_id, outsiders)

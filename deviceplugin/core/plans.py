@@ -7,7 +7,9 @@ from msgspec import Struct
 from deviceplugin.core import reasons, viability
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.notes import Binding
 from deviceplugin.core.reasons import Cause, Reason, Refused
+from deviceplugin.core.resources import Config, picks
 
 
 class Move(Struct, frozen=True):
@@ -43,40 +45,70 @@ def plan_bind(
             continue
         for member in inventory.members(device):
             if member.vfio:
-                continue
-            if member.is_bridge:
+                if _is_unfinished(member, now):
+                    moves[member.id] = Move(member, member.driver, override=member.driver)
+            elif member.is_bridge:
                 if viability.blocks_group(member):
                     moves[member.id] = Move(member, None)
+            elif member not in named and (by := _excluded_by(member, device, now.state.config)):
+                if viability.blocks_group(member):
+                    problems.append(reasons.excluded(device, member, by))
             elif any(each.same_card(member) for each in named):
                 driver = now.details(member).vfio_driver
                 moves[member.id] = Move(member, driver, override=driver)
             else:
                 overridable.append(reasons.shared(device, member))
-    for move in moves.values():
-        problems += now.why_held(move.device)
-        overridable += now.why_host_needs(
-            move.device, spare_display=move.device.id in allowed_displays
-        )
+    for device in (move.device for move in moves.values() if not move.device.vfio):
+        problems += now.why_held(device)
+        overridable += now.why_host_needs(device, spare_display=device.id in allowed_displays)
     _refuse(problems + ([] if force else overridable))
     return list(moves.values())
 
 
 def plan_unbind(addresses: Sequence[str], now: HostFacts) -> list[Move]:
-    inventory = now.state.inventory
+    moves = ways_back(addresses, now)
+    _refuse([reason for move in moves if move.device.vfio for reason in now.why_held(move.device)])
+    return moves
+
+
+def ways_back(addresses: Sequence[str], now: HostFacts) -> list[Move]:
+    """Whether or not the devices are free."""
+    inventory, noted = now.state.inventory, now.notes.bindings
     leaving = {
         member.id: member
         for device in _devices(addresses, inventory)
         for member in inventory.members(device)
-        if device.same_card(member) and member.vfio and not member.vgpu_type
+        if device.same_card(member) and not member.vgpu_type
+        if member.vfio or _is_unfinished(member, now)
     }
     for device in list(leaving.values()):
         members = inventory.members(device)
         if all(member.id in leaving for member in members if member.vfio):
-            bridges = (m for m in members if m.is_bridge and not m.driver)
-            leaving.update({b.id: b for b in bridges if now.details(b).before_bind})
-    _refuse([reason for device in leaving.values() for reason in now.why_held(device)])
-    noted = ((device, now.details(device).before_bind) for device in leaving.values())
-    return [Move(d, *(was or (None, None)), was is None, giving_back=True) for d, was in noted]
+            leaving |= {m.id: m for m in members if m.is_bridge and not m.driver and m.id in noted}
+    return [way_back(device, noted.get(device.id)) for device in leaving.values()]
+
+
+def way_back(device: Device, note: Binding | None) -> Move:
+    driver, override = (note.driver, note.override) if note else (None, None)
+    if device.driver and not device.vfio:  # it is back already, or never left
+        return Move(device, device.driver, override, giving_back=True)
+    return Move(device, driver, override, not note or note.kernel_chooses, giving_back=True)
+
+
+def _is_unfinished(device: Device, now: HostFacts) -> bool:
+    return device.id in now.notes.bindings and now.notes.bindings[device.id].unfinished
+
+
+def _excluded_by(member: Device, named: Device, config: Config) -> str | None:
+    """The resource that keeps it out, unless another one wants it."""
+    if config.resource_for(member):
+        return None
+    concerned = (
+        r
+        for r in config.resources
+        if r.selects(named) or any(picks(s, member) for s in r.selectors)
+    )
+    return next((resource.name for resource in concerned if resource.excludes(member)), None)
 
 
 def _devices(addresses: Sequence[str], inventory: Inventory) -> list[Device]:

@@ -1,6 +1,6 @@
 """Which resource advertises which device, going by the hardware and the configuration alone."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from msgspec import Struct
 
@@ -53,6 +53,14 @@ def assign(inventory: Inventory, config: Config, previous: Pools, pinned: frozen
         reason = why_changed(device.id, inventory, resource, config)
         offers.setdefault(resource.name, {})[device.id] = Offer(device, reason)
     return {name: Pool(resource, offers[name]) for name, resource in resources.items()}
+
+
+def without(pools: Pools, device_ids: Collection[str]) -> Pools:
+    """For devices that are taken away on purpose, and so are not to stay listed as lost."""
+    return {
+        name: Pool(pool.resource, {i: o for i, o in pool.offers.items() if i not in device_ids})
+        for name, pool in pools.items()
+    }
 
 
 def _representatives(in_group: list[_Candidate], pinned: frozenset[str]) -> list[_Candidate]:

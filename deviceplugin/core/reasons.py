@@ -31,6 +31,7 @@ class Cause(StrEnum):
     OWNED = "owned"
     BAD_REQUEST = "bad-request"
     IN_USE = "in-use"
+    DRAINING = "draining"
 
 
 class Reason(Struct, frozen=True):
@@ -135,7 +136,8 @@ def not_bound(device: Device) -> Reason:
 
 
 def no_vgpu_profile(device: Device) -> Reason:
-    remedy = f"write a type to /sys/bus/pci/devices/{device.id}/nvidia/current_vgpu_type"
+    file = f"/sys/bus/pci/devices/{device.id}/nvidia/current_vgpu_type"
+    remedy = f"declare one under `prepare.create`, or write its number to {file}"
     return Reason(Cause.NOT_BOUND, f"{device.id} has no vGPU profile (its type is 0)", remedy)
 
 
@@ -262,6 +264,24 @@ def fault(device_id: str, kind: FaultKind) -> Reason:
 def quarantined(device_id: str, text: str) -> Reason:
     problem = f"{device_id} is quarantined: {text}"
     return Reason(Cause.QUARANTINED, problem, run(f"quarantine --clear {device_id}"))
+
+
+def draining(device_id: str, change: str) -> Reason:
+    problem = f"{device_id} is kept from new pods, since `prepare` has to change it ({change})"
+    return Reason(Cause.DRAINING, problem, "that happens once no pod has it")
+
+
+def being_changed(device_ids: Iterable[str]) -> Reason:
+    problem = f"`prepare`, `bind` or `selftest` is at work on {', '.join(device_ids)}"
+    return Reason(Cause.HELD, problem, "it is free when that has ended")
+
+
+def excluded(device: Device, member: Device, resource: str) -> Reason:
+    return Reason(
+        Cause.IN_USE,
+        f"{device.id} can only be bound together with {member.id}, which {resource} excludes",
+        f"take {member.id} out of `exclude`, or exclude both",
+    )
 
 
 def other_plugin(device_id: str, resource: str) -> Reason:

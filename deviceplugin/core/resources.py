@@ -7,9 +7,10 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deviceplugin.core import names
-from deviceplugin.core.devices import Device
+from deviceplugin.core.devices import Device, MdevType
 
 Selector = Mapping[str, frozenset[str]]
 """Each key's allowed values, normalised. Every key must match."""
@@ -37,11 +38,22 @@ class Api(StrEnum):
     DRA = "dra"
 
 
+class Creation(Struct, frozen=True):
+    cards: tuple[Selector, ...]
+    per_card: int | None = None
+    """None for as many as fit."""
+
+    def is_for(self, card: Device) -> bool:
+        """A card is the `parent` of what is made of it. One that is no PCI device has no more."""
+        return any(_matches(selector, replace(card, parent=card.id)) for selector in self.cards)
+
+
 class Preparation(Struct, frozen=True):
     bind: bool = True
     vfs: Mapping[str, int] = {}
     """How many VFs each PF, named by address or interface, should have."""
     allow_boot_display: frozenset[str] = frozenset()
+    create: Creation | None = None
 
 
 class Resource(Struct, frozen=True):
@@ -60,6 +72,12 @@ class Resource(Struct, frozen=True):
     mdev_types: tuple[str, ...] = ()
     """Those of its selectors, as typed: to KubeVirt, letter case counts."""
 
+    @property
+    def types(self) -> set[str]:
+        """The mdev types or vGPU profiles that it selects."""
+        keys = "mdevType", "vgpuType"
+        return {value for s in self.selectors for key in keys for value in s.get(key, ())}
+
     def selects(self, device: Device) -> bool:
         return any(picks(s, device) for s in self.selectors) and not self.excludes(device)
 
@@ -73,6 +91,8 @@ class Config(Struct, frozen=True):
     """No configuration was given, so every VFIO-bound device gets a resource of its model."""
     guard: Guard = Guard.FULL
     """That of those resources."""
+    undecided: tuple[Resource, ...] = ()
+    """Those that may be for this node, whose labels are not known."""
 
     def on_node(self, node_name: str) -> "Config":
         name = node_name.strip().lower()
@@ -148,8 +168,7 @@ def _folded(*values: object) -> list[str]:
     return [str(value).lower() for value in values if value is not None]
 
 
-def _mdev_types(device: Device) -> list[str]:
-    kind = device.mdev
+def mdev_spellings(kind: MdevType | None) -> list[str]:
     return [mdev_spelling(text) for text in (kind.directory, kind.name) if text] if kind else []
 
 
@@ -167,6 +186,6 @@ _SPELLINGS: Mapping[str, Callable[[Device], Iterable[str | None]]] = {
     "vfIndex": lambda d: _folded(d.vf_index),
     "slot": lambda d: _folded(d.slot),
     "serial": lambda d: _folded(d.serial),
-    "mdevType": _mdev_types,
-    "vgpuType": lambda d: _folded(d.vgpu_type),
+    "mdevType": lambda d: mdev_spellings(d.mdev),
+    "vgpuType": lambda d: (*_folded(d.vgpu_type), d.vgpu_name and mdev_spelling(d.vgpu_name)),
 }

@@ -153,6 +153,18 @@ class GateWait(Struct, frozen=True, rename="camel"):
     """Whether it has had a refusal, which a short wait never comes to."""
 
 
+class PendingChange(Struct, frozen=True):
+    """What `prepare --watch` has yet to do."""
+
+    subject: str
+    problem: str
+    remedy: str
+    waiting: bool
+    """It only waits for a holder."""
+    failed: bool
+    """It was refused, or went wrong. What is left to a person on purpose is neither."""
+
+
 class PodScan(Struct, frozen=True):
     """One look at some pods."""
 
@@ -181,6 +193,9 @@ class Usage(Struct, frozen=True, rename="camel", dict=True):
     faults: Mapping[str, Fault] = {}
     rival_claims: Mapping[str, RivalClaim] = {}
     waits: tuple[GateWait, ...] = ()
+    draining: Mapping[str, str] = {}
+    """The devices that `prepare` is about to take away, each with that change."""
+    pending: tuple[PendingChange, ...] = ()
 
     @cached_property
     def owners_by_device(self) -> Mapping[str, list[Owner]]:

@@ -6,17 +6,18 @@ from functools import cache
 
 from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import DeviceDetails
-from deviceplugin.host import bindings, hostuse, modules
-from deviceplugin.host.files import attribute, entries
+from deviceplugin.host import hostuse, modules, nvidia
+from deviceplugin.host.clients import Clients
+from deviceplugin.host.files import attribute, entries, integer
 from deviceplugin.host.paths import GROUPS, PCI_DEVICES, Paths
 
 
 def reader(paths: Paths) -> Callable[[Device], DeviceDetails]:
-    notes = bindings.current(paths)
+    clients = Clients(paths)
 
     @cache
     def read(device: Device) -> DeviceDetails:
-        directory, note = paths.host(f"{PCI_DEVICES}/{device.id}"), notes.get(device.id)
+        directory = paths.host(f"{PCI_DEVICES}/{device.id}")
         regions = attribute(paths.host(f"{GROUPS}/{device.group}/reserved_regions")) or ""
         return DeviceDetails(
             boot_display=attribute(f"{directory}/boot_vga") == "1",
@@ -28,7 +29,9 @@ def reader(paths: Paths) -> Callable[[Device], DeviceDetails]:
             ),
             host_uses=tuple(hostuse.uses(paths, device)),
             vfio_driver=modules.vfio_driver(paths, device),
-            before_bind=(note.driver, note.override) if note else None,
+            clients=clients.of(device),
+            total_vfs=integer(attribute(f"{directory}/sriov_totalvfs")) or 0,
+            creatable_profiles=tuple(nvidia.creatable(paths, device.id).items()),
         )
 
     return read

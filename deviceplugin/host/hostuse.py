@@ -15,6 +15,7 @@ from deviceplugin.host.files import attribute, entries, link_name
 from deviceplugin.host.paths import PCI_DEVICES, Paths
 
 _IFF_UP = 0x1
+_NEEDS_HOST_PID = "the pod needs `hostPID: true` to see the host's"
 
 
 def uses(paths: Paths, device: Device) -> list[str]:
@@ -36,6 +37,8 @@ def uses(paths: Paths, device: Device) -> list[str]:
     found = [use for nic in nics for use in _nic_uses(nic)]
     if device.pci_class.startswith("02") and not nics:
         found.append("its interfaces cannot be seen; they may be in another network namespace")
+    if device.pci_class.startswith(("03", "12")) and not _sees_processes(paths):
+        found.append(f"its clients cannot be checked ({_NEEDS_HOST_PID})")
     try:
         found += [use for nic in nics for use in _routes(paths, nic.name)]
         found += [use for disk in disks for use in _disk_uses(paths, disk)]
@@ -97,8 +100,12 @@ def _proc(paths: Paths, name: str) -> str:
     return paths.host(f"/proc/{name}") if os.path.isdir(paths.host("/proc/1")) else f"/proc/{name}"
 
 
+def _sees_processes(paths: Paths) -> bool:
+    return paths.simulated or rights.sees_host_processes(paths)
+
+
 def _table(paths: Paths, name: str) -> list[list[str]]:
-    if not (paths.simulated or rights.sees_host_processes(paths)):
-        raise OSError("the pod needs `hostPID: true` to see the host's")
+    if not _sees_processes(paths):
+        raise OSError(_NEEDS_HOST_PID)
     with open(_proc(paths, name), errors="replace") as table:
         return [row for line in table if (row := line.split())]

@@ -6,13 +6,67 @@ only be locked for reading; so one takes the lock, and then asks whether another
 
 import fcntl
 import os
+import random
 import struct
+import time
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 
+from deviceplugin.core import reasons
+from deviceplugin.core.devices import Inventory
+from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.host.files import check_shortage
 from deviceplugin.host.paths import Paths
 
-SERVE = 0
+SERVE, PREPARE, _FIRST_GROUP = 0, 1, 16
 _FLOCK = struct.Struct("hhqqi4x")
+_WAIT_SECONDS = 30
+
+
+def of_groups(inventory: Inventory, device_ids: Iterable[str]) -> set[int]:
+    """A group's lock covers the check that it is free, and what is then done with it."""
+    devices = filter(None, map(inventory.devices.get, device_ids))
+    return {_FIRST_GROUP + device.group for device in devices if device.group is not None}
+
+
+@contextmanager
+def attempt(paths: Paths, wanted: Collection[int]) -> Iterator[bool]:
+    """Whether we have them all to ourselves. Where there is no directory, nobody else has any."""
+    try:
+        directory = os.open(paths.state_dir, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        check_shortage(error)
+        directory = None
+    if directory is None:
+        yield True
+        return
+    try:
+        for lock in wanted:
+            take(directory, lock)
+        yield not any(_another_has(directory, lock) for lock in wanted)
+    finally:
+        os.close(directory)
+
+
+@contextmanager
+def holding(
+    paths: Paths, wanted: Collection[int], busy: Reason, wait: float = _WAIT_SECONDS
+) -> Iterator[None]:
+    """For the commands. Raises Refused, with `busy` if another process keeps one of them."""
+    deadline = time.monotonic() + wait
+    try:
+        os.makedirs(paths.state_dir, exist_ok=True)
+        os.listdir(paths.state_dir)
+    except OSError as error:
+        raise Refused(reasons.unwritable(paths.state_dir, error.strerror)) from error
+    while True:
+        with attempt(paths, wanted) as alone:
+            if alone:
+                yield
+                return
+        if time.monotonic() > deadline:
+            raise Refused(busy)
+        time.sleep(random.uniform(0.02, 0.1))  # two that met must not meet again
 
 
 def take(directory: int, lock: int) -> None:

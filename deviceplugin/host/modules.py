@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from deviceplugin.core.devices import Device
-from deviceplugin.host.paths import Paths
+from deviceplugin.host.files import entries
+from deviceplugin.host.paths import DRIVERS, Paths
 
 _PREFIX = "alias vfio_pci:"
 
@@ -21,7 +22,15 @@ def vfio_driver(paths: Paths, device: Device) -> str:
         for pattern, name in _variants(paths)
         if fnmatchcase(alias, pattern)
     ]
-    return min(matching)[1] if matching else "vfio-pci"
+    return driver_of(paths, min(matching)[1]) if matching else "vfio-pci"
+
+
+def driver_of(paths: Paths, module: str) -> str:
+    """A driver need not have its module's name. Until that is loaded, there is no telling."""
+    own = entries(paths.host(f"/sys/module/{module.replace('-', '_')}/drivers"))
+    provided = [name.removeprefix("pci:") for name in own if name.startswith("pci:")]
+    alike = [d for d in entries(paths.host(DRIVERS)) if d.replace("-", "_") == module]
+    return min(provided or alike or [module])
 
 
 @lru_cache(maxsize=1)

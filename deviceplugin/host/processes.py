@@ -18,7 +18,7 @@ from deviceplugin.host.paths import PCI_DEVICES, Paths
 _GROUPS_PER_PROCESS = 10
 """That many `enable` files cost as much to read as one process's descriptors and mappings."""
 
-_Identity = int | tuple[int, int]
+Identity = int | tuple[int, int]
 
 
 def scan(paths: Paths, inventory: Inventory, known: Processes) -> Processes:
@@ -34,6 +34,32 @@ def still_holding(paths: Paths, inventory: Inventory, known: Processes) -> bool:
     return _Scan(paths, inventory, groups, known).holders(pids) == known
 
 
+def openers() -> dict[Identity, list[int]]:
+    """The PIDs that have each file open."""
+    found: dict[Identity, list[int]] = {}
+    for pid in procfs.every_pid():
+        with suppress(PermissionError):
+            for each in _open_files(pid):
+                found.setdefault(each, []).append(pid)
+    return found
+
+
+def describe(paths: Paths, pids: Iterable[int]) -> list[Process]:
+    return _Scan(paths, Inventory({}, {}), (), {}).describe(dict.fromkeys(pids, Evidence.OPEN))
+
+
+def _open_files(pid: int) -> set[Identity]:
+    found = set()
+    for directory, name in procfs.descriptors(pid):
+        try:
+            found.add(identity(os.stat(name, dir_fd=directory)))
+        except PermissionError:
+            os.readlink(name, dir_fd=directory)  # raises if it is the process that is closed
+        except OSError as error:
+            check_shortage(error)
+    return found
+
+
 class _Scan:
     def __init__(
         self, paths: Paths, inventory: Inventory, groups: Iterable[Group], known: Processes
@@ -43,7 +69,7 @@ class _Scan:
         self._known = known
         self._simulated = paths.simulated
         self._groups: list[Group] = []
-        self._nodes: dict[_Identity, Group] = {}
+        self._nodes: dict[Identity, Group] = {}
         root, devices = paths.host(""), inventory.devices
         for group in groups:
             nodes = [group.node] if group.node else []
@@ -54,7 +80,7 @@ class _Scan:
                 self._groups.append(group)
             for node in nodes:
                 try:
-                    self._nodes[_identity(os.stat(root + node))] = group
+                    self._nodes[identity(os.stat(root + node))] = group
                 except OSError:
                     continue  # gone since the inventory was read
 
@@ -66,12 +92,12 @@ class _Scan:
         closed_to_us = set()
         for pid in pids:
             try:
-                opened[pid] = self._groups_open_in(pid)
+                opened[pid] = {self._nodes[each] for each in _open_files(pid) & self._nodes.keys()}
             except PermissionError:
                 closed_to_us.add(pid)
                 continue
             # At once: if it has exited by now, any child of it is still to come in `pids`.
-            for process in self._describe({pid: Evidence.OPEN} if opened[pid] else {}):
+            for process in self.describe({pid: Evidence.OPEN} if opened[pid] else {}):
                 for group in opened[pid]:
                     openers.setdefault(group, []).append(process)
 
@@ -94,24 +120,9 @@ class _Scan:
                 if not opened.get(pid) or any(process.pid == pid for process in before)
             }
             certain.sort(key=lambda process: process.pid)
-            if held := holders_among(certain, self._describe(likely), group in enabled):
+            if held := holders_among(certain, self.describe(likely), group in enabled):
                 found.update(dict.fromkeys(group.members, held))
         return found
-
-    def _groups_open_in(self, pid: int) -> set[Group]:
-        groups = set()
-        for directory, name in procfs.descriptors(pid):
-            try:
-                status = os.stat(name, dir_fd=directory)
-            except PermissionError:
-                os.readlink(name, dir_fd=directory)  # raises if it is the process that is closed
-                continue
-            except OSError as error:
-                check_shortage(error)
-                continue
-            if group := self._nodes.get(_identity(status)):
-                groups.add(group)
-        return groups
 
     def _unexplained(
         self, groups: Collection[Group], readable: Collection[int], closed: Collection[int]
@@ -145,7 +156,7 @@ class _Scan:
         """A simulated pod's processes are only written into its cgroup."""
         return cgroups.members(self._paths) if self._simulated else {}
 
-    def _describe(self, evidence: Mapping[int, Evidence]) -> list[Process]:
+    def describe(self, evidence: Mapping[int, Evidence]) -> list[Process]:
         if not evidence:
             return []
         import psutil
@@ -165,7 +176,7 @@ class _Scan:
         return described
 
 
-def _identity(status: os.stat_result) -> _Identity:
+def identity(status: os.stat_result) -> Identity:
     """The device number, or for the plain file that simulates a node, the inode.
 
     Minors are reused, so a container's node can bear one group's name and open another. They are

@@ -14,8 +14,9 @@ import msgspec
 from msgspec import Struct
 
 from deviceplugin.core import reasons
+from deviceplugin.core.notes import Binding, Note, VfCount
 from deviceplugin.core.reasons import Reason, Refused
-from deviceplugin.core.usage import Fault, GateWait, Owner
+from deviceplugin.core.usage import Fault, GateWait, Owner, PendingChange
 from deviceplugin.host import files
 from deviceplugin.host.paths import Paths
 
@@ -67,15 +68,20 @@ class Served(_Versioned, frozen=True):
     """The advertised devices that are gone from the host, each with its resource."""
     waits: tuple[GateWait, ...] = ()
     vgpu_names: Mapping[int, str] = {}
+    drained: tuple[str, ...] = ()
+    """Those that `prepare` wants withheld, and that we will grant to no further pod."""
 
 
-class Binding(Struct, frozen=True, rename="camel"):
-    """What a device showed before `bind` took it."""
+class Prepared(_Versioned, frozen=True):
+    """Only `prepare` writes it. The last two fields count only while that runs."""
 
-    instance: str
-    driver: str | None
-    override: str | None
-    serial: str | None
+    FILE = "prepared.json"
+    vf_counts: Mapping[str, VfCount] = {}
+    profiles: Mapping[str, Note] = {}
+    vgpu_names: Mapping[int, str] = {}
+    draining: Mapping[str, str] = {}
+    """The devices that are to be withheld, each with the change that needs it."""
+    pending: tuple[PendingChange, ...] = ()
 
 
 class Bindings(_Versioned, frozen=True):

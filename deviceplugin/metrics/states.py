@@ -68,6 +68,16 @@ class NodeCollector(Collector):
             ["resource"],
             (((name,), node.is_registered(pool.resource)) for name, pool in state.pools.items()),
         )
+        pending = state.usage.pending
+        yield _gauge(
+            "prepare_pending",
+            "Changes that `prepare --watch` has yet to make.",
+            ["state"],
+            [
+                (["waiting"], sum(not p.failed for p in pending)),
+                (["failed"], sum(p.failed for p in pending)),
+            ],
+        )
         age, tasks = time.monotonic() - node.scanned_at, len(asyncio.all_tasks(self._loop))
         for name, meaning, value in (
             ("last_scan_age_seconds", "Since the host was read.", age),

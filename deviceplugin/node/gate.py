@@ -11,7 +11,7 @@ from deviceplugin.core.handoff import Awaited, ClaimStatus, Pass, Records, Refus
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Cause, Refused
 from deviceplugin.core.usage import Owner, Presence
-from deviceplugin.host import inventory
+from deviceplugin.host import inventory, locks
 from deviceplugin.host.files import Shortage
 from deviceplugin.node import accounts
 from deviceplugin.node.hardware import Hardware
@@ -82,26 +82,23 @@ class Gate:
         self.meter.handoff(resource, time.monotonic() - called if holder else None, refused=False)
 
     async def _try(self, request: Request, called: float, scan_after: float) -> Pass | Wait:
-        ownership, around = self._ownership, self._scope(request)
-        asking = {request.pod} if request.pod else request.suspects
+        ownership, around, asking = self._ownership, self._scope(request), _asking(request)
         async with ownership.checked(around, asking) as records:
             if not self._scope(request) <= around:
                 return Wait(Awaited.HARDWARE_SCAN)  # a group has grown while we took the lock
             try:
-                verdict = handoff.decide(request, self._facts(request, records, called, scan_after))
+                groups = locks.of_groups(self._states.value.inventory, around)
+                with locks.attempt(self._paths, groups) as alone:
+                    if not alone:
+                        return Wait(Awaited.OWNER, reasons.being_changed(request.starting))
+                    facts = self._facts(request, records, called, scan_after)
+                    verdict = await self._carry_out(
+                        handoff.decide(request, facts), request, records
+                    )
             except Shortage:
                 return Wait(Awaited.HARDWARE_SCAN)
-            if not isinstance(verdict, Pass):
-                if request.pod and not request.claim and not _is_on_record(request.pod, records):
-                    await ownership.note(waiting=tuple(sorted({*records.waiting, request.pod})))
-                if isinstance(verdict, Wait):
-                    return verdict
-                if verdict.reason.cause is not Cause.BAD_REQUEST:
-                    self._rescan.set()
-                raise Refused(verdict.reason)
-            store = ownership.note if verdict.renewal else ownership.commit
-            waiting = tuple(pod for pod in records.waiting if pod not in asking)
-            await store(owners=verdict.owners, waiting=waiting)
+            if isinstance(verdict, Wait):
+                return verdict
         # The write has taken time, in which kubelet may have moved on. This look also ends the
         # verdict of any earlier one that the pod was gone.
         async with ownership.checked(around, asking) as records:
@@ -110,6 +107,23 @@ class Gate:
                 raise Refused(reason)
         self._pods.passed(request.pod, {*_their_ids(request), *request.others})
         return verdict
+
+    async def _carry_out(
+        self, verdict: Pass | Wait | Refuse, request: Request, records: Records
+    ) -> Pass | Wait:
+        ownership = self._ownership
+        if isinstance(verdict, Pass):
+            store = ownership.note if verdict.renewal else ownership.commit
+            waiting = tuple(pod for pod in records.waiting if pod not in _asking(request))
+            await store(owners=verdict.owners, waiting=waiting)
+            return verdict
+        if request.pod and not request.claim and not _is_on_record(request.pod, records):
+            await ownership.note(waiting=tuple(sorted({*records.waiting, request.pod})))
+        if isinstance(verdict, Wait):
+            return verdict
+        if verdict.reason.cause is not Cause.BAD_REQUEST:
+            self._rescan.set()
+        raise Refused(verdict.reason)
 
     def _scope(self, request: Request) -> set[str]:
         host = self._states.value.inventory
@@ -176,6 +190,10 @@ async def _by(deadline: float, look: Awaitable[_T]) -> _T:
             return await look
     except TimeoutError:
         raise Refused(reasons.could_not_tell(["the device"], _UNFINISHED)) from None
+
+
+def _asking(request: Request) -> frozenset[str]:
+    return frozenset([request.pod]) if request.pod else request.suspects
 
 
 def _their_ids(request: Request) -> list[str]:

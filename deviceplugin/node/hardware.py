@@ -9,7 +9,7 @@ from deviceplugin.core import faults
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.resources import Config, Resource
-from deviceplugin.host import files, inventory, state
+from deviceplugin.host import bindings, files, inventory, state
 from deviceplugin.node import quarantine
 from deviceplugin.node.ownership import Ownership
 from deviceplugin.node.settings import LiveConfig, Settings
@@ -26,6 +26,7 @@ class HardwareScan(Struct, frozen=True):
     quarantine: state.Quarantine = state.Quarantine()
     quarantine_unknown: Reason | None = None
     """Set while the quarantine has never been read, so that any device could be in it."""
+    prepared: state.Prepared = state.Prepared()
 
 
 class Hardware:
@@ -85,4 +86,5 @@ class Hardware:
             config.by_name(host.devices.values()),
             self._quarantine or state.Quarantine(),
             None if self._quarantine else problem,
+            bindings.in_progress(paths),
         )

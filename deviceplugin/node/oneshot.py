@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Iterable
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from deviceplugin import moved
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core import faults, handoff, pools, reasons, records
-from deviceplugin.core.devices import Inventory
+from deviceplugin.core.devices import CONTROL_NODE, Inventory
 from deviceplugin.core.handoff import Records
 from deviceplugin.core.hostfacts import HostFacts, PodCgroups, UsageScan
 from deviceplugin.core.nodestate import NodeState, compose
@@ -18,12 +18,15 @@ from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.resources import Config, Guard
 from deviceplugin.core.usage import Assignment, Presence, Usage
 from deviceplugin.host import (
+    bindings,
     cgroups,
     details,
     files,
     inventory,
     kubelet,
     locks,
+    mdevs,
+    nvidia,
     overrides,
     pciids,
     platform,
@@ -35,7 +38,7 @@ from deviceplugin.host.paths import Paths
 from deviceplugin.node import accounts
 from deviceplugin.node.settings import Settings
 
-_S = TypeVar("_S", state.Ledger, state.Quarantine, state.Bindings, state.Served)
+_S = TypeVar("_S", state.Ledger, state.Quarantine, state.Bindings, state.Served, state.Prepared)
 
 
 def look(
@@ -59,6 +62,8 @@ def look(
         {device.id: pciids.model(device, names) for device in host.devices.values()},
         platform.read(paths),
         broken,
+        bindings.notes(paths),
+        mdevs.room(paths, host.devices.values()),
     )
 
 
@@ -85,6 +90,7 @@ def _scan_usage(paths: Paths, config: Config, host: Inventory) -> UsageScan:
 
     ledger, quarantine = stored(state.Ledger), stored(state.Quarantine)
     stored(state.Bindings)
+    stored(state.Prepared)
     ours = config.by_name(host.devices.values())
     account = accounts.read_kubelet(paths, ours)
     assignments = [each for each in account.assignments if records.devices_of(each, host, ours)]
@@ -103,31 +109,51 @@ def _scan_usage(paths: Paths, config: Config, host: Inventory) -> UsageScan:
     serving = locks.is_taken(paths, locks.SERVE)
     served = stored(state.Served) if serving else state.Served()
     usage = accounts.usage(host, account, ledger, gone, holders, quarantine.devices)
+    prepared, grants = (
+        bindings.in_progress(paths),
+        _grants(paths, account) if has_kubelet or account.listed is not None else [],
+    )
+    numbered = account.by_group_number.union(ours)
+    for_vfio = {*numbered, *(name for owner in ledger.owners for name in owner.given.values())}
+    for_vfio |= {a.resource for a in account.assignments if CONTROL_NODE in a.nodes}
     return UsageScan(
-        replace(usage, waits=served.waits),
+        replace(usage, waits=served.waits, draining=prepared.draining, pending=prepared.pending),
         paths.kubelet_socket,
         has_kubelet,
         (*unseen, *rights.missing(paths, [Guard.FULL])),
-        _granted(account, host, ours) if has_kubelet or account.listed is not None else {},
+        None
+        if grants is None
+        else {i: a.pod for a in grants for i in records.devices_of(a, host, numbered)},
         PodCgroups(account.pod_count, len(cgroups.pods(paths) or ()), tuple(without_cgroup)),
         serving,
         state.exists(paths, state.Served) or state.exists(paths, state.Ledger),
         {i: name for i, name in served.vanished.items() if i not in host.devices},
         tuple(sorted(kubelet.served_by_kubevirt(paths, ours))),
+        _host_grants(paths, (a for a in grants or () if a.resource not in for_vfio), host),
+        found.boot_id,
     )
 
 
-def _granted(
-    account: accounts.KubeletAccount, host: Inventory, ours: Collection[str]
-) -> dict[str, str] | None:
+def _grants(paths: Paths, account: accounts.KubeletAccount) -> list[Assignment] | None:
     if account.listed is not None:
-        grants = [Assignment(pod, r, frozenset([i])) for (r, i), pod in account.listed.items()]
-    elif account.problem is None:
-        grants = list(account.assignments)  # it errs toward pods that have ended
-    else:
+        return [Assignment(pod, r, frozenset([i])) for (r, i), pod in account.listed.items()]
+    if account.problem:
         return None
-    numbered = account.by_group_number.union(ours)
-    return {i: each.pod for each in grants for i in records.devices_of(each, host, numbered)}
+    # The checkpoint errs toward pods that have ended. With no kubelet to make a cgroup, as before
+    # its start at boot, a pod that has none is one of those.
+    if rights.listener(paths.kubelet_socket) is not None or (alive := cgroups.pods(paths)) is None:
+        return list(account.assignments)
+    return [each for each in account.assignments if each.pod in alive]
+
+
+def _host_grants(paths: Paths, grants: Iterable[Assignment], host: Inventory) -> dict[str, str]:
+    on_host = [device for device in host.devices.values() if device.driver and not device.vfio]
+    return {
+        device.id: grant.pod
+        for grant in grants
+        for device in on_host
+        if device.id in grant.ids or any(nvidia.is_card(paths, device, i) for i in grant.ids)
+    }
 
 
 def _may_exist(path: str) -> bool:

@@ -95,7 +95,7 @@ class Node:
             self._holders.run(),
             self._events.run(),
             self._publish_loop(),
-            served.keep(self.settings, self.states),
+            served.keep(self.settings, self.states, self._pods.allocations.pending),
         )
 
     def registering(self, resource: str) -> None:
@@ -159,7 +159,9 @@ class Node:
         usage = self._usage(scan)
         pinned = pools.pinned(usage, host)
         if changed or pinned != self._pinned:
-            assigned = await in_thread(pools.assign, host, config, before.pools, pinned)
+            drained = {*before.usage.draining, *usage.draining}
+            previous = pools.without(before.pools, drained) if drained else before.pools
+            assigned = await in_thread(pools.assign, host, config, previous, pinned)
             self._pinned = pinned
         kept = artifacts.kept_for(usage.owners, assigned)
         if assigned is not before.pools or scan.began != self.scanned_at or kept != self._kept:
@@ -185,4 +187,10 @@ class Node:
             scan.quarantine.devices,
         )
         given = {**usage.given, **self._pods.allocations.pending()}
-        return replace(usage, given=given, waits=tuple(self._pods.waits.values()))
+        return replace(
+            usage,
+            given=given,
+            waits=tuple(self._pods.waits.values()),
+            draining=scan.prepared.draining,
+            pending=scan.prepared.pending,
+        )

@@ -11,7 +11,7 @@ from deviceplugin.core.reasons import Cause
 from deviceplugin.report import remedies
 from deviceplugin.report.findings import Finding, Severity, quote
 
-_DELIBERATE = (Cause.HELD, Cause.OWNED, Cause.QUARANTINED, Cause.NOT_SELECTED)
+_DELIBERATE = (Cause.HELD, Cause.OWNED, Cause.QUARANTINED, Cause.NOT_SELECTED, Cause.DRAINING)
 
 
 def is_bystander(device: Device, host: HostFacts) -> bool:

@@ -73,6 +73,14 @@ def _gate(host: HostFacts) -> Iterator[Finding]:
             yield Finding(FAULT, "gate", problem, wait.remedy, wait.devices[0])
 
 
+def _prepare(host: HostFacts) -> Iterator[Finding]:
+    for each in host.state.usage.pending:
+        problem = f"`prepare` {'waits' if each.waiting else 'cannot go on'}: {each.problem}"
+        yield Finding(
+            FAULT if each.failed else WARNING, "prepare", problem, each.remedy, each.subject or None
+        )
+
+
 def _same_name_as_kubevirt(host: HostFacts) -> Iterator[Finding]:
     for name in host.scan.shared_with_kubevirt:
         problem = f"KubeVirt's own plugin serves {name} too, and kubelet cannot tell the two apart"
@@ -106,6 +114,7 @@ CHECKS: tuple[Callable[[HostFacts], Iterator[Finding]], ...] = (
     _serve,
     _vanished,
     _gate,
+    _prepare,
     _same_name_as_kubevirt,
     _unseen,
     _config,

@@ -19,6 +19,7 @@ def examine(state: NodeState, resources: Sequence[Resource], cluster: Cluster) -
         *gates(here, cluster),
         *_deletions(state, resources, cluster),
         *_rivals(state, cluster),
+        *_makers(resources, cluster),
         *(f for r in here if r.api is Api.DRA for f in claims(cluster)),
     ]
 
@@ -90,6 +91,20 @@ def _deletions(
         for spellings in (*sorted(here), *elsewhere):
             if not cluster.keeps(spellings):
                 yield deletion(spellings[0], resource.name)
+
+
+def _makers(resources: Sequence[Resource], cluster: Cluster) -> Iterator[Finding]:
+    """KubeVirt fills every card that has no mdev yet, and so races with us after each boot."""
+    ours = (r for r in resources if r.prepare and r.prepare.create and r.mdev_types)
+    for resource in ours if cluster.handles_mdevs and cluster.made_types else ():
+        same = resource.types & set(map(mdev_spelling, cluster.made_types))
+        yield Finding(
+            Severity.FAULT if same else Severity.WARNING,
+            "kubevirt",
+            f"KubeVirt makes mediated devices ({', '.join(sorted(cluster.made_types))}), "
+            f"and so does {resource.name}; two makers on one card will fight",
+            "take the types of our cards out of its mediatedDevicesConfiguration",
+        )
 
 
 def _rivals(state: NodeState, cluster: Cluster) -> Iterator[Finding]:

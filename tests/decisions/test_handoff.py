@@ -505,3 +505,29 @@ def test_only_the_record_of_an_ended_pod_with_vanished_devices_is_forgotten():
 def test_an_owner_of_several_members_holds_once():
     found = handoff.holders(AUDIO, Usage((OLD,), dict.fromkeys([GPU, AUDIO], (process(),))), HOST)
     assert found == handoff.Holders((OLD,), (process(),), reasons.owned(AUDIO, OLD))
+
+
+def test_every_holder_is_listed():
+    other = owner("other", AUDIO)
+    assert handoff.holders(GPU, Usage((OLD, other)), HOST).owners == (OLD, other)
+    found = handoff.holders(
+        GPU, Usage(processes={GPU: (process(),)}, rival_claims={GPU: RIVAL}), HOST
+    )
+    assert (found.owners, found.processes) == ((), (process(),))
+
+
+def test_a_restart_keeps_the_records_that_come_after_its_own():
+    later = owner("other", SOLO)
+    assert handoff.admit(NEW, [NEW, later], ()) == (later, NEW)
+
+
+def test_a_resource_has_its_own_guard_beside_a_stricter_one():
+    mixed = Config((resource(NAME, GPU, guard=Guard.PODS), resource("a.io/strict", SOLO)))
+    served = pools.assign(HOST, mixed, {}, frozenset())
+    known = replace(facts(), config=mixed, pools=served, scan=None)
+    assert isinstance(handoff.decide(asks(GPU), known), Pass)
+
+
+def test_a_pod_that_has_its_grant_passes_while_the_device_is_drained():
+    known = replace(facts(), withheld={GPU: reasons.draining(GPU, "removing it")})
+    assert isinstance(handoff.decide(asks(GPU), known), Pass)

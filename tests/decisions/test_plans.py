@@ -2,11 +2,13 @@ import pytest
 
 from deviceplugin.core import plans
 from deviceplugin.core.hostfacts import DeviceDetails, HostFacts, UsageScan
+from deviceplugin.core.notes import Binding, Notes
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import Usage
 from deviceplugin.node.oneshot import node_state
 from deviceplugin.provision import preparation
+from deviceplugin.provision.steps import VfChange
 from tests.decisions.hosts import (
     AUDIO,
     GPU,
@@ -29,12 +31,17 @@ SRIOV = changed(PF, driver="ice")
 BOTH = {GPU: "vfio-pci", AUDIO: "vfio-pci"}
 
 
-def facts(host, usage=None, granted=(), **details):
+def facts(host, usage=None, granted=(), notes=None, **details):
     usage = usage or Usage()
     scan = UsageScan(
         usage, "kubelet.sock", True, granted=None if granted is None else dict(granted)
     )
-    return HostFacts(node_state(host, Config(), usage), scan, lambda _: DeviceDetails(**details))
+    return HostFacts(
+        node_state(host, Config(), usage),
+        scan,
+        lambda _: DeviceDetails(**details),
+        notes=Notes(notes or {}),
+    )
 
 
 def outcome(plan, *arguments, **keywords):
@@ -70,7 +77,10 @@ def test_bind(addresses, now, plain, forced):
     ("now", "expected"),
     [
         (facts(HOST), {GPU: None, AUDIO: None}),
-        (facts(HOST, before_bind=("old", None)), {GPU: "old", AUDIO: "old"}),
+        (
+            facts(HOST, notes=dict.fromkeys(BOTH, Binding("", "old", None, None))),
+            {GPU: "old", AUDIO: "old"},
+        ),
         (facts(UNBOUND), {}),
         (facts(HOST, Usage((owner("pod", AUDIO),))), {"owned"}),
         (facts(HOST, Usage(processes={AUDIO: (process(),)})), {"held"}),
@@ -83,7 +93,10 @@ def test_unbind(now, expected):
 
 
 def test_the_vf_count_changes_only_while_the_vfs_are_free():
-    assert preparation.plan_vfs(PF, 1, facts(SRIOV)) is None
-    assert preparation.plan_vfs(PF, 4, facts(SRIOV)) == preparation.VfChange(PF, 1, 4)
-    with pytest.raises(Refused, match="belongs to pod"):
-        preparation.plan_vfs(PF, 4, facts(SRIOV, Usage((owner("pod", VF),))))
+    def plan(count, usage=None):
+        return preparation.plan_vfs(SRIOV.devices[PF], count, facts(SRIOV, usage, total_vfs=4))
+
+    assert plan(1) is None
+    assert (plan(4).change, plan(4).obstacles, plan(4).takes) == (VfChange(PF, 1, 4), (), (VF,))
+    assert plan(4, Usage((owner("pod", VF),))).obstacles[0].cause == "owned"
+    assert not plan(5).only_waits

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.lab.conftest import EDU, SPARE
+from tests.lab.conftest import EDU, NIC, SPARE
 from tests.lab.guest import eventually
 from tests.lab.test_cluster_dra import OWN_CLAIM, V1, published, request
 from tests.support import resource
@@ -65,3 +65,44 @@ def test_after_a_reboot_new_pods_run_and_no_owner_is_stale(cluster):
     devices = json.loads(cluster.in_plugin("vfio-device-plugin status -o json"))["devices"]
     assert [device["pod"]["uid"] for device in devices] == [pod.uid for pod in new]
     assert not any(pod.uid in cluster.read("/var/lib/vfio-device-plugin/state.json") for pod in old)
+
+
+@pytest.mark.slow
+def test_a_nic_goes_to_a_pod_and_back_by_edits_alone_and_returns_after_a_reboot(bare_cluster):
+    cluster, nic = bare_cluster, resource("example.com/nic", {"address": NIC}, prepare=True)
+
+    def declare(*resources):
+        cluster.install({"prepare": {"watch": True, "restore": True}, "resources": [*resources]})
+
+    def containers():
+        return [each["containerID"] for each in cluster.plugin["status"]["containerStatuses"]]
+
+    declare()
+    ours = containers()
+    declare(nic)
+    cluster.allocatable("example.com/nic", 1)
+    pod = cluster.pod("vm", {"example.com/nic": 1})
+    assert pod.has_it_alone()
+    declare()
+    eventually(lambda: "`prepare` waits" in cluster.in_plugin("vfio-device-plugin status"))
+    assert cluster.driver(NIC) == "vfio-pci"
+    pod.delete()
+    pod.end()
+    eventually(lambda: cluster.driver(NIC) == "e1000e")
+    assert containers() == ours
+
+    declare(nic, resource("example.com/edu", {"address": SPARE}, api="dra", prepare=True))
+    cluster.make(
+        V1, "ResourceClaimTemplate", "own", {"spec": {"devices": {"requests": [request(1)]}}}
+    )
+    cluster.allocatable("example.com/nic", 1)
+    old = [
+        cluster.pod("vm", {"example.com/nic": 1}).started(),
+        cluster.pod("dra", claim=OWN_CLAIM).started(),
+    ]
+    cluster.reboot()
+    eventually(lambda: cluster.driver(NIC) == cluster.driver(SPARE) == "vfio-pci", 400)
+    eventually(lambda: {pod.status["phase"] for pod in old} == {"Failed"}, 400)
+    cluster.allocatable("example.com/nic", 1)
+    assert cluster.pod("again", {"example.com/nic": 1}).has_it_alone()
+    cluster.stop_plugin()  # or it would bind them again after the reset

@@ -7,7 +7,7 @@ import pytest
 
 from tests.lab.conftest import AUDIO, DISK, EDU, GPU, NIC, PF, SPARE
 from tests.lab.guest import INSIDE, PYTHON, Guest, eventually
-from tests.support import config, flat, resource
+from tests.support import TOP, config, flat, resource
 
 slow = pytest.mark.slow
 MDEV = "83b8f4f2-509f-382f-3c1e-e6bfe0fa1001"
@@ -233,3 +233,105 @@ def test_a_no_iommu_device_opens_only_where_it_is_allowed(guests):
     )
     opened = serve_and_open(guest, "example.com/edu", EDU, "node", "--config=unsafe.yaml")
     assert (opened["nodes"], opened["named"]) == (["/dev/vfio/vfio", "/dev/vfio/noiommu-0"], True)
+
+
+def test_selftest_passes_on_a_sound_device_and_explains_a_blocked_group(guest):
+    guest.sh(f"lab-bind vfio-pci {EDU} {NIC} {GPU}; modprobe snd_hda_intel")
+    assert "set up an interrupt (MSI)" in guest.sh(f"vfio-device-plugin selftest {EDU}")
+    assert "A VM could start" in guest.sh(f"vfio-device-plugin selftest {NIC}")
+    eventually(lambda: guest.driver(AUDIO) == "snd_hda_intel")
+    status, output = guest.run(f"vfio-device-plugin selftest {GPU}")
+    assert status == 1 and f"{AUDIO} is on driver snd_hda_intel" in output
+    assert "interrupts" not in guest.run("vfio-device-plugin doctor")[1]
+
+
+def test_selftest_changes_no_devices_health(guest):
+    guest.sh(f"lab-bind vfio-pci {EDU}")
+    guest.spawn("vfio-device-plugin serve", "/run/serve.log")
+    eventually(lambda: "1 healthy" in guest.read("/run/serve.log"))
+    guest.sh(f"for n in 1 2 3; do vfio-device-plugin selftest {EDU}; done")
+    assert "Unhealthy" not in guest.read("/run/serve.log")
+    guest.hold("group", EDU)  # which does, so the log was being written
+    eventually(lambda: "Unhealthy" in guest.read("/run/serve.log"))
+
+
+def test_bind_names_a_client_of_the_host_driver_and_loads_a_module_with_its_options(guest):
+    guest.sh("modprobe snd_hda_intel")
+    node = eventually(lambda: guest.run("ls /dev/snd/controlC* 2> /dev/null")[1].strip())
+    pid = guest.hold("node", node)
+    status, output = guest.run(f"vfio-device-plugin bind --yes {GPU}")
+    assert status == 1 and f"PID {pid}" in output
+    guest.end(pid)
+    guest.sh("modprobe -r vfio-pci; echo options vfio-pci nointxmask=1 > /etc/modprobe.d/test.conf")
+    try:
+        guest.sh(f"vfio-device-plugin bind --yes {GPU}")
+        assert guest.read("/sys/module/vfio_pci/parameters/nointxmask").strip() == "Y"
+    finally:
+        guest.sh("rm /etc/modprobe.d/test.conf")
+
+
+@slow
+def test_selftest_and_doctor_explain_a_missing_interrupt_remapping(guests):
+    guest = guests.get(Guest, "--append=intremap=off")
+    guest.sh(f"lab-bind vfio-pci {EDU}")
+    for command in "doctor", f"selftest {EDU}":
+        status, output = guest.run(f"vfio-device-plugin {command}")
+        assert status == 1 and "does not remap interrupts" in flat(output)
+
+
+@slow
+def test_the_systemd_unit_brings_the_declared_state_back_after_a_reboot(guest):
+    declared = config(
+        resource("example.com/nic", {"address": NIC}, prepare=True),
+        resource("example.com/vf", {"parent": PF}, prepare={"vfs": {PF: 2}}),
+    )
+    guest.sh("mkdir -p /etc/vfio-device-plugin")
+    guest.write("/etc/vfio-device-plugin/config.yaml", declared)
+    guest.sh(
+        f"cp {TOP}/deploy/vfio-prepare.service /etc/systemd/system; systemctl enable vfio-prepare"
+    )
+    try:
+        guest.reboot()
+        guest.sh("systemctl start vfio-prepare")  # which waits for the run at boot
+        assert guest.sh("journalctl -b -u vfio-prepare").count("Starting") == 1
+        assert {guest.driver(a) for a in (NIC, "0000:85:00.1", "0000:85:00.2")} == {"vfio-pci"}
+    finally:
+        guest.sh("systemctl disable vfio-prepare")
+
+
+@slow
+def test_mdevs_are_made_offered_changed_and_removed_but_never_under_a_holder(guests):
+    guest = guests.get(Guest, "--kernel=full")
+    guest.sh("for d in /sys/bus/mdev/devices/*/remove; do [ ! -e $d ] || echo 1 > $d; done")
+
+    def declare(*kinds):
+        create = {"create": {"cards": [{"parent": "mtty"}], "perCard": 2}}
+        resources = (resource("example.com/tty", {"mdevType": k}, prepare=create) for k in kinds)
+        guest.write("next", config(*resources))
+        guest.sh("mv next tty.yaml")
+
+    def offered():
+        devices = guest.report("list --config tty.yaml").values()
+        return [each for each in devices if each["resource"] and each["healthy"]]
+
+    def existing():
+        return guest.sh("ls /sys/bus/mdev/devices").split()
+
+    declare("Single port serial")
+    guest.spawn("vfio-device-plugin serve --config tty.yaml", "/run/serve.log")
+    guest.spawn(
+        "vfio-device-plugin prepare --config tty.yaml --watch --restore", "/run/prepare.log"
+    )
+    first, _ = eventually(lambda: len(found := offered()) == 2 and found)
+    assert "A VM could start" in guest.sh(f"vfio-device-plugin selftest {first['id']}")
+    old, pid = existing(), guest.hold("node", f"/dev/vfio/{first['iommuGroup']}")
+    declare("mtty-2")
+    eventually(lambda: f"PID {pid}" in guest.read("/run/prepare.log"))
+    assert existing() == old
+    guest.end(pid)
+    eventually(lambda: [each["mdevType"] for each in offered()] == ["mtty-2"] * 2)
+    declare()
+    eventually(lambda: not existing())
+    guest.sh(f"lab-bind vfio-pci {EDU}")
+    assert "to iommufd" in guest.sh(f"vfio-device-plugin selftest --interface cdev {EDU}")
+    guest.reset()

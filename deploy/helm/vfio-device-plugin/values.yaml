@@ -17,9 +17,14 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# A privileged init container, with hostPID, that applies the resources' `prepare` keys.
+# Applies the resources' `prepare` keys, in a privileged container with hostPID.
 prepare:
+  # Once, in an init container, whenever the pod starts.
   enabled: false
+  # All the time, in a second container, so that an edit needs no restart.
+  watch: false
+  # Also give back what it bound or made, once no resource selects it and no pod has it.
+  restore: false
   modulesDir: /lib/modules
 
 # DRA is on while a resource has `api: dra`.

@@ -26,8 +26,8 @@ groups:
         annotations:
           summary: "The plugin on {{ $labels.node }} keeps an older configuration; its log says why."
       - alert: VfioDeviceUnhealthy
-        # These three causes are somebody's intention.
-        expr: vfio_dp_unhealthy_devices{cause!~"owned|held|quarantined"} > 0
+        # These causes are somebody's intention.
+        expr: vfio_dp_unhealthy_devices{cause!~"owned|held|quarantined|draining"} > 0
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -38,3 +38,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A pod on {{ $labels.node }} is still kept from {{ $labels.resource }}; `status` says by whom."
+      - alert: VfioPrepareFails
+        expr: vfio_dp_prepare_pending{state="failed"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The devices of {{ $labels.node }} are not as declared; `doctor` says why."

@@ -31,7 +31,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
   valueFrom:
     fieldRef:
       fieldPath: spec.nodeName
-{{- if .Values.resources }}
+{{- if not .Values.serveAll }}
 - name: VFIO_DP_CONFIG
   value: /etc/vfio-device-plugin/config.yaml
 {{- end }}
@@ -45,7 +45,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
 {{- define "vfio.mounts" -}}
-{{- if .Values.resources -}}
+{{- if not .Values.serveAll -}}
 - name: config
   mountPath: /etc/vfio-device-plugin
   readOnly: true
@@ -67,6 +67,42 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
   recursiveReadOnly: IfPossible
 {{- end }}
 
+{{- define "vfio.prepare" -}}
+- name: prepare
+  {{- include "vfio.image" . | nindent 2 }}
+  args:
+    - prepare
+    {{- if .Values.prepare.watch }}
+    - --watch
+    - --rescan-interval={{ .Values.rescanInterval }}
+    - --log-format={{ .Values.logFormat }}
+    {{- else }}
+    # A device that it must refuse is not to keep `serve` from the others.
+    - --exit-zero
+    {{- end }}
+    {{- if .Values.prepare.restore }}
+    - --restore
+    {{- end }}
+  env:
+    {{- include "vfio.env" . | nindent 4 }}
+  securityContext:
+    privileged: true
+    readOnlyRootFilesystem: true
+  resources:
+    {{- toYaml .Values.containerResources | nindent 4 }}
+  volumeMounts:
+    {{- include "vfio.mounts" . | nindent 4 }}
+    # The pod's own /sys can be read-only even in a privileged container.
+    - name: sys
+      mountPath: /sys
+    - name: modules
+      mountPath: /lib/modules
+      readOnly: true
+    - name: cdi
+      mountPath: /var/run/cdi
+      readOnly: true
+{{- end }}
+
 {{- define "vfio.hostPath" -}}
 - name: {{ index . 0 }}
   hostPath:
@@ -75,14 +111,19 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
 {{- define "vfio.check" -}}
-{{- if not (or .Values.resources .Values.serveAll) }}
+{{- /* With `restore`, no resources at all is how the last device is given back. */}}
+{{- if not (or .Values.resources .Values.serveAll .Values.prepare.restore) }}
 {{- fail "Say which devices to serve: set `resources` (`vfio-device-plugin init --values` writes them), or `serveAll: true` for every VFIO-bound device." }}
 {{- end }}
 {{- if and .Values.resources .Values.serveAll }}
 {{- fail "Set either `resources` or `serveAll`, not both." }}
 {{- end }}
-{{- if and .Values.prepare.enabled (not .Values.resources) }}
-{{- fail "`prepare.enabled` needs `resources`, whose `prepare` keys say what to do." }}
+{{- $prepares := or .Values.prepare.enabled .Values.prepare.watch }}
+{{- if and $prepares .Values.serveAll }}
+{{- fail "`prepare` needs `resources`, whose `prepare` keys say what to do." }}
+{{- end }}
+{{- if and .Values.prepare.restore (not $prepares) }}
+{{- fail "`prepare.restore` needs `prepare.watch` or `prepare.enabled`." }}
 {{- end }}
 {{- range .Values.resources }}
 {{- if and (eq (toString .handoffGuard) "true") (eq (toString $.Values.handoffGuard) "pods") }}

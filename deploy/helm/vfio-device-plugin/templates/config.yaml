@@ -1,4 +1,4 @@
-{{- if .Values.resources }}
+{{- if not .Values.serveAll }}
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -1,6 +1,7 @@
 {{- include "vfio.check" . }}
 {{- $fullGuard := eq (toString .Values.handoffGuard) "true" }}
 {{- $dra := include "vfio.dra" . }}
+{{- $prepares := or .Values.prepare.enabled .Values.prepare.watch }}
 {{- $driverDir := printf "%s/plugins/vfio.local" .Values.kubeletDir }}
 {{- $registryDir := printf "%s/plugins_registry" .Values.kubeletDir }}
 apiVersion: apps/v1
@@ -32,7 +33,7 @@ spec:
       {{- end }}
       automountServiceAccountToken: {{ ne $dra "" }}
       enableServiceLinks: false
-      {{- if or $fullGuard .Values.prepare.enabled }}
+      {{- if or $fullGuard $prepares }}
       hostPID: true
       {{- end }}
       {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" }}
@@ -41,27 +42,9 @@ spec:
         {{- toYaml . | nindent 8 }}
       {{- end }}
       {{- end }}
-      {{- if .Values.prepare.enabled }}
+      {{- if and $prepares (not .Values.prepare.watch) }}
       initContainers:
-        - name: prepare
-          {{- include "vfio.image" . | nindent 10 }}
-          # A device that it must refuse is not to keep `serve` from the others.
-          args: [prepare, --exit-zero]
-          env:
-            {{- include "vfio.env" . | nindent 12 }}
-          securityContext:
-            privileged: true
-            readOnlyRootFilesystem: true
-          resources:
-            {{- toYaml .Values.containerResources | nindent 12 }}
-          volumeMounts:
-            {{- include "vfio.mounts" . | nindent 12 }}
-            # The pod's own /sys can be read-only even in a privileged container.
-            - name: sys
-              mountPath: /sys
-            - name: modules
-              mountPath: /lib/modules
-              readOnly: true
+        {{- include "vfio.prepare" . | nindent 8 }}
       {{- end }}
       containers:
         - name: plugin
@@ -124,8 +107,11 @@ spec:
             - name: plugins-registry
               mountPath: {{ quote $registryDir }}
             {{- end }}
+        {{- if .Values.prepare.watch }}
+        {{- include "vfio.prepare" . | nindent 8 }}
+        {{- end }}
       volumes:
-        {{- if .Values.resources }}
+        {{- if not .Values.serveAll }}
         - name: config
           configMap:
             name: {{ include "vfio.name" . }}
@@ -143,7 +129,7 @@ spec:
         {{- $volumes = append $volumes (list "dra-driver" $driverDir "DirectoryOrCreate") }}
         {{- $volumes = append $volumes (list "plugins-registry" $registryDir "Directory") }}
         {{- end }}
-        {{- if .Values.prepare.enabled }}
+        {{- if $prepares }}
         {{- $volumes = append $volumes (list "sys" "/sys" "Directory") }}
         {{- $volumes = append $volumes (list "modules" .Values.prepare.modulesDir "Directory") }}
         {{- end }}

@@ -1,0 +1,31 @@
+"""`selftest`."""
+
+import click
+
+from deviceplugin.cli import options, output
+from deviceplugin.core.resources import Interface
+from deviceplugin.node.settings import Settings
+from deviceplugin.provision.selftest import run
+
+
+@click.command()
+@click.argument("address", callback=options.device_id, shell_complete=options.complete_address)
+@options.option(
+    "--interface",
+    type=click.Choice([each.value for each in Interface], case_sensitive=False),
+    help="How to open it.  [default: that of its resource]",
+)
+@options.host(snapshots=False)
+def selftest(settings: Settings, address: str, interface: str | None) -> None:
+    """Open a free device as QEMU would, and say if a VM could start with it.
+
+    Opening a device resets it. A pod that arrives meanwhile waits.
+
+    \b
+    Example:
+      vfio-device-plugin selftest 0000:3b:00.0
+    """
+    output.note("opening a device resets it, as the start of a VM does.")
+    chosen = Interface(interface) if interface else None
+    run(settings, address, chosen, lambda step: output.paragraph(step, "ok: "))
+    click.echo(f"A VM could start with {address}.")

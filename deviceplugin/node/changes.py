@@ -1,0 +1,66 @@
+"""The events after which the devices, or what is declared of them, may have changed."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable
+
+from deviceplugin.host import uevents, watch
+from deviceplugin.host.paths import MDEV_DEVICES, PCI_DEVICES, Paths
+from deviceplugin.host.watch import Watch
+from deviceplugin.node.settings import Settings
+from deviceplugin.node.tasks import ProblemLog, in_thread
+
+log = logging.getLogger(__name__)
+
+_REOPEN_SECONDS = 0.5
+
+
+def node_directories(paths: Paths) -> list[str]:
+    return [paths.host("/dev/vfio"), paths.host("/dev/vfio/devices")]
+
+
+def bus_directories(paths: Paths) -> list[str]:
+    """A simulated host has no uevents, but unlike sysfs it works with inotify."""
+    return [paths.host(PCI_DEVICES), paths.host(MDEV_DEVICES)] if paths.simulated else []
+
+
+def config_watches(settings: Settings, tell: Callable[[], None]) -> list[Watch]:
+    if not (file := settings.config_file):
+        return []
+    # A ConfigMap is updated by swapping the link `..data` beside the file.
+    paths_to_it = {os.path.abspath(file), os.path.realpath(file)}
+    names = ("..data", *map(os.path.basename, paths_to_it))
+    return [Watch(os.path.dirname(p), watch.WRITES, tell, names.__contains__) for p in paths_to_it]
+
+
+def watcher(watches: list[Watch]) -> watch.Watcher:
+    problems = ProblemLog("inotify works again")
+
+    def report(error: OSError | None) -> None:
+        problems.report(
+            error
+            and f"inotify fails ({error.strerror}), so we poll; raise the sysctls "
+            "fs.inotify.max_user_watches and fs.inotify.max_user_instances"
+        )
+
+    return watch.Watcher(watches, report)
+
+
+async def follow_uevents(tell: Callable[[uevents.Uevent | None], None]) -> None:
+    """None stands for whatever happened while we were not listening."""
+    problems = ProblemLog("kernel uevents arrive again")
+    while True:
+        # At start this also keeps the cost of loading libudev from delaying the first list.
+        await asyncio.sleep(_REOPEN_SECONDS)
+        try:
+            monitor = await in_thread(uevents.Monitor)
+            problems.report(None)
+            tell(None)
+            async for event in monitor.events():
+                tell(event)
+        except ImportError as error:
+            log.warning("no kernel uevents (%s); install libudev to see changes sooner", error)
+            await asyncio.Future()
+        except OSError as error:
+            problems.report(f"kernel uevents were lost ({error}); listening again")

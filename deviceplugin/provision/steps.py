@@ -1,0 +1,84 @@
+"""What `prepare` can do to a host, as values."""
+
+from msgspec import Struct
+
+from deviceplugin.core.devices import Device
+from deviceplugin.core.plans import Move
+from deviceplugin.core.reasons import Reason
+
+
+class Rebinding(Struct, frozen=True):
+    moves: tuple[Move, ...]
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.moves))
+
+
+class VfChange(Struct, frozen=True):
+    parent: str
+    before: int
+    after: int
+    by_script: bool = False
+    """NVIDIA's cards get their VFs from a script of its driver, and always all of them."""
+    giving_back: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.parent}: {self.before} VFs -> {self.after} VFs"
+
+
+class VfProbe(Struct, frozen=True):
+    parent: str
+
+    def __str__(self) -> str:
+        return f"{self.parent}: offering its other VFs to the host's drivers"
+
+
+class Removal(Struct, frozen=True):
+    """Of mediated devices, or of the profiles of VFs."""
+
+    devices: tuple[Device, ...]
+
+    def __str__(self) -> str:
+        return "\n".join(f"{d.id} ({type_of(d)}): removing it" for d in self.devices)
+
+
+class Making(Struct, frozen=True):
+    card: str
+    parents: tuple[str, ...]
+    """The card itself, or its VFs, in the order in which they are filled."""
+    mdev_type: str | None
+    """The type's directory."""
+    profile: tuple[int, str] | None
+    count: int | None
+    """How many more. None for as many as fit."""
+
+    def __str__(self) -> str:
+        kind = self.profile[1] if self.profile else self.mdev_type
+        return f"{self.card}: making {self.count or 'as many as fit'} of {kind}"
+
+
+Change = Rebinding | VfChange | VfProbe | Removal | Making
+
+
+class Step(Struct, frozen=True):
+    subject: str
+    """The device that it is about."""
+    change: Change | None = None
+    obstacles: tuple[Reason, ...] = ()
+    takes: tuple[str, ...] = ()
+    """The devices that it takes away from VFIO, and that no new pod must get meanwhile."""
+
+    @property
+    def only_waits(self) -> bool:
+        return all(reason.is_holder for reason in self.obstacles)
+
+    @property
+    def touches(self) -> set[str]:
+        moves = self.change.moves if isinstance(self.change, Rebinding) else ()
+        return {*self.takes, *(move.device.id for move in moves)}
+
+
+def type_of(device: Device) -> str:
+    if device.mdev:
+        return device.mdev.name or device.mdev.directory
+    return device.vgpu_name or f"vGPU type {device.vgpu_type}"
