@@ -7,7 +7,7 @@ RUN python3 -c 'import ensurepip' 2> /dev/null \
 COPY . /source
 RUN python3 -m venv /opt/venv \
     && /opt/venv/bin/pip install --no-cache-dir --only-binary :all: \
-        --constraint /source/deploy/constraints.txt '/source[dra]' \
+        --constraint /source/deploy/constraints.txt /source \
     && /opt/venv/bin/pip uninstall -y setuptools pip
 
 FROM ${BASE}

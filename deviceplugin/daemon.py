@@ -55,6 +55,7 @@ async def _run(settings: Settings) -> None:
             node.run(),
             _dra_when_needed(node),
             lock.keep(),
+            *([_cluster(node)] if settings.cluster else []),
         )
 
 
@@ -64,14 +65,17 @@ async def _dra_when_needed(node: Node) -> None:
         asked = any(pool.resource.api is Api.DRA for pool in state.pools.values())
         if asked or any(owner.claim for owner in state.usage.owners):
             break
-    try:
-        await in_thread(__import__, "deviceplugin.dra.frontend")
-    except ModuleNotFoundError as error:
-        log.error("cannot serve DRA (%s); install vfio-device-plugin with the extra `dra`", error)
-        await asyncio.Future()
+    await in_thread(__import__, "deviceplugin.dra.frontend")
     from deviceplugin.dra import frontend as dra
 
     await dra.run(node)
+
+
+async def _cluster(node: Node) -> None:
+    await in_thread(__import__, "deviceplugin.cluster.frontend")  # so that no pod waits for it
+    from deviceplugin.cluster.frontend import run
+
+    await run(node)
 
 
 def _check_socket_room(directory: str) -> None:

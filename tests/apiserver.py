@@ -1,8 +1,9 @@
-"""An API server for ResourceSlices and claims, with the habits that matter to a DRA driver."""
+"""An API server for slices and claims that stages what a real one will not on demand."""
 
 import itertools
 import json
 import threading
+import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
@@ -14,6 +15,7 @@ class ApiServer:
     def __init__(self, directory):
         self.slices, self.claims, self.writes = {}, {}, []
         self.away = self.refuses_status = False
+        self.throttled, self.watch_ends_with, self.calls = 0, None, []
         self._version = 1
         self._names = itertools.count()
         self._changed = threading.Condition()
@@ -90,6 +92,11 @@ class ApiServer:
                 return 503, None
             if "nodes" in parts:
                 return 200, {"metadata": {"name": parts[-1], "uid": "node-uid"}}
+            if "resourceclaims" in parts and self.throttled:
+                self.throttled -= 1
+                return 429, None
+            if "watch" in query and self.watch_ends_with is not None:
+                return 200, self.watch_ends_with
             if "resourceclaims" in parts:
                 return self._claim(
                     method, parts[parts.index("resourceclaims") + 1], query, kind, body
@@ -140,6 +147,7 @@ class ApiServer:
 class _Handler(BaseHTTPRequestHandler):
     def handle_any(self):
         url = urlsplit(self.path)
+        self.server.api.calls.append((time.monotonic(), self.path))
         sent = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null")
         status, body = self.server.api.answer(
             self.command,
@@ -152,8 +160,12 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
+            if status == 429:
+                self.send_header("Retry-After", "1")
             self.end_headers()
-            self.wfile.write(json.dumps(failure if body is None else body).encode() + b"\n")
+            if not isinstance(body, bytes):
+                body = json.dumps(failure if body is None else body).encode()
+            self.wfile.write(body + b"\n")
 
     do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = handle_any
 

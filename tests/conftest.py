@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from deviceplugin.sim.rig import Rig
 from tests.apiserver import ApiServer
 from tests.controlplane import ControlPlane
+from tests.fleet import Fleet, install
 from tests.kernel import SteppedKernel
 from tests.support import Holders
 
@@ -91,6 +92,20 @@ def api(rig):
 
 @pytest.fixture(scope="session")
 def control_plane():
-    plane = ControlPlane()
+    plane = ControlPlane(
+        "--feature-gates=MutatingAdmissionPolicy=true",
+        "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
+    )
     yield plane
     plane.close()
+
+
+@pytest.fixture(scope="session")
+def _chart(control_plane):
+    install(control_plane)
+
+
+@pytest.fixture
+def fleet(control_plane, _chart):
+    with Fleet(control_plane) as fleet:
+        yield fleet

@@ -49,7 +49,12 @@ class Driver:
     def unprepare(self, name):
         return self.call("NodeUnprepareResources", [name])[0].error
 
-    def edits(self, prepared):
+    def variables(self, prepared, *requests):
+        """Those of a container that uses these requests, or with none, the whole claim."""
+        edits = [each for request in requests or [None] for each in self.edits(prepared, request)]
+        return dict(variable.split("=") for each in edits for variable in each["env"])
+
+    def edits(self, prepared, request=None):
         """What the runtime would put into the container, for each device."""
         assert not prepared.error
         specs = [
@@ -58,4 +63,5 @@ class Driver:
         known = {
             f"{s['kind']}={d['name']}": d["containerEdits"] for s in specs for d in s["devices"]
         }
-        return [known[name] for device in prepared.devices for name in device.cdi_device_ids]
+        devices = (d for d in prepared.devices if request in (None, *d.request_names))
+        return [known[name] for device in devices for name in device.cdi_device_ids]

@@ -24,6 +24,7 @@ CLUSTER_SCOPED = (
     "ClusterRole",
     "CustomResource",
     "DeviceClass",
+    "Mutating",
     "Node",
     "ResourceSlice",
     "Validating",

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -118,7 +119,10 @@ def test_prepare_gives_the_nodes_variables_and_kubevirts_file(rig, api, driver, 
         mount["containerPath"]
         == f"/var/run/kubernetes.io/dra-device-attributes/{below}/card/vfio.local-metadata.json"
     )
-    (request,) = json.loads(Path(mount["hostPath"]).read_text())["requests"]
+    newer, older = map(json.loads, Path(mount["hostPath"]).read_text().splitlines())
+    assert newer == {**older, "apiVersion": "metadata.resource.k8s.io/v1beta1"}
+    assert older["apiVersion"] == "metadata.resource.k8s.io/v1alpha1"
+    (request,) = older["requests"]
     assert request["devices"][0]["attributes"]["resource.kubernetes.io/pciBusID"] == {"string": A}
     assert report(rig, "status")[A]["claim"]["name"] == "default/c"
 
@@ -319,3 +323,73 @@ def test_a_pod_of_another_driver_that_has_the_group_is_a_holder(rig, host, api, 
     until(lambda: list(api.devices) == ["pci-0000-02-00-0"])
     rig.kubelet.claims = {}
     assert not driver.prepare("c").error
+
+
+def test_a_containers_variables_name_exactly_its_own_devices(rig, host, api, driver):
+    third = host.add("03:00.0", group=3)
+    until(lambda: len(api.devices) == 3)
+    results = api.allocate("c", [A, B, third], "pod")["allocation"]["devices"]["results"]
+    results[2]["request"] = "r0"
+    prepared = driver.prepare("c")
+
+    def told(*requests):
+        (value,) = set(driver.variables(prepared, *requests).values())
+        return value.split(",")
+
+    assert (told("r0"), told("r1"), told()) == ([A, third], [B], [A, B, third])
+    assert set(told("r0", "r1")) <= {A, B, third}
+
+
+@pytest.mark.parametrize("stored_by", ["this release", "0.1.0"])
+def test_a_rename_does_not_widen_a_prepared_claims_grant(rig, host, api, driver, stored_by):
+    host.cdevs = True
+    host.add(card := "0000:03:00.0", group=3)
+    configure(rig, "dra", interface="cdev")
+    until(lambda: list(api.devices) == ["pci-0000-03-00-0"])
+    run_claim(rig, api, driver, "c", card)
+    rig.kill()
+    ledger = json.loads((rig.state_dir / "state.json").read_text())
+    if stored_by == "0.1.0":
+        del ledger["owners"][0]["terms"]
+    (rig.state_dir / "state.json").write_text(json.dumps(ledger))
+    rig.configure(config(resource("a.io/renamed", {"id": "10de:2236"}, api="dra")))
+    host.bind(card, "vfio-pci")  # which renumbers its cdev, so the spec is written again
+    serve(rig, api)
+    (spec,) = host.root.glob("var/run/cdi/*")
+    until(
+        lambda: (
+            f"/dev/vfio/devices/{next(host.directory(card).glob('vfio-dev/*')).name}"
+            in spec.read_text()
+        )
+    )
+    assert "/dev/vfio/3" not in spec.read_text()
+
+
+def test_a_network_device_has_what_multus_reads(rig, host, api, driver):
+    nic = host.add("03:00.0", group=3, pci_class="020000")
+    attributes = until(lambda: api.devices.get("pci-0000-03-00-0"))
+    assert attributes["k8s.cni.cncf.io/deviceID"] == {"string": nic}
+    assert attributes["k8s.cni.cncf.io/resourceName"] == {"string": GPUS}
+    assert "k8s.cni.cncf.io/deviceID" not in api.devices["pci-0000-01-00-0"]
+    (file,) = host.root.glob("var/run/k8s.cni.cncf.io/devinfo/dp/*")
+    assert json.loads(file.read_text())["pci"] == {"pci-address": nic}
+
+
+def test_prepare_waits_out_a_429_for_as_long_as_the_server_asks(api, driver):
+    api.allocate("c", [A], "pod")
+    api.throttled = 1
+    assert not driver.prepare("c").error
+    first, second = [at for at, path in api.calls if "resourceclaims" in path][:2]
+    assert second - first >= 1
+
+
+@pytest.mark.parametrize("ending", [b"", b'{"type": "ERROR", "object": {"code": 410}}'])
+def test_a_watch_that_ends_at_once_is_paced_and_is_no_warning(rig, api, driver, ending):
+    def watches():
+        return [at for at, path in api.calls if "watch" in path and at > began]
+
+    until(lambda: api.devices)
+    api.watch_ends_with, began = ending, time.monotonic()
+    api.wipe()
+    times = until(lambda: len(watches()) >= 4 and watches())
+    assert times[3] - times[1] >= 1 and "WARNING" not in rig.log

@@ -21,6 +21,7 @@ _COMMANDS = {
     "doctor": "doctor",
     "kubevirt": "kubevirt",
     "init": "init",
+    "validate": "validate",
     "snapshot": "snapshot",
     "bind": "binding",
     "unbind": "binding",
@@ -58,8 +59,12 @@ def commands() -> None:
 def main() -> None:
     # Its C core would write lines of its own into our log, as when kubelet goes away.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    run(commands, PROGRAM)
+
+
+def run(group: click.Group, name: str) -> None:
     try:
-        commands(prog_name=PROGRAM)
+        group(prog_name=name)
     except ConfigError as error:
         _fail(2, *str(error).split("\n"))
     except Refused as refusal:

@@ -43,9 +43,7 @@ def doctor(settings: Settings, kubevirt_file: str | None, output_format: str) ->
         )
     else:
         for finding in findings:
-            output.paragraph(finding.problem, f"{finding.severity.upper() + ':':9}")
-            output.paragraph(finding.remedy, "    fix: ")
-            click.echo()
+            output.finding(finding.severity, finding.problem, finding.remedy)
         if pods.listed:
             click.echo(f"Kubelet's pods: {pods.listed}. Pods that the guard sees: {pods.seen}.")
         offered = list(seen.state.offered())

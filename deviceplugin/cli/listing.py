@@ -8,7 +8,7 @@ from deviceplugin.cli import options, output, tree
 from deviceplugin.core.nodestate import DeviceStatus
 from deviceplugin.core.resources import Api
 from deviceplugin.node.settings import Settings
-from deviceplugin.report import remedies
+from deviceplugin.report import describe, remedies
 
 
 @click.command("list")
@@ -26,45 +26,13 @@ def list_devices(settings: Settings, everything: bool, as_tree: bool, output_for
     seen = options.look(settings)
     statuses, models = remedies.statuses(seen, everything=everything), seen.models
     if output_format == "json":
-        output.as_json({"devices": [describe(each, models) for each in statuses]})
+        output.as_json({"devices": [describe.device(each, models) for each in statuses]})
     elif as_tree:
         tree.draw(seen.state, statuses, models)
     else:
         _tables(statuses, models)
     if not statuses:
         output.paragraph(f"No devices: {remedies.why_empty(seen)}.", err=output_format == "json")
-
-
-def describe(status: DeviceStatus, models: Mapping[str, str | None]) -> dict[str, object]:
-    device, reason = status.device, status.reason
-    claim = status.owner.claim if status.owner else None
-    return {
-        "id": device.id,
-        "pciId": device.pci_id,
-        "name": models.get(device.id),
-        "class": device.pci_class or None,
-        "subsystem": device.subsystem,
-        "driver": device.driver,
-        "iommuGroup": device.group,
-        "numaNode": device.numa_node,
-        "upstream": device.upstream,
-        "slot": device.slot,
-        "parent": device.parent,
-        "vfIndex": device.vf_index,
-        "mdevType": device.mdev and device.mdev.directory,
-        "vgpuType": device.vgpu_type,
-        "resource": status.resource and status.resource.name,
-        "api": status.resource and status.resource.api,
-        "claim": claim
-        and {
-            "uid": claim.uid,
-            "name": f"{claim.namespace}/{claim.name}",
-            "consumers": claim.consumers,
-        },
-        "healthy": reason is None,
-        "reason": reason and str(reason),
-        "cause": reason and reason.cause,
-    }
 
 
 def sections(statuses: Sequence[DeviceStatus]) -> list[tuple[str, list[DeviceStatus]]]:

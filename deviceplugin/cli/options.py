@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -71,6 +71,12 @@ def kubevirt(meaning: str) -> Callable[[_F], _F]:
     )
 
 
+def _labels(context: object, parameter: object, texts: Sequence[str]) -> dict[str, str] | None:
+    if bad := [text for text in texts if "=" not in text[1:]]:
+        raise click.BadParameter(f"{bad[0]!r}: expected KEY=VALUE")
+    return {k.strip(): v.strip() for k, _, v in (text.partition("=") for text in texts)} or None
+
+
 def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """The options that say what to look at. The command gets them as its first argument."""
 
@@ -102,6 +108,13 @@ def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., No
         )
         @option("--node-name", metavar="NAME", help="[default: $NODE_NAME, else the host name]")
         @option(
+            "--node-label",
+            multiple=True,
+            callback=_labels,
+            metavar="KEY=VALUE",
+            help="Stands in for the labels that `serve --cluster` keeps. Give it once for each.",
+        )
+        @option(
             "--handoff-guard",
             type=click.Choice([guard.value for guard in Guard], case_sensitive=False),
             default=Guard.FULL.value,
@@ -114,12 +127,22 @@ def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., No
             kubelet_dir: str,
             state_dir: str,
             node_name: str | None,
+            node_label: dict[str, str] | None,
             handoff_guard: str,
             **rest: Any,
         ) -> None:
             paths = Paths(*map(os.path.abspath, (host_root, kubelet_dir, state_dir)))
             node = node_name or os.environ.get("NODE_NAME") or os.uname().nodename
-            command(Settings(paths, config, node.strip().lower(), Guard(handoff_guard)), **rest)
+            command(
+                Settings(
+                    paths,
+                    config,
+                    node.strip().lower(),
+                    Guard(handoff_guard),
+                    node_labels=node_label,
+                ),
+                **rest,
+            )
 
         return with_settings
 

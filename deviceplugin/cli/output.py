@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Sequence
 
 import click
-from tabulate import tabulate
+import msgspec
 
 from deviceplugin.core.names import printable
 from deviceplugin.core.reasons import Reason, Refused, exists
@@ -37,20 +37,30 @@ def note(text: object) -> None:
     paragraph(text, "Note: ", err=True)
 
 
+def finding(severity: str, problem: str, remedy: str, nodes: str = "") -> None:
+    paragraph(problem, f"{severity.upper() + ':':9}")
+    if nodes:
+        paragraph(nodes, "     on: ")
+    paragraph(remedy, "    fix: ")
+    click.echo()
+
+
 def table(
-    headers: Sequence[str], rows: Sequence[Sequence[object]], notes: Sequence[Reason | None]
+    headers: Sequence[str],
+    rows: Sequence[Sequence[object]],
+    notes: Sequence[Reason | None],
+    *,
+    cut: bool = True,
 ) -> None:
     """The last column is cut to fit. Each row's note goes under it."""
     cells = [
         ["-" if cell is None else printable(str(cell)) for cell in row] for row in (headers, *rows)
     ]
-    used = 2 + sum(max(map(len, column)) + 2 for column in list(zip(*cells, strict=True))[:-1])
-    room = max(width() - used, _MIN_LAST_COLUMN)
-    for row in cells:
-        row[-1] = row[-1] if len(row[-1]) <= room else row[-1][: room - 3] + "..."
-    lines = tabulate(cells, tablefmt="plain", disable_numparse=True).split("\n")
-    for line, why in zip(lines, (None, *notes), strict=True):
-        click.echo(f"  {line}")
+    widths = [max(map(len, column)) + 2 for column in list(zip(*cells, strict=True))[:-1]]
+    room = max(width() - 2 - sum(widths), _MIN_LAST_COLUMN)
+    for (*row, last), why in zip(cells, (None, *notes), strict=True):
+        last = last if len(last) <= room or not cut else last[: room - 3] + "..."
+        print(f"  {''.join(map(str.ljust, row, widths))}{last}".rstrip())
         if why:
             paragraph(why.problem, "    why: ")
             paragraph(why.remedy, "    fix: ")
@@ -65,4 +75,4 @@ def save(file: str, data: bytes, *, force: bool) -> None:
 
 
 def as_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2))
+    click.echo(msgspec.json.format(json.dumps(value), indent=2))  # `indent` there is far slower

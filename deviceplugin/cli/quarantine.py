@@ -24,10 +24,14 @@ def quarantine(settings: Settings, address: str, reason: str | None, clear: bool
       vfio-device-plugin quarantine 0000:3b:00.0 --reason "fan failing"
       vfio-device-plugin quarantine 0000:3b:00.0 --clear
     """
+    change(settings.paths, address, reason_or_clear(reason, clear))
+    click.echo(f"{address} is {'no longer ' if clear else ''}quarantined")
+
+
+def reason_or_clear(reason: str | None, clear: bool) -> str | None:
     text = (reason or "").strip().encode(errors="replace").decode()
     if clear == bool(text):
         raise click.UsageError("give either --reason TEXT or --clear")
     if len(text) > _MAX_REASON:
         raise click.UsageError(f"--reason is longer than the limit of {_MAX_REASON} characters")
-    change(settings.paths, address, text or None)
-    click.echo(f"{address} is {'no longer ' if clear else ''}quarantined")
+    return text or None

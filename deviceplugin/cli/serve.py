@@ -29,7 +29,12 @@ def _listen_address(context: object, parameter: object, text: str | None) -> tup
     help="Serve /metrics, /healthz and /readyz there.",
 )
 @options.option(
-    "--kubeconfig", type=click.Path(exists=True, dir_okay=False), help="For DRA, outside a pod."
+    "--cluster", is_flag=True, help="Publish this node's VFIONode, and follow its labels."
+)
+@options.option(
+    "--kubeconfig",
+    type=click.Path(exists=True, dir_okay=False),
+    help="For DRA and --cluster, outside a pod.",
 )
 @options.log_format
 def serve(settings: Settings, log_format: str, **more_settings: object) -> None:

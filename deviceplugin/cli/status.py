@@ -4,9 +4,8 @@ import click
 import msgspec
 
 from deviceplugin.cli import listing, options, output
-from deviceplugin.core.nodestate import DeviceStatus
 from deviceplugin.node.settings import Settings
-from deviceplugin.report import remedies
+from deviceplugin.report import describe, remedies
 
 
 @click.command()
@@ -21,18 +20,20 @@ def status(settings: Settings, output_format: str) -> None:
     """
     seen = options.look(settings)
     statuses, pending = remedies.statuses(seen), seen.state.usage.pending
+    described = {
+        s.device.id: describe.device(s, seen.models) | describe.holders(s) for s in statuses
+    }
     if output_format == "json":
-        models = seen.models
         output.as_json(
-            {
-                "devices": [listing.describe(s, models) | _holders(s) for s in statuses],
-                "pending": msgspec.to_builtins(pending),
-            }
+            {"devices": list(described.values()), "pending": msgspec.to_builtins(pending)}
         )
     else:
         for index, (title, members) in enumerate(listing.sections(statuses)):
             click.echo("\n" * bool(index) + title)
-            rows = [(s.device.id, s.device.group, s.state, _who(s)) for s in members]
+            rows = [
+                (s.device.id, s.device.group, s.state, describe.who(described[s.device.id]))
+                for s in members
+            ]
             output.table(("DEVICE", "GROUP", "STATE", "BY"), rows, [s.reason for s in members])
         for each in pending:
             output.paragraph(
@@ -43,24 +44,3 @@ def status(settings: Settings, output_format: str) -> None:
         output.paragraph(f"No devices: {remedies.why_empty(seen)}.", err=output_format == "json")
     for reason in seen.scan.unseen:
         output.paragraph(reason, "This may be incomplete: ", err=True)
-
-
-def _who(status: DeviceStatus) -> str | None:
-    if owner := status.owner:
-        if owner.claim and owner.claim.consumers:
-            return f"{', '.join(owner.claim.consumers)}, claim {owner.claim.name}"
-        return f"pod {owner.name or owner.pod}" + (
-            f", claim {owner.claim.name}" if owner.claim else ""
-        )
-    return ", ".join(map(str, status.processes)) or None
-
-
-def _holders(status: DeviceStatus) -> dict[str, object]:
-    owner = status.owner
-    return {
-        "state": status.state,
-        "pod": owner and {"uid": owner.pod, "name": owner.name},
-        "processes": [
-            {"pid": p.pid, "command": p.command, "podUid": p.pod} for p in status.processes
-        ],
-    }

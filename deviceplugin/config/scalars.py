@@ -55,6 +55,15 @@ def label(text: str) -> str:
     return text.lower()
 
 
+def node_label(key: str, value: str) -> tuple[str, str]:
+    """Unlike our own values, a label keeps its letter case."""
+    if not re.fullmatch(r"([-a-z0-9.]{1,253}/)?[-\w.]{1,63}", key, re.ASCII):
+        raise ValueError(f"{key[:80]!r} is not the key of a label")
+    if not re.fullmatch(r"[-\w.]{0,63}", value, re.ASCII):
+        raise ValueError("expected a label's value: up to 63 letters, digits, '-', '_' or '.'")
+    return key, value
+
+
 def address_or_name(text: str) -> str:
     """A PF or an mdev's parent. No interface has a colon in its name."""
     return names.parse_address(text) if ":" in text else label(text)

@@ -1,8 +1,9 @@
 """Turns a configuration file into resources, or into all of its mistakes at once."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
-from functools import lru_cache
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import lru_cache, partial
 from typing import Any
 
 import yaml
@@ -33,8 +34,18 @@ _SETTINGS: Mapping[str, tuple[str, Callable[[str], object]]] = {
     "api": ("api", scalars.choice(Api)),
     "cdi": ("cdi", scalars.boolean),
     "allowNoIommu": ("allow_no_iommu", scalars.boolean),
+    "extendedResource": ("extended", scalars.boolean),
+    "expect": ("expect", scalars.number),
 }
-RESOURCE_KEYS = (*_SETTINGS, "selectors", "exclude", "nodes", "partitions", "prepare")
+RESOURCE_KEYS = (
+    *_SETTINGS,
+    "selectors",
+    "exclude",
+    "nodes",
+    "nodeSelector",
+    "partitions",
+    "prepare",
+)
 PREPARE_KEYS = ("bind", "vfs", "allowBootDisplay", "create")
 CREATE_KEYS = ("cards", "perCard")
 _OTHER_VALUES = (*wrappers.CHART_KEYS, *wrappers.HELM_HEADINGS)
@@ -58,20 +69,45 @@ def parse(data: bytes, path: str, guard: Guard = Guard.FULL) -> Config:
         walker.complain(listed, "set either `resources` or `serveAll`, not both")
     if listed is None and not (serve_all or walker.problems):
         walker.complain(root, "the key 'resources' is missing")
-    resources: dict[str, Resource] = {}
+    resources: list[Resource] = []
+    taken: dict[object, Resource] = {}
     for node in items(listed) if listed else ():
-        resource = _resource(walker, node, guard)
-        if not resource.name:
-            continue
-        variable = names.variable("PCI_RESOURCE", resource.name)
-        first = resources.setdefault(variable, resource)
-        if first is not resource and first.name == resource.name:
-            walker.complain(node, f"the resource {first.name!r} is repeated ({variable})")
-        elif first is not resource:
-            walker.complain(node, f"{resource.name!r} and {first.name!r} both give {variable}")
+        if (resource := _resource(walker, node, guard)).name:
+            resources.append(resource)
+            for problem in _clashes(resource, taken):
+                walker.complain(node, problem)
     if walker.problems:
         raise ConfigError(*walker.problems)
-    return Config(serve_all=True, guard=guard) if serve_all else Config(tuple(resources.values()))
+    return Config(serve_all=True, guard=guard) if serve_all else Config(tuple(resources))
+
+
+def on_node(config: Config, path: str, name: str, labels: Mapping[str, str] | None) -> Config:
+    here = config.on_node(name, labels)
+    if repeated := [n for n, count in Counter(r.name for r in here.resources).items() if count > 1]:
+        raise ConfigError(
+            f"{path}: two entries of {repeated[0]} both match the node {name}; "
+            "narrow their `nodes` or `nodeSelector`"
+        )
+    return here
+
+
+def _clashes(resource: Resource, taken: dict[object, Resource]) -> Iterator[str]:
+    """With an earlier resource. A name may be repeated, but only for other nodes."""
+    name, variable = resource.name, names.variable("PCI_RESOURCE", resource.name)
+    if (first := taken.setdefault(variable, resource)).name != name:
+        yield f"{name!r} and {first.name!r} both give {variable}"
+    if taken.setdefault((name, resource.nodes, resource.node_selector), resource) is not resource:
+        yield f"the resource {name!r} is repeated for the same nodes ({variable})"
+    if resource.api is Api.DRA:
+        for key, shared in (
+            (
+                name[: names.MAX_ATTRIBUTE],
+                f"the first {names.MAX_ATTRIBUTE} characters, by which DRA selects",
+            ),
+            (names.device_class(name), f"the DeviceClass {names.device_class(name)}"),
+        ):
+            if (first := taken.setdefault((Api.DRA, key), resource)).name != name:
+                yield f"{name!r} and {first.name!r} share {shared}"
 
 
 def _resource(walker: Walker, node: yaml.Node, guard: Guard) -> Resource:
@@ -97,6 +133,10 @@ def _resource(walker: Walker, node: yaml.Node, guard: Guard) -> Resource:
                 )
         elif key == "nodes":
             fields[key] = tuple(walker.scalars(value, key, scalars.label))
+        elif key == "nodeSelector":
+            labels = walker.mapping(value, key, None).items()
+            pairs = (walker.scalar(v, key, partial(scalars.node_label, k)) for k, v in labels)
+            fields["node_selector"] = tuple(sorted(filter(None, pairs)))
         elif key == "partitions":
             fields[key] = tuple(_partition(walker, item) for item in items(value))
         else:
@@ -188,6 +228,8 @@ def _contradictions(resource: Resource) -> list[str]:
         problems.append("`api: dra` cannot go with `handoffGuard: false`: use `pods`")
     if resource.prepare and resource.prepare.create and len(resource.types) != 1:
         problems.append("`prepare.create` needs selectors with one `mdevType` or one `vgpuType`")
+    if resource.extended and resource.api is not Api.DRA:
+        problems.append("`extendedResource: true` needs `api: dra`")
     if resource.cdi and re.search(r"(^|/)[0-9]", resource.name):
         problems.append("with `cdi: true`, both parts of the name must begin with a letter")
     return problems

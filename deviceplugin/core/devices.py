@@ -62,6 +62,10 @@ class Device(Struct, frozen=True, gc=False):
         return self.pci_class.startswith(("0600", "0604", "0607", "0609"))
 
     @property
+    def is_network(self) -> bool:
+        return self.pci_class.startswith("02") and not self.mdev
+
+    @property
     def makes_vgpus(self) -> bool:
         """A VF that serves VMs through its vendor's driver, and so has to stay on it."""
         return self.vgpu_type is not None or (self.has_mdev_types and self.parent is not None)

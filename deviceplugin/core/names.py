@@ -4,6 +4,8 @@ import re
 
 PROGRAM = "vfio-device-plugin"
 DOMAIN = "vfio.local"
+MAX_ATTRIBUTE = 64
+"""A DRA attribute holds that many bytes of text."""
 SELFTEST = "vfio-selftest"
 """What the process of that command calls itself."""
 
@@ -61,6 +63,11 @@ def parse_resource_name(text: str) -> str:
 def variable(prefix: str, resource: str) -> str:
     """KubeVirt's rule. It keeps '-', so the result need not be a shell identifier."""
     return f"{prefix}_{resource.upper().replace('/', '_').replace('.', '_')}"
+
+
+def device_class(resource: str) -> str:
+    """The chart names its DeviceClasses by the same rule."""
+    return f"{re.sub('[^a-z0-9]+', '-', resource.lower())[-200:].strip('-')}.{DOMAIN}"
 
 
 def printable(text: str) -> str:

@@ -78,6 +78,19 @@ class NodeState(Struct, frozen=True):
     def pool_of(self, device_id: str) -> Pool | None:
         return _pool_of(device_id, self.pools)
 
+    def shortfall(self, pool: Pool) -> int:
+        """How many fewer than expected it has. One that is owned or withheld is still there."""
+        lost = (Cause.GONE, Cause.NOT_BOUND)
+        there = sum(not (o.reason and o.reason.cause in lost) for o in pool.offers.values())
+        return max((pool.resource.expect or 0) - there, 0)
+
+    def vanished(self) -> dict[str, str]:
+        """The advertised devices that are gone from the host, each with its resource."""
+        devices = self.inventory.devices
+        return {
+            i: name for name, pool in self.pools.items() for i in pool.offers if i not in devices
+        }
+
     def busy(self) -> set[str]:
         """Devices for which a new pod would have to wait, or that would split a group."""
         usage, members = self.usage, self.inventory.member_ids

@@ -69,8 +69,16 @@ class Resource(Struct, frozen=True):
     allow_no_iommu: bool = False
     partitions: tuple[frozenset[str], ...] = ()
     prepare: Preparation | None = None
+    node_selector: tuple[tuple[str, str], ...] = ()
+    expect: int | None = None
+    extended: bool = False
+    """Under DRA, whether it can also be asked for in `limits`."""
     mdev_types: tuple[str, ...] = ()
     """Those of its selectors, as typed: to KubeVirt, letter case counts."""
+
+    @property
+    def needs_claim(self) -> bool:
+        return self.api is Api.DRA and not self.extended
 
     @property
     def types(self) -> set[str]:
@@ -94,10 +102,17 @@ class Config(Struct, frozen=True):
     undecided: tuple[Resource, ...] = ()
     """Those that may be for this node, whose labels are not known."""
 
-    def on_node(self, node_name: str) -> "Config":
-        name = node_name.strip().lower()
-        here = (r for r in self.resources if any(fnmatchcase(name, glob) for glob in r.nodes))
-        return Config(tuple(here), self.serve_all, self.guard)
+    def on_node(self, node_name: str, labels: Mapping[str, str] | None = None) -> "Config":
+        """`labels` is None while they are not known."""
+        name, here, undecided = node_name.strip().lower(), [], list[Resource]()
+        for each in (r for r in self.resources if any(fnmatchcase(name, g) for g in r.nodes)):
+            if each.node_selector and labels is None:
+                undecided.append(each)
+            elif set(each.node_selector) <= (labels or {}).items():
+                # What an earlier resource may turn out to have is not this one's meanwhile.
+                theirs = (selector for other in undecided for selector in other.selectors)
+                here.append(replace(each, exclude=(*each.exclude, *theirs)))
+        return Config(tuple(here), self.serve_all, self.guard, tuple(undecided))
 
     def resource_for(self, device: Device) -> Resource | None:
         if self.serve_all:

@@ -196,6 +196,8 @@ class Usage(Struct, frozen=True, rename="camel", dict=True):
     draining: Mapping[str, str] = {}
     """The devices that `prepare` is about to take away, each with that change."""
     pending: tuple[PendingChange, ...] = ()
+    not_extended: tuple[str, ...] = ()
+    """Resources with `extendedResource: true` whose DeviceClass does not say so."""
 
     @cached_property
     def owners_by_device(self) -> Mapping[str, list[Owner]]:

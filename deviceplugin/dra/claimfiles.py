@@ -2,17 +2,23 @@
 
 import json
 import shutil
+from collections.abc import Iterable
+from contextlib import suppress
 
 from deviceplugin.core import grants, viability
+from deviceplugin.core.devices import CONTROL_NODE
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.nodestate import NodeState
-from deviceplugin.core.resources import Resource
+from deviceplugin.core.resources import Interface, Resource
 from deviceplugin.core.usage import Claim, Owner, by_value
 from deviceplugin.dra import describe
 from deviceplugin.host import cdi, files
 from deviceplugin.host.paths import Paths
 
 _KIND = f"{DOMAIN}/claim"
+_WHOLE = "whole"
+_METADATA_VERSIONS = ("v1beta1", "v1alpha1")
+"""Newest first. KubeVirt reads only the second."""
 _IN_CONTAINER = "/var/run/kubernetes.io/dra-device-attributes"
 
 
@@ -24,26 +30,39 @@ def cdi_id(claim: Claim, device_id: str) -> str:
     return f"{_KIND}={_cdi_name(claim, device_id)}"
 
 
+def whole_claim_id(owner: Owner) -> str | None:
+    """The entry whose variables name all of the claim's devices, if no request's own do.
+
+    A runtime does not join variables of one name: the last wins. So each device carries its own
+    request's value, and this entry comes last for a container that uses the whole claim.
+    """
+    assert owner.claim
+    shares = {(request, owner.given[i]) for i, request in owner.claim.requests.items()}
+    is_split = len(shares) > len({resource for _, resource in shares})
+    return f"{_KIND}={owner.claim.uid}-{_WHOLE}" if is_split else None
+
+
 def write(paths: Paths, node_name: str, owner: Owner, state: NodeState) -> None:
     claim, host = owner.claim, state.inventory
     assert claim
     given = {i: owner.given[i] for i in claim.requests}
-    # The grant stays as it was made. A record of release 0.1.0 does not say how that was.
-    resources = {name: pool.resource for name, pool in state.pools.items()}
-    resources |= {name: Resource(name, interface=t.interface) for name, t in owner.terms.items()}
-    resources |= {name: Resource(name) for name in given.values() if name not in resources}
+    resources = {
+        name: Resource(name, interface=_interface(paths, owner, name, state))
+        for name in given.values()
+    }
     if not given.keys() <= host.devices.keys():
         # The spec could by now name another device's group, and a restart must not get that.
         files.remove(_spec_path(paths, claim.uid))
         return
 
-    # A runtime does not join variables of one name, so each device carries the claim's whole value.
-    variables = {
-        name: grants.grant(resources[name], device_ids, host).variables
-        for name, device_ids in by_value(given).items()
-    }
+    def variables(device_ids: Iterable[str]) -> list[str]:
+        by_resource = by_value({i: given[i] for i in device_ids}).items()
+        granted = (grants.grant(resources[name], ids, host) for name, ids in by_resource)
+        return [f"{key}={value}" for each in granted for key, value in each.variables.items()]
+
+    by_request = by_value(claim.requests)
     mounts = {}
-    for request, device_ids in by_value(claim.requests).items():
+    for request, device_ids in by_request.items():
         devices = [
             {
                 "driver": DOMAIN,
@@ -56,13 +75,33 @@ def write(paths: Paths, node_name: str, owner: Owner, state: NodeState) -> None:
         mounts[request] = _write_metadata(paths, claim, request, devices)
     edits = {
         _cdi_name(claim, i): {
-            "env": [f"{key}={value}" for key, value in variables[name].items()],
+            "env": variables(by_request[claim.requests[i]]),
             **cdi.node_edits(viability.nodes_for(host.devices[i], host, resources[name].interface)),
             "mounts": [mounts[claim.requests[i]]],
         }
         for i, name in given.items()
     }
+    if whole_claim_id(owner):
+        edits[f"{claim.uid}-{_WHOLE}"] = {"env": variables(given)}
     files.ensure(_spec_path(paths, claim.uid), cdi.spec(_KIND, edits))
+
+
+def _interface(paths: Paths, owner: Owner, resource: str, state: NodeState) -> Interface:
+    """The grant stays as it was made. For a record of release 0.1.0, only its spec says how."""
+    assert owner.claim
+    if terms := owner.terms.get(resource):
+        return terms.interface
+    with suppress(FileNotFoundError):
+        spec = files.read_all(_spec_path(paths, owner.claim.uid))
+        has_group, has_cdev = f'"{CONTROL_NODE}"'.encode() in spec, b"/dev/vfio/devices/" in spec
+        return (
+            Interface.AUTO
+            if has_group and has_cdev
+            else Interface.GROUP
+            if has_group
+            else Interface.CDEV
+        )
+    return state.pools[resource].resource.interface if resource in state.pools else Interface.AUTO
 
 
 def remove(paths: Paths, uid: str) -> None:
@@ -72,7 +111,6 @@ def remove(paths: Paths, uid: str) -> None:
 
 def _write_metadata(paths: Paths, claim: Claim, request: str, devices: object) -> cdi.Edits:
     document = {
-        "apiVersion": "metadata.resource.k8s.io/v1alpha1",
         "kind": "DeviceMetadata",
         "metadata": {
             "name": claim.name,
@@ -84,7 +122,10 @@ def _write_metadata(paths: Paths, claim: Claim, request: str, devices: object) -
         "requests": [{"name": request, "devices": devices}],
     }
     path = f"{_metadata_directory(paths, claim.uid)}/{request}.json"
-    files.ensure(path, json.dumps(document).encode() + b"\n")
+    versions = (
+        {"apiVersion": f"metadata.resource.k8s.io/{v}", **document} for v in _METADATA_VERSIONS
+    )
+    files.ensure(path, "".join(json.dumps(each) + "\n" for each in versions).encode())
     if claim.pod_claim_name:
         below = f"resourceclaimtemplates/{claim.pod_claim_name}"
     else:

@@ -19,12 +19,15 @@ from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.resources import Api
 from deviceplugin.core.usage import Claim, Owner
 from deviceplugin.dra import claimfiles, describe
-from deviceplugin.kube.client import Cluster, ClusterError, Consumer, Json, ResourceClaim
+from deviceplugin.kube.client import ClusterError, Json
+from deviceplugin.kube.resource import Cluster, Consumer, ResourceClaim
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import ProblemLog, in_thread
 
 _REVIEW_SECONDS = 2
 _LAST_PROCESS_SECONDS = 2
+_NO_REQUEST = "_whole_claim"
+"""A request's name is a DNS label, so none has this one."""
 _PATH_SAFE = re.compile(r"[A-Za-z0-9][-A-Za-z0-9._]{0,127}")
 
 
@@ -54,7 +57,7 @@ class Claims:
                 raise Refused(reasons.superseded(request.starting))
             await self._write_files(owner)
             await self._cluster.apply_status(stored, _status_entries(stored))
-        return [
+        devices = [
             api.Device(
                 request_names=[_parent(result.request)],
                 pool_name=result.pool,
@@ -66,6 +69,18 @@ class Claims:
             )
             for result in stored.results
         ]
+        if whole := claimfiles.whole_claim_id(owner):
+            # Kubelet gives an entry to each container that names its request, or names none.
+            pool, name = devices[-1].pool_name, devices[-1].device_name
+            devices.append(
+                api.Device(
+                    request_names=[_NO_REQUEST],
+                    pool_name=pool,
+                    device_name=name,
+                    cdi_device_ids=[whole],
+                )
+            )
+        return devices
 
     async def _pass_gate(self, stored: ResourceClaim, deadline: float) -> Request:
         while True:

@@ -10,7 +10,6 @@ from deviceplugin.core.pools import Offer
 from deviceplugin.core.resources import Api
 
 Attributes = dict[str, dict[str, str | int]]
-_MAX_TEXT_BYTES = 64
 
 
 def offers(state: NodeState) -> Iterator[tuple[str, Offer]]:
@@ -39,6 +38,9 @@ def attributes(device: Device, resource: str, model: str | None) -> Attributes:
         "resource.kubernetes.io/pciBusID": device.id if len(device.id) == 12 else None,
         "resource.kubernetes.io/pcieRoot": root if root.startswith("pci") else None,
         "resource.kubernetes.io/numaNode": device.numa_node,
+        # Multus finds a network device by these two.
+        "k8s.cni.cncf.io/deviceID": device.id if device.is_network else None,
+        "k8s.cni.cncf.io/resourceName": resource if device.is_network else None,
         "resource": resource,
         "address": None if device.mdev else device.id,
         "pciId": device.pci_id,
@@ -61,4 +63,6 @@ def attributes(device: Device, resource: str, model: str | None) -> Attributes:
 def _typed(value: str | int) -> dict[str, str | int]:
     if isinstance(value, int):
         return {"int": value}
-    return {"string": names.printable(value).encode()[:_MAX_TEXT_BYTES].decode(errors="ignore")}
+    return {
+        "string": names.printable(value).encode()[: names.MAX_ATTRIBUTE].decode(errors="ignore")
+    }

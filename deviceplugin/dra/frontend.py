@@ -12,11 +12,12 @@ import grpc
 from deviceplugin.api import dra_pb2, pluginregistration_pb2, rpc
 from deviceplugin.core.names import DOMAIN, printable
 from deviceplugin.core.reasons import Refused
-from deviceplugin.dra import claimfiles, health
+from deviceplugin.dra import claimfiles, classes, health
 from deviceplugin.dra.claims import Claims
 from deviceplugin.dra.slices import Slices
 from deviceplugin.host import files
-from deviceplugin.kube.client import Cluster, ClusterError
+from deviceplugin.kube.client import ClusterError, in_cluster
+from deviceplugin.kube.resource import Cluster
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import ProblemLog, Wakeup, first_of
 
@@ -27,9 +28,14 @@ _POLL_SECONDS = 1
 
 
 async def run(node: Node) -> None:
-    cluster = Cluster(node.settings.kubeconfig, node.settings.node_name)
+    cluster = Cluster(in_cluster(node.settings.kubeconfig), node.settings.node_name)
     claims = Claims(node, cluster)
-    await first_of(_Driver(node, claims).run(), Slices(node, cluster).run(), claims.run())
+    await first_of(
+        _Driver(node, claims).run(),
+        Slices(node, cluster).run(),
+        claims.run(),
+        classes.run(node, cluster),
+    )
 
 
 class _Driver:

@@ -2,20 +2,21 @@
 
 import asyncio
 import logging
+import time
 
 from deviceplugin.core.devices import Device
 from deviceplugin.core.names import DOMAIN, address_order
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.dra import describe
 from deviceplugin.host import pciids
-from deviceplugin.kube.client import GROUP_VERSION, Cluster, ClusterError, Json
+from deviceplugin.kube.client import Backoff, ClusterError, Json
+from deviceplugin.kube.resource import GROUP_VERSION, Cluster
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import ProblemLog, first_of, in_thread
 
 log = logging.getLogger(__name__)
 _DEVICES_PER_SLICE = 128
-_RETRY_SECONDS = 2
-_RESYNC_SECONDS = 600
+_SETTLED_SECONDS = 60
 
 _Offered = list[tuple[str, Device]]
 
@@ -27,23 +28,31 @@ class Slices:
         self._name = node.settings.node_name
         self._problems = ProblemLog("ResourceSlices are published again")
         self._generation = 0
+        self._written: tuple[object, object] = None, None
+        """What we last sent, and what the server made of it."""
 
     async def run(self) -> None:
+        backoff, before, settled_at = Backoff(), None, 0.0
         while True:
             offered = _offered(self._node.state)
             try:
                 stored, version = await self._cluster.slices()
-                if not await self._write(await in_thread(self._pages, offered), stored):
-                    self._problems.report(None)
-                    await first_of(
-                        self._cluster.slices_changed(version),
-                        self._devices_changed(offered),
-                        asyncio.sleep(_RESYNC_SECONDS),  # a watch can die without a word
-                    )
-                await asyncio.sleep(0.1)  # never a tight loop, whatever the server makes of a write
+                if await self._write(await in_thread(self._pages, offered), stored):
+                    # Where the same had to be written again, something else keeps changing it.
+                    await (backoff.pause() if offered == before else asyncio.sleep(0.1))
+                    before, settled_at = offered, time.monotonic() + _SETTLED_SECONDS
+                    continue
+                self._problems.report(None)
+                await first_of(
+                    self._cluster.slices_changed(version), self._devices_changed(offered)
+                )
+                if time.monotonic() > settled_at:
+                    backoff.reset()
+                    before = None
             except ClusterError as error:
                 self._problems.report(f"cannot publish ResourceSlices: {error}")
-                await asyncio.sleep(_RETRY_SECONDS)
+                settled_at = time.monotonic() + _SETTLED_SECONDS
+                await backoff.pause(error)
 
     async def _devices_changed(self, offered: _Offered) -> None:
         async for state in self._node.states.follow():
@@ -64,14 +73,14 @@ class Slices:
 
     async def _write(self, pages: list[list[Json]], stored: list[Json]) -> bool:
         """Returns whether anything had to be written."""
-        stored.sort(
-            key=lambda each: [device["name"] for device in each["spec"].get("devices") or []][:1]
-        )
+        stored.sort(key=_first_name)
         pools = [each["spec"]["pool"] for each in stored]
         # A pool counts only when all of its slices agree on their generation and their number.
         whole = all(p == pools[0] and p["resourceSliceCount"] == len(stored) for p in pools)
         has = [each["spec"].get("devices") for each in stored]
-        if whole and has == sorted(pages, key=lambda page: page[0]["name"]):
+        if whole and (
+            has == sorted(pages, key=lambda p: p[0]["name"]) or (pages, has) == self._written
+        ):
             return False
 
         self._generation = 1 + max([self._generation, *(pool["generation"] for pool in pools)])
@@ -85,8 +94,9 @@ class Slices:
             "generateName": f"{self._name[:200].rstrip('.-')}-{DOMAIN}-",
             "ownerReferences": [{**owner, "uid": await self._cluster.node_uid()}],
         }
+        written = []
         for index, page in enumerate(pages):
-            await self._cluster.write_slice(
+            answer = await self._cluster.write_slice(
                 {
                     "apiVersion": GROUP_VERSION,
                     "kind": "ResourceSlice",
@@ -99,10 +109,21 @@ class Slices:
                     },
                 }
             )
+            written.append(answer)
+        self._written = (
+            pages,
+            [each["spec"].get("devices") for each in sorted(written, key=_first_name)],
+        )
+        if [each["spec"].get("devices") for each in written] != pages:
+            log.warning("the API server has altered our ResourceSlices; they stay as it has them")
         for surplus in stored[len(pages) :]:
             await self._cluster.delete_slice(surplus["metadata"]["name"])
         log.info("published %d devices in %d ResourceSlices", sum(map(len, pages)), len(pages))
         return True
+
+
+def _first_name(stored: Json) -> list[str]:
+    return [device["name"] for device in stored["spec"].get("devices") or []][:1]
 
 
 def _offered(state: NodeState) -> _Offered:

@@ -68,8 +68,18 @@ class Served(_Versioned, frozen=True):
     """The advertised devices that are gone from the host, each with its resource."""
     waits: tuple[GateWait, ...] = ()
     vgpu_names: Mapping[int, str] = {}
+    not_extended: tuple[str, ...] = ()
     drained: tuple[str, ...] = ()
     """Those that `prepare` wants withheld, and that we will grant to no further pod."""
+
+
+class FromCluster(_Versioned, frozen=True):
+    """What `serve --cluster` last had from the API server."""
+
+    FILE = "cluster.json"
+    labels: Mapping[str, str] | None = None
+    applied: tuple[str, ...] = ()
+    """The latest requests to set or clear a quarantine, so that none is applied twice."""
 
 
 class Prepared(_Versioned, frozen=True):

@@ -1,178 +1,248 @@
-"""The API server, as far as we use it. The only module that knows the Kubernetes client."""
+"""Calls to the API server. lightkube finds it and logs in; the objects stay plain JSON."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import asyncio
+import os
+import random
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
+from contextlib import aclosing, contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 import httpx2
 import lightkube
 import msgspec
-from lightkube import generic_resource
-from lightkube.core.exceptions import ConfigError
-from lightkube.types import PatchType
-from msgspec import Struct
+import yaml
+from lightkube.config import client_adapter
 
-from deviceplugin.core.names import DOMAIN
+from deviceplugin import __version__
+from deviceplugin.core.names import DOMAIN, PROGRAM
 
 Json = dict[str, Any]
-GROUP_VERSION = "resource.k8s.io/v1"
+Query = Mapping[str, str]
+MERGE, APPLY = "application/merge-patch+json", "application/apply-patch+yaml"
+JSON_PATCH = "application/json-patch+json"
+METADATA = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1,application/json"
+TABLE = "application/json;as=Table;g=meta.k8s.io;v=v1"
 
-# Untyped objects: the client's models are large, and follow one Kubernetes version.
-_Slice: Any = generic_resource.create_global_resource(
-    "resource.k8s.io", "v1", "ResourceSlice", "resourceslices"
-)
-_Claim: Any = generic_resource.create_namespaced_resource(
-    "resource.k8s.io", "v1", "ResourceClaim", "resourceclaims"
-)
-_Node: Any = generic_resource.create_global_resource("", "v1", "Node", "nodes")
+_CALL_SECONDS = 10
+_THROTTLED_SECONDS = 20
 _WATCH_SECONDS = 300
-_FAILURES = httpx2.HTTPError, ConfigError, OSError, LookupError, ValueError, msgspec.MsgspecError
+_PAGE = "500"
+_FAILURES = (
+    *(httpx2.HTTPError, httpx2.InvalidURL, lightkube.ConfigError, yaml.YAMLError),
+    *(OSError, LookupError, ValueError, msgspec.MsgspecError),
+)
 
 
 class ClusterError(Exception):
     """The API server is away, or said no. Trying again may help."""
 
-    def __init__(self, text: str, status: int | None = None) -> None:
+    def __init__(self, text: str, status: int | None = None, retry_after: float = 0) -> None:
         super().__init__(text)
         self.status = status
+        self.retry_after = retry_after
 
 
-class Result(Struct, frozen=True, rename="camel"):
-    request: str
-    driver: str
-    pool: str
-    device: str
-    admin_access: bool | None = None
-    share_id: str | None = msgspec.field(default=None, name="shareID")
+class Backoff:
+    """Pauses that double, with jitter, so that a fleet does not come back all at once."""
+
+    def __init__(self, longest: float = 30) -> None:
+        self._longest = longest
+        self._next = self._first = 0.5
+
+    def reset(self) -> None:
+        self._next = self._first
+
+    async def pause(self, error: ClusterError | None = None) -> None:
+        least, self._next = self._next, min(self._next * 2, self._longest)
+        await asyncio.sleep(max(least, error.retry_after if error else 0) * random.uniform(1, 1.5))
 
 
-class Consumer(Struct, frozen=True, rename="camel"):
-    resource: str
-    name: str
-    uid: str
-    api_group: str = ""
-
-    @property
-    def is_pod(self) -> bool:
-        return not self.api_group and self.resource == "pods"
-
-    def __str__(self) -> str:
-        return f"{self.resource}{self.api_group and '.'}{self.api_group}/{self.name}"
+def in_cluster(kubeconfig: str | None) -> "Api":
+    """As `serve` logs in: by its service account, and never through a proxy."""
+    if kubeconfig:
+        return Api(lambda: lightkube.KubeConfig.from_file(kubeconfig).get())
+    return Api(lambda: lightkube.KubeConfig.from_service_account().get())
 
 
-class ResourceClaim(Struct, frozen=True):
-    namespace: str
-    name: str
-    uid: str
-    pod_claim_name: str | None
-    results: tuple[Result, ...]
-    """Our driver's alone."""
-    consumers: tuple[Consumer, ...]
-    has_our_status: bool
+def as_kubectl(kubeconfig: str | None, context: str | None) -> "Api":
+    def load() -> lightkube.SingleConfig | None:
+        listed = [kubeconfig] if kubeconfig else os.environ.get("KUBECONFIG", "").split(os.pathsep)
+        files = list(filter(None, listed)) or [os.path.expanduser("~/.kube/config")]
+        found = [lightkube.KubeConfig.from_file(f) for f in files if os.path.exists(f)]
+        if not found:
+            raise ValueError(f"there is no kubeconfig at {', '.join(files)}")
+        name = context or next(filter(None, (each.current_context for each in found)), None)
+        if not (home := next((each for each in found if name in each.contexts), None)):
+            raise ValueError(f"the kubeconfig has no context {name or 'in use'}")
+        for each in reversed(found):  # the first file that has a name wins
+            home.clusters, home.users = home.clusters | each.clusters, home.users | each.users
+        for user in (user for user in home.users.values() if user.exec):
+            assert user.exec
+            user.exec.apiVersion = "client.authentication.k8s.io/v1beta1"  # v1 answers alike
+        return home.get(name)
+
+    return Api(load, proxies=True)
 
 
 @contextmanager
-def _translated() -> Iterator[None]:
+def translated() -> Iterator[None]:
+    """Also for code that picks an answer apart, since that may not have the expected shape."""
     try:
         yield
-    except lightkube.ApiError as error:
-        raise ClusterError(f"the API server said: {error}", error.status.code) from error
     except _FAILURES as error:
         cause = str(error) or type(error).__name__
         raise ClusterError(f"cannot use the API server ({cause})") from error
 
 
-class Cluster:
-    def __init__(self, kubeconfig: str | None, node_name: str) -> None:
-        self._kubeconfig = kubeconfig
-        self._node_name = node_name
-        self._connection: lightkube.AsyncClient | None = None
-        self._ours = {"spec.nodeName": node_name, "spec.driver": DOMAIN}
+class Api:
+    def __init__(
+        self, load: Callable[[], lightkube.SingleConfig | None], proxies: bool = False
+    ) -> None:
+        self._load = load
+        self._proxies = proxies
+
+    @cached_property
+    def _config(self) -> lightkube.SingleConfig:
+        if not (config := self._load()) or not config.user:
+            raise ValueError("the kubeconfig names no user")
+        return config
+
+    @cached_property
+    def _http(self) -> httpx2.AsyncClient:
+        is_local = httpx2.URL(self._config.cluster.server).host in ("localhost", "127.0.0.1", "::1")
+        parameters = client_adapter.ConnectionParams(
+            httpx2.Timeout(_CALL_SECONDS), trust_env=self._proxies and not is_local
+        )
+        client = client_adapter.AsyncClient(self._config, parameters)
+        client.headers["User-Agent"] = f"{PROGRAM}/{__version__}"
+        return client
 
     @property
-    def _client(self) -> Any:
-        if self._connection is None:
-            if self._kubeconfig:
-                config = lightkube.KubeConfig.from_file(self._kubeconfig)
-            else:
-                config = lightkube.KubeConfig.from_service_account()
-            self._connection = lightkube.AsyncClient(config, field_manager=DOMAIN, trust_env=False)
-        return self._connection
+    def namespace(self) -> str:
+        with translated():
+            return self._config.namespace
 
-    async def node_uid(self) -> str:
-        with _translated():
-            return str((await self._client.get(_Node, self._node_name))["metadata"]["uid"])
-
-    async def slices(self) -> tuple[list[Json], str]:
-        """Ours on this node, and the version from which to watch them."""
-        with _translated():
-            listing = self._client.list(_Slice, fields=self._ours)
-            return [dict(each) async for each in listing], listing.resourceVersion
-
-    async def slices_changed(self, version: str) -> None:
-        with _translated():
-            events = self._client.watch(
-                _Slice, fields=self._ours, resource_version=version, server_timeout=_WATCH_SECONDS
-            )
-            try:
-                await anext(events)
-            finally:
-                await events.aclose()
-
-    async def write_slice(self, body: Json) -> Json:
-        with _translated():
-            exists = "resourceVersion" in body["metadata"]
-            write = self._client.replace if exists else self._client.create
-            return dict(await write(_Slice(body)))
-
-    async def delete_slice(self, name: str) -> None:
-        with _translated():
-            await self._client.delete(_Slice, name)
-
-    async def claim(self, namespace: str, name: str, uid: str) -> ResourceClaim | None:
-        """None if it is gone, even where another has taken its name."""
-        try:
-            with _translated():
-                body = await self._client.get(_Claim, name, namespace=namespace)
-                return (
-                    _parse_claim(namespace, name, body) if body["metadata"]["uid"] == uid else None
+    async def call(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        query: Query | None = None,
+        kind: str = "application/json",
+    ) -> Json:
+        """`kind` is that of the body, or with none, that of the answer. It waits out a 429."""
+        headers = {"Accept" if body is None else "Content-Type": kind}
+        query = {
+            **(query or {}),
+            **({} if method in ("GET", "DELETE") else {"fieldManager": DOMAIN}),
+        }
+        content = None if body is None else msgspec.json.encode(body)
+        deadline, backoff = time.monotonic() + _THROTTLED_SECONDS, Backoff()
+        while True:
+            with translated():
+                response = await self._http.request(
+                    method, path, params=query, headers=headers, content=content
                 )
+                if response.is_success:
+                    return msgspec.json.decode(response.content, type=dict)
+            error = _refusal(response)
+            if error.status != 429 or time.monotonic() + error.retry_after > deadline:
+                raise error
+            await backoff.pause(error)
+
+    async def get(self, path: str) -> Json | None:
+        try:
+            return await self.call("GET", path)
         except ClusterError as error:
             if error.status == 404:
                 return None
             raise
 
-    async def apply_status(
-        self, claim: ResourceClaim, entries: Sequence[Mapping[str, Any]]
-    ) -> None:
-        """Server-side apply of our own entries alone: any other write drops another driver's."""
-        body = {
-            "apiVersion": GROUP_VERSION,
-            "kind": "ResourceClaim",
-            "metadata": {"name": claim.name, "namespace": claim.namespace, "uid": claim.uid},
-            "status": {"devices": entries} if entries else {},
-        }
-        with _translated():
-            await self._client.patch(
-                _Claim.Status,
-                claim.name,
-                body,
-                namespace=claim.namespace,
-                patch_type=PatchType.APPLY,
-                force=True,
-            )
+    async def pages(
+        self, path: str, query: Query | None = None, kind: str = "application/json"
+    ) -> AsyncIterator[Json]:
+        token = None
+        while token != "":
+            asked = {**(query or {}), "limit": _PAGE, **({"continue": token} if token else {})}
+            yield (page := await self.call("GET", path, query=asked, kind=kind))
+            token = page.get("metadata", {}).get("continue", "")
+
+    async def items(
+        self, path: str, query: Query | None = None, kind: str = "application/json"
+    ) -> tuple[list[Json], str]:
+        """The objects, and the version from which to watch them."""
+        pages = [page async for page in self.pages(path, query, kind)]
+        with translated():
+            found = [item for page in pages for item in page.get("items") or ()]
+            return found, pages[-1]["metadata"]["resourceVersion"]
+
+    async def events(
+        self, path: str, query: Query, version: str, kind: str = "application/json"
+    ) -> AsyncGenerator[Json]:
+        """Resumes a watch that the server ends. It stops once `version` has become too old."""
+        backoff = Backoff()
+        while True:
+            began, seconds = time.monotonic(), random.randrange(_WATCH_SECONDS, 2 * _WATCH_SECONDS)
+            asked = {
+                **query,
+                "watch": "1",
+                "allowWatchBookmarks": "true",
+                "resourceVersion": version,
+            }
+            try:
+                async with aclosing(self._stream(path, asked, kind, seconds)) as stream:
+                    async for event in stream:
+                        version = event["object"]["metadata"]["resourceVersion"]
+                        if event["type"] != "BOOKMARK":
+                            yield event
+            except ClusterError as error:
+                if error.status != 410:
+                    raise
+                await backoff.pause()
+                return
+            if time.monotonic() - began > _CALL_SECONDS:
+                backoff.reset()
+            else:
+                await backoff.pause()
+
+    async def _stream(
+        self, path: str, query: Query, kind: str, seconds: int
+    ) -> AsyncGenerator[Json]:
+        # A connection can die without a word, so we stop listening soon after the server should.
+        timeout = httpx2.Timeout(_CALL_SECONDS, read=seconds + _CALL_SECONDS)
+        query = {**query, "timeoutSeconds": str(seconds)}
+        with translated(), suppress(httpx2.ReadTimeout, httpx2.RemoteProtocolError):
+            async with self._http.stream(
+                "GET", path, params=query, headers={"Accept": kind}, timeout=timeout
+            ) as response:
+                if not response.is_success:
+                    await response.aread()
+                    raise _refusal(response)
+                async for line in _lines(response):
+                    event = msgspec.json.decode(line, type=dict)
+                    if event["type"] == "ERROR":
+                        status = event["object"]
+                        raise ClusterError(
+                            f"the API server said: {status.get('message')}", status.get("code")
+                        )
+                    yield event
 
 
-def _parse_claim(namespace: str, name: str, body: Json) -> ResourceClaim:
-    status = body.get("status") or {}
-    allocated = ((status.get("allocation") or {}).get("devices") or {}).get("results") or []
-    annotations = body["metadata"].get("annotations") or {}
-    return ResourceClaim(
-        namespace,
-        name,
-        body["metadata"]["uid"],
-        annotations.get("resource.kubernetes.io/pod-claim-name"),
-        tuple(each for each in msgspec.convert(allocated, list[Result]) if each.driver == DOMAIN),
-        msgspec.convert(status.get("reservedFor") or [], tuple[Consumer, ...]),
-        any(entry["driver"] == DOMAIN for entry in status.get("devices") or []),
-    )
+async def _lines(response: httpx2.Response) -> AsyncIterator[bytes]:
+    """Not `aiter_lines`, which also splits at the line separators of Unicode."""
+    rest = b""
+    async for chunk in response.aiter_bytes():
+        *whole, rest = (rest + chunk).split(b"\n")
+        for line in filter(None, whole):
+            yield line
+
+
+def _refusal(response: httpx2.Response) -> ClusterError:
+    said = response.text[:300].strip() or response.reason_phrase
+    with suppress(msgspec.DecodeError, LookupError):
+        said = msgspec.json.decode(response.content, type=dict)["message"]
+    wait = response.headers.get("Retry-After", "")
+    seconds = min(int(wait), _WATCH_SECONDS) if wait.isascii() and wait.isdigit() else 0
+    return ClusterError(f"the API server said: {said}", response.status_code, seconds)

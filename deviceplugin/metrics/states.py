@@ -68,6 +68,19 @@ class NodeCollector(Collector):
             ["resource"],
             (((name,), node.is_registered(pool.resource)) for name, pool in state.pools.items()),
         )
+        expecting = [(name, p) for name, p in state.pools.items() if p.resource.expect is not None]
+        yield _gauge(
+            "expected_devices",
+            "The resource's `expect`.",
+            ["resource"],
+            (((name,), pool.resource.expect or 0) for name, pool in expecting),
+        )
+        yield _gauge(
+            "missing_devices",
+            "How many fewer than expected the resource has.",
+            ["resource"],
+            (((name,), state.shortfall(pool)) for name, pool in expecting),
+        )
         pending = state.usage.pending
         yield _gauge(
             "prepare_pending",

@@ -12,8 +12,6 @@ from deviceplugin.host import cdi, devinfo
 from deviceplugin.host.paths import Paths
 from deviceplugin.node.tasks import ProblemLog
 
-_NETWORK_CLASS = "02"
-
 Kept = Mapping[tuple[str, str], Terms]
 """By resource and device: the grants that pods have, and that we would no longer make so."""
 
@@ -43,15 +41,16 @@ class Artifacts:
         nodes: dict[str, dict[str, tuple[str, ...]]] = {}
 
         def add(name: str, device: Device, terms: Terms | Resource, usable: bool) -> None:
-            if device.pci_class.startswith(_NETWORK_CLASS) and not device.mdev:
+            if device.is_network:
                 network.add((name, device.id))
             if terms.cdi and usable:
                 found = viability.nodes_for(device, inventory, terms.interface)
                 nodes.setdefault(name, {})[device.id] = found
 
         for name, pool in pools.items():
-            for offer in pool.offers.values() if pool.resource.api is Api.DEVICE_PLUGIN else ():
-                add(name, offer.device, pool.resource, offer.reason is None)
+            by_name = pool.resource.api is Api.DEVICE_PLUGIN  # a claim has a CDI spec of its own
+            for offer in pool.offers.values():
+                add(name, offer.device, pool.resource, by_name and offer.reason is None)
         for (name, device_id), terms in kept.items():
             if device := inventory.devices.get(device_id):
                 add(name, device, terms, device.vfio)

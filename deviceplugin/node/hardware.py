@@ -78,7 +78,7 @@ class Hardware:
         except Refused as refusal:
             problem = refusal.reasons[0]
         self._quarantine_problems.report(problem)
-        host = inventory.read(paths, config, lean=True)
+        host = inventory.read(paths, config, lean=not self.settings.cluster)
         return HardwareScan(
             began,
             before.inventory if host == before.inventory else host,

@@ -9,6 +9,10 @@ log = logging.getLogger(__name__)
 
 
 def log_changes(before: NodeState, after: NodeState) -> None:
+    if after.config.undecided and not before.config.undecided:
+        log.warning(
+            "resources with a nodeSelector wait for this node's labels, which need --cluster"
+        )
     for name in before.pools.keys() - after.pools.keys():
         log.info("%s is no longer served", name, extra={"resource": name})
     for name, pool in after.pools.items():

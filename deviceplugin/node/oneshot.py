@@ -54,9 +54,14 @@ def look(
         config, broken = settings.config_in_force(error), reasons.last_good_config(error)
     host = _read_inventory(paths, config)
     scan = scan or _scan_usage(paths, config, host)
+    return facts(paths, node_state(host, config, scan.usage), scan, broken)
+
+
+def facts(paths: Paths, now: NodeState, scan: UsageScan, broken: Reason | None) -> HostFacts:
+    host = now.inventory
     names = pciids.names(paths, (device.pci_id for device in host.devices.values()))
     return HostFacts(
-        node_state(host, config, scan.usage),
+        now,
         scan,
         details.reader(paths),
         {device.id: pciids.model(device, names) for device in host.devices.values()},
@@ -117,7 +122,13 @@ def _scan_usage(paths: Paths, config: Config, host: Inventory) -> UsageScan:
     for_vfio = {*numbered, *(name for owner in ledger.owners for name in owner.given.values())}
     for_vfio |= {a.resource for a in account.assignments if CONTROL_NODE in a.nodes}
     return UsageScan(
-        replace(usage, waits=served.waits, draining=prepared.draining, pending=prepared.pending),
+        replace(
+            usage,
+            waits=served.waits,
+            draining=prepared.draining,
+            pending=prepared.pending,
+            not_extended=served.not_extended,
+        ),
         paths.kubelet_socket,
         has_kubelet,
         (*unseen, *rights.missing(paths, [Guard.FULL])),

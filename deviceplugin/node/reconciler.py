@@ -55,6 +55,7 @@ class Node:
 
         self._pinned: frozenset[str] = frozenset()
         self._artifacts = artifacts.Artifacts(self.paths)
+        self._not_extended: tuple[str, ...] = ()
         self._kept: artifacts.Kept = {}
         self._unserved: Mapping[str, Reason] = {}
 
@@ -97,6 +98,16 @@ class Node:
             self._publish_loop(),
             served.keep(self.settings, self.states, self._pods.allocations.pending),
         )
+
+    def relabel(self, labels: Mapping[str, str]) -> None:
+        live = self._hardware.live_config
+        if self.settings.node_labels is None and labels != live.labels:
+            live.labels = labels
+            self._hardware.changed.set()
+
+    def lacks_extended_names(self, resources: Sequence[str]) -> None:
+        self._not_extended = tuple(resources)
+        self._stale.set()
 
     def registering(self, resource: str) -> None:
         self._pods.allocations.registered(resource)
@@ -193,4 +204,5 @@ class Node:
             waits=tuple(self._pods.waits.values()),
             draining=scan.prepared.draining,
             pending=scan.prepared.pending,
+            not_extended=self._not_extended,
         )

@@ -25,9 +25,10 @@ def _store(settings: Settings, now: NodeState, just_granted: Collection[str]) ->
         stored = state.load(paths, state.Served)
         learnt = {d.vgpu_type: d.vgpu_name for d in devices.values() if d.vgpu_type and d.vgpu_name}
         served = state.Served(
-            {i: name for name, pool in now.pools.items() for i in pool.offers.keys() - devices},
+            now.vanished(),
             tuple(wait for wait in now.usage.waits if wait.refused),
             {**stored.vgpu_names, **learnt},
+            now.usage.not_extended,
             # Kubelet may not show a grant yet that we have just made.
             tuple(i for i in now.usage.draining if i not in just_granted),
         )

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 
 from msgspec import Struct
@@ -25,16 +26,25 @@ class Settings(Struct, frozen=True):
     rescan_interval: float = 30
     metrics_address: tuple[str, int] | None = None
     kubeconfig: str | None = None
+    cluster: bool = False
+    node_labels: Mapping[str, str] | None = None
+    """They stand in for those from the API server."""
+
+    def labels(self) -> Mapping[str, str] | None:
+        if self.node_labels is None:
+            with suppress(Refused):
+                return state.load(self.paths, state.FromCluster).labels
+        return self.node_labels
 
     def load_config(self) -> Config:
-        return self.parse_config(self.read_config())
+        return self.parse_config(self.read_config(), self.labels())
 
     def config_in_force(self, error: Exception) -> Config:
         """What `serve` goes on with after that error in the file. Raises it if there is nothing."""
         with suppress(Refused, ConfigError):
             last = state.load(self.paths, state.LastConfig)
             if self.config_file and last.path == _stored_name(self.config_file):
-                return self.parse_config(last.content)
+                return self.parse_config(last.content, self.labels())
         raise error
 
     def declared_resources(self) -> tuple[Resource, ...]:
@@ -52,12 +62,13 @@ class Settings(Struct, frozen=True):
 
         return document.read(self.config_file)
 
-    def parse_config(self, content: bytes | None) -> Config:
+    def parse_config(self, content: bytes | None, labels: Mapping[str, str] | None) -> Config:
         if content is None or self.config_file is None:
             return Config(serve_all=True, guard=self.guard)
         from deviceplugin.config import schema
 
-        return schema.parse(content, self.config_file, self.guard).on_node(self.node_name)
+        everywhere = schema.parse(content, self.config_file, self.guard)
+        return schema.on_node(everywhere, self.config_file, self.node_name, labels)
 
 
 class LiveConfig:
@@ -69,13 +80,21 @@ class LiveConfig:
         self.problems = ProblemLog("the configuration is in order again")
         self.never_accepted = False
         """Whether the file has been broken since this process started."""
+        self.labels = settings.labels()
         try:
             self.config = self._load()
         except (ConfigError, Refused) as error:
-            self.config, self.never_accepted = (
-                self._permitted(settings.config_in_force(error)),
-                True,
-            )
+            self.config, self.never_accepted = self._permitted(self._stand_in(error)), True
+
+    def _stand_in(self, error: Exception) -> Config:
+        settings = self._settings
+        try:
+            return settings.config_in_force(error)
+        except ConfigError:
+            if not settings.cluster:
+                raise
+            # The stored labels may be what is wrong, and only a running `serve` gets new ones.
+            return settings.parse_config(settings.read_config(), None)
 
     def reload(self) -> None:
         if self._settings.config_file is None:
@@ -98,7 +117,10 @@ class LiveConfig:
 
     def _load(self) -> Config:
         content = self._settings.read_config()
-        config, self._content = self._permitted(self._settings.parse_config(content)), content
+        config, self._content = (
+            self._permitted(self._settings.parse_config(content, self.labels)),
+            content,
+        )
         return config
 
     def _permitted(self, config: Config) -> Config:

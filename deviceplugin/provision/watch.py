@@ -12,7 +12,7 @@ from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import PendingChange
-from deviceplugin.host import watch
+from deviceplugin.host import state, watch
 from deviceplugin.host.files import Shortage
 from deviceplugin.node import changes
 from deviceplugin.node.settings import Settings
@@ -134,6 +134,8 @@ def _follow(settings: Settings, changed: threading.Event) -> None:
         paths = settings.paths
         directories = (*changes.node_directories(paths), *changes.bus_directories(paths))
         watches = [watch.Watch(each, watch.ENTRIES, changed.set) for each in directories]
+        labels = state.FromCluster.FILE.__eq__
+        watches.append(watch.Watch(paths.state_dir, watch.WRITES, changed.set, labels))
         watcher = changes.watcher(watches + changes.config_watches(settings, changed.set))
         changed.set()  # for what happened before the watches stood
         await first_of(watcher.run(), changes.follow_uevents(lambda _: changed.set()))

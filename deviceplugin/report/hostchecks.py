@@ -66,6 +66,36 @@ def _vanished(host: HostFacts) -> Iterator[Finding]:
         yield quote(FAULT, reasons.gone(device_id), device_id)
 
 
+def _expected(host: HostFacts) -> Iterator[Finding]:
+    for name, pool in host.state.pools.items():
+        if missing := host.state.shortfall(pool):
+            expected = pool.resource.expect or 0
+            problem = (
+                f"{name} has only {expected - missing} of the {expected} devices expected here"
+            )
+            remedy = f"{run('list --all')}; for a card that is not listed, see `dmesg`"
+            yield Finding(FAULT, "expect", problem, remedy)
+
+
+def _labels(host: HostFacts) -> Iterator[Finding]:
+    if undecided := dict.fromkeys(resource.name for resource in host.state.config.undecided):
+        problem = f"this node's labels are not known, so {', '.join(undecided)} cannot be served"
+        remedy = "set `cluster.enabled: true` in the chart, or give --node-label"
+        yield Finding(FAULT, "labels", problem, remedy)
+
+
+def _extended_resources(host: HostFacts) -> Iterator[Finding]:
+    for name in host.state.usage.not_extended:
+        yield Finding(
+            FAULT,
+            "extended-resource",
+            f"the DeviceClass of {name} has no extendedResourceName, so a pod that asks for it "
+            "in `limits` stays Pending; the API server drops that field while its feature is off",
+            "turn on the feature gate DRAExtendedResource, which is on by itself from Kubernetes "
+            "1.36, and upgrade the chart again",
+        )
+
+
 def _gate(host: HostFacts) -> Iterator[Finding]:
     for wait in host.state.usage.waits:
         if wait.refused:
@@ -113,6 +143,9 @@ CHECKS: tuple[Callable[[HostFacts], Iterator[Finding]], ...] = (
     _kubelet,
     _serve,
     _vanished,
+    _expected,
+    _labels,
+    _extended_resources,
     _gate,
     _prepare,
     _same_name_as_kubevirt,

@@ -13,13 +13,12 @@ from msgspec.structs import replace
 
 from deviceplugin.core.devices import MdevType
 from deviceplugin.core.nodestate import NodeState
-from deviceplugin.core.resources import Api, Resource, Selector, wants_mdev
+from deviceplugin.core.resources import Resource, Selector, wants_mdev
 
 Entry = Mapping[str, Any]
 PCI, MDEV = "pciHostDevices", "mediatedDevices"
 NO_SUCH_VENDOR = "ffff"
 """KubeVirt demands a PCI selector, though for an external provider it never uses it."""
-_GATES = {Api.DEVICE_PLUGIN: "HostDevices", Api.DRA: "HostDevicesWithDRA"}
 
 
 class Cluster(Struct, frozen=True):
@@ -99,7 +98,7 @@ def lacks_type(selector: Selector) -> bool:
 
 
 def needed_gates(resources: Iterable[Resource]) -> list[str]:
-    return sorted({_GATES[Api.DEVICE_PLUGIN], *(_GATES[resource.api] for resource in resources)})
+    return ["HostDevices", *["HostDevicesWithDRA"] * any(each.needs_claim for each in resources)]
 
 
 def patch(
@@ -162,7 +161,7 @@ def _selectors(
         for each in sorted(types_named(resource) | types_unnamed(state, resource)):
             types.setdefault(spelled(each), each)
         return MDEV, set(types.values())
-    if resource.api is Api.DRA:
+    if resource.needs_claim:
         return None  # KubeVirt does not check what comes by a claim
     if not resource.selectors:
         offers = state.pools[resource.name].offers.values()

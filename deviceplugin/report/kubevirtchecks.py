@@ -1,10 +1,10 @@
 """Whether KubeVirt has been told what it needs, and what a patch will bring about."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import run
-from deviceplugin.core.resources import Api, Resource, mdev_spelling
+from deviceplugin.core.resources import Resource, mdev_spelling
 from deviceplugin.report import kubevirt
 from deviceplugin.report.findings import Finding, Severity
 from deviceplugin.report.kubevirt import MDEV, PCI, Cluster, is_external
@@ -15,23 +15,19 @@ _PATCH = f"{run('kubevirt FILE')} on that resource, and apply the patch that it 
 def examine(state: NodeState, resources: Sequence[Resource], cluster: Cluster) -> list[Finding]:
     here = [pool.resource for pool in state.pools.values()]
     return [
-        *(f for r in here if needs_permit(r) for f in permits(r.name, cluster)),
+        *(f for r in here if not r.needs_claim for f in permits(r.name, cluster)),
         *gates(here, cluster),
         *_deletions(state, resources, cluster),
         *_rivals(state, cluster),
         *_makers(resources, cluster),
-        *(f for r in here if r.api is Api.DRA for f in claims(cluster)),
+        *(f for r in here if r.needs_claim for f in claims(cluster)),
     ]
 
 
 def for_vm(resource: Resource, cluster: Cluster) -> list[Finding]:
     """Why KubeVirt would refuse a VM that asks for it."""
-    refusals = permits(resource.name, cluster) if needs_permit(resource) else claims(cluster)
+    refusals = claims(cluster) if resource.needs_claim else permits(resource.name, cluster)
     return [*refusals, *gates([resource], cluster)]
-
-
-def needs_permit(resource: Resource) -> bool:
-    return resource.api is Api.DEVICE_PLUGIN
 
 
 def _fault(problem: str, remedy: str = _PATCH) -> Finding:
@@ -69,28 +65,33 @@ def gates(resources: Sequence[Resource], cluster: Cluster) -> Iterator[Finding]:
             yield Finding(Severity.WARNING, "kubevirt", problem, _PATCH)
 
 
-def deletion(mdev_type: str, resource: str) -> Finding:
-    return _fault(
-        f"KubeVirt deletes the mediated devices of type {mdev_type} ({resource}), even under "
-        "running VMs, since no entry with `externalResourceProvider: true` names that type"
+def deletions(
+    resource: Resource, present: Iterable[Sequence[str]], cluster: Cluster
+) -> Iterator[Finding]:
+    """`present` has the spellings of each type that it is known to have."""
+    present = sorted(map(tuple, present))
+    seen = {mdev_spelling(text) for spellings in present for text in spellings}
+    named = kubevirt.types_named(resource)
+    elsewhere = (
+        [typed, *(each for each in named if mdev_spelling(each) == mdev_spelling(typed))]
+        for typed in resource.mdev_types
+        if mdev_spelling(typed) not in seen
     )
+    for spellings in (*present, *elsewhere):
+        if not cluster.keeps(spellings):
+            yield _fault(
+                f"KubeVirt deletes the mediated devices of type {spellings[0]} ({resource.name}), "
+                "even under running VMs, since no entry with `externalResourceProvider: true` "
+                "names that type"
+            )
 
 
 def _deletions(
     state: NodeState, resources: Sequence[Resource], cluster: Cluster
 ) -> Iterator[Finding]:
     for resource in resources:
-        here = [kubevirt.spellings(each) for each in kubevirt.types_here(state, resource.name)]
-        seen = {mdev_spelling(text) for spellings in here for text in spellings}
-        named = kubevirt.types_named(resource)
-        elsewhere = (
-            [typed, *(each for each in named if mdev_spelling(each) == mdev_spelling(typed))]
-            for typed in resource.mdev_types
-            if mdev_spelling(typed) not in seen
-        )
-        for spellings in (*sorted(here), *elsewhere):
-            if not cluster.keeps(spellings):
-                yield deletion(spellings[0], resource.name)
+        here = map(kubevirt.spellings, kubevirt.types_here(state, resource.name))
+        yield from deletions(resource, here, cluster)
 
 
 def _makers(resources: Sequence[Resource], cluster: Cluster) -> Iterator[Finding]:

@@ -1,20 +1,13 @@
 """Example workloads that ask for one of our resources: a whole card, where it comes in parts."""
 
-import re
 from typing import Any
 
-from deviceplugin.core.names import DOMAIN
+from deviceplugin.core.names import DOMAIN, device_class
 from deviceplugin.core.nodestate import NodeState
-from deviceplugin.core.resources import Api
 
 Manifest = dict[str, Any]
 _NAME = "vfio-example"
 _CLAIM = {"name": "devices", "resourceClaimTemplateName": _NAME}
-
-
-def device_class(resource: str) -> str:
-    """The chart names its DeviceClasses by the same rule."""
-    return f"{re.sub('[^a-z0-9]+', '-', resource.lower())[-200:].strip('-')}.{DOMAIN}"
 
 
 def virtual_machine(state: NodeState, resource: str) -> list[Manifest]:
@@ -67,7 +60,7 @@ def _parts(state: NodeState, resource: str) -> dict[str, str]:
 
 
 def _claim_templates(state: NodeState, parts: dict[str, str]) -> list[Manifest]:
-    if state.pools[parts["device0"]].resource.api is not Api.DRA:
+    if not state.pools[parts["device0"]].resource.needs_claim:
         return []
     # KubeVirt takes exactly one device from each request.
     devices: Manifest = {

@@ -26,7 +26,8 @@ def until(condition: Callable[[], _T | None], seconds: float = 20, pause: float 
 
 
 class Rig:
-    def __init__(self) -> None:
+    def __init__(self, node_name: str = "node-1") -> None:
+        self.node_name = node_name
         # Not $TMPDIR: a socket's whole path has to fit 107 bytes.
         self._temporary = tempfile.TemporaryDirectory(prefix="vfio-", dir="/tmp")
         self.directory = Path(self._temporary.name).resolve()
@@ -57,7 +58,7 @@ class Rig:
             "HOST_ROOT": self.host.root,
             "KUBELET_DIR": self.kubelet.directory,
             "STATE_DIR": self.state_dir,
-            "NODE_NAME": "node-1",
+            "NODE_NAME": self.node_name,
             **({"CONFIG": self.config_file} if self.config_file.exists() else {}),
         }
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("VFIO_DP_")}

@@ -68,3 +68,22 @@ tests:
           - exp_labels: {node: bad, resource: a.io/gpu, severity: warning}
             exp_annotations:
               summary: A pod on bad is still kept from a.io/gpu; `status` says by whom.
+  - interval: 1m
+    input_series:
+      - {series: 'vfio_dp_missing_devices{node="bad", resource="a.io/gpu"}', values: 0 1x30}
+      - {series: 'vfio_dp_missing_devices{node="fine", resource="a.io/gpu"}', values: 1 1 0x30}
+      - {series: 'vfio_dp_prepare_pending{node="bad", state="failed"}', values: 0 1x30}
+      - {series: 'vfio_dp_prepare_pending{node="fine", state="waiting"}', values: 0 1x30}
+    alert_rule_test:
+      - alertname: VfioDevicesMissing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: bad, resource: a.io/gpu, severity: warning}
+            exp_annotations:
+              summary: a.io/gpu on bad has fewer devices than its `expect`.
+      - alertname: VfioPrepareFails
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: bad, state: failed, severity: warning}
+            exp_annotations:
+              summary: The devices of bad are not as declared; `doctor` says why.

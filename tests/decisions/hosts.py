@@ -19,8 +19,10 @@ def device(address, group, driver="vfio-pci", **fields):
 
 def inventory(*devices):
     groups = {}
-    for number in {each.group for each in devices} - {None}:
-        members = [each for each in devices if each.group == number]
+    by_group = {}
+    for each in (each for each in devices if each.group is not None):
+        by_group.setdefault(each.group, []).append(each)
+    for number, members in by_group.items():
         node = f"/dev/vfio/{number}" if any(each.vfio for each in members) else None
         groups[number] = Group(number, tuple(each.id for each in members), node)
     return Inventory({each.id: each for each in devices}, groups, has_control_node=True)

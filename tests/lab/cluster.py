@@ -137,6 +137,8 @@ class Pod:
 
 
 class Cluster(Guest):
+    GATES = ""
+
     def __init__(self, *options):
         built = subprocess.run(
             [TOP / "lab/plugin-image"], stdout=subprocess.PIPE, text=True, check=True
@@ -145,7 +147,7 @@ class Cluster(Guest):
         super().__init__(f"--share={image.rpartition('/')[0]}", *options)
         self._made = []
         try:
-            self.sh(f"mkdir -m 777 /run/shared; lab-cluster up {image}", 900)
+            self.sh(f"mkdir -m 777 /run/shared; GATES={self.GATES} lab-cluster up {image}", 900)
         except BaseException:
             self.close()
             raise

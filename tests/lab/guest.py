@@ -53,7 +53,10 @@ class Guest:
             self._connect(port)
             launcher = f'#!/bin/sh\nexec {PYTHON} -m deviceplugin "$@"\n'
             self.write("/usr/local/bin/vfio-device-plugin", launcher)
-            self.sh("chmod +x /usr/local/bin/vfio-device-plugin")
+            self.write(
+                "/usr/local/bin/kubectl-vfio", launcher.replace("plugin ", "plugin.cli.kubectl ")
+            )
+            self.sh("chmod +x /usr/local/bin/{vfio-device-plugin,kubectl-vfio}")
         except BaseException:
             self.close()
             raise

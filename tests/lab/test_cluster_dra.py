@@ -1,10 +1,11 @@
 """DRA on the real scheduler, API server and kubelet, with the chart's RBAC and policies."""
 
 import json
+from functools import partial
 
 import pytest
 
-from tests.lab.cluster import Pod, pod_spec
+from tests.lab.cluster import Cluster, Pod, pod_spec
 from tests.lab.conftest import EDU, SPARE
 from tests.lab.guest import INSIDE, PYTHON, eventually
 from tests.support import resource
@@ -79,7 +80,7 @@ def test_a_claim_by_numa_node_gets_its_group_and_waits_for_a_force_deleted_pod(c
     assert pod.has_it_alone()
     assert f"PCI_RESOURCE_EXAMPLE_COM_EDU={SPARE}\n" in pod.output
     assert f"nodes: /dev/vfio/{cluster.group(SPARE)} /dev/vfio/vfio\n" in pod.output
-    (metadata,) = [json.loads(line) for line in pod.output.splitlines() if line.startswith("{")]
+    _, metadata = [json.loads(line) for line in pod.output.splitlines() if line.startswith("{")]
     attributes = metadata["requests"][0]["devices"][0]["attributes"]
     assert attributes["resource.kubernetes.io/pciBusID"] == {"string": SPARE}
     hand_over(cluster, pod)
@@ -265,3 +266,71 @@ def test_twenty_hand_offs_in_a_row_on_each_api(cluster):
         for pod in old:
             pod.end()
         assert all(pod.has_it_alone() for pod in new)
+
+
+def printing(cluster, name, resources, **spec):
+    """A pod whose containers have these resources. Returns what each was told, and which nodes."""
+    script = "echo $PCI_RESOURCE_EXAMPLE_COM_EDU /dev/vfio/[0-9]* > /shared/$0.told; exec sleep inf"
+    containers = [
+        {
+            "name": f"c{n}",
+            "image": "lab/busybox:1",
+            "command": ["sh", "-c", script, f"{name}{n}"],
+            "resources": each,
+            "volumeMounts": [{"name": "shared", "mountPath": "/shared"}],
+        }
+        for n, each in enumerate(resources)
+    ]
+    volumes = [{"name": "shared", "hostPath": {"path": "/run/shared"}}]
+    cluster.make(
+        "v1",
+        "Pod",
+        name,
+        {"containers": containers, "volumes": volumes, "terminationGracePeriodSeconds": 1, **spec},
+    )
+    files = [f"/run/shared/{name}{n}.told" for n in range(len(resources))]
+    return [eventually(partial(cluster.read, file)).split() for file in files]
+
+
+def own(cluster, *addresses):
+    return [",".join(addresses), *sorted(f"/dev/vfio/{cluster.group(a)}" for a in addresses)]
+
+
+@slow
+def test_each_container_of_one_claim_is_told_of_its_own_devices_alone(cluster):
+    devices = {"requests": [request(0, "left"), request(1, "right")]}
+    cluster.make(V1, "ResourceClaimTemplate", "two", {"spec": {"devices": devices}})
+    uses = [
+        {"claims": [{"name": "c", **each}]}
+        for each in ({"request": "left"}, {"request": "right"}, {})
+    ]
+    told = printing(
+        cluster, "three", uses, resourceClaims=[{"name": "c", "resourceClaimTemplateName": "two"}]
+    )
+    assert told == [own(cluster, EDU), own(cluster, SPARE), own(cluster, EDU, SPARE)]
+
+
+class GatedCluster(Cluster):
+    GATES = "DRAExtendedResource=true"
+
+
+def one_spec_runs(cluster, **settings):
+    cluster.sh(f"lab-bind vfio-pci {EDU} {SPARE}")
+    cluster.install({"resources": [resource("example.com/edu", {"id": "1234:11e8"}, **settings)]})
+    told = printing(cluster, "same", [{"limits": {"example.com/edu": 1}}] * 2)
+    assert sorted(told) == [own(cluster, EDU), own(cluster, SPARE)]
+
+
+@slow
+def test_one_spec_runs_under_the_device_plugin(bare_cluster):
+    one_spec_runs(bare_cluster)
+
+
+@slow
+def test_the_same_spec_runs_under_dra_as_an_extended_resource(guests):
+    one_spec_runs(cluster := guests.get(GatedCluster), api="dra", extendedResource=True)
+    assert all(
+        each["claim"]
+        for each in json.loads(cluster.in_plugin("vfio-device-plugin status -o json"))["devices"]
+    )
+    assert "Faults: 0" in cluster.in_plugin("vfio-device-plugin doctor")

@@ -27,6 +27,10 @@ prepare:
   restore: false
   modulesDir: /lib/modules
 
+# Each node publishes a VFIONode for `kubectl vfio`, writes Events, and follows its labels.
+cluster:
+  enabled: false
+
 # DRA is on while a resource has `api: dra`.
 dra:
   # Keep it on after the last such resource has moved, until its claims are gone.

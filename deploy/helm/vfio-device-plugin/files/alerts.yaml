@@ -44,3 +44,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The devices of {{ $labels.node }} are not as declared; `doctor` says why."
+      - alert: VfioDevicesMissing
+        expr: vfio_dp_missing_devices > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.resource }} on {{ $labels.node }} has fewer devices than its `expect`."

@@ -20,6 +20,16 @@ labels:
 {{- range .Values.resources }}{{ if eq (.api | default "") "dra" }}on{{ end }}{{ end }}
 {{- end }}
 
+{{/* Likewise. In brackets, since `helm upgrade --reuse-values` lacks the newer defaults. */}}
+{{- define "vfio.cluster" -}}
+{{- if (.Values.cluster).enabled }}on{{ end }}
+{{- end }}
+
+{{/* The node that a request of our service account comes from, in CEL. */}}
+{{- define "vfio.ownNode" -}}
+request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
+{{- end }}
+
 {{- define "vfio.image" -}}
 image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
@@ -126,6 +136,12 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- fail "`prepare.restore` needs `prepare.watch` or `prepare.enabled`." }}
 {{- end }}
 {{- range .Values.resources }}
+{{- if and .nodeSelector (not (include "vfio.cluster" $)) }}
+{{- fail (printf "%s has a `nodeSelector`, which needs `cluster.enabled: true`." .name) }}
+{{- end }}
+{{- if and .nodeSelector .prepare $.Values.prepare.enabled (not $.Values.prepare.watch) }}
+{{- fail (printf "%s has a `nodeSelector` and `prepare`, which needs `prepare.watch: true`: an init container cannot know the node's labels." .name) }}
+{{- end }}
 {{- if and (eq (toString .handoffGuard) "true") (eq (toString $.Values.handoffGuard) "pods") }}
 {{- fail (printf "%s has `handoffGuard: true`, but the chart's `handoffGuard: pods` drops the rights for that." .name) }}
 {{- end }}

@@ -1,6 +1,7 @@
 {{- include "vfio.check" . }}
 {{- $fullGuard := eq (toString .Values.handoffGuard) "true" }}
 {{- $dra := include "vfio.dra" . }}
+{{- $cluster := include "vfio.cluster" . }}
 {{- $prepares := or .Values.prepare.enabled .Values.prepare.watch }}
 {{- $driverDir := printf "%s/plugins/vfio.local" .Values.kubeletDir }}
 {{- $registryDir := printf "%s/plugins_registry" .Values.kubeletDir }}
@@ -22,16 +23,19 @@ spec:
     metadata:
       labels:
         {{- include "vfio.labels" . | nindent 8 }}
+        {{- if $cluster }}
+        vfio.local/reports: "true"
+        {{- end }}
       {{- with .Values.podAnnotations }}
       annotations:
         {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
       priorityClassName: {{ .Values.priorityClassName | quote }}
-      {{- if or $dra .Values.openshift.scc }}
+      {{- if or $dra $cluster .Values.openshift.scc }}
       serviceAccountName: {{ include "vfio.name" . }}
       {{- end }}
-      automountServiceAccountToken: {{ ne $dra "" }}
+      automountServiceAccountToken: {{ ne (print $dra $cluster) "" }}
       enableServiceLinks: false
       {{- if or $fullGuard $prepares }}
       hostPID: true
@@ -54,8 +58,17 @@ spec:
             - --metrics-address=:{{ .Values.metrics.port }}
             - --rescan-interval={{ .Values.rescanInterval }}
             - --log-format={{ .Values.logFormat }}
+            {{- if $cluster }}
+            - --cluster
+            {{- end }}
           env:
             {{- include "vfio.env" . | nindent 12 }}
+            {{- if $cluster }}
+            - name: POD_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            {{- end }}
           ports:
             - name: metrics
               containerPort: {{ .Values.metrics.port }}

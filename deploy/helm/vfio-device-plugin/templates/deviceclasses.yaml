@@ -1,17 +1,27 @@
 {{- $taken := dict }}
+{{- $extended := dict }}
+{{- range .Values.resources }}{{ if .extendedResource }}{{ $_ := set $extended .name true }}{{ end }}{{ end }}
 {{- range .Values.resources }}
-{{- if eq (.api | default "") "dra" }}
+{{- /* A name can be repeated for other nodes, and has one class for them all. */}}
+{{- if and (eq (.api | default "") "dra") (ne (get $taken (trunc 64 .name)) .name) }}
 {{- $name := printf "%s.vfio.local" (regexReplaceAll "[^a-z0-9]+" (lower .name) "-" | trunc -200 | trimAll "-") }}
 {{- if hasKey $taken $name }}
 {{- fail (printf "%s and %s would both get the DeviceClass %s." (get $taken $name) .name $name) }}
 {{- end }}
+{{- if hasKey $taken (trunc 64 .name) }}
+{{- fail (printf "%s and %s share the first 64 characters, by which DRA selects." (get $taken (trunc 64 .name)) .name) }}
+{{- end }}
 {{- $_ := set $taken $name .name }}
+{{- $_ := set $taken (trunc 64 .name) .name }}
 ---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
   name: {{ $name }}
 spec:
+  {{- if hasKey $extended .name }}
+  extendedResourceName: {{ quote .name }}
+  {{- end }}
   selectors:
     - cel:
         # An attribute holds 64 characters.

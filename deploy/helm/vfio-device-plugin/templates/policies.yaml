@@ -57,7 +57,7 @@ spec:
   validations:
     - expression: >-
         variables.slice.spec.driver == 'vfio.local' && variables.slice.spec.?nodeName.orValue('') in
-        request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
+        {{ include "vfio.ownNode" . }}
       message: the plugin may write only its own slices, on its own node
 {{- range list "one-pod-per-claim" "own-slices" }}
 ---

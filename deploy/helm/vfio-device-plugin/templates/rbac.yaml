@@ -1,5 +1,6 @@
 {{- $dra := include "vfio.dra" . }}
-{{- if or $dra .Values.openshift.scc }}
+{{- $cluster := include "vfio.cluster" . }}
+{{- if or $dra $cluster .Values.openshift.scc }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -15,7 +16,7 @@ rules:
     resources: [resourceslices]
     verbs: [list, watch, create, update, delete]
   - apiGroups: [resource.k8s.io]
-    resources: [resourceclaims]
+    resources: [resourceclaims, deviceclasses]
     verbs: [get]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims/status]
@@ -28,6 +29,20 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get]
+  {{- end }}
+  {{- if $cluster }}
+  - apiGroups: [vfio.local]
+    resources: [vfionodes]
+    verbs: [list, watch, create]
+  - apiGroups: [vfio.local]
+    resources: [vfionodes/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
   {{- end }}
   {{- with .Values.openshift.scc }}
   - apiGroups: [security.openshift.io]

@@ -1,0 +1,91 @@
+"""Changes of health become Events on the Node, and long waits Events on the pod."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+from deviceplugin.core.names import PROGRAM, printable
+from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core.reasons import Reason
+from deviceplugin.kube.client import Api, ClusterError, Json
+from deviceplugin.node.reconciler import Node
+from deviceplugin.report.findings import some
+
+_SETTLE_SECONDS = 0.5
+_PAUSE_SECONDS = 5
+"""After any Event, so that a device that flaps cannot flood the server."""
+_MAX_MESSAGE = 1000
+
+
+class Events:
+    def __init__(self, node: Node, api: Api) -> None:
+        self._node = node
+        self._api = api
+        self._troubles: Mapping[str, Reason] = {}
+        self._waits: set[tuple[str, str]] = set()
+
+    async def run(self, worked: Callable[[], None]) -> None:
+        async for _ in self._node.states.follow():
+            await asyncio.sleep(_SETTLE_SECONDS)
+            state, name = self._node.state, self._node.settings.node_name
+            troubles, waits = (
+                _troubles(state),
+                [w for w in state.usage.waits if w.refused and w.name],
+            )
+            # Kubelet gives its name as the UID, and `kubectl describe node` looks for that.
+            events = [
+                ({"kind": "Node", "name": name, "uid": name}, *e)
+                for e in self._changes(troubles, state)
+            ]
+            for wait in (each for each in waits if (each.pod, each.problem) not in self._waits):
+                namespace, _, pod = (wait.name or "").partition("/")
+                about = {"kind": "Pod", "namespace": namespace, "name": pod, "uid": wait.pod}
+                events.append(
+                    (about, "Warning", "WaitingForDevice", f"{wait.problem}; {wait.remedy}")
+                )
+            for event in events:
+                await self._send(*event)
+            self._troubles, self._waits = troubles, {(wait.pod, wait.problem) for wait in waits}
+            if events:
+                worked()
+                await asyncio.sleep(_PAUSE_SECONDS)
+
+    def _changes(
+        self, now: Mapping[str, Reason], state: NodeState
+    ) -> Iterator[tuple[str, str, str]]:
+        by_cause: dict[str, list[str]] = {}
+        for device_id in (i for i in now if now[i] != self._troubles.get(i)):
+            by_cause.setdefault(now[device_id].cause, []).append(device_id)
+        for first, *others in by_cause.values():
+            also = f" (the same holds for {some(others)})" if others else ""
+            yield "Warning", "DeviceUnhealthy", f"{now[first]}{also}"
+        if sound := [i for i in self._troubles if i not in now and state.pool_of(i)]:
+            yield "Normal", "DeviceHealthy", f"healthy again: {some(sound)}"
+
+    async def _send(self, about: Json, kind: str, reason: str, message: str) -> None:
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        event = {
+            "metadata": {"generateName": f"{about['name'][:200].rstrip('.-')}-"},
+            "involvedObject": {"apiVersion": "v1", **about},
+            "type": kind,
+            "reason": reason,
+            "message": printable(message)[:_MAX_MESSAGE],
+            "source": {"component": PROGRAM, "host": self._node.settings.node_name},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        try:
+            await self._api.call(
+                "POST", f"/api/v1/namespaces/{about.get('namespace', 'default')}/events", event
+            )
+        except ClusterError as error:
+            # A pod's namespace may be on its way out, which must not hold the other Events up.
+            if not (about["kind"] == "Pod" and error.status in (403, 404)):
+                raise
+
+
+def _troubles(state: NodeState) -> dict[str, Reason]:
+    """A holder comes and goes with each pod, and is no news."""
+    offers = (offer for pool in state.pools.values() for offer in pool.offers.values())
+    return {o.device.id: why for o in offers if (why := state.reason(o)) and not why.is_holder}

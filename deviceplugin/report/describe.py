@@ -1,0 +1,73 @@
+"""A device as JSON, for `list`, `status` and the cluster's view."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from deviceplugin.core.devices import Device
+from deviceplugin.core.nodestate import DeviceStatus
+
+
+def device(status: DeviceStatus, models: Mapping[str, str | None]) -> dict[str, Any]:
+    device, reason = status.device, status.reason
+    claim = status.owner.claim if status.owner else None
+    return {
+        "id": device.id,
+        "pciId": device.pci_id,
+        "name": models.get(device.id),
+        "class": device.pci_class or None,
+        "subsystem": device.subsystem,
+        "driver": device.driver,
+        "iommuGroup": device.group,
+        "numaNode": device.numa_node,
+        "upstream": device.upstream,
+        "slot": device.slot,
+        "parent": device.parent,
+        "vfIndex": device.vf_index,
+        "mdevType": device.mdev and device.mdev.directory,
+        "vgpuType": device.vgpu_type,
+        "resource": status.resource and status.resource.name,
+        "api": status.resource and status.resource.api,
+        "claim": claim
+        and {
+            "uid": claim.uid,
+            "name": f"{claim.namespace}/{claim.name}",
+            "consumers": claim.consumers,
+        },
+        "healthy": reason is None,
+        "reason": reason and str(reason),
+        "cause": reason and reason.cause,
+    }
+
+
+def holders(status: DeviceStatus) -> dict[str, Any]:
+    owner = status.owner
+    return {
+        "state": status.state,
+        "pod": owner and {"uid": owner.pod, "name": owner.name},
+        "processes": [
+            {"pid": p.pid, "command": p.command, "podUid": p.pod} for p in status.processes
+        ],
+    }
+
+
+_NOTHING = DeviceStatus(Device(""), None, None, None, ())
+EMPTY = device(_NOTHING, {}) | holders(_NOTHING)
+"""Each field, as it is where a node's report leaves it out."""
+
+
+def who(described: Mapping[str, Any]) -> str | None:
+    """Its holder in a few words, from both of the above."""
+    pod, claim = described.get("pod"), described.get("claim")
+    through = f", claim {claim['name'].partition('/')[2]}" if claim else ""
+    if claim and claim.get("consumers"):
+        return ", ".join(claim["consumers"]) + through
+    if pod:
+        return f"pod {pod.get('name') or pod['uid']}{through}"
+    return (
+        ", ".join(
+            f"PID {p['pid']} ({p['command']})"
+            + (f" of pod {p['podUid']}" if p.get("podUid") else "")
+            for p in described.get("processes") or ()
+        )
+        or None
+    )

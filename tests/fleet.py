@@ -1,0 +1,119 @@
+"""Nodes of a cluster: each a real `serve` on a simulated host, with the chart's own rights."""
+
+import json
+import subprocess
+import sys
+from contextlib import ExitStack
+
+from deviceplugin.sim.rig import COMMAND, Rig, until
+from tests.support import GPUS, config, flat, path_of, render, resource
+
+NODES, VFIONODES = "/api/v1/nodes", "/apis/vfio.local/v1alpha1/vfionodes"
+PODS, PLUGIN_PODS = "/api/v1/namespaces/default/pods", "/api/v1/namespaces/kube-system/pods"
+ACCOUNT = "/api/v1/namespaces/kube-system/serviceaccounts/vfio-vfio-device-plugin"
+KUBECTL_VFIO = (sys.executable, "-m", "deviceplugin.cli.kubectl")
+GPU = resource(GPUS, {"id": "10de:2236"})
+
+
+def address(number):
+    return f"0000:{number:02x}:00.0"
+
+
+def install(plane):
+    """All of the chart but its DaemonSet."""
+    values = {"resources": [{**GPU, "api": "dra"}], "cluster": {"enabled": True}}
+    for manifest in render(values):
+        if manifest["kind"] == "CustomResourceDefinition":
+            plane.define(manifest)
+        elif manifest["kind"] != "DaemonSet":
+            plane.apply(manifest)
+
+
+def pod_manifest(name, namespace="default", labels=None, limits=None, **spec):
+    container = {"name": "main", "image": "none", "resources": {"limits": limits or {}}}
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "namespace": namespace, "labels": labels or {}},
+        "spec": {"containers": [container], **spec},
+    }
+
+
+class Fleet(ExitStack):
+    def __init__(self, plane):
+        super().__init__()
+        self.plane = plane
+        self.callback(self._tidy)
+
+    def _tidy(self):
+        for path in PODS, PLUGIN_PODS, NODES, VFIONODES, "/api/v1/namespaces/default/events":
+            self.plane.api("DELETE", f"{path}?gracePeriodSeconds=0")
+        self.plane.api("DELETE", "/apis/resource.k8s.io/v1/resourceslices")
+        self.plane.api("DELETE", "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims")
+
+    def register(self, name, labels=None):
+        """A ready Node with a ready pod of the plugin. Returns that pod's token."""
+        plane = self.plane
+        plane.apply(
+            {"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels or {}}}
+        )
+        self.set_ready(name, True)
+        pod = pod_manifest(
+            f"plugin-{name}",
+            "kube-system",
+            {"vfio.local/reports": "true"},
+            nodeName=name,
+            serviceAccountName=ACCOUNT.rpartition("/")[2],
+        )
+        plane.apply(pod)
+        running = {"name": "main", "ready": True, "state": {"running": {}}, "image": "none"}
+        plane.merge(f"{path_of(pod)}/status", {"status": {"containerStatuses": [running]}})
+        bound = {"boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": f"plugin-{name}"}}
+        return plane.api("POST", f"{ACCOUNT}/token", {"spec": bound})["status"]["token"]
+
+    def set_ready(self, name, ready):
+        conditions = [{"type": "Ready", "status": str(ready)}]
+        self.plane.merge(f"{NODES}/{name}/status", {"status": {"conditions": conditions}})
+
+    def node(self, name, devices=2, resources=(GPU,), labels=None):
+        rig = self.enter_context(Rig(name))
+        self.callback(lambda: print(rig.log))
+        for number in range(1, devices + 1):
+            rig.host.add(address(number), group=number)
+        rig.configure(config(*resources))
+        rig.kubelet.start()
+        rig.kubeconfig = self.plane.kubeconfig_for(self.register(name, labels))
+        self.serve(rig)
+        return rig
+
+    def serve(self, rig):
+        named = ["env", "POD_NAMESPACE=kube-system", f"POD_NAME=plugin-{rig.node_name}", *COMMAND]
+        rig.serve("--cluster", f"--kubeconfig={rig.kubeconfig}", command=named)
+
+    def status(self, name):
+        return self.plane.api("GET", f"{VFIONODES}/{name}", also=[404]).get("status")
+
+    def shows(self, name, **totals):
+        def agrees():
+            status = self.status(name)
+            return (
+                isinstance(status, dict) and totals.items() <= status["totals"].items() and status
+            )
+
+        return until(agrees, 60, 0.05)
+
+    def kubectl(self, *arguments, kubeconfig=None):
+        command = [*KUBECTL_VFIO, *arguments, f"--kubeconfig={kubeconfig or self.plane.kubeconfig}"]
+        result = subprocess.run(command, capture_output=True, text=True)
+        assert "Traceback" not in result.stderr, result.stderr
+        return result
+
+    def devices(self, *filters):
+        return json.loads(self.kubectl("list", "-o", "json", *filters).stdout)["devices"]
+
+    def why(self, target, **spec):
+        if spec:
+            self.plane.apply(pod_manifest(target.partition("/")[2], **spec))
+        result = self.kubectl("why", target)
+        assert result.returncode == 0, result.stderr
+        return flat(result.stdout)
