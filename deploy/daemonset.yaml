@@ -4,11 +4,11 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: vfio-device-plugin
+  name: "vfio-device-plugin"
   namespace: "kube-system"
   labels:
+    app.kubernetes.io/instance: vfio-device-plugin
     app.kubernetes.io/name: vfio-device-plugin
-    app.kubernetes.io/instance: "vfio-device-plugin"
 data:
   config.yaml: |
     resources:
@@ -20,27 +20,26 @@ data:
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: vfio-device-plugin
+  name: "vfio-device-plugin"
   namespace: "kube-system"
   labels:
+    app.kubernetes.io/instance: vfio-device-plugin
     app.kubernetes.io/name: vfio-device-plugin
-    app.kubernetes.io/instance: "vfio-device-plugin"
 spec:
   selector:
     matchLabels:
-      app.kubernetes.io/name: vfio-device-plugin
+      app.kubernetes.io/name: "vfio-device-plugin"
       app.kubernetes.io/instance: "vfio-device-plugin"
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      # When an old instance leaves after the new one has registered, kubelet drops the new one.
       maxSurge: 0
-      maxUnavailable: 1
+      maxUnavailable: 10%
   template:
     metadata:
       labels:
+        app.kubernetes.io/instance: vfio-device-plugin
         app.kubernetes.io/name: vfio-device-plugin
-        app.kubernetes.io/instance: "vfio-device-plugin"
     spec:
       priorityClassName: "system-node-critical"
       automountServiceAccountToken: false
@@ -52,7 +51,7 @@ spec:
         - operator: Exists
       containers:
         - name: plugin
-          image: "localhost/vfio-device-plugin:0.1.0"
+          image: "localhost/vfio-device-plugin:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - serve

@@ -4,4 +4,4 @@ from deviceplugin import moved
 
 moved.keep_old_modules()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -1,6 +1,7 @@
 # Sourced by the other scripts: makes the environments and fetches the programs that they need.
 set -euo pipefail
 top=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+version=$(sed -n 's/^__version__ = "\(.*\)"/\1/p' "$top/deviceplugin/__init__.py")
 
 # debian_packages NAME...: install those that are missing.
 debian_packages() {
@@ -23,15 +24,21 @@ environment() {
     echo "$wanted" > "$venv/installed"
 }
 
-# chart_tools: put helm and promtool on the PATH, fetching those that are missing.
+# helm_tool: put helm on the PATH, fetching it if it is missing.
+helm_tool() {
+    local home=$top/.venv/tools/helm
+    PATH=$PATH:$home/bin
+    ! command -v helm > /dev/null || return 0
+    command -v micromamba > /dev/null || { echo "Install helm, or micromamba to fetch it" >&2; return 1; }
+    micromamba create -qy -p "$home" -c conda-forge kubernetes-helm >&2
+}
+
+# chart_tools: the same for helm and promtool.
 chart_tools() {
+    helm_tool
     local tools=$top/.venv/tools
-    PATH=$PATH:$tools/helm/bin:$tools/prometheus/usr/bin
+    PATH=$PATH:$tools/prometheus/usr/bin
     mkdir -p "$tools"
-    if ! command -v helm > /dev/null; then
-        command -v micromamba > /dev/null || { echo "Install helm, or micromamba to fetch it" >&2; return 1; }
-        micromamba create -qy -p "$tools/helm" -c conda-forge kubernetes-helm >&2
-    fi
     if ! command -v promtool > /dev/null; then  # only unpacked: installing would start a server
         [ "$(id -u)" != 0 ] || apt-get update -qq >&2
         (cd "$tools" && apt-get download -qq prometheus && dpkg -x prometheus_*.deb prometheus) >&2
@@ -40,10 +47,10 @@ chart_tools() {
 
 # cluster_tools: put etcd, kube-apiserver and kubectl on the PATH, in the lab's version.
 cluster_tools() {
-    local version; version=$(sed -n 's/^KUBERNETES = "\(.*\)"/\1/p' "$top/lab/build.py")
+    local kubernetes; kubernetes=$(sed -n 's/^KUBERNETES = "\(.*\)"/\1/p' "$top/lab/build.py")
     local home=$top/.venv/tools/kubernetes
     PATH=$home/bin:$PATH
     [ ! -e "$home/bin/kube-apiserver" ] || return 0
     command -v micromamba > /dev/null || { echo "Install micromamba, to fetch kube-apiserver" >&2; return 1; }
-    micromamba create -qy -p "$home" -c conda-forge etcd kubernetes-{server,client}="$version" >&2
+    micromamba create -qy -p "$home" -c conda-forge etcd kubernetes-{server,client}="$kubernetes" >&2
 }

@@ -108,9 +108,9 @@ def get(address, path):
             return error.code, error.read().decode()
 
 
-def helm(values, *options):
+def helm(values, *options, chart=CHART):
     assert shutil.which("helm"), "run the tests through scripts/test, which fetches helm"
-    command = ["helm", "template", "vfio", CHART, "--namespace", "kube-system", "-f", "-", *options]
+    command = ["helm", "template", "vfio", chart, "--namespace", "kube-system", "-f", "-", *options]
     text = values if isinstance(values, str) else json.dumps(values)
     return subprocess.run(command, input=text, capture_output=True, text=True)
 

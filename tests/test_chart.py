@@ -1,14 +1,23 @@
 import json
+import shutil
 import subprocess
 
 import pytest
 import yaml
 
 import deviceplugin
-from deviceplugin.config import scalars, schema
+from deviceplugin.config import scalars, schema, wrappers
 from tests.support import CHART, TOP, helm, render, resource
 
 GPU = resource("a.io/gpu", {"class": "0300", "vendor": "1e04"})
+ON = {"enabled": True}
+EVERYTHING = {
+    "resources": [{**GPU, "api": "dra"}],
+    "prepare": {"watch": True},
+    "cluster": ON,
+    "networkPolicy": ON,
+    "metrics": {"podMonitor": ON, "rules": ON, "dashboard": ON},
+}
 
 
 def by_kind(**values):
@@ -30,6 +39,10 @@ def pod(**values):
             {"resources": [{**GPU, "handoffGuard": True}], "handoffGuard": "pods"},
             "drops the rights",
         ),
+        ({"serveAll": True, "updateStrategy": {"rollingUpdate": {"maxSurge": 1}}}, "must be 0"),
+        ({"serveAll": True, "updateStrategy": {"rollingUpdate": {"maxSurge": "5%"}}}, "must be 0"),
+        ({"serveAll": True, "image": {"digest": "abc"}}, "digest"),
+        ({"serveAll": True, "podLabels": {"a": True}}, "podLabels"),
     ],
 )
 def test_the_install_stops_and_says_why(values, cause):
@@ -102,12 +115,13 @@ def test_the_optional_parts_render():
 
 
 def test_the_chart_knows_the_same_keys_and_version_as_the_code():
-    definitions = json.loads((CHART / "values.schema.json").read_text())["definitions"]
+    known = json.loads((CHART / "values.schema.json").read_text())
+    definitions = known["definitions"]
+    assert known["properties"].keys() == {"resources", *wrappers.CHART_KEYS}
     assert definitions["selector"]["properties"].keys() == scalars.SELECTOR_VALUES.keys()
     assert definitions["resource"]["properties"].keys() == set(schema.RESOURCE_KEYS)
-    assert (
-        yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == deviceplugin.__version__
-    )
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == deviceplugin.__version__
 
 
 @pytest.mark.parametrize(
@@ -136,3 +150,80 @@ def test_prepare_is_the_only_privileged_part_whether_it_runs_once_or_watches():
     assert {"--watch", "--restore"} <= set(sidecar["args"]) and "initContainers" not in watching
     assert sidecar["securityContext"]["privileged"] and serve == pod()["containers"][0]
     assert pod(prepare={"watch": True, "restore": True}, resources=[]) == watching
+
+
+@pytest.mark.parametrize(
+    ("given", "rolling"),
+    [
+        ({}, {"maxSurge": 0, "maxUnavailable": "10%"}),
+        ({"rollingUpdate": {"maxUnavailable": 3}}, {"maxSurge": 0, "maxUnavailable": 3}),
+        ({"type": "OnDelete"}, None),
+    ],
+)
+def test_an_update_takes_a_share_of_the_nodes_and_never_surges(given, rolling):
+    strategy = by_kind(updateStrategy=given)["DaemonSet"]["spec"]["updateStrategy"]
+    assert strategy.get("rollingUpdate") == rolling
+
+
+def test_labels_reach_every_object_but_never_the_selector():
+    selector = {
+        "app.kubernetes.io/name": "vfio-device-plugin",
+        "app.kubernetes.io/instance": "vfio",
+    }
+    common = {"team": "no", "app.kubernetes.io/name": "other"}
+    manifests = render({**EVERYTHING, "commonLabels": common, "podLabels": {"tier": "1"}})
+    for manifest in manifests:
+        assert manifest["metadata"]["labels"].items() >= {**selector, "team": "no"}.items()
+    (spec,) = [manifest["spec"] for manifest in manifests if manifest["kind"] == "DaemonSet"]
+    assert spec["selector"] == {"matchLabels": selector}
+    added = {"team": "no", "tier": "1", "vfio.local/reports": "true"}
+    assert spec["template"]["metadata"]["labels"] == selector | added
+
+
+@pytest.mark.parametrize(
+    ("override", "name"), [("nameOverride", "vfio-gpus"), ("fullnameOverride", "gpus")]
+)
+def test_a_name_override_reaches_every_reference(override, name):
+    result = helm({**EVERYTHING, override: "gpus"})
+    assert f"system:serviceaccount:kube-system:{name}'" in result.stdout
+    assert "vfio-vfio-device-plugin" not in result.stdout
+
+
+def test_a_digest_and_the_extras_reach_the_containers():
+    digest, mount = "sha256:" + "a" * 64, {"name": "ids", "mountPath": "/usr/share/hwdata"}
+    spec = pod(
+        image={"tag": "1", "digest": digest},
+        prepare={"watch": True},
+        extraArgs=["--node-label=a=b: c"],
+        extraVolumes=[volume := {"name": "ids", "emptyDir": {}}],
+        extraVolumeMounts=[mount],
+    )
+    assert volume in spec["volumes"] and spec["containers"][0]["args"][-1] == "--node-label=a=b: c"
+    for container in spec["containers"]:
+        assert container["image"] == f"localhost/vfio-device-plugin:1@{digest}"
+        assert mount in container["volumeMounts"]
+
+
+def test_the_network_policy_admits_only_scrapes():
+    peers = [{"namespaceSelector": {"matchLabels": {"name": "monitoring"}}}]
+    policy = by_kind(networkPolicy={**ON, "from": peers})["NetworkPolicy"]["spec"]
+    assert policy["ingress"] == [{"from": peers, "ports": [{"port": "metrics", "protocol": "TCP"}]}]
+
+
+def test_an_old_kubernetes_is_refused_and_a_vendors_version_is_not():
+    assert "1.30" in helm({"serveAll": True}, "--kube-version=1.29.9").stderr
+    assert helm({"serveAll": True}, "--kube-version=1.30.4-eks-1").returncode == 0
+
+
+@pytest.mark.parametrize("values", [{"resources": [GPU]}, EVERYTHING])
+def test_the_released_defaults_do_for_the_new_ones_as_under_reuse_values(values, tmp_path):
+    chart = shutil.copytree(CHART, tmp_path / "chart")
+    shutil.copy(TOP / "tests/data/format-1/values.yaml", chart)
+    assert helm(values, chart=chart).stdout == helm(values).stdout != ""
+
+
+def test_the_api_server_accepts_all_of_it(control_plane, tmp_path):
+    values = {**EVERYTHING, "metrics": {"dashboard": ON}, "commonLabels": {"team": "no"}}
+    (file := tmp_path / "all.yaml").write_text(helm(values).stdout)
+    applied = control_plane.kubectl("apply", "--dry-run=server", "-f", str(file))
+    assert len(applied.splitlines()) == len(render(values))

@@ -1,10 +1,15 @@
+import json
 import os
+import re
+import socket
+import subprocess
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from deviceplugin.sim.rig import until
 from tests.support import (
+    CHART,
     GPUS,
     admit,
     config,
@@ -113,3 +118,23 @@ def test_liveness_fails_when_the_loop_is_stuck(rig, address):
     until(lambda: get(address, "/healthz")[0] == 503, 60)
     rig.process.terminate()
     assert rig.process.wait(20) == 0
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="this machine has no IPv6")
+def test_with_no_host_the_probes_answer_on_both_families(rig, address):
+    port = address.rpartition(":")[2]
+    start(rig, GPUS, f"--metrics-address=:{port}")
+    assert [get(f"{ip}:{port}", "/healthz")[0] for ip in ("127.0.0.1", "[::1]")] == [200, 200]
+
+
+def test_the_dashboard_asks_valid_questions_of_metrics_that_exist(rig, address, tmp_path):
+    rig.configure(config(resource(GPUS, {"vendor": "10de"})))
+    start(rig, GPUS, f"--metrics-address={address}")
+    families = re.findall(r"# TYPE (\w+)", get(address, "/metrics")[1])
+    panels = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+    asked = re.findall(r"vfio_dp_\w+", " ".join(queries).replace("_bucket", ""))
+    assert asked and set(asked) <= set(families)
+    rules = [{"record": "q", "expr": q.replace("$__rate_interval", "5m")} for q in queries]
+    (file := tmp_path / "rules").write_text(json.dumps({"groups": [{"name": "g", "rules": rules}]}))
+    subprocess.run(["promtool", "check", "rules", file], check=True)

@@ -12,7 +12,9 @@ CHART_KEYS = (
     *("serveAll", "handoffGuard", "image", "imagePullSecrets", "prepare", "dra", "kubeletDir"),
     *("devicePluginDir", "stateDir", "rescanInterval", "logFormat", "extraEnv", "metrics"),
     *("containerResources", "priorityClassName", "nodeSelector", "tolerations", "affinity"),
-    *("podAnnotations", "seLinuxOptions", "openshift", "global", "cluster"),
+    *("podAnnotations", "seLinuxOptions", "openshift", "global", "cluster", "updateStrategy"),
+    *("extraArgs", "extraVolumes", "extraVolumeMounts", "networkPolicy", "podLabels"),
+    *("commonLabels", "nameOverride", "fullnameOverride"),
 )
 HELM_HEADINGS = ("USER-SUPPLIED VALUES", "COMPUTED VALUES")
 """`helm get values` prints one of these first."""

@@ -50,11 +50,8 @@ def serving(node: Node, address: tuple[str, int]) -> Iterator[None]:
             return [f"{error}\n".encode()]
         return body
 
-    class Server(_BoundedServer):
-        address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-
     try:
-        server = Server(address, _QuietHandler)
+        server = _BoundedServer(address, _QuietHandler)
     except OSError as error:
         problem = f"cannot listen on {address[0]}:{address[1]} ({error.strerror})"
         raise Refused(Reason(Cause.IN_USE, problem, "choose another --metrics-address")) from error
@@ -92,9 +89,18 @@ class _BoundedServer(ThreadingWSGIServer):
     request_queue_size = 1024
 
     def __init__(self, address: tuple[str, int], handler: type[WSGIRequestHandler]) -> None:
+        # With no host, both families: a pod may have an IPv4 address, an IPv6 one, or both.
+        self._is_dual_stack = not address[0] and socket.has_dualstack_ipv6()
+        if self._is_dual_stack or ":" in address[0]:
+            self.address_family = socket.AF_INET6
         super().__init__(address, handler)
         self._connections: dict[socket.socket, None] = {}
         self._room = threading.Semaphore(_MAX_CONNECTIONS)
+
+    def server_bind(self) -> None:
+        if self._is_dual_stack:
+            self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        super().server_bind()
 
     def get_request(self) -> tuple[socket.socket, object]:
         if not self._room.acquire(blocking=False):

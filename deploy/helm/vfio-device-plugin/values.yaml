@@ -10,10 +10,11 @@ serveAll: false
 # pods: guard against pods alone, with none of the four.
 handoffGuard: true
 
-# No image is published: build one with scripts/image, and push it to your registry.
+# No image is published: build one with scripts/release, and push it to your registry.
 image:
   repository: localhost/vfio-device-plugin
   tag: "" # the chart's appVersion
+  digest: "" # sha256:..., which pins the image whatever the tag says
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -43,7 +44,18 @@ stateDir: /var/lib/vfio-device-plugin
 
 rescanInterval: 30
 logFormat: text
+# More arguments for `serve`.
+extraArgs: []
+# These apply to every container of the pod.
 extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+
+# VMs run on while a node's plugin is replaced, but no new one starts there. There is never a surge.
+updateStrategy:
+  type: RollingUpdate # or OnDelete
+  rollingUpdate:
+    maxUnavailable: 10% # of the nodes, rounded up; or a number
 
 metrics:
   port: 9400 # the probes use it too
@@ -54,6 +66,15 @@ metrics:
   rules:
     enabled: false
     labels: {}
+  # A ConfigMap for Grafana's sidecar. With no labels it gets grafana_dashboard: "1".
+  dashboard:
+    enabled: false
+    labels: {}
+
+# Lets nothing into the pod but scrapes of the metrics port.
+networkPolicy:
+  enabled: false
+  from: [] # who may scrape, as in a NetworkPolicy's ingress rule; empty means anyone
 
 # Room for `serve` with DRA and 4,096 devices, and for a command beside it (docs/performance.md).
 containerResources:
@@ -70,6 +91,12 @@ tolerations:
   - operator: Exists
 affinity: {}
 podAnnotations: {}
+podLabels: {}
+commonLabels: {} # on every object
+
+# Set these at the first install: a DaemonSet's selector cannot change.
+nameOverride: ""
+fullnameOverride: ""
 
 # Neither has been tried. On an SELinux node, start from {type: spc_t}.
 seLinuxOptions: {}

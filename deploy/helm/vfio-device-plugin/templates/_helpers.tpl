@@ -1,17 +1,49 @@
-{{- define "vfio.name" -}}
-{{- if contains .Chart.Name .Release.Name }}{{ .Release.Name }}{{ else }}{{ printf "%s-%s" .Release.Name .Chart.Name | trunc 63 | trimSuffix "-" }}{{ end }}
+{{/*
+`helm upgrade --reuse-values` lacks the defaults that are newer than the installed chart. So a newer
+value is read in a way that takes its absence, as in (.Values.cluster).enabled.
+*/}}
+
+{{- define "vfio.appName" -}}
+{{- .Values.nameOverride | default .Chart.Name | trunc 63 | trimSuffix "-" }}
 {{- end }}
 
-{{- define "vfio.labels" -}}
-app.kubernetes.io/name: {{ .Chart.Name }}
+{{- define "vfio.name" -}}
+{{- $app := include "vfio.appName" . }}
+{{- $joined := contains $app .Release.Name | ternary .Release.Name (printf "%s-%s" .Release.Name $app) }}
+{{- .Values.fullnameOverride | default $joined | trunc 63 | trimSuffix "-" }}
+{{- end }}
+
+{{/* A DaemonSet's selector cannot change, so nothing may be added here. */}}
+{{- define "vfio.selector" -}}
+app.kubernetes.io/name: {{ include "vfio.appName" . | quote }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{- define "vfio.metadata" -}}
-name: {{ include "vfio.name" . }}
-namespace: {{ .Release.Namespace | quote }}
+{{/* Takes the root and an object's own labels, which win over the common ones but not the selector's. */}}
+{{- define "vfio.labels" -}}
+{{- $root := index . 0 }}
+{{- $selector := include "vfio.selector" $root | fromYaml }}
+{{- merge $selector (index . 1 | default dict) ($root.Values.commonLabels | default dict) | toYaml }}
+{{- end }}
+
+{{/* Takes the root, a suffix for the name, and the object's own labels. */}}
+{{- define "vfio.metadataWith" -}}
+{{- $root := index . 0 -}}
+name: {{ print (include "vfio.name" $root) (index . 1) | quote }}
+namespace: {{ $root.Release.Namespace | quote }}
 labels:
-  {{- include "vfio.labels" . | nindent 2 }}
+  {{- include "vfio.labels" (list $root (index . 2)) | nindent 2 }}
+{{- end }}
+
+{{- define "vfio.metadata" -}}
+{{- include "vfio.metadataWith" (list . "" dict) }}
+{{- end }}
+
+{{/* For an object that has no namespace. Takes the root and its name. */}}
+{{- define "vfio.clusterMetadata" -}}
+name: {{ index . 1 | quote }}
+labels:
+  {{- include "vfio.labels" (list (index . 0) dict) | nindent 2 }}
 {{- end }}
 
 {{/* Not empty when DRA is on. */}}
@@ -20,7 +52,7 @@ labels:
 {{- range .Values.resources }}{{ if eq (.api | default "") "dra" }}on{{ end }}{{ end }}
 {{- end }}
 
-{{/* Likewise. In brackets, since `helm upgrade --reuse-values` lacks the newer defaults. */}}
+{{/* Likewise. */}}
 {{- define "vfio.cluster" -}}
 {{- if (.Values.cluster).enabled }}on{{ end }}
 {{- end }}
@@ -31,7 +63,8 @@ request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
 {{- end }}
 
 {{- define "vfio.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- $image := printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) -}}
+image: {{ list $image .Values.image.digest | compact | join "@" | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
@@ -75,6 +108,9 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
   mountPath: /sys/fs/cgroup
   readOnly: true
   recursiveReadOnly: IfPossible
+{{- with .Values.extraVolumeMounts }}
+{{ toYaml . }}
+{{- end }}
 {{- end }}
 
 {{- define "vfio.prepare" -}}
@@ -134,6 +170,9 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 {{- if and .Values.prepare.restore (not $prepares) }}
 {{- fail "`prepare.restore` needs `prepare.watch` or `prepare.enabled`." }}
+{{- end }}
+{{- if not (has (toString (((.Values.updateStrategy).rollingUpdate).maxSurge | default 0)) (list "0" "0%")) }}
+{{- fail "`updateStrategy.rollingUpdate.maxSurge` must be 0: when an old plugin leaves after the new one has registered, kubelet drops the new one." }}
 {{- end }}
 {{- range .Values.resources }}
 {{- if and .nodeSelector (not (include "vfio.cluster" $)) }}

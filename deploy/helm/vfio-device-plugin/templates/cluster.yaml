@@ -1,13 +1,15 @@
 {{- if include "vfio.cluster" . }}
 {{- $name := include "vfio.name" . }}
 # A template, since Helm installs what is in crds/ only once, and never on an upgrade.
-{{ .Files.Get "files/vfionodes.yaml" | trim }}
+{{- $definition := .Files.Get "files/vfionodes.yaml" | fromYaml }}
+{{- $_ := set $definition.metadata "labels" (include "vfio.labels" (list . dict) | fromYaml) }}
+{{ toYaml $definition }}
 ---
 # RBAC cannot keep a node to its own object, nor keep it from asking for quarantines.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: {{ $name }}-own-node
+  {{- include "vfio.clusterMetadata" (list $ (print $name "-own-node")) | nindent 2 }}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -35,7 +37,7 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: {{ $name }}-own-node
+  {{- include "vfio.clusterMetadata" (list $ (print $name "-own-node")) | nindent 2 }}
 spec:
   policyName: {{ $name }}-own-node
   validationActions: [Deny]
@@ -45,7 +47,7 @@ spec:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: {{ $name }}-{{ $role }}
+  {{- include "vfio.clusterMetadata" (list $ (print $name "-" $role)) | nindent 2 }}
 rules:
   - apiGroups: [vfio.local]
     resources: [vfionodes]

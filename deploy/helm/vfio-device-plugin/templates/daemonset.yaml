@@ -12,20 +12,21 @@ metadata:
 spec:
   selector:
     matchLabels:
-      {{- include "vfio.labels" . | nindent 6 }}
+      {{- include "vfio.selector" . | nindent 6 }}
   updateStrategy:
+    {{- if eq ((.Values.updateStrategy).type | default "") "OnDelete" }}
+    type: OnDelete
+    {{- else }}
     type: RollingUpdate
     rollingUpdate:
-      # When an old instance leaves after the new one has registered, kubelet drops the new one.
       maxSurge: 0
-      maxUnavailable: 1
+      maxUnavailable: {{ ((.Values.updateStrategy).rollingUpdate).maxUnavailable | default "10%" }}
+    {{- end }}
   template:
     metadata:
       labels:
-        {{- include "vfio.labels" . | nindent 8 }}
-        {{- if $cluster }}
-        vfio.local/reports: "true"
-        {{- end }}
+        {{- $ours := empty $cluster | ternary dict (dict "vfio.local/reports" "true") }}
+        {{- include "vfio.labels" (list . (merge $ours (.Values.podLabels | default dict))) | nindent 8 }}
       {{- with .Values.podAnnotations }}
       annotations:
         {{- toYaml . | nindent 8 }}
@@ -60,6 +61,9 @@ spec:
             - --log-format={{ .Values.logFormat }}
             {{- if $cluster }}
             - --cluster
+            {{- end }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
             {{- end }}
           env:
             {{- include "vfio.env" . | nindent 12 }}
@@ -148,4 +152,7 @@ spec:
         {{- end }}
         {{- range $volumes }}
         {{- include "vfio.hostPath" . | nindent 8 }}
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -17,7 +17,7 @@
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
-  name: {{ $name }}
+  {{- include "vfio.clusterMetadata" (list $ $name) | nindent 2 }}
 spec:
   {{- if hasKey $extended .name }}
   extendedResourceName: {{ quote .name }}

@@ -2,30 +2,37 @@
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  {{- include "vfio.metadata" . | nindent 2 }}
-    {{- with .Values.metrics.podMonitor.labels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+  {{- include "vfio.metadataWith" (list . "" .Values.metrics.podMonitor.labels) | nindent 2 }}
 spec:
-  jobLabel: app.kubernetes.io/name
   selector:
     matchLabels:
-      {{- include "vfio.labels" . | nindent 6 }}
+      {{- include "vfio.selector" . | nindent 6 }}
   podMetricsEndpoints:
     - port: metrics
       relabelings:
         - sourceLabels: [__meta_kubernetes_pod_node_name]
           targetLabel: node
+        # The alerts know this name, whatever `nameOverride` says.
+        - targetLabel: job
+          replacement: {{ .Chart.Name }}
 {{- end }}
 {{- if .Values.metrics.rules.enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  {{- include "vfio.metadata" . | nindent 2 }}
-    {{- with .Values.metrics.rules.labels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+  {{- include "vfio.metadataWith" (list . "" .Values.metrics.rules.labels) | nindent 2 }}
 spec:
   {{- .Files.Get "files/alerts.yaml" | trim | nindent 2 }}
+{{- end }}
+{{- if (.Values.metrics.dashboard).enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- $labels := .Values.metrics.dashboard.labels | default (dict "grafana_dashboard" "1") }}
+  {{- include "vfio.metadataWith" (list . "-dashboard" $labels) | nindent 2 }}
+data:
+  vfio-device-plugin.json: |
+    {{- .Files.Get "files/dashboard.json" | trim | nindent 4 }}
 {{- end }}

@@ -5,7 +5,7 @@
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: {{ $name }}-one-pod-per-claim
+  {{- include "vfio.clusterMetadata" (list $ (print $name "-one-pod-per-claim")) | nindent 2 }}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -39,7 +39,7 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: {{ $name }}-own-slices
+  {{- include "vfio.clusterMetadata" (list $ (print $name "-own-slices")) | nindent 2 }}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -64,7 +64,7 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: {{ $name }}-{{ . }}
+  {{- include "vfio.clusterMetadata" (list $ (print $name "-" .)) | nindent 2 }}
 spec:
   policyName: {{ $name }}-{{ . }}
   validationActions: [Deny]

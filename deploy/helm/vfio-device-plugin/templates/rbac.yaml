@@ -9,7 +9,7 @@ metadata:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: {{ include "vfio.name" . }}
+  {{- include "vfio.clusterMetadata" (list $ (include "vfio.name" .)) | nindent 2 }}
 rules:
   {{- if $dra }}
   - apiGroups: [resource.k8s.io]
@@ -54,7 +54,7 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: {{ include "vfio.name" . }}
+  {{- include "vfio.clusterMetadata" (list $ (include "vfio.name" .)) | nindent 2 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
