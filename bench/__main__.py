@@ -3,7 +3,7 @@
 import click
 from tabulate import tabulate
 
-from bench import measures, subjects
+from bench import fleet, measures, owners, subjects
 from deviceplugin.sim.rig import Rig
 
 
@@ -27,8 +27,25 @@ from deviceplugin.sim.rig import Rig
     show_default=True,
     help="Seconds to idle on a busy host; 0 leaves that out.",
 )
-def main(peer: str | None, sizes: tuple[int, ...], idle: float) -> None:
+@click.option(
+    "--part",
+    "parts",
+    type=click.Choice(["node", "owners", "fleet"]),
+    multiple=True,
+    default=("node", "owners", "fleet"),
+    help="Measure only this.",
+)
+def main(peer: str | None, sizes: tuple[int, ...], idle: float, parts: tuple[str, ...]) -> None:
     """Measure the real `serve` on simulated hosts."""
+    if "node" in parts:
+        _node(peer, sizes, idle)
+    if "owners" in parts:
+        _table(["CPU", ""], [list(row) for row in owners.measure(idle).items()])
+    if "fleet" in parts:
+        _by_size("Nodes", fleet.measure([100, 1000]))
+
+
+def _node(peer: str | None, sizes: tuple[int, ...], idle: float) -> None:
     commands = {
         "ours": subjects.OURS,
         "floor": subjects.FLOOR,
@@ -45,16 +62,20 @@ def main(peer: str | None, sizes: tuple[int, ...], idle: float) -> None:
 
     ratio_names = ["ours ÷ peer", "floor ÷ peer"] if peer else []
     _table(["", "Devices", *commands, *ratio_names], sorted(compared, key=lambda row: str(row[0])))
-    _table(
-        ["Devices", *map(str, sizes)],
-        [[m, *(reacted[size][m] for size in sizes)] for m in reacted[sizes[0]]],
-    )
+    _by_size("Devices", reacted)
     if idle:
         busy = measures.busy_host(idle)
         _table(
             ["256 devices, 2,000 processes, 50,000 descriptors", ""],
             [list(row) for row in busy.items()],
         )
+
+
+def _by_size(what: str, results: dict[int, dict[str, float]]) -> None:
+    names = next(iter(results.values()))
+    _table(
+        [what, *map(str, results)], [[n, *(each[n] for each in results.values())] for n in names]
+    )
 
 
 def _table(headers: list[str], rows: list[list[object]]) -> None:

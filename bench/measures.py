@@ -1,5 +1,6 @@
 """The measurements. Times are in milliseconds."""
 
+import math
 import os
 import random
 import subprocess
@@ -21,6 +22,9 @@ START, ALLOCATE, MEMORY = (
     "Allocate of 8, median, ms",
     "Resident memory, MiB",
 )
+REMOVAL = "A removed node is reported, median, ms"
+_REMOVALS = 7
+_BETWEEN_EVENTS = 0.6
 _STARTS = 15
 _CALLS = 1000
 _SETTLE_SECONDS = 3
@@ -49,21 +53,34 @@ def compare(
         START: {name: median(times) for name, times in starts.items()},
         ALLOCATE: {name: median(times) for name, times in calls.items()},
         MEMORY: memory,
+        REMOVAL: {
+            name: math.nan if name == "floor" else median(_withdrawal(rig, command, len(ids)))
+            for name, command in commands.items()
+        },
     }
+
+
+def _withdrawal(rig: Rig, command: Sequence[str], size: int) -> list[float]:
+    """Each removal is of another device, since a peer may never list one as healthy again."""
+    host, delays = rig.host, []
+    with running(rig, command, size) as subject:
+        time.sleep(_SETTLE_SECONDS)
+        for group in range(_REMOVALS):
+            lists, began = len(subject.plugin.lists), time.monotonic()
+            host.node(group).unlink()
+            time.sleep(_BETWEEN_EVENTS)
+            until(lambda: len(subject.plugin.lists) > lists)  # noqa: B023
+            delays.append((subject.plugin.listed_at[lists] - began) * 1000)
+    for group in range(_REMOVALS):
+        host.node(group).touch()
+    return delays
 
 
 def reactions(rig: Rig, ids: Sequence[str]) -> dict[str, float]:
     host, results = rig.host, {}
     with running(rig, OURS, len(ids)) as subject:
-        plugin, delays, choices = subject.plugin, [], []
+        plugin, choices = subject.plugin, []
         time.sleep(_SETTLE_SECONDS)
-        for healthy in (False, True) * 5:
-            lists, began = len(plugin.lists), time.monotonic()
-            host.node(0).touch() if healthy else host.node(0).unlink()
-            until(lambda: len(plugin.lists) > lists)  # noqa: B023
-            delays.append((plugin.listed_at[lists] - began) * 1000)
-        results["A removed node is reported, worst of 5, ms"] = max(delays[::2])
-
         generator = random.Random(0)
         for _ in range(21):
             available, began = generator.sample(ids, max(8, len(ids) * 3 // 4)), time.monotonic()
@@ -82,6 +99,15 @@ def reactions(rig: Rig, ids: Sequence[str]) -> dict[str, float]:
     with running(rig, [*OURS, "--rescan-interval=0.01"], len(ids)) as subject:
         times = [_allocate(subject.plugin, chosen) for chosen in _requests(ids, _CALLS)]
         results["Allocate during constant rescans, p99, ms"] = quantiles(times, n=100)[98]
+
+    def seconds(*arguments: str) -> float:
+        began = time.monotonic()
+        rig.run(*arguments).check_returncode()
+        return time.monotonic() - began
+
+    listing = min(seconds("list", "--all") for _ in range(3))
+    saving = min(seconds("snapshot", "--force", f"{rig.directory}/snapshot") for _ in range(3))
+    results |= {"`list --all`, s": listing, "`snapshot` ÷ `list --all`": saving / listing}
     return results
 
 

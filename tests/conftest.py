@@ -109,3 +109,5 @@ def _chart(control_plane):
 def fleet(control_plane, _chart):
     with Fleet(control_plane) as fleet:
         yield fleet
+        print(logs := "\n".join(rig.log for rig in fleet.rigs))
+        assert "Traceback" not in logs

@@ -1,6 +1,7 @@
 """Nodes of a cluster: each a real `serve` on a simulated host, with the chart's own rights."""
 
 import json
+import re
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -42,7 +43,7 @@ def pod_manifest(name, namespace="default", labels=None, limits=None, **spec):
 class Fleet(ExitStack):
     def __init__(self, plane):
         super().__init__()
-        self.plane = plane
+        self.plane, self.rigs = plane, []
         self.callback(self._tidy)
 
     def _tidy(self):
@@ -77,7 +78,7 @@ class Fleet(ExitStack):
 
     def node(self, name, devices=2, resources=(GPU,), labels=None):
         rig = self.enter_context(Rig(name))
-        self.callback(lambda: print(rig.log))
+        self.rigs.append(rig)
         for number in range(1, devices + 1):
             rig.host.add(address(number), group=number)
         rig.configure(config(*resources))
@@ -101,6 +102,11 @@ class Fleet(ExitStack):
             )
 
         return until(agrees, 60, 0.05)
+
+    def writes(self):
+        """Of any VFIONode's status, as the API server counts them."""
+        pattern = r'apiserver_request_total{.*resource="vfionodes".*verb="PATCH".*} (\d+)'
+        return sum(map(int, re.findall(pattern, self.plane.http.get("/metrics").text)))
 
     def kubectl(self, *arguments, kubeconfig=None):
         command = [*KUBECTL_VFIO, *arguments, f"--kubeconfig={kubeconfig or self.plane.kubeconfig}"]

@@ -51,24 +51,17 @@ def test_every_nodes_devices_in_one_list(fleet):
 
 
 def test_it_writes_only_on_a_change_and_joins_a_burst(fleet):
-    def writes():
-        counts = re.findall(
-            r'apiserver_request_total{.*resource="vfionodes".*verb="PATCH".*} (\d+)',
-            fleet.plane.http.get("/metrics").text,
-        )
-        return sum(map(int, counts))
-
     rig = fleet.node("one", 40)
     until(lambda: not fleet.shows("one", free=40)["findings"])
-    before = writes()
+    before = fleet.writes()
     rig.kill()
     fleet.serve(rig)
     logged(rig, "is registered with kubelet", 2)
-    assert fleet.kubectl("doctor").returncode == 0 and writes() == before
+    assert fleet.kubectl("doctor").returncode == 0 and fleet.writes() == before
     for group in range(1, 41):
         rig.host.node(group).unlink()
     fleet.shows("one", withheld=40)
-    assert writes() - before <= 3
+    assert fleet.writes() - before <= 3
     assert "the same holds for" in until(lambda: events(fleet))["one", "DeviceUnhealthy"]
 
 

@@ -50,6 +50,18 @@ def test_a_snapshot_gives_the_same_answers_anywhere(rig, archive):
     assert [rig.run(*command, f"--host-root={archive}").stdout for command in commands] == live
 
 
+def test_a_snapshot_remembers_which_devices_the_host_needs(rig, host):
+    disk = {"nvme/nvme0/nvme0n1/dev": "259:0", "nvme/nvme0/nvme0n1/size": 8}
+    host.add("01:00.0", group=1, driver="nvme", pci_class="010802", attributes=disk)
+    host.write("proc/1/mountinfo", "1 0 259:0 / / rw - ext4 /dev/nvme0n1 rw")
+    host.write("proc/swaps", "")
+    live = rig.run("list", "--all").stdout
+    rig.run("snapshot", archive := f"{rig.directory}/node.tar.gz")
+    assert (
+        "is mounted" in live and rig.run("list", "--all", f"--host-root={archive}").stdout == live
+    )
+
+
 @pytest.mark.parametrize("options", [[], ["--identifiers"]])
 def test_identifiers_are_left_out_unless_asked_for(rig, archive, options):
     rig.run("snapshot", str(archive), *options)

@@ -17,7 +17,7 @@ from deviceplugin.report import archive, capture
 def snapshot(settings: Settings, file: str, identifiers: bool, force: bool) -> None:
     """Save what we read of this host, for a bug report.
 
-    It has the names of the pods and processes that hold devices. FILE may be `-`.
+    It names the pods, processes, interfaces and mounts that use devices. FILE may be `-`.
 
     \b
     Example:
@@ -26,7 +26,7 @@ def snapshot(settings: Settings, file: str, identifiers: bool, force: bool) -> N
     """
     seen = options.look(settings)
     tree = capture.tree(settings.paths, seen, identifiers=identifiers)
-    data = archive.pack(tree, seen.scan)
+    data = archive.pack(tree, capture.usage(seen, identifiers=identifiers))
     output.save(file, data, force=force)
     output.paragraph(
         f"Saved {len(seen.state.inventory.devices)} devices in {len(data)} bytes.", err=True

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deviceplugin.core import names
 
@@ -139,6 +140,14 @@ class Inventory(Struct, frozen=True, dict=True):
         if any(node.startswith("/dev/vfio/devices/") for node in nodes):
             groups += [self.group_of(d) for d in self.devices.values() if d.cdev in nodes]
         return {member for group in groups if group for member in group.members}
+
+    def without(self, device_ids: Collection[str]) -> "Inventory":
+        devices, groups = dict(self.devices), dict(self.groups)
+        for device in filter(None, (devices.pop(i, None) for i in device_ids)):
+            if device.group is not None and (group := groups.pop(device.group, None)):
+                rest = tuple(member for member in group.members if member != device.id)
+                groups.update({group.number: replace(group, members=rest)} if rest else {})
+        return replace(self, devices=devices, groups=groups)
 
     def members(self, device: Device) -> list[Device]:
         return [self.devices.get(i) or self.strangers[i] for i in self.member_ids(device.id)]

@@ -96,6 +96,7 @@ class Awaited(Enum):
     PROCESS = auto()
     HARDWARE_SCAN = auto()
     HOLDER_SCAN = auto()
+    LOCK = auto()
 
 
 class Pass(Struct, frozen=True):

@@ -23,6 +23,13 @@ class PodCgroups(Struct, frozen=True, rename="camel"):
     """Pods at the gate for which there is none."""
 
 
+class HostUse(Struct, frozen=True):
+    """What the host itself does with a device. See `DeviceDetails`."""
+
+    uses: tuple[str, ...] = ()
+    clients: tuple[str, ...] = ()
+
+
 class UsageScan(Struct, frozen=True, rename="camel"):
     """Who has what, and how sure that is. A snapshot stores it, so fields can only be added."""
 
@@ -44,6 +51,8 @@ class UsageScan(Struct, frozen=True, rename="camel"):
     host_grants: Mapping[str, str] = {}
     """The pod to which another plugin has granted each device on a host driver."""
     boot_id: str = ""
+    host_uses: Mapping[str, HostUse] | None = None
+    """In a snapshot only, which has no /proc to tell them from."""
 
 
 class Platform(Struct, frozen=True):

@@ -3,9 +3,11 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deviceplugin.core import reasons, viability
 from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.names import address_order
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.resources import Config, Resource, Unit
 from deviceplugin.core.usage import Terms, Usage
@@ -53,6 +55,34 @@ def assign(inventory: Inventory, config: Config, previous: Pools, pinned: frozen
         reason = why_changed(device.id, inventory, resource, config)
         offers.setdefault(resource.name, {})[device.id] = Offer(device, reason)
     return {name: Pool(resource, offers[name]) for name, resource in resources.items()}
+
+
+def reassign(
+    inventory: Inventory,
+    config: Config,
+    previous: Pools,
+    pinned: frozenset[str],
+    changed: Collection[str],
+) -> Pools:
+    """As `assign`, where only these devices have changed, and they make up whole groups."""
+    devices = {
+        i: inventory.devices[i]
+        for i in sorted(changed, key=address_order)
+        if i in inventory.devices
+    }
+    theirs = {
+        n: Pool(p.resource, {i: p.offers[i] for i in changed if i in p.offers})
+        for n, p in previous.items()
+    }
+    merged = dict(previous)
+    fresh = assign(replace(inventory, devices=devices), config, theirs, pinned)
+    for name in {*fresh, *theirs}:
+        before, after = (each[name].offers if name in each else {} for each in (theirs, fresh))
+        if before.keys() != after.keys():
+            return assign(inventory, config, previous, pinned)  # which keeps the offers in order
+        if before != after:
+            merged[name] = Pool(previous[name].resource, {**previous[name].offers, **after})
+    return merged
 
 
 def without(pools: Pools, device_ids: Collection[str]) -> Pools:

@@ -31,6 +31,8 @@ def observe(owners: Iterable[Owner], seen: PodScan) -> tuple[Owner, ...]:
         cgroup, passage = seen.cgroups.get(owner.pod), owner.passage
         if not (cgroup and passage and cgroup.presence is Presence.POPULATED):
             return owner
+        if (passage.cgroup, passage.ran) == (cgroup.path, passage.was_empty):
+            return owner
         return replace(owner, passage=replace(passage, cgroup=cgroup.path, ran=passage.was_empty))
 
     return tuple(map(observed, owners))
@@ -52,6 +54,13 @@ def adopt(
     """
     owners, seen = records.owners, records.seen
     served = {name: resource for name, resource in ours.items() if resource.api is not Api.DRA}
+    settled = {
+        (owner.pod, name, device_id)
+        for owner in owners
+        for device_id, name in owner.given.items()
+        if not owner.presumed and (name in owner.terms or name not in served)
+    }
+    ungated = (a for a in ungated if any((a.pod, a.resource, i) not in settled for i in a.ids))
     # Pod by pod, so that two pods with crossed functions never end up with one group each.
     for assignment in sorted(ungated, key=lambda assignment: assignment.pod):
         pod, name = assignment.pod, assignment.resource

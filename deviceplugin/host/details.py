@@ -1,19 +1,26 @@
 """The facts in sysfs that only the commands need."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 
 from deviceplugin.core.devices import Device
-from deviceplugin.core.hostfacts import DeviceDetails
+from deviceplugin.core.hostfacts import DeviceDetails, HostUse
 from deviceplugin.host import hostuse, modules, nvidia
 from deviceplugin.host.clients import Clients
 from deviceplugin.host.files import attribute, entries, integer
 from deviceplugin.host.paths import GROUPS, PCI_DEVICES, Paths
 
 
-def reader(paths: Paths) -> Callable[[Device], DeviceDetails]:
+def reader(
+    paths: Paths, saved: Mapping[str, HostUse] | None = None
+) -> Callable[[Device], DeviceDetails]:
     clients = Clients(paths)
+
+    def use_of(device: Device) -> HostUse:
+        if saved is not None:
+            return saved.get(device.id, HostUse())
+        return HostUse(tuple(hostuse.uses(paths, device)), clients.of(device))
 
     @cache
     def read(device: Device) -> DeviceDetails:
@@ -27,9 +34,9 @@ def reader(paths: Paths) -> Callable[[Device], DeviceDetails]:
             interfaces_down=tuple(
                 n for n in interfaces if not hostuse.is_up(f"{directory}/net/{n}")
             ),
-            host_uses=tuple(hostuse.uses(paths, device)),
+            host_uses=(use := use_of(device)).uses,
             vfio_driver=modules.vfio_driver(paths, device),
-            clients=clients.of(device),
+            clients=use.clients,
             total_vfs=integer(attribute(f"{directory}/sriov_totalvfs")) or 0,
             creatable_profiles=tuple(nvidia.creatable(paths, device.id).items()),
         )

@@ -4,7 +4,7 @@ It never opens a node in /dev/vfio, since a real opener would then get EBUSY.
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 
 from msgspec.structs import replace
 
@@ -39,9 +39,38 @@ def read(paths: Paths, config: Config, *, lean: bool = False) -> Inventory:
 
 def look_again(paths: Paths, known: Inventory, device_ids: Iterable[str]) -> Inventory:
     """These devices and the rest of their groups as they are now, and nothing else."""
-    reader = sysfs.Reader(paths)
+    return _look_again(sysfs.Reader(paths), known, device_ids)
+
+
+def refresh(
+    paths: Paths, known: Inventory, device_ids: Set[str], subsystems: bool
+) -> tuple[Inventory, bool]:
+    """`known` with these devices' groups read again, and whether that is the whole story.
+
+    It is not where a device has come, gone or become another, which concerns its family too.
+    Of such changes only a loss is taken in, since only that cannot wait for a read of everything.
+    """
+    now = _look_again(sysfs.Reader(paths, subsystems=subsystems, thorough=True), known, device_ids)
+    same_nodes = now.has_control_node == known.has_control_node
+    if not same_nodes or now.has_iommufd != known.has_iommufd or now.strangers:
+        return known, False
+    concerned = {*device_ids, *now.devices}
+    if any(_identity(now.devices.get(i)) != _identity(known.devices.get(i)) for i in concerned):
+        gone = device_ids - now.devices.keys()
+        return known.without(gone) if gone else known, False
+    if now.devices.items() <= known.devices.items() and now.groups.items() <= known.groups.items():
+        return known, True
+    devices, groups = {**known.devices, **now.devices}, {**known.groups, **now.groups}
+    return replace(known, devices=devices, groups=groups), True
+
+
+def _look_again(reader: sysfs.Reader, known: Inventory, device_ids: Iterable[str]) -> Inventory:
     devices = {i: device for i in device_ids if (device := reader.again(i, known))}
     return _with_groups(reader, devices, reader.exists, known)
+
+
+def _identity(device: Device | None) -> object:
+    return device and (device.pci_id, device.group, device.has_vfs, device.vgpu_type, device.mdev)
 
 
 def cpu_vendor(paths: Paths) -> str | None:

@@ -1,6 +1,7 @@
 """What kubelet knows: its checkpoint, and the PodResources API."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 import grpc
 import msgspec
@@ -26,8 +27,8 @@ class _Entry(Struct, rename="pascal"):
 
 
 class _Data(Struct, rename="pascal"):
-    pod_device_entries: list[_Entry] | None
-    registered_devices: dict[str, list[str] | None] | None = None
+    pod_device_entries: list[msgspec.Raw] | None
+    registered_devices: msgspec.Raw = msgspec.Raw(b"null")
 
 
 class _File(Struct, rename="pascal"):
@@ -55,17 +56,27 @@ class Listing(Struct, frozen=True):
 def read_checkpoint(paths: Paths) -> Checkpoint:
     """The only place that names the pod which is starting. It is no API, and may change."""
     try:
-        data = msgspec.json.decode(read_all(paths.checkpoint), type=_File).data
+        return _parse(read_all(paths.checkpoint))
     except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
         raise CheckpointError(f"cannot read kubelet's checkpoint ({error})") from error
-    registered = data.registered_devices or {}
-    return Checkpoint(
-        tuple(map(_assignment, data.pod_device_entries or ())),
-        frozenset((resource, i) for resource, ids in registered.items() for i in ids or ()),
-    )
 
 
-def _assignment(entry: _Entry) -> Assignment:
+@lru_cache(maxsize=1)
+def _parse(content: bytes) -> Checkpoint:
+    data = msgspec.json.decode(content, type=_File).data
+    entries = map(bytes, data.pod_device_entries or ())
+    return Checkpoint(tuple(map(_assignment, entries)), _offered(bytes(data.registered_devices)))
+
+
+@lru_cache(maxsize=1)
+def _offered(content: bytes) -> frozenset[tuple[str, str]]:
+    registered = msgspec.json.decode(content, type=dict[str, list[str] | None] | None) or {}
+    return frozenset((resource, i) for resource, ids in registered.items() for i in ids or ())
+
+
+@lru_cache(maxsize=1024)  # each new pod changes the file, but only one entry of it
+def _assignment(content: bytes) -> Assignment:
+    entry = msgspec.json.decode(content, type=_Entry)
     by_numa_node = entry.ids.values() if isinstance(entry.ids, dict) else [entry.ids]
     try:
         grant = deviceplugin_pb2.ContainerAllocateResponse.FromString(entry.alloc_resp or b"")

@@ -54,10 +54,19 @@ def stranger(name: str, path: str) -> Device:
 class Reader:
     """One pass, in which what several devices share is read once.
 
-    Serial numbers are read on request, as that means asking the hardware.
+    Serial numbers are read on request, as that means asking the hardware. A `thorough` one
+    takes no short cut in `again`.
     """
 
-    def __init__(self, paths: Paths, *, subsystems: bool = True, serials: bool = False) -> None:
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        subsystems: bool = True,
+        serials: bool = False,
+        thorough: bool = False,
+    ) -> None:
+        self._thorough = thorough
         self.paths = paths
         self._root = paths.host("")
         self._pci = self._root + PCI_DEVICES
@@ -145,7 +154,7 @@ class Reader:
         """Allocate's hot path: what cannot change under the same IDs is not read twice."""
         was = known.devices.get(device_id)
         path = f"{self._pci}/{device_id}"
-        if was and was.pci_id and not was.mdev:
+        if was and was.pci_id and not was.mdev and not self._thorough:
             try:
                 at = os.open(path, os.O_PATH)
                 try:

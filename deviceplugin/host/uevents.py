@@ -5,12 +5,13 @@ from collections.abc import AsyncIterator
 
 from msgspec import Struct
 
-_SUBSYSTEMS = ("pci", "mdev", "vfio", "vfio-dev")
+_SUBSYSTEMS = ("pci", "mdev", "vfio")
 _RECOVERY = {"SUCCESSFUL_RECOVERY": True, "FAILED_RECOVERY": False}
 
 
 class Uevent(Struct, frozen=True):
     device: str
+    action: str
     recovered: bool | None = None
 
 
@@ -35,6 +36,6 @@ class Monitor:
                 readable.clear()
                 while (device := self._monitor.poll(0)) is not None:
                     recovered = _RECOVERY.get(device.properties.get("ERROR_EVENT"))
-                    yield Uevent(device.sys_name, recovered)
+                    yield Uevent(device.sys_name, device.action, recovered)
         finally:
             loop.remove_reader(self._monitor.fileno())

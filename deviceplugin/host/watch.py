@@ -24,6 +24,8 @@ class Watch(Struct, frozen=True):
     events: Mask
     tell: Callable[[], None]
     names: Callable[[str], bool] = lambda name: True
+    tell_name: Callable[[str, bool], None] | None = None
+    """In place of `tell` for an event about one entry: its name, and whether it has gone."""
 
 
 class Watcher:
@@ -59,7 +61,10 @@ class Watcher:
                 self._arm()
                 watch.tell()
             elif awaited is None and event.mask & watch.events and watch.names(name):
-                watch.tell()
+                if watch.tell_name:
+                    watch.tell_name(name, bool(event.mask & (Mask.DELETE | Mask.MOVED_FROM)))
+                else:
+                    watch.tell()
 
     def _arm(self) -> None:
         try:

@@ -97,7 +97,7 @@ def _checkpoint(paths: Paths) -> tuple[kubelet.Checkpoint, str | None]:
 
 
 def with_names(owners: Iterable[Owner], account: KubeletAccount) -> tuple[Owner, ...]:
-    return tuple(replace(o, name=o.name or account.pod_names.get(o.pod)) for o in owners)
+    return tuple(o if o.name else replace(o, name=account.pod_names.get(o.pod)) for o in owners)
 
 
 def usage(

@@ -36,15 +36,32 @@ class EventRouter:
             Watch(paths.device_plugins, watch.WRITES, pods.changed.set),
             Watch(paths.host(cdi.DIRECTORY), watch.WRITES, pods.changed.set, cdi.is_foreign),
             Watch(paths.device_plugins, watch.ENTRIES, sockets_changed, _is_socket),
-            *(Watch(d, watch.ENTRIES, rescan) for d in (*nodes, *changes.bus_directories(paths))),
+            Watch(nodes[0], watch.ENTRIES, rescan, tell_name=self._on_group_node),
+            Watch(nodes[1], watch.ENTRIES, rescan, tell_name=self._on_cdev),
+            *(Watch(bus, watch.ENTRIES, rescan) for bus in changes.bus_directories(paths)),
             *(Watch(directory, watch.OPENS, holders.prompt) for directory in nodes),
             *changes.config_watches(settings, rescan),
         ]
 
+    def _on_group_node(self, name: str, gone: bool) -> None:
+        members = self._hardware.latest.inventory.behind([f"/dev/vfio/{name}"])
+        self._hardware.suspect(members, urgent=gone)
+
+    def _on_cdev(self, name: str, gone: bool) -> None:
+        members = self._hardware.latest.inventory.behind([f"/dev/vfio/devices/{name}"])
+        self._hardware.suspect(members, urgent=gone)
+
     def _on_uevent(self, event: uevents.Uevent | None) -> None:
+        hardware = self._hardware
         if event and event.recovered is not None:
-            self._hardware.recoveries[event.device] = event.recovered
-        self._hardware.changed.set()
+            hardware.recoveries[event.device] = event.recovered
+        if event and event.action in ("bind", "unbind"):
+            is_known = event.device in hardware.latest.inventory.devices
+            hardware.suspect({event.device} if is_known else set(), urgent=event.action == "unbind")
+        elif event and event.device.isdigit():
+            self._on_group_node(event.device, event.action == "remove")
+        else:
+            hardware.changed.set()
 
 
 def _is_socket(name: str) -> bool:

@@ -7,7 +7,16 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
 from deviceplugin.core import handoff, reasons
-from deviceplugin.core.handoff import Awaited, ClaimStatus, Pass, Records, Refuse, Request, Wait
+from deviceplugin.core.handoff import (
+    Awaited,
+    ClaimStatus,
+    HolderScan,
+    Pass,
+    Records,
+    Refuse,
+    Request,
+    Wait,
+)
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Cause, Refused
 from deviceplugin.core.usage import Owner, Presence
@@ -19,11 +28,12 @@ from deviceplugin.node.holders import Holders
 from deviceplugin.node.meter import Meter
 from deviceplugin.node.ownership import Ownership
 from deviceplugin.node.pods import Pods
-from deviceplugin.node.tasks import Latest
+from deviceplugin.node.tasks import Latest, first_of
 
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 _POLL_SECONDS = 0.1
+_RETRY_SECONDS = 3
 _UNFINISHED = "the look at the host has not ended"
 
 
@@ -56,8 +66,13 @@ class Gate:
         holder, scan_after = None, called
         try:
             async with asyncio.timeout_at(deadline), self._holders.awaited():
-                while isinstance(verdict := await self._try(request, called, scan_after), Wait):
-                    if verdict.awaited is Awaited.OWNER:
+                while True:
+                    before = self._states.value, self._holders.latest.value
+                    if not isinstance(
+                        verdict := await self._try(request, called, scan_after), Wait
+                    ):
+                        break
+                    if verdict.awaited in (Awaited.OWNER, Awaited.LOCK):
                         scan_after = time.monotonic()
                     elif verdict.awaited is Awaited.HOLDER_SCAN:
                         self._holders.prompt(scan_after)
@@ -66,7 +81,7 @@ class Gate:
                     if verdict.reason and verdict.reason != holder:
                         log.info("%s waits: %s", who, holder := verdict.reason)
                         self._pods.kept_waiting(request, holder, refused=False)
-                    await self._holders.latest.changed(within=_POLL_SECONDS)
+                    await self._news(verdict.awaited, request, *before)
         except (TimeoutError, Refused) as error:
             unsure = reasons.could_not_tell(request.starting, _UNFINISHED)
             refusal = error if isinstance(error, Refused) else Refused(holder or unsure)
@@ -81,6 +96,17 @@ class Gate:
         log.info("%s may start with %s", who, ", ".join(request.starting), extra=about)
         self.meter.handoff(resource, time.monotonic() - called if holder else None, refused=False)
 
+    async def _news(
+        self, awaited: Awaited, request: Request, state: NodeState, scan: HolderScan
+    ) -> None:
+        """The loops watch the holders for all who wait. A try of our own is only the safety net."""
+        if state is self._states.value and scan is self._holders.latest.value:
+            within = (
+                _RETRY_SECONDS if awaited in (Awaited.OWNER, Awaited.PROCESS) else _POLL_SECONDS
+            )
+            with self._pods.awaited(self._scope(request)):
+                await first_of(self._states.changed(within), self._holders.latest.changed())
+
     async def _try(self, request: Request, called: float, scan_after: float) -> Pass | Wait:
         ownership, around, asking = self._ownership, self._scope(request), _asking(request)
         async with ownership.checked(around, asking) as records:
@@ -90,7 +116,7 @@ class Gate:
                 groups = locks.of_groups(self._states.value.inventory, around)
                 with locks.attempt(self._paths, groups) as alone:
                     if not alone:
-                        return Wait(Awaited.OWNER, reasons.being_changed(request.starting))
+                        return Wait(Awaited.LOCK, reasons.being_changed(request.starting))
                     facts = self._facts(request, records, called, scan_after)
                     verdict = await self._carry_out(
                         handoff.decide(request, facts), request, records

@@ -1,9 +1,11 @@
 """Keeps track of the devices, their faults, and what the operator has said about them."""
 
+import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deviceplugin.core import faults
 from deviceplugin.core.devices import Inventory
@@ -13,7 +15,7 @@ from deviceplugin.host import bindings, files, inventory, state
 from deviceplugin.node import quarantine
 from deviceplugin.node.ownership import Ownership
 from deviceplugin.node.settings import LiveConfig, Settings
-from deviceplugin.node.tasks import SETTLE_SECONDS, ProblemLog, Wakeup, in_thread
+from deviceplugin.node.tasks import SETTLE_SECONDS, ProblemLog, Wakeup, first_of, in_thread
 
 
 class HardwareScan(Struct, frozen=True):
@@ -27,6 +29,9 @@ class HardwareScan(Struct, frozen=True):
     quarantine_unknown: Reason | None = None
     """Set while the quarantine has never been read, so that any device could be in it."""
     prepared: state.Prepared = state.Prepared()
+    boot_id: str = ""
+    delta: tuple[Inventory, frozenset[str]] | None = None
+    """An earlier inventory, and the only devices in which this one differs from that."""
 
 
 class Hardware:
@@ -41,30 +46,91 @@ class Hardware:
         self._quarantine_problems = ProblemLog("the quarantine file is in order again")
         self.live_config = LiveConfig(settings)
         self.changed = Wakeup()
+        self._lost, self._touched = Wakeup(), Wakeup()
+        self._suspects: set[str] = set()
+        self._reading = asyncio.Lock()
         self.recoveries: dict[str, bool] = {}
         """How the kernel's attempts to recover devices have ended since the last scan."""
         self.latest = HardwareScan(time.monotonic(), Inventory({}, {}), Config())
 
+    def suspect(self, device_ids: Set[str], *, urgent: bool) -> None:
+        """Look at these devices' groups alone; with none, at everything.
+
+        A pod that is given a device which has just died fails for good, so a loss is urgent.
+        """
+        if not device_ids:
+            self.changed.set()
+            return
+        self._suspects |= device_ids
+        (self._lost if urgent else self._touched).set()
+
     async def run(self) -> None:
+        await first_of(self._rescans(), self._follow_losses(), self._follow_others())
+
+    async def _rescans(self) -> None:
         while True:
             await self.changed.wait(self.settings.rescan_interval, SETTLE_SECONDS)
             await self.read()
 
+    async def _follow_losses(self) -> None:
+        """The first at once. What follows on its heels is a burst, and is left to settle."""
+        while True:
+            await self._lost.wait()
+            await self._read_suspects()
+            while await self._lost.wait(SETTLE_SECONDS, SETTLE_SECONDS):
+                await self._read_suspects()
+
+    async def _follow_others(self) -> None:
+        while True:
+            await self._touched.wait(settle=SETTLE_SECONDS)
+            await self._read_suspects()
+
     async def read(self) -> None:
+        async with self._reading:
+            recoveries, self.recoveries = self.recoveries, {}
+            now = await in_thread(self._read_host, self.latest)
+            async with self._ownership.checked():
+                await self._ownership.sync()
+            await self._accept(now, recoveries)
+
+    async def _read_suspects(self) -> None:
+        async with self._reading:
+            before, suspects, self._suspects = self.latest, self._suspects, set()
+            if not suspects:
+                return
+            subsystems = self.settings.cluster or before.config.selects_by("subsystem")
+            host, is_whole = await in_thread(
+                inventory.refresh, self.settings.paths, before.inventory, suspects, subsystems
+            )
+            if not is_whole:
+                self.changed.set()
+            if host is not before.inventory:
+                members = {
+                    m
+                    for i in suspects
+                    for each in (host, before.inventory)
+                    for m in each.member_ids(i)
+                }
+                resources = {
+                    **before.resources,
+                    **before.config.by_name(filter(None, map(host.devices.get, members))),
+                }
+                delta = before.inventory, frozenset(members)
+                await self._accept(
+                    replace(before, inventory=host, resources=resources, delta=delta), {}
+                )
+
+    async def _accept(self, now: HardwareScan, recoveries: Mapping[str, bool]) -> None:
         before, ownership = self.latest, self._ownership
-        recoveries, self.recoveries = self.recoveries, {}
-        now = await in_thread(self._read_host, before)
-        boot_id = await in_thread(files.boot_id, self.settings.paths)
         seen = faults.HardwareChange(
             before.inventory,
             now.inventory,
             recoveries,
             now.quarantine.cleared,
-            boot_id,
+            now.boot_id,
             time.time(),
         )
         async with ownership.checked():
-            await ownership.sync()
             await ownership.note(faults=faults.revise(ownership.ledger.faults, seen))
         self.latest = now
         self._on_read(now.inventory is not before.inventory or now.config is not before.config)
@@ -87,4 +153,5 @@ class Hardware:
             self._quarantine or state.Quarantine(),
             None if self._quarantine else problem,
             bindings.in_progress(paths),
+            files.boot_id(paths),
         )

@@ -16,6 +16,8 @@ def log_changes(before: NodeState, after: NodeState) -> None:
     for name in before.pools.keys() - after.pools.keys():
         log.info("%s is no longer served", name, extra={"resource": name})
     for name, pool in after.pools.items():
+        if before.pools.get(name) is pool and before.withheld == after.withheld:
+            continue
         was, now = _health(before, name), _health(after, name)
         if name not in before.pools:
             healthy = sum(reason is None for reason in now.values())
@@ -28,7 +30,7 @@ def log_changes(before: NodeState, after: NodeState) -> None:
         for device_id in was.keys() - now.keys():
             _log(logging.INFO, name, device_id, "no longer advertised")
         for device_id, reason in now.items():
-            if device_id not in was or reason != was[device_id]:
+            if reason != was.get(device_id, ...):
                 level = logging.WARNING if reason else logging.INFO
                 _log(level, name, device_id, f"Unhealthy: {reason}" if reason else "Healthy")
 

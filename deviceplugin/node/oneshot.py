@@ -63,7 +63,7 @@ def facts(paths: Paths, now: NodeState, scan: UsageScan, broken: Reason | None) 
     return HostFacts(
         now,
         scan,
-        details.reader(paths),
+        details.reader(paths, scan.host_uses),
         {device.id: pciids.model(device, names) for device in host.devices.values()},
         platform.read(paths),
         broken,

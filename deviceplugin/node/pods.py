@@ -1,8 +1,10 @@
 """Keeps track of what kubelet has given to which pod, and of which pods are gone."""
 
+import asyncio
 import math
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Set
+from contextlib import contextmanager
 
 from msgspec.structs import replace
 
@@ -10,17 +12,20 @@ from deviceplugin.core import records
 from deviceplugin.core.handoff import Request
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.usage import GateWait
+from deviceplugin.core.usage import Assignment, GateWait
 from deviceplugin.host import cgroups
 from deviceplugin.node import accounts
 from deviceplugin.node.allocations import Allocations
 from deviceplugin.node.hardware import Hardware
 from deviceplugin.node.ownership import Ownership
-from deviceplugin.node.tasks import SETTLE_SECONDS, Latest, Wakeup, in_thread
+from deviceplugin.node.tasks import SETTLE_SECONDS, Latest, Wakeup, first_of, in_thread
 
 # A pod ends, and another plugin leaves, without any event that we could see.
 _POD_POLL_SECONDS = 0.5
+_AWAITED_POLL_SECONDS = 0.2
 _RIVAL_POLL_SECONDS = 2
+_OWNERS_PER_SECOND = 25
+"""So that a full node idles as cheaply as one with a dozen pods."""
 _LEAVING_SECONDS = 1
 _STARTUP_SECONDS = 30
 """How long a pod that kubelet has named may take to show in its cgroup."""
@@ -47,6 +52,8 @@ class Pods:
         self._ours: dict[str, float] = {}
         """Until when each resource was ours."""
         self._existing: frozenset[str] | None = None
+        self._awaited: list[Set[str]] = []
+        self._has_waiters = Wakeup()
         self.waits: dict[str, GateWait] = {}
         """By pod. Kubelet asks again and again, so one lasts until the pod passes or is gone."""
 
@@ -81,8 +88,21 @@ class Pods:
         self._expected_until = time.monotonic() + _STARTUP_SECONDS
         self.changed.set()
 
+    @contextmanager
+    def awaited(self, device_ids: Set[str]) -> Iterator[None]:
+        """While a pod waits for these, the end of their owners has to be seen at once."""
+        self._awaited.append(device_ids)
+        self._has_waiters.set()
+        try:
+            yield
+        finally:
+            self._awaited.remove(device_ids)
+
     async def run(self) -> None:
-        read_at, ownership = time.monotonic(), self._ownership
+        await first_of(self._follow_kubelet(), self._follow_owners(), self._follow_awaited())
+
+    async def _follow_kubelet(self) -> None:
+        read_at = time.monotonic()
         while True:
             usage, interval = self._states.value.usage, self._settings.rescan_interval
             leaving = min(self._ours.values(), default=math.inf) < math.inf
@@ -94,20 +114,64 @@ class Pods:
                 or usage.rival_claims
             ):
                 interval = min(interval, _RIVAL_POLL_SECONDS)
-            prompted = await self.changed.wait(_POD_POLL_SECONDS, SETTLE_SECONDS)
+            starting = time.monotonic() < self._expected_until and bool(self._unsettled())
+            prompted = await self.changed.wait(
+                _POD_POLL_SECONDS if starting else _RIVAL_POLL_SECONDS, SETTLE_SECONDS
+            )
             if prompted or time.monotonic() > read_at + interval:
                 read_at = time.monotonic()
-                await self.read()
-            elif time.monotonic() < self._expected_until:
-                await self._look_at_cgroups(skipping=ownership.gone)
-            elif usage.owners:
-                async with ownership.checked(pods={o.pod for o in usage.owners} - ownership.gone):
+                await self.read(everyone=not prompted)
+            elif starting:
+                await self._look_at_cgroups(self._unsettled() - self._ownership.gone)
+
+    async def _follow_owners(self) -> None:
+        """Only health and the reports hang on this; the gate looks for itself."""
+        ownership = self._ownership
+        while True:
+            if pods := {owner.pod for owner in self._states.value.usage.owners} - ownership.gone:
+                async with ownership.checked(pods=pods):
+                    pass
+            await asyncio.sleep(max(_POD_POLL_SECONDS, len(pods) / _OWNERS_PER_SECOND))
+
+    async def _follow_awaited(self) -> None:
+        while True:
+            await self._has_waiters.wait()
+            await asyncio.sleep(_AWAITED_POLL_SECONDS)
+            if devices := set().union(*self._awaited):
+                self._has_waiters.set()
+                async with self._ownership.checked(devices):
                     pass
 
-    async def read(self) -> None:
-        waiting = set(self.waits)
+    def _unsettled(self) -> set[str]:
+        """The pods that kubelet has named but we have not on record, or not yet seen running."""
+        owners = self._ownership.ledger.owners
+        settled = {
+            o.pod
+            for o in owners
+            if o.terms and not o.presumed and o.passage and o.passage.was_empty <= o.passage.ran
+        }
+        return {
+            *(each.pod for each in self._assigned()),
+            *(owner.pod for owner in owners),
+        } - settled
+
+    def _assigned(self) -> list[Assignment]:
+        scan = self._hardware.latest
+        host, ours = scan.inventory, scan.resources
+        return [
+            a
+            for a in self.account.assignments
+            if a.resource in ours or records.devices_of(a, host, ours)
+        ]
+
+    async def read(self, *, everyone: bool = True) -> None:
+        waiting, before = set(self.waits), {each.pod for each in self.account.assignments}
         await self.read_account()
-        await self._look_at_cgroups(skipping=frozenset())
+        # On some runtimes a pod's end shows in the checkpoint, and not in its cgroup.
+        pods = self._unsettled() | before - {each.pod for each in self.account.assignments}
+        if everyone:
+            pods.update(owner.pod for owner in self._ownership.ledger.owners)
+        await self._look_at_cgroups(pods)
         self._existing = await in_thread(cgroups.pods, self._settings.paths)
         self._end_waits(waiting - (self._existing or set()))
 
@@ -129,17 +193,12 @@ class Pods:
             self.account, self._account_at = account, began
         return account
 
-    async def _look_at_cgroups(self, skipping: frozenset[str]) -> None:
+    async def _look_at_cgroups(self, pods: Set[str]) -> None:
         """See who is gone, and take in the pods that run without having met the gate."""
-        scan, ownership, is_gated = (
-            self._hardware.latest,
-            self._ownership,
-            self.allocations.is_gated,
-        )
-        host, ours = scan.inventory, scan.resources
-        assigned = [a for a in self.account.assignments if records.devices_of(a, host, ours)]
-        pods = {owner.pod for owner in ownership.ledger.owners} | {each.pod for each in assigned}
-        async with ownership.checked(pods=pods - skipping) as known:
+        scan, ownership = self._hardware.latest, self._ownership
+        host, ours, is_gated = scan.inventory, scan.resources, self.allocations.is_gated
+        assigned = self._assigned()
+        async with ownership.checked(pods=pods) as known:
             ungated = [a for a in assigned if a.pod in known.seen.cgroups and not is_gated(a)]
             owners = records.forget(records.adopt(ungated, known, host, ours), known.gone, host)
             await ownership.note(

@@ -172,17 +172,24 @@ class Node:
         if changed or pinned != self._pinned:
             drained = {*before.usage.draining, *usage.draining}
             previous = pools.without(before.pools, drained) if drained else before.pools
-            assigned = await in_thread(pools.assign, host, config, previous, pinned)
+            base, differing = scan.delta or (None, ())
+            if base is before.inventory and config is before.config and pinned == self._pinned:
+                assigned = pools.reassign(host, config, previous, pinned, differing)
+            else:
+                assigned = await in_thread(pools.assign, host, config, previous, pinned)
             self._pinned = pinned
         kept = artifacts.kept_for(usage.owners, assigned)
-        if assigned is not before.pools or scan.began != self.scanned_at or kept != self._kept:
+        awaited = (
+            assigned is not before.pools or scan.began != self.scanned_at or kept != self._kept
+        )
+        if awaited:
             self._unserved = await in_thread(self._artifacts.write, assigned, kept, host)
             self._kept = kept
         unserved = self._unserved
         if scan.quarantine_unknown:
             unserved = dict.fromkeys(assigned, scan.quarantine_unknown)
 
-        state = compose(host, config, assigned, self._usage(scan), unserved)
+        state = compose(host, config, assigned, self._usage(scan) if awaited else usage, unserved)
         self.scanned_at = scan.began
         if changed or state != before:
             journal.log_changes(before, state)

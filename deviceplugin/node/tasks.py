@@ -32,8 +32,9 @@ class Latest(Generic[_T]):
         self._changed.set()
         self._changed = asyncio.Event()
 
-    async def changed(self, within: float | None = None) -> None:
-        await _wait(self._changed, within)
+    def changed(self, within: float | None = None) -> Coroutine[Any, Any, bool]:
+        """Any change after this call counts, also one before the wait begins."""
+        return _wait(self._changed, within)
 
     async def follow(self) -> AsyncIterator[_T]:
         while True:

@@ -3,6 +3,8 @@
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import lru_cache
+from itertools import starmap
 from typing import Any
 
 import grpc
@@ -91,7 +93,10 @@ class Servicer:
 
     def _listed(self, state: NodeState) -> _Listed:
         offers = state.offers_of(self._name)
-        listed = [(i, not state.reason(o), o.device.numa_node) for i, o in offers.items()]
+        withheld = state.withheld
+        listed = [
+            (i, not (o.reason or i in withheld), o.device.numa_node) for i, o in offers.items()
+        ]
         for alias, (device_id, *_) in state.aliases_of(self._name).items():
             reason = state.reason(offers[device_id])
             listed.append(
@@ -162,9 +167,14 @@ class Servicer:
 
 
 def _list_message(listed: _Listed) -> api.ListAndWatchResponse:
+    """Messages that follow one another merge, and parsing is far quicker than building."""
+    return api.ListAndWatchResponse.FromString(b"".join(starmap(_list_entry, listed)))
+
+
+@lru_cache(maxsize=8192)
+def _list_entry(device_id: str, healthy: bool, numa_node: int | None) -> bytes:
     message = api.ListAndWatchResponse()
-    for device_id, healthy, numa_node in listed:
-        device = message.devices.add(ID=device_id, health="Healthy" if healthy else "Unhealthy")
-        if numa_node is not None:
-            device.topology.nodes.add(ID=numa_node)
-    return message
+    device = message.devices.add(ID=device_id, health="Healthy" if healthy else "Unhealthy")
+    if numa_node is not None:
+        device.topology.nodes.add(ID=numa_node)
+    return message.SerializeToString()

@@ -69,6 +69,15 @@ def _ioctl(descriptor: int, request: int, layout: str, *fields: int) -> tuple[in
     return shape.unpack(buffer)[1:]
 
 
+def _count_interrupts(descriptor: int, index: int) -> int:
+    try:
+        return _ioctl(descriptor, _GET_IRQ_INFO, "III", 0, index, 0)[2]
+    except OSError as error:
+        if error.errno == errno.EINVAL:  # how an mdev's driver may say that it has none of a kind
+            return 0
+        raise
+
+
 class _Trial:
     def __init__(
         self,
@@ -162,7 +171,7 @@ class _Trial:
     def _arm_interrupt(self, descriptor: int, kinds: int) -> None:
         for index, name in _INTERRUPTS.items():
             with self._step(f"look up {name}", quiet=True):
-                count = index < kinds and _ioctl(descriptor, _GET_IRQ_INFO, "III", 0, index, 0)[2]
+                count = index < kinds and _count_interrupts(descriptor, index)
             if count:
                 with self._step(f"set up an interrupt ({name})"):
                     self._opened.callback(os.close, signal := os.eventfd(0))

@@ -37,21 +37,21 @@ class _Manifest(state.Header):
 
 def pack(tree: Tree, survey: UsageScan) -> bytes:
     files = {_MANIFEST: msgspec.json.encode(_Manifest(state.VERSION, survey)), **tree.files}
-    packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w:gz") as tar:
-        for name in (*files, *sorted(tree.directories), *tree.links):
-            member = tarfile.TarInfo(name)
-            if name in tree.links:
-                member.type = tarfile.SYMTYPE
-                member.linkname = posixpath.relpath(
-                    f"/{tree.links[name]}", f"/{posixpath.dirname(name)}"
-                )
-            elif name in tree.directories:
-                member.type, member.mode = tarfile.DIRTYPE, 0o755
-            else:
-                member.size = len(files[name])
-            tar.addfile(member, io.BytesIO(files.get(name, b"")))
-    return packed.getvalue()
+    blocks: list[bytes] = []
+    for name in (*files, *sorted(tree.directories), *tree.links):
+        member, data = tarfile.TarInfo(name), files.get(name, b"")
+        if name in tree.links:
+            member.type, member.linkname = (
+                tarfile.SYMTYPE,
+                "../" * name.count("/") + tree.links[name],
+            )
+        elif name in tree.directories:
+            member.type, member.mode = tarfile.DIRTYPE, 0o755
+        else:
+            member.size = len(data)
+        # Not through a TarFile, which takes three times as long over so many small members.
+        blocks += member.tobuf(tarfile.GNU_FORMAT), data, bytes(-len(data) % tarfile.BLOCKSIZE)
+    return gzip.compress(b"".join([*blocks, bytes(2 * tarfile.BLOCKSIZE)]), compresslevel=3)
 
 
 def unpack(path: str, root: str) -> UsageScan:

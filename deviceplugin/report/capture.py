@@ -5,8 +5,10 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device
-from deviceplugin.core.hostfacts import HostFacts, Platform
+from deviceplugin.core.hostfacts import HostFacts, HostUse, Platform, UsageScan
 from deviceplugin.host import bindings, hostuse, inventory, pciids, platform, sysfs
 from deviceplugin.host.files import entries, read_bytes
 from deviceplugin.host.paths import DRIVERS, GROUPS, MDEV_DEVICES, PCI_DEVICES, SLOTS, Paths
@@ -51,6 +53,21 @@ def tree(paths: Paths, seen: HostFacts, *, identifiers: bool) -> Tree:
     return copier.tree
 
 
+def usage(seen: HostFacts, *, identifiers: bool) -> UsageScan:
+    uses = {}
+    for device in seen.state.inventory.devices.values():
+        if device.driver and not device.vfio:
+            details = seen.details(device)
+            shown = (use if identifiers else _without_mac(use) for use in details.host_uses)
+            uses[device.id] = HostUse(tuple(shown), details.clients)
+    return replace(seen.scan, host_uses=uses)
+
+
+def _without_mac(text: str, number: int = 0) -> str:
+    """udev names some interfaces after their MAC address."""
+    return re.sub(r"(?<=\b..x)[0-9a-f]{12}\b", f"hidden{number}", text)
+
+
 def _kernel_files(paths: Paths, facts: Platform) -> Iterator[tuple[str, str]]:
     """Made up from what they told us, since the real ones can name disks and hosts."""
     flags = "hypervisor" * inventory.is_vm(paths)
@@ -73,6 +90,7 @@ class _Copier:
         self._paths = paths
         self._root = os.path.realpath(paths.host_root)
         self._bindings = bindings.current(paths)
+        self._resolved: dict[str, str] = {}
         self.tree = Tree({}, {}, set())
 
     def device(self, device: Device, siblings: Iterable[Device], identifiers: bool) -> None:
@@ -81,18 +99,16 @@ class _Copier:
         self.link(path)
         self.directory(path)
         self.directory(f"{path}/mdev_supported_types")
-        for name in _ATTRIBUTES:
+        present = set(entries(on_host))
+        for name in (name for name in _ATTRIBUTES if name.partition("/")[0] in present):
             self.file(f"{path}/{name}")
-        for name in filter(_LINKS.fullmatch, entries(on_host)):
+        for name in filter(_LINKS.fullmatch, sorted(present)):
             self.link(f"{path}/{name}")
         for name in entries(f"{on_host}/vfio-dev"):
             self.directory(f"{path}/vfio-dev/{name}")
             self.file(f"{path}/vfio-dev/{name}/dev")
         for index, name in enumerate(sorted(entries(f"{on_host}/net"))):
-            # udev names some interfaces after their MAC address.
-            shown = (
-                name if identifiers else re.sub(r"(?<=^..x)[0-9a-f]{12}$", f"hidden{index}", name)
-            )
+            shown = name if identifiers else _without_mac(name, index)
             up = hostuse.is_up(f"{on_host}/net/{name}")
             self.tree.files[f"{home}/net/{shown}/operstate"] = b"up" if up else b"down"
             if identifiers:
@@ -116,16 +132,30 @@ class _Copier:
 
     def file(self, path: str) -> None:
         with suppress(OSError):
-            self.tree.files[self._real(path)] = read_bytes(self._paths.host(path))
+            content = read_bytes(self._paths.host(path))
+            self.tree.files[self._beside(path)] = content
 
     def directory(self, path: str) -> None:
         if os.path.isdir(self._paths.host(path)):
             self.tree.directories.add(self._real(path))
 
     def link(self, path: str) -> None:
-        if os.path.islink(self._paths.host(path)):
-            above, name = os.path.split(path)
-            self.tree.links[f"{self._real(above)}/{name}"] = self._real(path)
+        with suppress(OSError):
+            target, name = os.readlink(self._paths.host(path)), self._beside(path)
+            # The kernel's links climb, and then go down through real directories.
+            resolved = os.path.normpath(f"{os.path.dirname(name)}/{target}")
+            self.tree.links[name] = self._real(path) if os.path.isabs(target) else resolved
+
+    def _beside(self, path: str) -> str:
+        above, _, name = path.rpartition("/")
+        return f"{self._real(above)}/{name}"
 
     def _real(self, path: str) -> str:
-        return os.path.relpath(os.path.realpath(self._paths.host(path)), self._root)
+        if path not in self._resolved:
+            name = self._beside(path) if path.count("/") > 1 else path[1:]
+            if os.path.islink(f"{self._root}/{name}"):
+                name = self.tree.links.get(name) or os.path.relpath(
+                    os.path.realpath(f"{self._root}/{name}"), self._root
+                )
+            self._resolved[path] = name
+        return self._resolved[path]

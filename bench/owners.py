@@ -1,0 +1,95 @@
+"""What `serve` costs with many owners, in CPU time of its process."""
+
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from bench import subjects
+from bench.subjects import OURS, Running, running
+from deviceplugin.sim.rig import Rig
+
+_SETTLE_SECONDS = 3
+_PASSES = 30
+_WAITERS = 32
+_WAIT_SECONDS = 15
+
+
+class _Node:
+    def __init__(self, rig: Rig, subject: Running, ids: Sequence[str]) -> None:
+        self.host, self.subject, self.ids = rig.host, subject, ids
+        (self._resource,) = subject.kubelet.plugins
+
+    def admit(self, pod: str, device_id: str) -> None:
+        self.subject.kubelet.admit(pod, pod, {self._resource: [device_id]})
+        self.host.start_pod(pod)
+
+    def cpu(self) -> float:
+        # A process's own clock, which unlike /proc does not count in ticks.
+        return time.clock_gettime((~self.subject.process.pid << 3) | 2)
+
+    def share(self, seconds: float) -> float:
+        before = self.cpu()
+        time.sleep(seconds)
+        return (self.cpu() - before) / seconds * 100
+
+
+@contextmanager
+def _with_owners(size: int, count: int) -> Iterator[_Node]:
+    with Rig() as rig:
+        ids = subjects.populate(rig.host, size)
+        with running(rig, OURS, size) as subject:
+            node = _Node(rig, subject, ids)
+            for device_id in ids[:count]:
+                node.admit(f"pod-{device_id}", device_id)
+                subject.plugin.pre_start([device_id])
+            time.sleep(_SETTLE_SECONDS)
+            yield node
+
+
+def _one_pass(owners: int) -> tuple[float, float]:
+    """Until the gate has answered a new pod; and from its Allocate until all is quiet again."""
+    at_gate = 0.0
+    with _with_owners(256, owners) as node:
+        began, old = node.cpu(), f"pod-{node.ids[0]}"
+        for number in range(_PASSES):
+            node.subject.kubelet.delete(old)
+            node.host.end_pod(old)
+            node.admit(old := f"new-{number}", node.ids[0])
+            time.sleep(0.2)  # for its sandbox
+            before = node.cpu()
+            node.subject.plugin.pre_start(node.ids[:1])
+            at_gate += node.cpu() - before
+            time.sleep(0.2)
+        return at_gate / _PASSES * 1000, (node.cpu() - began) / _PASSES * 1000
+
+
+def _waiting() -> float:
+    with _with_owners(256, _WAITERS) as node, ThreadPoolExecutor(_WAITERS) as pool:
+        held = node.ids[:_WAITERS]
+        for device_id in held:
+            node.subject.kubelet.delete(f"pod-{device_id}")
+            node.admit(f"new-{device_id}", device_id)
+        calls = [pool.submit(node.subject.plugin.pre_start, [device_id]) for device_id in held]
+        time.sleep(_SETTLE_SECONDS)
+        share = node.share(_WAIT_SECONDS)
+        if any(call.done() for call in calls):
+            raise RuntimeError("a pod did not wait")
+        for device_id in held:
+            node.host.end_pod(f"pod-{device_id}")
+        return share
+
+
+def measure(idle: float) -> dict[str, float]:
+    (few, few_in_all), (many, many_in_all) = _one_pass(32), _one_pass(250)
+    results = {
+        "One pass of the gate with 32 owners, ms": few,
+        "With 250 owners ÷ with 32": many / few,
+        "A pod's whole start with 32 owners, ms": few_in_all,
+        "That with 250 owners ÷ with 32": many_in_all / few_in_all,
+        f"While {_WAITERS} pods wait at the gate, % of a core": _waiting(),
+    }
+    if idle:
+        with _with_owners(4096, 200) as node:
+            results["Idle with 200 owners on 4,096 devices, % of a core"] = node.share(idle)
+    return results
