@@ -35,10 +35,10 @@ class _Node:
 
 
 @contextmanager
-def _with_owners(size: int, count: int) -> Iterator[_Node]:
+def _with_owners(size: int, count: int, *options: str) -> Iterator[_Node]:
     with Rig() as rig:
         ids = subjects.populate(rig.host, size)
-        with running(rig, OURS, size) as subject:
+        with running(rig, [*OURS, *options], size) as subject:
             node = _Node(rig, subject, ids)
             for device_id in ids[:count]:
                 node.admit(f"pod-{device_id}", device_id)
@@ -92,4 +92,6 @@ def measure(idle: float) -> dict[str, float]:
     if idle:
         with _with_owners(4096, 200) as node:
             results["Idle with 200 owners on 4,096 devices, % of a core"] = node.share(idle)
+        with _with_owners(4096, 200, "--rescan-interval=3600") as node:
+            results["That between rescans, % of a core"] = node.share(idle / 5)
     return results

@@ -19,7 +19,10 @@ def _arguments(command: Callable[..., None]) -> Callable[..., None]:
     for decorate in (
         options.host(snapshots=False),
         options.option(
-            "--force", is_flag=True, help="Let `bind` take what the host uses; never from a holder."
+            "--force",
+            is_flag=True,
+            help="Let `bind` take a device that the host uses. It never takes one from a pod "
+            "or process.",
         ),
         options.option("--dry-run", is_flag=True, help="Show the plan, and stop."),
         options.option("-y", "--yes", is_flag=True, help="Do not ask."),
@@ -69,7 +72,8 @@ def unbind(
     """
     if force:
         output.note(
-            "--force changes nothing here: only a holder stops `unbind`, and none is overridden."
+            "--force changes nothing here: `unbind` refuses only a device that a pod or "
+            "process has, and it never takes that away."
         )
     _change(settings, lambda now: plans.plan_unbind(addresses, now), yes, dry_run)
 

@@ -22,13 +22,14 @@ _INPUT = click.Path(exists=True, dir_okay=False, allow_dash=True)
 @options.option(
     "--resource-prefix",
     metavar="DOMAIN",
-    help="That plugin's flag of this name.  [default: intel.com; for its operator, openshift.io]",
+    help="The domain that the SR-IOV plugin puts before its names.  [default: intel.com; for "
+    "its operator, openshift.io]",
 )
 @options.option("--nvidia-names", is_flag=True, help="Name NVIDIA's devices as its plugin does.")
 @options.option(
     "--pci-ids",
     type=click.Path(exists=True, dir_okay=False),
-    help="The pci.ids of that plugin's image, for the same names.",
+    help="The pci.ids from the image of NVIDIA's plugin, which gives its names.",
 )
 @options.option("--force", is_flag=True, help="Overwrite FILE.")
 @options.host(snapshots=True)

@@ -143,7 +143,7 @@ async def why(api: Api, target: str, namespace: str | None, output_format: str) 
 @commands.command()
 @click.argument("node")
 @click.argument("address", callback=options.device_id)
-@click.option("--reason", help="Shown wherever the device is.")
+@click.option("--reason", help="Why it is taken out of service. It is shown beside the device.")
 @click.option("--clear", is_flag=True, help="Put it back, and forget its hardware faults.")
 @click.option(
     "--timeout",

@@ -51,13 +51,13 @@ rescan_interval: Callable[[Any], Any] = option(
     default=30.0,
     callback=_seconds,
     metavar="SECONDS",
-    help="The safety net behind events.",
+    help="How often to read the whole host, in case an event was missed.",
 )
 log_format: Callable[[Any], Any] = option(
     "--log-format",
     type=click.Choice(["text", "json"], case_sensitive=False),
     default="text",
-    help="One line for each change, either way.",
+    help="The form of the log, which has one line for each change.",
 )
 
 
@@ -85,7 +85,8 @@ def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., No
             "--config",
             type=click.Path(allow_dash=True),
             metavar="FILE",
-            help="Without one, every VFIO-bound device is offered.",
+            help="The configuration, or a Helm values file. Without one, every VFIO-bound "
+            "device is offered.",
         )
         @option(
             "--host-root",
@@ -98,7 +99,7 @@ def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., No
             "--kubelet-dir",
             type=click.Path(file_okay=False, readable=False),
             default=_DEFAULTS.kubelet_dir,
-            help="Holds device-plugins/ and pod-resources/.",
+            help="Kubelet's root directory, with device-plugins/ and pod-resources/.",
         )
         @option(
             "--state-dir",
@@ -118,7 +119,8 @@ def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., No
             "--handoff-guard",
             type=click.Choice([guard.value for guard in Guard], case_sensitive=False),
             default=Guard.FULL.value,
-            help="For resources that do not set handoffGuard.",
+            help="Whom a new pod waits for, where its resource does not say: any earlier "
+            "holder of its device (true), only pods, or nobody.",
         )
         @functools.wraps(command)
         def with_settings(

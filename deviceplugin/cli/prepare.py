@@ -48,7 +48,7 @@ def prepare(
       vfio-device-plugin prepare --config config.yaml --watch --restore
     """
     if settings.config_file is None:
-        raise click.UsageError("give --config: it is the `prepare` keys there that say what to do")
+        raise click.UsageError("give --config: the `prepare` keys in that file say what to do")
     if watch and dry_run:
         raise click.UsageError("--dry-run stops after one look, so it cannot go with --watch")
     writes.interruptible()

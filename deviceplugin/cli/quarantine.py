@@ -11,7 +11,7 @@ _MAX_REASON = 500
 
 @click.command()
 @click.argument("address", callback=options.device_id, shell_complete=options.complete_address)
-@options.option("--reason", help="Shown wherever the device is.")
+@options.option("--reason", help="Why it is taken out of service. It is shown beside the device.")
 @options.option("--clear", is_flag=True, help="Put it back, and forget its hardware faults.")
 @options.host(snapshots=False)
 def quarantine(settings: Settings, address: str, reason: str | None, clear: bool) -> None:

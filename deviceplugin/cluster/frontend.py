@@ -152,7 +152,7 @@ class _Publisher:
 
 async def _keep_trying(what: str, work: Callable[[Callable[[], None]], Awaitable[None]]) -> None:
     """`work` gets a function to call whenever the server has answered."""
-    problems, backoff = ProblemLog(f"we can {what} again"), Backoff()
+    problems, backoff = ProblemLog(f"the plugin can {what} again"), Backoff()
 
     while True:
         began = time.monotonic()

@@ -127,21 +127,27 @@ class ClaimStatus(Struct, frozen=True):
 
 
 class Holders(Struct, frozen=True):
+    device_id: str
     owners: tuple[Owner, ...]
     processes: tuple[Process, ...]
-    reason: Reason | None
-    """None if the device is free."""
+    rival: RivalClaim | None
+
+    @property
+    def reason(self) -> Reason | None:
+        """None if the device is free."""
+        if self.owners:
+            return reasons.owned(self.device_id, self.owners[0])
+        if self.rival:
+            return reasons.claimed_elsewhere(self.device_id, self.rival)
+        return reasons.held(self.device_id, self.processes) if self.processes else None
 
 
 def holders(device_id: str, usage: Usage, inventory: Inventory) -> Holders:
     around = sorted(scope(device_id, inventory))
     owners = (*{id(o): o for i in around for o in usage.owners_by_device.get(i, ())}.values(),)
     processes = (*dict.fromkeys(p for i in around for p in usage.processes.get(i, ())),)
-    if owners:
-        return Holders(owners, processes, reasons.owned(device_id, owners[0]))
-    if rival := next(filter(None, map(usage.rival_claims.get, around)), None):
-        return Holders((), processes, reasons.claimed_elsewhere(device_id, rival))
-    return Holders((), processes, reasons.held(device_id, processes) if processes else None)
+    rival = next(filter(None, map(usage.rival_claims.get, around)), None)
+    return Holders(device_id, owners, processes, rival)
 
 
 def scope(device_id: str, inventory: Inventory) -> set[str]:

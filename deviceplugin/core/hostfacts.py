@@ -132,18 +132,24 @@ class HostFacts(Struct, frozen=True):
                 yield Reason(Cause.HELD, f"{doubt}: {unseen.problem}", unseen.remedy)
             if scan.granted is None and device.vfio:
                 remedy = "run as root, while kubelet runs"
-                yield Reason(Cause.HELD, f"{doubt}: kubelet does not say", remedy)
+                yield Reason(
+                    Cause.HELD, f"{doubt}: kubelet does not say which devices its pods have", remedy
+                )
 
     def why_host_needs(self, device: Device, *, spare_display: bool = False) -> Iterator[Reason]:
         details = self.details(device)
         if device.has_vfs:
             yield reasons.has_vfs(device)
         if any(child.mdev for child in self.state.inventory.children(device.id)):
-            problem = f"{device.id} has mediated devices, which would go with its driver"
+            problem = (
+                f"{device.id} has mediated devices, which would be destroyed if it left its driver"
+            )
             yield Reason(Cause.IN_USE, problem, "remove them first, or use `bind --force`")
         if device.makes_vgpus:
             problem = f"{device.id} is a VF for vGPUs, which has to stay on {device.driver}"
-            yield Reason(Cause.UNSUPPORTED, problem, "give it a profile instead")
+            yield Reason(
+                Cause.UNSUPPORTED, problem, "give it a vGPU profile with `prepare.create` instead"
+            )
         if details.boot_display and not spare_display:
             remedy = (
                 "if the host can do without a console, use `bind --force` or `allowBootDisplay`"

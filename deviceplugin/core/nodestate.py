@@ -130,10 +130,17 @@ def compose(
     inventory: Inventory, config: Config, pools: Pools, usage: Usage, unserved: Mapping[str, Reason]
 ) -> NodeState:
     """`unserved` has the resources that we could not serve, with the reason."""
-    # Only what somebody has touched is looked at, so this costs nothing on a large idle host.
+    # Only what is out of the ordinary is looked at, so this costs little on a large or full host.
     touched = {
-        *(*usage.owners_by_device, *usage.processes, *usage.quarantined, *usage.faults),
-        *(*usage.rival_offers, *usage.rival_grants, *usage.rival_claims, *usage.draining),
+        *(
+            i
+            for owner in usage.owners
+            for i in owner.reach
+            if _stands_out(i, owner, inventory, pools)
+        ),
+        *(i for i, found in usage.processes.items() if any(each.pod is None for each in found)),
+        *(*usage.quarantined, *usage.faults, *usage.draining),
+        *(*usage.rival_offers, *usage.rival_grants, *usage.rival_claims),
     }
     touched = {member for each in touched for member in inventory.member_ids(each)}
     if any(d.has_vfs or not d.vfio for d in filter(None, map(inventory.devices.get, touched))) or (
@@ -155,6 +162,26 @@ def compose(
     for name, reason in unserved.items():
         withheld.update(dict.fromkeys(pools[name].offers, reason))
     return NodeState(inventory, config, pools, usage, withheld)
+
+
+def _stands_out(device_id: str, owner: Owner, inventory: Inventory, pools: Pools) -> bool:
+    """False where Kubernetes knows all that there is to know: that this pod has this device."""
+    pool = pools.get(owner.given.get(device_id, ""))
+    return not (
+        pool
+        and device_id in pool.offers
+        and _is_counted(device_id, owner, pool.resource)
+        and len(inventory.member_ids(device_id)) == 1
+        and not (owner.aliases or inventory.children(device_id))
+    )
+
+
+def _is_counted(device_id: str, owner: Owner, resource: Resource) -> bool:
+    return _same_api(owner, resource) and owner.given.get(device_id) == resource.name
+
+
+def _same_api(owner: Owner, resource: Resource) -> bool:
+    return (owner.claim is not None) == (resource.api is Api.DRA)
 
 
 def _pool_of(device_id: str, pools: Pools) -> Pool | None:
@@ -202,9 +229,8 @@ def _why_taken(
         return reasons.held(device_id, outsiders)
     given = usage.given.get(device_id) == resource.name and resource.api is Api.DEVICE_PLUGIN
     for owner in held.owners:
-        same_api = (owner.claim is not None) == (resource.api is Api.DRA)
-        counted = same_api and owner.given.get(device_id) == resource.name
-        outlives_pod = owner.claim and owner.claim.consumers and not same_api
+        counted = _is_counted(device_id, owner, resource)
+        outlives_pod = owner.claim and owner.claim.consumers and not _same_api(owner, resource)
         if outlives_pod or device_id in owner.aliases or not (counted or given):
             return reasons.owned(device_id, owner)
     for member in sorted(handoff.scope(device_id, inventory)):

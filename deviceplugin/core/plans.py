@@ -114,7 +114,7 @@ def _excluded_by(member: Device, named: Device, config: Config) -> str | None:
 def _devices(addresses: Sequence[str], inventory: Inventory) -> list[Device]:
     _refuse([reasons.no_such_device(a) for a in addresses if a not in inventory.devices])
     devices = [inventory.devices[address] for address in addresses]
-    remedy = "its parent's driver decides about it"
+    remedy = "it needs no binding; its card's driver makes and removes it"
     _refuse(
         [
             Reason(Cause.UNSUPPORTED, f"{d.id} is a mediated device", remedy)

@@ -149,14 +149,14 @@ def bridge(device: Device) -> Reason:
 def has_vfs(device: Device) -> Reason:
     return Reason(
         Cause.UNSUPPORTED,
-        f"{device.id} is a PF with VFs, and whoever has it controls them",
+        f"{device.id} is a PF with VFs (an SR-IOV card in use), and whoever has it controls them",
         "use the VFs, or remove them with "
         f"`echo 0 > /sys/bus/pci/devices/{device.id}/sriov_numvfs`",
     )
 
 
 def not_pci(device: Device, device_api: str) -> Reason:
-    problem = f"{device.id} speaks {device_api}, not vfio-pci"
+    problem = f"{device.id} is a {device_api} device, not vfio-pci"
     return Reason(Cause.UNSUPPORTED, problem, "use a plugin made for that kind of device")
 
 
@@ -202,7 +202,9 @@ def unreadable(device: Device, member: Device) -> Reason:
     problem = f"{member.id} cannot be read ({member.problem})"
     if member.id != device.id:
         problem = f"{device.id} is in IOMMU group {device.group}, whose member {problem}"
-    return Reason(Cause.UNREADABLE, problem, "it returns once that reads again; see `dmesg`")
+    return Reason(
+        Cause.UNREADABLE, problem, "it is offered again once that can be read; see `dmesg`"
+    )
 
 
 def blocked(device: Device, blockers: Sequence[Device]) -> Reason:
@@ -257,7 +259,7 @@ def fault(device_id: str, kind: FaultKind) -> Reason:
         FaultKind.FAILED_RECOVERY: "failed to recover from a PCIe error",
         FaultKind.OFF_THE_BUS: "has fallen off the bus",
     }[kind]
-    remedy = f"see `dmesg`; once it is sound, {run(f'quarantine --clear {device_id}')}"
+    remedy = f"see `dmesg`; once it is repaired, {run(f'quarantine --clear {device_id}')}"
     return Reason(Cause.FAULT, f"{device_id} {what}", remedy)
 
 
@@ -286,7 +288,9 @@ def excluded(device: Device, member: Device, resource: str) -> Reason:
 
 def other_plugin(device_id: str, resource: str) -> Reason:
     problem = f"another plugin offers {device_id} as {resource}"
-    return Reason(Cause.OTHER_PLUGIN, problem, "stop that plugin, or exclude the device from one")
+    return Reason(
+        Cause.OTHER_PLUGIN, problem, "stop that plugin, or exclude the device from one of the two"
+    )
 
 
 def granted_elsewhere(device_id: str, resource: str) -> Reason:
@@ -321,7 +325,7 @@ def held(device_id: str, processes: Sequence[Process]) -> Reason:
         problem = f"{device_id} is in use, perhaps by {who}, whose open files cannot be read"
         return Reason(Cause.HELD, problem, "look again as root, or end whatever uses it")
     problem = f"the IOMMU group of {device_id} is held by {who}"
-    return Reason(Cause.HELD, problem, "it is free when that closes it or exits")
+    return Reason(Cause.HELD, problem, "it is free when that process closes it or exits")
 
 
 def could_not_tell(device_ids: Iterable[str], why: object) -> Reason:

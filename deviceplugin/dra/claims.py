@@ -109,14 +109,17 @@ class Claims:
 
     async def run(self) -> None:
         """Follow the claims on record: kubelet will not always tell us of their end."""
-        problems = ProblemLog("prepared claims are followed again")
+        problems = ProblemLog("the API server answers about the claims in use again")
         while True:
             problem = None
             for uid in self._node.gate.claims:
                 try:
                     await self._review(uid)
                 except (ClusterError, Refused) as error:
-                    problem = f"cannot follow the prepared claims, so they stay held: {error}"
+                    problem = (
+                        "cannot ask the API server whether the claims in use have ended, so "
+                        f"they stay held: {error}"
+                    )
             problems.report(problem)
             await self._node.states.changed(within=_REVIEW_SECONDS)
 

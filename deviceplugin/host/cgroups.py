@@ -4,7 +4,7 @@ import errno
 import os
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 
 from deviceplugin.core.usage import Cgroup, Presence
@@ -23,7 +23,9 @@ def pod_in(proc_cgroup: str) -> str | None:
     return found[1].replace("_", "-") if found else None
 
 
-def look(paths: Paths, pods: Mapping[str, str | None]) -> dict[str, Cgroup]:
+def look(
+    paths: Paths, pods: Mapping[str, str | None], known: Container[str] = ()
+) -> dict[str, Cgroup]:
     """`pods` has, for each UID, the cgroup to try first. Only a process there spares the search."""
     root, found = paths.host(ROOT), dict.fromkeys(pods, Cgroup(Presence.MISSING))
     for uid, path in pods.items():
@@ -31,7 +33,7 @@ def look(paths: Paths, pods: Mapping[str, str | None]) -> dict[str, Cgroup]:
             found[uid] = Cgroup(Presence.POPULATED, path)
     sought = {uid for uid, cgroup in found.items() if cgroup.presence is Presence.MISSING}
     try:
-        for uid, directory in _pod_directories(paths) if sought else ():
+        for uid, directory in _pod_directories(paths, known) if sought else ():
             if uid in sought:
                 presence = _presence(directory)
                 if presence is Presence.POPULATED or found[uid].presence is not Presence.UNREADABLE:
@@ -46,10 +48,10 @@ def look(paths: Paths, pods: Mapping[str, str | None]) -> dict[str, Cgroup]:
     return found
 
 
-def pods(paths: Paths) -> frozenset[str] | None:
+def pods(paths: Paths, known: Container[str] = ()) -> frozenset[str] | None:
     """Every pod that has a cgroup; None if they cannot be listed."""
     try:
-        return frozenset(uid for uid, path in _pod_directories(paths) if "kubepods" in path)
+        return frozenset(uid for uid, path in _pod_directories(paths, known) if "kubepods" in path)
     except OSError as error:
         check_shortage(error)
         return None
@@ -89,17 +91,25 @@ def _directories(path: str) -> list[os.DirEntry[str]]:
         return []
 
 
-def _pod_directories(paths: Paths) -> Iterator[tuple[str, str]]:
-    """Shallowest first, so that the search for a live pod ends early."""
+def _pod_directories(paths: Paths, known: Container[str] = ()) -> Iterator[tuple[str, str]]:
+    """Shallowest first, so that the search for a live pod ends early.
+
+    A whole node may run inside a pod, but not inside one of its own. Those `known` to be its own
+    are therefore not searched.
+    """
     root = paths.host(ROOT)
     os.stat(root)  # without it, every pod would seem gone
     # Of version 1's hierarchies, this one counts the processes of every PID namespace.
     counting = not os.path.exists(f"{root}/cgroup.controllers") and os.path.isdir(f"{root}/pids")
     queue = deque([f"{root}/pids" if counting else root])
     while queue:
+        below = []
         for entry in _directories(queue.popleft()):
             if named := _POD_IN_NAME.fullmatch(entry.name):
-                yield named[2] or named[1].replace("_", "-"), entry.path
+                yield (uid := named[2] or named[1].replace("_", "-")), entry.path
+            if not (named and uid in known):
+                below.append(entry)
+        for entry in below:
             with suppress(FileNotFoundError):
                 if entry.stat().st_nlink != 2:  # a leaf has many files, and is not worth listing
                     queue.append(entry.path)

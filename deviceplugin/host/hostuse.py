@@ -15,7 +15,7 @@ from deviceplugin.host.files import attribute, entries, link_name
 from deviceplugin.host.paths import PCI_DEVICES, Paths
 
 _IFF_UP = 0x1
-_NEEDS_HOST_PID = "the pod needs `hostPID: true` to see the host's"
+_NEEDS_HOST_PID = "the pod needs `hostPID: true` to see the host's processes"
 
 
 def uses(paths: Paths, device: Device) -> list[str]:
@@ -38,7 +38,7 @@ def uses(paths: Paths, device: Device) -> list[str]:
     if device.pci_class.startswith("02") and not nics:
         found.append("its interfaces cannot be seen; they may be in another network namespace")
     if device.pci_class.startswith(("03", "12")) and not _sees_processes(paths):
-        found.append(f"its clients cannot be checked ({_NEEDS_HOST_PID})")
+        found.append(f"the programs that use it cannot be checked ({_NEEDS_HOST_PID})")
     try:
         found += [use for nic in nics for use in _routes(paths, nic.name)]
         found += [use for disk in disks for use in _disk_uses(paths, disk)]

@@ -43,7 +43,7 @@ def serial_of(directory: str) -> str | None:
 def stranger(name: str, path: str) -> Device:
     """A group's member that the scan of the PCI and mdev buses did not find."""
     if names.ADDRESS.fullmatch(name):
-        return Device(name, problem="it is coming or going")
+        return Device(name, problem="it is just being added or removed")
     try:
         driver = link_name(f"{path}/driver")
     except OSError as error:

@@ -54,7 +54,9 @@ class NodeCollector(Collector):
             (((name, *_describe(each, models)), 1) for name, each in offered),
         )
         correctable = CounterMetricFamily(
-            PREFIX + "pcie_correctable_errors", "Routine; never a fault.", labels=["address"]
+            PREFIX + "pcie_correctable_errors",
+            "PCIe errors that the hardware has corrected. They never count as a fault.",
+            labels=["address"],
         )
         for _, each in offered:
             directory = node.paths.host(f"{PCI_DEVICES}/{each.device.id}")
@@ -71,7 +73,7 @@ class NodeCollector(Collector):
         expecting = [(name, p) for name, p in state.pools.items() if p.resource.expect is not None]
         yield _gauge(
             "expected_devices",
-            "The resource's `expect`.",
+            "How many devices the configuration expects.",
             ["resource"],
             (((name,), pool.resource.expect or 0) for name, pool in expecting),
         )
@@ -93,10 +95,18 @@ class NodeCollector(Collector):
         )
         age, tasks = time.monotonic() - node.scanned_at, len(asyncio.all_tasks(self._loop))
         for name, meaning, value in (
-            ("last_scan_age_seconds", "Since the host was read.", age),
+            ("last_scan_age_seconds", "Time since the whole host was last read.", age),
             ("tasks", "asyncio tasks; growth is a leak.", tasks),
-            ("config_accepted", "Whether the last edit was.", not node.config_problem),
-            ("state_usable", "Whether it can be read and written.", not node.ledger_problem),
+            (
+                "config_accepted",
+                "Whether the configuration file is in order.",
+                not node.config_problem,
+            ),
+            (
+                "state_usable",
+                "Whether the state file can be read and written.",
+                not node.ledger_problem,
+            ),
         ):
             yield GaugeMetricFamily(PREFIX + name, meaning, value)
 

@@ -34,7 +34,7 @@ class KubeletAccount(Struct, frozen=True):
 
 def scan_pods(paths: Paths, pods: Iterable[str], owners: Iterable[Owner]) -> PodScan:
     recorded = {owner.pod: owner.passage.cgroup for owner in owners if owner.passage}
-    found = cgroups.look(paths, {pod: recorded.get(pod) for pod in pods})
+    found = cgroups.look(paths, {pod: recorded.get(pod) for pod in pods}, recorded)
     checkpoint, problem = _checkpoint(paths)
     return PodScan(
         found, None if problem else checkpoint.assignments, files.boot_id(paths), uptime()

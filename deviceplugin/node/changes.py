@@ -40,7 +40,8 @@ def watcher(watches: list[Watch]) -> watch.Watcher:
     def report(error: OSError | None) -> None:
         problems.report(
             error
-            and f"inotify fails ({error.strerror}), so we poll; raise the sysctls "
+            and f"inotify fails ({error.strerror}), so changes are looked for each second; "
+            "raise the sysctls "
             "fs.inotify.max_user_watches and fs.inotify.max_user_instances"
         )
 

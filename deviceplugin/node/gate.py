@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 _POLL_SECONDS = 0.1
 _RETRY_SECONDS = 3
-_UNFINISHED = "the look at the host has not ended"
+_UNFINISHED = "reading the host's processes and pods takes too long, as when a file system hangs"
 
 
 class Gate:

@@ -172,7 +172,8 @@ class Pods:
         if everyone:
             pods.update(owner.pod for owner in self._ownership.ledger.owners)
         await self._look_at_cgroups(pods)
-        self._existing = await in_thread(cgroups.pods, self._settings.paths)
+        known = {owner.pod for owner in self._ownership.ledger.owners}
+        self._existing = await in_thread(cgroups.pods, self._settings.paths, known)
         self._end_waits(waiting - (self._existing or set()))
 
     async def read_account(self) -> accounts.KubeletAccount:

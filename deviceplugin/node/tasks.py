@@ -89,7 +89,10 @@ async def in_thread(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwa
             return await _in_thread(partial(function, *args, **kwargs))
         except (Shortage, MemoryError) as error:
             if not warned:
-                log.warning("%s; nothing changes until we can", str(error) or "out of memory")
+                log.warning(
+                    "%s; the last known state stands until that works again",
+                    str(error) or "out of memory",
+                )
             warned = True
             await asyncio.sleep(_SHORTAGE_SECONDS)
 

@@ -3,8 +3,7 @@
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from functools import lru_cache
-from itertools import starmap
+from functools import cache
 from typing import Any
 
 import grpc
@@ -113,7 +112,10 @@ class Servicer:
                 chosen = self._prefer(wanted)
             except Exception:
                 # An error would fail the pod for good; with no advice, kubelet chooses by itself.
-                log.exception("no preference for %s", self._name)
+                log.exception(
+                    "cannot advise kubelet which devices of %s to take, so it chooses by itself",
+                    self._name,
+                )
                 chosen = []
             response.container_responses.add(deviceIDs=chosen)
         return response
@@ -167,14 +169,17 @@ class Servicer:
 
 
 def _list_message(listed: _Listed) -> api.ListAndWatchResponse:
-    """Messages that follow one another merge, and parsing is far quicker than building."""
-    return api.ListAndWatchResponse.FromString(b"".join(starmap(_list_entry, listed)))
-
-
-@lru_cache(maxsize=8192)
-def _list_entry(device_id: str, healthy: bool, numa_node: int | None) -> bytes:
+    """Copies of a few finished entries, which is far quicker than to build each one."""
     message = api.ListAndWatchResponse()
-    device = message.devices.add(ID=device_id, health="Healthy" if healthy else "Unhealthy")
+    message.devices.extend(_entry(healthy, numa_node) for _, healthy, numa_node in listed)
+    for device, (device_id, _, _) in zip(message.devices, listed, strict=True):
+        device.ID = device_id
+    return message
+
+
+@cache
+def _entry(healthy: bool, numa_node: int | None) -> api.Device:
+    device = api.Device(health="Healthy" if healthy else "Unhealthy")
     if numa_node is not None:
         device.topology.nodes.add(ID=numa_node)
-    return message.SerializeToString()
+    return device

@@ -117,7 +117,8 @@ def _why_not(card: Device, declared: Sequence[Resource], now: HostFacts) -> Reas
         return Reason(
             Cause.OTHER_PLUGIN,
             f"something else makes devices on {card.id} too, such as {other.id} ({type_of(other)})",
-            "take the card from that maker (KubeVirt's mediatedDevicesConfiguration, mdevctl or "
+            "stop that tool from managing the card (KubeVirt's "
+            "mediatedDevicesConfiguration, mdevctl or "
             "NVIDIA's vgpu-device-manager), and remove what it has made",
         )
     if not _wants_mdevs(resource) or _parents_for_mdevs(card, resource, now):

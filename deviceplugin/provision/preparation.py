@@ -84,7 +84,10 @@ def returns(now: HostFacts, restore: bool) -> Iterator[Step]:
 
 
 def _stays_bound(address: str) -> Reason:
-    problem = f"{address} is a storage controller, whose guest's volumes the host might activate"
+    problem = (
+        f"{address} is a storage controller, and the host might mount or activate what a VM "
+        "has left on it"
+    )
     remedy = f"it stays on VFIO until you {reasons.run(f'unbind {address}')}"
     return Reason(Cause.NOT_SELECTED, problem, remedy)
 

@@ -103,7 +103,7 @@ def _unbind(paths: Paths, address: str) -> None:
         if locking:
             write(lock, "1")
             if attribute(lock) != "1":
-                problem = f"NVIDIA's driver will not let go of {address}, which has a client"
+                problem = f"NVIDIA's driver will not let go of {address}, which a program is using"
                 remedy = (
                     "stop whatever uses the GPU, such as nvidia-persistenced or a display server"
                 )

@@ -196,7 +196,7 @@ class _Trial:
             why = refusal.reasons[0]
             raise Refused(Reason(why.cause, f"cannot {what}: {why.problem}", why.remedy)) from None
         except OSError as error:
-            why = Reason(Cause.FAULT, "the kernel gives no more than that", "see `dmesg`")
+            why = Reason(Cause.FAULT, "the kernel gives no further reason", "see `dmesg`")
             why = explain.get(errno.errorcode.get(error.errno or 0, ""), lambda: why)()
             problem = f"cannot {what} ({error.strerror}): {why.problem}"
             raise Refused(Reason(why.cause, problem, why.remedy)) from error
@@ -222,7 +222,9 @@ class _Trial:
     def _why_bar_is_taken(self) -> Reason:
         if name := self._host.platform.framebuffers.get(self._device.id):
             return reasons.framebuffer(self._device.id, name)
-        return Reason(Cause.IN_USE, "something on the host has that memory", "see /proc/iomem")
+        return Reason(
+            Cause.IN_USE, "a driver on the host is using the device's memory", "see /proc/iomem"
+        )
 
 
 def _rights() -> Reason:
@@ -230,5 +232,5 @@ def _rights() -> Reason:
 
 
 def _locked_memory() -> Reason:
-    problem = "we may lock no more memory"
+    problem = "this process may lock no more memory"
     return Reason(Cause.UNSUPPORTED, problem, "raise `ulimit -l`, or add the capability IPC_LOCK")

@@ -38,7 +38,8 @@ class _Manifest(state.Header):
 def pack(tree: Tree, survey: UsageScan) -> bytes:
     files = {_MANIFEST: msgspec.json.encode(_Manifest(state.VERSION, survey)), **tree.files}
     blocks: list[bytes] = []
-    for name in (*files, *sorted(tree.directories), *tree.links):
+    implied = {name.rpartition("/")[0] for name in (*files, *tree.links)}
+    for name in (*files, *sorted(tree.directories - implied), *tree.links):
         member, data = tarfile.TarInfo(name), files.get(name, b"")
         if name in tree.links:
             member.type, member.linkname = (

@@ -96,7 +96,7 @@ def _vmd(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
             "vmd",
             device,
             f"{device.id} is behind Intel VMD, "
-            "and KubeVirt cannot take an address with so long a domain",
+            "and KubeVirt cannot take an address whose first part has five digits",
             "turn VMD off in the firmware, which gives the device an ordinary address",
         )
 

@@ -103,7 +103,7 @@ def _makers(resources: Sequence[Resource], cluster: Cluster) -> Iterator[Finding
             Severity.FAULT if same else Severity.WARNING,
             "kubevirt",
             f"KubeVirt makes mediated devices ({', '.join(sorted(cluster.made_types))}), "
-            f"and so does {resource.name}; two makers on one card will fight",
+            f"and so does {resource.name}; on one card, each would undo the other's work",
             "take the types of our cards out of its mediatedDevicesConfiguration",
         )
 
@@ -124,7 +124,10 @@ def _rivals(state: NodeState, cluster: Cluster) -> Iterator[Finding]:
                 and theirs not in state.pools
                 and not (is_external(entry) or entry.get("disabled"))
             ):
-                problem = f"KubeVirt's own plugin serves {selector} as {theirs}, and we as {name}"
+                problem = (
+                    f"KubeVirt's own plugin serves {selector} as {theirs}, and this plugin "
+                    f"as {name}"
+                )
                 yield Finding(Severity.FAULT, "other-plugin", problem, f"remove the entry {theirs}")
 
 

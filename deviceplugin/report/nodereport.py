@@ -137,7 +137,9 @@ def _with_devices(report: NodeReport, devices: Sequence[Mapping[str, Any]]) -> N
         omitted += f" and {len(telling) - len(kept)} others"
     listed = tuple(each for each in telling if each["id"] in kept)
     return replace(
-        report, devices=listed, omitted=f"{omitted} are only counted, to keep this small"
+        report,
+        devices=listed,
+        omitted=f"{omitted} are only counted, to keep the node's report small",
     )
 
 

@@ -66,7 +66,7 @@ def _carry_over(
     unknown |= {"excludeTopology": bool(resource.excludetopology)}
     unknown |= {"additionalInfo": bool(resource.additionalinfo)}
     for key in (key for key, is_set in unknown.items() if is_set):
-        draft.left_out(f"{key} of {name}", "we have nothing like it, so check the result")
+        draft.left_out(f"{key} of {name}", "this plugin has nothing like it, so check the result")
     if name in draft.resources:
         draft.to_stop.append(
             f"take {name} out of the SR-IOV plugin's configuration, and restart it"
@@ -88,7 +88,7 @@ def _translate(
     }
     names, roots = _by_pf(_texts(theirs, "pfnames")), _by_pf(_texts(theirs, "rootdevices"))
     if not (selector or names or roots):
-        raise _Stays("it has no selector that we have")
+        raise _Stays("none of its selectors can be translated")
     parents = _in_both(names, roots, devices) if names and roots else names or roots
     return [
         {**selector, "parent": pf, **({"vfIndex": indexes} if indexes else {}), "class": pci_class}

@@ -58,7 +58,7 @@ def explain(workload: Workload, fleet: Sequence[Reported]) -> Explanation:
     others = sorted(workload.served_by_others)
     remarks = [
         *workload.remarks,
-        *(f"{name} is another plugin's, so we cannot speak for it" for name in others),
+        *(f"{name} is another plugin's, so it was not looked into" for name in others),
     ]
     causes, devices, consulted = list(workload.problems), list[str](), list[Reported]()
     if workload.node:
@@ -121,7 +121,10 @@ def _unknown_names(unmet: Mapping[str, int], fleet: Sequence[Reported]) -> list[
     causes = []
     for name in (name for name in unmet if not any(_resource(node, name) for node in fleet)):
         if name in known:
-            hint = f"DRA serves it, so claim {device_class(name)}, or set `extendedResource: true`"
+            hint = (
+                "it is served through DRA, so ask for it by a claim of the class "
+                f"{device_class(name)}, or set `extendedResource: true`"
+            )
         else:
             spellings = {each.lower(): each for each in (known if "/" in name else classes)}
             near = difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=0.4)

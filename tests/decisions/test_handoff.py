@@ -504,7 +504,8 @@ def test_only_the_record_of_an_ended_pod_with_vanished_devices_is_forgotten():
 
 def test_an_owner_of_several_members_holds_once():
     found = handoff.holders(AUDIO, Usage((OLD,), dict.fromkeys([GPU, AUDIO], (process(),))), HOST)
-    assert found == handoff.Holders((OLD,), (process(),), reasons.owned(AUDIO, OLD))
+    assert (found.owners, found.processes) == ((OLD,), (process(),))
+    assert found.reason == reasons.owned(AUDIO, OLD)
 
 
 def test_every_holder_is_listed():

@@ -54,3 +54,16 @@ def test_a_lost_device_stays_listed_while_it_is_selected(now, selecting, listed)
     assert causes(pools.assign(now, Config((selecting,)), before, frozenset())) == {
         FIRST.name: listed
     }
+
+
+@pytest.mark.parametrize("resources", [[WHOLE, FIRST], [PARTS], [FIRST, EVERY]])
+@pytest.mark.parametrize("address", [GPU, AUDIO, SOLO, VF])
+def test_assigning_one_group_anew_gives_what_assigning_all_would(resources, address):
+    config, nothing = Config(tuple(resources)), frozenset()
+    assigned = pools.assign(HOST, config, {}, nothing)
+    hosts = [changed(address, driver=driver) for driver in ("snd", None, "vfio-pci")]
+    assert HOST.without([address]) == without(address)
+    for host in *hosts, without(address), HOST:
+        quickly = pools.reassign(host, config, assigned, nothing, HOST.member_ids(address))
+        assigned = pools.assign(host, config, assigned, nothing)
+        assert quickly == assigned

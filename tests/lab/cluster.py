@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+from pathlib import Path
 
 import yaml
 
@@ -140,17 +141,18 @@ class Cluster(Guest):
     GATES = ""
 
     def __init__(self, *options):
-        built = subprocess.run(
-            [TOP / "lab/plugin-image"], stdout=subprocess.PIPE, text=True, check=True
-        )
-        image = built.stdout.strip()
-        super().__init__(f"--share={image.rpartition('/')[0]}", *options)
+        images = self.images()
+        super().__init__(*(f"--share={image.parent}" for image in images), *options)
         self._made = []
         try:
-            self.sh(f"mkdir -m 777 /run/shared; GATES={self.GATES} lab-cluster up {image}", 900)
+            up = f"GATES={self.GATES} lab-cluster up {' '.join(map(str, images))}"
+            self.sh(f"mkdir -m 777 /run/shared; {up}", 900)
         except BaseException:
             self.close()
             raise
+
+    def images(self):
+        return [Path(subprocess.check_output([TOP / "lab/plugin-image"], text=True).strip())]
 
     def reboot(self):
         super().reboot()
@@ -232,6 +234,10 @@ class Cluster(Guest):
         current = status.get("observedGeneration") == body["metadata"]["generation"]
         updated = current and status.get("updatedNumberScheduled") == 1
         return updated and (not ready or status["numberReady"] == 1) and self.plugin
+
+    def runs(self, version):
+        pod = self._rolled_out(ready=True)
+        return pod and pod["spec"]["containers"][0]["image"].endswith(f":{version}")
 
     @property
     def plugin(self):

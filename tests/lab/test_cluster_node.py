@@ -106,3 +106,20 @@ def test_a_nic_goes_to_a_pod_and_back_by_edits_alone_and_returns_after_a_reboot(
     cluster.allocatable("example.com/nic", 1)
     assert cluster.pod("again", {"example.com/nic": 1}).has_it_alone()
     cluster.stop_plugin()  # or it would bind them again after the reset
+
+
+@pytest.mark.slow
+def test_the_probes_reach_a_pod_that_has_only_an_ipv6_address(bare_cluster):
+    cluster, network = bare_cluster, "/etc/cni/net.d/lab.conflist"
+    cluster.stop_plugin()
+    before = cluster.read(network)
+    cluster.write(network, before.replace("10.88.0.0/24", "fd00:88::/64").replace("cni0", "cni6"))
+    try:
+        cluster.sh("systemctl restart containerd; until ctr version; do sleep 1; done")
+        cluster.install({"serveAll": True})
+        (address,) = cluster.plugin["status"]["podIPs"]
+        assert address["ip"].startswith("fd00:88:")
+    finally:
+        cluster.stop_plugin()
+        cluster.write(network, before)
+        cluster.sh("systemctl restart containerd; until ctr version; do sleep 1; done")

@@ -1,0 +1,34 @@
+"""Releases as a user builds them: this checkout's, by the tutorial's commands, and the last one."""
+
+import os
+import re
+import shutil
+import subprocess
+import textwrap
+
+from tests.support import TOP
+
+LAST_COMMIT, LAST_VERSION = "02bcf04", "0.1.0"
+
+
+def blocks(page, language="sh"):
+    found = re.findall(
+        rf"^ *```{language}\n(.*?)^ *```", (TOP / page).read_text(), re.MULTILINE | re.DOTALL
+    )
+    return [textwrap.dedent(block) for block in found]
+
+
+def build(directory):
+    """Leaves dist/, last/ and helm there. It happens out here, since the guest has no network."""
+    settings = subprocess.check_output([TOP / "lab/base-image"], text=True).split()
+    environment = os.environ | dict(setting.split("=") for setting in settings)
+
+    def sh(script):
+        subprocess.run(["bash", "-ec", script], cwd=directory, env=environment, check=True)
+
+    sh(f"git -C {TOP} ls-files -co --exclude-standard | tar -C {TOP} -cT - | tar -x")
+    sh(blocks("docs/tutorial.md")[0])
+    sh(f"mkdir last; git -C {TOP} archive {LAST_COMMIT} | tar -xC last")
+    sh(f"last/scripts/image localhost/vfio-device-plugin:{LAST_VERSION} last/image.tar")
+    sh("buildah rmi $(buildah images -q localhost/vfio-device-plugin)")  # each is a whole copy
+    shutil.copy(shutil.which("helm"), directory)
