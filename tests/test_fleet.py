@@ -218,7 +218,7 @@ def test_why_with_a_claim(fleet):
     assert "resourceclaims/c does not exist" in fleet.why("pod/a", resourceClaims=uses)
     fleet.plane.apply({**claim, "spec": {"devices": {"requests": [request]}}})
     assert "it needs 2 of vfio-local-10de-2236.vfio.local, but 1 are free" in fleet.why("pod/a")
-    assert "DRA serves it" in fleet.why("pod/b", limits={GPUS: 1})
+    assert "served through DRA" in fleet.why("pod/b", limits={GPUS: 1})
 
 
 @pytest.fixture

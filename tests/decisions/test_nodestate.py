@@ -1,7 +1,7 @@
 import pytest
 
 from deviceplugin.core.resources import Api, Guard
-from deviceplugin.core.usage import Evidence, Fault, FaultKind, Usage, holders_among
+from deviceplugin.core.usage import Evidence, Fault, FaultKind, Owner, Usage, holders_among
 from deviceplugin.node.oneshot import node_state
 from tests.decisions.hosts import (
     AUDIO,
@@ -50,6 +50,11 @@ WITHHELD = {
     ),
     "its own pod": (Usage((owner("pod", SOLO),)), {}, {}),
     "the rest of a pod's card": (Usage((owner("pod", GPU),)), {}, {AUDIO: "owned"}),
+    "a function that has joined its group since": (
+        Usage((Owner("pod", {GPU: NAME}, (GPU,)),)),
+        {},
+        {AUDIO: "owned"},
+    ),
     "unless kubelet has given that away": (
         Usage((owner("pod", GPU),), given={AUDIO: NAME}),
         {},

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import textwrap
 
+from deviceplugin import __version__
 from tests.support import TOP
 
 LAST_COMMIT, LAST_VERSION = "02bcf04", "0.1.0"
@@ -30,5 +31,6 @@ def build(directory):
     sh(blocks("docs/tutorial.md")[0])
     sh(f"mkdir last; git -C {TOP} archive {LAST_COMMIT} | tar -xC last")
     sh(f"last/scripts/image localhost/vfio-device-plugin:{LAST_VERSION} last/image.tar")
-    sh("buildah rmi $(buildah images -q localhost/vfio-device-plugin)")  # each is a whole copy
+    # The vfs driver keeps a whole copy of each layer.
+    sh(f"buildah rmi localhost/vfio-device-plugin:{{{__version__},{LAST_VERSION}}}")
     shutil.copy(shutil.which("helm"), directory)
