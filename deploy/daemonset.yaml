@@ -42,6 +42,8 @@ spec:
         app.kubernetes.io/name: vfio-device-plugin
     spec:
       priorityClassName: "system-node-critical"
+      serviceAccountName: "default"
+      serviceAccount: "default"
       automountServiceAccountToken: false
       enableServiceLinks: false
       hostPID: true

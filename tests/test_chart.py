@@ -227,3 +227,21 @@ def test_the_api_server_accepts_all_of_it(control_plane, tmp_path):
     (file := tmp_path / "all.yaml").write_text(helm(values).stdout)
     applied = control_plane.kubectl("apply", "--dry-run=server", "-f", str(file))
     assert len(applied.splitlines()) == len(render(values))
+
+
+@pytest.mark.parametrize("how", ["--server-side=true", "--server-side=false"])
+@pytest.mark.parametrize("rolled_back", [False, True])
+def test_a_service_account_that_is_no_longer_needed_leaves_the_pod(
+    control_plane, tmp_path, how, rolled_back
+):
+    """Helm deletes the account, and a DaemonSet that still named it could make no pod."""
+    with_account, without = (by_kind(cluster={"enabled": on})["DaemonSet"] for on in (True, False))
+    if rolled_back:  # the chart of 0.1.0 names none
+        for key in "serviceAccount", "serviceAccountName":
+            without["spec"]["template"]["spec"].pop(key, None)
+    for manifest in with_account, without:
+        manifest["metadata"]["name"] = "changing"
+        (file := tmp_path / "manifest").write_text(json.dumps(manifest))
+        stored = json.loads(control_plane.kubectl("apply", how, "-ojson", "-f", str(file)))
+    control_plane.kubectl("delete", "-f", str(file))
+    assert stored["spec"]["template"]["spec"].get("serviceAccountName", "default") == "default"

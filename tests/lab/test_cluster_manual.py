@@ -130,7 +130,7 @@ def test_a_pod_keeps_its_device_through_upgrades_and_rollbacks(cluster):
     cluster.sh(f"helm install vfio {chart} -n kube-system -f values.yaml --wait", 900)
     cluster.in_plugin(f"vfio-device-plugin quarantine {SPARE} --reason fan")
     cluster.allocatable(NAME, 1)
-    old = cluster.pod("old", {NAME: 1}).started()
+    old = cluster.pod("old", {NAME: 1}, grace=1800).started()
 
     def changes_to(version, command):
         cluster.sh(command, 900)

@@ -33,9 +33,13 @@ spec:
       {{- end }}
     spec:
       priorityClassName: {{ .Values.priorityClassName | quote }}
-      {{- if or $dra $cluster .Values.openshift.scc }}
-      serviceAccountName: {{ include "vfio.name" . }}
-      {{- end }}
+      {{- /*
+      The API server copies each of these two into the other. One that Helm had not set would bring
+      back a deleted account after an upgrade or a rollback, and no pod could be made.
+      */}}
+      {{- $account := empty (or $dra $cluster .Values.openshift.scc) | ternary "default" (include "vfio.name" .) }}
+      serviceAccountName: {{ quote $account }}
+      serviceAccount: {{ quote $account }}
       automountServiceAccountToken: {{ ne (print $dra $cluster) "" }}
       enableServiceLinks: false
       {{- if or $fullGuard $prepares }}
