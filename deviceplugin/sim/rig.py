@@ -79,7 +79,7 @@ class Rig:
             self.process.kill()
             self.process.wait()
             self.process = None
-            until(lambda: not any(map(self.kubelet.health, list(self.kubelet.plugins))))
+            until(lambda: all(self.kubelet.health(r) is None for r in list(self.kubelet.plugins)))
 
     def run(self, *arguments: str, typed: str = "") -> subprocess.CompletedProcess[str]:
         return subprocess.run(
