@@ -12,13 +12,13 @@ from tests.lab.guest import eventually
 def test_from_doctors_first_complaint_to_qemu_with_the_card(bare_cluster):
     cluster = bare_cluster
     cluster.stop_plugin()
-    cluster.sh("modprobe snd_hda_intel")
+    cluster.sh("rm -rf /var/lib/vfio-device-plugin; modprobe snd_hda_intel")
     eventually(lambda: cluster.driver(AUDIO) == "snd_hda_intel")
 
     def typed(command):
         output = cluster.run(command)[1]
         print(f"$ {command}\n{output}")
-        return output, re.findall("`([^`]+)`", output)
+        return output, re.findall("`(vfio-device-plugin [^`]+)`", output)
 
     _, (look, bind) = typed("vfio-device-plugin doctor")
     assert GPU in typed(look)[0]
