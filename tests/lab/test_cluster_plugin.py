@@ -156,7 +156,8 @@ def test_under_the_default_apparmor_profile_the_log_says_what_is_missing(cluster
 @pytest.mark.slow
 def test_with_no_vfio_module_the_pod_is_ready_and_notices_it_later(cluster):
     cluster.sh("lab-bind none $(cd /sys/bus/pci/drivers/vfio-pci; echo 0000:*)")
-    cluster.sh("modprobe -r vfio_pci vfio_iommu_type1; [ ! -e /dev/vfio/vfio ]")
+    cluster.sh("modprobe -r vfio_pci vfio_iommu_type1; [ ! -e /sys/module/vfio ]")
+    cluster.sh("rm -f /dev/vfio/vfio")  # systemd's static node outlives the module
     cluster.install({"serveAll": True})
     cluster.sh(f"modprobe -a vfio-pci vfio_iommu_type1; lab-bind vfio-pci {EDU}")
     assert cluster.pod("late", {"vfio.local/1234_11e8": 1}).has_it_alone()
