@@ -1,11 +1,11 @@
-"""The patch for KubeVirt does no harm."""
+"""`kubevirt` prints a patch that does no harm, and a VM that fits the resources."""
 
 import json
 
 import pytest
 import yaml
 
-from tests.support import config, flat, resource
+from tests.support import GPUS, TOP, config, flat, render, resource
 
 UUID = "f715f63c-0d00-4007-9c5a-b07b0c6c05de"
 TYPES = ["GRID T4-2Q", "NVIDIA A10-2Q"]
@@ -49,6 +49,90 @@ def faults(rig, existing):
 
 def add_mdev(host, name="GRID T4-2Q"):
     host.add_mdev(UUID, host.add("02:00.0", group=2, driver="nvidia"), "nvidia-231", name, group=9)
+
+
+def add_card(host):
+    return [
+        host.add("01:00.0", group=1),
+        host.add("01:00.1", "10de:1aef", group=1, pci_class="040300"),
+    ]
+
+
+def test_the_patch_for_the_current_resources(rig, host):
+    add_card(host)
+    add_mdev(host)
+    permitted = {
+        "pciHostDevices": [external("10de:2236", GPUS, "pciVendorSelector")],
+        "mediatedDevices": [external("GRID T4-2Q", "vfio.local/GRID_T4-2Q")],
+    }
+    expected = {"spec": {"configuration": {"permittedHostDevices": permitted}}}
+    assert json.loads(rig.run("kubevirt", "-o", "json").stdout) == expected
+    assert yaml.safe_load(rig.run("kubevirt").stdout) == expected
+
+
+def test_the_patch_keeps_other_entries_and_adds_the_gate(rig, host):
+    add_card(host)
+    other = {"pciVendorSelector": "8086:1521", "resourceName": "a.io/nic"}
+    stale = {"pciVendorSelector": "10DE:2236", "resourceName": GPUS}
+    usb = [{"resourceName": "a.io/key", "selectors": [{"vendor": "0072", "product": "1e04"}]}]
+    existing = theirs(
+        {"pciHostDevices": [stale, other], "usb": usb},
+        settings={"developerConfiguration": {"featureGates": ["Snapshot"]}},
+    )
+    (rig.directory / "theirs.json").write_text(json.dumps(existing))
+    printed = rig.run("kubevirt", str(rig.directory / "theirs.json")).stdout
+    ours = external("10de:2236", GPUS, "pciVendorSelector")
+    assert yaml.safe_load(printed)["spec"] == {
+        "configuration": {
+            "permittedHostDevices": {"pciHostDevices": [other, ours], "usb": usb},
+            "developerConfiguration": {"featureGates": ["Snapshot", "HostDevices"]},
+        }
+    }
+
+
+def test_the_patch_for_hyperconverged_has_other_nodes_resources_too(rig, host):
+    add_card(host)
+    rig.configure(config(resource("a.io/far", {"id": "1002:744c"}, nodes="far-*")))
+    printed, _ = patch(rig, {"kind": "HyperConverged", "spec": {}})
+    entry = external("1002:744c", "a.io/far", "pciDeviceSelector")
+    assert printed == {"spec": {"permittedHostDevices": {"pciHostDevices": [entry]}}}
+
+
+def test_the_example_vm_is_what_the_command_prints_for_a_whole_card(rig, host):
+    add_card(host)
+    rig.configure((TOP / "examples/config-whole-card.yaml").read_text())
+    printed = yaml.safe_load(rig.run("kubevirt", "--vm", "nvidia.com/A10").stdout)
+    assert printed == yaml.safe_load((TOP / "examples/vm.yaml").read_text())
+    assert rig.run("kubevirt", "--vm", "a.io/none").returncode == 2
+
+
+def test_the_example_network_names_the_example_vfs():
+    network, vfs = (
+        yaml.safe_load((TOP / f"examples/{n}.yaml").read_text()) for n in ("network", "config-vfs")
+    )
+    assert list(network["metadata"]["annotations"].values()) == [vfs["resources"][0]["name"]]
+    assert json.loads(network["spec"]["config"])["type"] == "sriov"
+
+
+def test_a_vm_under_dra_has_a_request_for_each_function_and_the_charts_classes(rig, host):
+    resources = [
+        resource(f"a.io/Part_{n}", {"address": address}, unit="function", api="dra")
+        for n, address in enumerate(add_card(host))
+    ]
+    rig.configure(config(*resources))
+    template, vm = yaml.safe_load_all(rig.run("kubevirt", "--vm", "a.io/Part_0").stdout)
+    devices = template["spec"]["spec"]["devices"]
+    classes = [
+        m["metadata"]["name"]
+        for m in render({"resources": resources})
+        if m["kind"] == "DeviceClass"
+    ]
+    assert [request["exactly"]["deviceClassName"] for request in devices["requests"]] == classes
+    assert devices["constraints"] == [{"matchAttribute": "vfio.local/iommuGroup"}]
+    entries = vm["spec"]["template"]["spec"]["domain"]["devices"]["hostDevices"]
+    assert [entry["requestName"] for entry in entries] == [
+        request["name"] for request in devices["requests"]
+    ]
 
 
 @pytest.mark.parametrize("api", ["device-plugin", "dra"])

@@ -1,4 +1,4 @@
-"""`kubevirt` and `init`."""
+"""`init` drafts a configuration, from the host or from another plugin's."""
 
 import json
 
@@ -7,11 +7,10 @@ import yaml
 
 from deviceplugin.core.devices import Device, MdevType
 from deviceplugin.report.imports import nvidia_name
-from tests.support import GPUS, TOP, config, flat, render, report, resource
+from tests.support import GPUS, config, flat, render, report
 
 GPU, AUDIO = "0000:01:00.0", "0000:01:00.1"
 UUID = "f715f63c-0d00-4007-9c5a-b07b0c6c05de"
-OURS = {"pciVendorSelector": "10de:2236", "resourceName": GPUS, "externalResourceProvider": True}
 USB = {"resourceName": "a.io/key", "selectors": [{"vendor": "0072", "product": "1e04"}]}
 
 
@@ -27,16 +26,8 @@ def file(rig, document):
     return str(path)
 
 
-def kubevirt(permitted, **developer):
-    return {
-        "kind": "KubeVirt",
-        "spec": {
-            "configuration": {
-                "permittedHostDevices": permitted,
-                "developerConfiguration": developer,
-            }
-        },
-    }
+def kubevirt(permitted):
+    return {"kind": "KubeVirt", "spec": {"configuration": {"permittedHostDevices": permitted}}}
 
 
 def adopt(rig, *options):
@@ -44,83 +35,6 @@ def adopt(rig, *options):
     result = rig.run("init", str(rig.config_file), *options)
     assert result.returncode == 0, result.stderr
     return {i: d["resource"] for i, d in report(rig).items() if d["resource"]}, flat(result.stderr)
-
-
-def test_the_patch_for_the_current_resources(rig, host):
-    host.add_mdev(
-        UUID, host.add("02:00.0", group=2, driver="nvidia"), "nvidia-231", "GRID T4-2Q", group=9
-    )
-    mdev = {
-        "mdevNameSelector": "GRID T4-2Q",
-        "resourceName": "vfio.local/GRID_T4-2Q",
-        "externalResourceProvider": True,
-    }
-    expected = {
-        "spec": {
-            "configuration": {
-                "permittedHostDevices": {"pciHostDevices": [OURS], "mediatedDevices": [mdev]}
-            }
-        }
-    }
-    assert json.loads(rig.run("kubevirt", "-o", "json").stdout) == expected
-    assert yaml.safe_load(rig.run("kubevirt").stdout) == expected
-
-
-def test_the_patch_keeps_other_entries_and_adds_the_gate(rig):
-    other = {"pciVendorSelector": "8086:1521", "resourceName": "a.io/nic"}
-    stale = {"pciVendorSelector": "10DE:2236", "resourceName": GPUS}
-    existing = file(
-        rig, kubevirt({"pciHostDevices": [stale, other], "usb": [USB]}, featureGates=["Snapshot"])
-    )
-    patch = yaml.safe_load(rig.run("kubevirt", existing).stdout)
-    assert (
-        patch["spec"]
-        == kubevirt(
-            {"pciHostDevices": [other, OURS], "usb": [USB]},
-            featureGates=["Snapshot", "HostDevices"],
-        )["spec"]
-    )
-
-
-def test_the_patch_for_hyperconverged_has_other_nodes_resources_too(rig):
-    rig.configure(config(resource("a.io/far", {"id": "1002:744c"}, nodes="far-*")))
-    patch = yaml.safe_load(
-        rig.run("kubevirt", file(rig, {"kind": "HyperConverged", "spec": {}})).stdout
-    )
-    entry = {
-        "pciDeviceSelector": "1002:744c",
-        "resourceName": "a.io/far",
-        "externalResourceProvider": True,
-    }
-    assert patch == {"spec": {"permittedHostDevices": {"pciHostDevices": [entry]}}}
-
-
-def test_the_example_vm_is_what_the_command_prints_for_a_whole_card(rig):
-    rig.configure((TOP / "examples/config-whole-card.yaml").read_text())
-    printed = yaml.safe_load(rig.run("kubevirt", "--vm", "nvidia.com/A10").stdout)
-    assert printed == yaml.safe_load((TOP / "examples/vm.yaml").read_text())
-    assert rig.run("kubevirt", "--vm", "a.io/none").returncode == 2
-
-
-def test_a_vm_under_dra_has_a_request_for_each_function_and_the_charts_classes(rig):
-    resources = [
-        resource(f"a.io/Part_{n}", {"address": a}, unit="function", api="dra")
-        for n, a in enumerate((GPU, AUDIO))
-    ]
-    rig.configure(config(*resources))
-    template, vm = yaml.safe_load_all(rig.run("kubevirt", "--vm", "a.io/Part_0").stdout)
-    devices = template["spec"]["spec"]["devices"]
-    classes = [
-        m["metadata"]["name"]
-        for m in render({"resources": resources})
-        if m["kind"] == "DeviceClass"
-    ]
-    assert [request["exactly"]["deviceClassName"] for request in devices["requests"]] == classes
-    assert devices["constraints"] == [{"matchAttribute": "vfio.local/iommuGroup"}]
-    entries = vm["spec"]["template"]["spec"]["domain"]["devices"]["hostDevices"]
-    assert [entry["requestName"] for entry in entries] == [
-        request["name"] for request in devices["requests"]
-    ]
 
 
 def test_init_changes_nothing_that_is_served_and_overwrites_nothing_unasked(rig, host):
@@ -209,14 +123,6 @@ def test_nvidias_names_are_merged_where_shared_and_named_where_invalid(rig, host
         AUDIO: "nvidia.com/AUDIO",
     }
     assert "not carried over: nvidia.com/ENDS_IN__" in notes
-
-
-def test_the_example_network_names_the_example_vfs():
-    network, vfs = (
-        yaml.safe_load((TOP / f"examples/{n}.yaml").read_text()) for n in ("network", "config-vfs")
-    )
-    assert list(network["metadata"]["annotations"].values()) == [vfs["resources"][0]["name"]]
-    assert json.loads(network["spec"]["config"])["type"] == "sriov"
 
 
 def test_inits_suggestions_work_once_they_are_uncommented(rig, host):
