@@ -189,7 +189,7 @@ def test_force_never_overrides_a_holder_not_even_of_a_vf(rig, host, kernel, hold
     assert "is a PF with VFs" in refused(rig, "bind", "--yes", OTHER)
     pid = holders.hold(host.node(3)).pid
     assert f"PID {pid}" in refused(rig, "bind", "--yes", "--force", OTHER)
-    assert f"PID {pid}" in refused(rig, "unbind", "--yes", "--force", vf)
+    assert f"PID {pid}" in refused(rig, "unbind", "--yes", vf)
 
 
 def test_a_grant_counts_before_its_pod_has_started_and_so_does_a_silent_kubelet(rig, host, kernel):

@@ -2,6 +2,7 @@
 
 import itertools
 import signal
+import subprocess
 
 import pytest
 from google.protobuf.empty_pb2 import Empty
@@ -9,6 +10,7 @@ from google.protobuf.empty_pb2 import Empty
 from deviceplugin.core.resources import Config
 from deviceplugin.host import inventory, locks
 from deviceplugin.host.paths import Paths
+from deviceplugin.sim.rig import COMMAND
 from tests.support import GPUS, admit, config, flat, refusal, resource, run_pod, start
 
 GPU, AUDIO, PF = "0000:01:00.0", "0000:01:00.1", "0000:02:00.0"
@@ -187,8 +189,17 @@ def test_a_pf_that_is_named_in_two_ways_is_one_pf(rig, host, stepped):
     assert rig.run("prepare").stdout == "Nothing to do.\n"
 
 
-def test_unbind_says_that_force_does_nothing(rig):
-    assert "--force changes nothing" in rig.run("unbind", "--force", GPU).stderr
+def test_no_variable_consents(rig, host):
+    def run(*arguments):
+        environment = rig.environment | {"VFIO_DP_YES": "1", "VFIO_DP_FORCE": "1"}
+        return subprocess.run([*COMMAND, *arguments], env=environment, input="", text=True)
+
+    assert (run("bind", GPU).returncode, drivers(host)) == (1, OWN)
+    host.set(GPU, "boot_vga", 1)
+    assert (run("bind", "--yes", GPU).returncode, drivers(host)) == (1, OWN)
+    (kept := rig.directory / "kept").write_text("mine")
+    assert [run(command, kept).returncode for command in ("init", "snapshot")] == [1, 1]
+    assert kept.read_text() == "mine"
 
 
 def test_the_gate_waits_while_a_command_has_the_group(rig, host):

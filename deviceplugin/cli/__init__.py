@@ -48,7 +48,7 @@ class _Commands(click.Group):
 def commands() -> None:
     """Hand VFIO devices to Kubernetes pods, one owner at a time.
 
-    Options follow the command, and each can be set as VFIO_DP_<OPTION>.
+    Options follow the command, and all but --force and --yes can be set as VFIO_DP_<OPTION>.
 
     \b
     Example:

@@ -18,14 +18,8 @@ from deviceplugin.provision import rebind, writes
 def _arguments(command: Callable[..., None]) -> Callable[..., None]:
     for decorate in (
         options.host(snapshots=False),
-        options.option(
-            "--force",
-            is_flag=True,
-            help="Let `bind` take a device that the host uses. It never takes one from a pod "
-            "or process.",
-        ),
         options.option("--dry-run", is_flag=True, help="Show the plan, and stop."),
-        options.option("-y", "--yes", is_flag=True, help="Do not ask."),
+        options.consent("-y", "--yes", help="Do not ask."),
         click.argument(
             "addresses",
             metavar="ADDRESS...",
@@ -40,6 +34,7 @@ def _arguments(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @click.command()
+@options.consent("--force", help="Also take what the host uses, but never from a pod or process.")
 @_arguments
 def bind(
     settings: Settings, addresses: Sequence[str], yes: bool, dry_run: bool, force: bool
@@ -61,20 +56,13 @@ def bind(
 
 @click.command()
 @_arguments
-def unbind(
-    settings: Settings, addresses: Sequence[str], yes: bool, dry_run: bool, force: bool
-) -> None:
+def unbind(settings: Settings, addresses: Sequence[str], yes: bool, dry_run: bool) -> None:
     """Give devices back to the drivers that they had.
 
     \b
     Example:
       vfio-device-plugin unbind 0000:3b:00.0 --yes
     """
-    if force:
-        output.note(
-            "--force changes nothing here: `unbind` refuses only a device that a pod or "
-            "process has, and it never takes that away."
-        )
     _change(settings, lambda now: plans.plan_unbind(addresses, now), yes, dry_run)
 
 

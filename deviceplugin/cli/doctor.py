@@ -13,7 +13,13 @@ from deviceplugin.report.findings import Severity, merged
 
 @click.command()
 @options.host(snapshots=True)
-@options.kubevirt("Also check this KubeVirt or HyperConverged resource.")
+@options.option(
+    "--kubevirt",
+    "kubevirt_file",
+    type=click.Path(allow_dash=True),
+    metavar="FILE",
+    help="Also check this KubeVirt or HyperConverged resource.",
+)
 @options.output()
 def doctor(settings: Settings, kubevirt_file: str | None, output_format: str) -> None:
     """Check the chain from the IOMMU to KubeVirt, and say what mends it.

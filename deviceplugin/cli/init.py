@@ -31,7 +31,7 @@ _INPUT = click.Path(exists=True, dir_okay=False, allow_dash=True)
     type=click.Path(exists=True, dir_okay=False),
     help="The pci.ids from the image of NVIDIA's plugin, which gives its names.",
 )
-@options.option("--force", is_flag=True, help="Overwrite FILE.")
+@options.consent("--force", help="Overwrite FILE.")
 @options.host(snapshots=True)
 def init(
     settings: Settings,

@@ -9,16 +9,14 @@ from deviceplugin.report import foreign, kubevirt, kubevirtchecks, manifests
 
 
 @click.command("kubevirt")
-@click.argument("existing", required=False, type=click.Path(allow_dash=True), metavar="[FILE]")
-@options.kubevirt("The same as the argument.")
+@click.argument("file", required=False, type=click.Path(allow_dash=True), metavar="[FILE]")
 @options.option("--vm", metavar="RESOURCE", help="Print a VirtualMachine that uses it instead.")
 @options.option("--pod", metavar="RESOURCE", help="Print a plain pod that uses it instead.")
 @options.host(snapshots=True)
 @options.output("yaml", "json")
 def print_kubevirt(
     settings: Settings,
-    existing: str | None,
-    kubevirt_file: str | None,
+    file: str | None,
     vm: str | None,
     pod: str | None,
     output_format: str,
@@ -34,7 +32,7 @@ def print_kubevirt(
       vfio-device-plugin kubevirt now.yaml > patch.yaml
       kubectl -n kubevirt patch kubevirt kubevirt --type merge --patch-file patch.yaml
     """
-    state, file = options.look(settings).state, existing or kubevirt_file
+    state = options.look(settings).state
     cluster = foreign.kubevirt(file) if file else None
     if wanted := vm or pod:
         if wanted not in state.pools:

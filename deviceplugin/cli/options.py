@@ -27,6 +27,11 @@ def option(*spellings: str, **settings: Any) -> Callable[[_F], _F]:
     return click.option(*spellings, envvar=variable, show_default=True, **settings)
 
 
+def consent(*spellings: str, help: str) -> Callable[[_F], _F]:
+    """It has no variable: one that stayed exported would consent for every later command."""
+    return click.option(*spellings, is_flag=True, help=help)
+
+
 def output(*formats: str) -> Callable[[_F], _F]:
     formats = formats or ("table", "json")
     kind = click.Choice(formats, case_sensitive=False)
@@ -59,16 +64,6 @@ log_format: Callable[[Any], Any] = option(
     default="text",
     help="The form of the log, which has one line for each change.",
 )
-
-
-def kubevirt(meaning: str) -> Callable[[_F], _F]:
-    return option(
-        "--kubevirt",
-        "kubevirt_file",
-        type=click.Path(allow_dash=True),
-        metavar="FILE",
-        help=meaning,
-    )
 
 
 def _labels(context: object, parameter: object, texts: Sequence[str]) -> dict[str, str] | None:

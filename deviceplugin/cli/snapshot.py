@@ -12,7 +12,7 @@ from deviceplugin.report import archive, capture
     "file", default="vfio-snapshot.tar.gz", type=click.Path(dir_okay=False, allow_dash=True)
 )
 @options.option("--identifiers", is_flag=True, help="Keep serial numbers and MAC addresses.")
-@options.option("--force", is_flag=True, help="Overwrite FILE.")
+@options.consent("--force", help="Overwrite FILE.")
 @options.host(snapshots=False)
 def snapshot(settings: Settings, file: str, identifiers: bool, force: bool) -> None:
     """Save what we read of this host, for a bug report.

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin import moved
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.usage import Fault, FaultKind
 
@@ -90,6 +89,3 @@ def _stands(device_id: str, fault: Fault, seen: HardwareChange) -> bool:
     if fault.kind is FaultKind.FAILED_RECOVERY and seen.recoveries.get(device_id):
         return False
     return _errors(device, seen.now) >= fault.fatal_errors  # fewer: it was enumerated afresh
-
-
-moved.keep_old_names(__name__)

@@ -5,7 +5,6 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from deviceplugin import moved
 from deviceplugin.core import handoff, names, reasons, viability
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.pools import Offer, Pool, Pools
@@ -239,6 +238,3 @@ def _why_taken(
         if member in usage.rival_grants:
             return reasons.granted_elsewhere(member, usage.rival_grants[member])
     return None
-
-
-moved.keep_old_names(__name__)

@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from deviceplugin import moved
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core import faults, handoff, pools, reasons, records
 from deviceplugin.core.devices import CONTROL_NODE, Inventory
@@ -178,6 +177,3 @@ def _may_exist(path: str) -> bool:
 def node_state(host: Inventory, config: Config, usage: Usage) -> NodeState:
     assigned = pools.assign(host, config, {}, pools.pinned(usage, host))
     return compose(host, config, assigned, usage, {})
-
-
-moved.keep_old_names(__name__)

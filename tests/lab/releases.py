@@ -9,7 +9,7 @@ import textwrap
 from deviceplugin import __version__
 from tests.support import TOP
 
-LAST_COMMIT, LAST_VERSION = "02bcf04", "0.1.0"
+LAST_COMMIT, LAST_VERSION = "71acb35", "0.2.0"
 
 
 def blocks(page, language="sh"):

@@ -83,7 +83,7 @@ def test_a_stale_enable_blocks_nothing_and_a_reused_minor_counts_for_its_new_gro
 def test_nothing_hangs_while_an_unbind_waits_for_a_holder(guest):
     guest.sh(f"lab-bind vfio-pci {EDU}")
     pid = guest.hold("all", EDU)
-    status, output = guest.run(f"vfio-device-plugin unbind --yes --force {EDU}")
+    status, output = guest.run(f"vfio-device-plugin unbind --yes {EDU}")
     assert status == 1 and f"PID {pid}" in flat(output)
     guest.spawn(f"lab-bind none {EDU}", "/dev/null")
     eventually(lambda: not guest.driver(EDU))
