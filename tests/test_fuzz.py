@@ -19,9 +19,11 @@ from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import Usage
 from deviceplugin.host import cgroups, inventory, kubelet, pciids, state
 from deviceplugin.host.paths import Paths
+from deviceplugin.importers import drafts, plugins, sriovconfig
+from deviceplugin.kubevirt import permits, reader
 from deviceplugin.node import oneshot
-from deviceplugin.report import archive, drafts, foreign, imports, kubevirt
 from deviceplugin.sim.host import Host
+from deviceplugin.snapshot import archive
 from tests.support import TOP
 
 FORMAT_1 = TOP / "tests/data/format-1"
@@ -200,12 +202,12 @@ def test_imports(paths, tmp_path, data):
     file, draft = tmp_path / "theirs", drafts.Draft()
     file.write_bytes(data)
     with suppress(ConfigError):
-        imports.from_sriov(draft, foreign.sriov(str(file)))
+        plugins.from_sriov(draft, sriovconfig.read(str(file), "", None))
     with suppress(ConfigError):
-        cluster = foreign.kubevirt(str(file))
-        imports.from_kubevirt(draft, cluster)
+        cluster = reader.read(str(file))
+        plugins.from_kubevirt(draft, cluster)
         json.dumps(
-            kubevirt.patch(
+            permits.patch(
                 oneshot.node_state(inventory.read(paths, Config()), Config(), Usage()), (), cluster
             )
         )

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from deviceplugin.core.devices import Device, MdevType
-from deviceplugin.report.imports import nvidia_name
+from deviceplugin.importers.plugins import nvidia_name
 from tests.support import GPUS, config, flat, render, report
 
 GPU, AUDIO = "0000:01:00.0", "0000:01:00.1"

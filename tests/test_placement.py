@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deviceplugin.core.devices import Device, Group, Inventory
-from deviceplugin.core.placement import Tree, Wish
+from deviceplugin.core.placement import PlacementRequest, Tree
 from deviceplugin.core.pools import Offer, Pool
 from deviceplugin.core.resources import Resource
 from tests.support import start
@@ -32,7 +32,9 @@ def choose(places, size, available, must=(), beside=(), busy=(), partitions=(), 
     inventory = Inventory(devices, {i: Group(i, (address(i),)) for i in range(len(places))})
     resource = Resource("a.io/x", partitions=tuple(frozenset(map(address, p)) for p in partitions))
     offers = {address(i): Offer(devices[address(i)]) for i in pool or range(len(places))}
-    wish = Wish(size, *(list(map(address, each)) for each in (available, must, beside, busy)))
+    wish = PlacementRequest(
+        size, *(list(map(address, each)) for each in (available, must, beside, busy))
+    )
     return [int(each[5:7], 16) - 1 for each in Tree(Pool(resource, offers), inventory).choose(wish)]
 
 

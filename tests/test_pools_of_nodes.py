@@ -8,8 +8,8 @@ import pytest
 from deviceplugin.core.hostfacts import DeviceDetails, HostFacts, UsageScan
 from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import Usage
+from deviceplugin.fleet import nodereport
 from deviceplugin.node.oneshot import node_state
-from deviceplugin.report import nodereport
 from deviceplugin.sim.rig import until
 from tests.decisions import hosts
 from tests.support import GPUS, TOP, config, flat, free_address, get, helm, report, resource, start

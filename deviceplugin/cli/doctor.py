@@ -6,9 +6,10 @@ import click
 import msgspec
 
 from deviceplugin.cli import options, output
+from deviceplugin.doctor import diagnosis
+from deviceplugin.doctor.findings import Severity, merged
+from deviceplugin.kubevirt import checks, permits, reader
 from deviceplugin.node.settings import Settings
-from deviceplugin.report import diagnosis, foreign, kubevirt, kubevirtchecks
-from deviceplugin.report.findings import Severity, merged
 
 
 @click.command()
@@ -28,17 +29,17 @@ def doctor(settings: Settings, kubevirt_file: str | None, output_format: str) ->
 
     \b
     Example:
-      kubectl get kubevirt -A -o yaml > kubevirt.yaml
-      vfio-device-plugin doctor --kubevirt kubevirt.yaml
+      kubectl get kubevirt -A -o yaml > permits.yaml
+      vfio-device-plugin doctor --kubevirt permits.yaml
     """
-    cluster = foreign.kubevirt(kubevirt_file) if kubevirt_file else None
+    cluster = reader.read(kubevirt_file) if kubevirt_file else None
     seen = options.look(settings, as_served=True)
     findings = diagnosis.examine(seen)
     if cluster:
-        resources = kubevirt.declared(
+        resources = permits.declared(
             seen.state, () if seen.broken_config else settings.declared_resources()
         )
-        findings += merged(kubevirtchecks.examine(seen.state, resources, cluster))
+        findings += merged(checks.examine(seen.state, resources, cluster))
     findings.sort(key=lambda finding: finding.severity is not Severity.FAULT)
     faults = sum(finding.severity is Severity.FAULT for finding in findings)
     pods = seen.scan.pods

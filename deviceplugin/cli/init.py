@@ -4,8 +4,9 @@ import click
 
 from deviceplugin.cli import options, output
 from deviceplugin.host import pciids
+from deviceplugin.importers import drafts, plugins, sriovconfig
+from deviceplugin.kubevirt import reader
 from deviceplugin.node.settings import Settings
-from deviceplugin.report import drafts, foreign, imports
 
 _INPUT = click.Path(exists=True, dir_okay=False, allow_dash=True)
 
@@ -57,14 +58,14 @@ def init(
     host, draft = seen.state.inventory, drafts.Draft()
     today: dict[str, str] = {}
     if from_kubevirt:
-        imports.from_kubevirt(draft, foreign.kubevirt(from_kubevirt), host)
+        plugins.from_kubevirt(draft, reader.read(from_kubevirt), host)
     if from_sriov:
-        pools = foreign.sriov(from_sriov, settings.node_name, resource_prefix)
-        today = imports.from_sriov(draft, pools, host)
+        pools = sriovconfig.read(from_sriov, settings.node_name, resource_prefix)
+        today = plugins.from_sriov(draft, pools, host)
     if nvidia_names:
         wanted = [device.pci_id for device in host.devices.values()]
         database = pciids.read(pci_ids, wanted) if pci_ids else None
-        imports.from_nvidia(draft, seen, database)
+        plugins.from_nvidia(draft, seen, database)
     if from_kubevirt or from_sriov or nvidia_names:
         draft.split_shared_groups(host)
         draft.compare(host, today | dict(seen.state.usage.rival_offers))

@@ -14,12 +14,13 @@ from deviceplugin.cli import options, output
 from deviceplugin.cli.quarantine import reason_or_clear
 from deviceplugin.core.nodestate import State
 from deviceplugin.core.reasons import Cause, Reason, Refused
+from deviceplugin.doctor import describe
+from deviceplugin.doctor.findings import Finding, Severity, some
+from deviceplugin.fleet import checks, reports, workloads
+from deviceplugin.fleet.nodereport import Reported
+from deviceplugin.fleet.why import explain
 from deviceplugin.kube import client
-from deviceplugin.kube.client import Api, ClusterError
-from deviceplugin.report import describe, fleet, fleetchecks, workloads
-from deviceplugin.report.findings import Finding, Severity, some
-from deviceplugin.report.nodereport import Reported
-from deviceplugin.report.why import explain
+from deviceplugin.kube.client import ApiClient, ClusterError
 
 _Command = Callable[..., Coroutine[Any, Any, None]]
 _REMEDIES: dict[int | None, str] = {
@@ -60,7 +61,7 @@ def commands() -> None:
 @options.output()
 @_with_api
 async def list_devices(
-    api: Api,
+    api: ApiClient,
     node: str | None,
     resource: str | None,
     state: str | None,
@@ -68,7 +69,7 @@ async def list_devices(
     output_format: str,
 ) -> None:
     """Show every node's devices, who has them, and why one is withheld."""
-    nodes = await fleet.read(api, node)
+    nodes = await reports.read(api, node)
     devices = [
         {**describe.EMPTY, **device, "node": each.node, "stale": bool(each.stale)}
         for each in nodes
@@ -114,12 +115,12 @@ def _note_gaps(nodes: Sequence[Reported]) -> None:
 @click.option("-n", "--namespace", help="As for kubectl.")
 @options.output()
 @_with_api
-async def why(api: Api, target: str, namespace: str | None, output_format: str) -> None:
+async def why(api: ApiClient, target: str, namespace: str | None, output_format: str) -> None:
     """Say why a pod or a VM is Pending, or waits for its device."""
     kind, _, name = target.rpartition("/")
     if not (plural := workloads.KINDS.get(kind.lower().partition(".")[0] or "pod")) or not name:
         raise click.UsageError(f"{target!r}: expected pod/NAME, vm/NAME or vmi/NAME")
-    nodes = await fleet.read(api)
+    nodes = await reports.read(api)
     workload = await workloads.read(api, plural, namespace or api.namespace, name, nodes)
     found = explain(workload, nodes)
     if output_format == "json":
@@ -155,29 +156,29 @@ async def why(api: Api, target: str, namespace: str | None, output_format: str) 
 )
 @_with_api
 async def quarantine(
-    api: Api, node: str, address: str, reason: str | None, clear: bool, seconds: int
+    api: ApiClient, node: str, address: str, reason: str | None, clear: bool, seconds: int
 ) -> None:
     """Take a device out of service, or put it back. A VM that has it keeps it."""
-    await fleet.quarantine(api, node, address, reason_or_clear(reason, clear), seconds)
+    await reports.quarantine(api, node, address, reason_or_clear(reason, clear), seconds)
     output.paragraph(f"{address} on {node} is {'no longer ' if clear else ''}quarantined")
 
 
 @commands.command()
 @options.output()
 @_with_api
-async def doctor(api: Api, output_format: str) -> None:
+async def doctor(api: ApiClient, output_format: str) -> None:
     """Show every node's findings, and check KubeVirt's settings. Exits with 1 on a fault."""
-    nodes, cluster, unchecked = await fleet.read(api), None, []
+    nodes, cluster, unchecked = await reports.read(api), None, []
     try:
-        cluster = await fleet.kubevirt(api)
+        cluster = await reports.kubevirt(api)
     except ClusterError as error:
         problem = f"KubeVirt's settings were not checked: {error}"
         unchecked = [
-            fleetchecks.FleetFinding(
+            checks.FleetFinding(
                 Finding(Severity.WARNING, "kubevirt", problem, "ask for that right")
             )
         ]
-    found = fleetchecks.examine(nodes, cluster) + unchecked
+    found = checks.examine(nodes, cluster) + unchecked
     faults = sum(each.finding.severity is Severity.FAULT for each in found)
     if output_format == "json":
         output.as_json(

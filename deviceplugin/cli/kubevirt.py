@@ -4,8 +4,8 @@ import click
 
 from deviceplugin.cli import options, output
 from deviceplugin.config import document
+from deviceplugin.kubevirt import checks, manifests, permits, reader
 from deviceplugin.node.settings import Settings
-from deviceplugin.report import foreign, kubevirt, kubevirtchecks, manifests
 
 
 @click.command("kubevirt")
@@ -33,20 +33,18 @@ def print_kubevirt(
       kubectl -n kubevirt patch kubevirt kubevirt --type merge --patch-file patch.yaml
     """
     state = options.look(settings).state
-    cluster = foreign.kubevirt(file) if file else None
+    cluster = reader.read(file) if file else None
     if wanted := vm or pod:
         if wanted not in state.pools:
             known = ", ".join(state.pools) or "none"
             raise click.UsageError(f"{wanted!r} is not a resource of this node, which has: {known}")
         documents = (manifests.virtual_machine if vm else manifests.pod)(state, wanted)
-        found = (
-            kubevirtchecks.for_vm(state.pools[wanted].resource, cluster) if vm and cluster else ()
-        )
+        found = checks.for_vm(state.pools[wanted].resource, cluster) if vm and cluster else ()
         notes = [f"{finding.problem}; {finding.remedy}" for finding in found]
     else:
         everywhere = settings.declared_resources()
-        documents = [kubevirt.patch(state, everywhere, cluster)]
-        notes = list(kubevirtchecks.notes(state, everywhere, cluster))
+        documents = [permits.patch(state, everywhere, cluster)]
+        notes = list(checks.notes(state, everywhere, cluster))
     for note in dict.fromkeys(notes):
         output.note(f"{note}.")
     if output_format == "yaml":

@@ -7,8 +7,8 @@ import click
 from deviceplugin.cli import options, output, tree
 from deviceplugin.core.nodestate import DeviceStatus
 from deviceplugin.core.resources import Api
+from deviceplugin.doctor import describe, remedies
 from deviceplugin.node.settings import Settings
-from deviceplugin.report import describe, remedies
 
 
 @click.command("list")

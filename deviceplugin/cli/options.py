@@ -147,10 +147,10 @@ def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., No
 
 
 def look(settings: Settings, *, as_served: bool = False) -> "HostFacts":
-    from deviceplugin.report import snapshot  # which `serve` should not pay for
+    from deviceplugin.snapshot import source
 
-    source = snapshot.host_or_snapshot(settings, as_served=as_served)
-    return click.get_current_context().with_resource(source)
+    facts = source.host_or_snapshot(settings, as_served=as_served)
+    return click.get_current_context().with_resource(facts)
 
 
 def device_id(context: click.Context, parameter: click.Parameter, value: Any) -> Any:

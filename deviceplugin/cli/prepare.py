@@ -11,7 +11,7 @@ from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.reasons import Cause, Refused
 from deviceplugin.node.settings import Settings
 from deviceplugin.provision import rebind, writes
-from deviceplugin.provision.prepare import Pass
+from deviceplugin.provision.prepare import Round
 from deviceplugin.provision.steps import Change
 
 
@@ -81,7 +81,7 @@ def _once(settings: Settings, restore: bool, dry_run: bool) -> bool:
         for line in str(change).split("\n"):
             output.paragraph(line)
 
-    work = Pass(settings, restore=restore, tell=tell)
+    work = Round(settings, restore=restore, tell=tell)
     work.dry_run() if dry_run else work.run()
     obstacles = dict.fromkeys(reason for step in work.left for reason in step.obstacles)
     for reason in obstacles:

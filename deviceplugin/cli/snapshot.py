@@ -4,7 +4,7 @@ import click
 
 from deviceplugin.cli import options, output
 from deviceplugin.node.settings import Settings
-from deviceplugin.report import archive, capture
+from deviceplugin.snapshot import archive, capture
 
 
 @click.command()

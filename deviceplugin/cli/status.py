@@ -4,8 +4,8 @@ import click
 import msgspec
 
 from deviceplugin.cli import listing, options, output
+from deviceplugin.doctor import describe, remedies
 from deviceplugin.node.settings import Settings
-from deviceplugin.report import describe, remedies
 
 
 @click.command()

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from deviceplugin.core.names import PROGRAM, printable
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Reason
-from deviceplugin.kube.client import Api, ClusterError, Json
+from deviceplugin.doctor.findings import some
+from deviceplugin.kube.client import ApiClient, ClusterError, Json
 from deviceplugin.node.reconciler import Node
-from deviceplugin.report.findings import some
 
 _SETTLE_SECONDS = 0.5
 _PAUSE_SECONDS = 5
@@ -18,7 +18,7 @@ _MAX_MESSAGE = 1000
 
 
 class Events:
-    def __init__(self, node: Node, api: Api) -> None:
+    def __init__(self, node: Node, api: ApiClient) -> None:
         self._node = node
         self._api = api
         self._troubles: Mapping[str, Reason] = {}

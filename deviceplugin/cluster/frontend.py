@@ -14,12 +14,12 @@ from deviceplugin.cluster.requests import Requests
 from deviceplugin.core.hostfacts import HostFacts, UsageScan
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Cause, Reason
+from deviceplugin.fleet import nodereport
 from deviceplugin.host import kubelet
 from deviceplugin.kube.client import JSON_PATCH, METADATA, Backoff, ClusterError, Json, in_cluster
 from deviceplugin.node import oneshot
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import ProblemLog, Wakeup, first_of, in_thread
-from deviceplugin.report import nodereport
 
 _SETTLE_SECONDS = 0.1
 _WRITE_SECONDS = 1

@@ -14,19 +14,19 @@ from msgspec.structs import replace
 
 from deviceplugin.core import names
 from deviceplugin.core.reasons import Refused
+from deviceplugin.fleet.nodereport import Acknowledgement
 from deviceplugin.host import state
 from deviceplugin.kube.client import Json, translated
 from deviceplugin.node import quarantine
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import in_thread
-from deviceplugin.report.nodereport import Acknowledgement
 
 log = logging.getLogger(__name__)
 
 _REMEMBERED = 1024
 
 
-class _Request(Struct):
+class _QuarantineRequest(Struct):
     id: str
     reason: str | None = None
     clear: bool = False
@@ -48,7 +48,7 @@ class Requests:
     async def apply(self, body: Json) -> None:
         with translated():
             asked = msgspec.convert(
-                (body.get("spec") or {}).get("quarantine") or {}, dict[str, _Request]
+                (body.get("spec") or {}).get("quarantine") or {}, dict[str, _QuarantineRequest]
             )
             stored = (body.get("status") or {}).get("quarantine") or {}
             answered = msgspec.convert(stored, dict[str, Acknowledgement]) | dict(self.acknowledged)
@@ -65,7 +65,7 @@ class Requests:
                 acknowledged[device] = Acknowledgement(request.id, error)
         self.acknowledged = acknowledged
 
-    def _change(self, device: str, request: _Request) -> str:
+    def _change(self, device: str, request: _QuarantineRequest) -> str:
         try:
             if request.clear == bool(request.reason):
                 raise ValueError("expected either a reason or `clear: true`")

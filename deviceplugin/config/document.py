@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import yaml
 
 from deviceplugin.config.errors import ConfigError
@@ -14,6 +15,7 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 MAX_TEXT = 4 << 20
+_T = TypeVar("_T")
 
 
 def read(path: str) -> bytes:
@@ -147,3 +149,10 @@ def _check_size(data: bytes, path: str) -> None:
             continue
         line = event.start_mark.line + 1 if event.start_mark else 1
         raise ConfigError(f"{path}: line {line}: {problem}")
+
+
+def typed(value: object, kind: type[_T], path: str) -> _T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{path}: {error}") from error

@@ -94,7 +94,7 @@ class Inventory(Struct, frozen=True, dict=True):
     devices: Mapping[str, Device]
     """Lowest address first."""
     groups: Mapping[int, Group]
-    strangers: Mapping[str, Device] = {}
+    other_members: Mapping[str, Device] = {}
     """Group members that are on neither the PCI nor the mdev bus."""
     has_control_node: bool = False
     has_iommufd: bool = False
@@ -150,4 +150,4 @@ class Inventory(Struct, frozen=True, dict=True):
         return replace(self, devices=devices, groups=groups)
 
     def members(self, device: Device) -> list[Device]:
-        return [self.devices.get(i) or self.strangers[i] for i in self.member_ids(device.id)]
+        return [self.devices.get(i) or self.other_members[i] for i in self.member_ids(device.id)]

@@ -27,15 +27,15 @@ from deviceplugin.core.pools import Pools
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.resources import Config, Guard, Resource
 from deviceplugin.core.usage import (
+    Admission,
     Claim,
+    GrantSettings,
     Owner,
-    Passage,
     PodScan,
     Presence,
     Process,
     Processes,
     RivalClaim,
-    Terms,
     Usage,
 )
 
@@ -55,11 +55,11 @@ class Request(Struct, frozen=True):
     nodes: frozenset[str] = frozenset()
     """Those that kubelet has stored for the container, and will give to it."""
     aliases: Mapping[str, str] = {}
-    suspects: frozenset[str] = frozenset()
+    candidates: frozenset[str] = frozenset()
     """For a pod that is not named: those whose cgroups are newer than the allocation."""
 
 
-class Records(Struct, frozen=True):
+class OwnerRecords(Struct, frozen=True):
     owners: tuple[Owner, ...] = ()
     gone: frozenset[str] = frozenset()
     seen: PodScan = PodScan()
@@ -76,7 +76,7 @@ class HolderScan(Struct, frozen=True):
 
 
 class Facts(Struct, frozen=True):
-    records: Records
+    records: OwnerRecords
     config: Config
     pools: Pools
     withheld: Mapping[str, Reason]
@@ -156,18 +156,18 @@ def scope(device_id: str, inventory: Inventory) -> set[str]:
 
 
 def is_gone(owner: Owner, seen: PodScan) -> bool:
-    presence, passage = seen.cgroups[owner.pod].presence, owner.passage
+    presence, admission = seen.cgroups[owner.pod].presence, owner.admission
     if presence is Presence.POPULATED or presence is Presence.UNREADABLE:
         return False
-    if presence is Presence.MISSING or (passage and passage.boot_id != seen.boot_id):
+    if presence is Presence.MISSING or (admission and admission.boot_id != seen.boot_id):
         return True
     if owner.claim:  # Prepare comes before the sandbox, so only Unprepare says that none will come
         return not owner.claim.prepared
-    if not (passage and passage.was_empty):
+    if not (admission and admission.was_empty):
         return True  # it had a sandbox process, as on containerd, and that has ended
     # As on CRI-O: a container may be in the making, or between restarts.
     dropped = seen.checkpoint is not None and all(a.pod != owner.pod for a in seen.checkpoint)
-    return dropped and (passage.ran or seen.uptime - passage.uptime >= CREATION_SECONDS)
+    return dropped and (admission.ran or seen.uptime - admission.uptime >= CREATION_SECONDS)
 
 
 def gone(owners: Iterable[Owner], seen: PodScan) -> frozenset[str]:
@@ -199,7 +199,7 @@ def decide(request: Request, facts: Facts) -> Pass | Wait | Refuse:
         return Refuse(reason)
 
     full = [i for i, resource in wanted.items() if _guard(resource, facts) is Guard.FULL]
-    pods = [request.pod] if request.pod else sorted(request.suspects)
+    pods = [request.pod] if request.pod else sorted(request.candidates)
     # With no pod to go by, the owner may be the one that asks. Then rule 2 stands alone.
     if reason := _first_holder(
         wanted if pods else wanted.keys() - full, _rivals(request, facts), host
@@ -225,7 +225,7 @@ def decide(request: Request, facts: Facts) -> Pass | Wait | Refuse:
     return Pass(owners, all(_covers(had.get(i), request, records.seen) for i in wanted), blind)
 
 
-def release(claim: ClaimStatus, records: Records, *, unprepared: bool) -> Pass | Wait | Refuse:
+def release(claim: ClaimStatus, records: OwnerRecords, *, unprepared: bool) -> Pass | Wait | Refuse:
     """`unprepared` says that kubelet is done with the claim. It does not always tell us."""
     if records.unreadable:
         return Refuse(records.unreadable)
@@ -257,15 +257,17 @@ def applicant(
     pod: str, given: Mapping[str, str], host: Inventory, seen: PodScan, ours: Mapping[str, Resource]
 ) -> Owner:
     """The owner that this pod will be once it is through the gate."""
-    reach = {member for device_id in given for member in host.member_ids(device_id)}
+    members = {member for device_id in given for member in host.member_ids(device_id)}
     cgroup = seen.cgroups[pod]
     empty = cgroup.presence is not Presence.POPULATED
     return Owner(
         pod,
         given,
-        tuple(sorted(reach)),
-        passage=Passage(seen.boot_id, seen.uptime, cgroup.path, empty),
-        terms={r: Terms(ours[r].interface, ours[r].cdi) for r in given.values() if r in ours},
+        tuple(sorted(members)),
+        admission=Admission(seen.boot_id, seen.uptime, cgroup.path, empty),
+        settings={
+            r: GrantSettings(ours[r].interface, ours[r].cdi) for r in given.values() if r in ours
+        },
     )
 
 
@@ -279,27 +281,31 @@ def admit(asker: Owner, owners: Sequence[Owner], gone: Collection[str]) -> tuple
             continue
         if same_claim:
             owner = replace(owner, claim=None)  # the claim has moved on; the pod may not have
-        if owner.pod == asker.pod or holds(owner, gone) or set(owner.reach).isdisjoint(asker.reach):
+        if (
+            owner.pod == asker.pod
+            or holds(owner, gone)
+            or set(owner.members).isdisjoint(asker.members)
+        ):
             kept.append(owner)
     return (*kept, asker)
 
 
 def _merged(earlier: Owner, now: Owner) -> Owner:
-    passage = now.passage
-    if passage and earlier.passage and earlier.passage.was_empty:
-        passage = replace(passage, was_empty=True)
+    admission = now.admission
+    if admission and earlier.admission and earlier.admission.was_empty:
+        admission = replace(admission, was_empty=True)
     return replace(
         now,
         given={**earlier.given, **now.given},
-        reach=tuple(sorted({*earlier.reach, *now.reach})),
+        members=tuple(sorted({*earlier.members, *now.members})),
         name=now.name or earlier.name,
-        passage=passage,
-        terms={**now.terms, **earlier.terms},
+        admission=admission,
+        settings={**now.settings, **earlier.settings},
         aliases={**earlier.aliases, **now.aliases},
     )
 
 
-def _owned_by(pod: str | None, records: Records) -> dict[str, Owner]:
+def _owned_by(pod: str | None, records: OwnerRecords) -> dict[str, Owner]:
     """A pod that was only adopted while it waited has never been let onto its devices."""
     own = (o for o in records.owners if o.pod == pod and pod not in records.waiting)
     return {device_id: owner for owner in own for device_id in owner.given}
@@ -308,14 +314,16 @@ def _owned_by(pod: str | None, records: Records) -> dict[str, Owner]:
 def _covers(record: Owner | None, request: Request, seen: PodScan) -> bool:
     if record is None or record.claim != request.claim:
         return False
-    return record.passage is None or record.passage.boot_id == seen.boot_id
+    return record.admission is None or record.admission.boot_id == seen.boot_id
 
 
 def _why_not_startable(request: Request, had: Mapping[str, Owner], facts: Facts) -> Reason | None:
     now = facts.current
     for i, name in request.starting.items():
         if owner := had.get(i):
-            reason = pools.why_not_kept(i, name, owner.terms.get(name, Terms()), facts.pools, now)
+            reason = pools.why_not_kept(
+                i, name, owner.settings.get(name, GrantSettings()), facts.pools, now
+            )
         else:
             reason = pools.why_not_grantable(name, [i], facts.pools, facts.config, now)
         if reason:

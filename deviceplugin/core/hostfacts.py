@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from deviceplugin.core import handoff, reasons, viability
 from deviceplugin.core.devices import Device, MdevType
 from deviceplugin.core.nodestate import NodeState
-from deviceplugin.core.notes import Notes
 from deviceplugin.core.reasons import Cause, Reason
+from deviceplugin.core.records import Notes
 from deviceplugin.core.usage import Usage
 
 
@@ -118,7 +118,7 @@ class HostFacts(Struct, frozen=True):
             # A pod that still waits for its group to be made whole loses nothing by that.
             opens = not any(map(viability.blocks_group, members))
             running = (
-                o for o in usage.owners if not o.passage or o.passage.boot_id == scan.boot_id
+                o for o in usage.owners if not o.admission or o.admission.boot_id == scan.boot_id
             )
             usage, granted = replace(usage, owners=tuple(running) if opens else ()), []
         if reason := handoff.holders(device.id, usage, inventory).reason:

@@ -55,7 +55,7 @@ class NodeState(Struct, frozen=True):
     def registrations(self) -> dict[str, Resource]:
         """Those of the device plugin API. Kubelet restarts no container whose plugin has left, so
         a resource that is out of the configuration stays, with no devices, for its last owners."""
-        kept = (name for o in self.usage.owners if not o.claim for name in o.terms)
+        kept = (name for o in self.usage.owners if not o.claim for name in o.settings)
         served = (pool.resource for pool in self.pools.values() if pool.resource.api is not Api.DRA)
         return {name: Resource(name) for name in kept} | {each.name: each for each in served}
 
@@ -134,7 +134,7 @@ def compose(
         *(
             i
             for owner in usage.owners
-            for i in owner.reach
+            for i in owner.members
             if _stands_out(i, owner, inventory, pools)
         ),
         *(i for i, found in usage.processes.items() if any(each.pod is None for each in found)),

@@ -35,7 +35,7 @@ _Branch = tuple[int, list[str]]
 """A shape's number, and the free devices below in that shape's order."""
 
 
-class Wish(Struct, frozen=True):
+class PlacementRequest(Struct, frozen=True):
     size: int
     available: Collection[str]
     must_include: Collection[str] = ()
@@ -75,14 +75,14 @@ class Tree:
         padding = (device.group if len(bridges) < 2 else None,) * (self._height - len(bridges))
         return (device.numa_node, *bridges, *padding, device.group)
 
-    def choose(self, wish: Wish) -> list[str]:
-        offered = {*wish.available, *wish.must_include}
+    def choose(self, request: PlacementRequest) -> list[str]:
+        offered = {*request.available, *request.must_include}
         free = [device_id for device_id in self._routes if device_id in offered]
-        size = min(wish.size, len(free))
+        size = min(request.size, len(free))
         if size <= 0:
             return []
-        own_costs = self._own_costs(free, wish)
-        chosen = self._best_partition(size, own_costs, wish) or self._best_set(size, own_costs)
+        own_costs = self._own_costs(free, request)
+        chosen = self._best_partition(size, own_costs, request) or self._best_set(size, own_costs)
         return sorted(chosen, key=names.address_order)
 
     def _weight(self, term: int, depth: int = 0) -> int:
@@ -90,17 +90,17 @@ class Tree:
         stride = self._depth + 4
         return 1 << _DIGIT * ((5 - term) * stride + stride - 1 - depth)
 
-    def _own_costs(self, free: Sequence[str], wish: Wish) -> Mapping[str, int]:
+    def _own_costs(self, free: Sequence[str], request: PlacementRequest) -> Mapping[str, int]:
         costs = dict.fromkeys(free, 0)
 
         def charge(device_ids: Iterable[str], amount: int) -> None:
             for device_id in costs.keys() & device_ids:
                 costs[device_id] += amount
 
-        beside = [i for i in wish.beside if i in self._inventory.devices]
-        charge(wish.must_include, -self._weight(1, 0))
+        beside = [i for i in request.beside if i in self._inventory.devices]
+        charge(request.must_include, -self._weight(1, 0))
         charge((m for i in beside for m in self._inventory.member_ids(i)), -self._weight(1, 1))
-        charge(wish.busy, self._weight(1, 2))
+        charge(request.busy, self._weight(1, 2))
         routes = [self._route(device_id) for device_id in beside]
         for depth in range(1, self._depth + 1):
             if near := {route[:depth] for route in routes} & self._sizes.keys():
@@ -116,10 +116,10 @@ class Tree:
         )
 
     def _best_partition(
-        self, size: int, own_costs: Mapping[str, int], wish: Wish
+        self, size: int, own_costs: Mapping[str, int], request: PlacementRequest
     ) -> Collection[str]:
         intact = [part for part in self._partitions if part <= own_costs.keys()]
-        fitting = [p for p in intact if len(p) == size and p.issuperset(wish.must_include)]
+        fitting = [p for p in intact if len(p) == size and p.issuperset(request.must_include)]
         if not fitting:
             return ()
         left = self._count(own_costs)

@@ -7,8 +7,8 @@ from msgspec import Struct
 from deviceplugin.core import reasons, viability
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.hostfacts import HostFacts
-from deviceplugin.core.notes import Binding
 from deviceplugin.core.reasons import Cause, Reason, Refused
+from deviceplugin.core.records import Binding
 from deviceplugin.core.resources import Config, picks
 
 

@@ -10,7 +10,7 @@ from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.names import address_order
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.resources import Config, Resource, Unit
-from deviceplugin.core.usage import Terms, Usage
+from deviceplugin.core.usage import GrantSettings, Usage
 
 
 class Offer(Struct, frozen=True, gc=False):
@@ -134,12 +134,12 @@ def why_not_grantable(
 
 
 def why_not_kept(
-    device_id: str, resource: str, terms: Terms, pools: Pools, now: Inventory
+    device_id: str, resource: str, settings: GrantSettings, pools: Pools, now: Inventory
 ) -> Reason | None:
     """Why its owner cannot start with it again. Only the hardware counts, not the configuration."""
     if not (device := now.devices.get(device_id)):
         return reasons.gone(device_id)
-    granted = Resource(resource, interface=terms.interface, allow_no_iommu=True)
+    granted = Resource(resource, interface=settings.interface, allow_no_iommu=True)
     if reason := viability.why_not_usable(device, now, granted):
         return reason
     offer = pools[resource].offers.get(device_id) if resource in pools else None

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from functools import cached_property
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from deviceplugin.core.resources import Interface
 
@@ -39,7 +39,7 @@ class Cgroup(Struct, frozen=True):
     """One of them, a populated one if there is any."""
 
 
-class Passage(Struct, frozen=True, rename="camel"):
+class Admission(Struct, frozen=True, rename="camel"):
     """How a pod last passed the gate, which says what its empty cgroup means."""
 
     boot_id: str
@@ -51,7 +51,7 @@ class Passage(Struct, frozen=True, rename="camel"):
     """Whether, after that, a process has been seen since its last pass."""
 
 
-class Terms(Struct, frozen=True):
+class GrantSettings(Struct, frozen=True):
     """The settings under which a grant was made. They last as long as its owner."""
 
     interface: Interface = Interface.AUTO
@@ -65,14 +65,14 @@ class Owner(Struct, frozen=True, rename="camel"):
     """The UID. A StatefulSet's replacement has the same name and is another pod."""
     given: Mapping[str, str]
     """Each device that it was given, and under which resource."""
-    reach: tuple[str, ...]
+    members: tuple[str, ...] = field(name="reach")
     """Every member of those devices' groups."""
     name: str | None = None
     """`namespace/name`, only ever for display."""
     claim: Claim | None = None
-    passage: Passage | None = None
+    admission: Admission | None = field(default=None, name="passage")
     """None in a record of release 0.1.0."""
-    terms: Mapping[str, Terms] = {}
+    settings: Mapping[str, GrantSettings] = field(default={}, name="terms")
     """For each of its resources that is ours."""
     aliases: Mapping[str, str] = {}
     """For each device that kubelet knows by an earlier plugin's ID, that ID."""
@@ -203,21 +203,21 @@ class Usage(Struct, frozen=True, rename="camel", dict=True):
     def owners_by_device(self) -> Mapping[str, list[Owner]]:
         reached: dict[str, list[Owner]] = {}
         for owner in self.owners:
-            for device_id in owner.reach:
+            for device_id in owner.members:
                 reached.setdefault(device_id, []).append(owner)
         return reached
 
 
 def holders_among(
-    openers: Sequence[Process], suspects: Sequence[Process], enabled: bool
+    openers: Sequence[Process], candidates: Sequence[Process], enabled: bool
 ) -> tuple[Process, ...]:
-    """One group's holders. A suspect has a nameless device descriptor, or cannot be read.
+    """One group's holders. A candidate has a nameless device descriptor, or cannot be read.
 
-    `enable` can be stale and a suspect can be innocent, so neither counts without the other.
+    `enable` can be stale and a candidate can be innocent, so neither counts without the other.
     """
     if openers or not enabled:
         return tuple(openers)
-    return tuple(sorted(suspects, key=lambda process: process.evidence is Evidence.UNREADABLE))
+    return tuple(sorted(candidates, key=lambda process: process.evidence is Evidence.UNREADABLE))
 
 
 def by_value(labelled: Mapping[str, str]) -> dict[str, list[str]]:

@@ -89,8 +89,8 @@ def write(paths: Paths, node_name: str, owner: Owner, state: NodeState) -> None:
 def _interface(paths: Paths, owner: Owner, resource: str, state: NodeState) -> Interface:
     """The grant stays as it was made. For a record of release 0.1.0, only its spec says how."""
     assert owner.claim
-    if terms := owner.terms.get(resource):
-        return terms.interface
+    if settings := owner.settings.get(resource):
+        return settings.interface
     with suppress(FileNotFoundError):
         spec = files.read_all(_spec_path(paths, owner.claim.uid))
         has_group, has_cdev = f'"{CONTROL_NODE}"'.encode() in spec, b"/dev/vfio/devices/" in spec

@@ -20,7 +20,7 @@ from deviceplugin.core.resources import Api
 from deviceplugin.core.usage import Claim, Owner
 from deviceplugin.dra import claimfiles, describe
 from deviceplugin.kube.client import ClusterError, Json
-from deviceplugin.kube.resource import Cluster, Consumer, ResourceClaim
+from deviceplugin.kube.resource import Consumer, ResourceApi, ResourceClaim
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import ProblemLog, in_thread
 
@@ -32,7 +32,7 @@ _PATH_SAFE = re.compile(r"[A-Za-z0-9][-A-Za-z0-9._]{0,127}")
 
 
 class Claims:
-    def __init__(self, node: Node, cluster: Cluster) -> None:
+    def __init__(self, node: Node, cluster: ResourceApi) -> None:
         self._node = node
         self._cluster = cluster
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()

@@ -5,7 +5,7 @@ import asyncio
 from deviceplugin.core.names import device_class
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.kube.client import ClusterError
-from deviceplugin.kube.resource import Cluster
+from deviceplugin.kube.resource import ResourceApi
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import ProblemLog, first_of
 
@@ -13,7 +13,7 @@ _RECHECK_SECONDS = 600
 _RETRY_SECONDS = 30
 
 
-async def run(node: Node, cluster: Cluster) -> None:
+async def run(node: Node, cluster: ResourceApi) -> None:
     problems = ProblemLog("our DeviceClasses have their extended resource names")
     while True:
         wanted = _extended(node.state)

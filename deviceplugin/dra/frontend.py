@@ -17,7 +17,7 @@ from deviceplugin.dra.claims import Claims
 from deviceplugin.dra.slices import Slices
 from deviceplugin.host import files
 from deviceplugin.kube.client import ClusterError, in_cluster
-from deviceplugin.kube.resource import Cluster
+from deviceplugin.kube.resource import ResourceApi
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import ProblemLog, Wakeup, first_of
 
@@ -28,7 +28,7 @@ _POLL_SECONDS = 1
 
 
 async def run(node: Node) -> None:
-    cluster = Cluster(in_cluster(node.settings.kubeconfig), node.settings.node_name)
+    cluster = ResourceApi(in_cluster(node.settings.kubeconfig), node.settings.node_name)
     claims = Claims(node, cluster)
     await first_of(
         _Driver(node, claims).run(),

@@ -10,7 +10,7 @@ from deviceplugin.core.nodestate import NodeState
 from deviceplugin.dra import describe
 from deviceplugin.host import pciids
 from deviceplugin.kube.client import Backoff, ClusterError, Json
-from deviceplugin.kube.resource import GROUP_VERSION, Cluster
+from deviceplugin.kube.resource import GROUP_VERSION, ResourceApi
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import ProblemLog, first_of, in_thread
 
@@ -22,7 +22,7 @@ _Offered = list[tuple[str, Device]]
 
 
 class Slices:
-    def __init__(self, node: Node, cluster: Cluster) -> None:
+    def __init__(self, node: Node, cluster: ResourceApi) -> None:
         self._node = node
         self._cluster = cluster
         self._name = node.settings.node_name

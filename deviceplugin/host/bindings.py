@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import TypeVar
 
-from deviceplugin.core.notes import Binding, Note, Notes
 from deviceplugin.core.reasons import Refused
+from deviceplugin.core.records import Binding, Note, Notes
 from deviceplugin.host import files, locks, state
 from deviceplugin.host.paths import PCI_DEVICES, Paths
 

@@ -32,24 +32,24 @@ def spec(kind: str, devices: Mapping[str, Edits]) -> bytes:
     return json.dumps({"cdiVersion": version, "kind": kind, "devices": listed}).encode() + b"\n"
 
 
-class _Node(Struct, rename="camel"):
+class _CdiNode(Struct, rename="camel"):
     path: str
     host_path: str | None = None
 
 
-class _Edits(Struct, rename="camel"):
-    device_nodes: list[_Node] | None = None
+class _CdiEdits(Struct, rename="camel"):
+    device_nodes: list[_CdiNode] | None = None
 
 
-class _Device(Struct, rename="camel"):
+class _CdiDevice(Struct, rename="camel"):
     name: str
-    container_edits: _Edits | None = None
+    container_edits: _CdiEdits | None = None
 
 
-class _Spec(Struct, rename="camel"):
+class _CdiSpec(Struct, rename="camel"):
     kind: str
-    devices: list[_Device]
-    container_edits: _Edits | None = None
+    devices: list[_CdiDevice]
+    container_edits: _CdiEdits | None = None
 
 
 def is_foreign(name: str) -> bool:
@@ -64,7 +64,7 @@ def vfio_nodes(paths: Paths) -> dict[str, frozenset[str]]:
             with suppress(OSError, ValueError, RecursionError, msgspec.DecodeError):
                 # The runtime passes over a spec that it cannot read, so that grants nothing.
                 if b"/dev/vfio/" in (data := files.read_bytes(f"{directory}/{name}", _MAX_SPEC)):
-                    theirs = msgspec.yaml.decode(data, type=_Spec)
+                    theirs = msgspec.yaml.decode(data, type=_CdiSpec)
                     for device in theirs.devices:
                         edits = filter(None, (theirs.container_edits, device.container_edits))
                         found[f"{theirs.kind}={device.name}"] = frozenset(

@@ -52,7 +52,7 @@ def refresh(
     """
     now = _look_again(sysfs.Reader(paths, subsystems=subsystems, thorough=True), known, device_ids)
     same_nodes = now.has_control_node == known.has_control_node
-    if not same_nodes or now.has_iommufd != known.has_iommufd or now.strangers:
+    if not same_nodes or now.has_iommufd != known.has_iommufd or now.other_members:
         return known, False
     concerned = {*device_ids, *now.devices}
     if any(_identity(now.devices.get(i)) != _identity(known.devices.get(i)) for i in concerned):
@@ -94,7 +94,7 @@ def _with_groups(
     for device in devices.values():
         if device.group is not None:
             linked.setdefault(device.group, []).append(device.id)
-    groups, strangers, home = {}, {}, reader.paths.host(GROUPS)
+    groups, other_members, home = {}, {}, reader.paths.host(GROUPS)
     for number, members in linked.items():
         directory = f"{home}/{number}/devices"
         # Recordings lack that directory, so the devices' own links count as well.
@@ -103,7 +103,7 @@ def _with_groups(
             member = devices.get(name) or (known and reader.again(name, known))
             if not member:
                 members.append(name)
-                strangers[name] = sysfs.stranger(name, f"{directory}/{name}")
+                other_members[name] = sysfs.other_member(name, f"{directory}/{name}")
             elif member.group in (None, number):
                 members.append(name)
                 devices[name] = member
@@ -113,7 +113,7 @@ def _with_groups(
     return Inventory(
         devices,
         groups,
-        strangers,
+        other_members,
         has_node(CONTROL_NODE),
         # A pod that mounts only /dev/vfio cannot see /dev/iommu, but devtmpfs follows sysfs.
         reader.exists(IOMMUFD_NODE) or reader.exists("/sys/class/misc/iommu"),

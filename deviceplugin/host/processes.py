@@ -101,7 +101,7 @@ class _Scan:
                 for group in opened[pid]:
                     openers.setdefault(group, []).append(process)
 
-        enabled, suspects = self._unexplained(
+        enabled, candidates = self._unexplained(
             [group for group in self._groups if group not in openers], opened, closed_to_us
         )
         found = {}
@@ -116,7 +116,7 @@ class _Scan:
             # have seen it hold this one.
             likely = {
                 pid: evidence
-                for pid, evidence in suspects.items()
+                for pid, evidence in candidates.items()
                 if not opened.get(pid) or any(process.pid == pid for process in before)
             }
             certain.sort(key=lambda process: process.pid)
@@ -127,14 +127,14 @@ class _Scan:
     def _unexplained(
         self, groups: Collection[Group], readable: Collection[int], closed: Collection[int]
     ) -> tuple[set[Group], dict[int, Evidence]]:
-        """The groups in use, and the suspects. Neither counts alone, so the cheaper goes first."""
-        suspects = None
+        """The groups in use, and the candidates. Each needs the other, so the cheaper is first."""
+        candidates = None
         if len(readable) * _GROUPS_PER_PROCESS < len(groups):
-            suspects = self._suspects(readable, closed)
-            if not suspects:
+            candidates = self._candidates(readable, closed)
+            if not candidates:
                 return set(), {}
         enabled = set(filter(self._enabled, groups))
-        return enabled, (suspects or self._suspects(readable, closed)) if enabled else {}
+        return enabled, (candidates or self._candidates(readable, closed)) if enabled else {}
 
     def _enabled(self, group: Group) -> bool:
         return any(
@@ -144,12 +144,14 @@ class _Scan:
             if member.vfio and not member.vgpu_type
         )
 
-    def _suspects(self, readable: Collection[int], closed: Collection[int]) -> dict[int, Evidence]:
-        suspects = {pid: Evidence.DEVICE for pid in readable if procfs.has_device(pid)}
+    def _candidates(
+        self, readable: Collection[int], closed: Collection[int]
+    ) -> dict[int, Evidence]:
+        candidates = {pid: Evidence.DEVICE for pid in readable if procfs.has_device(pid)}
         if not self._simulated:  # there, the processes that we may not read are another host's
             dying = (pid for pid in readable if procfs.is_dying(pid))
-            suspects |= dict.fromkeys([*closed, *dying], Evidence.UNREADABLE)
-        return suspects
+            candidates |= dict.fromkeys([*closed, *dying], Evidence.UNREADABLE)
+        return candidates
 
     @cached_property
     def _listed_pods(self) -> Mapping[int, str]:

@@ -14,8 +14,8 @@ import msgspec
 from msgspec import Struct
 
 from deviceplugin.core import reasons
-from deviceplugin.core.notes import Binding, Note, VfCount
 from deviceplugin.core.reasons import Reason, Refused
+from deviceplugin.core.records import Binding, Note, VfCount
 from deviceplugin.core.usage import Fault, GateWait, Owner, PendingChange
 from deviceplugin.host import files
 from deviceplugin.host.paths import Paths

@@ -40,7 +40,7 @@ def serial_of(directory: str) -> str | None:
     return next(drives, None) or attribute(f"{directory}/serial_number") or None
 
 
-def stranger(name: str, path: str) -> Device:
+def other_member(name: str, path: str) -> Device:
     """A group's member that the scan of the PCI and mdev buses did not find."""
     if names.ADDRESS.fullmatch(name):
         return Device(name, problem="it is just being added or removed")

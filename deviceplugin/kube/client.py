@@ -59,14 +59,14 @@ class Backoff:
         await asyncio.sleep(max(least, error.retry_after if error else 0) * random.uniform(1, 1.5))
 
 
-def in_cluster(kubeconfig: str | None) -> "Api":
+def in_cluster(kubeconfig: str | None) -> "ApiClient":
     """As `serve` logs in: by its service account, and never through a proxy."""
     if kubeconfig:
-        return Api(lambda: lightkube.KubeConfig.from_file(kubeconfig).get())
-    return Api(lambda: lightkube.KubeConfig.from_service_account().get())
+        return ApiClient(lambda: lightkube.KubeConfig.from_file(kubeconfig).get())
+    return ApiClient(lambda: lightkube.KubeConfig.from_service_account().get())
 
 
-def as_kubectl(kubeconfig: str | None, context: str | None) -> "Api":
+def as_kubectl(kubeconfig: str | None, context: str | None) -> "ApiClient":
     def load() -> lightkube.SingleConfig | None:
         listed = [kubeconfig] if kubeconfig else os.environ.get("KUBECONFIG", "").split(os.pathsep)
         files = list(filter(None, listed)) or [os.path.expanduser("~/.kube/config")]
@@ -83,7 +83,7 @@ def as_kubectl(kubeconfig: str | None, context: str | None) -> "Api":
             user.exec.apiVersion = "client.authentication.k8s.io/v1beta1"  # v1 answers alike
         return home.get(name)
 
-    return Api(load, proxies=True)
+    return ApiClient(load, proxies=True)
 
 
 @contextmanager
@@ -96,7 +96,7 @@ def translated() -> Iterator[None]:
         raise ClusterError(f"cannot use the API server ({cause})") from error
 
 
-class Api:
+class ApiClient:
     def __init__(
         self, load: Callable[[], lightkube.SingleConfig | None], proxies: bool = False
     ) -> None:

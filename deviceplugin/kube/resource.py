@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from deviceplugin.core.names import DOMAIN
-from deviceplugin.kube.client import APPLY, Api, Json, translated
+from deviceplugin.kube.client import APPLY, ApiClient, Json, translated
 
 GROUP_VERSION = "resource.k8s.io/v1"
 _ROOT = f"/apis/{GROUP_VERSION}"
@@ -54,8 +54,8 @@ def claim_path(namespace: str, name: str, plural: str = "resourceclaims") -> str
     return f"{_ROOT}/namespaces/{quote(namespace, safe='')}/{plural}/{quote(name, safe='')}"
 
 
-class Cluster:
-    def __init__(self, api: Api, node_name: str) -> None:
+class ResourceApi:
+    def __init__(self, api: ApiClient, node_name: str) -> None:
         self._api = api
         self._node_name = node_name
         self._ours = {"fieldSelector": f"spec.nodeName={node_name},spec.driver={DOMAIN}"}

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import handoff, records
+from deviceplugin.core import adoption, handoff
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.usage import Assignment, Owner, PodScan, Processes, RivalClaim, Usage
 from deviceplugin.host import cdi, cgroups, files, kubelet
@@ -33,7 +33,7 @@ class KubeletAccount(Struct, frozen=True):
 
 
 def scan_pods(paths: Paths, pods: Iterable[str], owners: Iterable[Owner]) -> PodScan:
-    recorded = {owner.pod: owner.passage.cgroup for owner in owners if owner.passage}
+    recorded = {owner.pod: owner.admission.cgroup for owner in owners if owner.admission}
     found = cgroups.look(paths, {pod: recorded.get(pod) for pod in pods}, recorded)
     checkpoint, problem = _checkpoint(paths)
     return PodScan(
@@ -112,7 +112,7 @@ def usage(
         return {
             device_id: resource
             for resource, their_id in sorted(listed)
-            for device_id in records.devices_of(
+            for device_id in adoption.devices_of(
                 Assignment("", resource, frozenset([their_id])), inventory, account.by_group_number
             )
         }

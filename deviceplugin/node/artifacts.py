@@ -7,12 +7,12 @@ from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.pools import Pools
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.resources import Api, Resource
-from deviceplugin.core.usage import Owner, Terms
+from deviceplugin.core.usage import GrantSettings, Owner
 from deviceplugin.host import cdi, devinfo
 from deviceplugin.host.paths import Paths
 from deviceplugin.node.tasks import ProblemLog
 
-Kept = Mapping[tuple[str, str], Terms]
+Kept = Mapping[tuple[str, str], GrantSettings]
 """By resource and device: the grants that pods have, and that we would no longer make so."""
 
 
@@ -20,10 +20,10 @@ def kept_for(owners: Iterable[Owner], pools: Pools) -> Kept:
     kept = {}
     for owner in (owner for owner in owners if not owner.claim):
         for device_id, name in owner.given.items():
-            terms, pool = owner.terms.get(name), pools.get(name)
+            settings, pool = owner.settings.get(name), pools.get(name)
             offered = pool and device_id in pool.offers and pool.resource.api is Api.DEVICE_PLUGIN
-            if terms and not (pool and offered and pool.resource.cdi >= terms.cdi):
-                kept[name, device_id] = terms
+            if settings and not (pool and offered and pool.resource.cdi >= settings.cdi):
+                kept[name, device_id] = settings
     return kept
 
 
@@ -40,20 +40,22 @@ class Artifacts:
         network: set[tuple[str, str]] = set()
         nodes: dict[str, dict[str, tuple[str, ...]]] = {}
 
-        def add(name: str, device: Device, terms: Terms | Resource, usable: bool) -> None:
+        def add(
+            name: str, device: Device, settings: GrantSettings | Resource, usable: bool
+        ) -> None:
             if device.is_network:
                 network.add((name, device.id))
-            if terms.cdi and usable:
-                found = viability.nodes_for(device, inventory, terms.interface)
+            if settings.cdi and usable:
+                found = viability.nodes_for(device, inventory, settings.interface)
                 nodes.setdefault(name, {})[device.id] = found
 
         for name, pool in pools.items():
             by_name = pool.resource.api is Api.DEVICE_PLUGIN  # a claim has a CDI spec of its own
             for offer in pool.offers.values():
                 add(name, offer.device, pool.resource, by_name and offer.reason is None)
-        for (name, device_id), terms in kept.items():
+        for (name, device_id), settings in kept.items():
             if device := inventory.devices.get(device_id):
-                add(name, device, terms, device.vfio)
+                add(name, device, settings, device.vfio)
 
         try:
             devinfo.publish(self._paths, network, self._described)

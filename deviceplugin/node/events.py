@@ -4,7 +4,7 @@ from deviceplugin.host import cdi, state, uevents, watch
 from deviceplugin.host.watch import Watch
 from deviceplugin.node import changes
 from deviceplugin.node.hardware import Hardware
-from deviceplugin.node.holders import Holders
+from deviceplugin.node.holders import HolderWatch
 from deviceplugin.node.pods import Pods
 from deviceplugin.node.settings import Settings
 from deviceplugin.node.tasks import Latest, first_of
@@ -15,7 +15,7 @@ _WRITTEN_BY_OTHERS = (state.Quarantine.FILE, state.Bindings.FILE, state.Prepared
 class EventRouter:
     """Make it before the node's first look, so that no change falls between the two."""
 
-    def __init__(self, hardware: Hardware, pods: Pods, holders: Holders) -> None:
+    def __init__(self, hardware: Hardware, pods: Pods, holders: HolderWatch) -> None:
         self._hardware = hardware
         self.sockets = Latest(None)
         """Set whenever a socket in kubelet's directories comes or goes."""
@@ -24,7 +24,7 @@ class EventRouter:
     async def run(self) -> None:
         await first_of(self._watcher.run(), changes.follow_uevents(self._on_uevent))
 
-    def _watches(self, settings: Settings, pods: Pods, holders: Holders) -> list[Watch]:
+    def _watches(self, settings: Settings, pods: Pods, holders: HolderWatch) -> list[Watch]:
         paths, rescan = settings.paths, self._hardware.changed.set
         nodes = changes.node_directories(paths)
 
@@ -45,11 +45,11 @@ class EventRouter:
 
     def _on_group_node(self, name: str, gone: bool) -> None:
         members = self._hardware.latest.inventory.behind([f"/dev/vfio/{name}"])
-        self._hardware.suspect(members, urgent=gone)
+        self._hardware.reread(members, urgent=gone)
 
     def _on_cdev(self, name: str, gone: bool) -> None:
         members = self._hardware.latest.inventory.behind([f"/dev/vfio/devices/{name}"])
-        self._hardware.suspect(members, urgent=gone)
+        self._hardware.reread(members, urgent=gone)
 
     def _on_uevent(self, event: uevents.Uevent | None) -> None:
         hardware = self._hardware
@@ -57,7 +57,7 @@ class EventRouter:
             hardware.recoveries[event.device] = event.recovered
         if event and event.action in ("bind", "unbind"):
             is_known = event.device in hardware.latest.inventory.devices
-            hardware.suspect({event.device} if is_known else set(), urgent=event.action == "unbind")
+            hardware.reread({event.device} if is_known else set(), urgent=event.action == "unbind")
         elif event and event.device.isdigit():
             self._on_group_node(event.device, event.action == "remove")
         else:

@@ -11,8 +11,8 @@ from deviceplugin.core.handoff import (
     Awaited,
     ClaimStatus,
     HolderScan,
+    OwnerRecords,
     Pass,
-    Records,
     Refuse,
     Request,
     Wait,
@@ -24,7 +24,7 @@ from deviceplugin.host import inventory, locks
 from deviceplugin.host.files import Shortage
 from deviceplugin.node import accounts
 from deviceplugin.node.hardware import Hardware
-from deviceplugin.node.holders import Holders
+from deviceplugin.node.holders import HolderWatch
 from deviceplugin.node.meter import Meter
 from deviceplugin.node.ownership import Ownership
 from deviceplugin.node.pods import Pods
@@ -43,7 +43,7 @@ class Gate:
         states: Latest[NodeState],
         ownership: Ownership,
         hardware: Hardware,
-        holders: Holders,
+        holders: HolderWatch,
         pods: Pods,
     ) -> None:
         self._paths = hardware.settings.paths
@@ -135,7 +135,7 @@ class Gate:
         return verdict
 
     async def _carry_out(
-        self, verdict: Pass | Wait | Refuse, request: Request, records: Records
+        self, verdict: Pass | Wait | Refuse, request: Request, records: OwnerRecords
     ) -> Pass | Wait:
         ownership = self._ownership
         if isinstance(verdict, Pass):
@@ -158,7 +158,7 @@ class Gate:
         }
 
     def _facts(
-        self, request: Request, records: Records, called: float, scan_after: float
+        self, request: Request, records: OwnerRecords, called: float, scan_after: float
     ) -> handoff.Facts:
         state, scan = self._states.value, self._holders.latest.value
         return handoff.Facts(
@@ -177,8 +177,8 @@ class Gate:
         """Before `enter`, so that other drivers' claims are known too."""
         return await _by(deadline, self._pods.read_account())
 
-    async def suspects(self, their_id: str, deadline: float) -> frozenset[str]:
-        return await _by(deadline, self._pods.suspects(their_id))
+    async def candidates(self, their_id: str, deadline: float) -> frozenset[str]:
+        return await _by(deadline, self._pods.candidates(their_id))
 
     async def is_gone(self, pod: str) -> bool:
         async with self._ownership.checked(pods=[pod]) as records:
@@ -219,12 +219,12 @@ async def _by(deadline: float, look: Awaitable[_T]) -> _T:
 
 
 def _asking(request: Request) -> frozenset[str]:
-    return frozenset([request.pod]) if request.pod else request.suspects
+    return frozenset([request.pod]) if request.pod else request.candidates
 
 
 def _their_ids(request: Request) -> list[str]:
     return [request.aliases.get(device_id, device_id) for device_id in request.starting]
 
 
-def _is_on_record(pod: str, records: Records) -> bool:
+def _is_on_record(pod: str, records: OwnerRecords) -> bool:
     return bool(records.unreadable) or any(owner.pod == pod for owner in records.owners)

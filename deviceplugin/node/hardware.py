@@ -47,13 +47,13 @@ class Hardware:
         self.live_config = LiveConfig(settings)
         self.changed = Wakeup()
         self._lost, self._touched = Wakeup(), Wakeup()
-        self._suspects: set[str] = set()
+        self._outdated: set[str] = set()
         self._reading = asyncio.Lock()
         self.recoveries: dict[str, bool] = {}
         """How the kernel's attempts to recover devices have ended since the last scan."""
         self.latest = HardwareScan(time.monotonic(), Inventory({}, {}), Config())
 
-    def suspect(self, device_ids: Set[str], *, urgent: bool) -> None:
+    def reread(self, device_ids: Set[str], *, urgent: bool) -> None:
         """Look at these devices' groups alone; with none, at everything.
 
         A pod that is given a device which has just died fails for good, so a loss is urgent.
@@ -61,7 +61,7 @@ class Hardware:
         if not device_ids:
             self.changed.set()
             return
-        self._suspects |= device_ids
+        self._outdated |= device_ids
         (self._lost if urgent else self._touched).set()
 
     async def run(self) -> None:
@@ -76,14 +76,14 @@ class Hardware:
         """The first at once. What follows on its heels is a burst, and is left to settle."""
         while True:
             await self._lost.wait()
-            await self._read_suspects()
+            await self._read_outdated()
             while await self._lost.wait(SETTLE_SECONDS, SETTLE_SECONDS):
-                await self._read_suspects()
+                await self._read_outdated()
 
     async def _follow_others(self) -> None:
         while True:
             await self._touched.wait(settle=SETTLE_SECONDS)
-            await self._read_suspects()
+            await self._read_outdated()
 
     async def read(self) -> None:
         async with self._reading:
@@ -93,21 +93,21 @@ class Hardware:
                 await self._ownership.sync()
             await self._accept(now, recoveries)
 
-    async def _read_suspects(self) -> None:
+    async def _read_outdated(self) -> None:
         async with self._reading:
-            before, suspects, self._suspects = self.latest, self._suspects, set()
-            if not suspects:
+            before, outdated, self._outdated = self.latest, self._outdated, set()
+            if not outdated:
                 return
             subsystems = self.settings.cluster or before.config.selects_by("subsystem")
             host, is_whole = await in_thread(
-                inventory.refresh, self.settings.paths, before.inventory, suspects, subsystems
+                inventory.refresh, self.settings.paths, before.inventory, outdated, subsystems
             )
             if not is_whole:
                 self.changed.set()
             if host is not before.inventory:
                 members = {
                     m
-                    for i in suspects
+                    for i in outdated
                     for each in (host, before.inventory)
                     for m in each.member_ids(i)
                 }

@@ -18,7 +18,7 @@ _IDLE_SHARE = 0.003
 """The part of a core that unprompted looks may take."""
 
 
-class Holders:
+class HolderWatch:
     def __init__(self, paths: Paths, interval: float, on_change: Callable[[], None]) -> None:
         self._paths = paths
         self._interval = interval

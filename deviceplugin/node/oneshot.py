@@ -8,9 +8,9 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from deviceplugin.config.errors import ConfigError
-from deviceplugin.core import faults, handoff, pools, reasons, records
+from deviceplugin.core import adoption, faults, handoff, pools, reasons
 from deviceplugin.core.devices import CONTROL_NODE, Inventory
-from deviceplugin.core.handoff import Records
+from deviceplugin.core.handoff import OwnerRecords
 from deviceplugin.core.hostfacts import HostFacts, PodCgroups, UsageScan
 from deviceplugin.core.nodestate import NodeState, compose
 from deviceplugin.core.reasons import Reason, Refused
@@ -97,11 +97,11 @@ def _scan_usage(paths: Paths, config: Config, host: Inventory) -> UsageScan:
     stored(state.Prepared)
     ours = config.by_name(host.devices.values())
     account = accounts.read_kubelet(paths, ours)
-    assignments = [each for each in account.assignments if records.devices_of(each, host, ours)]
+    assignments = [each for each in account.assignments if adoption.devices_of(each, host, ours)]
     pods = {owner.pod for owner in ledger.owners} | {each.pod for each in assignments}
     found = accounts.scan_pods(paths, pods, ledger.owners)
     gone = handoff.gone(ledger.owners, found)
-    owners = records.adopt(assignments, Records(ledger.owners, gone, found), host, ours)
+    owners = adoption.adopt(assignments, OwnerRecords(ledger.owners, gone, found), host, ours)
     missing = {pod for pod, cgroup in found.cgroups.items() if cgroup.presence is Presence.MISSING}
     without_cgroup = sorted(missing.intersection(ledger.waiting, account.pod_names))
     seen = faults.HardwareChange(
@@ -133,7 +133,7 @@ def _scan_usage(paths: Paths, config: Config, host: Inventory) -> UsageScan:
         (*unseen, *rights.missing(paths, [Guard.FULL])),
         None
         if grants is None
-        else {i: a.pod for a in grants for i in records.devices_of(a, host, numbered)},
+        else {i: a.pod for a in grants for i in adoption.devices_of(a, host, numbered)},
         PodCgroups(account.pod_count, len(cgroups.pods(paths) or ()), tuple(without_cgroup)),
         serving,
         state.exists(paths, state.Served) or state.exists(paths, state.Ledger),

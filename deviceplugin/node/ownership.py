@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager, suppress
 
 from msgspec.structs import replace
 
-from deviceplugin.core import handoff, records
-from deviceplugin.core.handoff import Records
+from deviceplugin.core import adoption, handoff
+from deviceplugin.core.handoff import OwnerRecords
 from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.usage import PodScan
 from deviceplugin.host import state
@@ -37,21 +37,24 @@ class Ownership:
     @asynccontextmanager
     async def checked(
         self, devices: Set[str] = frozenset(), pods: Iterable[str] = (), claim: str | None = None
-    ) -> AsyncIterator[Records]:
+    ) -> AsyncIterator[OwnerRecords]:
         """Reads the cgroups of these pods, and of the owners of these devices and this claim."""
         async with self._lock:
             unreadable = None if self._stored else await self._load()
             owners, seen = self.ledger.owners, PodScan()
-            asked = {*pods, *(owner.pod for owner in owners if not devices.isdisjoint(owner.reach))}
+            asked = {
+                *pods,
+                *(owner.pod for owner in owners if not devices.isdisjoint(owner.members)),
+            }
             asked.update(o.pod for o in owners if o.claim and o.claim.uid == claim)
             if asked or devices:
                 seen = await in_thread(accounts.scan_pods, self._paths, asked, owners)
-                await self.note(owners=(owners := records.observe(owners, seen)))
+                await self.note(owners=(owners := adoption.observe(owners, seen)))
             gone = (self.gone & {o.pod for o in owners}) - asked | handoff.gone(owners, seen)
             if gone != self.gone:
                 self.gone = gone
                 self._on_change()
-            yield Records(owners, gone, seen, self.ledger.waiting, unreadable)
+            yield OwnerRecords(owners, gone, seen, self.ledger.waiting, unreadable)
 
     async def commit(self, **changes: object) -> None:
         """A promise: it counts only once it is on disk. Raises Refused otherwise."""
@@ -90,7 +93,7 @@ class Ownership:
             stored = await in_thread(state.load, self._paths, state.Ledger)
         except Refused as refusal:
             return refusal.reasons[0]
-        owners = tuple(records.restored(owner, accounts.uptime()) for owner in stored.owners)
+        owners = tuple(adoption.restored(owner, accounts.uptime()) for owner in stored.owners)
         self._set(replace(stored, owners=owners, faults={**stored.faults, **self.ledger.faults}))
         self._stored = stored
         return None

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from deviceplugin.core import records
+from deviceplugin.core import adoption
 from deviceplugin.core.handoff import Request
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Reason
@@ -76,7 +76,7 @@ class Pods:
         before = None if self._existing is None else self._existing.union(owners)
         self.allocations.record(resource, ids, before, gated=gated)
 
-    async def suspects(self, their_id: str) -> frozenset[str]:
+    async def candidates(self, their_id: str) -> frozenset[str]:
         """Kubelet makes a pod's cgroup after its allocation, so the device is for one of these."""
         if (before := self.allocations.pods_before(their_id)) is None:
             return frozenset()
@@ -148,7 +148,10 @@ class Pods:
         settled = {
             o.pod
             for o in owners
-            if o.terms and not o.presumed and o.passage and o.passage.was_empty <= o.passage.ran
+            if o.settings
+            and not o.presumed
+            and o.admission
+            and o.admission.was_empty <= o.admission.ran
         }
         return {
             *(each.pod for each in self._assigned()),
@@ -161,7 +164,7 @@ class Pods:
         return [
             a
             for a in self.account.assignments
-            if a.resource in ours or records.devices_of(a, host, ours)
+            if a.resource in ours or adoption.devices_of(a, host, ours)
         ]
 
     async def read(self, *, everyone: bool = True) -> None:
@@ -201,8 +204,8 @@ class Pods:
         assigned = self._assigned()
         async with ownership.checked(pods=pods) as known:
             ungated = [a for a in assigned if a.pod in known.seen.cgroups and not is_gated(a)]
-            owners = records.forget(records.adopt(ungated, known, host, ours), known.gone, host)
+            owners = adoption.forget(adoption.adopt(ungated, known, host, ours), known.gone, host)
             await ownership.note(
                 owners=accounts.with_names(owners, self.account),
-                waiting=records.still_waiting(filter(is_gated, assigned), known),
+                waiting=adoption.still_waiting(filter(is_gated, assigned), known),
             )

@@ -1,6 +1,6 @@
 """Look again, compare, publish.
 
-Three loops look: `Hardware`, `Pods` and `Holders`. None waits for another. Whatever one of them
+Three loops look: `Hardware`, `Pods` and `HolderWatch`. None waits for another. Whatever one of them
 finds, the loop here composes a new state. An event only says "look now", so a lost event costs
 delay and nothing else.
 """
@@ -24,7 +24,7 @@ from deviceplugin.node import accounts, artifacts, journal, served
 from deviceplugin.node.events import EventRouter
 from deviceplugin.node.gate import Gate
 from deviceplugin.node.hardware import Hardware, HardwareScan
-from deviceplugin.node.holders import Holders
+from deviceplugin.node.holders import HolderWatch
 from deviceplugin.node.meter import Meter
 from deviceplugin.node.ownership import Ownership
 from deviceplugin.node.pods import Pods
@@ -42,7 +42,7 @@ class Node:
         self.states = Latest(NodeState(Inventory({}, {}), Config(), {}, Usage(), {}))
         self._ownership = Ownership(self.paths, self._stale.set)
         self._hardware = Hardware(settings, self._ownership, self._hardware_was_read)
-        self._holders = Holders(self.paths, settings.rescan_interval, self._stale.set)
+        self._holders = HolderWatch(self.paths, settings.rescan_interval, self._stale.set)
         self._pods = Pods(self._hardware, self._ownership, self.states, self._stale.set)
         self.gate = Gate(self.states, self._ownership, self._hardware, self._holders, self._pods)
         self._events = EventRouter(self._hardware, self._pods, self._holders)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from deviceplugin.core import records
+from deviceplugin.core import adoption
 from deviceplugin.core.handoff import Request
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.resources import Guard
@@ -22,8 +22,8 @@ async def request(node: Node, resource: str, their_ids: Sequence[str], deadline:
     if len({assignment.pod for assignment in asking}) != 1:
         problem = account.problem or "kubelet's checkpoint does not name one pod for them"
         log.warning("cannot tell which pod starts with %s: %s", ", ".join(their_ids), problem)
-        suspects = await node.gate.suspects(their_ids[0], deadline)
-        return Request(starting, None, aliases=aliases, suspects=suspects)
+        candidates = await node.gate.candidates(their_ids[0], deadline)
+        return Request(starting, None, aliases=aliases, candidates=candidates)
     pod = asking[0].pod
     others = {
         device_id: each.resource
@@ -38,6 +38,6 @@ async def request(node: Node, resource: str, their_ids: Sequence[str], deadline:
 
 def _aliases(state: NodeState, resource: str, their_ids: Sequence[str]) -> dict[str, str]:
     """Of a group that goes by its number: the members that we offer, or else the bound ones."""
-    found, offers = records.aliases(their_ids, state.inventory), state.offers_of(resource)
+    found, offers = adoption.aliases(their_ids, state.inventory), state.offers_of(resource)
     bound = (i for i in found if (device := state.inventory.devices.get(i)) and device.vfio)
     return {i: found[i] for i in sorted(found.keys() & offers.keys() or bound)}

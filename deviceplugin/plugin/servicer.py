@@ -127,7 +127,7 @@ class Servicer:
         if self._tree is None or self._tree[0] is not pool:
             self._tree = pool, placement.Tree(pool, state.inventory)
         return self._tree[1].choose(
-            placement.Wish(
+            placement.PlacementRequest(
                 wanted.allocation_size,
                 wanted.available_deviceIDs,
                 wanted.must_include_deviceIDs,

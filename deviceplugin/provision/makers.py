@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from deviceplugin.config.scalars import MAX_VFS
-from deviceplugin.core.notes import Note, VfCount
 from deviceplugin.core.reasons import Cause, Reason, Refused
+from deviceplugin.core.records import Note, VfCount
 from deviceplugin.host import bindings, mdevs, nvidia, state
 from deviceplugin.host.files import attribute, entries, link_name
 from deviceplugin.host.paths import MDEV_DEVICES, PCI_DEVICES, Paths

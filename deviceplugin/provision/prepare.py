@@ -49,7 +49,7 @@ class Attempts:
         pass
 
 
-class Pass:
+class Round:
     def __init__(
         self,
         settings: Settings,

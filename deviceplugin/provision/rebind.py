@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from deviceplugin.core.notes import Binding, Notes
 from deviceplugin.core.plans import Move
 from deviceplugin.core.reasons import Cause, Reason, Refused
+from deviceplugin.core.records import Binding, Notes
 from deviceplugin.host import bindings, modules, nvidia, state, sysfs
 from deviceplugin.host.files import attribute, link_name
 from deviceplugin.host.paths import DRIVERS, PCI_DEVICES, Paths

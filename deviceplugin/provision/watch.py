@@ -28,7 +28,7 @@ _POLL_SECONDS = 2
 _FIRST_DELAY, _GROWTH, _LONGEST_DELAY = 5, 4, 3600
 
 
-class Backoff(prepare.Attempts):
+class SpacedAttempts(prepare.Attempts):
     """A change that is needed again is put off, even if it worked: something is undoing it."""
 
     def __init__(self) -> None:
@@ -70,7 +70,7 @@ def _key(step: Step) -> str:
 
 def run(settings: Settings, *, restore: bool) -> None:
     """Until it is interrupted. The passes stay on this thread, where a signal rolls one back."""
-    changed, attempts = threading.Event(), Backoff()
+    changed, attempts = threading.Event(), SpacedAttempts()
     problems = ProblemLog("the host is as declared")
     with prepare.alone(settings.paths):
         events = threading.Thread(target=_follow, args=(settings, changed), daemon=True)
@@ -93,9 +93,11 @@ def run(settings: Settings, *, restore: bool) -> None:
     raise Refused(Reason(Cause.UNREADABLE, "the watch for events has ended", "start it again"))
 
 
-def _one_pass(settings: Settings, restore: bool, attempts: Backoff) -> tuple[PendingChange, ...]:
+def _one_pass(
+    settings: Settings, restore: bool, attempts: SpacedAttempts
+) -> tuple[PendingChange, ...]:
     try:
-        each = prepare.Pass(settings, restore=restore, tell=_log, attempts=attempts)
+        each = prepare.Round(settings, restore=restore, tell=_log, attempts=attempts)
         attempts.follow(each.now.state.config)
         each.run()
         waiting, pending = [step for step in each.left if step.only_waits], _pending(each.left)

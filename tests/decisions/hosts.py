@@ -59,8 +59,8 @@ def config(**settings):
 
 
 def owner(pod, *given, under=NAME, **fields):
-    reach = sorted({member for each in given for member in HOST.member_ids(each)})
-    return Owner(pod, dict.fromkeys(given, under), tuple(reach), **fields)
+    members = sorted({member for each in given for member in HOST.member_ids(each)})
+    return Owner(pod, dict.fromkeys(given, under), tuple(members), **fields)
 
 
 def claim(uid, *devices, **fields):

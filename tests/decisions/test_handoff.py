@@ -1,26 +1,26 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.core import handoff, pools, reasons, records
+from deviceplugin.core import adoption, handoff, pools, reasons
 from deviceplugin.core.handoff import (
     Awaited,
     ClaimStatus,
     HolderScan,
+    OwnerRecords,
     Pass,
-    Records,
     Refuse,
     Request,
     Wait,
 )
 from deviceplugin.core.resources import Api, Config, Guard, Interface
 from deviceplugin.core.usage import (
+    Admission,
     Assignment,
     Cgroup,
-    Passage,
+    GrantSettings,
     PodScan,
     Presence,
     RivalClaim,
-    Terms,
     Usage,
 )
 from tests.decisions import hosts
@@ -45,7 +45,10 @@ NOW = 1000
 
 
 def owner(pod, *given, was_empty=False, ran=False, boot="boot", at=NOW, **fields):
-    usual = {"passage": Passage(boot, at, f"/{pod}", was_empty, ran), "terms": {NAME: Terms()}}
+    usual = {
+        "admission": Admission(boot, at, f"/{pod}", was_empty, ran),
+        "settings": {NAME: GrantSettings()},
+    }
     return hosts.owner(pod, *given, **usual | fields)
 
 
@@ -81,7 +84,7 @@ def facts(
 ):
     configured = config(guard=guard, **dict(settings))
     usual = handoff.Facts(
-        Records(owners, frozenset(gone), pods or seen(), waiting, unreadable),
+        OwnerRecords(owners, frozenset(gone), pods or seen(), waiting, unreadable),
         configured,
         pools.assign(HOST, configured, {}, frozenset()),
         withheld={},
@@ -282,18 +285,18 @@ DECISIONS = {
         facts(pods=seen([])),
         Refuse(reasons.not_in_checkpoint([GPU])),
     ),
-    "the suspects all become owners": (
-        asks(GPU, pod=None, suspects=frozenset(["new", "other"])),
+    "the candidates all become owners": (
+        asks(GPU, pod=None, candidates=frozenset(["new", "other"])),
         facts(),
         passes(owner("new", GPU, presumed=True), owner("other", GPU, presumed=True)),
     ),
     "a suspect's own record stays apart": (
-        asks(SOLO, pod=None, suspects=frozenset(["new"])),
+        asks(SOLO, pod=None, candidates=frozenset(["new"])),
         facts(NEW),
         passes(NEW, owner("new", SOLO, presumed=True)),
     ),
     "a suspect waits for the owner": (
-        asks(GPU, pod=None, suspects=frozenset(["new"])),
+        asks(GPU, pod=None, candidates=frozenset(["new"])),
         facts(OLD),
         waits_for(OLD),
     ),
@@ -332,20 +335,20 @@ DECISIONS = {
         facts(NEW, pools={}, processes={GPU: (process(),)}),
         waits_for_process(process()),
     ),
-    "it keeps its terms": (
+    "it keeps its settings": (
         asks(GPU),
         facts(NEW, settings={"interface": Interface.CDEV}),
         renews(NEW),
     ),
     "which need their nodes": (
         asks(GPU),
-        facts(owner("new", GPU, terms={NAME: Terms(Interface.CDEV)})),
+        facts(owner("new", GPU, settings={NAME: GrantSettings(Interface.CDEV)})),
         Refuse(reasons.no_cdev(HOST.devices[GPU])),
     ),
     "a new owner gets the resource's": (
         asks(GPU),
         facts(settings={"interface": Interface.GROUP, "cdi": True}),
-        passes(owner("new", GPU, terms={NAME: Terms(Interface.GROUP, cdi=True)})),
+        passes(owner("new", GPU, settings={NAME: GrantSettings(Interface.GROUP, cdi=True)})),
     ),
     "it does not restart with another card in that slot": (
         asks(GPU),
@@ -452,12 +455,12 @@ FOR_A_VM = replace(ALLOCATED, consumers=("vm",))
     ],
 )
 def test_release(record, status, presence, unprepared, verdict):
-    known = Records((record, OTHER), seen=seen(old=presence))
+    known = OwnerRecords((record, OTHER), seen=seen(old=presence))
     assert handoff.release(status, known, unprepared=unprepared) == verdict
 
 
 def test_nothing_is_released_while_the_owners_are_unknown():
-    known = Records(unreadable=UNREADABLE)
+    known = OwnerRecords(unreadable=UNREADABLE)
     assert handoff.release(ALLOCATED, known, unprepared=True) == Refuse(UNREADABLE)
 
 
@@ -472,7 +475,7 @@ def adopted(pod, *given, **fields):
         ([assigned("empty", GPU), assigned("ended", SOLO)], [], [], [adopted("empty", GPU)]),
         ([assigned("new", GPU)], [OLD], [], [OLD]),
         ([assigned("new", GPU)], [OLD], ["old"], [adopted("new", GPU)]),
-        ([assigned("new", GPU)], [hosts.owner("new", GPU)], [], [replace(NEW, passage=None)]),
+        ([assigned("new", GPU)], [hosts.owner("new", GPU)], [], [replace(NEW, admission=None)]),
         ([assigned("new", GPU)], [owner(p, GPU, presumed=True) for p in ("old", "new")], [], [NEW]),
         ([assigned("old", GPU), assigned("new", AUDIO)], [], [], [adopted("new", AUDIO)]),
         ([assigned("new", "2")], [], [], [adopted("new", SOLO, aliases={SOLO: "2"})]),
@@ -481,25 +484,25 @@ def adopted(pod, *given, **fields):
             [assigned("new", SOLO, resource="a.io/dra")],
             [],
             [],
-            [adopted("new", SOLO, under="a.io/dra", terms={})],
+            [adopted("new", SOLO, under="a.io/dra", settings={})],
         ),
         (
             [assigned("new", "x", resource="b.io/y", nodes=["/dev/vfio/2", "/dev/vfio/vfio"])],
             [],
             [],
-            [adopted("new", SOLO, under="b.io/y", terms={})],
+            [adopted("new", SOLO, under="b.io/y", settings={})],
         ),
     ],
 )
 def test_adopt(ungated, before, gone, after):
-    known = Records(tuple(before), frozenset(gone), seen(empty=EMPTY, ended=MISSING))
+    known = OwnerRecords(tuple(before), frozenset(gone), seen(empty=EMPTY, ended=MISSING))
     ours = {NAME: resource(), "a.io/dra": resource("a.io/dra", api=Api.DRA)}
-    assert records.adopt(ungated, known, HOST, ours) == tuple(after)
+    assert adoption.adopt(ungated, known, HOST, ours) == tuple(after)
 
 
 def test_only_the_record_of_an_ended_pod_with_vanished_devices_is_forgotten():
     kept = OLD, owner("live", SOLO)
-    assert records.forget([*kept, owner("ended", SOLO)], ["old", "ended"], without(SOLO)) == kept
+    assert adoption.forget([*kept, owner("ended", SOLO)], ["old", "ended"], without(SOLO)) == kept
 
 
 def test_an_owner_of_several_members_holds_once():

@@ -99,19 +99,19 @@ def test_each_member_of_a_group_shows_its_owner():
     }
 
 
-OPENER, SUSPECT = process(), process(evidence=Evidence.DEVICE)
+OPENER, CANDIDATE = process(), process(evidence=Evidence.DEVICE)
 
 
 @pytest.mark.parametrize(
-    ("openers", "suspects", "enabled", "held"),
+    ("openers", "candidates", "enabled", "held"),
     [
         ([OPENER], [], False, [OPENER]),
-        ([OPENER], [SUSPECT], True, [OPENER]),
-        ([], [SUSPECT], True, [SUSPECT]),
-        ([], [UNREADABLE, SUSPECT], True, [SUSPECT, UNREADABLE]),
-        ([], [SUSPECT], False, []),
+        ([OPENER], [CANDIDATE], True, [OPENER]),
+        ([], [CANDIDATE], True, [CANDIDATE]),
+        ([], [UNREADABLE, CANDIDATE], True, [CANDIDATE, UNREADABLE]),
+        ([], [CANDIDATE], False, []),
         ([], [], True, []),
     ],
 )
-def test_a_device_descriptor_holds_where_the_device_is_enabled(openers, suspects, enabled, held):
-    assert holders_among(openers, suspects, enabled) == tuple(held)
+def test_a_device_descriptor_holds_where_the_device_is_enabled(openers, candidates, enabled, held):
+    assert holders_among(openers, candidates, enabled) == tuple(held)

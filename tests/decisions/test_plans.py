@@ -2,8 +2,8 @@ import pytest
 
 from deviceplugin.core import plans
 from deviceplugin.core.hostfacts import DeviceDetails, HostFacts, UsageScan
-from deviceplugin.core.notes import Binding, Notes
 from deviceplugin.core.reasons import Refused
+from deviceplugin.core.records import Binding, Notes
 from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import Usage
 from deviceplugin.node.oneshot import node_state

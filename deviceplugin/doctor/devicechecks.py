@@ -8,8 +8,8 @@ from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.nodestate import DeviceStatus
 from deviceplugin.core.reasons import Cause
-from deviceplugin.report import remedies
-from deviceplugin.report.findings import Finding, Severity, quote
+from deviceplugin.doctor import remedies
+from deviceplugin.doctor.findings import Finding, Severity, quote
 
 _DELIBERATE = (Cause.HELD, Cause.OWNED, Cause.QUARANTINED, Cause.NOT_SELECTED, Cause.DRAINING)
 

@@ -14,8 +14,8 @@ from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.nodestate import State
 from deviceplugin.core.resources import Api
 from deviceplugin.core.usage import GateWait
-from deviceplugin.report import describe, diagnosis, remedies
-from deviceplugin.report.findings import Finding, Severity
+from deviceplugin.doctor import describe, diagnosis, remedies
+from deviceplugin.doctor.findings import Finding, Severity
 
 API_VERSION = f"{DOMAIN}/v1alpha1"
 PATH = f"/apis/{API_VERSION}/vfionodes"

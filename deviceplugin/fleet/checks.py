@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from deviceplugin.core.resources import Api, Resource
-from deviceplugin.report import findings, kubevirtchecks
-from deviceplugin.report.findings import Finding, Severity
-from deviceplugin.report.kubevirt import Cluster
-from deviceplugin.report.nodereport import Reported
+from deviceplugin.doctor import findings
+from deviceplugin.doctor.findings import Finding, Severity
+from deviceplugin.fleet.nodereport import Reported
+from deviceplugin.kubevirt import checks
+from deviceplugin.kubevirt.permits import KubeVirtSettings
 
 
 class FleetFinding(Struct, frozen=True):
@@ -17,7 +18,7 @@ class FleetFinding(Struct, frozen=True):
     nodes: tuple[str, ...] = ()
 
 
-def examine(fleet: Sequence[Reported], cluster: Cluster | None) -> list[FleetFinding]:
+def examine(fleet: Sequence[Reported], cluster: KubeVirtSettings | None) -> list[FleetFinding]:
     alike: dict[tuple[str, ...], list[tuple[str, Finding]]] = {}
     for each in fleet:
         for finding in (*_staleness(each), *each.report.findings):
@@ -40,7 +41,7 @@ def _staleness(node: Reported) -> Iterator[Finding]:
         yield Finding(Severity.WARNING, "stale", f"the report is stale: {node.stale}", remedy)
 
 
-def _kubevirt(fleet: Sequence[Reported], cluster: Cluster) -> Iterator[Finding]:
+def _kubevirt(fleet: Sequence[Reported], cluster: KubeVirtSettings) -> Iterator[Finding]:
     resources = {
         Resource(r.name, api=Api(r.api), extended=r.extended, mdev_types=r.mdev_types)
         for each in fleet
@@ -52,5 +53,5 @@ def _kubevirt(fleet: Sequence[Reported], cluster: Cluster) -> Iterator[Finding]:
     ):
         present.setdefault(device["resource"], set()).add((device["name"], device["mdevType"]))
     for resource in sorted(resources, key=lambda resource: resource.name):
-        yield from kubevirtchecks.for_vm(resource, cluster)
-        yield from kubevirtchecks.deletions(resource, present.get(resource.name, ()), cluster)
+        yield from checks.for_vm(resource, cluster)
+        yield from checks.deletions(resource, present.get(resource.name, ()), cluster)

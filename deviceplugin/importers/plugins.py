@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.hostfacts import HostFacts
-from deviceplugin.report import kubevirt
-from deviceplugin.report.drafts import Draft, profiles_first
-from deviceplugin.report.sriov import from_sriov
+from deviceplugin.importers.drafts import Draft, profiles_first
+from deviceplugin.importers.sriov import from_sriov
+from deviceplugin.kubevirt import permits
 
 __all__ = ["from_kubevirt", "from_nvidia", "from_sriov", "nvidia_name"]
 
@@ -18,17 +18,19 @@ _PLUGINS = {
 }
 
 
-def from_kubevirt(draft: Draft, cluster: kubevirt.Cluster, host: Inventory | None = None) -> None:
+def from_kubevirt(
+    draft: Draft, cluster: permits.KubeVirtSettings, host: Inventory | None = None
+) -> None:
     """Its own plugin has the hardware that it selects, so those entries come first."""
     external = []
     for kind, entries in (cluster.permitted or {}).items():
-        built_in = [e for e in entries if not (kubevirt.is_external(e) or e.get("disabled"))]
+        built_in = [e for e in entries if not (permits.is_external(e) or e.get("disabled"))]
         last = {_as_compared(kind, cluster.selector(kind, e)): e["resourceName"] for e in built_in}
         for entry in entries:
             name, selector = entry["resourceName"], cluster.selector(kind, entry)
             if why := _why_unused(kind, entry, selector):
                 draft.left_out(name, why)
-            elif kubevirt.is_external(entry):
+            elif permits.is_external(entry):
                 external.append((name, kind, selector))
             elif (winner := last[_as_compared(kind, selector)]) != name:
                 draft.left_out(
@@ -50,20 +52,20 @@ def from_kubevirt(draft: Draft, cluster: kubevirt.Cluster, host: Inventory | Non
 
 
 def _as_compared(kind: str, selector: str) -> str:
-    return selector.lower() if kind == kubevirt.PCI else kubevirt.spelled(selector)
+    return selector.lower() if kind == permits.PCI else permits.spelled(selector)
 
 
 def _selector(kind: str, selector: str) -> dict[str, str]:
-    return {"id" if kind == kubevirt.PCI else "mdevType": selector}
+    return {"id" if kind == permits.PCI else "mdevType": selector}
 
 
-def _why_unused(kind: str, entry: kubevirt.Entry, selector: str) -> str | None:
+def _why_unused(kind: str, entry: permits.Entry, selector: str) -> str | None:
     if entry.get("disabled"):
         return "it is disabled"
-    if kind not in (kubevirt.PCI, kubevirt.MDEV):
+    if kind not in (permits.PCI, permits.MDEV):
         return f"{kind} devices are not VFIO"
     is_id = re.fullmatch(r"[0-9a-f]{4}:[0-9a-f]{4}", selector.lower())
-    if kind == kubevirt.PCI and (not is_id or selector.startswith(kubevirt.NO_SUCH_VENDOR)):
+    if kind == permits.PCI and (not is_id or selector.startswith(permits.NO_SUCH_VENDOR)):
         return f"its selector {selector!r} matches no device; add the resource by hand"
     return None
 
@@ -107,7 +109,7 @@ def from_nvidia(draft: Draft, host: HostFacts, their_ids: Mapping[str | None, st
 
 
 def nvidia_name(device: Device, model: str | None) -> str:
-    if profile := device.vgpu_name or (device.mdev and kubevirt.spellings(device.mdev)[0]):
+    if profile := device.vgpu_name or (device.mdev and permits.spellings(device.mdev)[0]):
         return "nvidia.com/" + "_".join(profile.split())
     spelled = re.sub(r"[/.]|\s+", "_", (model or "").strip().upper())
     card = re.sub(r"[^A-Z0-9_]", "", spelled) or (device.pci_id or "")[5:]

@@ -23,7 +23,7 @@ class SnapshotError(Exception):
     pass
 
 
-class Tree(Struct):
+class FileTree(Struct):
     """All paths, those that links lead to included, are relative to the root."""
 
     files: dict[str, bytes]
@@ -35,7 +35,7 @@ class _Manifest(state.Header):
     survey: UsageScan
 
 
-def pack(tree: Tree, survey: UsageScan) -> bytes:
+def pack(tree: FileTree, survey: UsageScan) -> bytes:
     files = {_MANIFEST: msgspec.json.encode(_Manifest(state.VERSION, survey)), **tree.files}
     blocks: list[bytes] = []
     implied = {name.rpartition("/")[0] for name in (*files, *tree.links)}
@@ -67,14 +67,14 @@ def unpack(path: str, root: str) -> UsageScan:
     return survey
 
 
-def _read(path: str) -> Tree:
+def _read(path: str) -> FileTree:
     if os.path.getsize(path) > _MAX_PACKED:
         raise ValueError(f"it is larger than the limit of {_MAX_PACKED >> 20} MiB")
     with gzip.open(path) as packed:
         data = packed.read(_MAX_UNPACKED + 1)
     if len(data) > _MAX_UNPACKED:
         raise ValueError(f"it unpacks to more than the limit of {_MAX_UNPACKED >> 20} MiB")
-    tree = Tree({}, {}, set())
+    tree = FileTree({}, {}, set())
     with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as tar:
         for member in tar:
             name = _inside(member.name)
@@ -96,7 +96,7 @@ def _inside(path: str) -> str:
     return normal
 
 
-def _write(tree: Tree, root: Path) -> None:
+def _write(tree: FileTree, root: Path) -> None:
     """Links come last, in real directories, and with their targets spelled anew.
 
     So nothing is written through one, and none can climb further than its own text says.

@@ -9,16 +9,17 @@ from urllib.parse import quote
 import msgspec
 
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.kube.client import MERGE, TABLE, Api, ClusterError, Json, Query, translated
-from deviceplugin.report import foreign, nodereport
-from deviceplugin.report.kubevirt import Cluster
-from deviceplugin.report.nodereport import NodeReport, Reported
+from deviceplugin.fleet import nodereport
+from deviceplugin.fleet.nodereport import NodeReport, Reported
+from deviceplugin.kube.client import MERGE, TABLE, ApiClient, ClusterError, Json, Query, translated
+from deviceplugin.kubevirt import reader
+from deviceplugin.kubevirt.permits import KubeVirtSettings
 
 _POLL_SECONDS = 0.2
 _CONFLICTS = 5
 
 
-async def read(api: Api, node: str | None = None) -> list[Reported]:
+async def read(api: ApiClient, node: str | None = None) -> list[Reported]:
     only = {"fieldSelector": f"metadata.name={node}"} if node else {}
     reports, nodes = await asyncio.gather(_reports(api, only), _table(api, "/api/v1/nodes", only))
     namespaces = {report.pod.partition("/")[0] for report in reports.values()} - {""}
@@ -48,7 +49,7 @@ def _why_stale(
     return None if ready == containers else "its plugin is not known to be ready"
 
 
-async def _reports(api: Api, query: Query) -> dict[str, NodeReport]:
+async def _reports(api: ApiClient, query: Query) -> dict[str, NodeReport]:
     found = {}
     try:
         async for page in api.pages(nodereport.PATH, query):
@@ -69,7 +70,7 @@ def _report(body: Json) -> NodeReport:
     return msgspec.convert(body.get("status") or {}, NodeReport)
 
 
-async def _table(api: Api, path: str, query: Query) -> dict[str, str] | None:
+async def _table(api: ApiClient, path: str, query: Query) -> dict[str, str] | None:
     """The column after the name, which is all that we need of them. None without the right."""
     try:
         pages = api.pages(path, {**query, "includeObject": "None"}, TABLE)
@@ -82,12 +83,12 @@ async def _table(api: Api, path: str, query: Query) -> dict[str, str] | None:
         raise
 
 
-async def nodes_labelled(api: Api, labels: Json) -> Iterable[str] | None:
+async def nodes_labelled(api: ApiClient, labels: Json) -> Iterable[str] | None:
     selector = ",".join(f"{key}={value}" for key, value in labels.items())
     return await _table(api, "/api/v1/nodes", {"labelSelector": selector})
 
 
-async def kubevirt(api: Api) -> Cluster | None:
+async def kubevirt(api: ApiClient) -> KubeVirtSettings | None:
     """None where it is not installed."""
     found: list[Json] = []
     for path in (
@@ -99,10 +100,12 @@ async def kubevirt(api: Api) -> Cluster | None:
             found += page["items"][:1]
         if not found:
             return None
-    return foreign.kubevirt_in(found, "KubeVirt's resource")
+    return reader.parse(found, "KubeVirt's resource")
 
 
-async def quarantine(api: Api, node: str, device: str, reason: str | None, seconds: float) -> None:
+async def quarantine(
+    api: ApiClient, node: str, device: str, reason: str | None, seconds: float
+) -> None:
     """None clears it. Returns once the node has confirmed."""
     path, token = f"{nodereport.PATH}/{quote(node, safe='')}", os.urandom(8).hex()
     for tries_left in reversed(range(_CONFLICTS)):
@@ -130,7 +133,7 @@ async def quarantine(api: Api, node: str, device: str, reason: str | None, secon
 
 
 async def _confirmation(
-    api: Api, path: str, node: str, device: str, token: str, seconds: float
+    api: ApiClient, path: str, node: str, device: str, token: str, seconds: float
 ) -> None:
     deadline = time.monotonic() + seconds
     while True:

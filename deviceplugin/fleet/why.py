@@ -8,10 +8,11 @@ from msgspec import Struct
 
 from deviceplugin.core.names import device_class
 from deviceplugin.core.resources import Api
-from deviceplugin.report import describe, kubevirtchecks
-from deviceplugin.report.findings import some
-from deviceplugin.report.kubevirt import Cluster
-from deviceplugin.report.nodereport import Reported, ResourceReport
+from deviceplugin.doctor import describe
+from deviceplugin.doctor.findings import some
+from deviceplugin.fleet.nodereport import Reported, ResourceReport
+from deviceplugin.kubevirt import checks
+from deviceplugin.kubevirt.permits import KubeVirtSettings
 
 _MAX_DEVICES = 20
 
@@ -38,7 +39,7 @@ class Workload(Struct, frozen=True):
     problems: tuple[str, ...] = ()
     served_by_others: frozenset[str] = frozenset()
     device_names: tuple[str, ...] = ()
-    kubevirt: Cluster | None = None
+    kubevirt: KubeVirtSettings | None = None
     remarks: tuple[str, ...] = ()
 
 
@@ -109,10 +110,10 @@ def _not_permitted(workload: Workload) -> Iterator[str]:
         return
     remedy = "apply the patch of `vfio-device-plugin kubevirt`"
     for name in workload.device_names:
-        if not kubevirtchecks.is_permitted(name, cluster):
+        if not checks.is_permitted(name, cluster):
             yield f"KubeVirt does not permit {name} in its permittedHostDevices; {remedy}"
     if any(want.is_class for want in workload.wants):
-        yield from (f"{each.problem}; {each.remedy}" for each in kubevirtchecks.claims(cluster))
+        yield from (f"{each.problem}; {each.remedy}" for each in checks.claims(cluster))
 
 
 def _unknown_names(unmet: Mapping[str, int], fleet: Sequence[Reported]) -> list[str]:

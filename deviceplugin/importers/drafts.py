@@ -12,8 +12,8 @@ from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.names import printable, variable
 from deviceplugin.core.resources import Config, Selector, default_name
-from deviceplugin.report import remedies
-from deviceplugin.report.findings import some
+from deviceplugin.doctor import remedies
+from deviceplugin.doctor.findings import some
 
 _HEADER = """\
 # {what} for vfio-device-plugin. The first resource that selects a device gets it.

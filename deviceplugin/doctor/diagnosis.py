@@ -1,8 +1,8 @@
 """`doctor`. A check is one small function in a table, so a new one is a function and a test."""
 
 from deviceplugin.core.hostfacts import HostFacts
-from deviceplugin.report import devicechecks, findings, hostchecks, remedies
-from deviceplugin.report.findings import Finding, Severity
+from deviceplugin.doctor import devicechecks, findings, hostchecks, remedies
+from deviceplugin.doctor.findings import Finding, Severity
 
 
 def examine(host: HostFacts) -> list[Finding]:

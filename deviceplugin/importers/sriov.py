@@ -6,9 +6,9 @@ from typing import Any
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.resources import picks
-from deviceplugin.report.drafts import Draft, parse_selector
-from deviceplugin.report.findings import some
-from deviceplugin.report.foreign import SriovResource
+from deviceplugin.doctor.findings import some
+from deviceplugin.importers.drafts import Draft, parse_selector
+from deviceplugin.importers.sriovconfig import SriovResource
 
 _KEYS = {"vendors": "vendor", "devices": "device", "drivers": "driver", "pciaddresses": "address"}
 _CLASSES = {"netDevice": "02", "accelerator": "12"}

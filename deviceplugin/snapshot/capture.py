@@ -12,7 +12,7 @@ from deviceplugin.core.hostfacts import HostFacts, HostUse, Platform, UsageScan
 from deviceplugin.host import bindings, hostuse, inventory, pciids, platform, sysfs
 from deviceplugin.host.files import entries, read_bytes
 from deviceplugin.host.paths import DRIVERS, GROUPS, MDEV_DEVICES, PCI_DEVICES, SLOTS, Paths
-from deviceplugin.report.archive import Tree
+from deviceplugin.snapshot.archive import FileTree
 
 _ATTRIBUTES = (
     *("vendor", "device", "subsystem_vendor", "subsystem_device", "class", "numa_node"),
@@ -23,7 +23,7 @@ _ATTRIBUTES = (
 _LINKS = re.compile(r"driver|iommu_group|physfn|virtfn\d+|mdev_type")
 
 
-def tree(paths: Paths, seen: HostFacts, *, identifiers: bool) -> Tree:
+def tree(paths: Paths, seen: HostFacts, *, identifiers: bool) -> FileTree:
     copier, host = _Copier(paths), seen.state.inventory
     for device in host.devices.values():
         copier.device(device, host.children(device.parent or ""), identifiers)
@@ -31,7 +31,7 @@ def tree(paths: Paths, seen: HostFacts, *, identifiers: bool) -> Tree:
         copier.file(f"{GROUPS}/{number}/reserved_regions")
         for member in group.members:
             copier.link(f"{GROUPS}/{number}/devices/{member}")
-            if member in host.strangers:
+            if member in host.other_members:
                 copier.link(f"{GROUPS}/{number}/devices/{member}/driver")
     for slot in entries(paths.host(SLOTS)):
         copier.file(f"{SLOTS}/{slot}/address")
@@ -91,7 +91,7 @@ class _Copier:
         self._root = os.path.realpath(paths.host_root)
         self._bindings = bindings.current(paths)
         self._resolved: dict[str, str] = {}
-        self.tree = Tree({}, {}, set())
+        self.tree = FileTree({}, {}, set())
 
     def device(self, device: Device, siblings: Iterable[Device], identifiers: bool) -> None:
         path = f"{MDEV_DEVICES if device.mdev else PCI_DEVICES}/{device.id}"

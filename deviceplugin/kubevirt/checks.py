@@ -5,17 +5,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import run
 from deviceplugin.core.resources import Resource, mdev_spelling
-from deviceplugin.report import kubevirt
-from deviceplugin.report.findings import Finding, Severity
-from deviceplugin.report.kubevirt import MDEV, PCI, Cluster, is_external
+from deviceplugin.doctor.findings import Finding, Severity
+from deviceplugin.kubevirt import permits
+from deviceplugin.kubevirt.permits import MDEV, PCI, KubeVirtSettings, is_external
 
 _PATCH = f"{run('kubevirt FILE')} on that resource, and apply the patch that it prints"
 
 
-def examine(state: NodeState, resources: Sequence[Resource], cluster: Cluster) -> list[Finding]:
+def examine(
+    state: NodeState, resources: Sequence[Resource], cluster: KubeVirtSettings
+) -> list[Finding]:
     here = [pool.resource for pool in state.pools.values()]
     return [
-        *(f for r in here if not r.needs_claim for f in permits(r.name, cluster)),
+        *(f for r in here if not r.needs_claim for f in entry_faults(r.name, cluster)),
         *gates(here, cluster),
         *_deletions(state, resources, cluster),
         *_rivals(state, cluster),
@@ -24,9 +26,9 @@ def examine(state: NodeState, resources: Sequence[Resource], cluster: Cluster) -
     ]
 
 
-def for_vm(resource: Resource, cluster: Cluster) -> list[Finding]:
+def for_vm(resource: Resource, cluster: KubeVirtSettings) -> list[Finding]:
     """Why KubeVirt would refuse a VM that asks for it."""
-    refusals = claims(cluster) if resource.needs_claim else permits(resource.name, cluster)
+    refusals = claims(cluster) if resource.needs_claim else entry_faults(resource.name, cluster)
     return [*refusals, *gates([resource], cluster)]
 
 
@@ -34,14 +36,14 @@ def _fault(problem: str, remedy: str = _PATCH) -> Finding:
     return Finding(Severity.FAULT, "kubevirt", problem, remedy)
 
 
-def is_permitted(name: str, cluster: Cluster) -> bool:
+def is_permitted(name: str, cluster: KubeVirtSettings) -> bool:
     """With no permittedHostDevices at all, KubeVirt checks nothing."""
     entries = (entry for listed in (cluster.permitted or {}).values() for entry in listed)
     named = (e for e in entries if e.get("resourceName") == name and not e.get("disabled"))
     return cluster.permitted is None or any(named)
 
 
-def permits(name: str, cluster: Cluster) -> Iterator[Finding]:
+def entry_faults(name: str, cluster: KubeVirtSettings) -> Iterator[Finding]:
     if not is_permitted(name, cluster):
         yield _fault(f"{name} is not in KubeVirt's permittedHostDevices")
     entries = (e for kind in (PCI, MDEV) for e in cluster.entries(kind) if not e.get("disabled"))
@@ -52,8 +54,8 @@ def permits(name: str, cluster: Cluster) -> Iterator[Finding]:
         )
 
 
-def gates(resources: Sequence[Resource], cluster: Cluster) -> Iterator[Finding]:
-    for gate in () if cluster.hyperconverged else kubevirt.needed_gates(resources):
+def gates(resources: Sequence[Resource], cluster: KubeVirtSettings) -> Iterator[Finding]:
+    for gate in () if cluster.hyperconverged else permits.needed_gates(resources):
         listed, by_default = gate in cluster.feature_gates, gate != "HostDevices"
         too_old = bool(cluster.version) and cluster.version < (1, 9)
         if gate in cluster.disabled_gates or not (listed or (by_default and not too_old)):
@@ -66,12 +68,12 @@ def gates(resources: Sequence[Resource], cluster: Cluster) -> Iterator[Finding]:
 
 
 def deletions(
-    resource: Resource, present: Iterable[Sequence[str]], cluster: Cluster
+    resource: Resource, present: Iterable[Sequence[str]], cluster: KubeVirtSettings
 ) -> Iterator[Finding]:
     """`present` has the spellings of each type that it is known to have."""
     present = sorted(map(tuple, present))
     seen = {mdev_spelling(text) for spellings in present for text in spellings}
-    named = kubevirt.types_named(resource)
+    named = permits.types_named(resource)
     elsewhere = (
         [typed, *(each for each in named if mdev_spelling(each) == mdev_spelling(typed))]
         for typed in resource.mdev_types
@@ -87,14 +89,14 @@ def deletions(
 
 
 def _deletions(
-    state: NodeState, resources: Sequence[Resource], cluster: Cluster
+    state: NodeState, resources: Sequence[Resource], cluster: KubeVirtSettings
 ) -> Iterator[Finding]:
     for resource in resources:
-        here = map(kubevirt.spellings, kubevirt.types_here(state, resource.name))
+        here = map(permits.spellings, permits.types_here(state, resource.name))
         yield from deletions(resource, here, cluster)
 
 
-def _makers(resources: Sequence[Resource], cluster: Cluster) -> Iterator[Finding]:
+def _makers(resources: Sequence[Resource], cluster: KubeVirtSettings) -> Iterator[Finding]:
     """KubeVirt fills every card that has no mdev yet, and so races with us after each boot."""
     ours = (r for r in resources if r.prepare and r.prepare.create and r.mdev_types)
     for resource in ours if cluster.handles_mdevs and cluster.made_types else ():
@@ -108,17 +110,17 @@ def _makers(resources: Sequence[Resource], cluster: Cluster) -> Iterator[Finding
         )
 
 
-def _rivals(state: NodeState, cluster: Cluster) -> Iterator[Finding]:
+def _rivals(state: NodeState, cluster: KubeVirtSettings) -> Iterator[Finding]:
     """Entries with which KubeVirt's own plugin takes our hardware under another name."""
     for name, pool in state.pools.items():
         devices = [offer.device for offer in pool.offers.values()]
         ours = {
             PCI: {d.pci_id or "" for d in devices if not d.mdev},
-            MDEV: {kubevirt.spelled(kubevirt.spellings(d.mdev)[0]) for d in devices if d.mdev},
+            MDEV: {permits.spelled(permits.spellings(d.mdev)[0]) for d in devices if d.mdev},
         }
         for kind, entry in ((k, e) for k in ours for e in cluster.entries(k)):
             theirs, selector = entry.get("resourceName"), cluster.selector(kind, entry)
-            same = (selector.lower() if kind == PCI else kubevirt.spelled(selector)) in ours[kind]
+            same = (selector.lower() if kind == PCI else permits.spelled(selector)) in ours[kind]
             if (
                 same
                 and theirs not in state.pools
@@ -131,7 +133,7 @@ def _rivals(state: NodeState, cluster: Cluster) -> Iterator[Finding]:
                 yield Finding(Severity.FAULT, "other-plugin", problem, f"remove the entry {theirs}")
 
 
-def claims(cluster: Cluster) -> Iterator[Finding]:
+def claims(cluster: KubeVirtSettings) -> Iterator[Finding]:
     """Whether this version can start a VM whose devices come by a claim."""
     version, remedy = cluster.version, "upgrade KubeVirt to 1.9, or use `api: device-plugin`"
     shown = ".".join(map(str, version))
@@ -147,11 +149,11 @@ def claims(cluster: Cluster) -> Iterator[Finding]:
 
 
 def notes(
-    state: NodeState, everywhere: Sequence[Resource], before: Cluster | None
+    state: NodeState, everywhere: Sequence[Resource], before: KubeVirtSettings | None
 ) -> Iterator[str]:
     """What somebody should know before they apply the patch."""
-    resources = kubevirt.declared(state, everywhere)
-    after = kubevirt.patched(state, everywhere, before or Cluster(False, None))
+    resources = permits.declared(state, everywhere)
+    after = permits.patched(state, everywhere, before or KubeVirtSettings(False, None))
     if before is None:
         yield (
             "this replaces the lists that KubeVirt has now, which can make it refuse other VMs and "
@@ -175,8 +177,8 @@ def notes(
     if not everywhere:
         yield "with no --config, this has only the devices of this node"
     for resource in everywhere:
-        by_uuid = any(kubevirt.lacks_type(selector) for selector in resource.selectors)
-        if (unnamed := kubevirt.types_unnamed(state, resource)) or by_uuid:
+        by_uuid = any(permits.lacks_type(selector) for selector in resource.selectors)
+        if (unnamed := permits.types_unnamed(state, resource)) or by_uuid:
             yield (
                 f"{resource.name} does not spell its types as sysfs does, so this protects only "
                 f"those of this node ({', '.join(sorted(unnamed)) or 'none'}), and KubeVirt will "

@@ -21,7 +21,7 @@ NO_SUCH_VENDOR = "ffff"
 """KubeVirt demands a PCI selector, though for an external provider it never uses it."""
 
 
-class Cluster(Struct, frozen=True):
+class KubeVirtSettings(Struct, frozen=True):
     """A KubeVirt resource, or a HyperConverged, which owns one and sets its gates."""
 
     hyperconverged: bool
@@ -102,9 +102,9 @@ def needed_gates(resources: Iterable[Resource]) -> list[str]:
 
 
 def patch(
-    state: NodeState, elsewhere: Iterable[Resource], existing: Cluster | None
+    state: NodeState, elsewhere: Iterable[Resource], existing: KubeVirtSettings | None
 ) -> dict[str, Any]:
-    after = patched(state, elsewhere, existing or Cluster(False, None))
+    after = patched(state, elsewhere, existing or KubeVirtSettings(False, None))
     settings: dict[str, Any] = {}
     if after.permitted is not None:
         settings["permittedHostDevices"] = after.permitted
@@ -119,7 +119,9 @@ def patch(
     return {"spec": {"configuration": settings}}
 
 
-def patched(state: NodeState, everywhere: Iterable[Resource], cluster: Cluster) -> Cluster:
+def patched(
+    state: NodeState, everywhere: Iterable[Resource], cluster: KubeVirtSettings
+) -> KubeVirtSettings:
     """The resource as it will be."""
     resources = declared(state, everywhere)
     wanted: dict[tuple[str, str], set[str]] = {}
@@ -150,7 +152,7 @@ def patched(state: NodeState, everywhere: Iterable[Resource], cluster: Cluster) 
 
 
 def _selectors(
-    resource: Resource, state: NodeState, cluster: Cluster
+    resource: Resource, state: NodeState, cluster: KubeVirtSettings
 ) -> tuple[str, set[str]] | None:
     def earlier(kind: str) -> set[str]:
         ours = (e for e in cluster.entries(kind) if e.get("resourceName") == resource.name)

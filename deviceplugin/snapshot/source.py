@@ -11,7 +11,7 @@ from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.node import oneshot
 from deviceplugin.node.settings import Settings
-from deviceplugin.report import archive
+from deviceplugin.snapshot import archive
 
 
 @contextmanager

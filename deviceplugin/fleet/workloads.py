@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.kube.client import Api, ClusterError, Json, translated
+from deviceplugin.fleet import reports
+from deviceplugin.fleet.nodereport import Reported
+from deviceplugin.fleet.why import Want, Workload
+from deviceplugin.kube.client import ApiClient, ClusterError, Json, translated
 from deviceplugin.kube.resource import claim_path
-from deviceplugin.report import fleet
-from deviceplugin.report.nodereport import Reported
-from deviceplugin.report.why import Want, Workload
 
 KINDS = {
     **dict.fromkeys(["pod", "pods", "po"], "pods"),
@@ -22,7 +22,7 @@ KINDS = {
 
 
 async def read(
-    api: Api, plural: str, namespace: str, name: str, nodes: Sequence[Reported]
+    api: ApiClient, plural: str, namespace: str, name: str, nodes: Sequence[Reported]
 ) -> Workload:
     with translated():
         if plural == "pods":
@@ -42,14 +42,14 @@ def _path(root: str, namespace: str, plural: str, name: str = "") -> str:
     )
 
 
-async def _existing(api: Api, root: str, namespace: str, plural: str, name: str) -> Json:
+async def _existing(api: ApiClient, root: str, namespace: str, plural: str, name: str) -> Json:
     if not (body := await api.get(_path(root, namespace, plural, name))):
         problem = f"the namespace {namespace} has no {plural[:-1]} {name}"
         raise Refused(Reason(Cause.GONE, problem, "check the name, and give the namespace with -n"))
     return body
 
 
-async def _pod(api: Api, namespace: str, pod: Json) -> Workload:
+async def _pod(api: ApiClient, namespace: str, pod: Json) -> Workload:
     spec, status = pod["spec"], pod.get("status") or {}
     generated = {
         s["name"]: s.get("resourceClaimName") for s in status.get("resourceClaimStatuses") or ()
@@ -98,7 +98,7 @@ def _may_be_ours(name: str) -> bool:
     )
 
 
-async def _vm(api: Api, namespace: str, plural: str, name: str) -> Workload:
+async def _vm(api: ApiClient, namespace: str, plural: str, name: str) -> Workload:
     root = "/apis/kubevirt.io/v1"
     body = await _existing(api, root, namespace, plural, name)
     instance = await api.get(_path(root, namespace, "virtualmachineinstances", name))
@@ -126,13 +126,13 @@ async def _vm(api: Api, namespace: str, plural: str, name: str) -> Workload:
             problems=problems,
         )
     try:
-        return replace(found, device_names=tuple(named), kubevirt=await fleet.kubevirt(api))
+        return replace(found, device_names=tuple(named), kubevirt=await reports.kubevirt(api))
     except ClusterError as error:
         return replace(found, remarks=(f"KubeVirt's settings were not checked: {error}",))
 
 
 async def _claims(
-    api: Api, namespace: str, entries: Iterable[Json], pod: str | None
+    api: ApiClient, namespace: str, entries: Iterable[Json], pod: str | None
 ) -> tuple[list[Want], tuple[str, ...]]:
     wants, problems = [], []
     for entry in entries:
@@ -170,14 +170,16 @@ def _requests(spec: Json) -> Iterator[Want]:
             )
 
 
-async def _candidates(api: Api, spec: Json) -> frozenset[str] | None:
+async def _candidates(api: ApiClient, spec: Json) -> frozenset[str] | None:
     found = (
-        await fleet.nodes_labelled(api, spec["nodeSelector"]) if spec.get("nodeSelector") else None
+        await reports.nodes_labelled(api, spec["nodeSelector"])
+        if spec.get("nodeSelector")
+        else None
     )
     return None if found is None else frozenset(found)
 
 
-async def _allocatable(api: Api, names: set[str]) -> frozenset[str]:
+async def _allocatable(api: ApiClient, names: set[str]) -> frozenset[str]:
     """Whole Nodes are large, so they are read only about a name that is not ours."""
     found: set[str] = set()
     try:

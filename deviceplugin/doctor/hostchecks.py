@@ -6,8 +6,8 @@ from deviceplugin.core import reasons
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.reasons import run
 from deviceplugin.core.resources import Guard, picks
-from deviceplugin.report import remedies
-from deviceplugin.report.findings import Finding, Severity, quote
+from deviceplugin.doctor import remedies
+from deviceplugin.doctor.findings import Finding, Severity, quote
 
 FAULT, WARNING = Severity.FAULT, Severity.WARNING
 

@@ -1,0 +1,121 @@
+"""What is learnt of the owners away from the gate: from their cgroups, and from kubelet."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from msgspec.structs import replace
+
+from deviceplugin.core import handoff
+from deviceplugin.core.devices import Inventory
+from deviceplugin.core.handoff import OwnerRecords
+from deviceplugin.core.resources import Api, Resource
+from deviceplugin.core.usage import Assignment, Owner, PodScan, Presence, Usage
+
+
+def devices_of(assignment: Assignment, inventory: Inventory, ours: Collection[str]) -> set[str]:
+    """The devices behind any plugin's IDs. KubeVirt's own plugin uses group numbers."""
+    found = set(assignment.ids & inventory.devices.keys())
+    if assignment.resource in ours:  # under a strange resource, "7" could be anything
+        found.update(aliases(assignment.ids, inventory))
+    return found or inventory.behind(assignment.nodes)
+
+
+def aliases(ids: Iterable[str], inventory: Inventory) -> dict[str, str]:
+    """For each member of the groups whose numbers are among these IDs, that ID."""
+    return {i: their for their in ids for i in inventory.behind([f"/dev/vfio/{their}"])}
+
+
+def observe(owners: Iterable[Owner], seen: PodScan) -> tuple[Owner, ...]:
+    """Note who has been seen with a process, and where, so that the next look is one read."""
+
+    def observed(owner: Owner) -> Owner:
+        cgroup, admission = seen.cgroups.get(owner.pod), owner.admission
+        if not (cgroup and admission and cgroup.presence is Presence.POPULATED):
+            return owner
+        if (admission.cgroup, admission.ran) == (cgroup.path, admission.was_empty):
+            return owner
+        return replace(
+            owner, admission=replace(admission, cgroup=cgroup.path, ran=admission.was_empty)
+        )
+
+    return tuple(map(observed, owners))
+
+
+def restored(owner: Owner, uptime: float) -> Owner:
+    """A stored owner may have passed again since, when the disk was too full to say so."""
+    if not (owner.admission and owner.admission.was_empty):
+        return owner
+    return replace(owner, admission=replace(owner.admission, uptime=uptime, ran=False))
+
+
+def adopt(
+    ungated: Iterable[Assignment],
+    records: OwnerRecords,
+    host: Inventory,
+    ours: Mapping[str, Resource],
+) -> tuple[Owner, ...]:
+    """Make owners of the pods that never met the gate, such as those of an earlier plugin.
+
+    A group that has an owner keeps it: the pod in the checkpoint may be the one that waits.
+    """
+    owners, seen = records.owners, records.seen
+    served = {name: resource for name, resource in ours.items() if resource.api is not Api.DRA}
+    settled = {
+        (owner.pod, name, device_id)
+        for owner in owners
+        for device_id, name in owner.given.items()
+        if not owner.presumed and (name in owner.settings or name not in served)
+    }
+    ungated = (a for a in ungated if any((a.pod, a.resource, i) not in settled for i in a.ids))
+    # Pod by pod, so that two pods with crossed functions never end up with one group each.
+    for assignment in sorted(ungated, key=lambda assignment: assignment.pod):
+        pod, name = assignment.pod, assignment.resource
+        their_ids = aliases(assignment.ids, host) if name in ours else {}
+        for device_id in sorted(devices_of(assignment, host, ours)):
+            found = handoff.applicant(pod, {device_id: name}, host, seen, served)
+            if device_id in their_ids:
+                found = replace(found, aliases={device_id: their_ids[device_id]})
+            owners = _adopt_one(found, device_id, replace(records, owners=owners), host)
+    return owners
+
+
+def _adopt_one(
+    found: Owner, device_id: str, records: OwnerRecords, host: Inventory
+) -> tuple[Owner, ...]:
+    owners = records.owners
+    known = next((o for o in owners if o.pod == found.pod and device_id in o.given), None)
+    if known:  # A record of release 0.1.0 lacks the settings and aliases.
+        settings, ids = {**found.settings, **known.settings}, {**found.aliases, **known.aliases}
+        confirmed = replace(known, settings=settings, aliases=ids, presumed=False)
+        owners = tuple(confirmed if owner is known else owner for owner in owners)
+        # Now that kubelet has named it, the other candidates are cleared.
+        return tuple(
+            o for o in owners if not (known.presumed and o.presumed and device_id in o.given)
+        )
+
+    rivals = Usage(
+        tuple(o for o in owners if o.pod != found.pod and handoff.holds(o, records.gone))
+    )
+    presence = records.seen.cgroups[found.pod].presence
+    if presence is Presence.MISSING or handoff.holders(device_id, rivals, host).owners:
+        return owners
+    assert found.admission
+    # We did not see it start, so it may be without a sandbox process.
+    found = replace(found, admission=replace(found.admission, was_empty=True))
+    return handoff.admit(found, owners, records.gone)
+
+
+def forget(owners: Iterable[Owner], gone: Collection[str], host: Inventory) -> tuple[Owner, ...]:
+    """A record stays until the next pod replaces it, but for vanished devices none will come."""
+    return tuple(
+        o for o in owners if handoff.holds(o, gone) or not host.devices.keys().isdisjoint(o.members)
+    )
+
+
+def still_waiting(gated: Iterable[Assignment], records: OwnerRecords) -> tuple[str, ...]:
+    """Stored, since after a restart these pods would look like ones that are running."""
+    alive = {pod for pod, c in records.seen.cgroups.items() if c.presence is not Presence.MISSING}
+    pods = {each.pod for each in gated} & alive - {owner.pod for owner in records.owners}
+    pods.update(records.waiting)
+    if records.seen.checkpoint is not None:
+        pods &= {each.pod for each in records.seen.checkpoint}
+    return tuple(sorted(pods))

@@ -1,0 +1,1 @@
+"""Explains one node: each device's state, what is wrong, and what mends it."""

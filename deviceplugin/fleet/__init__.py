@@ -1,0 +1,1 @@
+"""The nodes' reports, and what `kubectl vfio` makes of them."""

@@ -1,0 +1,1 @@
+"""What KubeVirt must be told of our resources, and whether it has been."""

@@ -1,1 +1,0 @@
-"""Explains the host: `doctor`, KubeVirt's patch, `init` and snapshots."""

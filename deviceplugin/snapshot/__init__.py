@@ -1,0 +1,1 @@
+"""A copy of what we read of a host, on which the commands answer anywhere."""
