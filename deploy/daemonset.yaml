@@ -110,6 +110,8 @@ spec:
               readOnly: true
             - name: state
               mountPath: /var/lib/vfio-device-plugin
+            - name: run
+              mountPath: /var/run/vfio-device-plugin
             - name: device-plugins
               mountPath: "/var/lib/kubelet/device-plugins"
             - name: pod-resources
@@ -138,6 +140,10 @@ spec:
         - name: state
           hostPath:
             path: "/var/lib/vfio-device-plugin"
+            type: DirectoryOrCreate
+        - name: run
+          hostPath:
+            path: "/var/run/vfio-device-plugin"
             type: DirectoryOrCreate
         - name: device-plugins
           hostPath:

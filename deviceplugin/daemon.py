@@ -12,7 +12,6 @@ from deviceplugin.core import reasons
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.resources import Api
 from deviceplugin.host.paths import socket_prefix
-from deviceplugin.node.instance import InstanceLock
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.settings import Settings
 from deviceplugin.node.tasks import first_of, in_thread
@@ -35,10 +34,8 @@ async def serve(settings: Settings) -> None:
 
 
 async def _run(settings: Settings) -> None:
-    _check_socket_room(settings.paths.device_plugins)
+    _check_socket_room(settings.machine.device_plugins)
     node = Node(settings)
-    lock = InstanceLock(settings)
-    lock.take()
     log.info("vfio-device-plugin %s is starting on %s", __version__, settings.node_name)
     with ExitStack() as stack:
         if settings.metrics_address:
@@ -54,7 +51,6 @@ async def _run(settings: Settings) -> None:
             frontend.run(node),
             node.run(),
             _dra_when_needed(node),
-            lock.keep(),
             *([_cluster(node)] if settings.cluster else []),
         )
 

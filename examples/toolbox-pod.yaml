@@ -20,9 +20,11 @@ spec:
         - {name: modules, mountPath: /lib/modules, readOnly: true}
         - {name: kubelet, mountPath: /var/lib/kubelet, readOnly: true}
         - {name: state, mountPath: /var/lib/vfio-device-plugin}
+        - {name: run, mountPath: /var/run/vfio-device-plugin, readOnly: true}
   volumes:
     - {name: sys, hostPath: {path: /sys}}
     - {name: dev-vfio, hostPath: {path: /dev/vfio, type: DirectoryOrCreate}}
     - {name: modules, hostPath: {path: /lib/modules}}
     - {name: kubelet, hostPath: {path: /var/lib/kubelet}}
     - {name: state, hostPath: {path: /var/lib/vfio-device-plugin, type: DirectoryOrCreate}}
+    - {name: run, hostPath: {path: /var/run/vfio-device-plugin, type: DirectoryOrCreate}}

@@ -1,16 +1,17 @@
 import os
 import random
 import signal
+import subprocess
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from deviceplugin.sim.rig import Rig
+from deviceplugin.sim.rig import COMMAND, Rig
 from tests.apiserver import ApiServer
 from tests.controlplane import ControlPlane
 from tests.fleet import Fleet, install
 from tests.kernel import SteppedKernel
-from tests.support import Holders
+from tests.support import Holders, logged
 
 collect_ignore = ["lab/inside"]
 
@@ -114,3 +115,21 @@ def fleet(control_plane, _chart):
         yield fleet
         print(logs := "\n".join(rig.log for rig in fleet.rigs))
         assert "Traceback" not in logs
+
+
+@pytest.fixture
+def watch(rig, stepped):
+    """Starts it. It logs beside `serve`."""
+    started = []
+
+    def begin(*options):
+        with open(rig.directory / "serve.log", "ab") as log:
+            command = [*COMMAND, "prepare", "--watch", *options]
+            started.append(subprocess.Popen(command, env=rig.environment, stderr=log))
+        logged(rig, "keeping the host as", len(started))
+        return started[-1]
+
+    yield begin
+    for process in started:
+        process.kill()
+        process.wait()

@@ -1,5 +1,6 @@
 """Random histories against the real `serve`, over both APIs, beside a model of who has what."""
 
+import inspect
 import itertools
 import random
 from contextlib import ExitStack, suppress
@@ -13,30 +14,26 @@ from tests.apiserver import ApiServer
 from tests.drakubelet import SERVICE, Driver
 from tests.support import GPUS, Holders, config, nodes, resource
 
-GPU, AUDIO, SOLO, PF, VF = (
-    f"0000:{a}" for a in ("01:00.0", "01:00.1", "02:00.0", "03:00.0", "03:00.1")
-)
-GROUPS = {GPU: {GPU, AUDIO}, AUDIO: {GPU, AUDIO}, SOLO: {SOLO}, PF: {PF}, VF: {VF}}
 VM = {"resource": "virtualmachines", "name": "vm", "uid": "vm"}
 PLUGIN = deviceplugin_pb2.DESCRIPTOR.services_by_name["DevicePlugin"]
 SECONDS = 120
 """No verdict rests on this. It only ends a test that hangs."""
-EVENTS = {}
 
 
 def event(weight):
-    def register(method):
-        EVENTS[method] = weight
+    def mark(method):
+        method.weight = weight
         return method
 
-    return register
+    return mark
 
 
-def explore(seed, steps, command=COMMAND):
+def explore(kind, seed, steps, command=COMMAND):
+    events = [each for _, each in inspect.getmembers(kind) if hasattr(each, "weight")]
     with ExitStack() as stack:
-        history = History(stack, random.Random(seed), command)
+        history = kind(stack, random.Random(seed), command)
         try:
-            for step in history.random.choices(list(EVENTS), EVENTS.values(), k=steps):
+            for step in history.random.choices(events, [e.weight for e in events], k=steps):
                 history.settle()
                 history.told.append(step.__name__)
                 step(history)
@@ -66,15 +63,25 @@ class History:
         stack.callback(self.api.close)
         self.numbers, self.name, self.dra = itertools.count(1), GPUS, self.chance(0.4)
         self.has_sandboxes = self.chance(0.5)
-        self.unit, self.excluded = "function", set()
+        self.unit, self.excluded, self.allocated = "function", set(), set()
         self.disk_is_full = self.checkpoint_is_unreadable = False
         self.plugged, self.pods, self.processes, self.vms = set(), {}, {}, {}
-        for device in GPU, SOLO, PF:
-            self.plug(device)
+        self.number_buses(1)
         self.configure()
         self.rig.state_dir.mkdir()
         self.rig.kubelet.start()
         self.the_plugin_is_killed()
+
+    def number_buses(self, first):
+        places = (0, 0), (0, 1), (1, 0), (2, 0), (2, 1)
+        addresses = [f"0000:0{first + port}:00.{function}" for port, function in places]
+        self.ports = {
+            a: f"00:0{port + 1}.0" for a, (port, _) in zip(addresses, places, strict=True)
+        }
+        self.gpu, audio, self.solo, self.pf, self.vf = addresses
+        self.groups = {a: {a} for a in addresses} | {a: {self.gpu, audio} for a in addresses[:2]}
+        for device in self.gpu, self.solo, self.pf:
+            self.plug(device)
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -86,18 +93,22 @@ class History:
 
     @property
     def usable(self):
-        return self.plugged - ({PF} if VF in self.plugged else set())
+        on_host = {i for i in self.plugged if self.host.driver(i) != "vfio-pci"}
+        bound = {i for i in self.plugged if on_host.isdisjoint(self.groups[i])}
+        return bound - ({self.pf} if self.vf in self.plugged else set())
 
     @property
     def on_offer(self):
         """Under `unit: group`, the model does not follow which function stands for the card."""
-        return self.usable - self.excluded - (GROUPS[GPU] if self.unit == "group" else set())
+        return (
+            self.usable - self.excluded - (self.groups[self.gpu] if self.unit == "group" else set())
+        )
 
     def is_held(self, device, besides=None):
         owned = {pod.device for uid, pod in self.pods.items() if uid != besides}
         owned.update(self.vms.values())
-        through_pf = device == VF and PF in owned
-        return through_pf or not GROUPS[device].isdisjoint({*owned, *self.processes})
+        through_pf = device == self.vf and self.pf in owned
+        return through_pf or not self.groups[device].isdisjoint({*owned, *self.processes})
 
     def settle(self):
         """All that is free and usable comes on offer, and nothing that is not usable."""
@@ -169,15 +180,22 @@ class History:
 
     def allocate_and_start(self, uid, device, held):
         batch = [[i] for i in sorted(self.on_offer - {device}) if not self.is_held(i)]
-        grant = self.rig.plugin(self.name).allocate(*batch * self.chance(0.5), [device])[-1]
-        self.rig.kubelet.record(uid, uid, self.name, [device], grant)
+        batch = [*batch * self.chance(0.5), [device]]
+        grant, name = self.rig.plugin(self.name).allocate(*batch)[-1], self.name
+        self.allocated.update(*batch)
+        self.rig.kubelet.record(uid, uid, name, [device], grant)
         self.host.start_pod(uid) if self.has_sandboxes else self.host.empty_pod(uid)
+        self.while_the_image_is_pulled(device)
         if not self.checkpoint_is_unreadable and self.chance(0.05):
             self.rig.kubelet.delete(uid)  # and its call comes all the same
             self.rig.kubelet.forget_deleted()
             held = True
-        passed = self.pre_start(self.name, device, held)
+        if passed := self.pre_start(name, device, held):
+            self.allocated.discard(device)
         return (set(grant.envs.values()), nodes(grant)) if passed else None
+
+    def while_the_image_is_pulled(self, device):
+        pass
 
     def prepare(self, uid, device, held):
         driver = Driver(self.rig)
@@ -272,25 +290,25 @@ class History:
 
     def plug(self, device):
         group = next(self.numbers)
-        for member in sorted(GROUPS[device]):
-            if member == VF:
-                self.host.add_vf(PF, 0, VF, group=group)
+        for member in sorted(self.groups[device]):
+            if member == self.vf:
+                self.host.add_vf(self.pf, 0, self.vf, group=group)
             else:
-                self.host.add(member, group=group)
-        self.plugged |= GROUPS[device]
+                self.host.add(member, group=group, under=[self.ports[member]])
+        self.plugged |= self.groups[device]
 
     @event(8)
     def the_hardware_changes(self):
         if self.processes:
             return  # the kernel would wait for them
-        if (device := self.pick([GPU, SOLO, VF])) not in self.plugged:
+        if (device := self.pick([self.gpu, self.solo, self.vf])) not in self.plugged:
             self.plug(device)
         elif self.chance(0.5):
             self.host.renumber(self.host.group(device), next(self.numbers))
         else:
-            for member in GROUPS[device]:
+            for member in self.groups[device]:
                 self.host.remove(member)
-            self.plugged -= GROUPS[device]
+            self.plugged -= self.groups[device]
 
     @event(5)
     def the_configuration_is_edited(self):
@@ -302,14 +320,14 @@ class History:
             case "unit":
                 self.unit = "group" if self.unit == "function" else "function"
             case "exclude":
-                self.excluded = set() if self.excluded else {self.pick(GROUPS)}
+                self.excluded = set() if self.excluded else {self.pick(self.groups)}
         self.configure()
 
     def configure(self):
         """A second resource, which selects nothing, shows when the edit has been applied."""
         self.edit = f"example.com/edit-{next(self.numbers)}"
         settings = {"api": "dra" if self.dra else "device-plugin", "unit": self.unit}
-        settings["exclude"] = [{"address": each} for each in self.excluded]
+        settings |= {"exclude": [{"address": each} for each in self.excluded], "prepare": True}
         main = resource(self.name, {"vendor": "10de"}, **settings)
         self.rig.configure(config(main, resource(self.edit, {"vendor": "ffff"})))
 

@@ -15,7 +15,11 @@ import grpc
 import pytest
 import yaml
 
+from deviceplugin.core.resources import Config
+from deviceplugin.host import inventory
+from deviceplugin.host.machine import SimulatedMachine
 from deviceplugin.sim.rig import until
+from deviceplugin.store.directory import Store
 
 TOP = Path(__file__).parent.parent
 CHART = TOP / "deploy/helm/vfio-device-plugin"
@@ -159,3 +163,15 @@ class Holders:
         process.stdin.close()
         process.stdout.close()
         process.wait()
+
+
+def machine_of(root):
+    return SimulatedMachine(str(root), str(root))
+
+
+def read_host(machine):
+    return inventory.read(machine, Config(), {}, {})
+
+
+def store_of(rig):
+    return Store(str(rig.state_dir), machine_of(rig.host.root))

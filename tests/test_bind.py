@@ -196,6 +196,7 @@ def test_a_grant_counts_before_its_pod_has_started_and_so_does_a_silent_kubelet(
     host.add(OTHER, group=2)
     start(rig)
     rig.kubelet.admit("pod", "vm", {GPUS: [OTHER]})
+    rig.kill()
     assert "granted the IOMMU group of 0000:02:00.0 to pod default/vm" in refused(
         rig, "unbind", "--yes", OTHER
     )

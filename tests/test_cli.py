@@ -23,7 +23,8 @@ def test_each_command_has_an_example_and_a_variable_for_each_option(name):
     command = commands.get_command(CONTEXT, name)
     assert "Example:" in command.help and f"vfio-device-plugin {name}" in command.help
     for option in (each for each in command.params if isinstance(each, click.Option)):
-        assert option.envvar == "VFIO_DP_" + option.opts[-1][2:].upper().replace("-", "_")
+        variable = "VFIO_DP_" + option.opts[-1][2:].upper().replace("-", "_")
+        assert option.envvar == (None if option.name in ("force", "yes") else variable)
 
 
 @pytest.mark.parametrize(

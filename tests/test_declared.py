@@ -1,11 +1,11 @@
 """`prepare --watch`, `--restore` and `create`: the host follows the configuration."""
 
 import json
-import subprocess
+import os
 
 import pytest
 
-from deviceplugin.sim.rig import COMMAND, until
+from deviceplugin.sim.rig import until
 from tests.support import (
     GPUS,
     admit,
@@ -24,25 +24,8 @@ from tests.support import (
 )
 
 GPU, OTHER, CARD = "0000:01:00.0", "0000:02:00.0", "0000:03:00.0"
+NOTHING = "Nothing to do.\n"
 DECLARED = resource(GPUS, {"id": "10de:2236"}, prepare=True)
-
-
-@pytest.fixture
-def watch(rig, stepped):
-    """Starts it. It logs beside `serve`."""
-    started = []
-
-    def begin(*options):
-        with open(rig.directory / "serve.log", "ab") as log:
-            command = [*COMMAND, "prepare", "--watch", *options]
-            started.append(subprocess.Popen(command, env=rig.environment, stderr=log))
-        logged(rig, "keeping the host as", len(started))
-        return started[-1]
-
-    yield begin
-    for process in started:
-        process.kill()
-        process.wait()
 
 
 def pending(rig):
@@ -295,3 +278,26 @@ def test_vfs_come_from_the_hosts_copy_of_nvidias_script(rig, host, stepped, l40s
     assert running.result().returncode == 0
     assert sum(d["vgpuType"] == 1150 for d in report(rig).values()) == 2
     assert not [name for name, _ in stepped.writes if name == "sriov_numvfs"]
+
+
+def test_a_note_ends_when_its_device_is_swapped(rig, host, stepped):
+    host.add(GPU, group=1, driver="nouveau")
+    rig.configure(config(DECLARED))
+    rig.run("prepare")
+    kept = os.open(host.directory(GPU), os.O_PATH)  # sysfs does not reuse an inode's number
+    host.remove(GPU)
+    host.add(GPU, group=1)
+    os.close(kept)
+    rig.configure(config())
+    assert (rig.run("prepare", "--restore").stdout, host.driver(GPU)) == (NOTHING, "vfio-pci")
+
+
+def test_a_drives_earlier_vfs_are_not_made_again_for_the_host(rig, host, stepped):
+    sriov = {"sriov_totalvfs": 4, "sriov_drivers_autoprobe": 1}
+    host.add(CARD, group=3, driver="nvme", pci_class="010802", attributes=sriov)
+    stepped.set_vfs(CARD, 1, None)
+    rig.configure(config(resource("a.io/vf", {"parent": CARD}, prepare={"vfs": {CARD: 2}})))
+    assert rig.run("prepare").returncode == 0
+    rig.configure(config())
+    assert rig.run("prepare", "--restore").returncode == 0
+    assert list(map(host.driver, stepped.vfs(CARD))) == ["vfio-pci"] * 2

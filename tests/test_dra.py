@@ -393,3 +393,34 @@ def test_a_watch_that_ends_at_once_is_paced_and_is_no_warning(rig, api, driver, 
     api.wipe()
     times = until(lambda: len(watches()) >= 4 and watches())
     assert times[3] - times[1] >= 1 and "WARNING" not in rig.log
+
+
+def test_owners_outlast_the_state_file_and_its_copy(rig, api, driver):
+    run_claim(rig, api, driver, "old", A)
+    rig.kill()
+    for file in rig.state_dir.glob("state.json*"):
+        file.unlink()
+    del api.claims["old"]
+    assert "name-of-pod-old" in rig.run("unbind", "--dry-run", A).stderr
+    api.allocate("new", [A], "pod-new")
+    assert "name-of-pod-old" in serve(rig, api).prepare("new", SHORT).error
+
+
+@pytest.mark.parametrize(("devices", "pod"), [([A], "another"), ([B], "pod-new")])
+def test_a_claim_that_changes_while_it_waits_is_not_prepared(rig, host, api, driver, devices, pod):
+    run_claim(rig, api, driver, "old", A)
+    api.allocate("new", [A], "pod-new")
+    host.empty_pod("pod-new")
+    call = background(driver.prepare, "new")
+    logged(rig, "name-of-pod-new waits")
+    api.allocate("new", devices, pod)
+    host.end_pod("pod-old")
+    assert driver.unprepare("old") == ""
+    assert "allocated again" in call.result().error
+
+
+def test_the_cdi_spec_of_a_claim_goes_with_its_device(rig, host, api, driver):
+    run_claim(rig, api, driver, "c", A)
+    (spec,) = (host.root / "var/run/cdi").glob("*.json")
+    host.remove(A)
+    until(lambda: not spec.exists())

@@ -284,3 +284,24 @@ def test_no_cluster_no_rights_and_no_crd_each_get_a_plain_message(fleet, tmp_pat
         assert "set `cluster.enabled: true`" in said(plane.kubeconfig)
     finally:
         install(plane)
+
+
+def test_a_node_that_is_gone_keeps_its_labels(fleet):
+    rig = fleet.node("one", resources=POOLS, labels={"pool": "a"})
+    fleet.shows("one", devices=1)
+    fleet.plane.api("DELETE", f"{NODES}/one")
+    later = {"spec": {"quarantine": {A: {"id": "1", "reason": "fan"}}}}
+    fleet.plane.merge(f"{VFIONODES}/one", later)
+    health_becomes(rig, "a.io/x", {A: False})
+
+
+def test_both_doctors_agree(fleet, holders):
+    rig = fleet.node("one", 3, [{**GPU, "expect": 4}, resource("a.io/none", {"vendor": "ffff"})])
+    rig.plugin(GPUS)
+    run_pod(rig, "vm", {GPUS: [A]})
+    rig.run("quarantine", B, "--reason=fan")
+    holders.hold(rig.host.node(3))
+    fleet.shows("one", owned=1, withheld=2)
+    local = json.loads(rig.run("doctor", "-o", "json").stdout)["findings"]
+    remote = json.loads(fleet.kubectl("doctor", "-o", "json").stdout)["findings"]
+    assert len(local) == 4 and remote == [{**each, "nodes": ["one"]} for each in local]

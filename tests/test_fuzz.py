@@ -17,14 +17,15 @@ from deviceplugin.core import names
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import Usage
-from deviceplugin.host import cgroups, inventory, kubelet, pciids, state
-from deviceplugin.host.paths import Paths
+from deviceplugin.host import cgroups, kubelet, pciids
 from deviceplugin.importers import drafts, plugins, sriovconfig
 from deviceplugin.kubevirt import permits, reader
-from deviceplugin.node import oneshot
+from deviceplugin.node import facts
 from deviceplugin.sim.host import Host
 from deviceplugin.snapshot import archive
-from tests.support import TOP
+from deviceplugin.store.directory import Store
+from deviceplugin.store.documents import Bindings, Ledger, Quarantine
+from tests.support import TOP, machine_of, read_host
 
 FORMAT_1 = TOP / "tests/data/format-1"
 NOISE = st.binary(max_size=8) | st.sampled_from(
@@ -75,7 +76,7 @@ def variants(value):
 @pytest.fixture
 def paths(tmp_path):
     (tmp_path / "device-plugins").mkdir()
-    return Paths(*[str(tmp_path)] * 3)
+    return machine_of(tmp_path)
 
 
 EXAMPLES = [path.read_bytes() for path in sorted(TOP.glob("examples/config-*.yaml"))]
@@ -120,9 +121,7 @@ def test_sysfs_values(name, data):
         host = Host(Path(root))
         (host.directory(host.add("01:00.0", group=1)) / name).write_bytes(data)
         sound = host.add("02:00.0", group=2)
-        node = oneshot.node_state(
-            inventory.read(Paths(root), Config()), Config(serve_all=True), Usage()
-        )
+        node = facts.node_state(read_host(machine_of(root)), Config(serve_all=True), Usage())
     statuses = {i: node.status(device) for i, device in node.inventory.devices.items()}
     assert len(statuses) == 2 and statuses[sound].reason is None
 
@@ -141,19 +140,20 @@ def test_cgroup_paths(data):
     assert (cgroups.pod_in(text) or "") in text.replace("_", "-")
 
 
-@pytest.mark.parametrize("kind", [state.Ledger, state.Quarantine, state.Bindings])
+@pytest.mark.parametrize("kind", [Ledger, Quarantine, Bindings])
 @given(st.data())
 def test_state_files(paths, kind, data):
-    Path(paths.state_dir, kind.FILE).write_bytes(
+    store = Store(paths.host_root, paths)
+    Path(store.directory, kind.FILE).write_bytes(
         data.draw(variants(json.loads((FORMAT_1 / kind.FILE).read_text())))
     )
     try:
-        stored = state.load(paths, kind)
+        stored = store.load(kind)
     except Refused as refusal:
         assert kind.FILE in str(refusal)
     else:
-        state.save(paths, stored)
-        assert state.load(paths, kind) == stored
+        store.save(stored)
+        assert store.load(kind) == stored
 
 
 ENTRY = {
@@ -202,14 +202,12 @@ def test_imports(paths, tmp_path, data):
     file, draft = tmp_path / "theirs", drafts.Draft()
     file.write_bytes(data)
     with suppress(ConfigError):
-        plugins.from_sriov(draft, sriovconfig.read(str(file), "", None))
+        plugins.from_sriov(draft, sriovconfig.read(str(file), "", None), read_host(paths))
     with suppress(ConfigError):
         cluster = reader.read(str(file))
-        plugins.from_kubevirt(draft, cluster)
+        plugins.from_kubevirt(draft, cluster, read_host(paths))
         json.dumps(
-            permits.patch(
-                oneshot.node_state(inventory.read(paths, Config()), Config(), Usage()), (), cluster
-            )
+            permits.patch(facts.node_state(read_host(paths), Config(), Usage()), (), cluster)
         )
     written = schema.parse(draft.render(as_values=False).encode(), "draft")
     assert len(written.resources) == len(draft.resources)

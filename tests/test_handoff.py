@@ -6,9 +6,7 @@ import sys
 import pytest
 
 from deviceplugin.api import deviceplugin_pb2 as api
-from deviceplugin.core.resources import Config
-from deviceplugin.host import inventory, processes
-from deviceplugin.host.paths import Paths
+from deviceplugin.host import processes
 from deviceplugin.sim.rig import until
 from tests.support import (
     GPUS,
@@ -17,6 +15,8 @@ from tests.support import (
     config,
     health_becomes,
     logged,
+    machine_of,
+    read_host,
     refusal,
     report,
     resource,
@@ -188,8 +188,8 @@ def test_a_holder_that_forks_and_exits_late_in_a_scan_is_not_lost(host, holders)
             holder.wait()
 
     sys.addaudithook(when_enable_is_read)
-    paths = Paths(str(host.root))
-    assert A in processes.scan(paths, inventory.read(paths, Config()), {})
+    paths = machine_of(host.root)
+    assert A in processes.scan(paths, read_host(paths), {})
     assert holder.returncode == 0
 
 
@@ -345,3 +345,37 @@ def test_status_tells_the_four_states_apart(rig, host, holders):
     ]
     table = rig.run("status").stdout
     assert "pod default/name-of-pod" in table and f"PID {holder.pid}" in table
+
+
+def test_a_stored_owner_is_waited_for_without_the_checkpoint_after_a_restart(rig, host):
+    start(rig)
+    run_pod(rig, "old", {GPUS: [A]})
+    rig.kubelet.stop_checkpointing("{")
+    replace_pod(rig, "old", "new")
+    rig.kill()
+    rig.serve()
+    assert "belongs to pod" in refusal(rig.plugin(GPUS).pre_start, [A], SHORT)
+
+
+def test_after_an_owner_the_processes_are_looked_at_anew(rig, host, holders):
+    """It opens the group by another name, so no event prompts a scan."""
+    os.link(host.node(1), rig.directory / "another-name")
+    start(rig, GPUS, "--rescan-interval=3600")
+    run_pod(rig, "old", {GPUS: [A]})
+    replace_pod(rig, "old", "new")
+    call = waiting(rig, "new")
+    holders.hold(host.node(2))
+    health_becomes(rig, GPUS, {A: True, B: False})  # so there is a scan newer than the call
+    holder = holders.hold(rig.directory / "another-name")
+    host.end_pod("old")
+    logged(rig, f"held by PID {holder.pid}")
+    holders.release(holder)
+    call.result()
+
+
+def test_without_the_root_of_the_cgroups_no_owner_is_gone(rig, host):
+    plugin = start(rig)
+    run_pod(rig, "old", {GPUS: [A]})
+    replace_pod(rig, "old", "new")
+    (host.root / "sys/fs/cgroup").rename(rig.directory / "unmounted")
+    assert "name-of-old" in refusal(plugin.pre_start, [A], SHORT)

@@ -4,6 +4,7 @@ import pytest
 
 from deviceplugin.core import faults
 from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.records import DeviceRecord
 from deviceplugin.core.usage import FaultKind
 from tests.support import GPUS, health_becomes, report, start
 
@@ -117,7 +118,8 @@ def test_a_clock_that_is_set_back_hides_no_fault_and_undoes_no_clearing():
     host = Inventory({A: Device(A, vfio=True)}, {})
 
     def revise(known, recoveries, cleared, now):
-        change = faults.HardwareChange(host, host, recoveries, {A: cleared}, "boot", now)
+        records = {A: DeviceRecord(cleared=cleared)}
+        change = faults.HardwareChange(host, host, recoveries, records, "boot", now)
         return faults.revise(known, change)
 
     failed = revise({}, {A: False}, cleared=900, now=500)

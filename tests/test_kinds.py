@@ -197,3 +197,13 @@ def test_a_cdi_spec_that_cannot_be_written_withholds_its_devices(rig, host):
     )
     (host.root / "var/run/cdi").unlink()
     health_becomes(rig, "a.io/gpu", {A: True})
+
+
+def test_a_cdi_spec_that_cannot_follow_its_group_is_removed(rig, host):
+    host.add(A, group=1)
+    rig.configure(config(resource("a.io/gpu", {"address": A}, cdi=True)))
+    start(rig, "a.io/gpu")
+    (spec,) = (host.root / "var/run/cdi").glob("*.json")
+    spec.with_name(f".{spec.name}.tmp").mkdir()  # where each write begins
+    host.renumber(1, 8)
+    until(lambda: not spec.exists())

@@ -6,10 +6,11 @@ import msgspec
 import pytest
 
 from deviceplugin.core.hostfacts import DeviceDetails, HostFacts, UsageScan
+from deviceplugin.core.records import Hold, HoldKind, with_holds
 from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import Usage
 from deviceplugin.fleet import nodereport
-from deviceplugin.node.oneshot import node_state
+from deviceplugin.node.facts import node_state
 from deviceplugin.sim.rig import until
 from tests.decisions import hosts
 from tests.support import GPUS, TOP, config, flat, free_address, get, helm, report, resource, start
@@ -90,9 +91,8 @@ def test_the_chart_refuses_a_node_selector_that_could_not_work(values, cause):
 @pytest.mark.parametrize("quarantined", [3, 4096])
 def test_a_report_of_4096_devices_stays_small_and_says_what_it_leaves_out(quarantined):
     devices = [hosts.device(f"{n // 128:04x}:{n % 128:02x}:00.0", n) for n in range(4096)]
-    usage = Usage(
-        quarantined={each.id: f"<{n}>" * 70 for n, each in enumerate(devices[:quarantined])}
-    )
+    holds = (Hold(HoldKind.QUARANTINE, d.id, f"<{d.group}>" * 70) for d in devices[:quarantined])
+    usage = Usage(records=with_holds({}, holds))
     state = node_state(hosts.inventory(*devices), Config(serve_all=True), usage)
     made = nodereport.make(
         HostFacts(state, UsageScan(usage, "", True), lambda _: DeviceDetails()), "", {}

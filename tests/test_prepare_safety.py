@@ -7,11 +7,22 @@ import subprocess
 import pytest
 from google.protobuf.empty_pb2 import Empty
 
-from deviceplugin.core.resources import Config
-from deviceplugin.host import inventory, locks
-from deviceplugin.host.paths import Paths
+from deviceplugin.core import units
 from deviceplugin.sim.rig import COMMAND
-from tests.support import GPUS, admit, config, flat, refusal, resource, run_pod, start
+from deviceplugin.store import locks
+from tests.support import (
+    GPUS,
+    admit,
+    config,
+    flat,
+    machine_of,
+    read_host,
+    refusal,
+    resource,
+    run_pod,
+    start,
+    store_of,
+)
 
 GPU, AUDIO, PF = "0000:01:00.0", "0000:01:00.1", "0000:02:00.0"
 OWN = {GPU: "nvidia", AUDIO: "snd_hda_intel"}
@@ -206,9 +217,9 @@ def test_the_gate_waits_while_a_command_has_the_group(rig, host):
     rig.run("bind", "--yes", GPU)
     plugin = start(rig)
     admit(rig, "pod", {GPUS: [GPU]})
-    paths = Paths(str(host.root), state_dir=str(rig.state_dir))
-    with locks.attempt(paths, locks.of_groups(inventory.read(paths, Config()), [AUDIO])) as alone:
-        assert alone and "is at work on" in refusal(plugin.pre_start, [GPU], 2)
+    card = units.of_all([AUDIO], read_host(machine_of(host.root)))
+    with locks.Lock(store_of(rig), locks.of_units(card)) as lock:
+        assert lock.attempt() and "is at work on" in refusal(plugin.pre_start, [GPU], 2)
     plugin.pre_start([GPU])
 
 

@@ -2,10 +2,9 @@
 
 import pytest
 
-from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import Presence
 from deviceplugin.host import cgroups, inventory
-from deviceplugin.host.paths import Paths
+from tests.support import machine_of, read_host
 
 GPU, AUDIO, OTHER = "0000:01:00.0", "0000:01:00.1", "0000:02:00.0"
 AER = f"sys/bus/pci/devices/{GPU}/aer_dev_fatal"
@@ -23,21 +22,21 @@ CHANGES = {
 def paths(rig, host):
     for address, group in (GPU, 1), (AUDIO, 1), (OTHER, 2):
         host.add(address, group=group)
-    return Paths(str(host.root), str(rig.directory), str(rig.directory))
+    return machine_of(host.root)
 
 
 @pytest.mark.parametrize("case", CHANGES)
 def test_a_refresh_agrees_with_a_full_read(host, paths, case):
     change, is_whole = CHANGES[case]
-    before = inventory.read(paths, Config())
+    before = read_host(paths)
     change(host)
-    expected = inventory.read(paths, Config())
+    expected = read_host(paths)
     host.bind(OTHER, None)  # which it has no reason to read
     assert inventory.refresh(paths, before, {GPU, AUDIO}, True) == (expected, is_whole)
 
 
 def test_a_new_member_of_the_group_asks_for_a_full_read(host, paths):
-    before = inventory.read(paths, Config())
+    before = read_host(paths)
     host.add("01:00.2", group=1)
     assert inventory.refresh(paths, before, {GPU, AUDIO}, True) == (before, False)
 

@@ -134,7 +134,7 @@ def test_an_edit_starts_and_stops_resources_and_leaves_the_others(rig, host):
 
     rig.configure("resources: [{nam: x}]")
     logged(rig, "keeping the last good configuration")
-    assert old.allocate([B])
+    assert old.prefer(1, [B]) == [B]
     rig.configure(config(kept, added))
     assert rig.plugin("a.io/new").lists[0].devices[0].health == "Healthy"
     until(lambda: not old.connected and not old.socket.exists())

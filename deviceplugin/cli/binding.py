@@ -5,14 +5,12 @@ from collections.abc import Callable, Sequence
 import click
 
 from deviceplugin.cli import options, output
-from deviceplugin.core import plans, reasons
+from deviceplugin.core import reasons
 from deviceplugin.core.hostfacts import HostFacts
-from deviceplugin.core.plans import Move
-from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.host import locks
-from deviceplugin.node import oneshot
 from deviceplugin.node.settings import Settings
-from deviceplugin.provision import rebind, writes
+from deviceplugin.plans import drivers
+from deviceplugin.plans.steps import Move
+from deviceplugin.provision.drivers import carry_out
 
 
 def _arguments(command: Callable[..., None]) -> Callable[..., None]:
@@ -47,7 +45,7 @@ def bind(
     Example:
       vfio-device-plugin bind 0000:3b:00.0 --dry-run
     """
-    if _change(settings, lambda now: plans.plan_bind(addresses, now, force=force), yes, dry_run):
+    if _change(settings, lambda now: drivers.plan_bind(addresses, now, force=force), yes, dry_run):
         output.paragraph(
             f"Next, {reasons.run('doctor')}, and {reasons.run('init')} for a configuration.",
             err=True,
@@ -63,29 +61,22 @@ def unbind(settings: Settings, addresses: Sequence[str], yes: bool, dry_run: boo
     Example:
       vfio-device-plugin unbind 0000:3b:00.0 --yes
     """
-    _change(settings, lambda now: plans.plan_unbind(addresses, now), yes, dry_run)
+    _change(settings, lambda now: drivers.plan_unbind(addresses, now), yes, dry_run)
 
 
 def _change(
     settings: Settings, plan: Callable[[HostFacts], Sequence[Move]], yes: bool, dry_run: bool
 ) -> bool:
-    moves = plan(before := oneshot.look(settings))
-    if not moves:
-        click.echo("Nothing to do.")
-        return False
-    click.echo("Plan:")
-    for move in moves:
-        output.paragraph(move, "  ")
-    if dry_run:
-        return False
-    if not yes:
-        click.confirm("Go ahead?", abort=True, err=True)
-    writes.interruptible()
-    moving = [move.device.id for move in moves]
-    groups = locks.of_groups(before.state.inventory, moving)
-    with locks.holding(settings.paths, groups, reasons.being_changed(moving)):
-        if plan(oneshot.look(settings)) != moves:
-            raise Refused(Reason(Cause.IN_USE, "the host has changed meanwhile", "run it again"))
-        rebind.apply(settings.paths, moves)
-    click.echo("Done.")
-    return True
+    def agreed(moves: Sequence[Move]) -> bool:
+        click.echo("Plan:" if moves else "Nothing to do.")
+        for move in moves:
+            output.paragraph(move, "  ")
+        return (
+            bool(moves)
+            and not dry_run
+            and (yes or click.confirm("Go ahead?", abort=True, err=True))
+        )
+
+    if done := carry_out(settings, click.get_current_context().info_name or "", plan, agreed):
+        click.echo("Done.")
+    return done

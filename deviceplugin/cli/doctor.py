@@ -7,8 +7,8 @@ import msgspec
 
 from deviceplugin.cli import options, output
 from deviceplugin.doctor import diagnosis
-from deviceplugin.doctor.findings import Severity, merged
-from deviceplugin.kubevirt import checks, permits, reader
+from deviceplugin.doctor.findings import Severity
+from deviceplugin.kubevirt import checks, reader
 from deviceplugin.node.settings import Settings
 
 
@@ -34,13 +34,10 @@ def doctor(settings: Settings, kubevirt_file: str | None, output_format: str) ->
     """
     cluster = reader.read(kubevirt_file) if kubevirt_file else None
     seen = options.look(settings, as_served=True)
-    findings = diagnosis.examine(seen)
-    if cluster:
-        resources = permits.declared(
-            seen.state, () if seen.broken_config else settings.declared_resources()
-        )
-        findings += merged(checks.examine(seen.state, resources, cluster))
-    findings.sort(key=lambda finding: finding.severity is not Severity.FAULT)
+    everywhere = settings.declared_resources() if cluster and not seen.broken_config else ()
+    findings = diagnosis.examine(
+        seen, checks.examine(seen.state, everywhere, cluster) if cluster else ()
+    )
     faults = sum(finding.severity is Severity.FAULT for finding in findings)
     pods = seen.scan.pods
 

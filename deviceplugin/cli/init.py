@@ -3,7 +3,6 @@
 import click
 
 from deviceplugin.cli import options, output
-from deviceplugin.host import pciids
 from deviceplugin.importers import drafts, plugins, sriovconfig
 from deviceplugin.kubevirt import reader
 from deviceplugin.node.settings import Settings
@@ -55,22 +54,13 @@ def init(
       vfio-device-plugin init --from-sriov /etc/pcidp/config.json
     """
     seen = options.look(settings)
-    host, draft = seen.state.inventory, drafts.Draft()
-    today: dict[str, str] = {}
-    if from_kubevirt:
-        plugins.from_kubevirt(draft, reader.read(from_kubevirt), host)
-    if from_sriov:
-        pools = sriovconfig.read(from_sriov, settings.node_name, resource_prefix)
-        today = plugins.from_sriov(draft, pools, host)
-    if nvidia_names:
-        wanted = [device.pci_id for device in host.devices.values()]
-        database = pciids.read(pci_ids, wanted) if pci_ids else None
-        plugins.from_nvidia(draft, seen, database)
-    if from_kubevirt or from_sriov or nvidia_names:
-        draft.split_shared_groups(host)
-        draft.compare(host, today | dict(seen.state.usage.rival_offers))
-    else:
-        draft.add_host(seen)
+    draft = plugins.draft(
+        seen,
+        reader.read(from_kubevirt) if from_kubevirt else None,
+        sriovconfig.read(from_sriov, settings.node_name, resource_prefix) if from_sriov else None,
+        nvidia_names=nvidia_names,
+        pci_ids=pci_ids,
+    )
     text = draft.render(as_values=values)
     if file is None:
         click.echo(text, nl=False)

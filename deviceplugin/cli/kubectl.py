@@ -15,8 +15,8 @@ from deviceplugin.cli.quarantine import reason_or_clear
 from deviceplugin.core.nodestate import State
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.doctor import describe
-from deviceplugin.doctor.findings import Finding, Severity, some
-from deviceplugin.fleet import checks, reports, workloads
+from deviceplugin.doctor.findings import Severity, some
+from deviceplugin.fleet import reports, workloads
 from deviceplugin.fleet.nodereport import Reported
 from deviceplugin.fleet.why import explain
 from deviceplugin.kube import client
@@ -70,13 +70,7 @@ async def list_devices(
 ) -> None:
     """Show every node's devices, who has them, and why one is withheld."""
     nodes = await reports.read(api, node)
-    devices = [
-        {**describe.EMPTY, **device, "node": each.node, "stale": bool(each.stale)}
-        for each in nodes
-        for device in each.report.devices
-        if resource in (None, device.get("resource")) and state in (None, device["state"])
-        if not pod or f"/{(device.get('pod') or {}).get('name')}".endswith(f"/{pod}")
-    ]
+    devices = reports.devices(nodes, resource, state, pod)
     if output_format == "json":
         output.as_json({"devices": devices})
     elif devices:
@@ -168,17 +162,8 @@ async def quarantine(
 @_with_api
 async def doctor(api: ApiClient, output_format: str) -> None:
     """Show every node's findings, and check KubeVirt's settings. Exits with 1 on a fault."""
-    nodes, cluster, unchecked = await reports.read(api), None, []
-    try:
-        cluster = await reports.kubevirt(api)
-    except ClusterError as error:
-        problem = f"KubeVirt's settings were not checked: {error}"
-        unchecked = [
-            checks.FleetFinding(
-                Finding(Severity.WARNING, "kubevirt", problem, "ask for that right")
-            )
-        ]
-    found = checks.examine(nodes, cluster) + unchecked
+    nodes = await reports.read(api)
+    found = await reports.findings(api, nodes)
     faults = sum(each.finding.severity is Severity.FAULT for each in found)
     if output_format == "json":
         output.as_json(

@@ -9,9 +9,11 @@ import click
 
 from deviceplugin.core import names
 from deviceplugin.core.resources import Guard
+from deviceplugin.host import machine
 from deviceplugin.host.files import entries
 from deviceplugin.host.paths import PCI_DEVICES, Paths
 from deviceplugin.node.settings import Settings
+from deviceplugin.store import directory
 
 if TYPE_CHECKING:
     from deviceplugin.core.hostfacts import HostFacts
@@ -99,7 +101,7 @@ def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., No
         @option(
             "--state-dir",
             type=click.Path(file_okay=False, readable=False),
-            default=_DEFAULTS.state_dir,
+            default=directory.DEFAULT,
             help="Where owners, faults and quarantines are kept.",
         )
         @option("--node-name", metavar="NAME", help="[default: $NODE_NAME, else the host name]")
@@ -128,18 +130,11 @@ def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., No
             handoff_guard: str,
             **rest: Any,
         ) -> None:
-            paths = Paths(*map(os.path.abspath, (host_root, kubelet_dir, state_dir)))
+            host = machine.at(os.path.abspath(host_root), os.path.abspath(kubelet_dir))
+            store = directory.Store(os.path.abspath(state_dir), host)
             node = node_name or os.environ.get("NODE_NAME") or os.uname().nodename
-            command(
-                Settings(
-                    paths,
-                    config,
-                    node.strip().lower(),
-                    Guard(handoff_guard),
-                    node_labels=node_label,
-                ),
-                **rest,
-            )
+            name, guard = node.strip().lower(), Guard(handoff_guard)
+            command(Settings(host, store, config, name, guard, node_labels=node_label), **rest)
 
         return with_settings
 
@@ -151,6 +146,11 @@ def look(settings: Settings, *, as_served: bool = False) -> "HostFacts":
 
     facts = source.host_or_snapshot(settings, as_served=as_served)
     return click.get_current_context().with_resource(facts)
+
+
+def user() -> str:
+    name = os.environ.get("SUDO_USER") or os.environ.get("USER") or f"uid {os.getuid()}"
+    return f"{names.printable(name)} on the node"
 
 
 def device_id(context: click.Context, parameter: click.Parameter, value: Any) -> Any:

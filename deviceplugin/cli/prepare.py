@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from deviceplugin.cli import logs, options, output
 from deviceplugin.config.errors import ConfigError
-from deviceplugin.core.reasons import Cause, Refused
+from deviceplugin.core.reasons import Refused
 from deviceplugin.node.settings import Settings
-from deviceplugin.provision import rebind, writes
-from deviceplugin.provision.prepare import Round
-from deviceplugin.provision.steps import Change
+from deviceplugin.plans.steps import Change
+from deviceplugin.provision import drivers
+from deviceplugin.provision.prepare import once
 
 
 @click.command()
@@ -51,20 +51,19 @@ def prepare(
         raise click.UsageError("give --config: the `prepare` keys in that file say what to do")
     if watch and dry_run:
         raise click.UsageError("--dry-run stops after one look, so it cannot go with --watch")
-    writes.interruptible()
     if watch:
         from deviceplugin.provision.watch import run
 
         logs.start(log_format)
-        with suppress(KeyboardInterrupt, rebind.Interrupted):
+        with suppress(KeyboardInterrupt, drivers.Interrupted):
             run(replace(settings, rescan_interval=rescan_interval), restore=restore)
         return
     try:
         refused = _once(settings, restore, dry_run)
     except KeyboardInterrupt:
-        raise rebind.Interrupted from None
+        raise drivers.Interrupted from None
     except (ConfigError, Refused) as error:
-        if not exit_zero or isinstance(error, rebind.Interrupted):
+        if not exit_zero or isinstance(error, drivers.Interrupted):
             raise
         for problem in str(error).split("\n"):  # `serve` may have a last good one to go on with
             output.paragraph(problem, "Refused: ", err=True)
@@ -81,13 +80,9 @@ def _once(settings: Settings, restore: bool, dry_run: bool) -> bool:
         for line in str(change).split("\n"):
             output.paragraph(line)
 
-    work = Round(settings, restore=restore, tell=tell)
-    work.dry_run() if dry_run else work.run()
-    obstacles = dict.fromkeys(reason for step in work.left for reason in step.obstacles)
-    for reason in obstacles:
-        output.paragraph(
-            reason, "Note: " if reason.cause is Cause.NOT_SELECTED else "Refused: ", err=True
-        )
-    if not (told or obstacles):
+    left = once(settings, tell, restore=restore, dry_run=dry_run)
+    for reason, failed in {why: step.failed for step in left for why in step.obstacles}.items():
+        output.paragraph(reason, "Refused: " if failed else "Note: ", err=True)
+    if not (told or left):
         click.echo("Nothing to do.")
-    return any(reason.cause is not Cause.NOT_SELECTED for reason in obstacles)
+    return any(step.failed for step in left)

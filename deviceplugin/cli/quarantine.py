@@ -3,8 +3,8 @@
 import click
 
 from deviceplugin.cli import options
-from deviceplugin.node.quarantine import change
 from deviceplugin.node.settings import Settings
+from deviceplugin.store import records
 
 _MAX_REASON = 500
 
@@ -24,7 +24,7 @@ def quarantine(settings: Settings, address: str, reason: str | None, clear: bool
       vfio-device-plugin quarantine 0000:3b:00.0 --reason "fan failing"
       vfio-device-plugin quarantine 0000:3b:00.0 --clear
     """
-    change(settings.paths, address, reason_or_clear(reason, clear))
+    records.quarantine(settings.store, address, reason_or_clear(reason, clear), options.user())
     click.echo(f"{address} is {'no longer ' if clear else ''}quarantined")
 
 

@@ -25,7 +25,7 @@ def snapshot(settings: Settings, file: str, identifiers: bool, force: bool) -> N
       vfio-device-plugin doctor --host-root node.tar.gz
     """
     seen = options.look(settings)
-    tree = capture.tree(settings.paths, seen, identifiers=identifiers)
+    tree = capture.tree(settings.machine, seen, identifiers=identifiers)
     data = archive.pack(tree, capture.usage(seen, identifiers=identifiers))
     output.save(file, data, force=force)
     output.paragraph(

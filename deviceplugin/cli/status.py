@@ -42,5 +42,5 @@ def status(settings: Settings, output_format: str) -> None:
             )
     if not statuses:
         output.paragraph(f"No devices: {remedies.why_empty(seen)}.", err=output_format == "json")
-    for reason in seen.scan.unseen:
+    for reason in (*seen.scan.unseen, *seen.scan.unguarded):
         output.paragraph(reason, "This may be incomplete: ", err=True)

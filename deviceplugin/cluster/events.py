@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator, Mapping
 
-from deviceplugin.core.names import PROGRAM, printable
+from deviceplugin.core.names import PROGRAM, printable, timestamp
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Reason
 from deviceplugin.doctor.findings import some
@@ -63,7 +63,7 @@ class Events:
             yield "Normal", "DeviceHealthy", f"healthy again: {some(sound)}"
 
     async def _send(self, about: Json, kind: str, reason: str, message: str) -> None:
-        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        now = timestamp(time.time())
         event = {
             "metadata": {"generateName": f"{about['name'][:200].rstrip('.-')}-"},
             "involvedObject": {"apiVersion": "v1", **about},

@@ -7,24 +7,19 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 
 import msgspec
-from msgspec.structs import replace
 
 from deviceplugin.cluster.events import Events
 from deviceplugin.cluster.requests import Requests
-from deviceplugin.core.hostfacts import HostFacts, UsageScan
-from deviceplugin.core.nodestate import NodeState
-from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.fleet import nodereport
-from deviceplugin.host import kubelet
 from deviceplugin.kube.client import JSON_PATCH, METADATA, Backoff, ClusterError, Json, in_cluster
-from deviceplugin.node import oneshot
+from deviceplugin.node import facts
+from deviceplugin.node.accounts import Observation
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import ProblemLog, Wakeup, first_of, in_thread
 
 _SETTLE_SECONDS = 0.1
 _WRITE_SECONDS = 1
 """The least time between two writes."""
-_DETAILS_SECONDS = 300
 _STEADY_SECONDS = 60
 
 
@@ -44,7 +39,7 @@ class _Publisher:
         self._is_listed = False
         self._written: tuple[object, object] = None, None
         """What we last sent, and what the server made of it."""
-        self._facts: tuple[float, HostFacts] | None = None
+        self._facts = facts.Builder(node.settings)
 
     async def run(self) -> None:
         await first_of(
@@ -92,7 +87,7 @@ class _Publisher:
     async def _publish(self, worked: Callable[[], None]) -> None:
         while True:
             if self._is_listed and self._node_uid:
-                status = await in_thread(self._status, self._node.state)
+                status = await in_thread(self._status, self._node.observation())
                 if self._object is None:
                     await self._create()
                 stored = (self._object or {}).get("status")
@@ -115,39 +110,11 @@ class _Publisher:
         }
         self._object = await self._api.call("POST", nodereport.PATH, body)
 
-    def _status(self, state: NodeState) -> object:
+    def _status(self, seen: Observation) -> object:
         pod = "/".join(filter(None, map(os.environ.get, ("POD_NAMESPACE", "POD_NAME"))))
-        report = nodereport.make(self._host_facts(state), pod, self._requests.acknowledged)
+        host = self._facts.build(seen, self._node.broken_config)
+        report = nodereport.make(host, pod, self._requests.acknowledged)
         return msgspec.json.decode(msgspec.json.encode(report))
-
-    def _host_facts(self, state: NodeState) -> HostFacts:
-        """The details cost a dozen reads for each device, so they are kept for a while."""
-        node, paths = self._node, self._node.paths
-        scan = UsageScan(
-            state.usage,
-            paths.kubelet_socket,
-            os.path.exists(paths.kubelet_socket),
-            serving=True,
-            vanished=state.vanished(),
-            shared_with_kubevirt=tuple(sorted(kubelet.served_by_kubevirt(paths, state.pools))),
-            unseen=tuple(
-                Reason(Cause.UNWRITABLE, p, "see the plugin's log")
-                for p in [node.ledger_problem]
-                if p
-            ),
-        )
-        broken = (
-            Reason(Cause.UNREADABLE, p, "see `validate`") if (p := node.config_problem) else None
-        )
-        at, known = self._facts or (0, None)
-        if (
-            known
-            and known.state.inventory is state.inventory
-            and time.monotonic() < at + _DETAILS_SECONDS
-        ):
-            return replace(known, state=state, scan=scan, broken_config=broken)
-        self._facts = time.monotonic(), oneshot.facts(paths, state, scan, broken)
-        return self._facts[1]
 
 
 async def _keep_trying(what: str, work: Callable[[Callable[[], None]], Awaitable[None]]) -> None:

@@ -1,12 +1,11 @@
 """What comes in from the cluster: the node's labels, and requests to set or clear a quarantine.
 
-`quarantine.json` stays the one authority. A request is applied once; its absence means nothing.
+The node's own record stays the one authority. A request is applied once; its absence means nothing.
 """
 
 import asyncio
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
 
 import msgspec
 from msgspec import Struct
@@ -15,11 +14,11 @@ from msgspec.structs import replace
 from deviceplugin.core import names
 from deviceplugin.core.reasons import Refused
 from deviceplugin.fleet.nodereport import Acknowledgement
-from deviceplugin.host import state
 from deviceplugin.kube.client import Json, translated
-from deviceplugin.node import quarantine
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import in_thread
+from deviceplugin.store import records
+from deviceplugin.store.documents import FromCluster
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +35,7 @@ class Requests:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._lock = asyncio.Lock()
-        self._known = state.FromCluster()
-        with suppress(Refused):
-            self._known = state.load(node.paths, state.FromCluster)
+        self._known = node.settings.store.peek(FromCluster)
         self.acknowledged: Mapping[str, Acknowledgement] = {}
 
     async def relabel(self, labels: Mapping[str, str]) -> None:
@@ -69,9 +66,8 @@ class Requests:
         try:
             if request.clear == bool(request.reason):
                 raise ValueError("expected either a reason or `clear: true`")
-            quarantine.change(
-                self._node.paths, names.parse_device_id(device), request.reason or None
-            )
+            store, address = self._node.settings.store, names.parse_device_id(device)
+            records.quarantine(store, address, request.reason or None, "kubectl vfio")
         except (Refused, ValueError) as error:
             return str(error)
         log.info(
@@ -80,12 +76,6 @@ class Requests:
         return ""
 
     async def _store(self, **changes: object) -> None:
-        def store() -> None:
-            with suppress(Refused):  # trouble with the state directory is reported with the ledger
-                if state.load(paths, state.FromCluster) != self._known:
-                    state.save(paths, self._known)
-
-        paths = self._node.paths
         async with self._lock:
             self._known = replace(self._known, **changes)
-            await in_thread(store)
+            await in_thread(self._node.settings.store.offer, self._known)

@@ -8,7 +8,7 @@ from deviceplugin.core import handoff
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.handoff import OwnerRecords
 from deviceplugin.core.resources import Api, Resource
-from deviceplugin.core.usage import Assignment, Owner, PodScan, Presence, Usage
+from deviceplugin.core.usage import Assignment, OpenGrant, Owner, PodScan, Presence, Usage
 
 
 def devices_of(assignment: Assignment, inventory: Inventory, ours: Collection[str]) -> set[str]:
@@ -58,7 +58,7 @@ def adopt(
     A group that has an owner keeps it: the pod in the checkpoint may be the one that waits.
     """
     owners, seen = records.owners, records.seen
-    served = {name: resource for name, resource in ours.items() if resource.api is not Api.DRA}
+    served = {name: r.grant_settings for name, r in ours.items() if r.api is not Api.DRA}
     settled = {
         (owner.pod, name, device_id)
         for owner in owners
@@ -119,3 +119,17 @@ def still_waiting(gated: Iterable[Assignment], records: OwnerRecords) -> tuple[s
     if records.seen.checkpoint is not None:
         pods &= {each.pod for each in records.seen.checkpoint}
     return tuple(sorted(pods))
+
+
+def still_open(grants: Mapping[str, OpenGrant], records: OwnerRecords) -> dict[str, OpenGrant]:
+    """Those whose pods are there, and have yet to pass. Without the checkpoint, that is all."""
+    if (checkpoint := records.seen.checkpoint) is None or not grants:
+        return dict(grants)
+    missing = {pod for pod, c in records.seen.cgroups.items() if c.presence is Presence.MISSING}
+    awaited = {
+        (each.resource, i)
+        for each in checkpoint
+        if each.pod not in missing and not each.ids.isdisjoint(grants)
+        for i in each.ids - handoff.owned_by(each.pod, records).keys()
+    }
+    return {i: grant for i, grant in grants.items() if (grant.resource, i) in awaited}

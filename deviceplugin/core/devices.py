@@ -39,7 +39,7 @@ class Device(Struct, frozen=True, gc=False):
     cdev: str | None = None
     """Its node under /dev/vfio/devices, if that exists."""
     override: str | None = None
-    """`driver_override`. Reading it can hang, so `serve` never does."""
+    """`driver_override`. Reading it can hang, so no scan does."""
 
     parent: str | None = None
     """The PF of a VF, or the parent of a mediated device."""
@@ -57,6 +57,7 @@ class Device(Struct, frozen=True, gc=False):
     """None where asking could wake the device."""
     problem: str | None = None
     """Why it could not be read. The other fields are then incomplete."""
+    kind: str = "vfio"
 
     @property
     def is_bridge(self) -> bool:
@@ -65,6 +66,10 @@ class Device(Struct, frozen=True, gc=False):
     @property
     def is_network(self) -> bool:
         return self.pci_class.startswith("02") and not self.mdev
+
+    @property
+    def is_storage(self) -> bool:
+        return self.pci_class.startswith("01")
 
     @property
     def makes_vgpus(self) -> bool:
@@ -88,6 +93,16 @@ class Group(Struct, frozen=True, gc=False):
     def no_iommu(self) -> bool:
         # Not the group's `name`: a mediated device's group is called vfio-noiommu too.
         return self.node is not None and "noiommu" in self.node
+
+
+class IsolationUnit(Struct, frozen=True, gc=False):
+    """What one pod owns at a time: whoever opens one member reaches them all."""
+
+    key: int | str
+    members: tuple[str, ...]
+    nodes: tuple[str, ...] = ()
+    control_nodes: tuple[str, ...] = ()
+    """Needed beside those, and shared by all units. They open nothing alone."""
 
 
 class Inventory(Struct, frozen=True, dict=True):

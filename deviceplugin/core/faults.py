@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.records import NO_RECORD, Records
 from deviceplugin.core.usage import Fault, FaultKind
 
 # From the one that ends most readily. A device keeps its most lasting fault, or that one would be
@@ -20,15 +21,17 @@ class HardwareChange(Struct, frozen=True):
     now: Inventory
     recoveries: Mapping[str, bool]
     """Whether the kernel's last attempt to recover each of these devices succeeded."""
-    cleared: Mapping[str, float]
-    """When an operator last declared each device sound."""
+    records: Records
     boot_id: str
     time: float
+
+    def cleared(self, device_id: str) -> float:
+        return self.records.get(device_id, NO_RECORD).cleared or 0
 
 
 def revise(faults: Mapping[str, Fault], seen: HardwareChange) -> dict[str, Fault]:
     revised = {
-        i: fault if fault.cleared is not None else replace(fault, cleared=seen.cleared.get(i, 0))
+        i: fault if fault.cleared is not None else replace(fault, cleared=seen.cleared(i))
         for i, fault in faults.items()
         if _stands(i, fault, seen)
     }
@@ -40,9 +43,8 @@ def revise(faults: Mapping[str, Fault], seen: HardwareChange) -> dict[str, Fault
     for device in (device for device in devices if device.id in passed):
         kind = _new_fault(device, seen)
         if kind and _outlasts(kind, revised.get(device.id)):
-            cleared = seen.cleared.get(device.id, 0)
             revised[device.id] = Fault(
-                kind, seen.boot_id, seen.time, _errors(device, host), cleared
+                kind, seen.boot_id, seen.time, _errors(device, host), seen.cleared(device.id)
             )
     return revised
 
@@ -79,7 +81,7 @@ def _stands(device_id: str, fault: Fault, seen: HardwareChange) -> bool:
     if not device or fault.boot_id != seen.boot_id:
         return False
     # The times only tell one clearing from another, since the clock can be set back.
-    cleared = seen.cleared.get(device_id)
+    cleared = seen.cleared(device_id)
     if cleared and (cleared > fault.seen_at if fault.cleared is None else cleared != fault.cleared):
         return False
     if device.problem:

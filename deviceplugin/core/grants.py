@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
-from deviceplugin.core import names, viability
-from deviceplugin.core.devices import CONTROL_NODE, Inventory
+from deviceplugin.core import names, units
+from deviceplugin.core.devices import Inventory
 from deviceplugin.core.resources import Resource
+from deviceplugin.core.units import KINDS
 
 
 class Grant(Struct, frozen=True):
@@ -21,16 +22,14 @@ def grant(resource: Resource, device_ids: Iterable[str], inventory: Inventory) -
     devices = [inventory.devices[device_id] for device_id in ids]
     if not devices:
         return Grant((), {}, ())
-    prefixes = ("MDEV_PCI_RESOURCE",) if devices[0].mdev else ("PCI_RESOURCE", "PCIDEVICE")
+    prefixes = (kind := KINDS[devices[0].kind]).variable_prefixes(devices[0])
     variables = {names.variable(prefix, resource.name): ",".join(ids) for prefix in prefixes}
-    nodes = (n for d in devices for n in viability.nodes_for(d, inventory, resource.interface))
+    nodes = (n for d in devices for n in kind.nodes_for(d, inventory, resource.interface))
     return Grant(ids, variables, tuple(dict.fromkeys(nodes)))
 
 
 def foreign_nodes(nodes: Iterable[str], device_ids: Iterable[str], now: Inventory) -> list[str]:
-    """Those nodes of an earlier grant that no longer lead to these devices' groups."""
-    own: set[str | None] = {CONTROL_NODE}
-    for device in filter(None, map(now.devices.get, device_ids)):
-        if group := now.group_of(device):
-            own.update([group.node, *(member.cdev for member in now.members(device))])
-    return sorted(node for node in nodes if node.startswith("/dev/vfio/") and node not in own)
+    """Those nodes of an earlier grant that no longer lead to these devices' units."""
+    own = {node for u in units.of_all(device_ids, now) for node in (*u.nodes, *u.control_nodes)}
+    directories = tuple(kind.NODE_DIRECTORY for kind in KINDS.values())
+    return sorted(node for node in nodes if node.startswith(directories) and node not in own)

@@ -1,18 +1,18 @@
-"""The hand-off rule, for both APIs: a group is free only when every holder is seen to be gone.
+"""The hand-off rule, for both APIs: a unit is free only when every holder is seen to be gone.
 
 Kubelet calls a device free once its pod has left the API, while the pod's processes may live on.
 So the gate (PreStartContainer, or DRA's Prepare) asks the host, which knows two kinds of holder:
 
 1. The owner: the last pod through the gate, until `is_gone` says so, whether or not it has opened
-   the group. Under DRA its claim holds on for it, while the claim is prepared or is reserved for
+   the unit. Under DRA its claim holds on for it, while the claim is prepared or is reserved for
    something that is not a pod. A pod of another DRA driver counts too, while kubelet lists it.
-2. Any process that has the group open, in a pod or not.
+2. Any process that has the unit open, in a pod or not.
 
 `holders` finds them, for the gate and for all else that asks. `decide` judges a pod at the gate,
 and `release` ends a claim. All that can stop a pod is an input, so it is judged anew on each try.
 
-What was not seen to be gone is there. A pod never waits for itself, and takes all of its groups at
-once or none. What it owns it may always start with again, whatever has been configured since.
+What was not seen to be gone is there. A pod never waits for itself, and takes all of its units at
+once or none. What it owns or was granted it may start with, whatever has been configured since.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -21,15 +21,15 @@ from enum import Enum, auto
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import grants, pools, reasons, viability
+from deviceplugin.core import grants, pools, reasons, units
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.pools import Pools
 from deviceplugin.core.reasons import Cause, Reason
-from deviceplugin.core.resources import Config, Guard, Resource
+from deviceplugin.core.resources import Config, GrantSettings, Guard
 from deviceplugin.core.usage import (
     Admission,
     Claim,
-    GrantSettings,
+    OpenGrant,
     Owner,
     PodScan,
     Presence,
@@ -39,6 +39,7 @@ from deviceplugin.core.usage import (
     Usage,
 )
 
+_ByResource = Mapping[str, GrantSettings]
 CREATION_SECONDS = 300
 """No container takes longer than this from the gate to its first process."""
 
@@ -57,6 +58,8 @@ class Request(Struct, frozen=True):
     aliases: Mapping[str, str] = {}
     candidates: frozenset[str] = frozenset()
     """For a pod that is not named: those whose cgroups are newer than the allocation."""
+    is_restart: bool = False
+    """For a pod that is not named: nothing was allocated since we saw these devices pass."""
 
 
 class OwnerRecords(Struct, frozen=True):
@@ -83,12 +86,13 @@ class Facts(Struct, frozen=True):
     inventory: Inventory
     """As of the last scan, for which CDI specs were written."""
     current: Inventory
-    """The starting devices' groups, read just now."""
+    """The starting devices' units, read just now."""
     scan: HolderScan | None
     """None until one has begun since the last owner went: a holder may have forked."""
     rival_claims: Mapping[str, RivalClaim] = {}
     reallocated: Sequence[str] = ()
     """The starting devices that kubelet has allocated again since it made this call."""
+    grants: Mapping[str, OpenGrant] = {}
 
 
 class Awaited(Enum):
@@ -185,11 +189,11 @@ def holds(owner: Owner, gone: Collection[str]) -> bool:
 
 def decide(request: Request, facts: Facts) -> Pass | Wait | Refuse:
     records, host = facts.records, facts.inventory
-    had = _owned_by(request.pod, records)
+    had = owned_by(request.pod, records)
     wanted = {i: r for i, r in request.others.items() if i not in had} | dict(request.starting)
     if reason := _why_not_startable(request, had, facts):
         return Refuse(reason)
-    if not _same_nodes(request.starting, facts.current, host):
+    if not _same_units(request.starting, facts.current, host):
         return Wait(Awaited.HARDWARE_SCAN)
     # A pod that has its grant passes while a device is drained, and the change waits for it.
     withheld = {
@@ -200,10 +204,9 @@ def decide(request: Request, facts: Facts) -> Pass | Wait | Refuse:
 
     full = [i for i, resource in wanted.items() if _guard(resource, facts) is Guard.FULL]
     pods = [request.pod] if request.pod else sorted(request.candidates)
-    # With no pod to go by, the owner may be the one that asks. Then rule 2 stands alone.
-    if reason := _first_holder(
-        wanted if pods else wanted.keys() - full, _rivals(request, facts), host
-    ):
+    # In a restart it is the owner that asks, though nothing names it. Then rule 2 stands alone.
+    contested = wanted.keys() - full if request.is_restart else wanted.keys()
+    if reason := _first_holder(contested, _rivals(request, facts), host):
         return Wait(Awaited.OWNER, reason)
     blind = None
     if all(records.seen.cgroups[pod].presence is Presence.MISSING for pod in pods):
@@ -212,14 +215,14 @@ def decide(request: Request, facts: Facts) -> Pass | Wait | Refuse:
         if len(full) < len(wanted):
             return Refuse(blind)
     if full:
-        if not (facts.scan and _same_nodes(full, facts.scan.inventory, host)):
+        if not (facts.scan and _same_units(full, facts.scan.inventory, host)):
             return Wait(Awaited.HOLDER_SCAN)
         if reason := _first_holder(full, _foreign(facts.scan.processes, request.pod), host):
             return Wait(Awaited.PROCESS, reason)
 
     owners = records.owners
     for pod in pods:
-        asker = applicant(pod, wanted, host, records.seen, _resources(facts.pools))
+        asker = applicant(pod, wanted, host, records.seen, _grant_settings(wanted, facts))
         asker = replace(asker, name=request.name, claim=request.claim, aliases=request.aliases)
         owners = admit(replace(asker, presumed=not request.pod), owners, records.gone)
     return Pass(owners, all(_covers(had.get(i), request, records.seen) for i in wanted), blind)
@@ -254,7 +257,7 @@ def why_superseded(request: Request, seen: PodScan, reallocated: Sequence[str]) 
 
 
 def applicant(
-    pod: str, given: Mapping[str, str], host: Inventory, seen: PodScan, ours: Mapping[str, Resource]
+    pod: str, given: Mapping[str, str], host: Inventory, seen: PodScan, ours: _ByResource
 ) -> Owner:
     """The owner that this pod will be once it is through the gate."""
     members = {member for device_id in given for member in host.member_ids(device_id)}
@@ -265,9 +268,7 @@ def applicant(
         given,
         tuple(sorted(members)),
         admission=Admission(seen.boot_id, seen.uptime, cgroup.path, empty),
-        settings={
-            r: GrantSettings(ours[r].interface, ours[r].cdi) for r in given.values() if r in ours
-        },
+        settings={r: ours[r] for r in given.values() if r in ours},
     )
 
 
@@ -305,7 +306,7 @@ def _merged(earlier: Owner, now: Owner) -> Owner:
     )
 
 
-def _owned_by(pod: str | None, records: OwnerRecords) -> dict[str, Owner]:
+def owned_by(pod: str | None, records: OwnerRecords) -> dict[str, Owner]:
     """A pod that was only adopted while it waited has never been let onto its devices."""
     own = (o for o in records.owners if o.pod == pod and pod not in records.waiting)
     return {device_id: owner for owner in own for device_id in owner.given}
@@ -324,6 +325,8 @@ def _why_not_startable(request: Request, had: Mapping[str, Owner], facts: Facts)
             reason = pools.why_not_kept(
                 i, name, owner.settings.get(name, GrantSettings()), facts.pools, now
             )
+        elif (granted := _open_grant(i, name, facts)) and not _is_offered(i, name, facts.pools):
+            reason = pools.why_not_as_granted(i, granted, facts.pools, now)
         else:
             reason = pools.why_not_grantable(name, [i], facts.pools, facts.config, now)
         if reason:
@@ -335,13 +338,24 @@ def _why_not_startable(request: Request, had: Mapping[str, Owner], facts: Facts)
     )
 
 
-def _same_nodes(device_ids: Iterable[str], one: Inventory, other: Inventory) -> bool:
-    """Only these groups are compared, so that changes elsewhere hold no pod up."""
-    return all(viability.group_nodes(i, one) == viability.group_nodes(i, other) for i in device_ids)
+def _same_units(device_ids: Iterable[str], one: Inventory, other: Inventory) -> bool:
+    """Only these units are compared, so that changes elsewhere hold no pod up."""
+    return all(units.of(i, one) == units.of(i, other) for i in device_ids)
 
 
-def _resources(served: Pools) -> dict[str, Resource]:
-    return {name: pool.resource for name, pool in served.items()}
+def _is_offered(device_id: str, resource: str, served: Pools) -> bool:
+    return resource in served and device_id in served[resource].offers
+
+
+def _open_grant(device_id: str, resource: str, facts: Facts) -> OpenGrant | None:
+    granted = facts.grants.get(device_id)
+    return granted if granted and granted.resource == resource else None
+
+
+def _grant_settings(wanted: Mapping[str, str], facts: Facts) -> _ByResource:
+    granted = filter(None, (_open_grant(i, name, facts) for i, name in wanted.items()))
+    configured = {name: pool.resource.grant_settings for name, pool in facts.pools.items()}
+    return configured | {each.resource: each.settings for each in granted}
 
 
 def _guard(resource: str, facts: Facts) -> Guard:

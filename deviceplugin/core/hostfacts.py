@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import handoff, reasons, viability
+from deviceplugin.core import handoff, reasons, vfio
 from deviceplugin.core.devices import Device, MdevType
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Cause, Reason
-from deviceplugin.core.records import Notes
+from deviceplugin.core.records import NO_RECORD, DeviceRecord
 from deviceplugin.core.usage import Usage
 
 
@@ -53,6 +53,8 @@ class UsageScan(Struct, frozen=True, rename="camel"):
     boot_id: str = ""
     host_uses: Mapping[str, HostUse] | None = None
     """In a snapshot only, which has no /proc to tell them from."""
+    unguarded: tuple[Reason, ...] = ()
+    """As `unseen`, for the rights that the configured guard does without."""
 
 
 class Platform(Struct, frozen=True):
@@ -89,9 +91,11 @@ class HostFacts(Struct, frozen=True):
     models: Mapping[str, str | None] = {}
     platform: Platform = Platform()
     broken_config: Reason | None = None
-    notes: Notes = Notes()
     mdev_room: Mapping[str, Mapping[MdevType, int]] = {}
     """For each parent of mediated devices, how many more of each type would fit."""
+
+    def record(self, device_id: str | None) -> DeviceRecord:
+        return self.state.usage.records.get(device_id or "", NO_RECORD)
 
     def why_held(self, device: Device) -> Iterator[Reason]:
         """Also counts its VFs and mediated devices, which go when it loses its driver."""
@@ -116,7 +120,7 @@ class HostFacts(Struct, frozen=True):
         granted = [pod for member in members if (pod := (scan.granted or {}).get(member.id))]
         if not device.vfio:
             # A pod that still waits for its group to be made whole loses nothing by that.
-            opens = not any(map(viability.blocks_group, members))
+            opens = not any(map(vfio.blocks_group, members))
             running = (
                 o for o in usage.owners if not o.admission or o.admission.boot_id == scan.boot_id
             )
@@ -128,7 +132,7 @@ class HostFacts(Struct, frozen=True):
             yield Reason(Cause.OWNED, problem, "delete that pod first")
         else:
             doubt = f"cannot tell whether {device.id} is in use"
-            for unseen in scan.unseen:
+            for unseen in (*scan.unseen, *scan.unguarded):
                 yield Reason(Cause.HELD, f"{doubt}: {unseen.problem}", unseen.remedy)
             if scan.granted is None and device.vfio:
                 remedy = "run as root, while kubelet runs"

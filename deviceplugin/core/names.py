@@ -1,6 +1,7 @@
 """Spellings: PCI addresses, resource names and the names made from them."""
 
 import re
+from datetime import UTC, datetime
 
 PROGRAM = "vfio-device-plugin"
 DOMAIN = "vfio.local"
@@ -75,3 +76,7 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

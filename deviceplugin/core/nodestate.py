@@ -5,11 +5,13 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from deviceplugin.core import handoff, names, reasons, viability
+from deviceplugin.core import handoff, names, reasons
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.pools import Offer, Pool, Pools
 from deviceplugin.core.reasons import Cause, Reason
+from deviceplugin.core.records import Hold, HoldKind
 from deviceplugin.core.resources import Api, Config, Guard, Resource
+from deviceplugin.core.units import KINDS
 from deviceplugin.core.usage import Evidence, Owner, Process, Usage, by_value
 
 
@@ -29,6 +31,7 @@ class DeviceStatus(Struct, frozen=True):
     reason: Reason | None
     owner: Owner | None
     processes: tuple[Process, ...]
+    holds: tuple[Hold, ...] = ()
 
     @property
     def state(self) -> State:
@@ -47,15 +50,16 @@ class NodeState(Struct, frozen=True):
     pools: Pools
     usage: Usage
     withheld: Mapping[str, Reason]
-    """Advertised devices that could be opened, but must not be handed out now."""
+    """Advertised or granted devices that could be opened, but must not be handed out now."""
 
     def reason(self, offer: Offer) -> Reason | None:
         return offer.reason or self.withheld.get(offer.device.id)
 
     def registrations(self) -> dict[str, Resource]:
         """Those of the device plugin API. Kubelet restarts no container whose plugin has left, so
-        a resource that is out of the configuration stays, with no devices, for its last owners."""
-        kept = (name for o in self.usage.owners if not o.claim for name in o.settings)
+        a resource that is out of the configuration stays, with no devices, for its last pods."""
+        kept = [name for o in self.usage.owners if not o.claim for name in o.settings]
+        kept += (grant.resource for grant in self.usage.grants.values())
         served = (pool.resource for pool in self.pools.values() if pool.resource.api is not Api.DRA)
         return {name: Resource(name) for name in kept} | {each.name: each for each in served}
 
@@ -114,10 +118,11 @@ class NodeState(Struct, frozen=True):
 
     def _status(self, device: Device, by: Resource | None, reason: Reason | None) -> DeviceStatus:
         held = handoff.holders(device.id, self.usage, self.inventory)
-        return DeviceStatus(device, by, reason, next(iter(held.owners), None), held.processes)
+        owner, holds = next(iter(held.owners), None), _holds(device.id, self.inventory, self.usage)
+        return DeviceStatus(device, by, reason, owner, held.processes, holds)
 
     def _why_not_advertised(self, device: Device) -> Reason:
-        if reason := viability.why_not_passable(device, self.inventory):
+        if reason := KINDS[device.kind].why_not_passable(device, self.inventory):
             return reason
         for member in self.inventory.member_ids(device.id):
             if self.pool_of(member):
@@ -128,7 +133,7 @@ class NodeState(Struct, frozen=True):
 def compose(
     inventory: Inventory, config: Config, pools: Pools, usage: Usage, unserved: Mapping[str, Reason]
 ) -> NodeState:
-    """`unserved` has the resources that we could not serve, with the reason."""
+    """`unserved` has the devices that we could not serve, with the reason."""
     # Only what is out of the ordinary is looked at, so this costs little on a large or full host.
     touched = {
         *(
@@ -138,29 +143,20 @@ def compose(
             if _stands_out(i, owner, inventory, pools)
         ),
         *(i for i, found in usage.processes.items() if any(each.pod is None for each in found)),
-        *(*usage.quarantined, *usage.faults, *usage.draining),
+        *usage.holds,
         *(*usage.rival_offers, *usage.rival_grants, *usage.rival_claims),
     }
     touched = {member for each in touched for member in inventory.member_ids(each)}
-    if any(d.has_vfs or not d.vfio for d in filter(None, map(inventory.devices.get, touched))) or (
-        usage.quarantined or usage.faults
-    ):
-        touched.update(
-            [i for i in inventory.devices if not touched.isdisjoint(inventory.parents(i))]
-        )
+    touched.update([made.id for i in touched for made in inventory.descendants(i)])
 
     withheld = {}
     for device_id in touched:
-        if pool := _pool_of(device_id, pools):
-            reason = _why_out_of_service(device_id, inventory, usage) or _why_taken(
-                device_id, pool.resource, inventory, usage
-            )
-            reason = reason or _why_draining(device_id, inventory, usage)
-            if reason:
-                withheld[device_id] = reason
-    for name, reason in unserved.items():
-        withheld.update(dict.fromkeys(pools[name].offers, reason))
-    return NodeState(inventory, config, pools, usage, withheld)
+        pool = _pool_of(device_id, pools)
+        if (pool or device_id in usage.grants) and (
+            reason := _why_withheld(device_id, pool, inventory, usage)
+        ):
+            withheld[device_id] = reason
+    return NodeState(inventory, config, pools, usage, {**withheld, **unserved})
 
 
 def _stands_out(device_id: str, owner: Owner, inventory: Inventory, pools: Pools) -> bool:
@@ -187,23 +183,29 @@ def _pool_of(device_id: str, pools: Pools) -> Pool | None:
     return next((pool for pool in pools.values() if device_id in pool.offers), None)
 
 
-def _why_out_of_service(device_id: str, inventory: Inventory, usage: Usage) -> Reason | None:
-    # The group's node reaches every member, so what is wrong with one withholds them all. And what
-    # is wrong with a card is wrong with the VFs and mdevs that are made of it.
-    family = (*reversed(inventory.parents(device_id)), device_id)
-    for member in (member for each in family for member in inventory.member_ids(each)):
-        if member in usage.quarantined:
-            return reasons.quarantined(member, usage.quarantined[member])
-        if member in usage.faults:
-            return reasons.fault(member, usage.faults[member].kind)
+def _family(device_id: str, inventory: Inventory) -> list[str]:
+    """What is wrong with one member of a unit, or with the card above, is wrong with them all."""
+    made_of = (*reversed(inventory.parents(device_id)), device_id)
+    return [member for each in made_of for member in inventory.member_ids(each)]
+
+
+def _holds(device_id: str, inventory: Inventory, usage: Usage) -> tuple[Hold, ...]:
+    family = _family(device_id, inventory) if usage.holds else ()
+    return tuple(hold for member in family for hold in usage.holds.get(member, ()))
+
+
+def _why_withheld(
+    device_id: str, pool: Pool | None, inventory: Inventory, usage: Usage
+) -> Reason | None:
+    """A change comes last, since it only waits for what the others name."""
+    holds = _holds(device_id, inventory, usage)
+    if lasting := [hold for hold in holds if hold.kind is not HoldKind.CHANGE]:
+        return reasons.on_hold(lasting[0])
+    for member in _family(device_id, inventory):
         if member in usage.rival_offers:
             return reasons.other_plugin(member, usage.rival_offers[member])
-    return None
-
-
-def _why_draining(device_id: str, inventory: Inventory, usage: Usage) -> Reason | None:
-    changes = filter(None, map(usage.draining.get, inventory.member_ids(device_id)))
-    return next((reasons.draining(device_id, change) for change in changes), None)
+    taken = _why_taken(device_id, pool.resource, inventory, usage) if pool else None
+    return taken or next(map(reasons.on_hold, holds), None)
 
 
 def _why_taken(

@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import reasons, viability
+from deviceplugin.core import reasons
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.names import address_order
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.resources import Config, Resource, Unit
-from deviceplugin.core.usage import GrantSettings, Usage
+from deviceplugin.core.resources import Config, GrantSettings, Resource, Unit
+from deviceplugin.core.units import KINDS
+from deviceplugin.core.usage import OpenGrant, Usage
 
 
 class Offer(Struct, frozen=True, gc=False):
@@ -22,6 +23,10 @@ class Offer(Struct, frozen=True, gc=False):
 class Pool(Struct, frozen=True):
     resource: Resource
     offers: Mapping[str, Offer]
+
+    def open_grant(self, device_id: str) -> OpenGrant:
+        model = self.offers[device_id].device.pci_id
+        return OpenGrant(self.resource.name, self.resource.grant_settings, model)
 
 
 Pools = Mapping[str, Pool]
@@ -35,21 +40,21 @@ def pinned(usage: Usage, inventory: Inventory) -> frozenset[str]:
 
 
 def assign(inventory: Inventory, config: Config, previous: Pools, pinned: frozenset[str]) -> Pools:
-    candidates: dict[int | None, list[_Candidate]] = {}
+    candidates: dict[str, list[_Candidate]] = {}
     for device in inventory.devices.values():
-        passable = device.id in pinned or not viability.why_not_passable(device, inventory)
+        passable = device.id in pinned or not KINDS[device.kind].why_not_passable(device, inventory)
         if passable and (resource := config.resource_for(device)):
-            candidates.setdefault(device.group, []).append((device, resource))
+            candidates.setdefault(inventory.member_ids(device.id)[0], []).append((device, resource))
 
     resources = {resource.name: resource for resource in config.resources}
     offers: dict[str, dict[str, Offer]] = {name: {} for name in resources}
-    for in_group in candidates.values():
-        for device, resource in _representatives(in_group, pinned):
+    for in_unit in candidates.values():
+        for device, resource in _representatives(in_unit, pinned):
             resources[resource.name] = resource
-            reason = viability.why_not_usable(device, inventory, resource)
+            reason = KINDS[device.kind].why_not_usable(device, inventory, resource)
             offers.setdefault(resource.name, {})[device.id] = Offer(device, reason)
 
-    placed = {device.id for in_group in candidates.values() for device, _ in in_group}
+    placed = {device.id for in_unit in candidates.values() for device, _ in in_unit}
     for resource, device in _lost(previous, placed, config):
         resources[resource.name] = resource
         reason = why_changed(device.id, inventory, resource, config)
@@ -64,7 +69,7 @@ def reassign(
     pinned: frozenset[str],
     changed: Collection[str],
 ) -> Pools:
-    """As `assign`, where only these devices have changed, and they make up whole groups."""
+    """As `assign`, where only these devices have changed, and they make up whole units."""
     devices = {
         i: inventory.devices[i]
         for i in sorted(changed, key=address_order)
@@ -93,13 +98,13 @@ def without(pools: Pools, device_ids: Collection[str]) -> Pools:
     }
 
 
-def _representatives(in_group: list[_Candidate], pinned: frozenset[str]) -> list[_Candidate]:
-    if len(in_group) == 1:
-        return in_group
-    head = next((each for each in in_group if each[0].id in pinned), in_group[0])
+def _representatives(in_unit: list[_Candidate], pinned: frozenset[str]) -> list[_Candidate]:
+    if len(in_unit) == 1:
+        return in_unit
+    head = next((each for each in in_unit if each[0].id in pinned), in_unit[0])
     if head[1].unit is Unit.GROUP:
         return [head]
-    return [(d, r) for d, r in in_group if r.unit is Unit.FUNCTION and r.api is head[1].api]
+    return [(d, r) for d, r in in_unit if r.unit is Unit.FUNCTION and r.api is head[1].api]
 
 
 def _lost(previous: Pools, placed: set[str], config: Config) -> Iterator[tuple[Resource, Device]]:
@@ -115,7 +120,7 @@ def _lost(previous: Pools, placed: set[str], config: Config) -> Iterator[tuple[R
 def why_not_grantable(
     resource: str, device_ids: Iterable[str], pools: Pools, config: Config, now: Inventory
 ) -> Reason | None:
-    """About one container's request. `now` is a fresh look at its groups."""
+    """About one container's request. `now` is a fresh look at its units."""
     pool, seen = pools.get(resource), set()
     for device_id in device_ids:
         if pool is None or device_id not in pool.offers:
@@ -125,7 +130,7 @@ def why_not_grantable(
         seen.add(device_id)
         offer, device = pool.offers[device_id], now.devices.get(device_id)
         if device is offer.device and offer.reason is None:  # so it is still selected
-            reason = viability.why_not_usable(device, now, pool.resource)
+            reason = KINDS[device.kind].why_not_usable(device, now, pool.resource)
         else:
             reason = why_changed(device_id, now, pool.resource, config)
         if reason:
@@ -140,11 +145,20 @@ def why_not_kept(
     if not (device := now.devices.get(device_id)):
         return reasons.gone(device_id)
     granted = Resource(resource, interface=settings.interface, allow_no_iommu=True)
-    if reason := viability.why_not_usable(device, now, granted):
+    if reason := KINDS[device.kind].why_not_usable(device, now, granted):
         return reason
     offer = pools[resource].offers.get(device_id) if resource in pools else None
     swapped = offer and offer.device.pci_id != device.pci_id
     return reasons.replaced(device, resource) if swapped else None
+
+
+def why_not_as_granted(
+    device_id: str, granted: OpenGrant, pools: Pools, now: Inventory
+) -> Reason | None:
+    """For a device that the configuration has let go of since Allocate."""
+    if (device := now.devices.get(device_id)) and device.pci_id != granted.pci_id:
+        return reasons.replaced(device, granted.resource)
+    return why_not_kept(device_id, granted.resource, granted.settings, pools, now)
 
 
 def why_changed(
@@ -154,7 +168,7 @@ def why_changed(
     device = inventory.devices.get(device_id)
     if device is None:
         return reasons.gone(device_id)
-    if reason := viability.why_not_usable(device, inventory, resource):
+    if reason := KINDS[device.kind].why_not_usable(device, inventory, resource):
         return reason
     return (
         None if config.resource_for(device) == resource else reasons.replaced(device, resource.name)

@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.names import PROGRAM
-from deviceplugin.core.usage import Evidence, FaultKind, Owner, Process, RivalClaim
+from deviceplugin.core.records import Hold, HoldKind
+from deviceplugin.core.usage import Evidence, Owner, Process, RivalClaim
 
 
 class Cause(StrEnum):
@@ -253,24 +254,18 @@ def damaged_state(path: str, copy: str, error: object) -> Reason:
     return Reason(Cause.UNREADABLE, problem, remedy)
 
 
-def fault(device_id: str, kind: FaultKind) -> Reason:
-    what = {
-        FaultKind.FATAL_ERROR: "had a fatal PCIe error (AER)",
-        FaultKind.FAILED_RECOVERY: "failed to recover from a PCIe error",
-        FaultKind.OFF_THE_BUS: "has fallen off the bus",
-    }[kind]
-    remedy = f"see `dmesg`; once it is repaired, {run(f'quarantine --clear {device_id}')}"
-    return Reason(Cause.FAULT, f"{device_id} {what}", remedy)
-
-
-def quarantined(device_id: str, text: str) -> Reason:
-    problem = f"{device_id} is quarantined: {text}"
-    return Reason(Cause.QUARANTINED, problem, run(f"quarantine --clear {device_id}"))
-
-
-def draining(device_id: str, change: str) -> Reason:
-    problem = f"{device_id} is kept from new pods, since `prepare` has to change it ({change})"
-    return Reason(Cause.DRAINING, problem, "that happens once no pod has it")
+def on_hold(hold: Hold) -> Reason:
+    device, clear = hold.device, run(f"quarantine --clear {hold.device}")
+    match hold.kind:
+        case HoldKind.QUARANTINE:
+            return Reason(Cause.QUARANTINED, f"{device} is quarantined: {hold.reason}", clear)
+        case HoldKind.FAULT:
+            remedy = f"see `dmesg`; once it is repaired, {clear}"
+            return Reason(Cause.FAULT, f"{device} {hold.reason}", remedy)
+        case HoldKind.CHANGE:
+            problem = f"{device} is kept from new pods, since `{hold.by}` has to change it"
+            remedy = "that happens once no pod has it"
+            return Reason(Cause.DRAINING, f"{problem} ({hold.reason})", remedy)
 
 
 def being_changed(device_ids: Iterable[str]) -> Reason:

@@ -1,11 +1,31 @@
-"""What `bind` and `prepare` note before they change the host: the way back, and what is ours."""
+"""What is known of a device beyond what sysfs shows just now."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+
+class HoldKind(StrEnum):
+    QUARANTINE = "quarantine"
+    FAULT = "fault"
+    CHANGE = "change"
+
+
+class Hold(Struct, frozen=True):
+    """Keeps a device's unit from new pods, and with it the VFs and mdevs that are made of it."""
+
+    kind: HoldKind
+    device: str
+    reason: str
+    by: str | None = None
+    since: float | None = None
 
 
 class Note(Struct, frozen=True, rename="camel"):
+    """Written before `bind` or `prepare` changes a device: the way back, and what is ours."""
+
     instance: str
     """Of the device. It changes with a reboot or a hot-swap, which ends the note."""
 
@@ -30,8 +50,23 @@ class VfCount(Note, frozen=True):
     """We have turned autoprobe off, and still owe the host's drivers their turn."""
 
 
-class Notes(Struct, frozen=True):
-    bindings: Mapping[str, Binding] = {}
-    vf_counts: Mapping[str, VfCount] = {}
-    profiles: Mapping[str, Note] = {}
-    """The VFs that `prepare` has given a vGPU profile."""
+class DeviceRecord(Struct, frozen=True, rename="camel", omit_defaults=True):
+    holds: tuple[Hold, ...] = ()
+    cleared: float | None = None
+    """When an operator last declared it sound, which ends the faults seen before."""
+    binding: Binding | None = None
+    vf_count: VfCount | None = None
+    profile: Note | None = None
+    """Set where its vGPU profile is ours."""
+
+
+Records = Mapping[str, DeviceRecord]
+NO_RECORD = DeviceRecord()
+
+
+def with_holds(records: Records, holds: Iterable[Hold]) -> dict[str, DeviceRecord]:
+    merged = dict(records)
+    for hold in holds:
+        record = merged.get(hold.device, NO_RECORD)
+        merged[hold.device] = replace(record, holds=(*record.holds, hold))
+    return merged

@@ -38,6 +38,13 @@ class Api(StrEnum):
     DRA = "dra"
 
 
+class GrantSettings(Struct, frozen=True):
+    """The settings under which a grant was made. They last as long as its owner."""
+
+    interface: Interface = Interface.AUTO
+    cdi: bool = False
+
+
 class Creation(Struct, frozen=True):
     cards: tuple[Selector, ...]
     per_card: int | None = None
@@ -79,6 +86,10 @@ class Resource(Struct, frozen=True):
     @property
     def needs_claim(self) -> bool:
         return self.api is Api.DRA and not self.extended
+
+    @property
+    def grant_settings(self) -> GrantSettings:
+        return GrantSettings(self.interface, self.cdi)
 
     @property
     def types(self) -> set[str]:

@@ -6,7 +6,8 @@ from functools import cached_property
 
 from msgspec import Struct, field
 
-from deviceplugin.core.resources import Interface
+from deviceplugin.core.records import Hold, HoldKind, Records
+from deviceplugin.core.resources import GrantSettings
 
 
 class Claim(Struct, frozen=True, rename="camel"):
@@ -51,11 +52,12 @@ class Admission(Struct, frozen=True, rename="camel"):
     """Whether, after that, a process has been seen since its last pass."""
 
 
-class GrantSettings(Struct, frozen=True):
-    """The settings under which a grant was made. They last as long as its owner."""
+class OpenGrant(Struct, frozen=True, rename="camel"):
+    """Of one device, from Allocate until its pod has passed the gate or is gone."""
 
-    interface: Interface = Interface.AUTO
-    cdi: bool = False
+    resource: str
+    settings: GrantSettings
+    pci_id: str | None
 
 
 class Owner(Struct, frozen=True, rename="camel"):
@@ -66,7 +68,7 @@ class Owner(Struct, frozen=True, rename="camel"):
     given: Mapping[str, str]
     """Each device that it was given, and under which resource."""
     members: tuple[str, ...] = field(name="reach")
-    """Every member of those devices' groups."""
+    """Every member of those devices' units."""
     name: str | None = None
     """`namespace/name`, only ever for display."""
     claim: Claim | None = None
@@ -122,6 +124,14 @@ class Fault(Struct, frozen=True, rename="camel"):
     cleared: float | None = None
     """The device's last `quarantine --clear` before the fault. None in a record of 0.1.0."""
 
+    def hold(self, device_id: str) -> Hold:
+        what = {
+            FaultKind.FATAL_ERROR: "had a fatal PCIe error (AER)",
+            FaultKind.FAILED_RECOVERY: "failed to recover from a PCIe error",
+            FaultKind.OFF_THE_BUS: "has fallen off the bus",
+        }[self.kind]
+        return Hold(HoldKind.FAULT, device_id, what, "serve", self.seen_at)
+
 
 class Assignment(Struct, frozen=True):
     """One container's devices of one resource, as kubelet's checkpoint has them."""
@@ -176,7 +186,7 @@ class PodScan(Struct, frozen=True):
 
 
 Processes = Mapping[str, tuple[Process, ...]]
-"""For each device, the processes that hold its group."""
+"""For each device, the processes that hold its unit."""
 
 
 class Usage(Struct, frozen=True, rename="camel", dict=True):
@@ -189,15 +199,21 @@ class Usage(Struct, frozen=True, rename="camel", dict=True):
     """IDs that another plugin advertises, with its resource."""
     rival_grants: Mapping[str, str] = {}
     """IDs that a pod has under a resource that is not ours."""
-    quarantined: Mapping[str, str] = {}
-    faults: Mapping[str, Fault] = {}
+    records: Records = {}
     rival_claims: Mapping[str, RivalClaim] = {}
     waits: tuple[GateWait, ...] = ()
-    draining: Mapping[str, str] = {}
-    """The devices that `prepare` is about to take away, each with that change."""
+    waiting: tuple[str, ...] = ()
+    """Pods that have a grant of ours, and have yet to pass the gate."""
+    grants: Mapping[str, OpenGrant] = {}
+    changes: tuple[str, ...] = ()
+    """The changes of hardware whose holds are among `records`."""
     pending: tuple[PendingChange, ...] = ()
     not_extended: tuple[str, ...] = ()
     """Resources with `extendedResource: true` whose DeviceClass does not say so."""
+
+    @cached_property
+    def holds(self) -> Mapping[str, tuple[Hold, ...]]:
+        return {i: record.holds for i, record in self.records.items() if record.holds}
 
     @cached_property
     def owners_by_device(self) -> Mapping[str, list[Owner]]:

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import asdict
+
+from deviceplugin.core import names
 from deviceplugin.core.devices import Device
 from deviceplugin.core.nodestate import DeviceStatus
 
@@ -43,6 +46,10 @@ def holders(status: DeviceStatus) -> dict[str, Any]:
     owner = status.owner
     return {
         "state": status.state,
+        "holds": [
+            {**asdict(hold), "since": hold.since and names.timestamp(hold.since)}
+            for hold in status.holds
+        ],
         "pod": owner and {"uid": owner.pod, "name": owner.name},
         "processes": [
             {"pid": p.pid, "command": p.command, "podUid": p.pod} for p in status.processes

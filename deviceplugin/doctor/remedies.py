@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from deviceplugin.core import plans, reasons, viability
+from deviceplugin.core import reasons, vfio
 from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.nodestate import DeviceStatus
 from deviceplugin.core.reasons import Cause, Reason, Refused, run
+from deviceplugin.plans import drivers
 
 _USUAL_CLASSES = ("03", "12", "02", "0108")
 """Displays, accelerators, NICs and NVMe drives, in the order in which people look for them."""
@@ -62,7 +63,7 @@ def _with_tried_remedy(status: DeviceStatus, host: HostFacts) -> DeviceStatus:
     if not reason:
         return status
     if reason.cause is Cause.BLOCKED:
-        blockers = filter(viability.blocks_group, host.state.inventory.members(device))
+        blockers = filter(vfio.blocks_group, host.state.inventory.members(device))
         if not (endpoints := [each for each in blockers if not each.is_bridge]):
             return status
         wanted = [each.id for each in endpoints]
@@ -86,7 +87,7 @@ def _with_tried_remedy(status: DeviceStatus, host: HostFacts) -> DeviceStatus:
 
 def _obstacles(addresses: Sequence[str], host: HostFacts) -> list[str]:
     try:
-        moves = plans.plan_bind(addresses, host)
+        moves = drivers.plan_bind(addresses, host)
     except Refused as refusal:
         return [reason.problem for reason in refusal.reasons]
     chipset = (

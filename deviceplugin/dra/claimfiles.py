@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 
-from deviceplugin.core import grants, viability
+from deviceplugin.core import grants
 from deviceplugin.core.devices import CONTROL_NODE
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.nodestate import NodeState
@@ -76,7 +76,7 @@ def write(paths: Paths, node_name: str, owner: Owner, state: NodeState) -> None:
     edits = {
         _cdi_name(claim, i): {
             "env": variables(by_request[claim.requests[i]]),
-            **cdi.node_edits(viability.nodes_for(host.devices[i], host, resources[name].interface)),
+            **cdi.node_edits(grants.grant(resources[name], [i], host).nodes),
             "mounts": [mounts[claim.requests[i]]],
         }
         for i, name in given.items()

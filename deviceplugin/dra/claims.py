@@ -138,7 +138,7 @@ class Claims:
     ) -> Wait | None:
         async def remove_files() -> None:
             try:
-                await in_thread(claimfiles.remove, self._node.paths, uid)
+                await in_thread(claimfiles.remove, self._node.machine, uid)
             except OSError as error:
                 raise Refused(reasons.unwritable(error.filename, error.strerror)) from error
 
@@ -193,7 +193,7 @@ class Claims:
         node = self._node
         try:
             await in_thread(
-                claimfiles.write, node.paths, node.settings.node_name, owner, node.state
+                claimfiles.write, node.machine, node.settings.node_name, owner, node.state
             )
         except OSError as error:
             raise Refused(

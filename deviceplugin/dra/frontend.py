@@ -42,8 +42,8 @@ class _Driver:
     def __init__(self, node: Node, claims: Claims) -> None:
         self._node = node
         self._claims = claims
-        self._endpoint = f"{claimfiles.plugin_directory(node.paths)}/dra.sock"
-        self._registration = f"{node.paths.kubelet_dir}/plugins_registry/{DOMAIN}-reg.sock"
+        self._endpoint = f"{claimfiles.plugin_directory(node.machine)}/dra.sock"
+        self._registration = f"{node.machine.kubelet_dir}/plugins_registry/{DOMAIN}-reg.sock"
         self._problems = ProblemLog("the DRA driver is served again")
         self._rejected = Wakeup()
 

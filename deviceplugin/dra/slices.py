@@ -60,7 +60,7 @@ class Slices:
                 return
 
     def _pages(self, offered: _Offered) -> list[list[Json]]:
-        models = pciids.names(self._node.paths, (device.pci_id for _, device in offered))
+        models = pciids.names(self._node.machine, (device.pci_id for _, device in offered))
         devices = [
             {
                 "name": describe.device_name(device.id),

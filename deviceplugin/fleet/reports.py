@@ -3,13 +3,15 @@
 import asyncio
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from urllib.parse import quote
 
 import msgspec
 
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.fleet import nodereport
+from deviceplugin.doctor import describe
+from deviceplugin.doctor.findings import Finding, Severity
+from deviceplugin.fleet import checks, nodereport
 from deviceplugin.fleet.nodereport import NodeReport, Reported
 from deviceplugin.kube.client import MERGE, TABLE, ApiClient, ClusterError, Json, Query, translated
 from deviceplugin.kubevirt import reader
@@ -36,6 +38,27 @@ async def read(api: ApiClient, node: str | None = None) -> list[Reported]:
         )
         for name, report in reports.items()
     ]
+
+
+def devices(
+    nodes: Iterable[Reported], resource: str | None, state: str | None, pod: str | None
+) -> list[Json]:
+    return [
+        {**describe.EMPTY, **device, "node": each.node, "stale": bool(each.stale)}
+        for each in nodes
+        for device in each.report.devices
+        if resource in (None, device.get("resource")) and state in (None, device["state"])
+        if not pod or f"/{(device.get('pod') or {}).get('name')}".endswith(f"/{pod}")
+    ]
+
+
+async def findings(api: ApiClient, nodes: Sequence[Reported]) -> list[checks.FleetFinding]:
+    try:
+        return checks.examine(nodes, await kubevirt(api))
+    except ClusterError as error:
+        problem = f"KubeVirt's settings were not checked: {error}"
+        unchecked = Finding(Severity.WARNING, "kubevirt", problem, "ask for that right")
+        return [*checks.examine(nodes, None), checks.FleetFinding(unchecked)]
 
 
 def _why_stale(

@@ -1,16 +1,15 @@
 """The processes that use a device through its host driver. Its unbind would hang on them."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from deviceplugin.core.devices import Device
 from deviceplugin.host import nvidia, processes
-from deviceplugin.host.files import attribute, integer
-from deviceplugin.host.paths import PCI_DEVICES, Paths
+from deviceplugin.host.files import NodeNumber, attribute, integer
+from deviceplugin.host.machine import Machine
+from deviceplugin.host.paths import PCI_DEVICES
 
 # Where the kernel lists a device's nodes, and where they are under /dev.
 _NODES = {
@@ -26,34 +25,29 @@ _NVIDIA_MAJOR, _NVIDIA_MINORS = 195, range(254)
 class Clients:
     """It looks at the processes once, and only if some device has such a node."""
 
-    def __init__(self, paths: Paths) -> None:
-        self._paths = paths
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
 
     def of(self, device: Device) -> tuple[str, ...]:
         nodes = self._nodes(device) if device.driver and not device.vfio else ()
-        found = {pid: node for node, identity in nodes for pid in self._openers.get(identity, ())}
-        return tuple(f"{p} on {found[p.pid]}" for p in processes.describe(self._paths, found))
+        found = {pid: node for node, number in nodes for pid in self._openers.get(number, ())}
+        return tuple(f"{p} on {found[p.pid]}" for p in processes.describe(self._machine, found))
 
     @cached_property
-    def _openers(self) -> Mapping[processes.Identity, list[int]]:
+    def _openers(self) -> Mapping[NodeNumber, list[int]]:
         return processes.openers()
 
-    def _nodes(self, device: Device) -> Iterator[tuple[str, processes.Identity]]:
-        """By number, since a pod has no such nodes, and a container may name them as it likes."""
-        directory, numbered = Path(self._paths.host(f"{PCI_DEVICES}/{device.id}")), []
+    def _nodes(self, device: Device) -> Iterator[tuple[str, NodeNumber]]:
+        directory, numbered = Path(self._machine.host(f"{PCI_DEVICES}/{device.id}")), []
         for pattern, below in _NODES.items():
             for entry in directory.glob(pattern):
                 number = re.fullmatch(r"(\d+):(\d+)", attribute(f"{entry}/dev") or "0:0")
                 if number:
                     numbered.append((f"/dev/{below}/{entry.name}", int(number[1]), int(number[2])))
         if device.driver == nvidia.DRIVER and not device.parent:
-            own = integer(nvidia.information(self._paths, device.id, "Device Minor"))
+            own = integer(nvidia.information(self._machine, device.id, "Device Minor"))
             minors = _NVIDIA_MINORS if own is None else [own]
             numbered += [(f"/dev/nvidia{minor}", _NVIDIA_MAJOR, minor) for minor in minors]
-        simulated = self._paths.simulated
         for node, major, minor in numbered:
-            if not simulated:
-                yield node, os.makedev(major, minor)
-                continue
-            with suppress(OSError):
-                yield node, processes.identity(os.stat(self._paths.host(node)))
+            if (known_by := self._machine.node_number(node, major, minor)) is not None:
+                yield node, known_by

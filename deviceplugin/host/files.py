@@ -2,10 +2,12 @@
 
 import errno
 import os
+import stat
 from contextlib import suppress
 
 from deviceplugin.host.paths import BOOT_ID, Paths
 
+NodeNumber = int | tuple[int, int]
 _READ = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
 
 
@@ -111,3 +113,12 @@ def ensure(path: str, data: bytes) -> None:
 def remove(path: str) -> None:
     with suppress(FileNotFoundError):
         os.unlink(path)
+
+
+def node_number(status: os.stat_result) -> NodeNumber:
+    """The device number, or for the plain file that simulates a node, the inode.
+
+    Minors are reused, so a container's node can bear one group's name and open another. They are
+    not reused while open, so a descriptor from before an unbind matches nothing.
+    """
+    return status.st_rdev if stat.S_ISCHR(status.st_mode) else (status.st_dev, status.st_ino)

@@ -3,33 +3,32 @@
 Mounts and routes are read through PID 1, so that from a pod they are the host's and not our own.
 """
 
-import errno
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from deviceplugin.core.devices import Device
-from deviceplugin.host import rights
 from deviceplugin.host.files import attribute, entries, link_name
-from deviceplugin.host.paths import PCI_DEVICES, Paths
+from deviceplugin.host.machine import Machine
+from deviceplugin.host.paths import PCI_DEVICES
 
 _IFF_UP = 0x1
 _NEEDS_HOST_PID = "the pod needs `hostPID: true` to see the host's processes"
 
 
-def uses(paths: Paths, device: Device) -> list[str]:
+def uses(machine: Machine, device: Device) -> list[str]:
     if device.vfio or device.is_bridge or device.driver in (None, "pci-stub"):
         return []
     nics, disks = [], []
     # A driver may put them several levels down, as virtio, USB and SCSI do.
-    for directory, children, files in os.walk(paths.host(f"{PCI_DEVICES}/{device.id}")):
+    for directory, children, files in os.walk(machine.host(f"{PCI_DEVICES}/{device.id}")):
         path = Path(directory)
         if path.name == "net":
             nics += [path / child for child in children]
         elif shared := re.fullmatch(r"(nvme\d+)c\d+(n\d+)", path.name):
             # With NVMe multipath, the disk that gets mounted hangs off the subsystem.
-            head = Path(paths.host(f"/sys/class/block/{shared[1]}{shared[2]}"))
+            head = Path(machine.host(f"/sys/class/block/{shared[1]}{shared[2]}"))
             disks += [head, *head.glob(f"{head.name}p*")]
         elif "holders" in children or ("dev" in files and "size" in files):
             disks.append(path)
@@ -37,11 +36,11 @@ def uses(paths: Paths, device: Device) -> list[str]:
     found = [use for nic in nics for use in _nic_uses(nic)]
     if device.pci_class.startswith("02") and not nics:
         found.append("its interfaces cannot be seen; they may be in another network namespace")
-    if device.pci_class.startswith(("03", "12")) and not _sees_processes(paths):
+    if device.pci_class.startswith(("03", "12")) and not machine.sees_processes():
         found.append(f"the programs that use it cannot be checked ({_NEEDS_HOST_PID})")
     try:
-        found += [use for nic in nics for use in _routes(paths, nic.name)]
-        found += [use for disk in disks for use in _disk_uses(paths, disk)]
+        found += [use for nic in nics for use in _routes(machine, nic.name)]
+        found += [use for disk in disks for use in _disk_uses(machine, disk)]
     except OSError as error:
         found.append(f"its mounts and routes cannot be checked ({error})")
     return found
@@ -61,51 +60,41 @@ def _nic_uses(nic: Path) -> Iterator[str]:
         yield f"the interface {nic.name} is part of {master}"
 
 
-def _routes(paths: Paths, interface: str) -> Iterator[str]:
+def _routes(machine: Machine, interface: str) -> Iterator[str]:
     ipv6 = (
-        _table(paths, "1/net/ipv6_route")
-        if os.path.exists(_proc(paths, "1/net/ipv6_route"))
+        _table(machine, "1/net/ipv6_route")
+        if os.path.exists(_proc(machine, "1/net/ipv6_route"))
         else []
     )
-    carriers = {row[0] for row in _table(paths, "1/net/route")} | {row[-1] for row in ipv6}
+    carriers = {row[0] for row in _table(machine, "1/net/route")} | {row[-1] for row in ipv6}
     if interface in carriers:
         yield f"the interface {interface} carries routes"
 
 
-def _disk_uses(paths: Paths, disk: Path) -> Iterator[str]:
+def _disk_uses(machine: Machine, disk: Path) -> Iterator[str]:
     node, number = f"/dev/{disk.name}", attribute(f"{disk}/dev")
     # By name too, since btrfs mounts under numbers of its own.
     mounts = [
-        row[4] for row in _table(paths, "1/mountinfo") if number in row[2:3] or node in row[6:]
+        row[4] for row in _table(machine, "1/mountinfo") if number in row[2:3] or node in row[6:]
     ]
     if mounts:
         yield f"{node} is mounted at {mounts[0]}"
-    elif any(row[0] == node for row in _table(paths, "swaps")):
+    elif any(row[0] == node for row in _table(machine, "swaps")):
         yield f"{node} is swap"
     elif holders := entries(f"{disk}/holders"):
         yield f"{node} is part of {', '.join(sorted(holders))} (LVM, RAID or the like)"
-    elif not paths.simulated and _is_claimed(paths.host(node)):
+    elif machine.is_claimed(node):
         yield f"{node} is mounted in another namespace, or claimed as a whole (as by ZFS)"
 
 
-def _is_claimed(node: str) -> bool:
-    try:
-        os.close(os.open(node, os.O_RDONLY | os.O_EXCL | os.O_NONBLOCK))
-    except OSError as error:
-        return error.errno == errno.EBUSY
-    return False
+def _proc(machine: Machine, name: str) -> str:
+    return (
+        machine.host(f"/proc/{name}") if os.path.isdir(machine.host("/proc/1")) else f"/proc/{name}"
+    )
 
 
-def _proc(paths: Paths, name: str) -> str:
-    return paths.host(f"/proc/{name}") if os.path.isdir(paths.host("/proc/1")) else f"/proc/{name}"
-
-
-def _sees_processes(paths: Paths) -> bool:
-    return paths.simulated or rights.sees_host_processes(paths)
-
-
-def _table(paths: Paths, name: str) -> list[list[str]]:
-    if not _sees_processes(paths):
+def _table(machine: Machine, name: str) -> list[list[str]]:
+    if not machine.sees_processes():
         raise OSError(_NEEDS_HOST_PID)
-    with open(_proc(paths, name), errors="replace") as table:
+    with open(_proc(machine, name), errors="replace") as table:
         return [row for line in table if (row := line.split())]

@@ -4,53 +4,67 @@ It never opens a node in /dev/vfio, since a real opener would then get EBUSY.
 """
 
 import re
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 
 from msgspec.structs import replace
 
 from deviceplugin.core import names
 from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, Group, Inventory
+from deviceplugin.core.records import Records
 from deviceplugin.core.resources import Config
-from deviceplugin.host import bindings, nvidia, sysfs
+from deviceplugin.host import nvidia, sysfs
 from deviceplugin.host.files import attribute, entries
-from deviceplugin.host.paths import GROUPS, MDEV_DEVICES, PCI_DEVICES, Paths
+from deviceplugin.host.machine import Machine
+from deviceplugin.host.paths import GROUPS, MDEV_DEVICES, PCI_DEVICES
 
 
-def read(paths: Paths, config: Config, *, lean: bool = False) -> Inventory:
+def read(
+    machine: Machine,
+    config: Config,
+    records: Records,
+    vgpu_names: Mapping[int, str],
+    *,
+    lean: bool = False,
+) -> Inventory:
     """Every device, with all that `config` selects by. `lean` leaves out what only people want."""
     serials = config.selects_by("serial")
     reader = sysfs.Reader(
-        paths, subsystems=not lean or config.selects_by("subsystem"), serials=serials
+        machine, subsystems=not lean or config.selects_by("subsystem"), serials=serials
     )
-    addresses = filter(names.ADDRESS.fullmatch, entries(paths.host(PCI_DEVICES)))
+    addresses = filter(names.ADDRESS.fullmatch, entries(machine.host(PCI_DEVICES)))
     devices = {a: reader.pci(a) for a in sorted(addresses, key=names.address_order)}
-    for uuid in sorted(filter(names.UUID.fullmatch, entries(paths.host(MDEV_DEVICES)))):
+    for uuid in sorted(filter(names.UUID.fullmatch, entries(machine.host(MDEV_DEVICES)))):
         devices[uuid] = reader.mdev(uuid, devices)
     # A drive shows its serial number only on the nvme driver, so `bind` notes it down.
-    for address, note in bindings.current(paths).items() if serials else ():
-        if address in devices and note.serial:
-            devices[address] = replace(devices[address], serial=note.serial)
-    profiles = nvidia.profile_names(paths, devices.values())
+    for address, record in records.items() if serials else ():
+        if address in devices and record.binding and record.binding.serial:
+            devices[address] = replace(devices[address], serial=record.binding.serial)
+    profiles = nvidia.profile_names(machine, devices.values(), vgpu_names)
     for vf in [d for d in devices.values() if d.vgpu_type in profiles] if profiles else ():
         devices[vf.id] = replace(vf, vgpu_name=profiles[vf.vgpu_type or 0])
-    nodes = {f"/dev/vfio/{name}" for name in entries(paths.host("/dev/vfio"))}
-    return _with_groups(reader, devices, nodes.__contains__)
+    nodes = {f"/dev/vfio/{name}" for name in entries(machine.host("/dev/vfio"))}
+    host = _with_groups(reader, devices, nodes.__contains__)
+    return (
+        host if host.groups else replace(host, cpu_vendor=cpu_vendor(machine), is_vm=is_vm(machine))
+    )
 
 
-def look_again(paths: Paths, known: Inventory, device_ids: Iterable[str]) -> Inventory:
+def look_again(machine: Machine, known: Inventory, device_ids: Iterable[str]) -> Inventory:
     """These devices and the rest of their groups as they are now, and nothing else."""
-    return _look_again(sysfs.Reader(paths), known, device_ids)
+    return _look_again(sysfs.Reader(machine), known, device_ids)
 
 
 def refresh(
-    paths: Paths, known: Inventory, device_ids: Set[str], subsystems: bool
+    machine: Machine, known: Inventory, device_ids: Set[str], subsystems: bool
 ) -> tuple[Inventory, bool]:
     """`known` with these devices' groups read again, and whether that is the whole story.
 
     It is not where a device has come, gone or become another, which concerns its family too.
     Of such changes only a loss is taken in, since only that cannot wait for a read of everything.
     """
-    now = _look_again(sysfs.Reader(paths, subsystems=subsystems, thorough=True), known, device_ids)
+    now = _look_again(
+        sysfs.Reader(machine, subsystems=subsystems, thorough=True), known, device_ids
+    )
     same_nodes = now.has_control_node == known.has_control_node
     if not same_nodes or now.has_iommufd != known.has_iommufd or now.other_members:
         return known, False
@@ -73,14 +87,14 @@ def _identity(device: Device | None) -> object:
     return device and (device.pci_id, device.group, device.has_vfs, device.vgpu_type, device.mdev)
 
 
-def cpu_vendor(paths: Paths) -> str | None:
-    cpuinfo = attribute(paths.host("/proc/cpuinfo")) or attribute("/proc/cpuinfo") or ""
+def cpu_vendor(machine: Machine) -> str | None:
+    cpuinfo = attribute(machine.host("/proc/cpuinfo")) or attribute("/proc/cpuinfo") or ""
     found = re.search(r"vendor_id\s*: (\w+)", cpuinfo)
     return found[1] if found else None
 
 
-def is_vm(paths: Paths) -> bool:
-    return "hypervisor" in (attribute(paths.proc("cpuinfo")) or "").split()
+def is_vm(machine: Machine) -> bool:
+    return "hypervisor" in (attribute(machine.proc("cpuinfo")) or "").split()
 
 
 def _with_groups(
@@ -117,8 +131,6 @@ def _with_groups(
         has_node(CONTROL_NODE),
         # A pod that mounts only /dev/vfio cannot see /dev/iommu, but devtmpfs follows sysfs.
         reader.exists(IOMMUFD_NODE) or reader.exists("/sys/class/misc/iommu"),
-        None if groups else cpu_vendor(reader.paths),
-        not groups and is_vm(reader.paths),
     )
 
 

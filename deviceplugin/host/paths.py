@@ -1,6 +1,5 @@
 """Where things are."""
 
-import os
 import zlib
 
 from msgspec import Struct
@@ -16,23 +15,10 @@ GROUPS = "/sys/kernel/iommu_groups"
 class Paths(Struct, frozen=True):
     host_root: str = "/"
     kubelet_dir: str = "/var/lib/kubelet"
-    state_dir: str = "/var/lib/vfio-device-plugin"
 
     def host(self, path: str) -> str:
         """Where the host's `path` is to be found from here."""
         return self.host_root.rstrip("/") + path
-
-    def proc(self, name: str) -> str:
-        """A file of the kernel's that reads the same in any container."""
-        return self.host(f"/proc/{name}") if self.simulated else f"/proc/{name}"
-
-    @property
-    def simulated(self) -> bool:
-        """Whether sys/ is ordinary files. The real sysfs has no blocks."""
-        try:
-            return os.statvfs(self.host("/sys/bus")).f_blocks != 0
-        except OSError:
-            return self.host_root != "/"
 
     @property
     def device_plugins(self) -> str:

@@ -17,8 +17,6 @@ _CAPABILITIES = {"SYS_PTRACE": 19, "DAC_READ_SEARCH": 2}
 
 
 def missing(paths: Paths, guards: Collection[Guard]) -> list[Reason]:
-    if paths.simulated:
-        return []
     found = []
     if set(guards) - {Guard.OFF} and (blind := _cgroup_problem(paths)):
         found.append(Reason(Cause.UNREADABLE, *blind))

@@ -16,6 +16,7 @@ from deviceplugin.core import names
 from deviceplugin.core.devices import Device, Inventory, MdevType
 from deviceplugin.host.files import (
     attribute,
+    boot_id,
     check_shortage,
     entries,
     integer,
@@ -38,6 +39,19 @@ def aer_total(path: str, at: int | None = None) -> int:
 def serial_of(directory: str) -> str | None:
     drives = (attribute(f"{directory}/nvme/{n}/serial") for n in entries(f"{directory}/nvme"))
     return next(drives, None) or attribute(f"{directory}/serial_number") or None
+
+
+def instance(paths: Paths, address: str, boot: str | None = None) -> str:
+    """Changes with a reboot or a hot-swap, as sysfs does not reuse inode numbers."""
+    try:
+        return f"{boot or boot_id(paths)}/{os.stat(paths.host(f'{PCI_DEVICES}/{address}')).st_ino}"
+    except (OSError, ValueError):
+        return ""
+
+
+def is_present(paths: Paths, device_id: str) -> bool:
+    bus = MDEV_DEVICES if names.UUID.fullmatch(device_id) else PCI_DEVICES
+    return os.path.lexists(paths.host(f"{bus}/{device_id}"))
 
 
 def other_member(name: str, path: str) -> Device:
@@ -168,9 +182,7 @@ class Reader:
             now = replace(self.pci(device_id), serial=was and was.serial)
             same_profile = was and was.vgpu_type == now.vgpu_type
             return replace(now, vgpu_name=was.vgpu_name) if was and same_profile else now
-        if names.UUID.fullmatch(device_id) and os.path.lexists(
-            f"{self._root}{MDEV_DEVICES}/{device_id}"
-        ):
+        if names.UUID.fullmatch(device_id) and is_present(self.paths, device_id):
             return self.mdev(device_id, known.devices)
         return None
 

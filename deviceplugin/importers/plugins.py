@@ -1,15 +1,15 @@
 """Carries other plugins' resources over under the same names, so that no VM spec has to change."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.host import pciids
 from deviceplugin.importers.drafts import Draft, profiles_first
 from deviceplugin.importers.sriov import from_sriov
+from deviceplugin.importers.sriovconfig import SriovResource
 from deviceplugin.kubevirt import permits
-
-__all__ = ["from_kubevirt", "from_nvidia", "from_sriov", "nvidia_name"]
 
 _PLUGINS = {
     "nvidia.com": "NVIDIA's kubevirt-gpu-device-plugin",
@@ -18,9 +18,31 @@ _PLUGINS = {
 }
 
 
-def from_kubevirt(
-    draft: Draft, cluster: permits.KubeVirtSettings, host: Inventory | None = None
-) -> None:
+def draft(
+    seen: HostFacts,
+    kubevirt: permits.KubeVirtSettings | None,
+    sriov: Sequence[SriovResource] | None,
+    *,
+    nvidia_names: bool,
+    pci_ids: str | None,
+) -> Draft:
+    """From those plugins, or with none, from the host."""
+    host, made = seen.state.inventory, Draft()
+    if not (kubevirt or nvidia_names) and sriov is None:
+        made.add_host(seen)
+        return made
+    if kubevirt:
+        from_kubevirt(made, kubevirt, host)
+    today = from_sriov(made, sriov or (), host)
+    if nvidia_names:
+        wanted = [device.pci_id for device in host.devices.values()]
+        from_nvidia(made, seen, pciids.read(pci_ids, wanted) if pci_ids else None)
+    made.split_shared_groups(host)
+    made.compare(host, today | dict(seen.state.usage.rival_offers))
+    return made
+
+
+def from_kubevirt(draft: Draft, cluster: permits.KubeVirtSettings, host: Inventory) -> None:
     """Its own plugin has the hardware that it selects, so those entries come first."""
     external = []
     for kind, entries in (cluster.permitted or {}).items():
@@ -46,7 +68,7 @@ def from_kubevirt(
                 f"than {selector}; stop that plugin first, or take the resource out of this file"
             )
             draft.to_stop.append(f"stop {plugin} from serving {name}")
-    _note_merged_profiles(draft, host.devices.values() if host else ())
+    _note_merged_profiles(draft, host.devices.values())
     if not draft.resources:
         draft.notes.append("that resource permits no PCI or mediated device")
 

@@ -20,11 +20,9 @@ class _Stays(Exception):
     """Why a pool stays with its plugin. Two plugins cannot serve one name, so all of it does."""
 
 
-def from_sriov(
-    draft: Draft, resources: Iterable[SriovResource], host: Inventory | None = None
-) -> dict[str, str]:
+def from_sriov(draft: Draft, resources: Iterable[SriovResource], host: Inventory) -> dict[str, str]:
     """Returns the name that each of the host's devices has today, as far as the file tells."""
-    devices = [d for d in host.devices.values() if not d.has_vfs] if host else []
+    devices = [d for d in host.devices.values() if not d.has_vfs]
     today: dict[str, str] = {}
     for resource in resources:
         name = f"{resource.resourceprefix or 'intel.com'}/{resource.resourcename}"

@@ -13,8 +13,9 @@ _PATCH = f"{run('kubevirt FILE')} on that resource, and apply the patch that it 
 
 
 def examine(
-    state: NodeState, resources: Sequence[Resource], cluster: KubeVirtSettings
+    state: NodeState, everywhere: Sequence[Resource], cluster: KubeVirtSettings
 ) -> list[Finding]:
+    resources = permits.declared(state, everywhere)
     here = [pool.resource for pool in state.pools.values()]
     return [
         *(f for r in here if not r.needs_claim for f in entry_faults(r.name, cluster)),
@@ -152,7 +153,6 @@ def notes(
     state: NodeState, everywhere: Sequence[Resource], before: KubeVirtSettings | None
 ) -> Iterator[str]:
     """What somebody should know before they apply the patch."""
-    resources = permits.declared(state, everywhere)
     after = permits.patched(state, everywhere, before or KubeVirtSettings(False, None))
     if before is None:
         yield (
@@ -184,7 +184,7 @@ def notes(
                 f"those of this node ({', '.join(sorted(unnamed)) or 'none'}), and KubeVirt will "
                 "delete the others; give each selector its exact `mdevType`"
             )
-    for finding in examine(state, resources, after) if before else ():
+    for finding in examine(state, everywhere, after) if before else ():
         # The patch cannot mend it where a HyperConverged has that selector in another entry.
         remedy = (
             "remove the other entry for that type" if finding.remedy == _PATCH else finding.remedy

@@ -76,7 +76,7 @@ def _why_not_ready(node: Node) -> str | None:
     # This halts a rollout. After a mere edit we stay ready, or Kubernetes would feel free to
     # replace the pods of all nodes at once.
     if node.started_with_broken_config:
-        return printable(node.config_problem or "the configuration is broken")
+        return printable(str(node.broken_config or "the configuration is broken"))
     waiting = [
         name for name, pool in node.state.pools.items() if not node.is_registered(pool.resource)
     ]

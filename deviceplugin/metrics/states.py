@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 from deviceplugin.core.names import printable
 from deviceplugin.core.nodestate import DeviceStatus, State
 from deviceplugin.core.reasons import Cause
+from deviceplugin.core.records import HoldKind
 from deviceplugin.host import pciids, sysfs
 from deviceplugin.host.paths import PCI_DEVICES, Paths
 from deviceplugin.metrics import PREFIX
@@ -46,7 +47,14 @@ class NodeCollector(Collector):
             ["resource", "cause"],
             (((name, c), causes[name, c]) for name in state.pools for c in _HEALTH_CAUSES),
         )
-        models = _models(node.paths, frozenset(each.device.pci_id for _, each in offered))
+        holds = Counter((name, hold.kind) for name, each in offered for hold in each.holds)
+        yield _gauge(
+            "holds",
+            "What keeps advertised devices from new pods. A device can have several.",
+            ["resource", "kind"],
+            (((name, kind), holds[name, kind]) for name in state.pools for kind in HoldKind),
+        )
+        models = _models(node.machine, frozenset(each.device.pci_id for _, each in offered))
         yield _gauge(
             "device_info",
             "Always 1; for joins on the device or on its pod.",
@@ -59,7 +67,7 @@ class NodeCollector(Collector):
             labels=["address"],
         )
         for _, each in offered:
-            directory = node.paths.host(f"{PCI_DEVICES}/{each.device.id}")
+            directory = node.machine.host(f"{PCI_DEVICES}/{each.device.id}")
             correctable.add_metric(
                 [each.device.id], sysfs.aer_total(f"{directory}/aer_dev_correctable")
             )
@@ -100,7 +108,7 @@ class NodeCollector(Collector):
             (
                 "config_accepted",
                 "Whether the configuration file is in order.",
-                not node.config_problem,
+                not node.broken_config,
             ),
             (
                 "state_usable",

@@ -8,10 +8,14 @@ from msgspec.structs import replace
 
 from deviceplugin.core import adoption, handoff
 from deviceplugin.core.devices import Inventory
+from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core.reasons import Reason
+from deviceplugin.core.records import with_holds
 from deviceplugin.core.usage import Assignment, Owner, PodScan, Processes, RivalClaim, Usage
 from deviceplugin.host import cdi, cgroups, files, kubelet
 from deviceplugin.host.paths import Paths
-from deviceplugin.host.state import Ledger
+from deviceplugin.store.documents import Ledger
+from deviceplugin.store.records import StoredFacts
 
 _POD_RESOURCES_SECONDS = 0.5
 
@@ -30,6 +34,15 @@ class KubeletAccount(Struct, frozen=True):
     """Resources of KubeVirt's built-in plugin, whose IDs are group numbers."""
     claimed_nodes: Mapping[RivalClaim, frozenset[str]] = {}
     pod_count: int = 0
+
+
+class Observation(Struct, frozen=True):
+    """What `serve` has from its loops, and a command from one look. The facts are built on it."""
+
+    state: NodeState
+    account: KubeletAccount
+    vanished: Mapping[str, str]
+    state_problems: tuple[Reason, ...]
 
 
 def scan_pods(paths: Paths, pods: Iterable[str], owners: Iterable[Owner]) -> PodScan:
@@ -106,7 +119,7 @@ def usage(
     ledger: Ledger,
     gone: Collection[str],
     processes: Processes,
-    quarantined: Mapping[str, str],
+    stored: StoredFacts,
 ) -> Usage:
     def devices(listed: Iterable[tuple[str, str]]) -> dict[str, str]:
         return {
@@ -119,13 +132,17 @@ def usage(
 
     # The checkpoint keeps a pod until the next Allocate, long after it has ended.
     ended = {owner.pod for owner in ledger.owners if owner.pod in gone}
+    faults = [fault.hold(device_id) for device_id, fault in ledger.faults.items()]
     return Usage(
         owners=tuple(owner for owner in ledger.owners if handoff.holds(owner, gone)),
         processes=processes,
         given={i: a.resource for a in account.assignments if a.pod not in ended for i in a.ids},
         rival_offers=devices(account.rival_offers),
         rival_grants=devices(account.rival_grants),
-        quarantined=quarantined,
-        faults=ledger.faults,
+        records=with_holds(stored.records, faults) if faults else stored.records,
+        waiting=ledger.waiting,
+        grants=ledger.grants,
+        changes=stored.changes,
+        pending=stored.pending,
         rival_claims=rival_claims(account, inventory),
     )

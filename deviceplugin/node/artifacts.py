@@ -1,13 +1,14 @@
 """The files through which others learn of our devices: CDI specs and device-info files."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from deviceplugin.core import reasons, viability
+from deviceplugin.core import reasons
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.pools import Pools
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.resources import Api, Resource
-from deviceplugin.core.usage import GrantSettings, Owner
+from deviceplugin.core.resources import Api, GrantSettings, Resource
+from deviceplugin.core.units import KINDS
+from deviceplugin.core.usage import Usage
 from deviceplugin.host import cdi, devinfo
 from deviceplugin.host.paths import Paths
 from deviceplugin.node.tasks import ProblemLog
@@ -16,15 +17,19 @@ Kept = Mapping[tuple[str, str], GrantSettings]
 """By resource and device: the grants that pods have, and that we would no longer make so."""
 
 
-def kept_for(owners: Iterable[Owner], pools: Pools) -> Kept:
-    kept = {}
-    for owner in (owner for owner in owners if not owner.claim):
-        for device_id, name in owner.given.items():
-            settings, pool = owner.settings.get(name), pools.get(name)
-            offered = pool and device_id in pool.offers and pool.resource.api is Api.DEVICE_PLUGIN
-            if settings and not (pool and offered and pool.resource.cdi >= settings.cdi):
-                kept[name, device_id] = settings
-    return kept
+def kept_for(usage: Usage, pools: Pools) -> Kept:
+    granted = {(grant.resource, i): grant.settings for i, grant in usage.grants.items()}
+    for owner in (owner for owner in usage.owners if not owner.claim):
+        granted |= {
+            (n, i): owner.settings[n] for i, n in owner.given.items() if n in owner.settings
+        }
+
+    def is_made_so(name: str, device_id: str, settings: GrantSettings) -> bool:
+        if not (pool := pools.get(name)) or device_id not in pool.offers:
+            return False
+        return pool.resource.api is Api.DEVICE_PLUGIN and pool.resource.cdi >= settings.cdi
+
+    return {key: settings for key, settings in granted.items() if not is_made_so(*key, settings)}
 
 
 class Artifacts:
@@ -46,7 +51,7 @@ class Artifacts:
             if device.is_network:
                 network.add((name, device.id))
             if settings.cdi and usable:
-                found = viability.nodes_for(device, inventory, settings.interface)
+                found = KINDS[device.kind].nodes_for(device, inventory, settings.interface)
                 nodes.setdefault(name, {})[device.id] = found
 
         for name, pool in pools.items():

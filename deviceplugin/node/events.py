@@ -1,15 +1,14 @@
 """Which events prompt which look."""
 
-from deviceplugin.host import cdi, state, uevents, watch
+from deviceplugin.host import cdi, uevents, watch
 from deviceplugin.host.watch import Watch
-from deviceplugin.node import changes
+from deviceplugin.node import triggers
 from deviceplugin.node.hardware import Hardware
 from deviceplugin.node.holders import HolderWatch
 from deviceplugin.node.pods import Pods
 from deviceplugin.node.settings import Settings
 from deviceplugin.node.tasks import Latest, first_of
-
-_WRITTEN_BY_OTHERS = (state.Quarantine.FILE, state.Bindings.FILE, state.Prepared.FILE)
+from deviceplugin.store import records
 
 
 class EventRouter:
@@ -19,28 +18,28 @@ class EventRouter:
         self._hardware = hardware
         self.sockets = Latest(None)
         """Set whenever a socket in kubelet's directories comes or goes."""
-        self._watcher = changes.watcher(self._watches(hardware.settings, pods, holders))
+        self._watcher = triggers.watcher(self._watches(hardware.settings, pods, holders))
 
     async def run(self) -> None:
-        await first_of(self._watcher.run(), changes.follow_uevents(self._on_uevent))
+        await first_of(self._watcher.run(), triggers.follow_uevents(self._on_uevent))
 
     def _watches(self, settings: Settings, pods: Pods, holders: HolderWatch) -> list[Watch]:
-        paths, rescan = settings.paths, self._hardware.changed.set
-        nodes = changes.node_directories(paths)
+        paths, rescan = settings.machine, self._hardware.changed.set
+        nodes = triggers.node_directories(paths)
 
         def sockets_changed() -> None:
             self.sockets.set(None)
 
         return [
-            Watch(paths.state_dir, watch.WRITES, rescan, _WRITTEN_BY_OTHERS.__contains__),
+            *records.watches(settings.store, rescan),
             Watch(paths.device_plugins, watch.WRITES, pods.changed.set),
             Watch(paths.host(cdi.DIRECTORY), watch.WRITES, pods.changed.set, cdi.is_foreign),
             Watch(paths.device_plugins, watch.ENTRIES, sockets_changed, _is_socket),
             Watch(nodes[0], watch.ENTRIES, rescan, tell_name=self._on_group_node),
             Watch(nodes[1], watch.ENTRIES, rescan, tell_name=self._on_cdev),
-            *(Watch(bus, watch.ENTRIES, rescan) for bus in changes.bus_directories(paths)),
+            *(Watch(bus, watch.ENTRIES, rescan) for bus in paths.buses_without_uevents()),
             *(Watch(directory, watch.OPENS, holders.prompt) for directory in nodes),
-            *changes.config_watches(settings, rescan),
+            *triggers.config_watches(settings, rescan),
         ]
 
     def _on_group_node(self, name: str, gone: bool) -> None:

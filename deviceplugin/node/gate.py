@@ -6,7 +6,9 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
-from deviceplugin.core import handoff, reasons
+from msgspec.structs import replace
+
+from deviceplugin.core import handoff, reasons, units
 from deviceplugin.core.handoff import (
     Awaited,
     ClaimStatus,
@@ -20,7 +22,7 @@ from deviceplugin.core.handoff import (
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Cause, Refused
 from deviceplugin.core.usage import Owner, Presence
-from deviceplugin.host import inventory, locks
+from deviceplugin.host import inventory
 from deviceplugin.host.files import Shortage
 from deviceplugin.node import accounts
 from deviceplugin.node.hardware import Hardware
@@ -29,6 +31,7 @@ from deviceplugin.node.meter import Meter
 from deviceplugin.node.ownership import Ownership
 from deviceplugin.node.pods import Pods
 from deviceplugin.node.tasks import Latest, first_of
+from deviceplugin.store import locks
 
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -46,7 +49,7 @@ class Gate:
         holders: HolderWatch,
         pods: Pods,
     ) -> None:
-        self._paths = hardware.settings.paths
+        self._paths, self._store = hardware.settings.machine, hardware.settings.store
         self._states = states
         self._ownership = ownership
         self._rescan = hardware.changed
@@ -60,7 +63,7 @@ class Gate:
         return {owner.claim.uid: owner for owner in self._ownership.ledger.owners if owner.claim}
 
     async def enter(self, request: Request, called: float, deadline: float) -> None:
-        """Return once the pod owns its groups, or raise Refused by the deadline."""
+        """Return once the pod owns its units, or raise Refused by the deadline."""
         who = f"pod {request.name or request.pod}" if request.pod else "a pod"
         about = {"resource": (resource := next(iter(request.starting.values())))}
         holder, scan_after = None, called
@@ -111,11 +114,11 @@ class Gate:
         ownership, around, asking = self._ownership, self._scope(request), _asking(request)
         async with ownership.checked(around, asking) as records:
             if not self._scope(request) <= around:
-                return Wait(Awaited.HARDWARE_SCAN)  # a group has grown while we took the lock
+                return Wait(Awaited.HARDWARE_SCAN)  # a unit has grown while we took the lock
             try:
-                groups = locks.of_groups(self._states.value.inventory, around)
-                with locks.attempt(self._paths, groups) as alone:
-                    if not alone:
+                wanted = locks.of_units(units.of_all(around, self._states.value.inventory))
+                with locks.Lock(self._store, wanted) as lock:
+                    if not lock.attempt():
                         return Wait(Awaited.LOCK, reasons.being_changed(request.starting))
                     facts = self._facts(request, records, called, scan_after)
                     verdict = await self._carry_out(
@@ -137,14 +140,20 @@ class Gate:
     async def _carry_out(
         self, verdict: Pass | Wait | Refuse, request: Request, records: OwnerRecords
     ) -> Pass | Wait:
-        ownership = self._ownership
+        ownership, grants = self._ownership, self._pods.open_grants()
         if isinstance(verdict, Pass):
             store = ownership.note if verdict.renewal else ownership.commit
             waiting = tuple(pod for pod in records.waiting if pod not in _asking(request))
-            await store(owners=verdict.owners, waiting=waiting)
+            others = {
+                i: g for i, g in grants.items() if i not in (*request.starting, *request.others)
+            }
+            await store(owners=verdict.owners, waiting=waiting, grants=others)
             return verdict
+        waiting = tuple(records.waiting)
         if request.pod and not request.claim and not _is_on_record(request.pod, records):
-            await ownership.note(waiting=tuple(sorted({*records.waiting, request.pod})))
+            waiting = tuple(sorted({*waiting, request.pod}))
+        self._pods.allocations.handed_over(request.starting if request.pod else ())
+        await ownership.note(waiting=waiting, grants=grants)
         if isinstance(verdict, Wait):
             return verdict
         if verdict.reason.cause is not Cause.BAD_REQUEST:
@@ -171,14 +180,20 @@ class Gate:
             scan if scan.began >= scan_after else None,
             accounts.rival_claims(self._pods.account, state.inventory),
             self._pods.allocations.since(called, _their_ids(request)),
+            {} if request.claim else state.usage.grants,
         )
 
     async def read_kubelet(self, deadline: float) -> accounts.KubeletAccount:
         """Before `enter`, so that other drivers' claims are known too."""
         return await _by(deadline, self._pods.read_account())
 
-    async def candidates(self, their_id: str, deadline: float) -> frozenset[str]:
-        return await _by(deadline, self._pods.candidates(their_id))
+    async def unnamed(self, request: Request, deadline: float) -> Request:
+        """Adds what is known of who asks, where kubelet's checkpoint does not say."""
+        ids = _their_ids(request)
+        candidates = await _by(deadline, self._pods.candidates(ids[0]))
+        return replace(
+            request, candidates=candidates, is_restart=self._pods.allocations.is_restart(ids)
+        )
 
     async def is_gone(self, pod: str) -> bool:
         async with self._ownership.checked(pods=[pod]) as records:

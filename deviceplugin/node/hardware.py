@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from deviceplugin.core import faults
 from deviceplugin.core.devices import Inventory
-from deviceplugin.core.reasons import Reason, Refused
+from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.resources import Config, Resource
-from deviceplugin.host import bindings, files, inventory, state
-from deviceplugin.node import quarantine
+from deviceplugin.host import files, inventory
 from deviceplugin.node.ownership import Ownership
 from deviceplugin.node.settings import LiveConfig, Settings
 from deviceplugin.node.tasks import SETTLE_SECONDS, ProblemLog, Wakeup, first_of, in_thread
+from deviceplugin.store import locks, records
 
 
 class HardwareScan(Struct, frozen=True):
@@ -25,10 +25,7 @@ class HardwareScan(Struct, frozen=True):
     inventory: Inventory
     config: Config
     resources: Mapping[str, Resource] = {}
-    quarantine: state.Quarantine = state.Quarantine()
-    quarantine_unknown: Reason | None = None
-    """Set while the quarantine has never been read, so that any device could be in it."""
-    prepared: state.Prepared = state.Prepared()
+    stored: records.StoredFacts = records.StoredFacts()
     boot_id: str = ""
     delta: tuple[Inventory, frozenset[str]] | None = None
     """An earlier inventory, and the only devices in which this one differs from that."""
@@ -42,9 +39,11 @@ class Hardware:
         self.settings = settings
         self._ownership = ownership
         self._on_read = on_read
-        self._quarantine: state.Quarantine | None = None
-        self._quarantine_problems = ProblemLog("the quarantine file is in order again")
+        self._record_problems = ProblemLog("the devices' records are in order again")
         self.live_config = LiveConfig(settings)
+        problem = "another instance is already running with the state directory"
+        self._rival = Reason(Cause.IN_USE, f"{problem} {settings.store.directory}", "stop it first")
+        self._instance = locks.Lock(settings.store, [locks.SERVE]).take(self._rival)
         self.changed = Wakeup()
         self._lost, self._touched = Wakeup(), Wakeup()
         self._outdated: set[str] = set()
@@ -100,7 +99,7 @@ class Hardware:
                 return
             subsystems = self.settings.cluster or before.config.selects_by("subsystem")
             host, is_whole = await in_thread(
-                inventory.refresh, self.settings.paths, before.inventory, outdated, subsystems
+                inventory.refresh, self.settings.machine, before.inventory, outdated, subsystems
             )
             if not is_whole:
                 self.changed.set()
@@ -126,7 +125,7 @@ class Hardware:
             before.inventory,
             now.inventory,
             recoveries,
-            now.quarantine.cleared,
+            now.stored.records,
             now.boot_id,
             time.time(),
         )
@@ -136,22 +135,18 @@ class Hardware:
         self._on_read(now.inventory is not before.inventory or now.config is not before.config)
 
     def _read_host(self, before: HardwareScan) -> HardwareScan:
-        began, paths = time.monotonic(), self.settings.paths
+        began, paths = time.monotonic(), self.settings.machine
+        self._instance.take(self._rival)  # before the holds are read: see `provision.change`
         self.live_config.reload()
         config = self.live_config.config
-        try:
-            self._quarantine, problem = quarantine.read(paths, self._quarantine)
-        except Refused as refusal:
-            problem = refusal.reasons[0]
-        self._quarantine_problems.report(problem)
-        host = inventory.read(paths, config, lean=not self.settings.cluster)
+        stored, lean = records.read(self.settings.store), not self.settings.cluster
+        self._record_problems.report(next(iter(stored.problems), None))
+        host = inventory.read(paths, config, stored.records, stored.vgpu_names, lean=lean)
         return HardwareScan(
             began,
             before.inventory if host == before.inventory else host,
             config,
             config.by_name(host.devices.values()),
-            self._quarantine or state.Quarantine(),
-            None if self._quarantine else problem,
-            bindings.in_progress(paths),
+            stored,
             files.boot_id(paths),
         )

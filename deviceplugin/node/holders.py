@@ -8,7 +8,7 @@ from deviceplugin.core.devices import Inventory
 from deviceplugin.core.handoff import HolderScan
 from deviceplugin.core.usage import Processes
 from deviceplugin.host import processes
-from deviceplugin.host.paths import Paths
+from deviceplugin.host.machine import Machine
 from deviceplugin.node.tasks import SETTLE_SECONDS, Latest, Wakeup, in_thread
 
 _URGENT_POLL_SECONDS = 0.1
@@ -19,8 +19,8 @@ _IDLE_SHARE = 0.003
 
 
 class HolderWatch:
-    def __init__(self, paths: Paths, interval: float, on_change: Callable[[], None]) -> None:
-        self._paths = paths
+    def __init__(self, machine: Machine, interval: float, on_change: Callable[[], None]) -> None:
+        self._machine = machine
         self._interval = interval
         self._on_change = on_change
         self._inventory: Inventory | None = None
@@ -56,7 +56,7 @@ class HolderWatch:
         began, known = time.monotonic(), self.latest.value.processes
         found: Processes = {}
         if inventory := self._inventory:
-            found = await in_thread(processes.scan, self._paths, inventory, known)
+            found = await in_thread(processes.scan, self._machine, inventory, known)
         ended = time.monotonic()
         # The safety net, for opens through a node that is not the host's.
         self._due = ended + max(self._interval, (ended - began) / _IDLE_SHARE)
@@ -78,7 +78,9 @@ class HolderWatch:
                 await self.scan()
             elif known and self._inventory:
                 # No event tells of a close in a container, or of a dying holder's last moment.
-                same = await in_thread(processes.still_holding, self._paths, self._inventory, known)
+                same = await in_thread(
+                    processes.still_holding, self._machine, self._inventory, known
+                )
                 poll_cost = time.monotonic() - began
                 if not same:
                     await self.scan()  # never free on a partial look: the holder may have forked

@@ -11,10 +11,10 @@ from deviceplugin.core import adoption, handoff
 from deviceplugin.core.handoff import OwnerRecords
 from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.usage import PodScan
-from deviceplugin.host import state
-from deviceplugin.host.paths import Paths
 from deviceplugin.node import accounts
 from deviceplugin.node.tasks import ProblemLog, in_thread
+from deviceplugin.store.directory import Store
+from deviceplugin.store.documents import Ledger
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +25,12 @@ class Ownership:
     Nobody waits for a holder in there.
     """
 
-    def __init__(self, paths: Paths, on_change: Callable[[], None]) -> None:
-        self._paths = paths
+    def __init__(self, store: Store, on_change: Callable[[], None]) -> None:
+        self._store = store
         self._on_change = on_change
-        self._stored: state.Ledger | None = None
+        self._stored: Ledger | None = None
         self._lock = asyncio.Lock()
-        self.ledger = state.Ledger()
+        self.ledger = Ledger()
         self.gone: frozenset[str] = frozenset()
         self.problems = ProblemLog("the state file is in order again")
 
@@ -48,7 +48,7 @@ class Ownership:
             }
             asked.update(o.pod for o in owners if o.claim and o.claim.uid == claim)
             if asked or devices:
-                seen = await in_thread(accounts.scan_pods, self._paths, asked, owners)
+                seen = await in_thread(accounts.scan_pods, self._store.host, asked, owners)
                 await self.note(owners=(owners := adoption.observe(owners, seen)))
             gone = (self.gone & {o.pod for o in owners}) - asked | handoff.gone(owners, seen)
             if gone != self.gone:
@@ -78,19 +78,21 @@ class Ownership:
     async def sync(self) -> None:
         """Bring back a state file that was lost, and report one that is in trouble."""
         try:
-            stored, damage = await in_thread(state.recover, self._paths, state.Ledger)
+            stored, damage = await in_thread(self._store.recover, Ledger)
             if self._stored and stored != self.ledger:
                 lost = stored != self._stored
                 await self._save(self.ledger)
                 if lost:
                     log.warning("the state file was missing or behind, and has been written again")
-            self.problems.report(damage or await in_thread(state.why_unwritable, self._paths))
+            elif not self._store.has_ledger_of_this_boot and stored.owners:
+                await self._save(self.ledger)  # as after an upgrade
+            self.problems.report(damage or await in_thread(self._store.why_unwritable))
         except Refused as refusal:
-            self.problems.report(refusal)
+            self.problems.report(refusal.reasons[0])
 
     async def _load(self) -> Reason | None:
         try:
-            stored = await in_thread(state.load, self._paths, state.Ledger)
+            stored, _ = await in_thread(self._store.ledger)
         except Refused as refusal:
             return refusal.reasons[0]
         owners = tuple(adoption.restored(owner, accounts.uptime()) for owner in stored.owners)
@@ -98,17 +100,17 @@ class Ownership:
         self._stored = stored
         return None
 
-    async def _save(self, ledger: state.Ledger) -> None:
+    async def _save(self, ledger: Ledger) -> None:
         assert self._lock.locked()
         try:
-            await in_thread(state.save, self._paths, ledger)
+            await in_thread(self._store.save, ledger)
         except Refused as refusal:
-            self.problems.report(refusal)
+            self.problems.report(refusal.reasons[0])
             raise
         self._stored = ledger
         self._set(ledger)
 
-    def _set(self, ledger: state.Ledger) -> None:
+    def _set(self, ledger: Ledger) -> None:
         if ledger != self.ledger:
             self.ledger = ledger
             self._on_change()

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from deviceplugin.core import adoption
 from deviceplugin.core.handoff import Request
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.usage import Assignment, GateWait
+from deviceplugin.core.usage import Assignment, GateWait, OpenGrant, Presence
 from deviceplugin.host import cgroups
 from deviceplugin.node import accounts
 from deviceplugin.node.allocations import Allocations
@@ -71,16 +71,21 @@ class Pods:
             del self.waits[pod]
             self._on_change()
 
-    def allocated(self, resource: str, ids: Collection[str], *, gated: bool) -> None:
+    def allocated(
+        self, resource: str, grants: Mapping[str, OpenGrant], ids: Collection[str], *, gated: bool
+    ) -> None:
         owners = (owner.pod for owner in self._ownership.ledger.owners)
         before = None if self._existing is None else self._existing.union(owners)
-        self.allocations.record(resource, ids, before, gated=gated)
+        self.allocations.record(resource, grants, ids, before, gated=gated)
+
+    def open_grants(self) -> dict[str, OpenGrant]:
+        return {**self._ownership.ledger.grants, **self.allocations.pending()}
 
     async def candidates(self, their_id: str) -> frozenset[str]:
         """Kubelet makes a pod's cgroup after its allocation, so the device is for one of these."""
         if (before := self.allocations.pods_before(their_id)) is None:
             return frozenset()
-        return (await in_thread(cgroups.pods, self._settings.paths) or frozenset()) - before
+        return (await in_thread(cgroups.pods, self._settings.machine) or frozenset()) - before
 
     def passed(self, pod: str | None, device_ids: Collection[str]) -> None:
         self._end_waits([pod])
@@ -109,6 +114,7 @@ class Pods:
             if (
                 leaving
                 or self.waits
+                or usage.grants
                 or usage.rival_offers
                 or usage.rival_grants
                 or usage.rival_claims
@@ -153,10 +159,7 @@ class Pods:
             and o.admission
             and o.admission.was_empty <= o.admission.ran
         }
-        return {
-            *(each.pod for each in self._assigned()),
-            *(owner.pod for owner in owners),
-        } - settled
+        return ({a.pod for a in self._assigned()} | {owner.pod for owner in owners}) - settled
 
     def _assigned(self) -> list[Assignment]:
         scan = self._hardware.latest
@@ -176,7 +179,7 @@ class Pods:
             pods.update(owner.pod for owner in self._ownership.ledger.owners)
         await self._look_at_cgroups(pods)
         known = {owner.pod for owner in self._ownership.ledger.owners}
-        self._existing = await in_thread(cgroups.pods, self._settings.paths, known)
+        self._existing = await in_thread(cgroups.pods, self._settings.machine, known)
         self._end_waits(waiting - (self._existing or set()))
 
     async def read_account(self) -> accounts.KubeletAccount:
@@ -186,7 +189,7 @@ class Pods:
         left = {name: min(at, began) for name, at in self._ours.items() if name not in ours}
         self._ours = {name: at for name, at in left.items() if at > began - _LEAVING_SECONDS}
         self._ours |= dict.fromkeys(ours, math.inf)
-        account = await in_thread(accounts.read_kubelet, self._settings.paths, set(self._ours))
+        account = await in_thread(accounts.read_kubelet, self._settings.machine, set(self._ours))
         if account.listed is None:  # kubelet is away, and its pods run on
             account = replace(account, claimed_nodes=self.account.claimed_nodes)
         if began > self._account_at:
@@ -208,4 +211,10 @@ class Pods:
             await ownership.note(
                 owners=accounts.with_names(owners, self.account),
                 waiting=adoption.still_waiting(filter(is_gated, assigned), known),
+                grants=adoption.still_open(self.open_grants(), known),
             )
+            made = {p for p, c in known.seen.cgroups.items() if c.presence is not Presence.MISSING}
+            named = {
+                i for each in known.seen.checkpoint or () if each.pod in made for i in each.ids
+            }
+            self.allocations.handed_over(named & ownership.ledger.grants.keys())

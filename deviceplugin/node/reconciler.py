@@ -16,8 +16,9 @@ from deviceplugin.core.grants import Grant, grant
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.nodestate import NodeState, compose
 from deviceplugin.core.reasons import Cause, Reason, Refused
+from deviceplugin.core.records import HoldKind
 from deviceplugin.core.resources import Api, Config, Guard, Resource
-from deviceplugin.core.usage import Usage
+from deviceplugin.core.usage import OpenGrant, Usage
 from deviceplugin.host import inventory
 from deviceplugin.host.files import Shortage
 from deviceplugin.node import accounts, artifacts, journal, served
@@ -38,11 +39,11 @@ class Node:
     def __init__(self, settings: Settings) -> None:
         self._stale = Wakeup()
         self.settings = settings
-        self.paths = settings.paths
+        self.machine = settings.machine
         self.states = Latest(NodeState(Inventory({}, {}), Config(), {}, Usage(), {}))
-        self._ownership = Ownership(self.paths, self._stale.set)
+        self._ownership = Ownership(settings.store, self._stale.set)
         self._hardware = Hardware(settings, self._ownership, self._hardware_was_read)
-        self._holders = HolderWatch(self.paths, settings.rescan_interval, self._stale.set)
+        self._holders = HolderWatch(self.machine, settings.rescan_interval, self._stale.set)
         self._pods = Pods(self._hardware, self._ownership, self.states, self._stale.set)
         self.gate = Gate(self.states, self._ownership, self._hardware, self._holders, self._pods)
         self._events = EventRouter(self._hardware, self._pods, self._holders)
@@ -54,7 +55,7 @@ class Node:
         """The resources, and the DRA driver, that kubelet is listening to."""
 
         self._pinned: frozenset[str] = frozenset()
-        self._artifacts = artifacts.Artifacts(self.paths)
+        self._artifacts = artifacts.Artifacts(self.machine)
         self._not_extended: tuple[str, ...] = ()
         self._kept: artifacts.Kept = {}
         self._unserved: Mapping[str, Reason] = {}
@@ -68,16 +69,22 @@ class Node:
         return self.gate.meter
 
     @property
-    def config_problem(self) -> str | None:
-        return self._hardware.live_config.problems.problem
+    def broken_config(self) -> Reason | None:
+        return self._hardware.live_config.problems.reason
 
     @property
     def started_with_broken_config(self) -> bool:
         return self._hardware.live_config.never_accepted
 
     @property
-    def ledger_problem(self) -> str | None:
-        return self._ownership.problems.problem
+    def ledger_problem(self) -> Reason | None:
+        return self._ownership.problems.reason
+
+    def observation(self) -> accounts.Observation:
+        state, problems = self.state, (self.ledger_problem, *self._hardware.latest.stored.problems)
+        return accounts.Observation(
+            state, self._pods.account, state.vanished(), tuple(filter(None, problems))
+        )
 
     def is_registered(self, resource: Resource) -> bool:
         return (DOMAIN if resource.api is Api.DRA else resource.name) in self.registered
@@ -119,10 +126,16 @@ class Node:
         """Never waits: kubelet admits no other pod meanwhile."""
         granted = [self._grant(resource, their_ids) for their_ids in batch]
         state, ids = self.state, [i for their_ids in batch for i in their_ids]
-        self._pods.allocated(resource, ids, gated=self._is_gated(resource))
+        self._pods.allocated(
+            resource, self._open_grants(resource, granted), ids, gated=self._is_gated(resource)
+        )
         if any(len(state.inventory.member_ids(device_id)) > 1 for device_id in ids):
             self._stale.set()  # only in a shared group can this change what is advertised
         return granted
+
+    def _open_grants(self, name: str, granted: Sequence[Grant]) -> dict[str, OpenGrant]:
+        pools, ids = self.state.pools, (i for each in granted for i in each.ids)
+        return {i: pools[name].open_grant(i) for i in ids}
 
     def _grant(self, resource: str, their_ids: Sequence[str]) -> Grant:
         """It sees one container's request and nothing else, so nothing can carry over."""
@@ -133,7 +146,7 @@ class Node:
             aliases = state.aliases_of(resource)
             device_ids = [i for each in their_ids for i in aliases.get(each, [each])]
         try:
-            now = inventory.look_again(self.paths, state.inventory, device_ids)
+            now = inventory.look_again(self.machine, state.inventory, device_ids)
         except Shortage as error:
             if not self._is_gated(resource):
                 raise Refused(reasons.could_not_tell(device_ids, error)) from error
@@ -170,7 +183,7 @@ class Node:
         usage = self._usage(scan)
         pinned = pools.pinned(usage, host)
         if changed or pinned != self._pinned:
-            drained = {*before.usage.draining, *usage.draining}
+            drained = _taken_by_prepare(before.usage) | _taken_by_prepare(usage)
             previous = pools.without(before.pools, drained) if drained else before.pools
             base, differing = scan.delta or (None, ())
             if base is before.inventory and config is before.config and pinned == self._pinned:
@@ -178,16 +191,16 @@ class Node:
             else:
                 assigned = await in_thread(pools.assign, host, config, previous, pinned)
             self._pinned = pinned
-        kept = artifacts.kept_for(usage.owners, assigned)
+        kept = artifacts.kept_for(usage, assigned)
         awaited = (
             assigned is not before.pools or scan.began != self.scanned_at or kept != self._kept
         )
         if awaited:
             self._unserved = await in_thread(self._artifacts.write, assigned, kept, host)
             self._kept = kept
-        unserved = self._unserved
-        if scan.quarantine_unknown:
-            unserved = dict.fromkeys(assigned, scan.quarantine_unknown)
+        unserved = {i: why for name, why in self._unserved.items() for i in assigned[name].offers}
+        if unknown := scan.stored.holds_unknown:
+            unserved = dict.fromkeys(host.devices, unknown)
 
         state = compose(host, config, assigned, self._usage(scan) if awaited else usage, unserved)
         self.scanned_at = scan.began
@@ -202,14 +215,19 @@ class Node:
             self._ownership.ledger,
             self._ownership.gone,
             self._holders.latest.value.processes,
-            scan.quarantine.devices,
+            scan.stored,
         )
-        given = {**usage.given, **self._pods.allocations.pending()}
+        fresh = self._pods.allocations.pending()
         return replace(
             usage,
-            given=given,
+            given={**usage.given, **{i: grant.resource for i, grant in fresh.items()}},
+            grants={**usage.grants, **fresh},
             waits=tuple(self._pods.waits.values()),
-            draining=scan.prepared.draining,
-            pending=scan.prepared.pending,
             not_extended=self._not_extended,
         )
+
+
+def _taken_by_prepare(usage: Usage) -> set[str]:
+    """The configuration says that these are to go, so they are not to stay listed as lost."""
+    holds = (hold for each in usage.holds.values() for hold in each)
+    return {hold.device for hold in holds if hold.kind is HoldKind.CHANGE and hold.by == "prepare"}

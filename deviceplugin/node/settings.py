@@ -11,15 +11,17 @@ from deviceplugin.config.errors import ConfigError
 from deviceplugin.core import names, reasons
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.resources import Config, Guard, Resource
-from deviceplugin.host import rights, state
-from deviceplugin.host.paths import Paths
+from deviceplugin.host.machine import Machine
 from deviceplugin.node.tasks import ProblemLog
+from deviceplugin.store.directory import Store
+from deviceplugin.store.documents import FromCluster, LastConfig
 
 log = logging.getLogger(__name__)
 
 
 class Settings(Struct, frozen=True):
-    paths: Paths
+    machine: Machine
+    store: Store
     config_file: str | None
     node_name: str
     guard: Guard = Guard.FULL
@@ -31,18 +33,15 @@ class Settings(Struct, frozen=True):
     """They stand in for those from the API server."""
 
     def labels(self) -> Mapping[str, str] | None:
-        if self.node_labels is None:
-            with suppress(Refused):
-                return state.load(self.paths, state.FromCluster).labels
-        return self.node_labels
+        return self.store.peek(FromCluster).labels if self.node_labels is None else self.node_labels
 
     def load_config(self) -> Config:
         return self.parse_config(self.read_config(), self.labels())
 
     def config_in_force(self, error: Exception) -> Config:
         """What `serve` goes on with after that error in the file. Raises it if there is nothing."""
-        with suppress(Refused, ConfigError):
-            last = state.load(self.paths, state.LastConfig)
+        with suppress(ConfigError):
+            last = self.store.peek(LastConfig)
             if self.config_file and last.path == _stored_name(self.config_file):
                 return self.parse_config(last.content, self.labels())
         raise error
@@ -110,21 +109,17 @@ class LiveConfig:
                 log.info("applying the edited configuration")
                 self.config = config
         if self._content is not None:
-            last = state.LastConfig(_stored_name(self._settings.config_file), self._content)
-            with suppress(Refused):  # trouble with the state directory is reported with the ledger
-                if state.load(self._settings.paths, state.LastConfig) != last:
-                    state.save(self._settings.paths, last)
+            last = LastConfig(_stored_name(self._settings.config_file), self._content)
+            self._settings.store.offer(last)
 
     def _load(self) -> Config:
         content = self._settings.read_config()
-        config, self._content = (
-            self._permitted(self._settings.parse_config(content, self.labels)),
-            content,
-        )
+        config = self._permitted(self._settings.parse_config(content, self.labels))
+        self._content = content
         return config
 
     def _permitted(self, config: Config) -> Config:
-        if missing := rights.missing(self._settings.paths, config.guards):
+        if missing := self._settings.machine.missing_rights(config.guards):
             raise Refused(*missing)
         return config
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from deviceplugin.core.reasons import Reason
 from deviceplugin.host.files import Shortage, check_shortage
 
 log = logging.getLogger(__name__)
@@ -69,13 +70,16 @@ class ProblemLog:
 
     def __init__(self, recovery: str) -> None:
         self._recovery = recovery
-        self.problem: str | None = None
+        self.problem: Reason | str | None = None
 
-    def report(self, problem: object | None) -> None:
-        text = None if problem is None else str(problem)
-        if text != self.problem:
-            log.log(logging.WARNING if text else logging.INFO, "%s", text or self._recovery)
-            self.problem = text
+    def report(self, problem: Reason | str | None) -> None:
+        if problem != self.problem:
+            log.log(logging.WARNING if problem else logging.INFO, "%s", problem or self._recovery)
+            self.problem = problem
+
+    @property
+    def reason(self) -> Reason | None:
+        return self.problem if isinstance(self.problem, Reason) else None
 
 
 async def in_thread(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:

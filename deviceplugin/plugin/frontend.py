@@ -10,7 +10,7 @@ from deviceplugin.plugin.registration import Registration
 
 
 async def run(node: Node) -> None:
-    _remove_dead_sockets(node.paths.device_plugins)
+    _remove_dead_sockets(node.machine.device_plugins)
     running: dict[tuple[str, bool], asyncio.Task[None]] = {}
     async with asyncio.TaskGroup() as group:
         async for state in node.states.follow():

@@ -22,18 +22,25 @@ async def request(node: Node, resource: str, their_ids: Sequence[str], deadline:
     if len({assignment.pod for assignment in asking}) != 1:
         problem = account.problem or "kubelet's checkpoint does not name one pod for them"
         log.warning("cannot tell which pod starts with %s: %s", ", ".join(their_ids), problem)
-        candidates = await node.gate.candidates(their_ids[0], deadline)
-        return Request(starting, None, aliases=aliases, candidates=candidates)
+        return await node.gate.unnamed(Request(starting, None, aliases=aliases), deadline)
     pod = asking[0].pod
     others = {
         device_id: each.resource
         for each in account.assignments
         if each.pod == pod
-        for device_id in each.ids & state.offers_of(each.resource).keys()
-        if state.pools[each.resource].resource.guard is not Guard.OFF
+        for device_id in each.ids
+        if _is_guarded(state, each.resource, device_id)
     }
     nodes = frozenset().union(*(assignment.nodes for assignment in asking))
     return Request(starting, pod, others, account.pod_names.get(pod), None, nodes, aliases)
+
+
+def _is_guarded(state: NodeState, resource: str, device_id: str) -> bool:
+    if device_id in state.offers_of(resource):
+        return state.pools[resource].resource.guard is not Guard.OFF
+    return (
+        granted := state.usage.grants.get(device_id)
+    ) is not None and granted.resource == resource
 
 
 def _aliases(state: NodeState, resource: str, their_ids: Sequence[str]) -> dict[str, str]:

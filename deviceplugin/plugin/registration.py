@@ -37,11 +37,11 @@ class Registration:
         loop = asyncio.get_running_loop()
         while True:
             began = loop.time()
-            if kubelet := _identity(self._node.paths.kubelet_socket):
+            if kubelet := _identity(self._node.machine.kubelet_socket):
                 await self._attempt(kubelet)
                 await asyncio.sleep(began + _RETRY_SECONDS - loop.time())
             else:
-                self._complain(f"{self._node.paths.kubelet_socket} does not exist")
+                self._complain(f"{self._node.machine.kubelet_socket} does not exist")
                 await self._node.sockets.changed(within=_POLL_SECONDS)
 
     def _complain(self, problem: str) -> None:
@@ -50,13 +50,13 @@ class Registration:
     async def _attempt(self, kubelet: object) -> None:
         # A new name each time: kubelet can go on refusing a path that it thinks is connected.
         endpoint = f"{socket_prefix(self._resource.name)}{os.urandom(3).hex()}.sock"
-        path = f"{self._node.paths.device_plugins}/{endpoint}"
+        path = f"{self._node.machine.device_plugins}/{endpoint}"
         servicer = Servicer(self._node, self._resource)
         server = grpc.aio.server(handlers=[servicer.handlers()])
         try:
             server.add_insecure_port(rpc.address(path))
         except RuntimeError:
-            self._complain(f"cannot make a socket in {self._node.paths.device_plugins}")
+            self._complain(f"cannot make a socket in {self._node.machine.device_plugins}")
             await asyncio.sleep(_POLL_SECONDS)
             return
         try:
@@ -74,7 +74,7 @@ class Registration:
         while True:
             if _identity(path) is None:
                 return "its socket was removed"
-            if _identity(self._node.paths.kubelet_socket) != kubelet:
+            if _identity(self._node.machine.kubelet_socket) != kubelet:
                 return "kubelet.sock was replaced"
             await self._node.sockets.changed(within=_POLL_SECONDS)
 
@@ -108,7 +108,7 @@ class Registration:
             options=options(self._resource),
         )
         service = api.DESCRIPTOR.services_by_name["Registration"]
-        address = rpc.address(self._node.paths.kubelet_socket)
+        address = rpc.address(self._node.machine.kubelet_socket)
         self._node.registering(self._resource.name)
         while True:
             try:

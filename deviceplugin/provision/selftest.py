@@ -9,16 +9,16 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from deviceplugin.core import names, reasons, viability
+from deviceplugin.core import names, reasons, units, vfio
 from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.resources import Interface, Resource
-from deviceplugin.core.usage import FaultKind
-from deviceplugin.host import locks
+from deviceplugin.core.usage import Fault, FaultKind
 from deviceplugin.host.paths import Paths
-from deviceplugin.node import oneshot
+from deviceplugin.node import facts
 from deviceplugin.node.settings import Settings
+from deviceplugin.provision.change import change
 
 # From linux/vfio.h and linux/iommufd.h.
 _SET_IOMMU, _GROUP_GET_STATUS, _GROUP_SET_CONTAINER = 0x3B66, 0x3B67, 0x3B68
@@ -37,11 +37,11 @@ def run(
     settings: Settings, address: str, interface: Interface | None, tell: Callable[[str], None]
 ) -> None:
     """Tells each step that has worked, and raises Refused with the one that has not."""
-    paths, host = settings.paths, oneshot.look(settings)
+    paths, host = settings.machine, facts.look(settings)
     _check(address, host)
-    groups = locks.of_groups(host.state.inventory, [address])
-    with locks.holding(paths, groups, reasons.being_changed([address])), ExitStack() as opened:
-        device = _check(address, host := oneshot.look(settings))
+    touched = units.of_all([address], host.state.inventory)
+    with change(settings, touched, "selftest", {}) as host, ExitStack() as opened:
+        device = _check(address, host)
         with open("/proc/self/comm", "w") as own_name:
             own_name.write(names.SELFTEST)  # so that `serve` does not withhold the device over us
         resource = host.state.config.resource_for(device) or Resource("")
@@ -52,7 +52,7 @@ def _check(address: str, host: HostFacts) -> Device:
     inventory = host.state.inventory
     if not (device := inventory.devices.get(address)):
         raise Refused(reasons.no_such_device(address))
-    if reason := viability.why_not_passable(device, inventory):
+    if reason := vfio.why_not_passable(device, inventory):
         raise Refused(reason)
     if (group := inventory.group_of(device)) and group.no_iommu:
         raise Refused(reasons.unprotected(device))
@@ -109,7 +109,7 @@ class _Trial:
             _, _, irqs = _ioctl(descriptor, _DEVICE_GET_INFO, "III", 0, 0, 0)
             offset = _ioctl(descriptor, _GET_REGION_INFO, "IIIQQ", 0, _CONFIG_REGION, 0, 0, 0)[4]
             if os.pread(descriptor, 12, offset) == b"\xff" * 12:
-                raise Refused(reasons.fault(device.id, FaultKind.OFF_THE_BUS))
+                raise Refused(reasons.on_hold(Fault(FaultKind.OFF_THE_BUS, "", 0).hold(device.id)))
         self._map_regions(descriptor)
         self._arm_interrupt(descriptor, irqs)
 
@@ -205,14 +205,14 @@ class _Trial:
 
     def _why_blocked(self) -> Reason:
         members = self._host.state.inventory.members(self._device)
-        if blockers := list(filter(viability.blocks_group, members)):
+        if blockers := list(filter(vfio.blocks_group, members)):
             return reasons.blocked(self._device, blockers)
         return Reason(
             Cause.BLOCKED, "a member of its group is on a host driver", "see `list --tree`"
         )
 
     def _why_no_iommu(self) -> Reason:
-        if any(map(viability.blocks_group, self._host.state.inventory.members(self._device))):
+        if any(map(vfio.blocks_group, self._host.state.inventory.members(self._device))):
             return self._why_blocked()
         if self._host.details(self._device).has_rmrr and self._host.platform.remaps_interrupts:
             problem = "the firmware reserves memory for its group (RMRR)"

@@ -1,24 +1,26 @@
-"""`prepare --watch`: a pass after each edit and each hardware event."""
+"""`prepare --watch`: a round after each edit and each hardware event."""
 
 import asyncio
 import logging
 import signal
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import PendingChange
-from deviceplugin.host import state, watch
+from deviceplugin.host import watch
 from deviceplugin.host.files import Shortage
-from deviceplugin.node import changes
+from deviceplugin.node import triggers
 from deviceplugin.node.settings import Settings
 from deviceplugin.node.tasks import ProblemLog, first_of
-from deviceplugin.provision import makers, prepare, rebind, writes
-from deviceplugin.provision.steps import Change, Step
+from deviceplugin.plans.steps import Change, Step
+from deviceplugin.provision import drivers, prepare, writes
+from deviceplugin.provision.change import StandingHolds
+from deviceplugin.store import locks, records
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,8 @@ _SETTLE_SECONDS = 0.2
 _POLL_SECONDS = 2
 """No event tells that a pod has ended."""
 _FIRST_DELAY, _GROWTH, _LONGEST_DELAY = 5, 4, 3600
+_Outcome = tuple[Mapping[str, str], tuple[PendingChange, ...]]
+"""The devices that it waits to take, and all that is left to do."""
 
 
 class SpacedAttempts(prepare.Attempts):
@@ -69,60 +73,55 @@ def _key(step: Step) -> str:
 
 
 def run(settings: Settings, *, restore: bool) -> None:
-    """Until it is interrupted. The passes stay on this thread, where a signal rolls one back."""
+    """Until it is interrupted. The rounds stay on this thread, where a signal rolls one back."""
     changed, attempts = threading.Event(), SpacedAttempts()
     problems = ProblemLog("the host is as declared")
-    with prepare.alone(settings.paths):
+    outcome: _Outcome = {}, ()
+    writes.interruptible()
+    with (
+        locks.Lock(settings.store, [locks.PREPARE]).take(prepare.BUSY, 2) as alone,
+        StandingHolds(settings.store, "prepare") as standing,
+    ):
         events = threading.Thread(target=_follow, args=(settings, changed), daemon=True)
         events.start()
         log.info("keeping the host as %s declares it", settings.config_file)
-        try:
-            while events.is_alive():
-                changed.clear()
-                pending = _one_pass(settings, restore, attempts)
-                problems.report(
-                    "; also, ".join(f"{p.problem}; {p.remedy}" for p in pending) or None
-                )
-                pause = (
-                    _POLL_SECONDS if any(p.waiting for p in pending) else settings.rescan_interval
-                )
-                if changed.wait(min(pause, attempts.next_retry() or pause)):
-                    time.sleep(_SETTLE_SECONDS)
-        finally:
-            prepare.end_drain(settings.paths)
+        while events.is_alive():
+            changed.clear()
+            alone.take(prepare.BUSY, 2)
+            takes, pending = outcome = _one_round(settings, restore, attempts, alone, outcome)
+            with suppress(Refused, Shortage):  # a change that needs its hold will say so
+                standing.keep(takes, pending)
+            problems.report("; also, ".join(f"{p.problem}; {p.remedy}" for p in pending) or None)
+            pause = _POLL_SECONDS if any(p.waiting for p in pending) else settings.rescan_interval
+            if changed.wait(min(pause, attempts.next_retry() or pause)):
+                time.sleep(_SETTLE_SECONDS)
     raise Refused(Reason(Cause.UNREADABLE, "the watch for events has ended", "start it again"))
 
 
-def _one_pass(
-    settings: Settings, restore: bool, attempts: SpacedAttempts
-) -> tuple[PendingChange, ...]:
+def _one_round(
+    settings: Settings, restore: bool, attempts: SpacedAttempts, alone: locks.Lock, last: _Outcome
+) -> _Outcome:
     try:
-        each = prepare.Round(settings, restore=restore, tell=_log, attempts=attempts)
+        each = prepare.Round(settings, restore, _log, attempts, alone)
         attempts.follow(each.now.state.config)
         each.run()
-        waiting, pending = [step for step in each.left if step.only_waits], _pending(each.left)
-        makers.record(settings.paths, draining=prepare.draining(waiting), pending=pending)
-    except rebind.Interrupted:
+        return prepare.taken_by(step for step in each.left if step.only_waits), _pending(each.left)
+    except drivers.Interrupted:
         raise
     except (ConfigError, Refused, OSError, Shortage) as error:
         problem = "nothing is changed: " + "; ".join(str(error).split("\n"))
-        pending = (PendingChange("", problem, "correct that, which needs no restart", False, True),)
-        with suppress(Refused, Shortage):
-            makers.record(settings.paths, pending=pending)
-    return pending
+        return last[0], (
+            PendingChange("", problem, "correct that, which needs no restart", False, True),
+        )
 
 
 def _pending(left: Sequence[Step]) -> tuple[PendingChange, ...]:
     return tuple(
         PendingChange(
-            step.subject,
-            why.problem,
-            why.remedy,
-            step.only_waits,
-            why.cause is not Cause.NOT_SELECTED and not step.only_waits,
+            s.subject, why.problem, why.remedy, s.only_waits, s.failed and not s.only_waits
         )
-        for step in left
-        for why in step.obstacles[:1]
+        for s in left
+        for why in s.obstacles[:1]
     )
 
 
@@ -133,14 +132,13 @@ def _log(change: Change) -> None:
 
 def _follow(settings: Settings, changed: threading.Event) -> None:
     async def follow() -> None:
-        paths = settings.paths
-        directories = (*changes.node_directories(paths), *changes.bus_directories(paths))
+        paths = settings.machine
+        directories = (*triggers.node_directories(paths), *paths.buses_without_uevents())
         watches = [watch.Watch(each, watch.ENTRIES, changed.set) for each in directories]
-        labels = state.FromCluster.FILE.__eq__
-        watches.append(watch.Watch(paths.state_dir, watch.WRITES, changed.set, labels))
-        watcher = changes.watcher(watches + changes.config_watches(settings, changed.set))
+        watches += records.watches(settings.store, changed.set, labels=True)
+        watcher = triggers.watcher(watches + triggers.config_watches(settings, changed.set))
         changed.set()  # for what happened before the watches stood
-        await first_of(watcher.run(), changes.follow_uevents(lambda _: changed.set()))
+        await first_of(watcher.run(), triggers.follow_uevents(lambda _: changed.set()))
 
     signal.pthread_sigmask(signal.SIG_BLOCK, writes.INTERRUPTS)
     asyncio.run(follow())

@@ -10,9 +10,13 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deviceplugin.core.hostfacts import UsageScan
-from deviceplugin.host import state
+from deviceplugin.core.records import Hold, HoldKind, with_holds
+from deviceplugin.core.usage import Fault
+from deviceplugin.store.directory import UNREADABLE, Header, decode
+from deviceplugin.store.documents import VERSION
 
 _MANIFEST = "snapshot.json"
 _MAX_PACKED = 16 << 20
@@ -31,12 +35,18 @@ class FileTree(Struct):
     directories: set[str]
 
 
-class _Manifest(state.Header):
+class _Manifest(Header):
     survey: UsageScan
 
 
+class _EarlierHolds(Struct):
+    quarantined: dict[str, str] = {}
+    faults: dict[str, Fault] = {}
+    draining: dict[str, str] = {}
+
+
 def pack(tree: FileTree, survey: UsageScan) -> bytes:
-    files = {_MANIFEST: msgspec.json.encode(_Manifest(state.VERSION, survey)), **tree.files}
+    files = {_MANIFEST: msgspec.json.encode(_Manifest(VERSION, survey)), **tree.files}
     blocks: list[bytes] = []
     implied = {name.rpartition("/")[0] for name in (*files, *tree.links)}
     for name in (*files, *sorted(tree.directories - implied), *tree.links):
@@ -60,11 +70,22 @@ def unpack(path: str, root: str) -> UsageScan:
         tree = _read(path)
         if _MANIFEST not in tree.files:
             raise ValueError(f"it has no {_MANIFEST}")
-        survey = state.decode(tree.files[_MANIFEST], _Manifest).survey
+        survey = _survey(tree.files[_MANIFEST])
         _write(tree, Path(root))
-    except (*state.UNREADABLE, EOFError, zlib.error, tarfile.TarError) as error:
+    except (*UNREADABLE, EOFError, zlib.error, tarfile.TarError) as error:
         raise SnapshotError(f"{path}: not a usable snapshot: {error}") from error
     return survey
+
+
+def _survey(manifest: bytes) -> UsageScan:
+    """Up to 0.2.0, each kind of hold had a field of its own."""
+    survey = decode(manifest, _Manifest).survey
+    old = msgspec.convert(msgspec.json.decode(manifest)["survey"]["usage"], _EarlierHolds)
+    holds = [Hold(HoldKind.QUARANTINE, i, why) for i, why in old.quarantined.items()]
+    holds += (fault.hold(i) for i, fault in old.faults.items())
+    holds += (Hold(HoldKind.CHANGE, i, why, "prepare") for i, why in old.draining.items())
+    usage = replace(survey.usage, records=with_holds(survey.usage.records, holds))
+    return replace(survey, usage=usage)
 
 
 def _read(path: str) -> FileTree:

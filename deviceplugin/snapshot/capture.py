@@ -9,9 +9,11 @@ from msgspec.structs import replace
 
 from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device
 from deviceplugin.core.hostfacts import HostFacts, HostUse, Platform, UsageScan
-from deviceplugin.host import bindings, hostuse, inventory, pciids, platform, sysfs
+from deviceplugin.core.records import DeviceRecord
+from deviceplugin.host import hostuse, inventory, pciids, platform, sysfs
 from deviceplugin.host.files import entries, read_bytes
-from deviceplugin.host.paths import DRIVERS, GROUPS, MDEV_DEVICES, PCI_DEVICES, SLOTS, Paths
+from deviceplugin.host.machine import Machine
+from deviceplugin.host.paths import DRIVERS, GROUPS, MDEV_DEVICES, PCI_DEVICES, SLOTS
 from deviceplugin.snapshot.archive import FileTree
 
 _ATTRIBUTES = (
@@ -23,8 +25,8 @@ _ATTRIBUTES = (
 _LINKS = re.compile(r"driver|iommu_group|physfn|virtfn\d+|mdev_type")
 
 
-def tree(paths: Paths, seen: HostFacts, *, identifiers: bool) -> FileTree:
-    copier, host = _Copier(paths), seen.state.inventory
+def tree(machine: Machine, seen: HostFacts, *, identifiers: bool) -> FileTree:
+    copier, host = _Copier(machine, seen), seen.state.inventory
     for device in host.devices.values():
         copier.device(device, host.children(device.parent or ""), identifiers)
     for number, group in host.groups.items():
@@ -33,7 +35,7 @@ def tree(paths: Paths, seen: HostFacts, *, identifiers: bool) -> FileTree:
             copier.link(f"{GROUPS}/{number}/devices/{member}")
             if member in host.other_members:
                 copier.link(f"{GROUPS}/{number}/devices/{member}/driver")
-    for slot in entries(paths.host(SLOTS)):
+    for slot in entries(machine.host(SLOTS)):
         copier.file(f"{SLOTS}/{slot}/address")
     for directory in PCI_DEVICES, f"{DRIVERS}/vfio-pci", "/sys/module/vfio_pci":
         copier.directory(directory)
@@ -44,8 +46,8 @@ def tree(paths: Paths, seen: HostFacts, *, identifiers: bool) -> FileTree:
     )
     files = copier.tree.files
     files.update({node[1:]: b"" for node in nodes})
-    files.update({name: text.encode() for name, text in _kernel_files(paths, seen.platform)})
-    models = pciids.names(paths, (device.pci_id for device in host.devices.values()))
+    files.update({name: text.encode() for name, text in _kernel_files(machine, seen.platform)})
+    models = pciids.names(machine, (device.pci_id for device in host.devices.values()))
     lines = (
         f"{pci_id[:4]}  -\n\t{pci_id[5:]}  {name}\n" for pci_id, name in models.items() if pci_id
     )
@@ -60,7 +62,8 @@ def usage(seen: HostFacts, *, identifiers: bool) -> UsageScan:
             details = seen.details(device)
             shown = (use if identifiers else _without_mac(use) for use in details.host_uses)
             uses[device.id] = HostUse(tuple(shown), details.clients)
-    return replace(seen.scan, host_uses=uses)
+    holds = {i: DeviceRecord(holds) for i, holds in seen.scan.usage.holds.items()}
+    return replace(seen.scan, usage=replace(seen.scan.usage, records=holds), host_uses=uses)
 
 
 def _without_mac(text: str, number: int = 0) -> str:
@@ -68,12 +71,12 @@ def _without_mac(text: str, number: int = 0) -> str:
     return re.sub(r"(?<=\b..x)[0-9a-f]{12}\b", f"hidden{number}", text)
 
 
-def _kernel_files(paths: Paths, facts: Platform) -> Iterator[tuple[str, str]]:
+def _kernel_files(machine: Machine, facts: Platform) -> Iterator[tuple[str, str]]:
     """Made up from what they told us, since the real ones can name disks and hosts."""
-    flags = "hypervisor" * inventory.is_vm(paths)
+    flags = "hypervisor" * inventory.is_vm(machine)
     yield (
         "proc/cpuinfo",
-        f"vendor_id\t: {inventory.cpu_vendor(paths) or 'unknown'}\nflags\t: {flags}\n",
+        f"vendor_id\t: {inventory.cpu_vendor(machine) or 'unknown'}\nflags\t: {flags}\n",
     )
     yield (
         "proc/iomem",
@@ -86,16 +89,16 @@ def _kernel_files(paths: Paths, facts: Platform) -> Iterator[tuple[str, str]]:
 
 
 class _Copier:
-    def __init__(self, paths: Paths) -> None:
-        self._paths = paths
-        self._root = os.path.realpath(paths.host_root)
-        self._bindings = bindings.current(paths)
+    def __init__(self, machine: Machine, seen: HostFacts) -> None:
+        self._machine = machine
+        self._root = os.path.realpath(machine.host_root)
+        self._seen = seen
         self._resolved: dict[str, str] = {}
         self.tree = FileTree({}, {}, set())
 
     def device(self, device: Device, siblings: Iterable[Device], identifiers: bool) -> None:
         path = f"{MDEV_DEVICES if device.mdev else PCI_DEVICES}/{device.id}"
-        on_host, home = self._paths.host(path), self._real(path)
+        on_host, home = self._machine.host(path), self._real(path)
         self.link(path)
         self.directory(path)
         self.directory(f"{path}/mdev_supported_types")
@@ -126,22 +129,22 @@ class _Copier:
         if device.override:
             files[f"{home}/driver_override"] = device.override.encode()
         if identifiers:
-            noted = self._bindings.get(device.id)
+            noted = self._seen.record(device.id).binding
             if serial := sysfs.serial_of(on_host) or (noted and noted.serial):
                 files[f"{home}/serial_number"] = serial.encode()
 
     def file(self, path: str) -> None:
         with suppress(OSError):
-            content = read_bytes(self._paths.host(path))
+            content = read_bytes(self._machine.host(path))
             self.tree.files[self._beside(path)] = content
 
     def directory(self, path: str) -> None:
-        if os.path.isdir(self._paths.host(path)):
+        if os.path.isdir(self._machine.host(path)):
             self.tree.directories.add(self._real(path))
 
     def link(self, path: str) -> None:
         with suppress(OSError):
-            target, name = os.readlink(self._paths.host(path)), self._beside(path)
+            target, name = os.readlink(self._machine.host(path)), self._beside(path)
             # The kernel's links climb, and then go down through real directories.
             resolved = os.path.normpath(f"{os.path.dirname(name)}/{target}")
             self.tree.links[name] = self._real(path) if os.path.isabs(target) else resolved

@@ -9,20 +9,22 @@ from msgspec.structs import replace
 
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.hostfacts import HostFacts
-from deviceplugin.node import oneshot
+from deviceplugin.host.machine import SimulatedMachine
+from deviceplugin.node import facts
 from deviceplugin.node.settings import Settings
 from deviceplugin.snapshot import archive
+from deviceplugin.store.directory import Store
 
 
 @contextmanager
 def host_or_snapshot(settings: Settings, *, as_served: bool) -> Iterator[HostFacts]:
-    if os.path.isdir(settings.paths.host_root):
-        yield oneshot.look(settings, as_served=as_served)
+    if os.path.isdir(settings.machine.host_root):
+        yield facts.look(settings, as_served=as_served)
         return
     with tempfile.TemporaryDirectory(prefix="vfio-snapshot-") as root:
         try:
-            scan = archive.unpack(settings.paths.host_root, root)
+            scan = archive.unpack(settings.machine.host_root, root)
         except archive.SnapshotError as error:
             raise ConfigError(str(error)) from error
-        paths = replace(settings.paths, host_root=root, state_dir=f"{root}/state")
-        yield oneshot.look(replace(settings, paths=paths), scan)
+        copy = SimulatedMachine(root, settings.machine.kubelet_dir)
+        yield facts.look(replace(settings, machine=copy, store=Store(f"{root}/state", copy)), scan)

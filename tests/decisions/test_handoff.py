@@ -12,12 +12,13 @@ from deviceplugin.core.handoff import (
     Request,
     Wait,
 )
-from deviceplugin.core.resources import Api, Config, Guard, Interface
+from deviceplugin.core.records import Hold, HoldKind
+from deviceplugin.core.resources import Api, Config, GrantSettings, Guard, Interface
 from deviceplugin.core.usage import (
     Admission,
     Assignment,
     Cgroup,
-    GrantSettings,
+    OpenGrant,
     PodScan,
     Presence,
     RivalClaim,
@@ -58,12 +59,13 @@ def seen(checkpoint=None, **presences):
     return PodScan(cgroups, checkpoint, "boot", NOW)
 
 
-QUARANTINED = reasons.quarantined(GPU, "fan")
+QUARANTINED = reasons.on_hold(Hold(HoldKind.QUARANTINE, GPU, "fan"))
 UNREADABLE = reasons.unreadable_state("state.json", "cut short")
 OLD, NEW = owner("old", GPU), owner("new", GPU)
 OLD_CLAIM = owner("old", GPU, claim=claim("c", GPU))
 VM_CLAIM = owner("old", GPU, claim=claim("c", GPU, prepared=False, consumers=("vm",)))
 RIVAL = RivalClaim("ns/theirs", "gpu.b.io")
+GRANTED = OpenGrant(NAME, GrantSettings(Interface.GROUP), "10de:2236")
 NOTHING = {"config": Config(), "pools": {}}
 
 
@@ -215,8 +217,39 @@ DECISIONS = {
         facts(pods=seen([assigned("next", GPU)])),
         Refuse(reasons.not_in_checkpoint([GPU])),
     ),
-    "an unknown asker may be the owner": (
-        asks(GPU, pod=None),
+    "an unknown asker waits for the owner": (asks(GPU, pod=None), facts(OLD), waits_for(OLD)),
+    "a granted pod starts after its resource has gone, as it was granted": (
+        asks(GPU),
+        facts(**NOTHING, grants={GPU: GRANTED}, scan=None),
+        passes(owner("new", GPU, settings={NAME: GRANTED.settings})),
+    ),
+    "and after its device was excluded": (
+        asks(GPU),
+        facts(grants={GPU: GRANTED}, pools={NAME: pools.Pool(resource(), {})}),
+        passes(owner("new", GPU, settings={NAME: GRANTED.settings})),
+    ),
+    "but not with another card": (
+        asks(GPU),
+        facts(**NOTHING, grants={GPU: replace(GRANTED, pci_id="1002:0001")}),
+        Refuse(reasons.replaced(HOST.devices[GPU], NAME)),
+    ),
+    "nor with one that is gone": (
+        asks(GPU),
+        facts(**NOTHING, grants={GPU: GRANTED}, current=without(GPU)),
+        Refuse(reasons.gone(GPU)),
+    ),
+    "nor by the grant of another resource": (
+        asks(GPU),
+        facts(**NOTHING, grants={GPU: replace(GRANTED, resource="b.io/y")}),
+        Refuse(reasons.unknown_id(GPU, NAME)),
+    ),
+    "a device that is still offered is judged as one": (
+        asks(GPU),
+        facts(grants={GPU: replace(GRANTED, pci_id="1002:0001")}),
+        passes(owner("new", GPU, settings={NAME: GRANTED.settings})),
+    ),
+    "an unknown asker is the owner where nothing was allocated since": (
+        asks(GPU, pod=None, is_restart=True),
         facts(OLD),
         Pass((OLD,), warning=reasons.no_cgroup("the pod that asks", by_processes=True)),
     ),
@@ -226,7 +259,7 @@ DECISIONS = {
         waits_for_process(process()),
     ),
     "an unknown asker with only the guard for pods": (
-        asks(GPU, pod=None),
+        asks(GPU, pod=None, is_restart=True),
         facts(OLD, guard=Guard.PODS),
         waits_for(OLD),
     ),
@@ -533,5 +566,22 @@ def test_a_resource_has_its_own_guard_beside_a_stricter_one():
 
 
 def test_a_pod_that_has_its_grant_passes_while_the_device_is_drained():
-    known = replace(facts(), withheld={GPU: reasons.draining(GPU, "removing it")})
+    drained = reasons.on_hold(Hold(HoldKind.CHANGE, GPU, "removing it", "prepare"))
+    known = replace(facts(), withheld={GPU: drained})
     assert isinstance(handoff.decide(asks(GPU), known), Pass)
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "owners", "presence", "stays"),
+    [
+        ([assigned("new", GPU)], [], EMPTY, True),
+        ([assigned("new", GPU)], [], MISSING, False),
+        ([assigned("new", GPU)], [NEW], POPULATED, False),
+        ([assigned("new", GPU, resource="b.io/y")], [], POPULATED, False),
+        ([], [], POPULATED, False),
+        (None, [], MISSING, True),
+    ],
+)
+def test_a_grant_is_open_until_its_pod_passes_or_is_gone(checkpoint, owners, presence, stays):
+    known = OwnerRecords(tuple(owners), seen=seen(checkpoint, new=presence))
+    assert adoption.still_open({GPU: GRANTED}, known) == ({GPU: GRANTED} if stays else {})

@@ -1,8 +1,9 @@
 import pytest
 
+from deviceplugin.core.records import Hold, HoldKind, with_holds
 from deviceplugin.core.resources import Api, Guard
 from deviceplugin.core.usage import Evidence, Fault, FaultKind, Owner, Usage, holders_among
-from deviceplugin.node.oneshot import node_state
+from deviceplugin.node.facts import node_state
 from tests.decisions.hosts import (
     AUDIO,
     GPU,
@@ -22,14 +23,19 @@ UNREADABLE = process(evidence=Evidence.UNREADABLE)
 BY_CLAIM = owner("pod", SOLO, claim=claim("c", SOLO))
 CARD = GPU, AUDIO
 
+
+def on_hold(*holds, **usage):
+    return Usage(records=with_holds({}, holds), **usage)
+
+
 WITHHELD = {
     "nothing": (Usage(), {}, {}),
     "a quarantined companion": (
-        Usage(quarantined={AUDIO: "hum"}),
+        on_hold(Hold(HoldKind.QUARANTINE, AUDIO, "hum")),
         {},
         dict.fromkeys(CARD, "quarantined"),
     ),
-    "a companion's fault": (Usage(faults={AUDIO: FAULT}), {}, dict.fromkeys(CARD, "fault")),
+    "a companion's fault": (on_hold(FAULT.hold(AUDIO)), {}, dict.fromkeys(CARD, "fault")),
     "another plugin's offer": (
         Usage(rival_offers={GPU: "b.io/y"}),
         {},
@@ -40,8 +46,8 @@ WITHHELD = {
         {},
         dict.fromkeys(CARD, "owned"),
     ),
-    "a quarantined PF": (Usage(quarantined={PF: "hot"}), {}, {VF: "quarantined"}),
-    "a PF's fault": (Usage(faults={PF: FAULT}), {}, {VF: "fault"}),
+    "a quarantined PF": (on_hold(Hold(HoldKind.QUARANTINE, PF, "hot")), {}, {VF: "quarantined"}),
+    "a PF's fault": (on_hold(FAULT.hold(PF)), {}, {VF: "fault"}),
     "a PF's host process": (Usage(processes={PF: (process(),)}), {}, {VF: "held"}),
     "an earlier plugin's ID": (
         Usage((owner("pod", SOLO, aliases={SOLO: "2"}),)),

@@ -1,14 +1,13 @@
 import pytest
 
-from deviceplugin.core import plans
 from deviceplugin.core.hostfacts import DeviceDetails, HostFacts, UsageScan
 from deviceplugin.core.reasons import Refused
-from deviceplugin.core.records import Binding, Notes
+from deviceplugin.core.records import Binding, DeviceRecord
 from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import Usage
-from deviceplugin.node.oneshot import node_state
-from deviceplugin.provision import preparation
-from deviceplugin.provision.steps import VfChange
+from deviceplugin.node.facts import node_state
+from deviceplugin.plans import drivers, vfs
+from deviceplugin.plans.steps import VfChange
 from tests.decisions.hosts import (
     AUDIO,
     GPU,
@@ -31,7 +30,7 @@ SRIOV = changed(PF, driver="ice")
 BOTH = {GPU: "vfio-pci", AUDIO: "vfio-pci"}
 
 
-def facts(host, usage=None, granted=(), notes=None, **details):
+def facts(host, usage=None, granted=(), **details):
     usage = usage or Usage()
     scan = UsageScan(
         usage, "kubelet.sock", True, granted=None if granted is None else dict(granted)
@@ -40,7 +39,6 @@ def facts(host, usage=None, granted=(), notes=None, **details):
         node_state(host, Config(), usage),
         scan,
         lambda _: DeviceDetails(**details),
-        notes=Notes(notes or {}),
     )
 
 
@@ -69,8 +67,8 @@ def outcome(plan, *arguments, **keywords):
     ],
 )
 def test_bind(addresses, now, plain, forced):
-    assert outcome(plans.plan_bind, addresses, now) == plain
-    assert outcome(plans.plan_bind, addresses, now, force=True) == forced
+    assert outcome(drivers.plan_bind, addresses, now) == plain
+    assert outcome(drivers.plan_bind, addresses, now, force=True) == forced
 
 
 @pytest.mark.parametrize(
@@ -78,7 +76,14 @@ def test_bind(addresses, now, plain, forced):
     [
         (facts(HOST), {GPU: None, AUDIO: None}),
         (
-            facts(HOST, notes=dict.fromkeys(BOTH, Binding("", "old", None, None))),
+            facts(
+                HOST,
+                Usage(
+                    records=dict.fromkeys(
+                        BOTH, DeviceRecord(binding=Binding("", "old", None, None))
+                    )
+                ),
+            ),
             {GPU: "old", AUDIO: "old"},
         ),
         (facts(UNBOUND), {}),
@@ -89,12 +94,12 @@ def test_bind(addresses, now, plain, forced):
     ],
 )
 def test_unbind(now, expected):
-    assert outcome(plans.plan_unbind, [GPU], now) == expected
+    assert outcome(drivers.plan_unbind, [GPU], now) == expected
 
 
 def test_the_vf_count_changes_only_while_the_vfs_are_free():
     def plan(count, usage=None):
-        return preparation.plan_vfs(SRIOV.devices[PF], count, facts(SRIOV, usage, total_vfs=4))
+        return vfs.plan_vfs(SRIOV.devices[PF], count, facts(SRIOV, usage, total_vfs=4))
 
     assert plan(1) is None
     assert (plan(4).change, plan(4).obstacles, plan(4).takes) == (VfChange(PF, 1, 4), (), (VF,))

@@ -170,3 +170,17 @@ def test_the_guard_for_pods_needs_no_privilege(cluster):
     assert "CapEff:\t0000000000000000" in status and "hostPID" not in cluster.plugin["spec"]
     assert "cri-containerd" in cluster.read(f"/proc/{cluster.plugin_pid}/attr/current")
     hand_over(cluster, cluster.pod("old", ONE).started())
+
+
+@slow
+def test_a_pod_that_waits_while_kubelet_restarts_without_the_plugin_fails(cluster):
+    old = cluster.pod("old", ONE, opens=False).started()
+    old.force_while_terminating()
+    new = cluster.pod("new", ONE).waits()
+    cluster.sh(f"kill -STOP {(pid := cluster.plugin_pid)}")
+    try:
+        cluster.sh("lab-cluster stop-kubelet; lab-cluster start-kubelet")
+        eventually(lambda: new.status["phase"] == "Failed")
+    finally:
+        cluster.run(f"kill -CONT {pid}")
+    assert new.output == ""

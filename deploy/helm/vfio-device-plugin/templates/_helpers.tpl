@@ -95,6 +95,8 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{ end -}}
 - name: state
   mountPath: /var/lib/vfio-device-plugin
+- name: run
+  mountPath: /var/run/vfio-device-plugin
 - name: device-plugins
   mountPath: {{ printf "%s/device-plugins" .Values.kubeletDir | quote }}
 - name: pod-resources

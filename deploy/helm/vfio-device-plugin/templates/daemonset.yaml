@@ -139,6 +139,7 @@ spec:
         {{- end }}
         {{- $volumes := list
           (list "state" .Values.stateDir "DirectoryOrCreate")
+          (list "run" "/var/run/vfio-device-plugin" "DirectoryOrCreate")
           (list "device-plugins" .Values.devicePluginDir "Directory")
           (list "pod-resources" (printf "%s/pod-resources" .Values.kubeletDir) "Directory")
           (list "dev-vfio" "/dev/vfio" "DirectoryOrCreate")

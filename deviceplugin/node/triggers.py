@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 
 from deviceplugin.host import uevents, watch
-from deviceplugin.host.paths import MDEV_DEVICES, PCI_DEVICES, Paths
+from deviceplugin.host.paths import Paths
 from deviceplugin.host.watch import Watch
 from deviceplugin.node.settings import Settings
 from deviceplugin.node.tasks import ProblemLog, in_thread
@@ -18,11 +18,6 @@ _REOPEN_SECONDS = 0.5
 
 def node_directories(paths: Paths) -> list[str]:
     return [paths.host("/dev/vfio"), paths.host("/dev/vfio/devices")]
-
-
-def bus_directories(paths: Paths) -> list[str]:
-    """A simulated host has no uevents, but unlike sysfs it works with inotify."""
-    return [paths.host(PCI_DEVICES), paths.host(MDEV_DEVICES)] if paths.simulated else []
 
 
 def config_watches(settings: Settings, tell: Callable[[], None]) -> list[Watch]:
@@ -39,10 +34,10 @@ def watcher(watches: list[Watch]) -> watch.Watcher:
 
     def report(error: OSError | None) -> None:
         problems.report(
-            error
-            and f"inotify fails ({error.strerror}), so changes are looked for each second; "
-            "raise the sysctls "
-            "fs.inotify.max_user_watches and fs.inotify.max_user_instances"
+            f"inotify fails ({error.strerror}), so changes are looked for each second; "
+            "raise the sysctls fs.inotify.max_user_watches and fs.inotify.max_user_instances"
+            if error
+            else None
         )
 
     return watch.Watcher(watches, report)

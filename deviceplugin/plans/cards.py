@@ -11,7 +11,7 @@ from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.resources import Config, Resource, mdev_spelling, mdev_spellings, wants_mdev
-from deviceplugin.provision.steps import Making, Removal, Step, type_of
+from deviceplugin.plans.steps import CreationPlan, Removal, Step, type_of
 
 _NAMESPACE = uuid.uuid5(uuid.NAMESPACE_DNS, names.DOMAIN)
 _INDEX_DIGITS = 4
@@ -48,7 +48,7 @@ def removals(now: HostFacts, restore: bool) -> Iterator[Step]:
                 yield _removal(card.id, wrong + surplus, now)
 
 
-def makings(now: HostFacts, restore: bool) -> Iterator[Step]:
+def creations(now: HostFacts, restore: bool) -> Iterator[Step]:
     for card in _cards(now):
         if not (declared := makers(card, now.state.config)):
             continue
@@ -60,8 +60,8 @@ def makings(now: HostFacts, restore: bool) -> Iterator[Step]:
             missing = None if limit is None else limit - len(made)
             if missing is not None and missing <= 0:
                 continue
-            if making := _making(card, resource, missing, now):
-                yield Step(card.id, making)
+            if plan := _creation(card, resource, missing, now):
+                yield Step(card.id, plan)
             elif missing or not made:
                 yield Step(card.id, None, (_no_room(card, resource, len(made), now),))
 
@@ -98,7 +98,7 @@ def _index(mdev: Device) -> int:
 def _is_ours(device: Device, now: HostFacts) -> bool:
     if device.mdev:
         return device.id == mdev_uuid(device.parent or "", device.mdev.directory, _index(device))
-    return device.id in now.notes.profiles
+    return now.record(device.id).profile is not None
 
 
 def _is_of_type(device: Device, resource: Resource) -> bool:
@@ -142,15 +142,17 @@ def _parents_for_mdevs(
     ]
 
 
-def _making(card: Device, resource: Resource, count: int | None, now: HostFacts) -> Making | None:
+def _creation(
+    card: Device, resource: Resource, count: int | None, now: HostFacts
+) -> CreationPlan | None:
     if _wants_mdevs(resource):
         roomy = [each for each in _parents_for_mdevs(card, resource, now) if each[2]]
         parents = tuple(parent for parent, _, _ in roomy)
-        return Making(card.id, parents, roomy[0][1], None, count) if roomy else None
+        return CreationPlan(card.id, parents, roomy[0][1], None, count) if roomy else None
     spare = [vf for vf in _vfs(card, now) if vf.vgpu_type == 0]
     for number, name in now.details(spare[0]).creatable_profiles if spare else ():
         if not resource.types.isdisjoint([str(number), mdev_spelling(name)]):
-            return Making(card.id, tuple(vf.id for vf in spare), None, (number, name), count)
+            return CreationPlan(card.id, tuple(vf.id for vf in spare), None, (number, name), count)
     return None
 
 

@@ -1,10 +1,11 @@
-"""Whether a VM could really open a device."""
+"""The kind of device whose isolation unit is the IOMMU group: PCI functions, VFs and mdevs."""
 
 from deviceplugin.core import reasons
-from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, Inventory
+from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, Inventory, IsolationUnit
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.resources import Interface, Resource
 
+NODE_DIRECTORY = "/dev/vfio/"
 # Drivers with the kernel's `driver_managed_dma` flag, which sysfs does not show.
 _HARMLESS_DRIVERS = (None, "pci-stub", "pcieport")
 
@@ -67,7 +68,14 @@ def nodes_for(device: Device, inventory: Inventory, interface: Interface) -> tup
     return nodes
 
 
-def group_nodes(device_id: str, inventory: Inventory) -> dict[str, tuple[str, ...]]:
-    """Every way into its group, by member."""
-    members = filter(None, map(inventory.devices.get, inventory.member_ids(device_id)))
-    return {member.id: nodes_for(member, inventory, Interface.AUTO) for member in members}
+def unit_of(device: Device, inventory: Inventory) -> IsolationUnit | None:
+    if not (group := inventory.group_of(device)):
+        return None
+    members = filter(None, map(inventory.devices.get, group.members))
+    nodes = tuple(filter(None, (group.node, *(member.cdev for member in members))))
+    control = (CONTROL_NODE,) * inventory.has_control_node + (IOMMUFD_NODE,) * inventory.has_iommufd
+    return IsolationUnit(group.number, group.members, nodes, control)
+
+
+def variable_prefixes(device: Device) -> tuple[str, ...]:
+    return ("MDEV_PCI_RESOURCE",) if device.mdev else ("PCI_RESOURCE", "PCIDEVICE")

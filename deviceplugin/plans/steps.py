@@ -3,8 +3,22 @@
 from msgspec import Struct
 
 from deviceplugin.core.devices import Device
-from deviceplugin.core.plans import Move
-from deviceplugin.core.reasons import Reason
+from deviceplugin.core.reasons import Cause, Reason
+
+
+class Move(Struct, frozen=True):
+    device: Device
+    driver: str | None
+    """The one to end up on; None for no driver."""
+    override: str | None = None
+    """What `driver_override` holds afterwards."""
+    kernel_chooses: bool = False
+    giving_back: bool = False
+
+    def __str__(self) -> str:
+        target = "the kernel's choice" if self.kernel_chooses else self.driver or "no driver"
+        device = self.device
+        return f"{device.id} ({device.pci_id}): {device.driver or 'no driver'} -> {target}"
 
 
 class Rebinding(Struct, frozen=True):
@@ -42,7 +56,7 @@ class Removal(Struct, frozen=True):
         return "\n".join(f"{d.id} ({type_of(d)}): removing it" for d in self.devices)
 
 
-class Making(Struct, frozen=True):
+class CreationPlan(Struct, frozen=True):
     card: str
     parents: tuple[str, ...]
     """The card itself, or its VFs, in the order in which they are filled."""
@@ -57,7 +71,7 @@ class Making(Struct, frozen=True):
         return f"{self.card}: making {self.count or 'as many as fit'} of {kind}"
 
 
-Change = Rebinding | VfChange | VfProbe | Removal | Making
+Change = Rebinding | VfChange | VfProbe | Removal | CreationPlan
 
 
 class Step(Struct, frozen=True):
@@ -71,6 +85,11 @@ class Step(Struct, frozen=True):
     @property
     def only_waits(self) -> bool:
         return all(reason.is_holder for reason in self.obstacles)
+
+    @property
+    def failed(self) -> bool:
+        """What is left to a person on purpose is no failure."""
+        return any(reason.cause is not Cause.NOT_SELECTED for reason in self.obstacles)
 
     @property
     def touches(self) -> set[str]:

@@ -1,0 +1,158 @@
+"""The node's facts, built in one way for `serve` and for the commands. It needs no daemon."""
+
+import os
+import time
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from deviceplugin.config.errors import ConfigError
+from deviceplugin.core import adoption, faults, handoff, pools, reasons
+from deviceplugin.core.devices import CONTROL_NODE, Inventory
+from deviceplugin.core.handoff import OwnerRecords
+from deviceplugin.core.hostfacts import HostFacts, PodCgroups, UsageScan
+from deviceplugin.core.nodestate import NodeState, compose
+from deviceplugin.core.reasons import Reason, Refused
+from deviceplugin.core.resources import Config, Guard
+from deviceplugin.core.usage import Assignment, Presence, Usage
+from deviceplugin.host import cgroups, details, files, inventory, kubelet, nvidia, processes, rights
+from deviceplugin.host.machine import Machine
+from deviceplugin.node import accounts
+from deviceplugin.node.settings import Settings
+from deviceplugin.store import locks, records
+from deviceplugin.store.documents import Ledger, Served
+
+_DETAILS_SECONDS = 300
+
+
+class Builder:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._last: tuple[float, Inventory, HostFacts] | None = None
+
+    def build(self, seen: accounts.Observation, broken: Reason | None) -> HostFacts:
+        """The details cost a dozen reads for each device, so they are kept for a while."""
+        scan, host = _survey(self._settings, seen), seen.state.inventory
+        until, earlier, known = self._last or (0, None, None)
+        if not (known and earlier is host and time.monotonic() < until):
+            known = details.add_to(self._settings.machine, seen.state, scan)
+            self._last = time.monotonic() + _DETAILS_SECONDS, host, known
+        state = replace(seen.state, inventory=known.state.inventory)
+        return replace(known, state=state, scan=scan, broken_config=broken)
+
+
+def look(
+    settings: Settings, scan: UsageScan | None = None, *, as_served: bool = False
+) -> HostFacts:
+    """`scan` is for a copy of another host. `as_served` outlasts a broken edit like `serve`."""
+    machine, broken = settings.machine, None
+    try:
+        config = settings.load_config()
+    except ConfigError as error:
+        if not as_served:
+            raise
+        config, broken = settings.config_in_force(error), reasons.last_good_config(error)
+    if scan is None:
+        return Builder(settings).build(_observe(settings, config), broken)
+    host = inventory.read(machine, config, scan.usage.records, {})
+    facts = details.add_to(machine, node_state(host, config, scan.usage), scan)
+    return replace(facts, broken_config=broken)
+
+
+def node_state(host: Inventory, config: Config, usage: Usage) -> NodeState:
+    assigned = pools.assign(host, config, {}, pools.pinned(usage, host))
+    return compose(host, config, assigned, usage, {})
+
+
+def _observe(settings: Settings, config: Config) -> accounts.Observation:
+    """What the loops of `serve` would find."""
+    machine, store = settings.machine, settings.store
+    stored = records.read(store)
+    host = inventory.read(machine, config, stored.records, stored.vgpu_names)
+    try:
+        ledger, damage = store.ledger()
+    except Refused as refusal:
+        ledger, damage = Ledger(), refusal.reasons[0]
+    ours = config.by_name(host.devices.values())
+    account = accounts.read_kubelet(machine, ours)
+    assignments = [each for each in account.assignments if adoption.devices_of(each, host, ours)]
+    pods = {owner.pod for owner in ledger.owners} | {each.pod for each in assignments}
+    found = accounts.scan_pods(machine, pods, ledger.owners)
+    gone = handoff.gone(ledger.owners, found)
+    owners = adoption.adopt(assignments, OwnerRecords(ledger.owners, gone, found), host, ours)
+    seen = faults.HardwareChange(None, host, {}, stored.records, found.boot_id, time.time())
+    ledger = replace(
+        ledger,
+        owners=accounts.with_names(owners, account),
+        faults=faults.revise(ledger.faults, seen),
+    )
+    served = store.peek(Served) if locks.is_taken(store, locks.SERVE) else Served()
+    usage = accounts.usage(host, account, ledger, gone, processes.scan(machine, host, {}), stored)
+    usage = replace(usage, waits=served.waits, not_extended=served.not_extended)
+    return accounts.Observation(
+        node_state(host, config, usage),
+        account,
+        {i: name for i, name in served.vanished.items() if i not in host.devices},
+        tuple(filter(None, (damage or store.why_full(), *stored.problems))),
+    )
+
+
+def _survey(settings: Settings, seen: accounts.Observation) -> UsageScan:
+    machine, store, account = settings.machine, settings.store, seen.account
+    host, usage, guards = seen.state.inventory, seen.state.usage, seen.state.config.guards
+    has_kubelet = _may_exist(machine.kubelet_socket)
+    grants = _grants(machine, account) if has_kubelet or account.listed is not None else []
+    numbered = account.by_group_number.union(seen.state.pools)
+    for_vfio = {*numbered, *(name for owner in usage.owners for name in owner.given.values())}
+    for_vfio |= {a.resource for a in account.assignments if CONTROL_NODE in a.nodes}
+    granted = {i: a.pod for a in grants or () for i in adoption.devices_of(a, host, numbered)}
+    waiting = cgroups.look(machine, dict.fromkeys(sorted(account.pod_names.keys() & usage.waiting)))
+    missing = tuple(pod for pod, each in waiting.items() if each.presence is Presence.MISSING)
+    return UsageScan(
+        usage,
+        machine.kubelet_socket,
+        has_kubelet,
+        (*seen.state_problems, *machine.missing_rights(guards)),
+        None if grants is None else granted,
+        PodCgroups(account.pod_count, len(cgroups.pods(machine) or ()), missing),
+        locks.is_taken(store, locks.SERVE),
+        store.exists(Served) or store.exists(Ledger),
+        seen.vanished,
+        tuple(sorted(kubelet.served_by_kubevirt(machine, seen.state.pools))),
+        _host_grants(machine, (a for a in grants or () if a.resource not in for_vfio), host),
+        files.boot_id(machine),
+        unguarded=() if Guard.FULL in guards else tuple(machine.missing_rights([Guard.FULL])),
+    )
+
+
+def _grants(machine: Machine, account: accounts.KubeletAccount) -> list[Assignment] | None:
+    if account.listed is not None:
+        return [Assignment(pod, r, frozenset([i])) for (r, i), pod in account.listed.items()]
+    if account.problem:
+        return None
+    # The checkpoint errs toward pods that have ended. With no kubelet to make a cgroup, as before
+    # its start at boot, a pod that has none is one of those.
+    if (
+        rights.listener(machine.kubelet_socket) is not None
+        or (alive := cgroups.pods(machine)) is None
+    ):
+        return list(account.assignments)
+    return [each for each in account.assignments if each.pod in alive]
+
+
+def _host_grants(machine: Machine, grants: Iterable[Assignment], host: Inventory) -> dict[str, str]:
+    on_host = [device for device in host.devices.values() if device.driver and not device.vfio]
+    return {
+        device.id: grant.pod
+        for grant in grants
+        for device in on_host
+        if device.id in grant.ids or any(nvidia.is_card(machine, device, i) for i in grant.ids)
+    }
+
+
+def _may_exist(path: str) -> bool:
+    """Kubelet's directory is closed to all but root."""
+    try:
+        return bool(os.stat(path))
+    except OSError as error:
+        return isinstance(error, PermissionError)

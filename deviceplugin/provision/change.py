@@ -1,0 +1,88 @@
+"""The one way to change hardware: hold, have `serve` confirm that, lock, and look again.
+
+So a pod either has its grant before that look, and is seen there, or gets none. The lock keeps the
+gate and other commands off until the change is done.
+"""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+from msgspec.structs import replace
+
+from deviceplugin.core import reasons, units
+from deviceplugin.core.devices import IsolationUnit
+from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.reasons import Cause, Reason, Refused
+from deviceplugin.core.records import Hold, HoldKind
+from deviceplugin.core.usage import PendingChange
+from deviceplugin.node import facts
+from deviceplugin.node.settings import Settings
+from deviceplugin.store import announcements, locks
+from deviceplugin.store.directory import Store
+from deviceplugin.store.documents import Announcement, Served
+
+_CONFIRM_SECONDS, _LOCK_SECONDS = 20, 30
+CHANGED = Reason(Cause.HELD, "the host has changed meanwhile", "run it again")
+_UNCONFIRMED = Reason(
+    Cause.HELD,
+    "`serve` runs, but has not confirmed that it keeps new pods off, so nothing is changed",
+    "see its log, check that it is of this release, and run this again",
+)
+
+
+@contextmanager
+def change(
+    settings: Settings, touched: Set[IsolationUnit], by: str, takes: Mapping[str, str]
+) -> Iterator[HostFacts]:
+    """`takes` has the devices that no new pod must get, each with what will happen to it.
+
+    A pod that is granted one of the others meanwhile only waits at the gate.
+    """
+    store, members = settings.store, sorted(i for unit in touched for i in unit.members)
+    with _holding(store, by, takes) as name:
+        just_granted = _confirmation(store, name)
+        lock = locks.Lock(store, locks.of_units(touched))
+        with lock.take(reasons.being_changed(members), _LOCK_SECONDS):
+            now = facts.look(settings)
+            if locks.of_units(units.of_all(members, now.state.inventory)) - locks.of_units(touched):
+                raise Refused(CHANGED)
+            if (granted := now.scan.granted) is not None:
+                granted = {**dict.fromkeys(just_granted, "that it is just admitting"), **granted}
+            yield replace(now, scan=replace(now.scan, granted=granted))
+
+
+class StandingHolds(ExitStack):
+    """For changes that wait for a pod to end. Without them, the next pod would get the device."""
+
+    def __init__(self, store: Store, by: str) -> None:
+        super().__init__()
+        self._store, self._by, self._name = store, by, ""
+        self._content: object = None
+
+    def keep(self, takes: Mapping[str, str], pending: Sequence[PendingChange]) -> None:
+        if (takes, pending) != self._content or self._name not in announcements.read(self._store):
+            with ExitStack() as new:  # first, so that there is no gap
+                self._name = new.enter_context(_holding(self._store, self._by, takes, pending))
+                self.close()
+                self.push(new.pop_all())
+            self._content = takes, pending
+
+
+def _holding(
+    store: Store, by: str, takes: Mapping[str, str], pending: Sequence[PendingChange] = ()
+) -> AbstractContextManager[str]:
+    holds = (Hold(HoldKind.CHANGE, i, what, by, time.time()) for i, what in takes.items())
+    return announcements.announced(store, Announcement(tuple(holds), tuple(pending)))
+
+
+def _confirmation(store: Store, name: str) -> Sequence[str]:
+    """A `serve` that starts later takes its lock first, and then reads the holds."""
+    deadline = time.monotonic() + _CONFIRM_SECONDS
+    while locks.is_taken(store, locks.SERVE):
+        if name in (served := store.load(Served)).confirmed:
+            return served.just_granted
+        if time.monotonic() > deadline:
+            raise Refused(_UNCONFIRMED)
+        time.sleep(0.02)
+    return ()

@@ -1,0 +1,27 @@
+"""Makes and removes mediated devices. Their UUIDs say that they are ours, so nothing is noted."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from deviceplugin.config.scalars import MAX_VFS
+from deviceplugin.host.mdevs import available, types_directory
+from deviceplugin.host.paths import MDEV_DEVICES, Paths
+from deviceplugin.host.sysfs import is_present
+from deviceplugin.plans.cards import mdev_uuid
+from deviceplugin.provision.writes import expect, write
+
+
+def make(paths: Paths, parent: str, kind: str) -> Iterator[str]:
+    """One at each step. The room is read anew, since a card's types draw on one pool."""
+    for uuid in (mdev_uuid(parent, kind, index) for index in range(MAX_VFS)):
+        if not available(paths, parent, kind):
+            return
+        if not is_present(paths, uuid):
+            write(f"{types_directory(paths, parent)}/{kind}/create", uuid)
+            expect(partial(is_present, paths, uuid), f"{uuid} did not appear")
+            yield uuid
+
+
+def remove(paths: Paths, uuid: str) -> None:
+    write(paths.host(f"{MDEV_DEVICES}/{uuid}/remove"), "1")
+    expect(lambda: not is_present(paths, uuid), f"{uuid} did not go")

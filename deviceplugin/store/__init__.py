@@ -1,0 +1,1 @@
+"""Our own files. No other package opens the state directory."""

@@ -1,0 +1,101 @@
+"""The files of format 1. Earlier releases read them too, so a new field has to be optional."""
+
+from collections.abc import Mapping
+from typing import ClassVar, Self
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from deviceplugin.core.records import Binding, Hold, Note, VfCount
+from deviceplugin.core.usage import Fault, GateWait, OpenGrant, Owner, PendingChange
+
+VERSION = 1
+
+
+class Document(Struct, frozen=True, kw_only=True, rename="camel"):
+    FILE: ClassVar[str]
+    version: int = VERSION
+
+    def with_lost(self, earlier: Self) -> Self:
+        """With what must have been lost since, as when the file was deleted and begun anew."""
+        return self
+
+
+class Ledger(Document, frozen=True):
+    """Who has what, for both APIs. Only `serve` writes it."""
+
+    FILE = "state.json"
+    owners: tuple[Owner, ...] = ()
+    faults: Mapping[str, Fault] = {}
+    waiting: tuple[str, ...] = ()
+    """Pods that have a grant of ours, and have yet to pass the gate."""
+    grants: Mapping[str, OpenGrant] = {}
+
+
+class Quarantine(Document, frozen=True):
+    FILE = "quarantine.json"
+    devices: Mapping[str, str] = {}
+    """The operator's reason for each."""
+    cleared: Mapping[str, float] = {}
+    """When each was last put back."""
+    authors: Mapping[str, tuple[str, float]] = {}
+    """Who set each, and when."""
+
+    def with_lost(self, earlier: Self) -> Self:
+        """Only `--clear` ends a quarantine."""
+        cleared = {**earlier.cleared, **self.cleared}
+        lost = {i for i in earlier.devices if cleared.get(i) == earlier.cleared.get(i)}
+        devices = {i: earlier.devices[i] for i in lost} | dict(self.devices)
+        authors = {i: by for i, by in earlier.authors.items() if i in lost} | dict(self.authors)
+        return replace(self, devices=devices, cleared=cleared, authors=authors)
+
+
+class LastConfig(Document, frozen=True):
+    """The last content that `serve` accepted from that file."""
+
+    FILE = "last-config.json"
+    path: str = ""
+    content: bytes = b""
+
+
+class Served(Document, frozen=True):
+    """What only a running `serve` can know, for the commands."""
+
+    FILE = "served.json"
+    vanished: Mapping[str, str] = {}
+    """The advertised devices that are gone from the host, each with its resource."""
+    waits: tuple[GateWait, ...] = ()
+    vgpu_names: Mapping[int, str] = {}
+    not_extended: tuple[str, ...] = ()
+    confirmed: tuple[str, ...] = ()
+    """The changes whose devices we will grant to no further pod."""
+    just_granted: tuple[str, ...] = ()
+    """Those that we had granted by then, and that kubelet may not show yet."""
+
+
+class FromCluster(Document, frozen=True):
+    """What `serve --cluster` last had from the API server."""
+
+    FILE = "cluster.json"
+    labels: Mapping[str, str] | None = None
+    applied: tuple[str, ...] = ()
+    """The latest requests to set or clear a quarantine, so that none is applied twice."""
+
+
+class Prepared(Document, frozen=True):
+    FILE = "prepared.json"
+    vf_counts: Mapping[str, VfCount] = {}
+    profiles: Mapping[str, Note] = {}
+    vgpu_names: Mapping[int, str] = {}
+
+
+class Bindings(Document, frozen=True):
+    FILE = "bindings.json"
+    devices: Mapping[str, Binding] = {}
+
+
+class Announcement(Document, frozen=True):
+    """What a running command is about to change. Each has a file of its own."""
+
+    holds: tuple[Hold, ...] = ()
+    pending: tuple[PendingChange, ...] = ()

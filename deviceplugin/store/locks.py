@@ -1,0 +1,90 @@
+"""Locks between our processes. Each is one byte of the state directory itself.
+
+That takes no write, so it works on a full disk, and a lock ends with its process. A directory can
+only be locked for reading; so one takes the lock, and then asks whether another has it too.
+"""
+
+import fcntl
+import os
+import random
+import struct
+import time
+import zlib
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager
+from typing import Self
+
+from deviceplugin.core.devices import IsolationUnit
+from deviceplugin.core.reasons import Reason, Refused
+from deviceplugin.host.files import check_shortage
+from deviceplugin.store.directory import Store
+
+SERVE, PREPARE, _FIRST_UNIT, FIRST_CHANGE = 0, 1, 16, 1 << 40
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+def of_units(units: Iterable[IsolationUnit]) -> set[int]:
+    """A unit's lock covers the check that it is free, and what is then done with it."""
+    keys = (unit.key for unit in units)
+    return {_FIRST_UNIT + (k if isinstance(k, int) else zlib.crc32(k.encode())) for k in keys}
+
+
+class Lock(AbstractContextManager["Lock"]):
+    def __init__(self, store: Store, wanted: Collection[int]) -> None:
+        self._directory = store.directory
+        self._wanted = wanted
+        self._held: int | None = None
+
+    def attempt(self) -> bool:
+        """Whether we have it to ourselves. Ask again in case the directory has been replaced."""
+        try:
+            os.makedirs(self._directory, exist_ok=True)
+            opened = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            check_shortage(error)
+            return True  # nobody else can have it, and the first write will tell what is wrong
+        if self._held is not None and os.path.sameopenfile(self._held, opened):
+            os.close(opened)
+            return True
+        self.__exit__()
+        self._held = opened
+        for byte in self._wanted:
+            _ask(opened, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, byte)
+        if any(_another_has(opened, byte) for byte in self._wanted):
+            self.__exit__()
+        return self._held is not None
+
+    def take(self, busy: Reason, seconds: float = 0) -> Self:
+        deadline = time.monotonic() + seconds
+        while not self.attempt():
+            if time.monotonic() > deadline:
+                raise Refused(busy)
+            time.sleep(random.uniform(0.02, 0.1))  # two that met must not meet again
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._held is not None:
+            os.close(self._held)
+            self._held = None
+
+
+def is_taken(store: Store, byte: int) -> bool | None:
+    """None where we may not look."""
+    try:
+        directory = os.open(store.directory, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        check_shortage(error)
+        return None if isinstance(error, PermissionError) else False
+    try:
+        return _another_has(directory, byte)
+    finally:
+        os.close(directory)
+
+
+def _another_has(directory: int, byte: int) -> bool:
+    return _ask(directory, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, byte) != fcntl.F_UNLCK
+
+
+def _ask(directory: int, command: int, kind: int, byte: int) -> int:
+    answer = fcntl.fcntl(directory, command, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+    return int(_FLOCK.unpack(answer)[0])

@@ -1,0 +1,56 @@
+"""The last release, taken from the repository's history, on the same host and state as this one."""
+
+import json
+import subprocess
+
+import pytest
+
+from deviceplugin.sim.rig import COMMAND
+from tests.lab.releases import LAST_COMMIT
+from tests.support import GPUS, TOP, admit, config, refusal, resource, run_pod
+
+A, B, C = (f"0000:0{n}:00.0" for n in (1, 2, 3))
+
+
+@pytest.fixture(scope="session")
+def last(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("last")
+    unpack = f"git -C {TOP} archive {LAST_COMMIT} deviceplugin | tar -x"
+    subprocess.run(["bash", "-ec", unpack], cwd=directory, check=True)
+    return "env", "-C", str(directory), *COMMAND
+
+
+def run(rig, command, *arguments):
+    return subprocess.run(
+        [*command, *arguments], env=rig.environment, stdout=subprocess.PIPE, check=True
+    ).stdout
+
+
+def states(rig, command, *options):
+    devices = json.loads(run(rig, command, "status", "-o", "json", *options))["devices"]
+    return [(each["state"], each["cause"]) for each in devices]
+
+
+@pytest.mark.parametrize("upgrade", [True, False], ids=["upgrade", "rollback"])
+def test_owners_quarantines_and_notes_are_found_by_the_other(rig, host, stepped, last, upgrade):
+    writer, reader = (last, COMMAND) if upgrade else (COMMAND, last)
+    for group, address in enumerate([A, B, C]):
+        host.add(address, group=group, driver="nouveau")
+    rig.configure(config(resource(GPUS, {"id": "10de:2236"}, prepare=True)))
+    run(rig, writer, "prepare")
+    rig.kubelet.start()
+    rig.serve(command=writer)
+    rig.plugin(GPUS)
+    run_pod(rig, "old", {GPUS: [A]})
+    run(rig, writer, "quarantine", B, "--reason=fan")
+    run(rig, writer, "snapshot", snapshot := rig.directory / "node.tar.gz")
+    rig.kubelet.delete("old")
+    admit(rig, "new", {GPUS: [A]})
+    rig.kill()
+
+    rig.serve(command=reader)
+    assert "name-of-old" in refusal(rig.plugin(GPUS).pre_start, [A], 2)
+    expected = [("owned", None), ("withheld", "quarantined"), ("free", None)]
+    assert states(rig, reader) == states(rig, COMMAND, f"--host-root={snapshot}") == expected
+    run(rig, reader, "unbind", "--yes", C)
+    assert host.driver(C) == "nouveau"
