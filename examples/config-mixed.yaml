@@ -20,3 +20,6 @@ resources:
   - name: nvidia.com/L40S-profile
     selectors:
       - vgpuType: 1150
+# As Helm values, this has the chart run `prepare`.
+prepare:
+  watch: true

@@ -7,3 +7,6 @@ resources:
     prepare:
       vfs:
         ens1f0: 8
+# As Helm values, this has the chart run `prepare`.
+prepare:
+  watch: true

@@ -11,6 +11,7 @@ from tests.apiserver import ApiServer
 from tests.controlplane import ControlPlane
 from tests.fleet import Fleet, install
 from tests.kernel import SteppedKernel
+from tests.nvme import Drive
 from tests.support import Holders, logged
 
 collect_ignore = ["lab/inside"]
@@ -133,3 +134,17 @@ def watch(rig, stepped):
     for process in started:
         process.kill()
         process.wait()
+
+
+@pytest.fixture
+def drives(rig):
+    """Makes simulated NVMe controllers."""
+    made = []
+
+    def make(*arguments):
+        made.append(Drive(*arguments))
+        return made[-1]
+
+    yield make
+    for drive in made:
+        drive.close()

@@ -92,7 +92,7 @@ class HistoryWithChanges(History):
         self.api.claims.clear()
         self.plugged, self.pods, self.processes, self.vms = set(), {}, {}, {}
         self.excluded, self.allocated = set(), set()
-        self.host.write("proc/sys/kernel/random/boot_id", next(self.numbers))
+        self.host.reboot()
         self.number_buses(self.pick([1, 2, 3]))
         self.configure()
         self.rig.kubelet.start()

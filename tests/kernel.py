@@ -60,6 +60,8 @@ class SteppedKernel(Kernel):
     def __init__(self, rig, defaults):
         self.end_at = None
         """How many writes from now, whether that one still takes effect, and by which signal."""
+        self.vf_answers = {}
+        """For a count of VFs, the error with which it is refused, or how many are made instead."""
         self.path = rig.directory / "kernel"
         self.path.mkdir()
         (self.path / "dd").write_text(DD)
@@ -91,7 +93,8 @@ class SteppedKernel(Kernel):
         if file.name in ("unbind", "drivers_probe"):
             host.bind(text, self._match(text) if file.name == "drivers_probe" else None)
         elif file.name == "sriov_numvfs":
-            return self.set_vfs(device, int(text))
+            answer = self.vf_answers.get(int(text), int(text))
+            return answer if isinstance(answer, str) else self.set_vfs(device, answer)
         elif file.name == "create":
             parent = file.parents[2].name
             host.add_mdev(text, parent, device, device.upper(), group=next(self._groups))

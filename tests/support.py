@@ -175,3 +175,13 @@ def read_host(machine):
 
 def store_of(rig):
     return Store(str(rig.state_dir), machine_of(rig.host.root))
+
+
+def findings(rig, check=None, *options):
+    """Those of `doctor`, each as one text."""
+    found = json.loads(rig.run("doctor", "-o", "json", *options).stdout)["findings"]
+    return [
+        f"{each['severity']}: {each['problem']}; {each['remedy']}"
+        for each in found
+        if check in (None, each["check"])
+    ]

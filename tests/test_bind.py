@@ -212,7 +212,7 @@ def test_a_drive_keeps_its_serial_number_once_bound(rig, host, kernel):
     )
     rig.configure(config(resource("a.io/disk", {"serial": "S1"}, prepare=True)))
     assert rig.run("prepare").returncode == 0
-    (host.directory(OTHER) / "nvme/nvme0/serial").unlink()
+    assert not (host.directory(OTHER) / "nvme").exists()
     assert report(rig)[OTHER]["resource"] == "a.io/disk"
 
 
@@ -234,23 +234,3 @@ def test_prepare_goes_on_past_a_refusal_and_then_writes_nothing(rig, host, kerne
 def test_prepare_does_not_bind_another_model_at_the_address(rig, host, kernel):
     rig.configure(config(resource(GPUS, {"address": GPU, "id": "10de:20b0"}, prepare=True)))
     assert (rig.run("prepare").stdout, drivers(host)) == ("Nothing to do.\n", DRIVERS)
-
-
-def test_prepare_changes_the_vf_count_only_while_no_vf_is_in_use(rig, host, kernel, holders):
-    def ask_for(count):
-        rig.configure(
-            config(resource("a.io/vf", {"parent": "eth0"}, prepare={"vfs": {"eth0": count}}))
-        )
-
-    host.add(
-        OTHER, group=2, driver="ice", attributes={"sriov_totalvfs": 8, "net/eth0/flags": "0x1003"}
-    )
-    host.add_vf(OTHER, 0, "02:00.1", group=3)
-    holder = holders.hold(host.node(3))
-    ask_for(4)
-    assert f"PID {holder.pid}" in refused(rig, "prepare")
-    holders.release(holder)
-    assert rig.run("prepare").stdout == f"{OTHER}: 1 VFs -> 4 VFs\n"
-    assert (host.directory(OTHER) / "sriov_numvfs").read_text() == "4\n"
-    ask_for(9)
-    assert "at most 8 VFs" in refused(rig, "prepare")

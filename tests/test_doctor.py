@@ -270,3 +270,47 @@ def test_kubevirts_plugin_under_our_own_name(rig):
 def test_a_file_that_is_no_kubevirt_resource(rig):
     result = rig.run("doctor", f"--kubevirt={TOP}/examples/values.yaml")
     assert result.returncode == 2 and "expected one KubeVirt or HyperConverged" in result.stderr
+
+
+@pytest.mark.parametrize("backend", [None, "vfio_iommu_type1", "iommufd"])
+def test_vfio_needs_one_of_its_two_iommu_modules(rig, host, backend):
+    for module in filter(None, ["vfio", "vfio_pci", backend]):
+        host.write(f"sys/module/{module}/refcnt", 0)
+    says(rig, *[("fault", "neither vfio_iommu_type1 nor iommufd")] * (not backend))
+
+
+def test_a_representor_that_is_down_is_not_its_pfs_interface(rig, host):
+    ports = {"net/p/flags": "0x1", "net/r/flags": "0x0", "net/r/phys_port_name": "pf0vf1"}
+    host.add(B, group=2, driver="ice", attributes=ports)
+    host.add_vf(B, 0, "02:00.1", group=3)
+    says(rig)
+
+
+@pytest.mark.parametrize(
+    ("text", "severity"),
+    [
+        ('version = 2\n[plugins."io.containerd.grpc.v1.cri"]\nenable_cdi = false', "fault"),
+        ('version = 2\nimports = ["conf.d/*.toml"]', None),
+        ("version = 2", "warning"),
+        ("version = 3", None),
+        ("not toml", None),
+    ],
+)
+def test_containerd_with_cdi_off(rig, host, text, severity):
+    host.write("etc/containerd/config.toml", text)
+    host.write("etc/containerd/conf.d/cdi.toml", "plugins.cri.enable_cdi = true")
+    rig.configure(config(resource("a.io/gpu", {"id": "10de:2236"}, cdi=True)))
+    says(rig, *[(severity, "CDI")] * bool(severity))
+
+
+def test_a_gate_that_hyperconverged_has_turned_off(rig):
+    gates = {"developerConfiguration": {"disabledFeatureGates": ["GPUsWithDRA"]}}
+    status = {"observedKubeVirtVersion": "v1.9.0"}
+    own = {"kind": "KubeVirt", "spec": {"configuration": gates}, "status": status}
+    both = {"items": [{"kind": "HyperConverged", "spec": {}}, own]}
+    (file := rig.directory / "now.json").write_text(json.dumps(both))
+    rig.kill()
+    rig.configure(config(resource(GPUS, {"id": "10de:2236"}, api="dra")))
+    assert "fault: KubeVirt's feature gate GPUsWithDRA is off" in findings(
+        rig, f"--kubevirt={file}"
+    )

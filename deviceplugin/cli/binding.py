@@ -1,11 +1,12 @@
 """`bind` and `unbind`."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import click
 
 from deviceplugin.cli import options, output
-from deviceplugin.core import reasons
+from deviceplugin.core import names, reasons
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.node.settings import Settings
 from deviceplugin.plans import drivers
@@ -33,9 +34,20 @@ def _arguments(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.command()
 @options.consent("--force", help="Also take what the host uses, but never from a pod or process.")
+@options.option(
+    "--driver",
+    type=names.parse_vfio_driver,
+    metavar="NAME",
+    help="vfio-pci, or a variant.  [default: the model's variant; for a NIC, vfio-pci]",
+)
 @_arguments
 def bind(
-    settings: Settings, addresses: Sequence[str], yes: bool, dry_run: bool, force: bool
+    settings: Settings,
+    addresses: Sequence[str],
+    yes: bool,
+    dry_run: bool,
+    force: bool,
+    driver: str | None,
 ) -> None:
     """Move devices, with their cards' other functions, to VFIO.
 
@@ -45,7 +57,9 @@ def bind(
     Example:
       vfio-device-plugin bind 0000:3b:00.0 --dry-run
     """
-    if _change(settings, lambda now: drivers.plan_bind(addresses, now, force=force), yes, dry_run):
+    chosen = dict.fromkeys(addresses, driver) if driver else {}
+    plan = partial(drivers.plan_bind, addresses, force=force, chosen=chosen)
+    if _change(settings, plan, yes, dry_run):
         output.paragraph(
             f"Next, {reasons.run('doctor')}, and {reasons.run('init')} for a configuration.",
             err=True,

@@ -60,5 +60,8 @@ def _tables(statuses: Sequence[DeviceStatus], models: Mapping[str, str | None]) 
         }
         if members[0].device.mdev:
             del columns["PCI ID"], columns["DRIVER"]
+        if any(each.device.serial for each in members):
+            name = columns.pop("NAME")
+            columns |= {"SERIAL": [each.device.serial or None for each in members], "NAME": name}
         rows = list(zip(*columns.values(), strict=True))
         output.table(list(columns), rows, [each.reason for each in members])

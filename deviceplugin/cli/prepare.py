@@ -1,5 +1,6 @@
 """`prepare`."""
 
+import os
 import sys
 from contextlib import suppress
 
@@ -10,6 +11,7 @@ from deviceplugin.cli import logs, options, output
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.reasons import Refused
 from deviceplugin.node.settings import Settings
+from deviceplugin.plans import phases
 from deviceplugin.plans.steps import Change
 from deviceplugin.provision import drivers
 from deviceplugin.provision.prepare import once
@@ -28,7 +30,7 @@ from deviceplugin.provision.prepare import once
 )
 @options.rescan_interval
 @options.log_format
-@options.host(snapshots=False)
+@options.host(snapshots=True)
 def prepare(
     settings: Settings,
     watch: bool,
@@ -51,6 +53,8 @@ def prepare(
         raise click.UsageError("give --config: the `prepare` keys in that file say what to do")
     if watch and dry_run:
         raise click.UsageError("--dry-run stops after one look, so it cannot go with --watch")
+    if not (dry_run or os.path.isdir(settings.machine.host_root)):
+        raise click.UsageError("a snapshot cannot be changed, so it needs --dry-run")
     if watch:
         from deviceplugin.provision.watch import run
 
@@ -80,7 +84,12 @@ def _once(settings: Settings, restore: bool, dry_run: bool) -> bool:
         for line in str(change).split("\n"):
             output.paragraph(line)
 
-    left = once(settings, tell, restore=restore, dry_run=dry_run)
+    if dry_run:
+        left = phases.outlook(options.look(settings), restore)
+        for change in (step.change for step in left if step.change and not step.obstacles):
+            tell(change)
+    else:
+        left = once(settings, tell, restore=restore)
     for reason, failed in {why: step.failed for step in left for why in step.obstacles}.items():
         output.paragraph(reason, "Refused: " if failed else "Note: ", err=True)
     if not (told or left):

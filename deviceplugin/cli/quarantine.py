@@ -3,8 +3,10 @@
 import click
 
 from deviceplugin.cli import options
+from deviceplugin.core.resources import Config
 from deviceplugin.node.settings import Settings
 from deviceplugin.store import records
+from deviceplugin.store.quarantine import impose, lift
 
 _MAX_REASON = 500
 
@@ -24,7 +26,11 @@ def quarantine(settings: Settings, address: str, reason: str | None, clear: bool
       vfio-device-plugin quarantine 0000:3b:00.0 --reason "fan failing"
       vfio-device-plugin quarantine 0000:3b:00.0 --clear
     """
-    records.quarantine(settings.store, address, reason_or_clear(reason, clear), options.user())
+    text, host = reason_or_clear(reason, clear), records.read(settings.store, Config())[0]
+    if text:
+        impose(settings.store, host, address, text, options.user())
+    else:
+        lift(settings.store, host, address)
     click.echo(f"{address} is {'no longer ' if clear else ''}quarantined")
 
 

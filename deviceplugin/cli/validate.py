@@ -3,25 +3,34 @@
 import click
 
 from deviceplugin.cli import options, output
-from deviceplugin.config import schema
+from deviceplugin.config import chart, document, schema, wrappers
+from deviceplugin.config.errors import ConfigError
+from deviceplugin.core import overlaps
 
 
 @click.command()
 @click.argument("file", required=False, type=click.Path(allow_dash=True))
-@options.option("--config", type=click.Path(allow_dash=True), help="The same as the argument.")
+@options.option(
+    "--config", type=click.Path(allow_dash=True), help="Check a file that is not for the chart."
+)
 def validate(file: str | None, config: str | None) -> None:
-    """Check a configuration, or the chart's values. It needs no host.
+    """Check the chart's values, or a configuration. It needs no host.
 
-    With no FILE it reads standard input. It exits with 2 if there is a mistake.
+    FILE may be a Flux HelmRelease or an Argo CD Application. With no FILE it reads standard
+    input. It exits with 2 if there is a mistake.
 
     \b
     Example:
       vfio-device-plugin validate values.yaml
     """
-    loaded = schema.load(path := file or config or "-")
-    what = (
-        "every VFIO-bound device"
-        if loaded.serve_all
-        else ", ".join(dict.fromkeys(r.name for r in loaded.resources))
-    )
+    data = document.read(path := file or config or "-")
+    loaded, found = schema.parse(data, path), wrappers.unwrap(data, path)
+    if (file or not config) and not found.is_rendered and (problems := chart.problems(found)):
+        raise ConfigError(*problems, "for a file that is not for the chart, give it as --config")
+    for problem, remedy in overlaps.find(loaded.resources):
+        output.paragraph(f"{problem}; {remedy}", "Warning: ", err=True)
+    if found.is_partial:
+        output.note("it takes further values from elsewhere, which were not checked.")
+    names = ", ".join(dict.fromkeys(resource.name for resource in loaded.resources))
+    what = "every VFIO-bound device" if loaded.serve_all else names
     output.paragraph(f"{path} is in order. It serves {what or 'nothing'}.")

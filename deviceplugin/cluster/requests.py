@@ -17,7 +17,7 @@ from deviceplugin.fleet.nodereport import Acknowledgement
 from deviceplugin.kube.client import Json, translated
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import in_thread
-from deviceplugin.store import records
+from deviceplugin.store import quarantine
 from deviceplugin.store.documents import FromCluster
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,11 @@ class Requests:
             if request.clear == bool(request.reason):
                 raise ValueError("expected either a reason or `clear: true`")
             store, address = self._node.settings.store, names.parse_device_id(device)
-            records.quarantine(store, address, request.reason or None, "kubectl vfio")
+            host = self._node.state.inventory
+            if request.reason:
+                quarantine.impose(store, host, address, request.reason, "kubectl vfio")
+            else:
+                quarantine.lift(store, host, address)
         except (Refused, ValueError) as error:
             return str(error)
         log.info(

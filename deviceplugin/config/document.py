@@ -1,6 +1,11 @@
 """YAML and JSON files, within limits. Given bytes, libyaml handles BOMs, UTF-16 and CRLF."""
 
+import fcntl
+import os
 import re
+import signal
+import stat
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -12,6 +17,7 @@ import yaml
 from deviceplugin.config.errors import ConfigError
 
 MAX_BYTES = 1 << 20
+REST_SECONDS = 3
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 MAX_TEXT = 4 << 20
@@ -27,6 +33,30 @@ def read(path: str) -> bytes:
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path}: is larger than the limit of 1 MiB")
     return data
+
+
+def whole_in(path: str) -> float:
+    """Seconds until the file counts as whole. Half of one can be valid, and lack an `exclude`."""
+    try:
+        if path == "-" or os.path.islink(f"{os.path.dirname(os.path.abspath(path))}/..data"):
+            return 0  # kubelet swaps a ConfigMap's files in at once
+        status = os.stat(path)
+    except OSError:
+        return 0  # reading it will say why
+    if not stat.S_ISREG(status.st_mode):
+        return 0
+    return max(REST_SECONDS - abs(time.time() - status.st_mtime), _has_writer(path))
+
+
+def _has_writer(path: str) -> bool:
+    """The kernel grants no read lease on a file that somebody has open for writing."""
+    try:
+        with open(path, "rb") as file:
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # SIGIO would end us
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _head(file: str | int) -> bytes:

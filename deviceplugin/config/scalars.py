@@ -69,6 +69,10 @@ def address_or_name(text: str) -> str:
     return names.parse_address(text) if ":" in text else label(text)
 
 
+def pf(text: str) -> str:
+    return names.parse_path(text) if "/" in text else address_or_name(text)
+
+
 def _hexadecimal(pattern: str, expected: str) -> Callable[[str], list[str]]:
     def parse(text: str) -> list[str]:
         digits = re.sub(r"\b0x", "", text.lower())
@@ -112,6 +116,7 @@ SELECTOR_VALUES: Mapping[str, Callable[[str], Collection[str]]] = {
     "numaNode": lambda text: [str(number(text))],
     "parent": lambda text: [address_or_name(text)],
     "vfIndex": _indexes,
+    "path": lambda text: [names.parse_path(text)],
     "slot": lambda text: [label(text)],
     "serial": lambda text: [label(text)],
     "mdevType": lambda text: [mdev_spelling(label(text))],

@@ -46,7 +46,7 @@ RESOURCE_KEYS = (
     "partitions",
     "prepare",
 )
-PREPARE_KEYS = ("bind", "vfs", "allowBootDisplay", "create")
+PREPARE_KEYS = ("bind", "vfs", "allowBootDisplay", "create", "driver")
 CREATE_KEYS = ("cards", "perCard")
 _OTHER_VALUES = (*wrappers.CHART_KEYS, *wrappers.HELM_HEADINGS)
 
@@ -58,8 +58,8 @@ def load(path: str, guard: Guard = Guard.FULL) -> Config:
 @lru_cache(maxsize=1)  # `serve` loads the file at each rescan
 def parse(data: bytes, path: str, guard: Guard = Guard.FULL) -> Config:
     """`guard` is for the resources that name none."""
-    root, path = wrappers.unwrap(data, path)
-    walker = Walker(path)
+    found = wrappers.unwrap(data, path)
+    root, walker = found.root, Walker(found.path)
     top = walker.mapping(root, "the file", ["resources"], also=_OTHER_VALUES)
     if "handoffGuard" in top:
         guard = walker.scalar(top["handoffGuard"], "handoffGuard", scalars.guard) or guard
@@ -193,10 +193,12 @@ def _preparation(walker: Walker, node: yaml.Node) -> Preparation | None:
         walker.mapping(entries["vfs"], "vfs", None).items() if "vfs" in entries else ()
     ):
         key = yaml.ScalarNode("", name, value.start_mark)
-        if parent := walker.scalar(key, "the PF", scalars.address_or_name):
+        if parent := walker.scalar(key, "the PF", scalars.pf):
             vfs[parent] = walker.scalar(value, "the VF count", scalars.number) or 0
     create = _creation(walker, entries["create"]) if "create" in entries else None
-    return Preparation(bind, vfs, frozenset(allowed), create)
+    named = entries.get("driver")
+    driver = walker.scalar(named, "driver", names.parse_vfio_driver) if named else None
+    return Preparation(bind, vfs, frozenset(allowed), create, driver)
 
 
 def _creation(walker: Walker, node: yaml.Node) -> Creation | None:

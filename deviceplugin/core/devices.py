@@ -31,6 +31,9 @@ class Device(Struct, frozen=True, gc=False):
     """The root complex, then each bridge down to the device."""
     slot: str | None = None
     serial: str | None = None
+    """An NVMe drive's own, or else PCIe's. None while it is unknown, and empty if it has none."""
+    inode: int = 0
+    """Of its directory. Sysfs reuses none, so another one means that it has been away."""
 
     driver: str | None = None
     vfio: bool = False
@@ -69,7 +72,20 @@ class Device(Struct, frozen=True, gc=False):
 
     @property
     def is_storage(self) -> bool:
-        return self.pci_class.startswith("01")
+        return self.pci_class.startswith(("01", "0c04"))
+
+    @property
+    def is_nvme(self) -> bool:
+        return self.pci_class.startswith("0108") and not self.mdev
+
+    @property
+    def path(self) -> str | None:
+        """Its place: slots and functions from the root, which outlast a renumbering of buses."""
+        if self.mdev or not self.upstream:
+            return None
+        steps = (*self.upstream, self.parent or self.id)
+        own = "/".join(step if step.startswith("pci") else step[-4:] for step in steps)
+        return f"{own}/virtfn{self.vf_index}" if self.parent else own
 
     @property
     def makes_vgpus(self) -> bool:
@@ -103,6 +119,8 @@ class IsolationUnit(Struct, frozen=True, gc=False):
     nodes: tuple[str, ...] = ()
     control_nodes: tuple[str, ...] = ()
     """Needed beside those, and shared by all units. They open nothing alone."""
+    inodes: tuple[int, ...] = ()
+    """The members', so that it differs from the unit that was there before a swap."""
 
 
 class Inventory(Struct, frozen=True, dict=True):
@@ -116,6 +134,23 @@ class Inventory(Struct, frozen=True, dict=True):
     cpu_vendor: str | None = None
     is_vm: bool = False
     """Like `cpu_vendor`, it is read only where there are no groups."""
+    boot_id: str = ""
+
+    @cached_property
+    def by_place(self) -> Mapping[str, Device]:
+        return {device.path or device.id: device for device in self.devices.values()}
+
+    @cached_property
+    def by_serial(self) -> Mapping[str, list[Device]]:
+        found: dict[str, list[Device]] = {}
+        for device in self.devices.values():
+            if device.serial and not device.parent:
+                found.setdefault(device.serial, []).append(device)
+        return found
+
+    def instance(self, device: Device) -> str:
+        """Changes with a reboot or a hot-swap, but not when a VF or an mdev is made again."""
+        return f"{self.boot_id}/{self.devices.get(device.parent or '', device).inode}"
 
     @cached_property
     def _children(self) -> Mapping[str, list[Device]]:

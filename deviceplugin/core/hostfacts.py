@@ -7,9 +7,11 @@ from msgspec.structs import replace
 
 from deviceplugin.core import handoff, reasons, vfio
 from deviceplugin.core.devices import Device, MdevType
+from deviceplugin.core.identity import Identity
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.records import NO_RECORD, DeviceRecord
+from deviceplugin.core.resources import Guard
 from deviceplugin.core.usage import Usage
 
 
@@ -28,6 +30,7 @@ class HostUse(Struct, frozen=True):
 
     uses: tuple[str, ...] = ()
     clients: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()
 
 
 class UsageScan(Struct, frozen=True, rename="camel"):
@@ -55,6 +58,18 @@ class UsageScan(Struct, frozen=True, rename="camel"):
     """In a snapshot only, which has no /proc to tell them from."""
     unguarded: tuple[Reason, ...] = ()
     """As `unseen`, for the rights that the configured guard does without."""
+    as_root: bool = False
+    holds_unknown: Reason | None = None
+    serials: Mapping[str, str] = {}
+    excluded: Mapping[str, Identity] = {}
+    inodes: Mapping[str, int] = {}
+    """These three are in a snapshot only, which has no state directory and other inodes."""
+    vgpu_types: Mapping[str, Mapping[int, str]] = {}
+    """By model, the profiles that a card listed when it still had room."""
+
+    @property
+    def kubelet_remedy(self) -> str:
+        return "check that kubelet runs, and see its log" if self.as_root else "run as root"
 
 
 class Platform(Struct, frozen=True):
@@ -65,6 +80,9 @@ class Platform(Struct, frozen=True):
     allows_unsafe_interrupts: bool = False
     framebuffers: Mapping[str, str] = {}
     """For each card in whose memory the firmware's framebuffer lies, the name of that."""
+    has_iommu_backend: bool | None = None
+    containerd_cdi: str | None = None
+    """`true`, `false`, or `unset` where its version decides. None if there is no telling."""
 
 
 class DeviceDetails(Struct, frozen=True):
@@ -76,6 +94,8 @@ class DeviceDetails(Struct, frozen=True):
     interfaces: tuple[str, ...] = ()
     interfaces_down: tuple[str, ...] = ()
     host_uses: tuple[str, ...] = ()
+    host_doubts: tuple[str, ...] = ()
+    """What could not be checked, and counts as a use meanwhile."""
     clients: tuple[str, ...] = ()
     """The processes that have its host driver's nodes open."""
     vfio_driver: str = "vfio-pci"
@@ -103,6 +123,22 @@ class HostFacts(Struct, frozen=True):
             yield from self._why_held_through_vfio(each)
             if each.driver and not each.vfio:
                 yield from self.why_held_through_driver(each)
+
+    def why_in_use(self, device: Device) -> Iterator[Reason]:
+        """As `why_held`, less the pods that have yet to pass the gate, which waits for our lock."""
+        state, scan = self.state, self.scan
+        pools = filter(None, map(state.pool_of, state.inventory.member_ids(device.id)))
+        if any(pool.resource.guard is Guard.OFF for pool in pools):
+            return self.why_held(device)
+        owners = tuple(
+            owner
+            for owner in state.usage.owners
+            if owner.pod not in state.usage.waiting
+            and (not owner.admission or owner.admission.boot_id == scan.boot_id)
+        )
+        state = replace(state, usage=replace(state.usage, owners=owners))
+        scan = replace(scan, granted=scan.granted and {}, unguarded=())
+        return replace(self, state=state, scan=scan).why_held(device)
 
     def why_held_through_driver(self, device: Device) -> Iterator[Reason]:
         if pod := self.scan.host_grants.get(device.id):
@@ -135,10 +171,8 @@ class HostFacts(Struct, frozen=True):
             for unseen in (*scan.unseen, *scan.unguarded):
                 yield Reason(Cause.HELD, f"{doubt}: {unseen.problem}", unseen.remedy)
             if scan.granted is None and device.vfio:
-                remedy = "run as root, while kubelet runs"
-                yield Reason(
-                    Cause.HELD, f"{doubt}: kubelet does not say which devices its pods have", remedy
-                )
+                problem = f"{doubt}: kubelet does not say which devices its pods have"
+                yield Reason(Cause.HELD, problem, scan.kubelet_remedy)
 
     def why_host_needs(self, device: Device, *, spare_display: bool = False) -> Iterator[Reason]:
         details = self.details(device)
@@ -159,6 +193,14 @@ class HostFacts(Struct, frozen=True):
                 "if the host can do without a console, use `bind --force` or `allowBootDisplay`"
             )
             yield Reason(Cause.IN_USE, f"{device.id} is the boot display", remedy)
-        for use in details.host_uses:
+        for use in (*details.host_uses, *details.host_doubts):
             problem = f"the host uses {device.id}: {use}"
             yield Reason(Cause.IN_USE, problem, "end that first, or use `bind --force`")
+
+    def why_host_keeps(self, device: Device) -> Iterator[Reason]:
+        """For `prepare`. A link that is down or a disk that is unmounted may soon be back."""
+        use, details = self.record(device.id).host_use, self.details(device)
+        if use and not (details.host_uses or details.clients):
+            problem = f"the host has been seen to use {device.id}: {use}"
+            remedy = f"if it can spare that for good, {reasons.run(f'bind {device.id}')}"
+            yield Reason(Cause.IN_USE, problem, remedy)

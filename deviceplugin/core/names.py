@@ -13,6 +13,10 @@ SELFTEST = "vfio-selftest"
 # Intel VMD numbers its domains from 0x10000, so a domain may have more than four digits.
 ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[01][0-9a-f]\.[0-7]")
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+PATH = re.compile(
+    r"pci[0-9a-f]{4,8}:[0-9a-f]{2}(/[01][0-9a-f]\.[0-7]|/pci[0-9a-f:]+)+(/virtfn\d+)?"
+)
+PCIE_SERIAL = re.compile(r"[0-9a-f]{2}(-[0-9a-f]{2}){7}")
 _DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _SHORT_NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 
@@ -32,6 +36,22 @@ def parse_device_id(text: str) -> str:
     """A PCI address, or the UUID of a mediated device."""
     uuid = text.strip().lower()
     return uuid if UUID.fullmatch(uuid) else parse_address(text)
+
+
+def parse_path(text: str) -> str:
+    path = text.strip().lower().strip("/")
+    if len(path) > 256 or not PATH.fullmatch(path):
+        raise ValueError(
+            "expected a place as `list -o json` shows it, such as pci0000:00/01.1/00.0"
+        )
+    return path
+
+
+def parse_vfio_driver(text: str) -> str:
+    name = text.strip().lower()
+    if not re.fullmatch(r"([-\w]{1,64}[-_])?vfio[-_]pci", name, re.ASCII):
+        raise ValueError("expected vfio-pci, or a variant of it such as mlx5_vfio_pci")
+    return "vfio-pci" if name == "vfio_pci" else name
 
 
 def address_order(device_id: str) -> tuple[int, str]:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from deviceplugin.core import handoff, names, reasons
 from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.pools import Offer, Pool, Pools
+from deviceplugin.core.pools import Offer, Pool, Pools, why_unidentified
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.records import Hold, HoldKind
 from deviceplugin.core.resources import Api, Config, Guard, Resource
@@ -104,7 +104,10 @@ class NodeState(Struct, frozen=True):
         """Whether somebody has meant it for passthrough."""
         if device.vfio or "vfio" in f"{device.override} {device.driver}":
             return True
-        return not device.is_bridge and self.config.resource_for(device) is not None
+        config = self.config
+        return not device.is_bridge and bool(
+            config.resource_for(device) or config.doubt_about(device)
+        )
 
     def offered(self) -> Iterator[DeviceStatus]:
         for pool in self.pools.values():
@@ -122,7 +125,10 @@ class NodeState(Struct, frozen=True):
         return DeviceStatus(device, by, reason, owner, held.processes, holds)
 
     def _why_not_advertised(self, device: Device) -> Reason:
-        if reason := KINDS[device.kind].why_not_passable(device, self.inventory):
+        reason = KINDS[device.kind].why_not_passable(device, self.inventory)
+        if not reason or reason.cause is Cause.NOT_BOUND:
+            reason = why_unidentified(device, self.inventory, self.config) or reason
+        if reason:
             return reason
         for member in self.inventory.member_ids(device.id):
             if self.pool_of(member):

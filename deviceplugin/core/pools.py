@@ -52,6 +52,8 @@ def assign(inventory: Inventory, config: Config, previous: Pools, pinned: frozen
         for device, resource in _representatives(in_unit, pinned):
             resources[resource.name] = resource
             reason = KINDS[device.kind].why_not_usable(device, inventory, resource)
+            if not reason and len(inventory.member_ids(device.id)) > 1:
+                reason = why_unidentified(device, inventory, config)
             offers.setdefault(resource.name, {})[device.id] = Offer(device, reason)
 
     placed = {device.id for in_unit in candidates.values() for device, _ in in_unit}
@@ -170,6 +172,16 @@ def why_changed(
         return reasons.gone(device_id)
     if reason := KINDS[device.kind].why_not_usable(device, inventory, resource):
         return reason
+    if reason := why_unidentified(device, inventory, config):
+        return reason
     return (
         None if config.resource_for(device) == resource else reasons.replaced(device, resource.name)
     )
+
+
+def why_unidentified(device: Device, inventory: Inventory, config: Config) -> Reason | None:
+    """Whoever gets it gets its whole unit, so a doubt about any member counts."""
+    for member in inventory.members(device):
+        if doubt := config.doubt_about(member):
+            return reasons.unidentified(member, doubt[0].name, doubt[1])
+    return None

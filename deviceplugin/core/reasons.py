@@ -33,6 +33,7 @@ class Cause(StrEnum):
     BAD_REQUEST = "bad-request"
     IN_USE = "in-use"
     DRAINING = "draining"
+    UNIDENTIFIED = "unidentified"
 
 
 class Reason(Struct, frozen=True):
@@ -156,6 +157,11 @@ def has_vfs(device: Device) -> Reason:
     )
 
 
+def no_sriov(device: Device) -> Reason:
+    remedy = "enable SR-IOV in the firmware of the host and of the card, if the card has it"
+    return Reason(Cause.UNSUPPORTED, f"{device.id} shows no SR-IOV, so it can have no VFs", remedy)
+
+
 def not_pci(device: Device, device_api: str) -> Reason:
     problem = f"{device.id} is a {device_api} device, not vfio-pci"
     return Reason(Cause.UNSUPPORTED, problem, "use a plugin made for that kind of device")
@@ -165,6 +171,17 @@ def not_selected(device: Device) -> Reason:
     identity = f"{device.id} ({device.pci_id})" if device.pci_id else device.id
     problem = f"no resource on this node selects {identity}"
     return Reason(Cause.NOT_SELECTED, problem, "add a selector for it to the configuration")
+
+
+def unidentified(device: Device, resource: str, key: str) -> Reason:
+    reading = f"{run(f'selftest {device.id}')} or `prepare`, which read it"
+    unknown, remedy = {
+        "serial": ("its serial", reading if device.vfio else "wait for its driver to show that"),
+        "parent": ("its PF's interface", "name the PF by its address, or the VF by its `path`"),
+        "vgpuType": ("its profile's name", f"select the profile by its number, {device.vgpu_type}"),
+    }[key]
+    problem = f"cannot tell whether {resource} means {device.id}, since {unknown} is not known"
+    return Reason(Cause.UNIDENTIFIED, problem, remedy)
 
 
 def companion(device: Device, head: str) -> Reason:
@@ -318,7 +335,9 @@ def held(device_id: str, processes: Sequence[Process]) -> Reason:
         who += f" and {len(processes) - 3} more"
     if processes[0].evidence is Evidence.UNREADABLE:
         problem = f"{device_id} is in use, perhaps by {who}, whose open files cannot be read"
-        return Reason(Cause.HELD, problem, "look again as root, or end whatever uses it")
+        return Reason(
+            Cause.HELD, problem, "end whatever uses it; `doctor` names any right that we lack"
+        )
     problem = f"the IOMMU group of {device_id} is held by {who}"
     return Reason(Cause.HELD, problem, "it is free when that process closes it or exits")
 

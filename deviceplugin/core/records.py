@@ -40,6 +40,8 @@ class Binding(Note, frozen=True):
     """It was never offered to the host's drivers, or we do not know which one had it."""
     by_prepare: bool = False
     unfinished: bool = False
+    link: int | None = None
+    """The inode of the `driver` link that we left. Any later bind makes another."""
 
 
 class VfCount(Note, frozen=True):
@@ -48,6 +50,22 @@ class VfCount(Note, frozen=True):
     before: int
     unprobed: bool = False
     """We have turned autoprobe off, and still owe the host's drivers their turn."""
+    made: int | None = None
+    """The inode of the first VF that we left, or 0 for none. Anyone else's has another."""
+    kept_off: tuple[int, ...] = ()
+    """The indexes of a drive's VFs that were not the host's, and so must not become that."""
+    unreachable: tuple[int, str, str] | None = None
+    """A count that was tried in vain, with the problem and its remedy."""
+
+
+class Profile(Note, frozen=True):
+    number: int | None = None
+
+
+class Serial(Note, frozen=True):
+    """Kept, since a drive hides it on VFIO, and a card while it sleeps."""
+
+    serial: str
 
 
 class DeviceRecord(Struct, frozen=True, rename="camel", omit_defaults=True):
@@ -56,8 +74,10 @@ class DeviceRecord(Struct, frozen=True, rename="camel", omit_defaults=True):
     """When an operator last declared it sound, which ends the faults seen before."""
     binding: Binding | None = None
     vf_count: VfCount | None = None
-    profile: Note | None = None
-    """Set where its vGPU profile is ours."""
+    profile: Profile | None = None
+    """Set where we have given it a vGPU profile."""
+    host_use: str | None = None
+    """What the host was once seen to do with it. Only `bind` ends that."""
 
 
 Records = Mapping[str, DeviceRecord]

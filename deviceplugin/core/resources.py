@@ -14,6 +14,8 @@ from deviceplugin.core.devices import Device, MdevType
 
 Selector = Mapping[str, frozenset[str]]
 """Each key's allowed values, normalised. Every key must match."""
+Answer = bool | None
+"""None for "cannot tell"."""
 
 
 class Guard(Enum):
@@ -50,17 +52,14 @@ class Creation(Struct, frozen=True):
     per_card: int | None = None
     """None for as many as fit."""
 
-    def is_for(self, card: Device) -> bool:
-        """A card is the `parent` of what is made of it. One that is no PCI device has no more."""
-        return any(_matches(selector, replace(card, parent=card.id)) for selector in self.cards)
-
 
 class Preparation(Struct, frozen=True):
     bind: bool = True
     vfs: Mapping[str, int] = {}
-    """How many VFs each PF, named by address or interface, should have."""
+    """How many VFs each PF, named by address, path or interface, should have."""
     allow_boot_display: frozenset[str] = frozenset()
     create: Creation | None = None
+    driver: str | None = None
 
 
 class Resource(Struct, frozen=True):
@@ -97,11 +96,23 @@ class Resource(Struct, frozen=True):
         keys = "mdevType", "vgpuType"
         return {value for s in self.selectors for key in keys for value in s.get(key, ())}
 
-    def selects(self, device: Device) -> bool:
-        return any(picks(s, device) for s in self.selectors) and not self.excludes(device)
+    def selects(self, device: Device) -> Answer:
+        if (picked := _any(picks(selector, device) for selector in self.selectors)) is False:
+            return False
+        excluded = self.excludes(device)
+        return None if excluded is None else not excluded and picked
 
-    def excludes(self, device: Device) -> bool:
-        return any(_matches(selector, device) for selector in self.exclude)
+    def creates_on(self, card: Device) -> Answer:
+        """A card is the `parent` of what is made of it. One that is no PCI device has no more."""
+        if not (self.prepare and self.prepare.create):
+            return False
+        both = replace(card, parent=None), replace(card, parent=card.id)
+        named = _any(matches(s, each) for s in self.prepare.create.cards for each in both)
+        excluded = _any(map(self.excludes, both))
+        return named is not False and (None if excluded is None else not excluded and named)
+
+    def excludes(self, device: Device) -> Answer:
+        return _any(matches(selector, device) for selector in self.exclude)
 
 
 class Config(Struct, frozen=True):
@@ -112,6 +123,8 @@ class Config(Struct, frozen=True):
     """That of those resources."""
     undecided: tuple[Resource, ...] = ()
     """Those that may be for this node, whose labels are not known."""
+    moved: Mapping[str, str] = {}
+    """For each name in an `exclude` that has lost its device, where that is now."""
 
     def on_node(self, node_name: str, labels: Mapping[str, str] | None = None) -> "Config":
         """`labels` is None while they are not known."""
@@ -130,8 +143,19 @@ class Config(Struct, frozen=True):
             name = default_name(device) if device.vfio else None
             return _default_resource(name, self.guard) if name else None
         for resource in self.resources:
-            if resource.selects(device):
-                return resource
+            if (answer := resource.selects(device)) is not False:
+                return resource if answer else None
+        return None
+
+    def doubt_about(self, device: Device) -> tuple[Resource, str] | None:
+        """The first resource that may or may not have it, with the key that cannot be told."""
+        for resource in self.resources:
+            if answer := resource.selects(device):
+                return None
+            if answer is None:
+                selectors = (*resource.selectors, *resource.exclude)
+                unsure = next(s for s in selectors if matches(s, device) is None)
+                return resource, next(k for k, v in unsure.items() if _is_unknown(k, v, device))
         return None
 
     def by_name(self, devices: Iterable[Device]) -> dict[str, Resource]:
@@ -171,18 +195,48 @@ def wants_mdev(selector: Selector) -> bool:
     return "mdevType" in selector or any(map(names.UUID.fullmatch, selector.get("address", ())))
 
 
-def picks(selector: Selector, device: Device) -> bool:
+def picks(selector: Selector, device: Device) -> Answer:
     # A mediated device carries its parent's IDs, so the kinds are told apart as well.
-    return _matches(selector, device) and wants_mdev(selector) == (device.mdev is not None)
+    answer = matches(selector, device)
+    return answer is not False and wants_mdev(selector) == (device.mdev is not None) and answer
 
 
-def _matches(selector: Selector, device: Device) -> bool:
+def matches(selector: Selector, device: Device) -> Answer:
+    answer: Answer = True
     for key, allowed in selector.items():
         if allowed.isdisjoint(_SPELLINGS[key](device)) and not (
-            key == "address" and any(fnmatchcase(device.id, glob) for glob in _globs(allowed))
+            key == "address" and has_address(allowed, device.id)
         ):
-            return False
-    return True
+            if not _is_unknown(key, allowed, device):
+                return False
+            answer = None
+    return answer
+
+
+def has_address(allowed: frozenset[str], address: str) -> bool:
+    return address in allowed or any(fnmatchcase(address, glob) for glob in _globs(allowed))
+
+
+def _any(answers: Iterable[Answer]) -> Answer:
+    result: Answer = False
+    for answer in answers:
+        if answer:
+            return True
+        if answer is None:
+            result = None
+    return result
+
+
+def _is_unknown(key: str, allowed: frozenset[str], device: Device) -> bool:
+    """Whether the device does not show just now what the key is about, and it could be that."""
+    if key == "serial" and device.serial is None:
+        is_card = not (device.is_nvme or device.parent or device.is_bridge)
+        return any(is_card if names.PCIE_SERIAL.fullmatch(s) else device.is_nvme for s in allowed)
+    if key == "parent" and device.parent and device.is_network and not device.parent_interfaces:
+        return any(":" not in name for name in allowed)
+    if key == "vgpuType" and device.vgpu_type and not device.vgpu_name:
+        return not all(map(str.isdigit, allowed))
+    return False
 
 
 @lru_cache(maxsize=1024)
@@ -210,6 +264,7 @@ _SPELLINGS: Mapping[str, Callable[[Device], Iterable[str | None]]] = {
     "numaNode": lambda d: _folded(d.numa_node),
     "parent": lambda d: _folded(d.parent, *d.parent_interfaces),
     "vfIndex": lambda d: _folded(d.vf_index),
+    "path": lambda d: (d.path,),
     "slot": lambda d: _folded(d.slot),
     "serial": lambda d: _folded(d.serial),
     "mdevType": lambda d: mdev_spellings(d.mdev),

@@ -71,10 +71,11 @@ def nodes_for(device: Device, inventory: Inventory, interface: Interface) -> tup
 def unit_of(device: Device, inventory: Inventory) -> IsolationUnit | None:
     if not (group := inventory.group_of(device)):
         return None
-    members = filter(None, map(inventory.devices.get, group.members))
+    members = list(filter(None, map(inventory.devices.get, group.members)))
     nodes = tuple(filter(None, (group.node, *(member.cdev for member in members))))
     control = (CONTROL_NODE,) * inventory.has_control_node + (IOMMUFD_NODE,) * inventory.has_iommufd
-    return IsolationUnit(group.number, group.members, nodes, control)
+    inodes = tuple(member.inode for member in members)
+    return IsolationUnit(group.number, group.members, nodes, control, inodes)
 
 
 def variable_prefixes(device: Device) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from deviceplugin.core.nodestate import DeviceStatus
 from deviceplugin.core.reasons import Cause
 from deviceplugin.doctor import remedies
 from deviceplugin.doctor.findings import Finding, Severity, quote
+from deviceplugin.plans import pfs
 
 _DELIBERATE = (Cause.HELD, Cause.OWNED, Cause.QUARANTINED, Cause.NOT_SELECTED, Cause.DRAINING)
 
@@ -21,7 +22,7 @@ def is_bystander(device: Device, host: HostFacts) -> bool:
         return False
     if device.makes_vgpus:
         return any(each.vfio for each in inventory.descendants(device.parent or ""))
-    return bool(inventory.children(device.id))
+    return bool(inventory.children(device.id)) or pfs.is_parent(device, host)
 
 
 def _warning(check: str, device: Device, problem: str, remedy: str) -> Finding:

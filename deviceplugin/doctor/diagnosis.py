@@ -3,18 +3,33 @@
 from collections.abc import Iterable
 
 from deviceplugin.core.hostfacts import HostFacts
-from deviceplugin.doctor import devicechecks, findings, hostchecks, remedies
+from deviceplugin.core.nodestate import DeviceStatus
+from deviceplugin.core.reasons import Cause
+from deviceplugin.doctor import declaration, devicechecks, findings, hostchecks, remedies
 from deviceplugin.doctor.findings import Finding, Severity
 
 
 def examine(host: HostFacts, others: Iterable[Finding] = ()) -> list[Finding]:
     found = [finding for check in hostchecks.CHECKS for finding in check(host)]
+    planned = declaration.steps(host) if host.state.inventory.groups else []
+    found += declaration.differences(host, planned)
     if host.state.inventory.groups:
-        statuses = remedies.statuses(host)
-        if not (statuses or host.scan.vanished):
+        # What the planner says of a device is better than the advice to `bind` it.
+        explained = {i for step in planned for i in (step.subject, *step.touches)}
+        statuses = [
+            status
+            for status in remedies.statuses(host)
+            if status.device.id not in explained or not _lacks_binding(status)
+        ]
+        if not (statuses or planned or host.scan.vanished):
             found.append(findings.quote(Severity.WARNING, remedies.why_empty(host)))
         for status in statuses:
             if not devicechecks.is_bystander(status.device, host):
                 found += (each for check in devicechecks.CHECKS for each in check(status, host))
-    found += hostchecks.selectors(host)
+    found += declaration.selectors(host, planned)  # last: a trouble above may explain it
     return findings.merged([*found, *others])
+
+
+def _lacks_binding(status: DeviceStatus) -> bool:
+    causes = Cause.NOT_BOUND, Cause.BLOCKED, Cause.UNIDENTIFIED
+    return status.reason is not None and status.reason.cause in causes

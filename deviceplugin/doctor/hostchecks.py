@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from deviceplugin.core import reasons
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.reasons import run
-from deviceplugin.core.resources import Guard, picks
+from deviceplugin.core.resources import Api, Guard
 from deviceplugin.doctor import remedies
-from deviceplugin.doctor.findings import Finding, Severity, quote
+from deviceplugin.doctor.findings import Finding, Severity, quote, some
 
 FAULT, WARNING = Severity.FAULT, Severity.WARNING
 
@@ -37,6 +37,28 @@ def _module(host: HostFacts) -> Iterator[Finding]:
         yield Finding(FAULT, "module", "the driver vfio-pci is not loaded", remedy)
 
 
+def _iommu_backend(host: HostFacts) -> Iterator[Finding]:
+    groups = host.state.inventory.groups.values()
+    if host.platform.has_iommu_backend is False and not all(group.no_iommu for group in groups):
+        problem = "neither vfio_iommu_type1 nor iommufd is loaded, so no VM can open a device"
+        remedy = "run `modprobe vfio_iommu_type1`, and load it at boot as you do vfio-pci"
+        yield Finding(FAULT, "module", problem, remedy)
+
+
+def _cdi(host: HostFacts) -> Iterator[Finding]:
+    resources = (pool.resource for pool in host.state.pools.values())
+    names = some([each.name for each in resources if each.cdi or each.api is Api.DRA])
+    remedy = "set `enable_cdi = true` in containerd's config.toml, and restart it"
+    if names and host.platform.containerd_cdi == "false":
+        problem = (
+            f"containerd has CDI off, so the containers of {names} start without their devices"
+        )
+        yield Finding(FAULT, "cdi", problem, remedy)
+    elif names and host.platform.containerd_cdi == "unset":
+        problem = f"{names} needs CDI, which containerd has on by itself only from 2.0"
+        yield Finding(WARNING, "cdi", problem, remedy)
+
+
 def _kubelet(host: HostFacts) -> Iterator[Finding]:
     scan = host.scan
     if not scan.has_kubelet:
@@ -45,7 +67,7 @@ def _kubelet(host: HostFacts) -> Iterator[Finding]:
         yield Finding(FAULT, "kubelet", problem, remedy)
     elif scan.granted is None:
         problem = "neither kubelet's checkpoint nor its PodResources can be read"
-        yield Finding(WARNING, "kubelet", problem, "run as root, while kubelet runs")
+        yield Finding(WARNING, "kubelet", problem, scan.kubelet_remedy)
 
 
 def _serve(host: HostFacts) -> Iterator[Finding]:
@@ -140,6 +162,8 @@ CHECKS: tuple[Callable[[HostFacts], Iterator[Finding]], ...] = (
     _iommu,
     _interrupt_remapping,
     _module,
+    _iommu_backend,
+    _cdi,
     _kubelet,
     _serve,
     _vanished,
@@ -153,26 +177,3 @@ CHECKS: tuple[Callable[[HostFacts], Iterator[Finding]], ...] = (
     _config,
     _cgroups,
 )
-
-
-def selectors(host: HostFacts) -> Iterator[Finding]:
-    """It comes last, since a trouble with the devices may explain it."""
-    devices = host.state.inventory.devices
-    for resource in host.state.config.resources:
-        for selector in resource.selectors:
-            wanted = "; ".join(f"{k}: {', '.join(sorted(v)[:8])}" for k, v in selector.items())
-            model = {key: selector[key] for key in ("id", "vendor", "device") if key in selector}
-            addressed = map(devices.get, sorted(selector.get("address", ())))
-            impostors = [d for d in addressed if d and not d.mdev and not picks(model, d)]
-            for device in impostors:
-                problem = f"{resource.name} expects {wanted}, but {device.id} is a {device.pci_id}"
-                remedy = (
-                    f"addresses shift when cards are added: {run('list --all')}, and correct it"
-                )
-                yield Finding(FAULT, "other-model", problem, remedy, device.id)
-            if not impostors and not any(picks(selector, d) for d in devices.values()):
-                problem = f"a selector of {resource.name} matches nothing on this node ({wanted})"
-                remedy = (
-                    f"{run('list --all')} and correct it, or keep the resource to other `nodes`"
-                )
-                yield Finding(WARNING, "no-match", problem, remedy)

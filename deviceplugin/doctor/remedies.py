@@ -9,7 +9,7 @@ from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.nodestate import DeviceStatus
 from deviceplugin.core.reasons import Cause, Reason, Refused, run
-from deviceplugin.plans import drivers
+from deviceplugin.plans import drivers, pfs
 
 _USUAL_CLASSES = ("03", "12", "02", "0108")
 """Displays, accelerators, NICs and NVMe drives, in the order in which people look for them."""
@@ -27,7 +27,7 @@ def candidates(host: HostFacts) -> list[Device]:
     """Unbound devices of the kinds that are usually passed through, which the host can spare."""
     unbound = [d for d in host.state.inventory.devices.values() if not d.vfio]
     usual = (d for prefix in _USUAL_CLASSES for d in unbound if d.pci_class.startswith(prefix))
-    return [device for device in usual if not _obstacles([device.id], host)]
+    return [d for d in usual if not (pfs.is_parent(d, host) or _obstacles([d.id], host))]
 
 
 def why_empty(host: HostFacts) -> Reason:
@@ -90,6 +90,8 @@ def _obstacles(addresses: Sequence[str], host: HostFacts) -> list[str]:
         moves = drivers.plan_bind(addresses, host)
     except Refused as refusal:
         return [reason.problem for reason in refusal.reasons]
+    if kept := [reason.problem for move in moves for reason in host.why_host_keeps(move.device)]:
+        return kept
     chipset = (
         m.device for m in moves if m.driver and m.device.pci_class.startswith(_CHIPSET_CLASSES)
     )

@@ -43,6 +43,8 @@ def attributes(device: Device, resource: str, model: str | None) -> Attributes:
         "k8s.cni.cncf.io/resourceName": resource if device.is_network else None,
         "resource": resource,
         "address": None if device.mdev else device.id,
+        "path": device.path,
+        "serial": device.serial,
         "pciId": device.pci_id,
         "vendorId": vendor,
         "deviceId": product,

@@ -1,12 +1,13 @@
 """The processes that use a device through its host driver. Its unbind would hang on them."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
 from deviceplugin.core.devices import Device
-from deviceplugin.host import nvidia, processes
+from deviceplugin.host import hostuse, nvidia, processes
 from deviceplugin.host.files import NodeNumber, attribute, integer
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import PCI_DEVICES
@@ -18,6 +19,7 @@ _NODES = {
     "accel/accel*": "accel",
     "sound/card*/*C[0-9]*": "snd",
     "infiniband_verbs/uverbs*": "infiniband",
+    "nvme/nvme*/ng*": "",
 }
 _NVIDIA_MAJOR, _NVIDIA_MINORS = 195, range(254)
 
@@ -38,16 +40,23 @@ class Clients:
         return processes.openers()
 
     def _nodes(self, device: Device) -> Iterator[tuple[str, NodeNumber]]:
-        directory, numbered = Path(self._machine.host(f"{PCI_DEVICES}/{device.id}")), []
-        for pattern, below in _NODES.items():
-            for entry in directory.glob(pattern):
-                number = re.fullmatch(r"(\d+):(\d+)", attribute(f"{entry}/dev") or "0:0")
-                if number:
-                    numbered.append((f"/dev/{below}/{entry.name}", int(number[1]), int(number[2])))
+        directory = Path(self._machine.host(f"{PCI_DEVICES}/{device.id}"))
+        numbers = {
+            str(Path("/dev", below, entry.name)): _number(entry)
+            for pattern, below in _NODES.items()
+            for entry in directory.glob(pattern)
+        }
+        disks = hostuse.made_of(self._machine, device)[1]
+        numbers |= {f"/dev/{disk.name}": -_number(disk) for disk in disks}
         if device.driver == nvidia.DRIVER and not device.parent:
             own = integer(nvidia.information(self._machine, device.id, "Device Minor"))
             minors = _NVIDIA_MINORS if own is None else [own]
-            numbered += [(f"/dev/nvidia{minor}", _NVIDIA_MAJOR, minor) for minor in minors]
-        for node, major, minor in numbered:
-            if (known_by := self._machine.node_number(node, major, minor)) is not None:
+            numbers |= {f"/dev/nvidia{n}": os.makedev(_NVIDIA_MAJOR, n) for n in minors}
+        for node, number in numbers.items():
+            if (known_by := self._machine.node_number(node, number)) is not None:
                 yield node, known_by
+
+
+def _number(entry: Path) -> int:
+    found = re.fullmatch(r"(\d{1,9}):(\d{1,9})", attribute(f"{entry}/dev") or "")
+    return os.makedev(int(found[1]), int(found[2])) if found else 0

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import DeviceDetails, HostFacts, HostUse, UsageScan
 from deviceplugin.core.nodestate import NodeState
-from deviceplugin.host import hostuse, mdevs, modules, nvidia, overrides, pciids, platform
+from deviceplugin.host import hostuse, mdevs, modules, nvidia, overrides, pciids, platform, sysfs
 from deviceplugin.host.clients import Clients
-from deviceplugin.host.files import attribute, entries, integer
+from deviceplugin.host.files import attribute, integer
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import GROUPS, PCI_DEVICES
 
@@ -41,7 +41,7 @@ def _reader(
     def use_of(device: Device) -> HostUse:
         if saved is not None:
             return saved.get(device.id, HostUse())
-        return HostUse(tuple(hostuse.uses(machine, device)), clients.of(device))
+        return replace(hostuse.uses(machine, device), clients=clients.of(device))
 
     @cache
     def read(device: Device) -> DeviceDetails:
@@ -51,11 +51,12 @@ def _reader(
             boot_display=attribute(f"{directory}/boot_vga") == "1",
             can_reset=bool(device.mdev) or _can_reset(directory),
             has_rmrr="direct" in regions.split(),  # the kernel gives `direct-relaxable` up for a VM
-            interfaces=(interfaces := tuple(sorted(entries(f"{directory}/net")))),
+            interfaces=(interfaces := sysfs.interfaces(directory)),
             interfaces_down=tuple(
                 n for n in interfaces if not hostuse.is_up(f"{directory}/net/{n}")
             ),
             host_uses=(use := use_of(device)).uses,
+            host_doubts=use.doubts,
             vfio_driver=modules.vfio_driver(machine, device),
             clients=use.clients,
             total_vfs=integer(attribute(f"{directory}/sriov_totalvfs")) or 0,

@@ -121,4 +121,6 @@ def node_number(status: os.stat_result) -> NodeNumber:
     Minors are reused, so a container's node can bear one group's name and open another. They are
     not reused while open, so a descriptor from before an unbind matches nothing.
     """
+    if stat.S_ISBLK(status.st_mode):
+        return -status.st_rdev  # they are numbered apart from character devices
     return status.st_rdev if stat.S_ISCHR(status.st_mode) else (status.st_dev, status.st_ino)

@@ -9,17 +9,38 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from deviceplugin.core.devices import Device
+from deviceplugin.core.hostfacts import HostUse
 from deviceplugin.host.files import attribute, entries, link_name
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import PCI_DEVICES
 
 _IFF_UP = 0x1
+_STARTING = {"new", "connecting", "resetting"}
 _NEEDS_HOST_PID = "the pod needs `hostPID: true` to see the host's processes"
 
 
-def uses(machine: Machine, device: Device) -> list[str]:
+def uses(machine: Machine, device: Device) -> HostUse:
     if device.vfio or device.is_bridge or device.driver in (None, "pci-stub"):
-        return []
+        return HostUse()
+    nics, disks = made_of(machine, device)
+    found, doubts = [use for nic in nics for use in _nic_uses(nic)], []
+    if device.pci_class.startswith("02") and not nics:
+        doubts.append("its interfaces cannot be seen; they may be in another network namespace")
+    if device.pci_class.startswith(("01", "03", "12")) and not machine.sees_processes():
+        doubts.append(f"the programs that use it cannot be checked ({_NEEDS_HOST_PID})")
+    states = Path(machine.host(f"{PCI_DEVICES}/{device.id}")).glob("nvme/nvme*/state")
+    if _STARTING.intersection(attribute(str(file)) for file in states):
+        doubts.append("its driver is still starting it, so its disks do not show yet")
+    try:
+        found += [use for nic in nics for use in _routes(machine, nic.name)]
+        found += [use for disk in disks for use in _disk_uses(machine, disk)]
+    except OSError as error:
+        doubts.append(f"its mounts and routes cannot be checked ({error})")
+    return HostUse(tuple(found), doubts=tuple(doubts))
+
+
+def made_of(machine: Machine, device: Device) -> tuple[list[Path], list[Path]]:
+    """Its interfaces, and its disks with their partitions."""
     nics, disks = [], []
     # A driver may put them several levels down, as virtio, USB and SCSI do.
     for directory, children, files in os.walk(machine.host(f"{PCI_DEVICES}/{device.id}")):
@@ -32,18 +53,7 @@ def uses(machine: Machine, device: Device) -> list[str]:
             disks += [head, *head.glob(f"{head.name}p*")]
         elif "holders" in children or ("dev" in files and "size" in files):
             disks.append(path)
-
-    found = [use for nic in nics for use in _nic_uses(nic)]
-    if device.pci_class.startswith("02") and not nics:
-        found.append("its interfaces cannot be seen; they may be in another network namespace")
-    if device.pci_class.startswith(("03", "12")) and not machine.sees_processes():
-        found.append(f"the programs that use it cannot be checked ({_NEEDS_HOST_PID})")
-    try:
-        found += [use for nic in nics for use in _routes(machine, nic.name)]
-        found += [use for disk in disks for use in _disk_uses(machine, disk)]
-    except OSError as error:
-        found.append(f"its mounts and routes cannot be checked ({error})")
-    return found
+    return nics, disks
 
 
 def is_up(nic: Path | str) -> bool:

@@ -10,10 +10,9 @@ from msgspec.structs import replace
 
 from deviceplugin.core import names
 from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, Group, Inventory
-from deviceplugin.core.records import Records
 from deviceplugin.core.resources import Config
 from deviceplugin.host import nvidia, sysfs
-from deviceplugin.host.files import attribute, entries
+from deviceplugin.host.files import attribute, boot_id, entries
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import GROUPS, MDEV_DEVICES, PCI_DEVICES
 
@@ -21,32 +20,39 @@ from deviceplugin.host.paths import GROUPS, MDEV_DEVICES, PCI_DEVICES
 def read(
     machine: Machine,
     config: Config,
-    records: Records,
+    serials: Mapping[str, str],
     vgpu_names: Mapping[int, str],
     *,
     lean: bool = False,
 ) -> Inventory:
-    """Every device, with all that `config` selects by. `lean` leaves out what only people want."""
-    serials = config.selects_by("serial")
+    """`serials` were noted down earlier. `lean` leaves out what only people want."""
     reader = sysfs.Reader(
-        machine, subsystems=not lean or config.selects_by("subsystem"), serials=serials
+        machine,
+        subsystems=not lean or config.selects_by("subsystem"),
+        serials=not lean or config.selects_by("serial"),
     )
     addresses = filter(names.ADDRESS.fullmatch, entries(machine.host(PCI_DEVICES)))
     devices = {a: reader.pci(a) for a in sorted(addresses, key=names.address_order)}
     for uuid in sorted(filter(names.UUID.fullmatch, entries(machine.host(MDEV_DEVICES)))):
         devices[uuid] = reader.mdev(uuid, devices)
-    # A drive shows its serial number only on the nvme driver, so `bind` notes it down.
-    for address, record in records.items() if serials else ():
-        if address in devices and record.binding and record.binding.serial:
-            devices[address] = replace(devices[address], serial=record.binding.serial)
+    for address in serials.keys() & devices.keys():
+        if (device := devices[address]).serial is None and _is_its_own(serials[address], device):
+            devices[address] = replace(device, serial=serials[address])
+    for vf in [d for d in devices.values() if d.parent and d.is_nvme and d.parent in devices]:
+        devices[vf.id] = replace(vf, serial=devices[vf.parent or ""].serial)  # the subsystem's
     profiles = nvidia.profile_names(machine, devices.values(), vgpu_names)
     for vf in [d for d in devices.values() if d.vgpu_type in profiles] if profiles else ():
         devices[vf.id] = replace(vf, vgpu_name=profiles[vf.vgpu_type or 0])
     nodes = {f"/dev/vfio/{name}" for name in entries(machine.host("/dev/vfio"))}
-    host = _with_groups(reader, devices, nodes.__contains__)
+    host = replace(_with_groups(reader, devices, nodes.__contains__), boot_id=boot_id(machine))
     return (
         host if host.groups else replace(host, cpu_vendor=cpu_vendor(machine), is_vm=is_vm(machine))
     )
+
+
+def _is_its_own(serial: str, device: Device) -> bool:
+    """For a drive, 0.2.0 could note PCIe's serial down."""
+    return not (device.is_nvme and names.PCIE_SERIAL.fullmatch(serial))
 
 
 def look_again(machine: Machine, known: Inventory, device_ids: Iterable[str]) -> Inventory:
@@ -84,7 +90,10 @@ def _look_again(reader: sysfs.Reader, known: Inventory, device_ids: Iterable[str
 
 
 def _identity(device: Device | None) -> object:
-    return device and (device.pci_id, device.group, device.has_vfs, device.vgpu_type, device.mdev)
+    return device and (
+        *(device.inode, device.pci_id, device.serial, device.group),
+        *(device.has_vfs, device.vgpu_type, device.mdev),
+    )
 
 
 def cpu_vendor(machine: Machine) -> str | None:

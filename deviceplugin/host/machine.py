@@ -26,9 +26,17 @@ class Machine(Paths, frozen=True):
     def buses_without_uevents(self) -> list[str]:
         return []
 
-    def node_number(self, node: str, major: int, minor: int) -> NodeNumber | None:
+    def node_number(self, node: str, number: int) -> NodeNumber | None:
         """By number, since a pod has no such node, and a container may name it as it likes."""
-        return os.makedev(major, minor)
+        return number
+
+    def config_root(self) -> str:
+        """In a pod, only the host's PID 1 leads to the host's /etc."""
+        return "/proc/1/root" if self.host_root == "/" else self.host_root
+
+    def stand_in(self, address: str) -> str | None:
+        """The plain file that simulates the device's registers."""
+        return None
 
     def is_claimed(self, block_node: str) -> bool:
         try:
@@ -52,8 +60,7 @@ class Machine(Paths, frozen=True):
         return {}
 
     def modprobe(self, module: str) -> list[str] | None:
-        # In a pod, only the host's PID 1 leads to the host's options for the module.
-        root = "/proc/1/root" if self.host_root == "/" else self.host_root
+        root = self.config_root()
         directories = (f"{root}{each}/modprobe.d" for each in _MODPROBE_DIRECTORIES)
         options = [f"--config={each}" for each in directories if os.path.isdir(each)]
         return ["modprobe", "-d", self.host_root, *options, "--", module]
@@ -76,7 +83,14 @@ class SimulatedMachine(Machine, frozen=True):
     def buses_without_uevents(self) -> list[str]:
         return [self.host(PCI_DEVICES), self.host(MDEV_DEVICES)]  # unlike sysfs, inotify sees them
 
-    def node_number(self, node: str, major: int, minor: int) -> NodeNumber | None:
+    def stand_in(self, address: str) -> str | None:
+        return (
+            file
+            if os.path.exists(file := self.host(f"{PCI_DEVICES}/{address}/registers"))
+            else None
+        )
+
+    def node_number(self, node: str, number: int) -> NodeNumber | None:
         with suppress(OSError):
             return node_number(os.stat(self.host(node)))
         return None

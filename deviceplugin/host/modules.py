@@ -14,12 +14,16 @@ _PREFIX = "alias vfio_pci:"
 
 def vfio_driver(machine: Machine, device: Device) -> str:
     """A variant driver that claims the model, which vfio-pci's wildcard would also match."""
+    if device.is_network:
+        return (
+            "vfio-pci"  # sriov-cni and DPDK know no other, and a NIC's variant only adds migration
+        )
     ids = f"{device.pci_id or '0000:0000'}:{device.subsystem or '0000:0000'}".upper().split(":")
     kind = device.pci_class.upper().ljust(6, "0")
     alias = "v0000{}d0000{}sv0000{}sd0000{}".format(*ids) + f"bc{kind[:2]}sc{kind[2:4]}i{kind[4:]}"
     matching = [
         (pattern.count("*"), name)
-        for pattern, name in _variants(machine)
+        for pattern, name in variants(machine)
         if fnmatchcase(alias, pattern)
     ]
     return driver_of(machine, min(matching)[1]) if matching else "vfio-pci"
@@ -34,12 +38,12 @@ def driver_of(machine: Machine, module: str) -> str:
 
 
 @lru_cache(maxsize=1)
-def _variants(machine: Machine) -> list[tuple[str, str]]:
-    variants, modules = [], glob.escape(machine.host("/lib/modules"))
+def variants(machine: Machine) -> list[tuple[str, str]]:
+    found, modules = [], glob.escape(machine.host("/lib/modules"))
     for path in glob.glob(f"{modules}/{machine.release_glob()}/modules.alias"):
         with open(path, encoding="ascii", errors="replace") as aliases:
             for line in aliases:
                 pattern, _, name = line.removeprefix(_PREFIX).strip().partition(" ")
                 if line.startswith(_PREFIX) and name != "vfio_pci":
-                    variants.append((pattern, name))
-    return variants
+                    found.append((pattern, name))
+    return found

@@ -73,7 +73,8 @@ def _process_problems(paths: Paths) -> list[tuple[str, str]]:
     status = re.search(r"CapEff:\s*(\w+)", attribute("/proc/self/status") or "")
     effective = int(status[1], 16) if status else 0
     if lacking := [name for name, bit in _CAPABILITIES.items() if not effective >> bit & 1]:
-        remedy = f"run as root, with {' and '.join(lacking)} in `capabilities.add`"
+        remedy = f"put {' and '.join(lacking)} in `capabilities.add`"
+        remedy = f"run as root, and in a pod {remedy}" if os.geteuid() else remedy
         problems.append((f"it lacks {' and '.join(lacking)}", remedy))
         return problems  # which would make the next check fail too
     try:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from deviceplugin.core import names
 from deviceplugin.core.devices import Device, Inventory, MdevType
+from deviceplugin.host import serials
 from deviceplugin.host.files import (
     attribute,
     boot_id,
@@ -27,6 +28,7 @@ from deviceplugin.host.paths import MDEV_DEVICES, PCI_DEVICES, SLOTS, Paths
 
 _AER_TOTAL = re.compile(r"TOTAL_ERR_\w+ (\d{1,18})")
 _UPSTREAM = re.compile(rf"/(pci[0-9a-f]+:[0-9a-f]+|{names.ADDRESS.pattern})")
+_REPRESENTOR = re.compile(r"(c\d+)?(pf\d+)?[vs]f\d+")
 _HEX = re.compile(rb"\s*(?:0x)?([0-9a-f]{4}|[0-9a-f]{6})\s*", re.IGNORECASE)
 
 
@@ -36,9 +38,19 @@ def aer_total(path: str, at: int | None = None) -> int:
     return int(found[1]) if found else 0
 
 
-def serial_of(directory: str) -> str | None:
-    drives = (attribute(f"{directory}/nvme/{n}/serial") for n in entries(f"{directory}/nvme"))
-    return next(drives, None) or attribute(f"{directory}/serial_number") or None
+def driver_link(paths: Paths, address: str) -> int | None:
+    """Its inode, which is another after each bind."""
+    try:
+        return os.lstat(paths.host(f"{PCI_DEVICES}/{address}/driver")).st_ino
+    except OSError:
+        return None
+
+
+def interfaces(directory: str) -> tuple[str, ...]:
+    """Its own. In switchdev mode, the representors of its VFs are listed beside them."""
+    net = f"{directory}/net"
+    ports = {name: attribute(f"{net}/{name}/phys_port_name") for name in sorted(entries(net))}
+    return tuple(name for name, port in ports.items() if not _REPRESENTOR.fullmatch(port or ""))
 
 
 def instance(paths: Paths, address: str, boot: str | None = None) -> str:
@@ -68,7 +80,7 @@ def other_member(name: str, path: str) -> Device:
 class Reader:
     """One pass, in which what several devices share is read once.
 
-    Serial numbers are read on request, as that means asking the hardware. A `thorough` one
+    `serials` also looks for those in the config space. A `thorough` one
     takes no short cut in `again`.
     """
 
@@ -108,24 +120,26 @@ class Reader:
         parent = link_name("physfn", at) if _has("physfn", at) else None
         vgpu_type = _vgpu_type(path) if parent else None
         vfio = _is_vfio(driver, vgpu_type, at)
-        indexes, interfaces = self._family(parent) if parent else ({}, ())
+        indexes, nics = self._family(parent) if parent else ({}, ())
         upstream, has_vfs = _upstream(path), _has("virtfn0", at)
+        pci_class = _class(at)
         has_mdev_types = not vfio and _has("mdev_supported_types", at)
         return Device(
             id=address,
             pci_id=_pair("vendor", "device", at),
             subsystem=_subsystem(at) if self._subsystems else None,
-            pci_class=_class(at),
+            pci_class=pci_class,
             numa_node=integer(attribute("numa_node", at)),
             upstream=upstream,
             slot=self._slot(address, upstream) if self._slots else None,
-            serial=serial_of(path) if self._serials else None,
+            serial=None if parent else self._serial(path, pci_class, at),
+            inode=os.fstat(at).st_ino,
             driver=driver and intern(driver),
             vfio=vfio,
             group=integer(link_name("iommu_group", at)),
             cdev=self._cdev(path),
             parent=parent,
-            parent_interfaces=interfaces,
+            parent_interfaces=nics,
             vf_index=indexes.get(address),
             has_vfs=has_vfs,
             has_mdev_types=has_mdev_types,
@@ -135,6 +149,13 @@ class Reader:
             if vfio or has_vfs or has_mdev_types
             else None,
         )
+
+    def _serial(self, path: str, pci_class: str, at: int) -> str | None:
+        if pci_class.startswith("0108"):  # PCIe's own would give one drive two
+            return serials.of_drive(path)
+        if (self._serials and not pci_class.startswith("06")) or _has("serial_number", at):
+            return serials.of_card(path, from_config=self._serials)
+        return None
 
     def mdev(self, uuid: str, pci: Mapping[str, Device]) -> Device:
         path = f"{self._root}{MDEV_DEVICES}/{uuid}"
@@ -179,16 +200,19 @@ class Reader:
             except (OSError, ValueError):
                 pass  # the full read below names the problem
         if names.ADDRESS.fullmatch(device_id) and os.path.lexists(path):
-            now = replace(self.pci(device_id), serial=was and was.serial)
-            same_profile = was and was.vgpu_type == now.vgpu_type
-            return replace(now, vgpu_name=was.vgpu_name) if was and same_profile else now
+            now = self.pci(device_id)
+            if not was or was.inode != now.inode:
+                return now
+            name = was.vgpu_name if was.vgpu_type == now.vgpu_type else None
+            return replace(now, serial=now.serial or was.serial, vgpu_name=name)
         if names.UUID.fullmatch(device_id) and is_present(self.paths, device_id):
             return self.mdev(device_id, known.devices)
         return None
 
     def _unchanged(self, was: Device, path: str, at: int) -> bool:
         return (
-            link_name("driver", at) == was.driver
+            os.fstat(at).st_ino == was.inode
+            and link_name("driver", at) == was.driver
             and link_name("iommu_group", at) == str(was.group)
             and _pair("vendor", "device", at) == was.pci_id
             and _has("virtfn0", at) == was.has_vfs
@@ -210,7 +234,7 @@ class Reader:
             path = f"{self._pci}/{parent}"
             links = filter(None, (re.fullmatch(r"virtfn([0-9]+)", name) for name in entries(path)))
             indexes = {link_name(f"{path}/{link[0]}"): int(link[1]) for link in links}
-            self._families[parent] = indexes, tuple(sorted(entries(f"{path}/net")))
+            self._families[parent] = indexes, interfaces(path)
         return self._families[parent]
 
     @cached_property

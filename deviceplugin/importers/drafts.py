@@ -7,7 +7,7 @@ from typing import Any
 
 from deviceplugin.config import document, schema
 from deviceplugin.config.errors import ConfigError
-from deviceplugin.core import pools, reasons
+from deviceplugin.core import identity, pools, reasons
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.names import printable, variable
@@ -19,6 +19,7 @@ _HEADER = """\
 # {what} for vfio-device-plugin. The first resource that selects a device gets it.
 # A pod asks for a resource by its name, which is yours to choose.
 # Add `prepare: true` to a resource to have `prepare` bind its devices after each boot.
+# With the chart, that also takes `prepare: {{watch: true}}` beside `resources`.
 """
 
 
@@ -83,7 +84,7 @@ class Draft:
             if (suggested := default_name(device)) and suggested not in self.resources:
                 unbound.setdefault(suggested, []).append(device)
         for name, devices in unbound.items():
-            selectors = [{"id": d.pci_id, "address": d.id} for d in devices]
+            selectors = [lasting_selector(device, host) for device in devices]
             entry = {"name": name, "selectors": selectors, "prepare": True}
             self._suggestions += [
                 *(
@@ -92,7 +93,7 @@ class Draft:
                 ),
                 *document.dump([entry]).splitlines(),
             ]
-        if not self.resources:
+        if not served:
             self.notes.append(
                 f"no device is bound to VFIO yet: {reasons.run('bind ADDRESS')} first"
             )
@@ -159,6 +160,14 @@ def profiles_first(devices: Iterable[Device]) -> list[Device]:
 
 def parse_selector(name: str, selector: Mapping[str, Any]) -> Selector:
     return _parse([{"name": name, "selectors": [dict(selector)]}]).resources[0].selectors[0]
+
+
+def lasting_selector(device: Device, host: Inventory) -> dict[str, str]:
+    """For this very device, also once the buses have other numbers."""
+    known = identity.of(device, host)
+    if device.is_nvme and known.serial and not device.parent:
+        return {"id": device.pci_id or "", "serial": known.serial}
+    return {"id": device.pci_id or "", "path" if device.path else "address": known.place}
 
 
 def _selector(device: Device) -> dict[str, str]:

@@ -69,7 +69,7 @@ def from_kubevirt(draft: Draft, cluster: permits.KubeVirtSettings, host: Invento
             )
             draft.to_stop.append(f"stop {plugin} from serving {name}")
     _note_merged_profiles(draft, host.devices.values())
-    if not draft.resources:
+    if not any((cluster.permitted or {}).values()):
         draft.notes.append("that resource permits no PCI or mediated device")
 
 
@@ -109,24 +109,25 @@ def _note_merged_profiles(draft: Draft, devices: Iterable[Device]) -> None:
 def from_nvidia(draft: Draft, host: HostFacts, their_ids: Mapping[str | None, str] | None) -> None:
     """Models that get one name are merged, where NVIDIA's plugin would collide with itself."""
     offered = host.state.usage.rival_offers
-    for device in profiles_first(host.state.inventory.devices.values()):
-        if device.vfio and device.pci_id and device.pci_id.startswith("10de:"):
-            model = host.models[device.id] if their_ids is None else their_ids.get(device.pci_id)
-            name = offered.get(device.id, "")  # what kubelet has of it is surer than any rule
-            if not name.startswith("nvidia.com/"):
-                name = nvidia_name(device, model)
-                if device.vgpu_type and not device.vgpu_name:
-                    draft.notes.append(
-                        f"{name} is made up, since the card no longer lists that profile's name; "
-                        "change it to the name that your VMs use"
-                    )
-            draft.add_model(name, device, device.vgpu_name or model)
+    devices = host.state.inventory.devices.values()
+    bound = [d for d in devices if d.vfio and (d.pci_id or "").startswith("10de:")]
+    for device in profiles_first(bound):
+        model = host.models[device.id] if their_ids is None else their_ids.get(device.pci_id)
+        name = offered.get(device.id, "")  # what kubelet has of it is surer than any rule
+        if not name.startswith("nvidia.com/"):
+            name = nvidia_name(device, model)
+            if device.vgpu_type and not device.vgpu_name:
+                draft.notes.append(
+                    f"{name} is made up, since the card no longer lists that profile's name; "
+                    "change it to the name that your VMs use"
+                )
+        draft.add_model(name, device, device.vgpu_name or model)
     draft.to_stop.append("delete the DaemonSet of NVIDIA's kubevirt-gpu-device-plugin")
     if their_ids is None:
         draft.notes.append(
             "NVIDIA's names depend on its pci.ids: compare these with the node's, or give --pci-ids"
         )
-    if not draft.resources:
+    if not bound:
         draft.notes.append("no NVIDIA device is bound to VFIO on this host")
 
 

@@ -56,10 +56,17 @@ def entry_faults(name: str, cluster: KubeVirtSettings) -> Iterator[Finding]:
 
 
 def gates(resources: Sequence[Resource], cluster: KubeVirtSettings) -> Iterator[Finding]:
-    for gate in () if cluster.hyperconverged else permits.needed_gates(resources):
+    for gate in permits.gates_to_allow(resources):
+        if gate.lower() in map(str.lower, cluster.disabled_gates):
+            remedy = (
+                "turn it on in the HyperConverged resource" if cluster.hyperconverged else _PATCH
+            )
+            yield _fault(f"KubeVirt's feature gate {gate} is off", remedy)
+    needed = () if cluster.hyperconverged else permits.needed_gates(resources)
+    for gate in (gate for gate in needed if gate not in cluster.disabled_gates):
         listed, by_default = gate in cluster.feature_gates, gate != "HostDevices"
         too_old = bool(cluster.version) and cluster.version < (1, 9)
-        if gate in cluster.disabled_gates or not (listed or (by_default and not too_old)):
+        if not (listed or (by_default and not too_old)):
             yield _fault(f"KubeVirt's feature gate {gate} is off")
         elif not (listed or cluster.version):
             problem = (

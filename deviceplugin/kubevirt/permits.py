@@ -101,6 +101,14 @@ def needed_gates(resources: Iterable[Resource]) -> list[str]:
     return ["HostDevices", *["HostDevicesWithDRA"] * any(each.needs_claim for each in resources)]
 
 
+def gates_to_allow(resources: Sequence[Resource]) -> list[str]:
+    """A VM may also list a claim's device under `gpus`, which has a gate of its own."""
+    return [
+        *needed_gates(resources),
+        *["GPUsWithDRA"] * any(each.needs_claim for each in resources),
+    ]
+
+
 def patch(
     state: NodeState, elsewhere: Iterable[Resource], existing: KubeVirtSettings | None
 ) -> dict[str, Any]:
@@ -142,12 +150,13 @@ def patched(
             key = cluster.selector_key(kind)
             entries.append({key: selector, "resourceName": name, "externalResourceProvider": True})
     needed = needed_gates(resources)
+    allowed = () if cluster.hyperconverged else gates_to_allow(resources)
     return replace(
         cluster,
         # An empty list would turn the check of names on for nothing.
         permitted=permitted if wanted or cluster.permitted is not None else None,
         feature_gates=list(dict.fromkeys([*cluster.feature_gates, *needed])),
-        disabled_gates=[gate for gate in cluster.disabled_gates if gate not in needed],
+        disabled_gates=[gate for gate in cluster.disabled_gates if gate not in allowed],
     )
 
 

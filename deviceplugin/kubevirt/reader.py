@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from msgspec import Struct
@@ -81,7 +82,9 @@ def parse(documents: Sequence[object], path: str) -> KubeVirtSettings:
             f"{path}: expected one KubeVirt or HyperConverged resource, found {len(found)}"
         )
     version = next(filter(None, map(_version, (*own, *found))), ())
-    return replace(_cluster(found[0], path), version=version)
+    settings = replace(_cluster(found[0], path), version=version)
+    owned = (_cluster(each, path).disabled_gates for each in own if settings.hyperconverged)
+    return replace(settings, disabled_gates=[*settings.disabled_gates, *chain(*owned)])
 
 
 def _cluster(body: _Object, path: str) -> KubeVirtSettings:
@@ -102,13 +105,13 @@ def _cluster(body: _Object, path: str) -> KubeVirtSettings:
             raise ConfigError(
                 f"{path}: an entry of permittedHostDevices needs a resourceName: {entry}"
             )
-    gates = [*(developer.feature_gates or ()), *_gates_on(spec.feature_gates)]
+    gates = [*(developer.feature_gates or ()), *_gates(spec.feature_gates, on=True)]
     by_gate = "disablemdevconfiguration" not in map(str.lower, gates)
     return KubeVirtSettings(
         hyperconverged,
         None if permitted is None else {kind: entries or [] for kind, entries in permitted.items()},
         developer.feature_gates or (),
-        developer.disabled_feature_gates or (),
+        [*(developer.disabled_feature_gates or ()), *_gates(spec.feature_gates, on=False)],
         api_version="v1" if is_v1 else "v1beta1",
         manager=_manager(body.metadata or _Metadata()),
         handles_mdevs=by_gate if mdevs.enabled is None else mdevs.enabled,
@@ -116,12 +119,12 @@ def _cluster(body: _Object, path: str) -> KubeVirtSettings:
     )
 
 
-def _gates_on(gates: object) -> list[str]:
+def _gates(gates: object, *, on: bool) -> list[str]:
     """Those of a HyperConverged: a mapping in v1beta1, and a list in v1."""
     if isinstance(gates, dict):
-        return [str(name) for name, on in gates.items() if on is True]
+        return [str(name) for name, state in gates.items() if state is on]
     listed = (gate for gate in gates if isinstance(gate, dict)) if isinstance(gates, list) else ()
-    return [str(gate.get("name")) for gate in listed if gate.get("state") != "Disabled"]
+    return [str(gate.get("name")) for gate in listed if (gate.get("state") != "Disabled") == on]
 
 
 def _manager(metadata: _Metadata) -> str | None:

@@ -43,6 +43,7 @@ class Observation(Struct, frozen=True):
     account: KubeletAccount
     vanished: Mapping[str, str]
     state_problems: tuple[Reason, ...]
+    stored: StoredFacts
 
 
 def scan_pods(paths: Paths, pods: Iterable[str], owners: Iterable[Owner]) -> PodScan:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from deviceplugin.config.errors import ConfigError
-from deviceplugin.core import adoption, faults, handoff, pools, reasons
+from deviceplugin.core import adoption, exclusions, faults, handoff, pools, reasons
 from deviceplugin.core.devices import CONTROL_NODE, Inventory
 from deviceplugin.core.handoff import OwnerRecords
 from deviceplugin.core.hostfacts import HostFacts, PodCgroups, UsageScan
@@ -42,7 +42,11 @@ class Builder:
 
 
 def look(
-    settings: Settings, scan: UsageScan | None = None, *, as_served: bool = False
+    settings: Settings,
+    scan: UsageScan | None = None,
+    *,
+    as_served: bool = False,
+    keep_up: bool = False,
 ) -> HostFacts:
     """`scan` is for a copy of another host. `as_served` outlasts a broken edit like `serve`."""
     machine, broken = settings.machine, None
@@ -53,8 +57,11 @@ def look(
             raise
         config, broken = settings.config_in_force(error), reasons.last_good_config(error)
     if scan is None:
-        return Builder(settings).build(_observe(settings, config), broken)
-    host = inventory.read(machine, config, scan.usage.records, {})
+        return Builder(settings).build(_observe(settings, config, keep_up), broken)
+    host = inventory.read(machine, config, scan.serials, {})
+    originals = {i: replace(d, inode=scan.inodes.get(i, 0)) for i, d in host.devices.items()}
+    host = replace(host, devices=originals)
+    config = exclusions.followed(config, scan.excluded, host)
     facts = details.add_to(machine, node_state(host, config, scan.usage), scan)
     return replace(facts, broken_config=broken)
 
@@ -64,11 +71,10 @@ def node_state(host: Inventory, config: Config, usage: Usage) -> NodeState:
     return compose(host, config, assigned, usage, {})
 
 
-def _observe(settings: Settings, config: Config) -> accounts.Observation:
+def _observe(settings: Settings, config: Config, keep_up: bool) -> accounts.Observation:
     """What the loops of `serve` would find."""
     machine, store = settings.machine, settings.store
-    stored = records.read(store)
-    host = inventory.read(machine, config, stored.records, stored.vgpu_names)
+    host, config, stored = records.read(store, config, keep_up=keep_up)
     try:
         ledger, damage = store.ledger()
     except Refused as refusal:
@@ -94,6 +100,7 @@ def _observe(settings: Settings, config: Config) -> accounts.Observation:
         account,
         {i: name for i, name in served.vanished.items() if i not in host.devices},
         tuple(filter(None, (damage or store.why_full(), *stored.problems))),
+        stored,
     )
 
 
@@ -122,6 +129,9 @@ def _survey(settings: Settings, seen: accounts.Observation) -> UsageScan:
         _host_grants(machine, (a for a in grants or () if a.resource not in for_vfio), host),
         files.boot_id(machine),
         unguarded=() if Guard.FULL in guards else tuple(machine.missing_rights([Guard.FULL])),
+        as_root=os.geteuid() == 0,
+        vgpu_types=seen.stored.vgpu_types,
+        holds_unknown=seen.stored.holds_unknown,
     )
 
 

@@ -11,7 +11,7 @@ from deviceplugin.core import faults
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.resources import Config, Resource
-from deviceplugin.host import files, inventory
+from deviceplugin.host import inventory
 from deviceplugin.node.ownership import Ownership
 from deviceplugin.node.settings import LiveConfig, Settings
 from deviceplugin.node.tasks import SETTLE_SECONDS, ProblemLog, Wakeup, first_of, in_thread
@@ -26,7 +26,6 @@ class HardwareScan(Struct, frozen=True):
     config: Config
     resources: Mapping[str, Resource] = {}
     stored: records.StoredFacts = records.StoredFacts()
-    boot_id: str = ""
     delta: tuple[Inventory, frozenset[str]] | None = None
     """An earlier inventory, and the only devices in which this one differs from that."""
 
@@ -68,7 +67,8 @@ class Hardware:
 
     async def _rescans(self) -> None:
         while True:
-            await self.changed.wait(self.settings.rescan_interval, SETTLE_SECONDS)
+            pause = self.live_config.whole_in or self.settings.rescan_interval
+            await self.changed.wait(min(pause, self.settings.rescan_interval), SETTLE_SECONDS)
             await self.read()
 
     async def _follow_losses(self) -> None:
@@ -126,7 +126,7 @@ class Hardware:
             now.inventory,
             recoveries,
             now.stored.records,
-            now.boot_id,
+            now.inventory.boot_id,
             time.time(),
         )
         async with ownership.checked():
@@ -135,18 +135,17 @@ class Hardware:
         self._on_read(now.inventory is not before.inventory or now.config is not before.config)
 
     def _read_host(self, before: HardwareScan) -> HardwareScan:
-        began, paths = time.monotonic(), self.settings.machine
+        began, settings = time.monotonic(), self.settings
         self._instance.take(self._rival)  # before the holds are read: see `provision.change`
         self.live_config.reload()
-        config = self.live_config.config
-        stored, lean = records.read(self.settings.store), not self.settings.cluster
+        host, config, stored = records.read(
+            settings.store, self.live_config.config, lean=not settings.cluster, keep_up=True
+        )
         self._record_problems.report(next(iter(stored.problems), None))
-        host = inventory.read(paths, config, stored.records, stored.vgpu_names, lean=lean)
         return HardwareScan(
             began,
             before.inventory if host == before.inventory else host,
-            config,
+            before.config if config == before.config else config,
             config.by_name(host.devices.values()),
             stored,
-            files.boot_id(paths),
         )

@@ -81,10 +81,9 @@ class Node:
         return self._ownership.problems.reason
 
     def observation(self) -> accounts.Observation:
-        state, problems = self.state, (self.ledger_problem, *self._hardware.latest.stored.problems)
-        return accounts.Observation(
-            state, self._pods.account, state.vanished(), tuple(filter(None, problems))
-        )
+        state, stored = self.state, self._hardware.latest.stored
+        problems = tuple(filter(None, (self.ledger_problem, *stored.problems)))
+        return accounts.Observation(state, self._pods.account, state.vanished(), problems, stored)
 
     def is_registered(self, resource: Resource) -> bool:
         return (DOMAIN if resource.api is Api.DRA else resource.name) in self.registered

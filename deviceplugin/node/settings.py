@@ -61,6 +61,11 @@ class Settings(Struct, frozen=True):
 
         return document.read(self.config_file)
 
+    def config_whole_in(self) -> float:
+        from deviceplugin.config import document
+
+        return document.whole_in(self.config_file) if self.config_file else 0
+
     def parse_config(self, content: bytes | None, labels: Mapping[str, str] | None) -> Config:
         if content is None or self.config_file is None:
             return Config(serve_all=True, guard=self.guard)
@@ -80,8 +85,10 @@ class LiveConfig:
         self.never_accepted = False
         """Whether the file has been broken since this process started."""
         self.labels = settings.labels()
+        self.whole_in = 0.0
+        """How long an edit has yet to rest before it is applied."""
         try:
-            self.config = self._load()
+            self.config = self._load(settings.read_config())
         except (ConfigError, Refused) as error:
             self.config, self.never_accepted = self._permitted(self._stand_in(error)), True
 
@@ -99,7 +106,12 @@ class LiveConfig:
         if self._settings.config_file is None:
             return
         try:
-            config = self._load()
+            content = self._settings.read_config()
+            # After the read, so that a write in between is noticed.
+            self.whole_in = content != self._content and self._settings.config_whole_in()
+            if self.whole_in:
+                return
+            config = self._load(content)
         except (ConfigError, Refused) as error:
             self.problems.report(reasons.last_good_config(error))
         else:
@@ -112,8 +124,7 @@ class LiveConfig:
             last = LastConfig(_stored_name(self._settings.config_file), self._content)
             self._settings.store.offer(last)
 
-    def _load(self) -> Config:
-        content = self._settings.read_config()
+    def _load(self, content: bytes | None) -> Config:
         config = self._permitted(self._settings.parse_config(content, self.labels))
         self._content = content
         return config

@@ -5,8 +5,9 @@ A card has one maker and one type. What we did not make is never removed.
 
 import uuid
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
-from deviceplugin.core import names
+from deviceplugin.core import names, reasons
 from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.reasons import Cause, Reason
@@ -26,19 +27,18 @@ def mdev_uuid(parent: str, kind: str, index: int) -> str:
 def makers(card: Device, config: Config) -> list[Resource]:
     if card.parent or card.is_bridge:
         return []
-    return [
-        r
-        for r in config.resources
-        if r.prepare and r.prepare.create and r.prepare.create.is_for(card)
-    ]
+    return [r for r in config.resources if r.creates_on(card)]
 
 
 def removals(now: HostFacts, restore: bool) -> Iterator[Step]:
     config = now.state.config
     for card in _cards(now):
         made, declared = _made_of(card, now), makers(card, config)
+        if any(resource.creates_on(card) is None for resource in config.resources):
+            continue
         if not declared and restore and not config.undecided:
-            unwanted = (d for d in made if _is_ours(d, now) and not config.resource_for(d))
+            ours = (d for d in made if _is_ours(d, now))
+            unwanted = (d for d in ours if not (config.resource_for(d) or config.doubt_about(d)))
             yield from (_removal(device.id, [device], now) for device in unwanted)
         elif declared and not _why_not(card, declared, now):
             right = [device for device in made if _is_of_type(device, declared[0])]
@@ -63,7 +63,7 @@ def creations(now: HostFacts, restore: bool) -> Iterator[Step]:
             if plan := _creation(card, resource, missing, now):
                 yield Step(card.id, plan)
             elif missing or not made:
-                yield Step(card.id, None, (_no_room(card, resource, len(made), now),))
+                yield Step(card.id, None, (no_room(card.id, min(resource.types), len(made)),))
 
 
 def _cards(now: HostFacts) -> list[Device]:
@@ -98,7 +98,8 @@ def _index(mdev: Device) -> int:
 def _is_ours(device: Device, now: HostFacts) -> bool:
     if device.mdev:
         return device.id == mdev_uuid(device.parent or "", device.mdev.directory, _index(device))
-    return now.record(device.id).profile is not None
+    note = now.record(device.id).profile
+    return note is not None and note.number in (None, device.vgpu_type)
 
 
 def _is_of_type(device: Device, resource: Resource) -> bool:
@@ -121,9 +122,25 @@ def _why_not(card: Device, declared: Sequence[Resource], now: HostFacts) -> Reas
             "mediatedDevicesConfiguration, mdevctl or "
             "NVIDIA's vgpu-device-manager), and remove what it has made",
         )
-    if not _wants_mdevs(resource) or _parents_for_mdevs(card, resource, now):
-        return None
-    return _no_room(card, resource, 0, now)  # so that a misspelt type removes nothing
+    return None if _has_type(card, resource, now) else _why_not_made(card, resource, now)
+
+
+def _has_type(card: Device, resource: Resource, now: HostFacts) -> bool:
+    """Asked before anything is removed, so that a misspelt type costs nothing."""
+    if _wants_mdevs(resource):
+        return bool(_parents_for_mdevs(card, resource, now))
+    spellings = {
+        s for n, name in _profiles(card, now).items() for s in (str(n), mdev_spelling(name))
+    }
+    made = _made_of(card, now)
+    return not resource.types.isdisjoint(spellings) or any(_is_of_type(d, resource) for d in made)
+
+
+def _profiles(card: Device, now: HostFacts) -> dict[int, str]:
+    """Those that it lists now, and those that it listed before it was full."""
+    vfs = sorted(_vfs(card, now), key=lambda vf: bool(vf.vgpu_type))[:1]
+    earlier = (now.scan.vgpu_types.get(vf.pci_id or "", {}).items() for vf in vfs)
+    return dict(chain(*earlier, *(now.details(vf).creatable_profiles for vf in vfs)))
 
 
 def _wants_mdevs(resource: Resource) -> bool:
@@ -156,23 +173,40 @@ def _creation(
     return None
 
 
-def _no_room(card: Device, resource: Resource, made: int, now: HostFacts) -> Reason:
-    (wanted,) = resource.types
-    if made:
-        problem = f"{card.id} has room for only {made} of {wanted}"
-        return Reason(Cause.UNSUPPORTED, problem, "lower `perCard`, or set it to `max`")
-    parents = card, *_vfs(card, now)[:1]
-    offered = [
-        k.name or k.directory for p in parents for k, n in now.mdev_room.get(p.id, {}).items() if n
-    ]
-    offered += [name for p in parents[1:] for _, name in now.details(p).creatable_profiles]
-    return Reason(
-        Cause.UNSUPPORTED,
-        f"{card.id} cannot make the type {wanted} for {resource.name}",
-        f"choose one of {', '.join(offered)}"
-        if offered
-        else "check that its vGPU driver is running",
-    )
+def no_room(card: str, kind: str, made: int, *, more: bool = False) -> Reason:
+    remedy = "lower `perCard`, or set it to `max`" if made else "see what else takes up the card"
+    problem = f"{card} has room for only {made}{' more' * more} of {kind}"
+    return Reason(Cause.UNSUPPORTED, problem, remedy)
+
+
+def _why_not_made(card: Device, resource: Resource, now: HostFacts) -> Reason:
+    wanted, vfs = min(resource.types), _vfs(card, now)
+    kinds = [k for parent in (card, *vfs[:1]) for k in now.mdev_room.get(parent.id, {})]
+    listed = {"mdevType": [k.name or k.directory for k in kinds]}
+    listed["vgpuType"] = list(_profiles(card, now).values())
+    key, other = ("mdevType", "vgpuType")[:: 1 if _wants_mdevs(resource) else -1]
+    problem = f"{card.id} cannot make the type {wanted} for {resource.name}"
+    if listed[key]:
+        remedy = f"choose one of {', '.join(listed[key])}"
+    elif listed[other]:
+        remedy = f"this card has {', '.join(listed[other])} as `{other}`, so write that key"
+    elif _made_of(card, now):
+        problem = f"cannot tell whether {card.id} has the type {wanted}: a full card lists none"
+        remedy = "set `perCard: 0` under the old type first, which empties it"
+    elif card.vfio:
+        problem += f", since it is on {card.driver}"
+        remedy = f"give it back to its vGPU driver: {reasons.run(f'unbind {card.id}')}"
+    elif not card.driver:
+        problem, remedy = f"{problem}, since it has no driver", "load its vGPU driver"
+    elif not (vfs or now.details(card).total_vfs):
+        problem += f", since it shows no SR-IOV, and {card.driver} offers no types on it"
+        remedy = "enable SR-IOV in the firmware; or if the card needs none, load its vGPU driver"
+    elif not vfs:
+        problem, remedy = f"{problem}, since it has no VFs yet", reasons.run("prepare")
+    else:
+        problem += f", since {card.driver} lists no types on its VFs"
+        remedy = "check that this is the vGPU driver, and that its services run"
+    return Reason(Cause.UNSUPPORTED, problem, remedy)
 
 
 def _removal(subject: str, devices: Sequence[Device], now: HostFacts) -> Step:

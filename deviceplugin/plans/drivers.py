@@ -1,16 +1,17 @@
 """Plans for moving devices between drivers. The kernel refuses none of the dangers; these do."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from deviceplugin.core import reasons, vfio
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.pools import why_unidentified
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.records import Binding
 from deviceplugin.core.resources import Config, Resource, picks
-from deviceplugin.plans import cards
+from deviceplugin.plans import pfs
 from deviceplugin.plans.steps import Move, Rebinding, Step
 
 
@@ -20,7 +21,9 @@ def plan_bind(
     *,
     force: bool = False,
     allowed_displays: Collection[str] = (),
+    chosen: Mapping[str, str] = {},
 ) -> list[Move]:
+    """`chosen` has the VFIO driver for those devices that are not to get their usual one."""
     inventory = now.state.inventory
     named = _devices(addresses, inventory)
     moves: dict[str, Move] = {}
@@ -31,7 +34,9 @@ def plan_bind(
             problems.append(reason)
             continue
         for member in inventory.members(device):
-            if member.vfio:
+            if member.vfio and _is_on_another(member, chosen):
+                moves[member.id] = Move(member, chosen[member.id], override=chosen[member.id])
+            elif member.vfio:
                 if _is_unfinished(member, now):
                     moves[member.id] = Move(member, member.driver, override=member.driver)
             elif member.is_bridge:
@@ -41,11 +46,11 @@ def plan_bind(
                 if vfio.blocks_group(member):
                     problems.append(reasons.excluded(device, member, by))
             elif any(each.same_card(member) for each in named):
-                driver = now.details(member).vfio_driver
+                driver = chosen.get(member.id) or now.details(member).vfio_driver
                 moves[member.id] = Move(member, driver, override=driver)
             else:
                 overridable.append(reasons.shared(device, member))
-    for device in (move.device for move in moves.values() if not move.device.vfio):
+    for device in (move.device for move in moves.values() if move.takes or not move.device.vfio):
         problems += now.why_held(device)
         overridable += now.why_host_needs(device, spare_display=device.id in allowed_displays)
     _refuse(problems + ([] if force else overridable))
@@ -83,6 +88,11 @@ def way_back(device: Device, note: Binding | None) -> Move:
     return Move(device, driver, override, not note or note.kernel_chooses, giving_back=True)
 
 
+def _is_on_another(device: Device, chosen: Mapping[str, str]) -> bool:
+    names = (chosen.get(device.id, device.driver) or "", device.driver or "")
+    return len({name.replace("-", "_") for name in names}) > 1 and not device.makes_vgpus
+
+
 def _is_unfinished(device: Device, now: HostFacts) -> bool:
     return bool((note := now.record(device.id).binding) and note.unfinished)
 
@@ -94,9 +104,9 @@ def _excluded_by(member: Device, named: Device, config: Config) -> str | None:
     concerned = (
         r
         for r in config.resources
-        if r.selects(named) or any(picks(s, member) for s in r.selectors)
+        if r.selects(named) or any(picks(s, member) is not False for s in r.selectors)
     )
-    return next((resource.name for resource in concerned if resource.excludes(member)), None)
+    return next((r.name for r in concerned if r.excludes(member) is not False), None)
 
 
 def _devices(addresses: Sequence[str], inventory: Inventory) -> list[Device]:
@@ -120,25 +130,38 @@ def bindings(now: HostFacts, restore: bool) -> Iterator[Step]:
     displays = {address for preparation in declared for address in preparation.allow_boot_display}
     for wanted in _groups_to_bind(now):
         members = inventory.members(wanted[0])
-        is_whole = all(d.vfio for d in wanted) and not any(map(vfio.blocks_group, members))
+        chosen = {d.id: driver for d in wanted if (driver := _declared_driver(d, now))}
+        is_whole = not any(map(vfio.blocks_group, members)) and all(
+            d.vfio and not _is_on_another(d, chosen) for d in wanted
+        )
         if is_whole and not any(_is_unfinished(member, now) for member in members):
             continue
+        takes = tuple(d.id for d in wanted if d.vfio and _is_on_another(d, chosen))
         try:
-            moves = plan_bind([d.id for d in wanted], now, allowed_displays=displays)
+            _refuse(list(filter(None, [why_unidentified(wanted[0], inventory, config)])))
+            moves = plan_bind([d.id for d in wanted], now, allowed_displays=displays, chosen=chosen)
+            _refuse([reason for move in moves for reason in now.why_host_keeps(move.device)])
             if moves:
-                yield Step(wanted[0].id, Rebinding(tuple(moves)))
+                yield Step(wanted[0].id, Rebinding(tuple(moves)), (), takes)
         except Refused as refusal:
-            yield Step(wanted[0].id, None, refusal.reasons)
+            yield Step(wanted[0].id, None, refusal.reasons, takes)
+    for device in (d for d in inventory.devices.values() if not (d.vfio or d.is_bridge)):
+        if (doubt := config.doubt_about(device)) and doubt[0].prepare:
+            yield Step(device.id, None, (reasons.unidentified(device, doubt[0].name, doubt[1]),))
+
+
+def _declared_driver(device: Device, now: HostFacts) -> str | None:
+    resource = wanted_by(device, now)
+    return resource.prepare.driver if resource and resource.prepare else None
 
 
 def _groups_to_bind(now: HostFacts) -> list[list[Device]]:
-    config, groups = now.state.config, dict[int | None, list[Device]]()
+    groups: dict[int | None, list[Device]] = {}
     for device in now.state.inventory.devices.values():
         resource = wanted_by(device, now)
         if resource and resource.prepare and resource.prepare.bind and not resource.types:
-            # A PF can share its VFs' IDs, and a vGPU has to stay on its vendor's driver.
-            is_parent = (device.has_vfs and resource.prepare.vfs) or cards.makers(device, config)
-            if not (device.is_bridge or device.mdev or device.makes_vgpus or is_parent):
+            stays = device.is_bridge or device.mdev or device.makes_vgpus
+            if not (stays or (not device.vfio and pfs.is_parent(device, now))):
                 groups.setdefault(device.group, []).append(device)
     return list(groups.values())
 
@@ -151,6 +174,10 @@ def wanted_by(device: Device, now: HostFacts) -> Resource | None:
     )
 
 
+def may_be_wanted(device: Device, now: HostFacts) -> bool:
+    return bool(device.problem or wanted_by(device, now) or now.state.config.doubt_about(device))
+
+
 def returns(now: HostFacts, restore: bool) -> Iterator[Step]:
     """What a killed run left half way goes back even without `restore`."""
     inventory, done = now.state.inventory, set[str]()
@@ -161,7 +188,7 @@ def returns(now: HostFacts, restore: bool) -> Iterator[Step]:
         if not device or address in done or device.group in to_bind:
             continue
         members = inventory.members(device)
-        wanted = any(m.problem or wanted_by(m, now) for m in members) or now.state.config.undecided
+        wanted = any(may_be_wanted(m, now) for m in members) or now.state.config.undecided
         half_way = note.unfinished and not all(m.vfio for m in members if device.same_card(m))
         may_go = note.unfinished or (restore and note.by_prepare)
         if not (half_way or (device.vfio and may_go and not wanted)):

@@ -15,6 +15,11 @@ class Move(Struct, frozen=True):
     kernel_chooses: bool = False
     giving_back: bool = False
 
+    @property
+    def takes(self) -> bool:
+        """Whether a pod that had the device would lose it."""
+        return self.device.vfio and self.driver != self.device.driver
+
     def __str__(self) -> str:
         target = "the kernel's choice" if self.kernel_chooses else self.driver or "no driver"
         device = self.device
@@ -35,6 +40,8 @@ class VfChange(Struct, frozen=True):
     by_script: bool = False
     """NVIDIA's cards get their VFs from a script of its driver, and always all of them."""
     giving_back: bool = False
+    kept_off: tuple[int, ...] = ()
+    """The indexes of the VFs that must not go to the host's drivers afterwards."""
 
     def __str__(self) -> str:
         return f"{self.parent}: {self.before} VFs -> {self.after} VFs"
@@ -71,7 +78,14 @@ class CreationPlan(Struct, frozen=True):
         return f"{self.card}: making {self.count or 'as many as fit'} of {kind}"
 
 
-Change = Rebinding | VfChange | VfProbe | Removal | CreationPlan
+class Identification(Struct, frozen=True):
+    device: Device
+
+    def __str__(self) -> str:
+        return f"{self.device.id} ({self.device.pci_id}): reading its serial"
+
+
+Change = Rebinding | VfChange | VfProbe | Removal | CreationPlan | Identification
 
 
 class Step(Struct, frozen=True):
@@ -84,7 +98,7 @@ class Step(Struct, frozen=True):
 
     @property
     def only_waits(self) -> bool:
-        return all(reason.is_holder for reason in self.obstacles)
+        return all(r.is_holder or r.cause is Cause.UNIDENTIFIED for r in self.obstacles)
 
     @property
     def failed(self) -> bool:
@@ -94,7 +108,8 @@ class Step(Struct, frozen=True):
     @property
     def touches(self) -> set[str]:
         moves = self.change.moves if isinstance(self.change, Rebinding) else ()
-        return {*self.takes, *(move.device.id for move in moves)}
+        opened = [self.subject] * isinstance(self.change, Identification)
+        return {*self.takes, *opened, *(move.device.id for move in moves)}
 
 
 def type_of(device: Device) -> str:

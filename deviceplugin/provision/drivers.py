@@ -24,12 +24,13 @@ from deviceplugin.provision.writes import (
     INTERRUPTS,
     WRITE_SECONDS,
     Hung,
+    assign,
     expect,
     interruptible,
     run,
     write,
 )
-from deviceplugin.store import records
+from deviceplugin.store import records, sightings
 
 
 class Interrupted(Refused):
@@ -49,12 +50,20 @@ def carry_out(
         return False
     interruptible()
     touched = units.of_all((move.device.id for move in moves), before.state.inventory)
-    takes = {m.device.id: str(m) for m in moves if m.giving_back and m.device.vfio}
+    takes = {m.device.id: str(m) for m in moves if m.takes}
     with change(settings, touched, command, takes) as now:
-        if plan(now) != moves:
+        if list(map(_gist, plan(now))) != list(map(_gist, moves)):
             raise Refused(CHANGED)
         apply(settings, now, moves)
+        sightings.forget_host_uses(
+            settings.store, now.state.inventory, [m.device.id for m in moves]
+        )
     return True
+
+
+def _gist(move: Move) -> object:
+    """Whether a card is awake, and so what it shows, can differ from look to look."""
+    return str(move), move.device.inode, move.override
 
 
 def apply(
@@ -76,7 +85,10 @@ def apply(
         if not (problems := _roll_back(machine, begun, ours, cause)):
             records.note_bindings(store, {i: now.record(i).binding for i in ours})
         raise type(cause)(*_outcome(cause, problems)) from None
-    done = {i: replace(note, unfinished=False) for i, note in ours.items()}
+    done = {
+        i: replace(note, unfinished=False, link=sysfs.driver_link(machine, i))
+        for i, note in ours.items()
+    }
     records.note_bindings(store, done | {m.device.id: None for m in moves if m.giving_back})
 
 
@@ -85,7 +97,7 @@ def load_driver(machine: Machine, name: str) -> str:
     if os.path.isdir(machine.host(f"{DRIVERS}/{name}")):
         return name
     if command := machine.modprobe(name):
-        run(command, "", f"loading {name}", WRITE_SECONDS)
+        run(command, f"loading {name}", WRITE_SECONDS)
     return modules.driver_of(machine, name)
 
 
@@ -108,7 +120,7 @@ def _move(machine: Machine, move: Move) -> None:
     override = machine.host(f"{PCI_DEVICES}/{address}/driver_override")
     if move.kernel_chooses or driver(machine, address) != move.driver:
         # Also on the way back: another driver, or vfio-pci by its `ids`, could match first.
-        write(override, move.driver or "")
+        assign(override, move.driver or "")
         _unbind(machine, address)
         if move.driver or move.kernel_chooses:
             probe(machine, address)
@@ -119,7 +131,7 @@ def _move(machine: Machine, move: Move) -> None:
     elif left := move.device.driver:
         taken_back = f"{left} took {address} again, perhaps by its `ids` option"
         expect(lambda: driver(machine, address) != left, taken_back)
-    write(override, move.override or "")
+    assign(override, move.override or "")
 
 
 def _unbind(machine: Machine, address: str) -> None:
@@ -193,7 +205,7 @@ def _note(machine: Machine, device: Device, now: HostFacts, by_prepare: bool) ->
         sysfs.instance(machine, device.id),
         None if device.vfio else device.driver,
         None if stale else device.override,
-        sysfs.serial_of(machine.host(f"{PCI_DEVICES}/{device.id}")),
+        device.serial or None,
         kernel_chooses=device.vfio or bool(pf and pf.unprobed and not device.driver),
         by_prepare=by_prepare,
         unfinished=True,

@@ -1,7 +1,9 @@
 """One round of `prepare`: makes the host as declared, going on past whatever it must refuse."""
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 
 from msgspec.structs import replace
 
@@ -10,24 +12,32 @@ from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.node import facts
 from deviceplugin.node.settings import Settings
+from deviceplugin.plans import cards
 from deviceplugin.plans.phases import PHASES, Phase
 from deviceplugin.plans.steps import (
     Change,
     CreationPlan,
+    Identification,
     Rebinding,
     Removal,
     Step,
     VfChange,
     VfProbe,
 )
-from deviceplugin.provision import drivers, mdevs, vfs, vgpus
+from deviceplugin.provision import drivers, mdevs, serials, vfs, vgpus
 from deviceplugin.provision.change import CHANGED, change
 from deviceplugin.provision.writes import interruptible
-from deviceplugin.store import locks
+from deviceplugin.store import locks, sightings
 
 BUSY = Reason(
     Cause.IN_USE, "another `prepare` is running on this node", "leave the work to that one"
 )
+
+
+_EDITED = Reason(Cause.HELD, "the configuration is being written", "run it again once that is done")
+_WHOLE_TRIES = 10
+_PROBES = re.compile(r"udev|blkid")
+"""These open each disk for a moment when it appears."""
 
 
 class Attempts:
@@ -40,14 +50,11 @@ class Attempts:
         pass
 
 
-def once(
-    settings: Settings, tell: Callable[[Change], None], *, restore: bool, dry_run: bool
-) -> list[Step]:
+def once(settings: Settings, tell: Callable[[Change], None], *, restore: bool) -> list[Step]:
     """Returns what it could not do, with the reasons."""
     interruptible()
     with locks.Lock(settings.store, [locks.PREPARE]) as alone:
-        work = Round(settings, restore, tell, Attempts(), alone)
-        work.dry_run() if dry_run else work.run()
+        (work := Round(settings, restore, tell, Attempts(), alone)).run()
     return work.left
 
 
@@ -67,13 +74,9 @@ class Round:
         self._attempts = attempts
         self._alone = alone
         self._has_made_vfs = False
-        self.now = facts.look(settings)
+        self._content = _whole_config(settings)
+        self.now = self._look()
         self.left: list[Step] = []
-
-    def dry_run(self) -> None:
-        for step in (step for phase in PHASES for step in self._ready(phase, self.now)):
-            assert step.change
-            self._tell(step.change)
 
     def run(self) -> None:
         resources = self.now.state.config.resources
@@ -87,7 +90,20 @@ class Round:
             if ready := self._ready(phase, self.now):
                 self._alone.take(BUSY, 2)
                 self._change(phase, ready, earlier)
-                self.now = facts.look(self._settings)
+                self.now = self._look()
+
+    def _look(self) -> HostFacts:
+        now = self._checked(facts.look(self._settings, keep_up=True))
+        if uses := dict(_new_host_uses(now)):
+            sightings.note_host_uses(self._settings.store, now.state.inventory, uses)
+        return now
+
+    def _checked(self, now: HostFacts) -> HostFacts:
+        if self._settings.read_config() != self._content:
+            raise Refused(_EDITED)
+        if now.scan.holds_unknown:
+            raise Refused(now.scan.holds_unknown)
+        return now
 
     def _ready(self, phase: Phase, now: HostFacts) -> list[Step]:
         """The others are left."""
@@ -104,7 +120,7 @@ class Round:
         try:
             with change(self._settings, wanted, "prepare", takes) as now:
                 self.left = left_before
-                for step in self._ready(phase, now):
+                for step in self._ready(phase, self._checked(now)):
                     if step.touches <= touched and takes.keys() >= {*step.takes}:
                         self._apply(step, now)
                     else:
@@ -129,16 +145,39 @@ class Round:
         self._attempts.made(step, failure)
 
 
+def _whole_config(settings: Settings) -> bytes | None:
+    for _ in range(_WHOLE_TRIES):
+        content = settings.read_config()
+        if not (seconds := settings.config_whole_in()):
+            return content
+        time.sleep(seconds)
+    raise Refused(_EDITED)
+
+
+def _new_host_uses(now: HostFacts) -> Iterator[tuple[str, str]]:
+    """Of any NIC or drive, since an edit may select it just while it is idle."""
+    for device in now.state.inventory.devices.values():
+        on_host = device.driver and not device.vfio and (device.is_network or device.is_storage)
+        if on_host and not now.record(device.id).host_use:
+            details = now.details(device)
+            lasting = (c for c in details.clients if not _PROBES.search(c))
+            if use := next(chain(details.host_uses, lasting), None):
+                yield device.id, use
+
+
 def taken_by(steps: Iterable[Step]) -> dict[str, str]:
-    return {i: str(step.change).split("\n")[0] for step in steps for i in step.takes}
+    said = ((step, str(step.change or "changing its driver").split("\n")[0]) for step in steps)
+    return {i: text for step, text in said for i in step.takes}
 
 
 def _carry_out(settings: Settings, planned: Change, now: HostFacts) -> None:
     match planned:
         case Rebinding(moves):
             drivers.apply(settings, now, moves, by_prepare=True)
-        case VfChange(parent):
-            vfs.set_count(settings, planned, now.record(parent).vf_count)
+        case Identification(device):
+            serials.identify(settings, device, now)
+        case VfChange():
+            vfs.set_count(settings, planned, now)
         case VfProbe(parent):
             vfs.probe(settings, parent, now.record(parent).vf_count)
         case Removal(devices):
@@ -146,12 +185,16 @@ def _carry_out(settings: Settings, planned: Change, now: HostFacts) -> None:
                 if device.mdev:
                     mdevs.remove(settings.machine, device.id)
                 else:
-                    vgpus.remove(settings, device.id)
-        case CreationPlan(_, parents, kind, profile, count):
+                    vgpus.remove(settings, device)
+        case CreationPlan(card, parents, kind, profile, count):
             if profile:
-                made = (vf for vf in parents if vgpus.make(settings, vf, profile))
+                spare = (now.state.inventory.devices[vf] for vf in parents)
+                made = (vf.id for vf in spare if vgpus.make(settings, vf, profile[0]))
             else:
                 made = (
                     i for each in parents for i in mdevs.make(settings.machine, each, kind or "")
                 )
-            list(islice(made, count))
+            if (done := len(list(islice(made, count)))) < (count or 1):
+                raise Refused(
+                    cards.no_room(card, profile[1] if profile else kind or "", done, more=True)
+                )

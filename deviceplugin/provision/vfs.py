@@ -1,7 +1,11 @@
 """Makes and removes VFs. What the PF had before is noted first."""
 
+import os
+
 from msgspec.structs import replace
 
+from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.names import address_order
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.records import VfCount
 from deviceplugin.host import sysfs
@@ -10,8 +14,9 @@ from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import PCI_DEVICES
 from deviceplugin.node.settings import Settings
 from deviceplugin.plans.steps import VfChange
+from deviceplugin.plans.vfs import own_note
 from deviceplugin.provision import drivers
-from deviceplugin.provision.writes import expect, run, write
+from deviceplugin.provision.writes import Hung, assign, expect, run, write
 from deviceplugin.store import records
 
 _VF_SECONDS = 120
@@ -20,40 +25,70 @@ _DRIVER_ROOTS = ("", "/run/nvidia/driver")
 """NVIDIA's operator keeps the driver in a container, whose root shows at the second."""
 
 
-def set_count(settings: Settings, change: VfChange, known: VfCount | None) -> None:
+def set_count(settings: Settings, change: VfChange, now: HostFacts) -> None:
     machine, pf = settings.machine, change.parent
     autoprobe = machine.host(f"{PCI_DEVICES}/{pf}/sriov_drivers_autoprobe")
-    note = known or VfCount(sysfs.instance(machine, pf), change.before)
+    known, own = now.record(pf).vf_count, own_note(now.state.inventory.devices[pf], now)
     # Off for the while, or a host driver would claim the new VFs before we do.
     pauses = not change.by_script and attribute(autoprobe) == "1"
-    records.note_vf_count(
-        settings.store, pf, note := replace(note, unprobed=note.unprobed or pauses)
+    note = VfCount(
+        sysfs.instance(machine, pf),
+        known.before if known and (own or known.made is None) else change.before,
+        unprobed=pauses or bool(known and known.unprobed),
+        kept_off=tuple(sorted({*change.kept_off, *(known.kept_off if known else ())})),
     )
+    records.note_vf_count(settings.store, pf, note)
     if pauses:
-        write(autoprobe, "0")
-    if change.by_script:
-        _run_nvidias_script(machine, change)
-    else:
-        for count in [0] * bool(change.before) + [change.after] * bool(change.after):
-            write(machine.host(f"{PCI_DEVICES}/{pf}/sriov_numvfs"), str(count), _VF_SECONDS)
+        assign(autoprobe, "0")
+    failure = _reach(machine, change)
+    made = _vfs(machine, pf)
+    first = os.stat(machine.host(f"{PCI_DEVICES}/{made[0]}")).st_ino if made else 0
+    # Where there are none, another try destroys nothing.
+    futile = (change.after, failure.problem, failure.remedy) if failure and made else None
+    records.note_vf_count(settings.store, pf, note := replace(note, made=first, unreachable=futile))
+    if failure:
+        raise Refused(failure)
     if change.giving_back:
         probe(settings, pf, note)
         records.note_vf_count(settings.store, pf, None)
 
 
+def _reach(machine: Machine, change: VfChange) -> Reason | None:
+    """Why the PF does not have that count now. If a write fails, it gets back what it had."""
+    pf, file = change.parent, machine.host(f"{PCI_DEVICES}/{change.parent}/sriov_numvfs")
+    try:
+        if change.by_script:
+            _run_nvidias_script(machine, change)
+            return None
+        for count in [0] * bool(change.before) + [change.after] * bool(change.after):
+            write(file, str(count), _VF_SECONDS)
+    except Hung:
+        raise
+    except Refused as refusal:
+        if change.before and not (change.by_script or _vfs(machine, pf)):
+            write(file, str(change.before), _VF_SECONDS)
+        return refusal.reasons[0]
+    if (count := len(_vfs(machine, pf))) == change.after:
+        return None
+    problem = f"asked for {change.after} VFs, the driver of {pf} makes {count}"
+    return Reason(
+        Cause.UNSUPPORTED, problem, f"declare {count}, and choose among them by `vfIndex`"
+    )
+
+
 def probe(settings: Settings, pf: str, note: VfCount | None) -> None:
     """Gives the host's drivers the turn that we owe them."""
     if note and note.unprobed:
-        write(settings.machine.host(f"{PCI_DEVICES}/{pf}/sriov_drivers_autoprobe"), "1")
-        for vf in _vfs(settings.machine, pf):
-            if not drivers.driver(settings.machine, vf):
+        assign(settings.machine.host(f"{PCI_DEVICES}/{pf}/sriov_drivers_autoprobe"), "1")
+        for index, vf in enumerate(_vfs(settings.machine, pf)):
+            if index not in note.kept_off and not drivers.driver(settings.machine, vf):
                 drivers.probe(settings.machine, vf)
         records.note_vf_count(settings.store, pf, replace(note, unprobed=False))
 
 
 def _vfs(machine: Machine, pf: str) -> list[str]:
     directory = machine.host(f"{PCI_DEVICES}/{pf}")
-    links = (name for name in sorted(entries(directory)) if name.startswith("virtfn"))
+    links = sorted((n for n in entries(directory) if n.startswith("virtfn")), key=address_order)
     return [vf for link in links if (vf := link_name(f"{directory}/{link}"))]
 
 
@@ -68,7 +103,7 @@ def _run_nvidias_script(machine: Machine, change: VfChange) -> None:
             f"install the vGPU host driver, or run `{_SCRIPT} {' '.join(arguments)}` where that is"
         )
         raise Refused(Reason(Cause.UNSUPPORTED, problem, remedy))
-    run([*script, *arguments], "", f"running {_SCRIPT}", _VF_SECONDS)
+    run([*script, *arguments], f"running {_SCRIPT}", _VF_SECONDS)
     # It can exit with 0 and have made none.
     done = bool(change.after)
     expect(

@@ -1,5 +1,6 @@
 """Gives NVIDIA's VFs their vGPU profiles. A profile shows no maker, so ours are noted first."""
 
+from deviceplugin.core.devices import Device
 from deviceplugin.host import nvidia
 from deviceplugin.host.files import attribute
 from deviceplugin.host.machine import Machine
@@ -9,17 +10,17 @@ from deviceplugin.provision.writes import expect, write
 from deviceplugin.store import records
 
 
-def make(settings: Settings, vf: str, profile: tuple[int, str]) -> bool:
+def make(settings: Settings, vf: Device, number: int) -> bool:
     """Whether it still fitted on the card."""
-    if fits := profile[0] in nvidia.creatable(settings.machine, vf):
-        records.note_profile(settings.store, vf, profile)
-        _set(settings.machine, vf, profile[0])
+    if fits := number in (listed := nvidia.creatable(settings.machine, vf.id)):
+        records.note_profile(settings.store, vf, number, listed)
+        _set(settings.machine, vf.id, number)
     return fits
 
 
-def remove(settings: Settings, vf: str) -> None:
-    _set(settings.machine, vf, 0)
-    records.note_profile(settings.store, vf, None)
+def remove(settings: Settings, vf: Device) -> None:
+    _set(settings.machine, vf.id, 0)
+    records.note_profile(settings.store, vf, 0, {})
 
 
 def _set(machine: Machine, vf: str, number: int) -> None:

@@ -1,11 +1,14 @@
 """Every write to sysfs, and every program that we run on the host."""
 
+import os
 import signal
 import subprocess
 import time
 from collections.abc import Callable, Sequence
 
 from deviceplugin.core.reasons import Cause, Reason, Refused
+from deviceplugin.host.files import attribute
+from deviceplugin.provision import errnos
 
 WRITE_SECONDS = 15
 INTERRUPTS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
@@ -33,19 +36,33 @@ def expect(condition: Callable[[], bool], problem: str) -> None:
 
 
 def write(path: str, text: str, seconds: float = WRITE_SECONDS) -> None:
-    run(
-        ["dd", f"of={path}", "conv=nocreat", "status=none"], text + "\n", f"writing {path}", seconds
-    )
+    command = ["dd", f"of={path}", "conv=nocreat", "status=none"]
+    if said := _failure(command, text + "\n", f"writing {path}", seconds):
+        error = said.rpartition(": ")[2]
+        raise Refused(errnos.why_write_failed(path, error, as_root=os.geteuid() == 0))
 
 
-def run(command: Sequence[str], text: str, what: str, seconds: float) -> None:
+def assign(path: str, text: str) -> None:
+    """For an attribute that shows what was written to it."""
+    write(path, text)
+    expect(lambda: attribute(path) in (text, text or "(null)"), f"{path} did not take {text!r}")
+
+
+def run(command: Sequence[str], what: str, seconds: float) -> None:
+    if said := _failure(command, "", what, seconds):
+        remedy = "mend what it says" if os.geteuid() == 0 else "run as root"
+        raise Refused(Reason(Cause.UNWRITABLE, f"{what} failed ({said[-500:]})", remedy))
+
+
+def _failure(command: Sequence[str], text: str, what: str, seconds: float) -> str | None:
     """In a child: a write that hangs in the kernel cannot be killed, only left behind."""
     try:
         child = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, "LC_ALL": "C"},
             start_new_session=True,
         )
     except OSError as error:
@@ -54,7 +71,7 @@ def run(command: Sequence[str], text: str, what: str, seconds: float) -> None:
         ) from error
     try:
         try:
-            said = child.communicate(text.encode(), seconds)[1]
+            said = child.communicate(text.encode(), seconds)[0]
         except KeyboardInterrupt:
             child.wait(seconds)  # the roll-back must start from what the kernel has really done
             raise
@@ -62,8 +79,5 @@ def run(command: Sequence[str], text: str, what: str, seconds: float) -> None:
         child.kill()
         problem = f"{what} has hung in the kernel for {seconds:.0f} s (PID {child.pid})"
         raise Hung(Reason(Cause.IN_USE, problem, "end whatever uses the device")) from None
-    if child.returncode:
-        cause = said.decode(errors="replace").strip().rpartition(": ")[2]
-        raise Refused(
-            Reason(Cause.UNWRITABLE, f"{what} failed ({cause})", "run as root, and see `dmesg`")
-        )
+    words = " ".join(said.decode(errors="replace").split())
+    return words or f"it ended with status {child.returncode}" if child.returncode else None

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from uuid import uuid4
 
 from deviceplugin.core import names
 
@@ -63,7 +64,7 @@ class Host:
         """`under` has the bridges above it, from the root port down. Returns the full address."""
         address = names.parse_address(address)
         bridges = [names.parse_address(bridge) for bridge in under]
-        root_complex = f"pci{bridges[0][:7]}" if bridges else f"pci{address.split(':')[0]}:00"
+        root_complex = "pci" + (bridges[0] if bridges else address).rpartition(":")[0]
         directory = self.root.joinpath("sys/devices", root_complex, *bridges, address)
         vendor, device = pci_id.split(":")
         standard = {
@@ -126,7 +127,9 @@ class Host:
     def bind(self, address: str, driver: str | None, *, vfio: bool | None = None) -> None:
         """`vfio` says whether the driver registers with VFIO, where its name does not."""
         directory, group = self.directory(address), self.group(address)
-        (directory / "driver").unlink(missing_ok=True)
+        if (directory / "driver").is_symlink():
+            self._discard(directory / "driver")
+            shutil.rmtree(directory / "nvme", ignore_errors=True)
         for registered in directory.glob("vfio-dev/*"):
             shutil.rmtree(registered.parent)
             (self.root / "dev/vfio/devices" / registered.name).unlink(missing_ok=True)
@@ -154,8 +157,13 @@ class Host:
             *(vf for vf in directory.glob("physfn/virtfn*") if vf.resolve() == directory),
         ):
             link.unlink(missing_ok=True)
-        shutil.rmtree(directory)
+        self._discard(directory)
         self._update_node(group)
+
+    def _discard(self, path: Path) -> None:
+        """It is kept, since sysfs does not use an inode's number again."""
+        (kept := self.root.parent / "removed").mkdir(exist_ok=True)
+        path.rename(kept / str(path.lstat().st_ino))
 
     def renumber(self, old: int, new: int) -> None:
         """As a reboot, or a hot-plug, may."""
@@ -167,6 +175,9 @@ class Host:
             self._join(directory, new)
         self._update_node(old)
         self._update_node(new)
+
+    def reboot(self) -> None:
+        self.write("proc/sys/kernel/random/boot_id", uuid4())
 
     def start_pod(self, uid: str, *pids: int) -> None:
         cgroup = f"sys/fs/cgroup/kubepods/burstable/pod{uid}"

@@ -65,8 +65,10 @@ class Rig:
         return inherited | {f"VFIO_DP_{name}": str(value) for name, value in ours.items()}
 
     def configure(self, text: str) -> None:
-        self.config_file.with_suffix(".new").write_text(text)
-        self.config_file.with_suffix(".new").rename(self.config_file)
+        """As a file that has rested long enough to count as whole."""
+        (new := self.config_file.with_suffix(".new")).write_text(text)
+        os.utime(new, (0, 0))
+        new.rename(self.config_file)
 
     def serve(self, *options: str, command: Sequence[str] = COMMAND) -> None:
         with self._log.open("ab") as log:

@@ -72,6 +72,10 @@ def unpack(path: str, root: str) -> UsageScan:
             raise ValueError(f"it has no {_MANIFEST}")
         survey = _survey(tree.files[_MANIFEST])
         _write(tree, Path(root))
+        # Up to 0.2.0, each serial was in such a file, a drive's too.
+        for name in (name for name in tree.files if name.endswith("/serial_number")):
+            serial = {name.split("/")[-2]: tree.files[name].decode(errors="replace").strip()}
+            survey = replace(survey, serials={**survey.serials, **serial})
     except (*UNREADABLE, EOFError, zlib.error, tarfile.TarError) as error:
         raise SnapshotError(f"{path}: not a usable snapshot: {error}") from error
     return survey

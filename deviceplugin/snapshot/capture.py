@@ -4,16 +4,17 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import product
 
 from msgspec.structs import replace
 
 from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device
 from deviceplugin.core.hostfacts import HostFacts, HostUse, Platform, UsageScan
-from deviceplugin.core.records import DeviceRecord
-from deviceplugin.host import hostuse, inventory, pciids, platform, sysfs
+from deviceplugin.core.identity import Identity
+from deviceplugin.host import hostuse, inventory, mdevs, modules, pciids, platform, sysfs
 from deviceplugin.host.files import entries, read_bytes
 from deviceplugin.host.machine import Machine
-from deviceplugin.host.paths import DRIVERS, GROUPS, MDEV_DEVICES, PCI_DEVICES, SLOTS
+from deviceplugin.host.paths import DRIVERS, GROUPS, MDEV_DEVICES, PCI_DEVICES, SLOTS, Paths
 from deviceplugin.snapshot.archive import FileTree
 
 _ATTRIBUTES = (
@@ -37,8 +38,18 @@ def tree(machine: Machine, seen: HostFacts, *, identifiers: bool) -> FileTree:
                 copier.link(f"{GROUPS}/{number}/devices/{member}/driver")
     for slot in entries(machine.host(SLOTS)):
         copier.file(f"{SLOTS}/{slot}/address")
-    for directory in PCI_DEVICES, f"{DRIVERS}/vfio-pci", "/sys/module/vfio_pci":
+    for directory in (
+        PCI_DEVICES,
+        f"{DRIVERS}/vfio-pci",
+        *(f"/sys/module/{m}" for m in platform.MODULES),
+    ):
         copier.directory(directory)
+    for parent, kinds in seen.mdev_room.items():
+        home = mdevs.types_directory(Paths(), parent)
+        for kind, name in product(kinds, ("name", "device_api", "available_instances")):
+            copier.file(f"{home}/{kind.directory}/{name}")
+        if parent not in host.devices:
+            copier.link(os.path.dirname(home))
 
     nodes = [CONTROL_NODE] * host.has_control_node + [IOMMUFD_NODE] * host.has_iommufd
     nodes += filter(
@@ -56,14 +67,35 @@ def tree(machine: Machine, seen: HostFacts, *, identifiers: bool) -> FileTree:
 
 
 def usage(seen: HostFacts, *, identifiers: bool) -> UsageScan:
-    uses = {}
-    for device in seen.state.inventory.devices.values():
+    def shown(texts: Iterable[str]) -> tuple[str, ...]:
+        return tuple(text if identifiers else _without_mac(text) for text in texts)
+
+    host, uses = seen.state.inventory, {}
+    for device in host.devices.values():
         if device.driver and not device.vfio:
             details = seen.details(device)
-            shown = (use if identifiers else _without_mac(use) for use in details.host_uses)
-            uses[device.id] = HostUse(tuple(shown), details.clients)
-    holds = {i: DeviceRecord(holds) for i, holds in seen.scan.usage.holds.items()}
-    return replace(seen.scan, usage=replace(seen.scan.usage, records=holds), host_uses=uses)
+            uses[device.id] = HostUse(
+                shown(details.host_uses), details.clients, details.host_doubts
+            )
+    records = {
+        i: replace(
+            record,
+            binding=record.binding and replace(record.binding, serial=None),
+            host_use=record.host_use and shown([record.host_use])[0],
+        )
+        for i, record in seen.scan.usage.records.items()
+    }
+    moved = seen.state.config.moved.items()
+    return replace(
+        seen.scan,
+        usage=replace(seen.scan.usage, records=records),
+        host_uses=uses,
+        serials={
+            i: d.serial for i, d in host.devices.items() if identifiers and d.serial is not None
+        },
+        excluded={name: Identity(host.devices[i].path or i) for name, i in moved},
+        inodes={i: d.inode for i, d in host.devices.items() if d.vf_index == 0},
+    )
 
 
 def _without_mac(text: str, number: int = 0) -> str:
@@ -82,6 +114,13 @@ def _kernel_files(machine: Machine, facts: Platform) -> Iterator[tuple[str, str]
         "proc/iomem",
         "".join(f"0-0 : {card}\n  0-0 : {n}\n" for card, n in facts.framebuffers.items()),
     )
+    aliases = (f"alias vfio_pci:{pattern} {name}\n" for pattern, name in modules.variants(machine))
+    yield "lib/modules/host/modules.alias", "".join(aliases)
+    if cdi := facts.containerd_cdi:
+        yield (
+            platform.CONTAINERD_FILES[-1][1:],
+            f"plugins.cri.enable_cdi = {cdi}" * (cdi != "unset"),
+        )
     if facts.remaps_interrupts is not None:
         yield "sys/kernel/irq/0/chip_name", "IR-IO-APIC" if facts.remaps_interrupts else "IO-APIC"
     if facts.allows_unsafe_interrupts:
@@ -110,7 +149,7 @@ class _Copier:
         for name in entries(f"{on_host}/vfio-dev"):
             self.directory(f"{path}/vfio-dev/{name}")
             self.file(f"{path}/vfio-dev/{name}/dev")
-        for index, name in enumerate(sorted(entries(f"{on_host}/net"))):
+        for index, name in enumerate(sysfs.interfaces(on_host)):
             shown = name if identifiers else _without_mac(name, index)
             up = hostuse.is_up(f"{on_host}/net/{name}")
             self.tree.files[f"{home}/net/{shown}/operstate"] = b"up" if up else b"down"
@@ -124,14 +163,12 @@ class _Copier:
         if device.responds is not None:
             files[f"{home}/config"] = (b"\0" if device.responds else b"\xff") * 12
         if device.vgpu_type is not None:
-            listed = (f"{d.vgpu_type} : {d.vgpu_name}\n" for d in siblings if d.vgpu_name)
+            names = {d.vgpu_type: d.vgpu_name for d in siblings if d.vgpu_name}
+            names.update(self._seen.details(device).creatable_profiles)
+            listed = (f"{number} : {name}\n" for number, name in names.items())
             files[f"{home}/nvidia/creatable_vgpu_types"] = "".join(sorted(set(listed))).encode()
         if device.override:
             files[f"{home}/driver_override"] = device.override.encode()
-        if identifiers:
-            noted = self._seen.record(device.id).binding
-            if serial := sysfs.serial_of(on_host) or (noted and noted.serial):
-                files[f"{home}/serial_number"] = serial.encode()
 
     def file(self, path: str) -> None:
         with suppress(OSError):

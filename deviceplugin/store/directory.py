@@ -18,7 +18,7 @@ from msgspec import Struct
 from deviceplugin.core import reasons
 from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.host import files
-from deviceplugin.host.paths import Paths
+from deviceplugin.host.machine import Machine
 from deviceplugin.store.documents import VERSION, Document, Ledger
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def decode(data: bytes, kind: type[_T]) -> _T:
 
 
 class Store:
-    def __init__(self, directory: str, host: Paths) -> None:
+    def __init__(self, directory: str, host: Machine) -> None:
         self.directory = directory
         self.host = host
         self._last_read: dict[type, Any] = {}

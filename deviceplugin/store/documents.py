@@ -6,7 +6,8 @@ from typing import ClassVar, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core.records import Binding, Hold, Note, VfCount
+from deviceplugin.core.identity import Identity
+from deviceplugin.core.records import Binding, Hold, Profile, Serial, VfCount
 from deviceplugin.core.usage import Fault, GateWait, OpenGrant, Owner, PendingChange
 
 VERSION = 1
@@ -40,14 +41,35 @@ class Quarantine(Document, frozen=True):
     """When each was last put back."""
     authors: Mapping[str, tuple[str, float]] = {}
     """Who set each, and when."""
+    identities: Mapping[str, Identity] = {}
+    """Which device each is about. The keys follow it, since 0.2.0 goes by them alone."""
+    moves: int = 0
+    """How often they have."""
 
     def with_lost(self, earlier: Self) -> Self:
         """Only `--clear` ends a quarantine."""
+        if self.moves > earlier.moves:
+            return self
         cleared = {**earlier.cleared, **self.cleared}
         lost = {i for i in earlier.devices if cleared.get(i) == earlier.cleared.get(i)}
         devices = {i: earlier.devices[i] for i in lost} | dict(self.devices)
         authors = {i: by for i, by in earlier.authors.items() if i in lost} | dict(self.authors)
-        return replace(self, devices=devices, cleared=cleared, authors=authors)
+        known = {i: each for i, each in earlier.identities.items() if i in lost}
+        known |= self.identities
+        return type(self)(devices, cleared, authors, known, earlier.moves)
+
+
+class Sightings(Document, frozen=True):
+    """What was once seen of the devices, and may not show again."""
+
+    FILE = "devices.json"
+    serials: Mapping[str, Serial] = {}
+    excluded: Mapping[str, Identity] = {}
+    """The device that each address or interface in an `exclude` meant."""
+    host_uses: tuple[tuple[Identity, str], ...] = ()
+
+    def with_lost(self, earlier: Self) -> Self:
+        return replace(self, excluded={**earlier.excluded, **self.excluded})
 
 
 class LastConfig(Document, frozen=True):
@@ -85,8 +107,9 @@ class FromCluster(Document, frozen=True):
 class Prepared(Document, frozen=True):
     FILE = "prepared.json"
     vf_counts: Mapping[str, VfCount] = {}
-    profiles: Mapping[str, Note] = {}
+    profiles: Mapping[str, Profile] = {}
     vgpu_names: Mapping[int, str] = {}
+    vgpu_types: Mapping[str, Mapping[int, str]] = {}
 
 
 class Bindings(Document, frozen=True):

@@ -1,89 +1,103 @@
 """One record for each device, put together from the files that each hold a part of it."""
 
-import time
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import reasons
-from deviceplugin.core.reasons import Reason, Refused
+from deviceplugin.core import exclusions
+from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.reasons import Reason
 from deviceplugin.core.records import (
     NO_RECORD,
     Binding,
     DeviceRecord,
-    Hold,
-    HoldKind,
     Note,
+    Profile,
     Records,
     VfCount,
     with_holds,
 )
+from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import PendingChange
-from deviceplugin.host import files, sysfs, watch
-from deviceplugin.store import announcements
+from deviceplugin.host import files, inventory, sysfs, watch
+from deviceplugin.store import announcements, quarantine, sightings
 from deviceplugin.store.directory import Store
-from deviceplugin.store.documents import Bindings, FromCluster, Prepared, Quarantine, Served
+from deviceplugin.store.documents import (
+    Bindings,
+    FromCluster,
+    Prepared,
+    Quarantine,
+    Served,
+    Sightings,
+)
 
 _N = TypeVar("_N", bound=Note)
 
 
 class StoredFacts(Struct, frozen=True):
     records: Records = {}
-    vgpu_names: Mapping[int, str] = {}
+    vgpu_types: Mapping[str, Mapping[int, str]] = {}
     changes: tuple[str, ...] = ()
     pending: tuple[PendingChange, ...] = ()
     problems: tuple[Reason, ...] = ()
     holds_unknown: Reason | None = None
-    """Set while the quarantine has never been read, so that any device could be in it."""
+    """Set while the quarantines or exclusions have never been read: any device could be one."""
 
 
-def read(store: Store) -> StoredFacts:
-    """Faults are not among these holds: `serve` knows them even while it cannot store them."""
-    quarantine, trouble = store.follow(Quarantine)
+def read(
+    store: Store, config: Config, *, lean: bool = False, keep_up: bool = False
+) -> tuple[Inventory, Config, StoredFacts]:
+    """The devices and the configuration, completed from the records; and the rest of those.
+
+    Faults are not among the holds: `serve` knows them even while it cannot store them. `keep_up`
+    also writes down what this look has shown.
+    """
+    (held, with_held), (seen, with_seen) = store.follow(Quarantine), store.follow(Sightings)
     (bindings, with_bindings), (made, with_made) = store.follow(Bindings), store.follow(Prepared)
-    known, made, running = quarantine or Quarantine(), made or Prepared(), announcements.read(store)
+    unknown = None if held and seen else with_seen if held else with_held
+    held, seen, made = held or Quarantine(), seen or Sightings(), made or Prepared()
+    bound, running = (
+        _current(store, bindings.devices if bindings else {}),
+        announcements.read(store),
+    )
+
+    serials = {i: note.serial for i, note in bound.items() if note.serial}
+    serials |= {i: note.serial for i, note in _current(store, seen.serials).items()}
+    vgpu_names = {**store.peek(Served).vgpu_names, **made.vgpu_names}
+    host = inventory.read(store.host, config, serials, vgpu_names, lean=lean)
+    if keep_up:
+        quarantine.keep_up(store, held, host)
+        sightings.keep_up(store, seen, config, host)
+
     parts: Mapping[str, Mapping[str, object]] = {
-        "cleared": known.cleared,
-        "binding": _current(store, bindings.devices if bindings else {}),
+        "cleared": held.cleared,
+        "binding": {i: _unless_rebound(store, i, note) for i, note in bound.items()},
         "vf_count": _current(store, made.vf_counts),
         "profile": _current(store, made.profiles),
+        "host_use": sightings.host_uses(seen, host),
     }
     records: dict[str, DeviceRecord] = {}
     for field, by_device in parts.items():
         for i, value in by_device.items():
             records[i] = replace(records.get(i, NO_RECORD), **{field: value})
-    holds = [
-        Hold(HoldKind.QUARANTINE, i, why, *known.authors.get(i, ()))
-        for i, why in known.devices.items()
-    ]
-    return StoredFacts(
+    holds = quarantine.holds(quarantine.followed(held, host))
+    stored = StoredFacts(
         with_holds(records, holds + [hold for each in running.values() for hold in each.holds]),
-        {**store.peek(Served).vgpu_names, **made.vgpu_names},
+        made.vgpu_types,
         tuple(running),
         tuple(pending for each in running.values() for pending in each.pending),
-        tuple(filter(None, (trouble, with_bindings, with_made))),
-        None if quarantine else trouble,
+        tuple(filter(None, (with_held, with_seen, with_bindings, with_made))),
+        unknown,
     )
+    return host, exclusions.followed(config, seen.excluded, host), stored
 
 
-def quarantine(store: Store, address: str, reason: str | None, by: str) -> None:
-    """None clears it."""
-
-    def changed(stored: Quarantine) -> Quarantine:
-        if address not in stored.devices and not sysfs.is_present(store.host, address):
-            raise Refused(reasons.no_such_device(address))
-        devices, authors, now = dict(stored.devices), dict(stored.authors), time.time()
-        if reason is None:
-            devices.pop(address, None)
-            authors.pop(address, None)
-            return Quarantine(devices, {**stored.cleared, address: now}, authors)
-        return Quarantine(
-            devices | {address: reason}, stored.cleared, authors | {address: (by, now)}
-        )
-
-    store.edit(Quarantine, changed)
+def _unless_rebound(store: Store, address: str, note: Binding) -> Binding:
+    """The way back still holds, but what somebody has bound since is not ours to give back."""
+    is_ours = note.unfinished or note.link in (None, sysfs.driver_link(store.host, address))
+    return note if is_ours else replace(note, by_prepare=False)
 
 
 def note_bindings(store: Store, notes: Mapping[str, Binding | None]) -> None:
@@ -94,21 +108,26 @@ def note_vf_count(store: Store, pf: str, note: VfCount | None) -> None:
     store.edit(Prepared, lambda p: replace(p, vf_counts=_current(store, {**p.vf_counts, pf: note})))
 
 
-def note_profile(store: Store, vf: str, profile: tuple[int, str] | None) -> None:
-    """A full card lists no names, so that of the profile is kept too."""
+def note_profile(store: Store, vf: Device, number: int, listed: Mapping[int, str]) -> None:
+    """A full card lists no profiles, so those that it has listed are kept too."""
 
     def changed(stored: Prepared) -> Prepared:
-        note = Note(sysfs.instance(store.host, vf)) if profile else None
-        profiles = _current(store, {**stored.profiles, vf: note})
-        names = {**stored.vgpu_names, **dict([profile] if profile else [])}
-        return replace(stored, profiles=profiles, vgpu_names=names)
+        note = Profile(sysfs.instance(store.host, vf.id), number) if number else None
+        model = vf.pci_id or ""
+        return replace(
+            stored,
+            profiles=_current(store, {**stored.profiles, vf.id: note}),
+            vgpu_names={**stored.vgpu_names, **listed},
+            vgpu_types={**stored.vgpu_types, model: {**stored.vgpu_types.get(model, {}), **listed}},
+        )
 
     store.edit(Prepared, changed)
 
 
 def watches(store: Store, tell: Callable[[], None], *, labels: bool = False) -> list[watch.Watch]:
     """For a change of the records, or else of the labels; and for the loss of any file."""
-    names = {kind.FILE for kind in ((FromCluster,) if labels else (Quarantine, Bindings, Prepared))}
+    kinds = (FromCluster,) if labels else (Quarantine, Sightings, Bindings, Prepared)
+    names = {kind.FILE for kind in kinds}
 
     def is_followed(name: str) -> bool:
         return name in names or (not labels and bool(announcements.FILE.fullmatch(name)))

@@ -26,6 +26,8 @@ prepare:
   watch: false
   # Also give back what it bound or made, once no resource selects it and no pod has it.
   restore: false
+  # Something else runs `prepare` on the nodes, such as deploy/vfio-prepare.service.
+  external: false
   modulesDir: /lib/modules
 
 # Each node publishes a VFIONode for `kubectl vfio`, writes Events, and follows its labels.

@@ -180,7 +180,11 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- if and .nodeSelector (not (include "vfio.cluster" $)) }}
 {{- fail (printf "%s has a `nodeSelector`, which needs `cluster.enabled: true`." .name) }}
 {{- end }}
-{{- if and .nodeSelector .prepare $.Values.prepare.enabled (not $.Values.prepare.watch) }}
+{{- $declares := and (hasKey . "prepare") (ne (toString .prepare) "false") }}
+{{- if and $declares (not (or $prepares $.Values.prepare.external)) }}
+{{- fail (printf "%s has `prepare`, but nothing would run it: set `prepare.watch: true`, or `prepare.external: true` if the nodes run it themselves." .name) }}
+{{- end }}
+{{- if and .nodeSelector $declares $.Values.prepare.enabled (not $.Values.prepare.watch) }}
 {{- fail (printf "%s has a `nodeSelector` and `prepare`, which needs `prepare.watch: true`: an init container cannot know the node's labels." .name) }}
 {{- end }}
 {{- if and (eq (toString .handoffGuard) "true") (eq (toString $.Values.handoffGuard) "pods") }}

@@ -1,0 +1,60 @@
+"""An `exclude` by address or interface keeps meaning the device that it first meant."""
+
+from collections.abc import Iterator, Mapping
+
+from msgspec.structs import replace
+
+from deviceplugin.core import identity
+from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.identity import Identity
+from deviceplugin.core.resources import Config, Selector, has_address, matches
+
+Meanings = Mapping[str, Identity]
+"""By address, or by the name of an interface."""
+
+
+def noted(meanings: Meanings, config: Config, host: Inventory) -> Meanings:
+    """A name is noted once. What it comes to match later is excluded too, but only as written."""
+    found = {
+        name: identity.renewed(known, device, host)
+        if (device := identity.find(known, host))
+        else known
+        for name, known in meanings.items()
+    }
+    for selector in (s for resource in config.resources for s in resource.exclude):
+        if "address" in selector or "parent" in selector:
+            for name, device in _named(selector, host):
+                found.setdefault(name, identity.of(device, host))
+    return found
+
+
+def _named(selector: Selector, host: Inventory) -> Iterator[tuple[str, Device]]:
+    for device in (d for d in host.devices.values() if matches(selector, d) is not False):
+        if "address" in selector:
+            yield device.id, device
+        if pf := host.devices.get(device.parent or ""):
+            spellings = {pf.id, *map(str.lower, device.parent_interfaces)}
+            yield from ((name, pf) for name in spellings & selector.get("parent", frozenset()))
+
+
+def followed(config: Config, meanings: Meanings, host: Inventory) -> Config:
+    """With the present address beside each name that has lost its device."""
+    moved = {}
+    for name, known in meanings.items():
+        if (device := identity.find(known, host)) and name != device.id:
+            vfs = host.children(device.id)
+            if ":" in name or (vfs and name not in map(str.lower, vfs[0].parent_interfaces)):
+                moved[name] = device.id
+    stale: dict[str, str] = {}
+
+    def extended(selector: Selector) -> Selector:
+        result = dict(selector)
+        for name, address in moved.items():
+            by_address = "address" in selector and has_address(selector["address"], name)
+            for key in ["address"] * by_address + ["parent"] * (name in selector.get("parent", ())):
+                result[key] |= {address}
+                stale[name] = address
+        return result
+
+    resources = tuple(replace(r, exclude=tuple(map(extended, r.exclude))) for r in config.resources)
+    return replace(config, resources=resources, moved=stale) if stale else config

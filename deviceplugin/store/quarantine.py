@@ -1,0 +1,104 @@
+"""Quarantines, which follow their devices from address to address."""
+
+import time
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from deviceplugin.core import identity, reasons
+from deviceplugin.core.devices import Inventory
+from deviceplugin.core.reasons import Refused
+from deviceplugin.core.records import Hold, HoldKind
+from deviceplugin.store.directory import Store
+from deviceplugin.store.documents import Quarantine
+
+
+def followed(stored: Quarantine, host: Inventory) -> Quarantine:
+    """Under the devices' present addresses. One of 0.2.0 gets its identity at first sight."""
+    keys, identities = {}, {}
+    for key in stored.devices:
+        known = stored.identities.get(key)
+        device = identity.find(known, host) if known else host.devices.get(key)
+        if device and device.id not in identities:
+            keys[key] = device.id
+            known = known or identity.of(device, host)
+            identities[device.id] = identity.renewed(known, device, host)
+        elif known:
+            keys[key] = _aside(key, known) if key in host.devices else key
+            identities[keys[key]] = known
+        else:
+            keys[key] = key
+    return replace(
+        stored,
+        devices={keys[key]: reason for key, reason in stored.devices.items()},
+        authors={keys[key]: by for key, by in stored.authors.items() if key in keys},
+        identities=identities,
+        moves=stored.moves + any(old != new for old, new in keys.items()),
+    )
+
+
+def _aside(address: str, known: identity.Identity) -> str:
+    """The key for a device that is away, and whose address is now another's."""
+    return f"{address}@{known.place}@{known.serial or ''}"
+
+
+def holds(current: Quarantine) -> list[Hold]:
+    return [
+        Hold(HoldKind.QUARANTINE, i, why, *current.authors.get(i, ()))
+        for i, why in current.devices.items()
+    ]
+
+
+def keep_up(store: Store, stored: Quarantine, host: Inventory) -> None:
+    if followed(stored, host) != stored:
+        with suppress(Refused):  # they are followed anew at each look
+            store.edit(Quarantine, lambda latest: followed(latest, host))
+
+
+def impose(store: Store, host: Inventory, address: str, reason: str, by: str) -> None:
+    def imposed(stored: Quarantine) -> Quarantine:
+        current = _knowing(stored, host, address)
+        return followed(
+            replace(
+                current,
+                devices={**current.devices, address: reason},
+                authors={**current.authors, address: (by, _now(current))},
+            ),
+            host,
+        )
+
+    store.edit(Quarantine, imposed)
+
+
+def lift(store: Store, host: Inventory, address: str) -> None:
+    def cleared(stored: Quarantine) -> Quarantine:
+        current = _knowing(stored, host, address)
+        devices, authors, known = {**current.devices}, {**current.authors}, {**current.identities}
+        reason, by, was = (
+            devices.pop(address, ""),
+            authors.pop(address, None),
+            known.pop(address, None),
+        )
+        now = host.devices.get(address)
+        if was and was.serial and now and identity.is_another(was, identity.of(now, host)):
+            # Only its successor is declared sound. It stays out of service wherever it turns up.
+            key = _aside(address, was)
+            devices[key], known[key] = reason, replace(was, place=f".{was.function}")
+            authors |= {key: by} if by else {}
+        times = {**current.cleared, address: _now(current)}
+        return Quarantine(devices, times, authors, known, current.moves)
+
+    store.edit(Quarantine, cleared)
+
+
+def _knowing(stored: Quarantine, host: Inventory, address: str) -> Quarantine:
+    current = followed(stored, host)
+    if address not in current.devices and address not in host.devices:
+        raise Refused(reasons.no_such_device(address))
+    return current
+
+
+def _now(current: Quarantine) -> float:
+    """Later than all before it, even if the clock was set back."""
+    earlier = (*current.cleared.values(), *(since for _, since in current.authors.values()))
+    return max(time.time(), max(earlier, default=0) + 0.001)
