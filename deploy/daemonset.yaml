@@ -44,6 +44,7 @@ spec:
       priorityClassName: "system-node-critical"
       serviceAccountName: "default"
       serviceAccount: "default"
+      # That would give the privileged container a token too.
       automountServiceAccountToken: false
       enableServiceLinks: false
       hostPID: true

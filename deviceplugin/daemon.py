@@ -47,12 +47,18 @@ async def _run(settings: Settings) -> None:
         gc.enable()
         if not node.state.inventory.groups:
             log.info("idle: %s", reasons.iommu_off(node.state.inventory))
-        await first_of(
-            frontend.run(node),
-            node.run(),
-            _dra_when_needed(node),
-            *([_cluster(node)] if settings.cluster else []),
-        )
+        await first_of(_front_ends(node), node.run())
+
+
+async def _front_ends(node: Node) -> None:
+    others = []
+    if node.settings.cluster:
+        await in_thread(__import__, "deviceplugin.cluster.frontend")
+        from deviceplugin.cluster.frontend import Publisher
+
+        await (publisher := Publisher(node)).catch_up()
+        others.append(publisher.run())
+    await first_of(frontend.run(node), _dra_when_needed(node), *others)
 
 
 async def _dra_when_needed(node: Node) -> None:
@@ -65,13 +71,6 @@ async def _dra_when_needed(node: Node) -> None:
     from deviceplugin.dra import frontend as dra
 
     await dra.run(node)
-
-
-async def _cluster(node: Node) -> None:
-    await in_thread(__import__, "deviceplugin.cluster.frontend")  # so that no pod waits for it
-    from deviceplugin.cluster.frontend import run
-
-    await run(node)
 
 
 def _check_socket_room(directory: str) -> None:

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from lab.build import CACHE, KERNELS, setup
+from lab.build import CACHE, CONTAINERDS, KERNELS, setup
 from lab.machine import run
 
 
@@ -18,6 +18,7 @@ def main() -> int:
     p.add_argument("--kube", action="store_true", help="start a one-node cluster first")
     p.add_argument("--tcg", action="store_true", help="emulate the CPU even if KVM is usable")
     p.add_argument("--kernel", choices=[*KERNELS, "full"], default="6.1")
+    p.add_argument("--containerd", choices=CONTAINERDS, default="1", help="its major version")
     p.add_argument("--no-iommu", action="store_true", help="boot with the IOMMU turned off")
     p.add_argument(
         "--append", default="", metavar="ARGUMENTS", help="for the kernel's command line"

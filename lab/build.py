@@ -9,13 +9,19 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vfio-lab"
-KERNELS = {"6.1": "linux-image-amd64", "6.12": "linux-image-6.12-amd64"}
-IMAGE_VERSION = "4"  # raise it when build_image changes, so that `setup` replaces a cached image
+KERNELS = {
+    "6.1": ("linux-image-amd64", "bookworm"),
+    "6.12": ("linux-image-6.12-amd64", "bookworm"),
+    "newest": ("linux-image-amd64", "trixie-backports"),
+}
+CONTAINERDS = {"1": "trixie", "2": "forky"}
+IMAGE_VERSION = "5"  # raise it when build_image changes, so that `setup` replaces a cached image
 KUBERNETES = "1.34.3"
 KUBE_PROGRAMS = "etcd kube-apiserver kube-controller-manager kube-scheduler kubectl kubelet"
 GUEST_PACKAGES = (
-    "apparmor busybox-static containernetworking-plugins dbus debian-archive-keyring iproute2 "
-    "iptables kmod mount openssl pciutils procps python3 qemu-system-x86 runc systemd-sysv udev"
+    "apparmor busybox-static containernetworking-plugins dbus debian-archive-keyring dpdk-dev "
+    "iproute2 iptables kmod mount nvme-cli openssl pciutils procps python3 qemu-system-x86 runc "
+    "systemd-sysv udev"
 )
 
 # The whole initramfs: load the disk drivers, mount the root and the script share.
@@ -32,6 +38,27 @@ exec /busybox switch_root /new /bin/bash /opt/lab/init
 def sh(script: str, cwd: str | None = None, **variables: object) -> None:
     env = {**os.environ, **{k: str(v) for k, v in variables.items()}}
     subprocess.run(["bash", "-euo", "pipefail", "-c", script], cwd=cwd, env=env, check=True)
+
+
+def with_suite(suite: str, script: str, cwd: str, **variables: object) -> None:
+    """In the script, "${suite[@]}" has apt know that one too. This machine's lists stay as they are."""
+    preamble = """[ "$SUITE" = bookworm ] && suite=(-qq -o APT::Sandbox::User=root) || {
+        mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 'Codename: bookworm' | sed -n 1p)
+        apt=$PWD/apt-$SUITE; mkdir -p "$apt"/{lists/partial,cache}
+        echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $SUITE main" > "$apt/list"
+        [ ! -s /etc/apt/sources.list ] || cat /etc/apt/sources.list >> "$apt/list"
+        suite=(-qq -t "$SUITE" -o APT::Sandbox::User=root -o Dir::Etc::SourceList="$apt/list"
+               -o Dir::State::Lists="$apt/lists" -o Dir::Cache="$apt/cache" -o Acquire::Languages=none)
+        apt-get -o APT::Default-Release= "${suite[@]:0:1}" "${suite[@]:3}" update
+    }
+    """
+    sh(preamble + script, cwd, SUITE=suite, DEBIAN_FRONTEND="noninteractive", **variables)
+
+
+def has_igb() -> bool:
+    """The NIC with real VFs, which Debian 12's own QEMU lacks."""
+    command = "qemu-system-x86_64 -device help | grep -q '\"igb\"'"
+    return not subprocess.run(command, shell=True, capture_output=True).returncode
 
 
 def build_full_kernel() -> None:
@@ -61,12 +88,12 @@ def build_full_kernel() -> None:
 
 
 def setup(args: argparse.Namespace) -> int:
-    if not (shutil.which("qemu-system-x86_64") and shutil.which("mmdebstrap")):
-        sh(
-            "apt-get update -qq; apt-get install -qqy --no-install-recommends "
-            "qemu-system-x86 mmdebstrap e2fsprogs",
-            DEBIAN_FRONTEND="noninteractive",
-        )
+    if not (has_igb() and shutil.which("mmdebstrap")):
+        sh("apt-get update -qq")
+        with tempfile.TemporaryDirectory() as tmp:
+            install = 'apt-get "${suite[@]}" install -y --no-install-recommends'
+            with_suite("bookworm", f"{install} debian-archive-keyring mmdebstrap e2fsprogs", tmp)
+            with_suite("bookworm-backports", f"{install} qemu-system-x86", tmp)
     CACHE.mkdir(parents=True, exist_ok=True)
     if args.force or not image_is_current():
         build_image()
@@ -98,34 +125,32 @@ def build_image() -> None:
             KUBERNETES=KUBERNETES,
             PROGRAMS=KUBE_PROGRAMS,
         )
-        # Debian 12's containerd has no CDI. Debian 13's runs on the same libc, so unpack it on top.
-        sh(
-            """mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 'Codename: bookworm' | sed -n 1p)
-              mkdir -p apt/{lists/partial,cache,parts}
-              echo "deb [signed-by=$PWD/root/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" > apt/list
-              options=(-qq -o APT::Sandbox::User=root -o Dir::Etc::SourceList="$PWD/apt/list"
-                       -o Dir::Etc::SourceParts="$PWD/apt/parts" -o Dir::State::Lists="$PWD/apt/lists"
-                       -o Dir::Cache="$PWD/apt/cache" -o Acquire::Languages=none)
-              apt-get "${options[@]}" update
-              apt-get "${options[@]}" download containerd/trixie
-              dpkg -x containerd_*.deb containerd
-              cp containerd/usr/bin/{containerd,containerd-shim-runc-v2,ctr} root/usr/bin
-              chroot root containerd --version""",
-            tmp,
-        )
-        for name, package in KERNELS.items():
-            sh(
-                """real=$(apt-cache depends $PACKAGE | awk '/Depends: linux-image/ {print $2; exit}')
+        # Debian 12's containerd has no CDI. The later ones run on the same libc.
+        for major, suite in CONTAINERDS.items():
+            with_suite(
+                suite,
+                """apt-get "${suite[@]}" download containerd/$SUITE
+                  dpkg -x containerd_$MAJOR*.deb containerd-$MAJOR
+                  mv containerd-$MAJOR/usr/bin root/opt/containerd-$MAJOR
+                  chroot root /opt/containerd-$MAJOR/containerd --version""",
+                tmp,
+                MAJOR=major,
+            )
+        for name, (package, suite) in KERNELS.items():
+            with_suite(
+                suite,
+                """real=$(apt-cache "${suite[@]:1}" depends $PACKAGE | awk '/Depends: linux-image/ {print $2}')
                   version=${real#linux-image-}
-                  apt-get download -qq -o APT::Sandbox::User=root $real
-                  dpkg -x ${real}_*.deb k$NAME
-                  cp k$NAME/boot/vmlinuz-* "$CACHE/vmlinuz-$NAME"
-                  cp k$NAME/boot/config-* root/boot
+                  parts=$(apt-cache "${suite[@]:1}" depends $real | awk '/Depends: linux-.*-amd64/ {print $2}')
+                  apt-get "${suite[@]}" download $real $parts
+                  for part in *"$version"_*.deb; do dpkg -x $part k$NAME; done
+                  cp "$(find k$NAME -type f -name 'vmlinuz*')" "$CACHE/vmlinuz-$NAME"
                   mkdir -p root/lib/modules i$NAME/{modules,dev,new}
-                  mv k$NAME/lib/modules/$version root/lib/modules
+                  cp "$(find k$NAME -type f -name 'config*' -print -quit)" root/boot/config-$version
+                  mv "$(find k$NAME -type d -path "*/lib/modules/$version")" root/lib/modules
                   chroot root depmod $version
                   n=10
-                  for m in $(chroot root modprobe -S $version --show-depends -a \
+                  for m in $(chroot root modprobe -qS $version --show-depends -a \
                           virtio_pci virtio_blk crc32c_generic ext4 9pnet_virtio 9p |
                           awk '$1 == "insmod" && !seen[$2]++ {print $2}'); do
                       n=$((n + 1)); xz -dcf root$m > i$NAME/modules/$n.ko

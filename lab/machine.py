@@ -41,11 +41,26 @@ pcie-pci-bridge,id=legacy,bus=b2                               # 83:00.0 \\
 e1000,bus=legacy,addr=1,romfile=                               # 84:01.0 | one group
 pci-testdev,bus=legacy,addr=2                                  # 84:02.0 /
 pcie-root-port,id=b3,bus=numa1,addr=3,chassis=8
-nvme-subsys,id=subsys
-nvme,id=pf,bus=b3,serial=sriov,subsys=subsys,sriov_max_vfs=4,sriov_vq_flexible=8,sriov_vi_flexible=4 # 85:00.0
+nvme-subsys,id=functions
+nvme,id=pf,bus=b3,serial=sriov,subsys=functions,sriov_max_vfs=4,sriov_vq_flexible=8,sriov_vi_flexible=4 # 85:00.0
+pcie-root-port,id=b4,bus=numa1,addr=4,chassis=9
+nvme-subsys,id=tenants
+nvme,id=ssd,bus=b4,serial=tenant,subsys=tenants,use-intel-id=on,cmb_size_mb=1 # 86:00.0
+nvme-ns,bus=ssd,drive=first,nsid=1,shared=off
+nvme-ns,bus=ssd,drive=second,nsid=2,detached=on
+pcie-root-port,id=c0,bus=pcie.0,addr=10,chassis=10
+igb,bus=c0,netdev=left,romfile=                                # 02:00.0 \\ one
+pcie-root-port,id=c1,bus=pcie.0,addr=11,chassis=11
+igb,bus=c1,netdev=right,romfile=                               # 03:00.0 / cable
+pcie-root-port,id=c2,bus=pcie.0,addr=12,chassis=12
+qemu-xhci,id=xhci,bus=c2,p2=8,p3=0                             # 04:00.0
 """
 
+DISKS = "scratch", "first", "second", "stick"
+"""Each is 16 MiB, with a file system."""
 AER_ERRORS = {"fatal": "DLP", "nonfatal": "COMP_ABORT"}
+PCI_MODELS = "edu", "pci-testdev", "ich9-intel-hda", "pcie-pci-bridge"
+USB_MODELS = {"usb-ccid": {}, "usb-kbd": {}, "usb-storage": {"drive": "stick"}}
 KERNEL_FAILURE = re.compile(rb"(soft lockup|Kernel panic).*")
 
 
@@ -89,7 +104,10 @@ def qemu_command(
         "-device",
         "virtio-serial-pci,bus=pcie.0,addr=6",
     ]
-    cmd += ["-drive", f"if=none,id=scratch,format=raw,file={tmp}/scratch.img"]
+    for disk in DISKS:
+        cmd += ["-blockdev", f"node-name={disk},driver=file,filename={tmp}/{disk}.img"]
+    for end in "left", "right":
+        cmd += ["-netdev", f"hubport,id={end},hubid=0"]
     for name, fd in fds.items():
         cmd += ["-chardev", f"socket,id={name},fd={fd}"]
     cmd += ["-mon", "qmp,mode=control"]
@@ -138,8 +156,11 @@ def serve(ends: dict[str, socket.socket], console: Path, deadline: float) -> int
             sys.stdout.buffer.flush()
         elif ready:
             match control.readline().decode().split():
-                case ["plug", ("edu" | "pci-testdev" | "ich9-intel-hda") as model]:
+                case ["plug", model] if model in PCI_MODELS:
                     reply = qmp(monitor, "device_add", driver=model, id="hot", bus="spare")
+                case ["plug", model, port, serial] if model in USB_MODELS:
+                    place = {"id": f"usb{port}", "bus": "xhci.0", "port": port, "serial": serial}
+                    reply = qmp(monitor, "device_add", driver=model, **place, **USB_MODELS[model])
                 case ["unplug", name]:
                     reply = qmp(monitor, "device_del", id=name)
                 case [severity, name] if severity in AER_ERRORS:
@@ -181,15 +202,13 @@ def run(args: argparse.Namespace) -> int:
         shares["lab"] = (job, "ro")
         shell = [] if os.access(script, os.X_OK) else ["bash"]
         (job / "settings").write_text(
-            f"KUBE={int(args.kube)}\nCWD={shlex.quote(str(cwd))}\n"
+            f"KUBE={int(args.kube)}\nCONTAINERD={args.containerd}\nCWD={shlex.quote(str(cwd))}\n"
             f"COMMAND=({shlex.join([*shell, '/opt/lab/script', *args.arguments])})\n"
         )
 
-        subprocess.run(
-            ["/sbin/mkfs.ext4", "-q", f"{tmp}/scratch.img", "16M"],
-            check=True,
-            stdout=subprocess.DEVNULL,
-        )
+        for disk in DISKS:
+            command = "/sbin/mkfs.ext4", "-q", f"{tmp}/{disk}.img", "16M"
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         Path(tmp, "console").touch()
         pairs = {name: socket.socketpair() for name in ("output", "control", "qmp")}
         fds = {name: pair[1].fileno() for name, pair in pairs.items()}

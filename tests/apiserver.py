@@ -14,6 +14,8 @@ OURS = "vfio.local"
 class ApiServer:
     def __init__(self, directory):
         self.slices, self.claims, self.writes = {}, {}, []
+        self.namespaces = {}
+        """The UIDs of those that have been made again."""
         self.away = self.refuses_status = False
         self.throttled, self.watch_ends_with, self.calls = 0, None, []
         self._version = 1
@@ -55,7 +57,7 @@ class ApiServer:
                 for d in s["spec"]["devices"]
             }
 
-    def allocate(self, name, addresses, *pods, annotations=None, **result):
+    def allocate(self, name, addresses, *pods, annotations=None, namespace="default", **result):
         results = [
             {
                 "request": f"r{i}",
@@ -69,7 +71,7 @@ class ApiServer:
         self.claims[name] = {
             "metadata": {
                 "name": name,
-                "namespace": "default",
+                "namespace": namespace,
                 "uid": f"uid-{name}",
                 "annotations": annotations,
             },
@@ -92,6 +94,8 @@ class ApiServer:
                 return 503, None
             if "nodes" in parts:
                 return 200, {"metadata": {"name": parts[-1], "uid": "node-uid"}}
+            if parts[-2] == "namespaces":
+                return 200, {"metadata": {"uid": self.namespaces.get(parts[-1], "first-uid")}}
             if "resourceclaims" in parts and self.throttled:
                 self.throttled -= 1
                 return 429, None

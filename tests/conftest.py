@@ -119,6 +119,14 @@ def fleet(control_plane, _chart):
 
 
 @pytest.fixture
+def scheduler(control_plane):
+    process = control_plane.scheduler()
+    yield
+    process.kill()
+    process.wait()
+
+
+@pytest.fixture
 def watch(rig, stepped):
     """Starts it. It logs beside `serve`."""
     started = []

@@ -50,6 +50,7 @@ class ControlPlane:
             f"--secure-port={self.address.split(':')[1]} --advertise-address=127.0.0.1 "
             "--endpoint-reconciler-type=none --service-cluster-ip-range=10.96.0.0/24 "
             f"--tls-cert-file={self.certificate} --tls-private-key-file={key} "
+            f"--client-ca-file={self.certificate} "
             f"--token-auth-file={home}/tokens.csv --authorization-mode=RBAC --allow-privileged "
             f"--service-account-key-file={self.certificate} --service-account-issuer=test "
             f"--service-account-signing-key-file={key} --disable-admission-plugins=ServiceAccount "
@@ -104,6 +105,19 @@ class ControlPlane:
         with tempfile.NamedTemporaryFile("w", dir=self.directory, delete=False) as file:
             json.dump(described, file)
         return file.name
+
+    def certificate_for(self, user):
+        """And its key."""
+        request = f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={user}"
+        files = "-CA cert.pem -CAkey key.pem -out user.pem -keyout user.key"
+        command = f"openssl {request} {files}".split()
+        subprocess.run(command, cwd=self.directory, check=True, capture_output=True)
+        return [(self.directory / name).read_text() for name in ("user.pem", "user.key")]
+
+    def scheduler(self):
+        return self._spawn(
+            f"kube-scheduler --kubeconfig={self.kubeconfig} --leader-elect=false --secure-port=0"
+        )
 
     def api(self, method, path, body=None, kind="application/json", also=()):
         content = None if body is None else json.dumps(body)

@@ -35,16 +35,16 @@ class Driver:
     def channel(self):
         return grpc.insecure_channel(f"unix:{self.info.endpoint}", rpc.CHANNEL_OPTIONS)
 
-    def call(self, method, names, timeout=45):
-        claims = [{"namespace": "default", "name": name, "uid": f"uid-{name}"} for name in names]
+    def call(self, method, names, timeout=45, namespace="default"):
+        claims = [{"namespace": namespace, "name": name, "uid": f"uid-{name}"} for name in names]
         request = getattr(dra_pb2, f"{method}Request")(claims=claims)
         with self.channel() as channel:
             answers = rpc.call(channel, SERVICE, method, request, timeout).claims
         assert set(answers) == {claim["uid"] for claim in claims}
         return [answers[claim["uid"]] for claim in claims]
 
-    def prepare(self, name, timeout=45):
-        return self.call("NodePrepareResources", [name], timeout)[0]
+    def prepare(self, name, timeout=45, namespace="default"):
+        return self.call("NodePrepareResources", [name], timeout, namespace)[0]
 
     def unprepare(self, name):
         return self.call("NodeUnprepareResources", [name])[0].error

@@ -50,7 +50,12 @@ class Fleet(ExitStack):
         for path in PODS, PLUGIN_PODS, NODES, VFIONODES, "/api/v1/namespaces/default/events":
             self.plane.api("DELETE", f"{path}?gracePeriodSeconds=0")
         self.plane.api("DELETE", "/apis/resource.k8s.io/v1/resourceslices")
-        self.plane.api("DELETE", "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims")
+        claims = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims"
+        for claim in self.plane.api("GET", claims)["items"]:
+            self.plane.merge(
+                f"{claims}/{claim['metadata']['name']}", {"metadata": {"finalizers": None}}
+            )
+        self.plane.api("DELETE", claims)
 
     def register(self, name, labels=None):
         """A ready Node with a ready pod of the plugin. Returns that pod's token."""
@@ -76,7 +81,7 @@ class Fleet(ExitStack):
         conditions = [{"type": "Ready", "status": str(ready)}]
         self.plane.merge(f"{NODES}/{name}/status", {"status": {"conditions": conditions}})
 
-    def node(self, name, devices=2, resources=(GPU,), labels=None):
+    def node(self, name, devices=2, resources=(GPU,), labels=None, config_map=False):
         rig = self.enter_context(Rig(name))
         self.rigs.append(rig)
         for number in range(1, devices + 1):
@@ -84,12 +89,44 @@ class Fleet(ExitStack):
         rig.configure(config(*resources))
         rig.kubelet.start()
         rig.kubeconfig = self.plane.kubeconfig_for(self.register(name, labels))
+        rig.config_map = "vfio-vfio-device-plugin" * config_map
         self.serve(rig)
         return rig
 
-    def serve(self, rig):
-        named = ["env", "POD_NAMESPACE=kube-system", f"POD_NAME=plugin-{rig.node_name}", *COMMAND]
-        rig.serve("--cluster", f"--kubeconfig={rig.kubeconfig}", command=named)
+    def serve(self, rig, *options):
+        named = ["env", "POD_NAMESPACE=kube-system", f"POD_NAME=plugin-{rig.node_name}"]
+        named += [f"CONFIG_MAP={rig.config_map}", *COMMAND]
+        rig.serve("--cluster", f"--kubeconfig={rig.kubeconfig}", *options, command=named)
+
+    def allocatable(self, name, resources):
+        """As kubelet and the node controller would leave it."""
+        has = {key: str(count) for key, count in {"pods": 110, "cpu": 4, **resources}.items()}
+        self.plane.merge(
+            f"{NODES}/{name}/status", {"status": {"capacity": has, "allocatable": has}}
+        )
+        self.plane.merge(f"{NODES}/{name}", {"spec": {"taints": None}})
+
+    def namespace(self, name):
+        self.plane.api("POST", "/api/v1/namespaces", {"metadata": {"name": name}}, also=[409])
+
+    def grant(self, user, role):
+        binding = {
+            "metadata": {"name": f"{user}-{role}"},
+            "roleRef": {"kind": "ClusterRole", "name": f"vfio-vfio-device-plugin-{role}"},
+            "subjects": [{"kind": "User", "name": user}],
+        }
+        path = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings"
+        self.plane.api("POST", path, binding, also=[409])
+
+    def refusal(self, path, patch):
+        answer = self.plane.api(
+            "PATCH", f"{path}?dryRun=All", patch, "application/merge-patch+json", [403]
+        )
+        return answer.get("message", "")
+
+    def events(self):
+        listed = self.plane.api("GET", "/api/v1/namespaces/default/events")["items"]
+        return {(e["involvedObject"]["name"], e["reason"]): e["message"] for e in listed}
 
     def status(self, name):
         return self.plane.api("GET", f"{VFIONODES}/{name}", also=[404]).get("status")
@@ -108,9 +145,9 @@ class Fleet(ExitStack):
         pattern = r'apiserver_request_total{.*resource="vfionodes".*verb="PATCH".*} (\d+)'
         return sum(map(int, re.findall(pattern, self.plane.http.get("/metrics").text)))
 
-    def kubectl(self, *arguments, kubeconfig=None):
+    def kubectl(self, *arguments, kubeconfig=None, typed=""):
         command = [*KUBECTL_VFIO, *arguments, f"--kubeconfig={kubeconfig or self.plane.kubeconfig}"]
-        result = subprocess.run(command, capture_output=True, text=True)
+        result = subprocess.run(command, input=typed, capture_output=True, text=True)
         assert "Traceback" not in result.stderr, result.stderr
         return result
 

@@ -25,7 +25,7 @@ class Kernel:
         """Addresses whose probe by a VFIO driver fails."""
         self.writes = []
         self._host = host
-        self._defaults = defaults
+        self.defaults = defaults
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run)
         self._thread.start()
@@ -47,7 +47,7 @@ class Kernel:
 
     def _match(self, address):
         override = (self._host.directory(address) / "driver_override").read_text().strip()
-        driver = self._defaults.get(address) if override in ("", "(null)") else override
+        driver = self.defaults.get(address) if override in ("", "(null)") else override
         return None if address in self.refuses and "vfio" in (driver or "") else driver
 
 
@@ -122,7 +122,7 @@ class SteppedKernel(Kernel):
         probes = (self._host.directory(pf) / "sriov_drivers_autoprobe").read_text() == "1\n"
         for n in range(count):
             vf = f"{pf[:8]}01.{n}"
-            self._defaults[vf] = driver
+            self.defaults[vf] = driver
             self._host.add_vf(
                 pf, n, vf, group=next(self._groups), driver=driver if probes else None
             )

@@ -110,7 +110,7 @@ class Drive:
                 self._completions = self._data
             case 0x01, [0x10001, 0x10001, 0, 0, 0, 0]:
                 self._queues[1] = {"in": self._data, "out": self._completions, "taken": 0}
-            case 0x02, [0x7F0081, 0, 0, 0, 0, 0]:
+            case 0x02, [0x7F0081, 0, 0, 0, 0, 0] if namespace == 0xFFFFFFFF:
                 self._answer((0, "<HH", 0x8000, 2 if self._sanitizing else self.sanitize_status))
             case _ if self._sanitizing:
                 return SANITIZING

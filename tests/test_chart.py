@@ -93,10 +93,28 @@ def test_the_device_plugin_directory_does_not_follow_kubelets_root():
     assert {"/var/lib/kubelet/device-plugins", "/data/k/pod-resources"} <= paths
 
 
-def test_dra_brings_its_token_classes_and_policies():
+def test_dra_brings_its_classes_and_policies():
     manifests = by_kind(resources=[{**GPU, "api": "dra"}])
     assert {"ClusterRole", "DeviceClass", "ValidatingAdmissionPolicyBinding"} <= manifests.keys()
-    assert manifests["DaemonSet"]["spec"]["template"]["spec"]["automountServiceAccountToken"]
+
+
+def test_only_serve_gets_the_token():
+    spec = pod(cluster={"enabled": True}, prepare={"watch": True})
+    mounts = [[each["name"] for each in c["volumeMounts"]] for c in spec["containers"]]
+    assert ["kube-api-access" in each for each in mounts] == [True, False]
+    assert not spec["automountServiceAccountToken"]
+
+
+def test_alerts_can_be_left_out_and_labelled():
+    rules = {"enabled": True, "disabled": ["VfioPluginDown"], "alertLabels": {"team": "gpu"}}
+    made = by_kind(metrics={"rules": rules, "podMonitor": {"enabled": True, "interval": "15s"}})
+    alerts = made["PrometheusRule"]["spec"]["groups"][0]["rules"]
+    assert alerts[0]["labels"] == {"severity": "critical", "team": "gpu"}
+    assert made["PodMonitor"]["spec"]["podMetricsEndpoints"][0]["interval"] == "15s"
+    names = [each["alert"] for each in alerts]
+    assert "VfioPluginDown" not in names
+    assert not helm({"serveAll": True, "metrics": {"rules": {"disabled": names}}}).returncode
+    assert helm({"serveAll": True, "metrics": {"rules": {"disabled": ["VfioTypo"]}}}).returncode
 
 
 def test_the_optional_parts_render():

@@ -15,6 +15,7 @@ from deviceplugin.sim.rig import COMMAND
 from tests.support import CHART, TOP
 
 CONTEXT = click.Context(commands)
+CONSENTS = "force", "yes", "erase", "keep_data", "tenant"
 NAMES = commands.list_commands(CONTEXT)
 
 
@@ -24,7 +25,8 @@ def test_each_command_has_an_example_and_a_variable_for_each_option(name):
     assert "Example:" in command.help and f"vfio-device-plugin {name}" in command.help
     for option in (each for each in command.params if isinstance(each, click.Option)):
         variable = "VFIO_DP_" + option.opts[-1][2:].upper().replace("-", "_")
-        assert option.envvar == (None if option.name in ("force", "yes") else variable)
+        consents = option.name in CONSENTS or (name, option.name) == ("quarantine", "everything")
+        assert option.envvar == (None if consents else variable)
 
 
 @pytest.mark.parametrize(

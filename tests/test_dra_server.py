@@ -7,7 +7,18 @@ import yaml
 
 from deviceplugin.sim.rig import until
 from tests.fleet import GPU, address
-from tests.support import GPUS, config, flat, helm, logged, path_of, render, resource
+from tests.support import (
+    GPUS,
+    config,
+    flat,
+    helm,
+    logged,
+    path_of,
+    render,
+    resource,
+    run_pod,
+    start,
+)
 
 SLICES = "/apis/resource.k8s.io/v1/resourceslices"
 DRA = {**GPU, "api": "dra"}
@@ -22,7 +33,7 @@ def test_names_that_would_share_a_selector_are_refused(rig):
 
 def test_a_name_that_is_repeated_for_other_nodes_has_one_class():
     repeated = [{**DRA, "nodes": "a"}, {**EXTENDED, "nodes": "b"}]
-    (found,) = [each for each in render({"resources": repeated}) if each["kind"] == "DeviceClass"]
+    found, _ = [each for each in render({"resources": repeated}) if each["kind"] == "DeviceClass"]
     assert found["spec"]["extendedResourceName"] == GPUS
 
 
@@ -37,7 +48,7 @@ def test_an_extended_resource_is_to_kubevirt_an_ordinary_name(rig, host):
 
 
 def test_doctor_says_when_the_server_has_dropped_the_extended_name(fleet):
-    (wanted,) = [
+    wanted, _ = [
         each for each in render({"resources": [EXTENDED]}) if each["kind"] == "DeviceClass"
     ]
     fleet.plane.api("DELETE", path_of(wanted))
@@ -97,3 +108,13 @@ def test_a_slice_that_the_server_alters_is_written_once_for_each_change(fleet, a
     rig.host.add(address(3), group=3)
     logged(rig, "published 3 devices")
     assert fleet.kubectl("doctor").returncode == 0 and generations() == [2]
+
+
+def test_a_name_that_moves_to_dra_under_a_pod_no_longer_asks_for_the_gate(rig, host, api):
+    host.add(address(1), group=1)
+    rig.configure(config(GPU))
+    start(rig, GPUS, f"--kubeconfig={api.kubeconfig}")
+    run_pod(rig, "old", {GPUS: [address(1)]})
+    rig.configure(config(EXTENDED))
+    until(lambda: not rig.plugin(GPUS).options.pre_start_required)
+    assert rig.plugin(GPUS).health == {}

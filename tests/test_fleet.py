@@ -23,11 +23,6 @@ from tests.support import (
 A, B = address(1), address(2)
 
 
-def events(fleet):
-    listed = fleet.plane.api("GET", "/api/v1/namespaces/default/events")["items"]
-    return {(e["involvedObject"]["name"], e["reason"]): e["message"] for e in listed}
-
-
 def test_every_nodes_devices_in_one_list(fleet):
     one, _ = fleet.node("one"), fleet.node("two", 1)
     one.plugin(GPUS)
@@ -37,7 +32,7 @@ def test_every_nodes_devices_in_one_list(fleet):
     fleet.shows("two", free=1)
     local = report(one, "status")
     assert fleet.devices("--node=one") == [
-        {**d, "node": "one", "stale": False} for d in local.values()
+        {**d, "node": "one", "stale": False, "cordoned": False} for d in local.values()
     ]
     assert [(d["node"], d["id"]) for d in fleet.devices("--state=free")] == [("two", A)]
     assert [d["id"] for d in fleet.devices("--pod=name-of-vm")] == [A]
@@ -62,7 +57,7 @@ def test_it_writes_only_on_a_change_and_joins_a_burst(fleet):
         rig.host.node(group).unlink()
     fleet.shows("one", withheld=40)
     assert fleet.writes() - before <= 3
-    assert "the same holds for" in until(lambda: events(fleet))["one", "DeviceUnhealthy"]
+    assert "the same holds for" in until(lambda: fleet.events())["one", "DeviceUnhealthy"]
 
 
 def test_a_quarantine_is_applied_once_and_nothing_in_the_cluster_lifts_it(fleet):
@@ -91,7 +86,7 @@ def test_a_quarantine_is_applied_once_and_nothing_in_the_cluster_lifts_it(fleet)
     assert "has no device" in fleet.kubectl("quarantine", "one", address(9), "--reason=x").stderr
 
 
-def test_a_stale_report_is_marked_but_counts_and_takes_a_quarantine(fleet):
+def test_a_stale_report_is_marked_and_takes_a_quarantine(fleet):
     rig = fleet.node("one")
     fleet.shows("one", free=2)
     rig.kill()
@@ -99,7 +94,7 @@ def test_a_stale_report_is_marked_but_counts_and_takes_a_quarantine(fleet):
     listed = fleet.kubectl("list")
     assert listed.stdout.count("one (stale)") == 2 and "the node is not ready" in listed.stderr
     said = fleet.why("pod/p", limits={GPUS: 1})
-    assert "enough is free on one" in said and "is stale" in said
+    assert "Could not check: the report of one is stale" in said
     asked = fleet.kubectl("quarantine", "one", A, "--reason=fan", "--timeout=1")
     assert asked.returncode == 1 and "has not confirmed" in asked.stderr
     fleet.serve(rig)
@@ -120,6 +115,8 @@ def test_a_node_may_write_only_its_own_status(fleet):
 
     until(lambda: "only about its own node" in create("three").text, 60, 0.2)
     assert "empty spec" in create("two", quarantine={A: {"id": "1", "clear": True}}).text
+    erase = {"id": "1", "by": "x", "seen": 0, "serial": "S1"}
+    assert not create("two", erase={A: erase}).is_success
     assert create("two").is_success
     assert (
         "only about its own"
@@ -164,7 +161,7 @@ def test_why_a_pod_is_pending(fleet):
     two.run("quarantine", A, "--reason=fan")
     fleet.shows("one", owned=1)
     fleet.shows("two", withheld=1)
-    fleet.plane.merge(f"{NODES}/two/status", {"status": {"allocatable": {"b.io/theirs": "1"}}})
+    fleet.plane.merge(f"{NODES}/two/status", {"status": {"capacity": {"b.io/theirs": "1"}}})
 
     assert f"no node has {GPUS}x; did you mean {GPUS}?" in fleet.why(
         "pod/a", limits={f"{GPUS}x": 1}
@@ -174,11 +171,12 @@ def test_why_a_pod_is_pending(fleet):
     assert "but 2 are free, 1 owned and 1 withheld" in said
     assert f"{A} on one is owned by pod default/name-of-vm" in said
     assert f"{A} on two is withheld: {A} is quarantined: fan" in said
-    assert "its nodeSelector allows" in fleet.why(
+    assert "on the nodes that can take it" in fleet.why(
         "pod/d", limits={GPUS: 1}, nodeSelector={"pool": "z"}
     )
-    assert "Devices are not the cause" in (said := fleet.why("pod/e", limits={"b.io/theirs": 1}))
-    assert "another plugin's" in said
+    assert "Could not check: b.io/theirs is another" in fleet.why(
+        "pod/e", limits={"b.io/theirs": 1}
+    )
 
     fleet.plane.apply(pod_manifest("f", limits={GPUS: 1}))
     unschedulable = {"type": "PodScheduled", "status": "False", "message": "Insufficient cpu"}
@@ -202,7 +200,7 @@ def test_why_a_pod_waits_at_the_gate_which_is_an_event_too(fleet):
     rig.kubelet.admit(uid, "new", {GPUS: [A]})
     rig.host.start_pod(uid)
     refusal(rig.plugin(GPUS).pre_start, [A], 2)
-    assert "name-of-old" in until(lambda: events(fleet))["new", "WaitingForDevice"]
+    assert "name-of-old" in until(lambda: fleet.events())["new", "WaitingForDevice"]
     assert f"it waits at the gate on one: the IOMMU group of {A} belongs" in fleet.why("pod/new")
 
 
@@ -274,7 +272,7 @@ def test_no_cluster_no_rights_and_no_crd_each_get_a_plain_message(fleet, tmp_pat
         return flat(result.stderr)
 
     plane = fleet.plane
-    assert "there is no kubeconfig at" in said(tmp_path / "none")
+    assert "kubectl cannot use the kubeconfig" in said(tmp_path / "none")
     assert "cannot use the API server" in said(
         plane.kubeconfig_for("x", f"https://{free_address()}")
     )

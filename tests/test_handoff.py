@@ -229,7 +229,7 @@ def test_without_the_checkpoint_or_rule_2_a_live_owner_still_blocks(rig):
     plugin = start(rig, GPUS, "--handoff-guard=pods")
     run_pod(rig, "old", {GPUS: [A]})
     rig.kubelet.stop_checkpointing("{")
-    assert "belongs to pod" in refusal(plugin.pre_start, [A], SHORT)
+    assert "belongs to another pod" in refusal(plugin.pre_start, [A], SHORT)
 
 
 def test_a_replayed_grant_of_a_renumbered_group_does_not_start(rig, host):
@@ -316,7 +316,7 @@ def test_a_quarantine_spares_the_running_pod_and_outlasts_a_restart(rig):
     plugin = rig.plugin(GPUS)
     assert plugin.health == {A: False, B: True}
     plugin.pre_start([A])
-    assert "is quarantined: fan" in refusal(plugin.allocate, [A])
+    assert "is quarantined; ask" in refusal(plugin.allocate, [A])
     assert rig.run("quarantine", A, "--clear").returncode == 0
     health_becomes(rig, GPUS, {A: True, B: True})
 
@@ -354,7 +354,7 @@ def test_a_stored_owner_is_waited_for_without_the_checkpoint_after_a_restart(rig
     replace_pod(rig, "old", "new")
     rig.kill()
     rig.serve()
-    assert "belongs to pod" in refusal(rig.plugin(GPUS).pre_start, [A], SHORT)
+    assert "belongs to another pod" in refusal(rig.plugin(GPUS).pre_start, [A], SHORT)
 
 
 def test_after_an_owner_the_processes_are_looked_at_anew(rig, host, holders):
@@ -379,3 +379,34 @@ def test_without_the_root_of_the_cgroups_no_owner_is_gone(rig, host):
     replace_pod(rig, "old", "new")
     (host.root / "sys/fs/cgroup").rename(rig.directory / "unmounted")
     assert "name-of-old" in refusal(plugin.pre_start, [A], SHORT)
+
+
+class TestWithoutSeeingProcesses:
+    """`handoffGuard: pods` goes by sysfs's `enable`."""
+
+    def shows(self, host, count, status, control="auto"):
+        for name, text in ("power/control", control), ("power/runtime_status", status):
+            host.set(A, name, text)
+        host.set(A, "enable", count)
+
+    @pytest.fixture
+    def plugin(self, rig, host):
+        host.add(A, group=1)
+        return start(rig, GPUS, "--handoff-guard=pods", "--rescan-interval=0.2")
+
+    def test_a_device_that_is_open_is_withheld_and_waited_for(self, rig, host, plugin):
+        admit(rig, "new", {GPUS: [A]})
+        self.shows(host, 1, "active")
+        assert "is open, by a process" in refusal(plugin.pre_start, [A], SHORT)
+        health_becomes(rig, GPUS, {A: False})
+        self.shows(host, 0, "suspended")
+        plugin.pre_start([A])
+        self.shows(host, 1, "active")
+        plugin.pre_start([A])
+        health_becomes(rig, GPUS, {A: True})
+
+    @pytest.mark.parametrize("state", [(1, "suspended"), (1, "active", "on")])
+    def test_a_stale_count_strands_nothing(self, rig, host, plugin, state):
+        self.shows(host, *state)
+        run_pod(rig, "new", {GPUS: [A]})
+        assert plugin.health == {A: True}

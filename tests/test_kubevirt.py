@@ -125,7 +125,7 @@ def test_a_vm_under_dra_has_a_request_for_each_function_and_the_charts_classes(r
     classes = [
         m["metadata"]["name"]
         for m in render({"resources": resources})
-        if m["kind"] == "DeviceClass"
+        if m["kind"] == "DeviceClass" and "unretained" not in m["metadata"]["name"]
     ]
     assert [request["exactly"]["deviceClassName"] for request in devices["requests"]] == classes
     assert devices["constraints"] == [{"matchAttribute": "vfio.local/iommuGroup"}]
@@ -296,3 +296,15 @@ def test_through_a_real_kubectl_and_api_server(rig, control_plane, version):
     named = {entry["resourceName"] for entries in after.values() for entry in entries}
     assert named >= {each["name"] for each in ours}
     assert faults(rig, json.loads(stored)) == []
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tool"),
+    [
+        ({"labels": {"kustomize.toolkit.fluxcd.io/name": "infra"}}, "Flux"),
+        ({"annotations": {"argocd.argoproj.io/tracking-id": "x"}}, "Argo CD"),
+    ],
+)
+def test_a_tool_that_would_undo_the_patch_is_named(rig, metadata, tool):
+    body = json.dumps({"kind": "KubeVirt", "metadata": metadata, "spec": {}})
+    assert f"{tool} manages this resource" in flat(rig.run("kubevirt", "-", typed=body).stderr)

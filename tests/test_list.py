@@ -55,6 +55,7 @@ def test_twelve_drives_with_four_in_one_group_are_nine_devices(rig, host):
         host.add(
             f"{bus + 16:02x}:00.0", "144d:a808", group=56 if bus < 4 else bus, pci_class="010802"
         )
+    rig.configure(config(resource("a.io/disk", {"class": "0108"}, reclaimPolicy="reuse")))
     devices = report(rig)
     assert list(advertised(devices).values()) == [True] * 9
     others = [device["reason"] for device in devices.values() if not device["resource"]]
@@ -195,7 +196,10 @@ def test_a_real_sysfs_reads_as_lspci_and_the_kernel_read_it(rig, host):
         driver = re.search(r"in use: (\S+)", record)
         expected[record[:12]] = re.search(r"\[(\w{4}:\w{4})\]", record)[1], driver and driver[1]
     assert {i: (d["pciId"], d["driver"]) for i, d in devices.items()} == expected
-    offered = {str(d["iommuGroup"]): d["healthy"] for d in devices.values() if d["resource"]}
+    usable = None, "unknown-data"
+    offered = {
+        str(d["iommuGroup"]): d["cause"] in usable for d in devices.values() if d["resource"]
+    }
     assert offered == {group: verdict == "viable" for group, verdict in verdicts.items()}
 
 

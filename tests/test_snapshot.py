@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import GPUS, TOP, report, run_pod, start
 
-MAC, SERIAL = "enx001122aabbcc", "S4EWNX0R123456"
+MAC, SERIAL = "enx001122aabbcc", "00-11-22-ff-ff-33-44-55"
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def archive(rig, host, holders):
 def test_a_snapshot_gives_the_same_answers_anywhere(rig, archive):
     commands = [["list", "--all", "-o", "json"], ["list", "--tree"], ["status"], ["doctor"]]
     live = [rig.run(*command).stdout for command in commands]
-    assert rig.run("snapshot", str(archive)).returncode == 0
+    assert rig.run("snapshot", str(archive), "--identifiers").returncode == 0
     assert rig.run("snapshot", str(archive)).returncode == 1
     rig.kill()
     rig.kubelet.stop()

@@ -18,6 +18,9 @@ _COMMANDS = {
     "list": "listing",
     "status": "status",
     "quarantine": "quarantine",
+    "retain": "retention",
+    "release": "retention",
+    "history": "history",
     "doctor": "doctor",
     "kubevirt": "kubevirt",
     "init": "init",
@@ -48,7 +51,7 @@ class _Commands(click.Group):
 def commands() -> None:
     """Hand VFIO devices to Kubernetes pods, one owner at a time.
 
-    Options follow the command, and all but --force and --yes can be set as VFIO_DP_<OPTION>.
+    Options follow the command. VFIO_DP_<OPTION> sets any but those that consent, such as --yes.
 
     \b
     Example:

@@ -12,6 +12,7 @@ from deviceplugin.node.settings import Settings
 @click.argument("file", required=False, type=click.Path(allow_dash=True), metavar="[FILE]")
 @options.option("--vm", metavar="RESOURCE", help="Print a VirtualMachine that uses it instead.")
 @options.option("--pod", metavar="RESOURCE", help="Print a plain pod that uses it instead.")
+@options.option("--serial", help="With --vm or --pod: the drive that it is always to get.")
 @options.host(snapshots=True)
 @options.output("yaml", "json")
 def print_kubevirt(
@@ -19,6 +20,7 @@ def print_kubevirt(
     file: str | None,
     vm: str | None,
     pod: str | None,
+    serial: str | None,
     output_format: str,
 ) -> None:
     """Print the patch that lets KubeVirt use our resources.
@@ -38,7 +40,8 @@ def print_kubevirt(
         if wanted not in state.pools:
             known = ", ".join(state.pools) or "none"
             raise click.UsageError(f"{wanted!r} is not a resource of this node, which has: {known}")
-        documents = (manifests.virtual_machine if vm else manifests.pod)(state, wanted)
+        serial = manifests.pinned_serial(state, wanted, serial)
+        documents = (manifests.virtual_machine if vm else manifests.pod)(state, wanted, serial)
         found = checks.for_vm(state.pools[wanted].resource, cluster) if vm and cluster else ()
         notes = [f"{finding.problem}; {finding.remedy}" for finding in found]
     else:

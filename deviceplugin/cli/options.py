@@ -134,7 +134,10 @@ def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., No
             store = directory.Store(os.path.abspath(state_dir), host)
             node = node_name or os.environ.get("NODE_NAME") or os.uname().nodename
             name, guard = node.strip().lower(), Guard(handoff_guard)
-            command(Settings(host, store, config, name, guard, node_labels=node_label), **rest)
+            settings = Settings(
+                host, store, config, name, guard, node_labels=node_label, user=_user()
+            )
+            command(settings, **rest)
 
         return with_settings
 
@@ -148,7 +151,7 @@ def look(settings: Settings, *, as_served: bool = False) -> "HostFacts":
     return click.get_current_context().with_resource(facts)
 
 
-def user() -> str:
+def _user() -> str:
     name = os.environ.get("SUDO_USER") or os.environ.get("USER") or f"uid {os.getuid()}"
     return f"{names.printable(name)} on the node"
 

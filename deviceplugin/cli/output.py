@@ -4,7 +4,8 @@ import json
 import re
 import shutil
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 
 import click
 import msgspec
@@ -48,7 +49,7 @@ def finding(severity: str, problem: str, remedy: str, nodes: str = "") -> None:
 def table(
     headers: Sequence[str],
     rows: Sequence[Sequence[object]],
-    notes: Sequence[Reason | None],
+    notes: Sequence[Reason | None] = (),
     *,
     cut: bool = True,
 ) -> None:
@@ -58,7 +59,7 @@ def table(
     ]
     widths = [max(map(len, column)) + 2 for column in list(zip(*cells, strict=True))[:-1]]
     room = max(width() - 2 - sum(widths), _MIN_LAST_COLUMN)
-    for (*row, last), why in zip(cells, (None, *notes), strict=True):
+    for (*row, last), why in zip_longest(cells, (None, *notes)):
         last = last if len(last) <= room or not cut else last[: room - 3] + "..."
         print(f"  {''.join(map(str.ljust, row, widths))}{last}".rstrip())
         if why:
@@ -72,6 +73,18 @@ def save(file: str, data: bytes, *, force: bool) -> None:
             target.write(data)
     except FileExistsError:
         raise Refused(exists(file)) from None
+
+
+def as_json_list(key: str, items: Iterable[object], **rest: object) -> int:
+    """One item at a time, for a list that would not fit in memory. Returns how many."""
+    count = 0
+    print(f'{{\n  "{key}": [', end="")
+    for count, item in enumerate(items, 1):
+        text = msgspec.json.format(json.dumps(item), indent=2).replace("\n", "\n    ")
+        print(f"{',' * (count > 1)}\n    {text}", end="")
+    others = "".join(f',\n  "{name}": {json.dumps(value)}' for name, value in rest.items())
+    print(f"\n  ]{others}\n}}")
+    return count
 
 
 def as_json(value: object) -> None:

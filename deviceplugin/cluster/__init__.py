@@ -1,1 +1,1 @@
-"""The cluster's view of this node. Nothing that a pod needs ever waits for it."""
+"""The cluster's view of this node. No pod waits for it, but for a moment at our start."""

@@ -1,4 +1,4 @@
-"""Changes of health become Events on the Node, and long waits Events on the pod."""
+"""Changes of health become Events on the Node, and long waits and faults Events on the pod."""
 
 import asyncio
 import time
@@ -8,6 +8,7 @@ from deviceplugin.core.names import PROGRAM, printable, timestamp
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Reason
 from deviceplugin.doctor.findings import some
+from deviceplugin.fleet.nodereport import BROKEN, WAITING
 from deviceplugin.kube.client import ApiClient, ClusterError, Json
 from deviceplugin.node.reconciler import Node
 
@@ -23,6 +24,7 @@ class Events:
         self._api = api
         self._troubles: Mapping[str, Reason] = {}
         self._waits: set[tuple[str, str]] = set()
+        self._broken: set[tuple[str, Reason]] = set()
 
     async def run(self, worked: Callable[[], None]) -> None:
         async for _ in self._node.states.follow():
@@ -38,14 +40,14 @@ class Events:
                 for e in self._changes(troubles, state)
             ]
             for wait in (each for each in waits if (each.pod, each.problem) not in self._waits):
-                namespace, _, pod = (wait.name or "").partition("/")
-                about = {"kind": "Pod", "namespace": namespace, "name": pod, "uid": wait.pod}
-                events.append(
-                    (about, "Warning", "WaitingForDevice", f"{wait.problem}; {wait.remedy}")
-                )
+                events.append((_pod(wait.name, wait.pod), "Warning", WAITING, wait.told))
+            broken = dict(_broken(state))
+            for key in broken.keys() - self._broken:
+                events.append(broken[key])
             for event in events:
                 await self._send(*event)
             self._troubles, self._waits = troubles, {(wait.pod, wait.problem) for wait in waits}
+            self._broken = set(broken)
             if events:
                 worked()
                 await asyncio.sleep(_PAUSE_SECONDS)
@@ -85,7 +87,24 @@ class Events:
                 raise
 
 
+def _pod(name: str | None, uid: str) -> Json:
+    namespace, _, short = (name or "").partition("/")
+    return {"kind": "Pod", "namespace": namespace, "name": short, "uid": uid}
+
+
+def _broken(state: NodeState) -> Iterator[tuple[tuple[str, Reason], tuple[Json, str, str, str]]]:
+    """What has gone wrong with a device under its pod."""
+    for owner in (owner for owner in state.usage.owners if owner.name):
+        for why in filter(None, (state.why_broken(i, owner) for i in owner.given)):
+            told = str(why.told_to(owner.namespace))
+            yield (owner.pod, why), (_pod(owner.name, owner.pod), "Warning", BROKEN, told)
+
+
 def _troubles(state: NodeState) -> dict[str, Reason]:
-    """A holder comes and goes with each pod, and is no news."""
+    """A holder comes and goes with each pod, and is no news. These go to `default`, a tenant's."""
     offers = (offer for pool in state.pools.values() for offer in pool.offers.values())
-    return {o.device.id: why for o in offers if (why := state.reason(o)) and not why.is_holder}
+    return {
+        o.device.id: why.told_to(None)
+        for o in offers
+        if (why := state.reason(o)) and not why.is_holder
+    }

@@ -1,6 +1,7 @@
-"""What comes in from the cluster: the node's labels, and requests to set or clear a quarantine.
+"""What comes in from the cluster: the node's labels, and people's requests.
 
-The node's own record stays the one authority. A request is applied once; its absence means nothing.
+The node's own records stay the one authority. A request is applied once, and its absence means
+nothing. One that cannot be applied just now stays open, and is tried again.
 """
 
 import asyncio
@@ -8,78 +9,143 @@ import logging
 from collections.abc import Mapping
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import names
-from deviceplugin.core.reasons import Refused
-from deviceplugin.fleet.nodereport import Acknowledgement
+from deviceplugin.core import names, reasons
+from deviceplugin.core.devices import Inventory
+from deviceplugin.core.reasons import Cause, Reason, Refused
+from deviceplugin.core.records import HoldKind
+from deviceplugin.core.retention import Action, Order
+from deviceplugin.fleet.nodereport import Acknowledgement, AsOf, Progress
+from deviceplugin.fleet.requests import EVERY_DEVICE, KINDS, Request, Spec
 from deviceplugin.kube.client import Json, translated
+from deviceplugin.node import orders
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import in_thread
-from deviceplugin.store import quarantine
+from deviceplugin.store import locks, quarantine
 from deviceplugin.store.documents import FromCluster
 
 log = logging.getLogger(__name__)
 
 _REMEMBERED = 1024
-
-
-class _QuarantineRequest(Struct):
-    id: str
-    reason: str | None = None
-    clear: bool = False
+_PASSING = Cause.UNWRITABLE, Cause.UNREADABLE
+_NO_ERASER = Reason(
+    Cause.UNREADABLE, "`prepare --watch`, which erases, is not running", "set `prepare.watch: true`"
+)
 
 
 class Requests:
     def __init__(self, node: Node) -> None:
-        self._node = node
+        self._node, self._store = node, node.settings.store
         self._lock = asyncio.Lock()
-        self._known = node.settings.store.peek(FromCluster)
-        self.acknowledged: Mapping[str, Acknowledgement] = {}
+        self._known = self._store.peek(FromCluster)
+        self.progress = Progress()
+
+    @property
+    def is_open(self) -> bool:
+        return any(each.open for kind in KINDS for each in getattr(self.progress, kind).values())
 
     async def relabel(self, labels: Mapping[str, str]) -> None:
         self._node.relabel(labels)
-        await self._store(labels=labels)
+        await self._remember(labels=labels)
 
     async def apply(self, body: Json) -> None:
         with translated():
-            asked = msgspec.convert(
-                (body.get("spec") or {}).get("quarantine") or {}, dict[str, _QuarantineRequest]
+            spec, status = msgspec.convert(body.get("spec") or {}, Spec), body.get("status") or {}
+            stored, as_of = (
+                msgspec.convert(status, Progress),
+                msgspec.convert(status.get("asOf", {}), AsOf),
             )
-            stored = (body.get("status") or {}).get("quarantine") or {}
-            answered = msgspec.convert(stored, dict[str, Acknowledgement]) | dict(self.acknowledged)
-        acknowledged = {}
-        for device, request in asked.items():
-            if device in answered and answered[device].id == request.id:
-                acknowledged[device] = answered[device]
-            elif (key := f"{device} {request.id}") in self._known.applied:
-                acknowledged[device] = Acknowledgement(request.id)
-            else:
-                error = await in_thread(self._change, device, request)
-                if not error:
-                    await self._store(applied=(*self._known.applied, key)[-_REMEMBERED:])
-                acknowledged[device] = Acknowledgement(request.id, error)
-        self.acknowledged = acknowledged
+        answers: dict[str, dict[str, Acknowledgement]] = {kind: {} for kind in KINDS}
+        applied = self._known.applied
+        for kind in KINDS:
+            earlier = {**getattr(stored, kind), **getattr(self.progress, kind)}
+            for device, request in getattr(spec, kind).items():
+                answer = earlier.get(device)
+                if not answer or answer.id != request.id:
+                    # One that names no state was made while this report stood.
+                    seen = as_of.holds if kind == "quarantine" else as_of.data
+                    answer = Acknowledgement(request.id, open=True, seen=seen)
+                if answer.open:
+                    request = (
+                        replace(request, seen=answer.seen) if request.seen is None else request
+                    )
+                    answer = await self._try(kind, device, request)
+                answers[kind][device] = answer
+        if self._known.applied is not applied:
+            await self._node.refresh()  # so that the report which confirms it also shows it
+        self.progress = Progress(**answers)
 
-    def _change(self, device: str, request: _QuarantineRequest) -> str:
+    async def _try(self, kind: str, device: str, request: Request) -> Acknowledgement:
+        key, error = f"{device} {request.id}", ""
+        if f"{key} refused" in self._known.applied:
+            return Acknowledgement(request.id, "it was refused when it first came")
+        if key in self._known.applied:
+            return Acknowledgement(request.id)
         try:
-            if request.clear == bool(request.reason):
-                raise ValueError("expected either a reason or `clear: true`")
-            store, address = self._node.settings.store, names.parse_device_id(device)
-            host = self._node.state.inventory
-            if request.reason:
-                quarantine.impose(store, host, address, request.reason, "kubectl vfio")
-            else:
-                quarantine.lift(store, host, address)
-        except (Refused, ValueError) as error:
-            return str(error)
-        log.info(
-            "the quarantine of %s is %s on request", device, "cleared" if request.clear else "set"
+            await in_thread(self._change, kind, device, request)
+        except (Refused, ValueError) as refusal:
+            error = names.printable(str(refusal))
+            if isinstance(refusal, Refused) and _will_pass(refusal.reasons[0], device):
+                return Acknowledgement(request.id, error, open=True, seen=request.seen or 0)
+        log.info("%s of %s, asked for by %s: %s", kind, device, _author(request), error or "done")
+        await self._remember(
+            applied=(*self._known.applied, key + " refused" * bool(error))[-_REMEMBERED:]
         )
-        return ""
+        return Acknowledgement(request.id, error)
 
-    async def _store(self, **changes: object) -> None:
+    def _change(self, kind: str, device: str, request: Request) -> None:
+        if kind == "quarantine":
+            self._quarantine(device, request)
+            return
+        if kind == "erase":
+            if not locks.is_taken(self._store, locks.PREPARE):
+                raise Refused(_NO_ERASER)
+            action, namespace = Action.ERASE, None
+        elif request.keep_data == bool(request.retain_for):
+            raise ValueError("expected either `retainFor` or `keepData: true`")
+        else:
+            action = Action.KEEP_DATA if request.keep_data else Action.RETAIN
+            namespace = request.retain_for and names.parse_namespace(request.retain_for)
+        address = _address(device, request, self._node.state.inventory)
+        order = Order(action, _author(request), namespace, request.seen, request.serial)
+        with orders.locked(self._node.settings, address) as now:
+            orders.record(self._node.settings, now, address, order)
+
+    def _quarantine(self, device: str, request: Request) -> None:
+        if request.clear == bool(request.reason):
+            raise ValueError("expected either a reason or `clear: true`")
+        state, by = self._node.state, _author(request)
+        host = state.inventory
+        every = orders.every_device(state, clear=request.clear) if device == EVERY_DEVICE else None
+        addresses = [_address(device, request, host)] if every is None else every
+        if request.reason:
+            quarantine.impose(self._store, host, addresses, request.reason, by)
+            return
+        for hold in (hold for i in addresses for hold in state.usage.holds.get(i, ())):
+            if hold.kind is HoldKind.FAULT and (hold.since or 0) > (request.seen or 0):
+                raise Refused(reasons.changed_since(hold.device))
+        quarantine.lift(self._store, host, addresses, by, request.seen)
+
+    async def _remember(self, **changes: object) -> None:
         async with self._lock:
             self._known = replace(self._known, **changes)
-            await in_thread(self._node.settings.store.offer, self._known)
+            await in_thread(self._store.offer, self._known)
+
+
+def _author(request: Request) -> str:
+    return names.printable(request.by or "somebody, through the cluster")
+
+
+def _will_pass(reason: Reason, device: str) -> bool:
+    return reason.cause in _PASSING or reason == reasons.being_changed([device])
+
+
+def _address(device: str, request: Request, host: Inventory) -> str:
+    """A request can outlast a reboot, after which its device may have another address."""
+    address = names.parse_device_id(device)
+    if moved := host.by_place.get(request.path or ""):
+        return moved.id
+    if request.path and address in host.devices:
+        raise Refused(reasons.changed_since(address))
+    return address

@@ -95,6 +95,10 @@ def _rules(values: dict[str, Any]) -> Iterator[str]:
             yield f"{name} has a `nodeSelector`, which needs `cluster.enabled: true`"
         if declares and not (prepares or prepare.get("external")):
             yield f"{name} has `prepare`, which needs `prepare.watch`, `.enabled` or `.external`"
+        if each.get("reclaimPolicy") == "erase" and not (
+            prepare.get("watch") or prepare.get("external")
+        ):
+            yield f"{name} has `reclaimPolicy: erase`, which needs `prepare.watch: true`"
         if by_labels and declares and prepare.get("enabled") and not prepare.get("watch"):
             yield f"{name} has a `nodeSelector` and `prepare`, which needs `prepare.watch: true`"
         if each.get("handoffGuard") in (True, "true") and values.get("handoffGuard") == "pods":

@@ -1,6 +1,7 @@
 """YAML and JSON files, within limits. Given bytes, libyaml handles BOMs, UTF-16 and CRLF."""
 
 import fcntl
+import json
 import os
 import re
 import signal
@@ -21,6 +22,7 @@ REST_SECONDS = 3
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 MAX_TEXT = 4 << 20
+_SURROGATES = re.compile(r"(?<!\\)((?:\\\\)*)(\\ud[89ab]..\\ud[c-f]..)", re.IGNORECASE)
 _T = TypeVar("_T")
 
 
@@ -71,9 +73,23 @@ def _standard_input() -> bytes:
 
 def nodes(data: bytes, path: str) -> list[yaml.Node]:
     """The documents with every scalar as typed: `0300` is not 192, nor `0000:01:00.0` 60.0."""
-    with _checked(data, path):
+    with _checked(data := _as_yaml(data), path):
         documents = yaml.compose_all(data, yaml.CBaseLoader)
         return [each for each in documents if each.value != ""]  # what follows a closing `---`
+
+
+def _as_yaml(data: bytes) -> bytes:
+    """JSON is YAML, but for the pairs of escapes in which it writes an emoji."""
+
+    def joined(pair: re.Match[str]) -> str:
+        character = json.loads(f'"{pair[2]}"')
+        return f"{pair[1]}\\U{ord(character):08x}"
+
+    try:
+        json.loads(text := data.decode(json.detect_encoding(data)))
+    except (ValueError, RecursionError):
+        return data
+    return _SURROGATES.sub(joined, text).encode()
 
 
 class _TextLoader(yaml.CSafeLoader):
@@ -91,7 +107,7 @@ yaml.add_constructor("tag:yaml.org,2002:merge", lambda _, node: node.value, _Tex
 
 def values(data: bytes, path: str) -> list[Any]:
     """Another tool's documents. A List, as `kubectl get` prints it, stands for its items."""
-    with _checked(data, path):
+    with _checked(data := _as_yaml(data), path):
         documents = [each for each in yaml.load_all(data, _TextLoader) if each is not None]
     return [item for each in documents for item in _items(each)]
 
@@ -152,23 +168,32 @@ def _evidence(data: bytes, line: int) -> str:
 def _check_size(data: bytes, path: str) -> None:
     """Count on the event stream, before anything recursive or exponential is built."""
     values = text = 0
-    anchored: dict[str | None, tuple[int, int]] = {}
+    anchored: dict[str | None, tuple[int, int, int]] = {}
     open_collections: list[tuple[str | None, int, int]] = []
+    deepest = [0]  # within each open collection
     for event in yaml.parse(data, yaml.CBaseLoader):
         if isinstance(event, yaml.CollectionStartEvent):
             open_collections.append((event.anchor, values, text))
-            anchored[event.anchor] = MAX_VALUES, 0  # an alias from inside would have no end
+            deepest.append(len(open_collections))
+            anchored[event.anchor] = MAX_VALUES, 0, 0  # an alias from inside would have no end
             values += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, values_before, text_before = open_collections.pop()
-            anchored[anchor] = values - values_before, text - text_before
+            reached = deepest.pop()
+            deepest[-1] = max(deepest[-1], reached)
+            anchored[anchor] = (
+                values - values_before,
+                text - text_before,
+                reached - len(open_collections),
+            )
         elif isinstance(event, yaml.ScalarEvent | yaml.AliasEvent):
             if isinstance(event, yaml.ScalarEvent):
-                anchored[event.anchor] = 1, len(event.value)
-            more_values, more_text = anchored.get(event.anchor, (1, 0))
+                anchored[event.anchor] = 1, len(event.value), 0
+            more_values, more_text, depth = anchored.get(event.anchor, (1, 0, 0))
+            deepest[-1] = max(deepest[-1], len(open_collections) + depth)
             values, text = values + more_values, text + more_text
-        if len(open_collections) > MAX_DEPTH:
-            problem = f"nesting is deeper than the limit of {MAX_DEPTH} levels"
+        if deepest[-1] > MAX_DEPTH:
+            problem = f"nesting is deeper than the limit of {MAX_DEPTH} levels, aliases included"
         elif values > MAX_VALUES:
             problem = f"more than the limit of {MAX_VALUES} values, once aliases are expanded"
         elif text > MAX_TEXT:

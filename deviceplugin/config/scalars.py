@@ -55,6 +55,12 @@ def label(text: str) -> str:
     return text.lower()
 
 
+def node_pattern(text: str) -> str:
+    if len(text) > 253:
+        raise ValueError("expected a node's name, or a glob, of at most 253 characters")
+    return label(text)
+
+
 def node_label(key: str, value: str) -> tuple[str, str]:
     """Unlike our own values, a label keeps its letter case."""
     if not re.fullmatch(r"([-a-z0-9.]{1,253}/)?[-\w.]{1,63}", key, re.ASCII):

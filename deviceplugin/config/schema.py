@@ -18,6 +18,7 @@ from deviceplugin.core.resources import (
     Creation,
     Guard,
     Interface,
+    Policy,
     Preparation,
     Resource,
     Selector,
@@ -35,6 +36,8 @@ _SETTINGS: Mapping[str, tuple[str, Callable[[str], object]]] = {
     "cdi": ("cdi", scalars.boolean),
     "allowNoIommu": ("allow_no_iommu", scalars.boolean),
     "extendedResource": ("extended", scalars.boolean),
+    "reclaimPolicy": ("reclaim_policy", scalars.choice(Policy)),
+    "retainFor": ("retain_for", names.parse_namespace),
     "expect": ("expect", scalars.number),
 }
 RESOURCE_KEYS = (
@@ -132,7 +135,8 @@ def _resource(walker: Walker, node: yaml.Node, guard: Guard) -> Resource:
                     t for i in items(value) for t in _mdev_types(walker, i)
                 )
         elif key == "nodes":
-            fields[key] = tuple(walker.scalars(value, key, scalars.label))
+            fields[key] = tuple(walker.scalars(value, key, scalars.node_pattern))
+            walker.count_globs(value, fields[key])
         elif key == "nodeSelector":
             labels = walker.mapping(value, key, None).items()
             pairs = (walker.scalar(v, key, partial(scalars.node_label, k)) for k, v in labels)
@@ -156,6 +160,7 @@ def _selector(walker: Walker, node: yaml.Node) -> Selector:
         def counted(text: str) -> Collection[str]:
             found = scalars.SELECTOR_VALUES[key](text)
             walker.count(value, len(found))
+            walker.count_globs(value, found if key == "address" else ())
             return found
 
         return frozenset().union(*walker.scalars(value, key, counted))

@@ -8,6 +8,7 @@ import yaml
 from deviceplugin.config.errors import ConfigError
 
 MAX_MATCHES = 300_000
+MAX_GLOBS = 1024
 _T = TypeVar("_T")
 
 
@@ -16,6 +17,7 @@ class Walker:
         self._path = path
         self._problems: set[tuple[int, str]] = set()
         self._matches = 0
+        self._globs: set[str] = set()
 
     @property
     def problems(self) -> list[str]:
@@ -32,6 +34,13 @@ class Walker:
             self.complain(
                 node, f"selectors have more than {limit}, once ranges and aliases are expanded"
             )
+            raise ConfigError(*self.problems)
+
+    def count_globs(self, node: yaml.Node, texts: Collection[str]) -> None:
+        """Each has to be compiled, and tried on every device."""
+        self._globs.update(text for text in texts if not set(text).isdisjoint("*?["))
+        if len(self._globs) > MAX_GLOBS:
+            self.complain(node, f"there are more than the limit of {MAX_GLOBS} different globs")
             raise ConfigError(*self.problems)
 
     def mapping(

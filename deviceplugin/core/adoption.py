@@ -100,8 +100,19 @@ def _adopt_one(
         return owners
     assert found.admission
     # We did not see it start, so it may be without a sandbox process.
-    found = replace(found, admission=replace(found.admission, was_empty=True))
-    return handoff.admit(found, owners, records.gone)
+    found = replace(found, admission=replace(found.admission, was_empty=True), adopted=True)
+    if not any(device.is_storage for device in filter(None, map(host.devices.get, found.members))):
+        return handoff.admit(found, owners, records.gone)
+    # A drive's last owner says whose data it holds, and a pod that waits for that does not have it.
+    return owners if found.pod in records.waiting else handoff.admit(found, owners, ())
+
+
+def pinned_down(owners: Iterable[Owner], host: Inventory) -> tuple[Owner, ...]:
+    """An owner of an older release has only addresses. They mean what they do at first sight."""
+    return tuple(
+        o if o.instances else replace(o, instances=handoff.instances(o.members, host))
+        for o in owners
+    )
 
 
 def forget(owners: Iterable[Owner], gone: Collection[str], host: Inventory) -> tuple[Owner, ...]:

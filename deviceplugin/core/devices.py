@@ -19,6 +19,20 @@ class MdevType(Struct, frozen=True):
     device_api: str | None = None
 
 
+class Usb(Struct, frozen=True):
+    model: str
+    """`vvvv:pppp`."""
+    bus: int
+    number: int
+    """Another after each replug, and in time another device's."""
+    place: str
+    controller: str | None = None
+    is_hub: bool = False
+    has_storage: bool = False
+    product: str | None = None
+    host_use: str | None = None
+
+
 class Device(Struct, frozen=True, gc=False):
     id: str
     """The PCI address, or the UUID of a mediated device."""
@@ -35,6 +49,10 @@ class Device(Struct, frozen=True, gc=False):
     inode: int = 0
     """Of its directory. Sysfs reuses none, so another one means that it has been away."""
 
+    link: int | None = None
+    """The inode of a drive's `driver` link, which is another after each bind."""
+    resets_itself: bool = True
+    """False only for one on VFIO that has no reset of its own function."""
     driver: str | None = None
     vfio: bool = False
     """Whether that driver hands the device to VFIO."""
@@ -61,6 +79,16 @@ class Device(Struct, frozen=True, gc=False):
     problem: str | None = None
     """Why it could not be read. The other fields are then incomplete."""
     kind: str = "vfio"
+    usb: Usb | None = None
+
+    @property
+    def usb_id(self) -> str | None:
+        return self.usb.model if self.usb else None
+
+    @property
+    def is_passed(self) -> bool:
+        """Whether a pod could open it on the driver that it has."""
+        return self.vfio or self.kind != "vfio"
 
     @property
     def is_bridge(self) -> bool:
@@ -147,6 +175,11 @@ class Inventory(Struct, frozen=True, dict=True):
             if device.serial and not device.parent:
                 found.setdefault(device.serial, []).append(device)
         return found
+
+    @cached_property
+    def keeping_data(self) -> list[Device]:
+        """Those in which one VM may leave something for the next, whatever is configured."""
+        return [d for d in self.devices.values() if d.is_storage or not d.resets_itself]
 
     def instance(self, device: Device) -> str:
         """Changes with a reboot or a hot-swap, but not when a VF or an mdev is made again."""

@@ -13,6 +13,7 @@ and `release` ends a claim. All that can stop a pod is an input, so it is judged
 
 What was not seen to be gone is there. A pod never waits for itself, and takes all of its units at
 once or none. What it owns or was granted it may start with, whatever has been configured since.
+And it never starts on another namespace's data, of which `retention` is the judge.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -21,11 +22,14 @@ from enum import Enum, auto
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import grants, pools, reasons, units
+from deviceplugin.core import datareasons, grants, pools, reasons, retention, units
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.pools import Pools
 from deviceplugin.core.reasons import Cause, Reason
+from deviceplugin.core.records import Tenancy
 from deviceplugin.core.resources import Config, GrantSettings, Guard
+from deviceplugin.core.retention import Tenant
+from deviceplugin.core.tenancies import Rules
 from deviceplugin.core.usage import (
     Admission,
     Claim,
@@ -60,6 +64,15 @@ class Request(Struct, frozen=True):
     """For a pod that is not named: those whose cgroups are newer than the allocation."""
     is_restart: bool = False
     """For a pod that is not named: nothing was allocated since we saw these devices pass."""
+    is_disputed: bool = False
+    """What else kubelet has told us does not fit that pod, so its checkpoint may be behind."""
+    namespace_uid: str | None = None
+
+    @property
+    def tenant(self) -> Tenant:
+        namespace = self.name.partition("/")[0] if self.name else None
+        certain = Tenant(self.pod, namespace, self.namespace_uid, self.is_restart)
+        return Tenant() if self.is_disputed else certain
 
 
 class OwnerRecords(Struct, frozen=True):
@@ -93,11 +106,17 @@ class Facts(Struct, frozen=True):
     reallocated: Sequence[str] = ()
     """The starting devices that kubelet has allocated again since it made this call."""
     grants: Mapping[str, OpenGrant] = {}
+    tenancies: Mapping[str, Tenancy] = {}
+    rules: Rules = {}
+    now: float = 0
+    enabled: Processes = {}
+    """Those of the units under `handoffGuard: pods` that sysfs shows to be open."""
 
 
 class Awaited(Enum):
     OWNER = auto()
     PROCESS = auto()
+    DATA = auto()
     HARDWARE_SCAN = auto()
     HOLDER_SCAN = auto()
     LOCK = auto()
@@ -108,6 +127,8 @@ class Pass(Struct, frozen=True):
     renewal: bool = False
     """The stored record covers this start already, so a full disk need not stop it."""
     warning: Reason | None = None
+    tenancies: Mapping[str, Tenancy] = {}
+    """These have to be on disk first."""
 
 
 class Wait(Struct, frozen=True):
@@ -202,18 +223,31 @@ def decide(request: Request, facts: Facts) -> Pass | Wait | Refuse:
     if reason := reasons.out_of_service(wanted.keys() - had.keys(), withheld):
         return Refuse(reason)
 
-    full = [i for i, resource in wanted.items() if _guard(resource, facts) is Guard.FULL]
+    around = {each for device_id in wanted for each in scope(device_id, host)}
+    entering = retention.concerned(request.tenant, around, facts.tenancies, facts.rules)
+    if verdict := _by_namespace(
+        request, {i: r for i, r in wanted.items() if i not in had}, entering, facts
+    ):
+        return verdict
+
+    guards = {i: _guard(resource, facts) for i, resource in wanted.items()}
+    full = [i for i in wanted if guards[i] is Guard.FULL]
+    by_pods = [i for i in wanted if guards[i] is Guard.PODS]
     pods = [request.pod] if request.pod else sorted(request.candidates)
     # In a restart it is the owner that asks, though nothing names it. Then rule 2 stands alone.
-    contested = wanted.keys() - full if request.is_restart else wanted.keys()
+    contested = by_pods if request.is_restart else by_pods + full
     if reason := _first_holder(contested, _rivals(request, facts), host):
         return Wait(Awaited.OWNER, reason)
     blind = None
     if all(records.seen.cgroups[pod].presence is Presence.MISSING for pod in pods):
         who = f"pod {request.pod}" if request.pod else "the pod that asks"
-        blind = reasons.no_cgroup(who, by_processes=len(full) == len(wanted))
-        if len(full) < len(wanted):
+        blind = reasons.no_cgroup(who, by_processes=not by_pods)
+        if by_pods:
             return Refuse(blind)
+    # What a pod has already, it may itself have open.
+    new = (i for i in by_pods if not (request.is_restart or _reaches(request.pod, i, records)))
+    if reason := _first_holder(new, Usage(processes=facts.enabled), host):
+        return Wait(Awaited.PROCESS, reason)
     if full:
         if not (facts.scan and _same_units(full, facts.scan.inventory, host)):
             return Wait(Awaited.HOLDER_SCAN)
@@ -225,7 +259,37 @@ def decide(request: Request, facts: Facts) -> Pass | Wait | Refuse:
         asker = applicant(pod, wanted, host, records.seen, _grant_settings(wanted, facts))
         asker = replace(asker, name=request.name, claim=request.claim, aliases=request.aliases)
         owners = admit(replace(asker, presumed=not request.pod), owners, records.gone)
-    return Pass(owners, all(_covers(had.get(i), request, records.seen) for i in wanted), blind)
+    # With no cgroup to tell us when the pod has ended, its drive could be erased under it.
+    rules = {} if blind else facts.rules
+    entered = {
+        i: retention.entered(
+            request.tenant, host.devices[i], host, facts.tenancies.get(i), rules.get(i), facts.now
+        )
+        for i in entering
+    }
+    renewal = all(_covers(had.get(i), request, records.seen) for i in wanted)
+    return Pass(owners, renewal, blind, entered)
+
+
+def _by_namespace(
+    request: Request, new: Mapping[str, str], entering: Sequence[str], facts: Facts
+) -> Wait | Refuse | None:
+    tenant, kept = request.tenant, {}
+    for i, name in () if tenant.is_restart else new.items():
+        by = facts.pools[name].resource if name in facts.pools else _open_grant(i, name, facts)
+        if by and by.retain_for:
+            kept[i] = name, by.retain_for
+    if (kept or entering) and not tenant.namespace:
+        return Refuse(datareasons.no_namespace(next(iter(entering or kept))))
+    found = [
+        datareasons.kept_for_another(*each) for each in kept.values() if each[1] != tenant.namespace
+    ]
+    found += filter(
+        None, (retention.why_barred(tenant, i, facts.tenancies.get(i)) for i in entering)
+    )
+    if found and found[0] in map(datareasons.unchecked_namespace, entering):
+        return Refuse(found[0])  # only kubelet's next call asks the API server again
+    return Wait(Awaited.DATA, found[0]) if found else None
 
 
 def release(claim: ClaimStatus, records: OwnerRecords, *, unprepared: bool) -> Pass | Wait | Refuse:
@@ -269,7 +333,13 @@ def applicant(
         tuple(sorted(members)),
         admission=Admission(seen.boot_id, seen.uptime, cgroup.path, empty),
         settings={r: ours[r] for r in given.values() if r in ours},
+        instances=instances(members, host),
     )
+
+
+def instances(device_ids: Iterable[str], host: Inventory) -> dict[str, str]:
+    present = filter(None, map(host.devices.get, sorted(device_ids)))
+    return {device.id: host.instance(device) for device in present if device.inode}
 
 
 def admit(asker: Owner, owners: Sequence[Owner], gone: Collection[str]) -> tuple[Owner, ...]:
@@ -303,6 +373,8 @@ def _merged(earlier: Owner, now: Owner) -> Owner:
         admission=admission,
         settings={**now.settings, **earlier.settings},
         aliases={**earlier.aliases, **now.aliases},
+        adopted=earlier.adopted and now.adopted,
+        instances={**earlier.instances, **now.instances},
     )
 
 
@@ -310,6 +382,10 @@ def owned_by(pod: str | None, records: OwnerRecords) -> dict[str, Owner]:
     """A pod that was only adopted while it waited has never been let onto its devices."""
     own = (o for o in records.owners if o.pod == pod and pod not in records.waiting)
     return {device_id: owner for owner in own for device_id in owner.given}
+
+
+def _reaches(pod: str | None, device_id: str, records: OwnerRecords) -> bool:
+    return any(device_id in owner.members for owner in owned_by(pod, records).values())
 
 
 def _covers(record: Owner | None, request: Request, seen: PodScan) -> bool:

@@ -11,7 +11,7 @@ from deviceplugin.core.identity import Identity
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.records import NO_RECORD, DeviceRecord
-from deviceplugin.core.resources import Guard
+from deviceplugin.core.resources import Api
 from deviceplugin.core.usage import Usage
 
 
@@ -59,6 +59,8 @@ class UsageScan(Struct, frozen=True, rename="camel"):
     unguarded: tuple[Reason, ...] = ()
     """As `unseen`, for the rights that the configured guard does without."""
     as_root: bool = False
+    preparing: bool | None = None
+    """Whether `prepare --watch` is running."""
     holds_unknown: Reason | None = None
     serials: Mapping[str, str] = {}
     excluded: Mapping[str, Identity] = {}
@@ -128,7 +130,7 @@ class HostFacts(Struct, frozen=True):
         """As `why_held`, less the pods that have yet to pass the gate, which waits for our lock."""
         state, scan = self.state, self.scan
         pools = filter(None, map(state.pool_of, state.inventory.member_ids(device.id)))
-        if any(pool.resource.guard is Guard.OFF for pool in pools):
+        if not all(p.resource.api is Api.DRA or state.is_gated(p.resource.name) for p in pools):
             return self.why_held(device)
         owners = tuple(
             owner

@@ -1,6 +1,7 @@
 """Spellings: PCI addresses, resource names and the names made from them."""
 
 import re
+import zlib
 from datetime import UTC, datetime
 
 PROGRAM = "vfio-device-plugin"
@@ -47,6 +48,12 @@ def parse_path(text: str) -> str:
     return path
 
 
+def parse_namespace(text: str) -> str:
+    if len(name := text.strip()) > 63 or not re.fullmatch(_DNS_LABEL, name):
+        raise ValueError("expected a namespace: up to 63 lower-case letters, digits or '-'")
+    return name
+
+
 def parse_vfio_driver(text: str) -> str:
     name = text.strip().lower()
     if not re.fullmatch(r"([-\w]{1,64}[-_])?vfio[-_]pci", name, re.ASCII):
@@ -86,9 +93,10 @@ def variable(prefix: str, resource: str) -> str:
     return f"{prefix}_{resource.upper().replace('/', '_').replace('.', '_')}"
 
 
-def device_class(resource: str) -> str:
+def device_class(resource: str, *, unretained: bool = False) -> str:
     """The chart names its DeviceClasses by the same rule."""
-    return f"{re.sub('[^a-z0-9]+', '-', resource.lower())[-200:].strip('-')}.{DOMAIN}"
+    stem = re.sub("[^a-z0-9]+", "-", resource.lower())[-200:].strip("-")
+    return f"{stem}{'.unretained' * unretained}.{DOMAIN}"
 
 
 def printable(text: str) -> str:
@@ -96,6 +104,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def digest(content: bytes) -> str:
+    """To tell one configuration from another. It guards against no forgery."""
+    return f"{zlib.crc32(content.strip()):08x}"
 
 
 def timestamp(seconds: float) -> str:

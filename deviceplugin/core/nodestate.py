@@ -2,17 +2,21 @@
 
 from collections.abc import Iterator, Mapping
 from enum import StrEnum
+from functools import cached_property
 
 from msgspec import Struct
 
-from deviceplugin.core import handoff, names, reasons
+from deviceplugin.core import datareasons, handoff, names, reasons
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.pools import Offer, Pool, Pools, why_unidentified
 from deviceplugin.core.reasons import Cause, Reason
-from deviceplugin.core.records import Hold, HoldKind
-from deviceplugin.core.resources import Api, Config, Guard, Resource
+from deviceplugin.core.records import NO_RECORD, Hold, HoldKind
+from deviceplugin.core.resources import Api, Config, Guard, Policy, Resource
+from deviceplugin.core.tenancies import Rules
 from deviceplugin.core.units import KINDS
 from deviceplugin.core.usage import Evidence, Owner, Process, Usage, by_value
+
+_BROKEN = Cause.FAULT, Cause.GONE, Cause.NOT_BOUND, Cause.NO_NODE, Cause.UNREADABLE
 
 
 class State(StrEnum):
@@ -32,6 +36,18 @@ class DeviceStatus(Struct, frozen=True):
     owner: Owner | None
     processes: tuple[Process, ...]
     holds: tuple[Hold, ...] = ()
+    granted_to: str | None = None
+    """A pod that kubelet has given it to, and that has yet to pass the gate."""
+    data_of: str | None = None
+    """The namespace on its own record, also once that is gone or an erase has failed."""
+
+    @property
+    def is_broken(self) -> bool:
+        return bool(self.reason and self.reason.cause in _BROKEN)
+
+    @property
+    def retained_for(self) -> str | None:
+        return next((hold.reason for hold in self.holds if hold.kind is HoldKind.RETENTION), None)
 
     @property
     def state(self) -> State:
@@ -39,29 +55,54 @@ class DeviceStatus(Struct, frozen=True):
             return State.HELD
         if self.owner:
             return State.OWNED
-        if self.processes:
+        if self.processes and not (self.reason and self.reason.cause is Cause.ERASING):
             return State.HELD
-        return State.WITHHELD if self.reason else State.FREE
+        return State.WITHHELD if self.reason else State.OWNED if self.granted_to else State.FREE
 
 
-class NodeState(Struct, frozen=True):
+class NodeState(Struct, frozen=True, dict=True):
     inventory: Inventory
     config: Config
     pools: Pools
     usage: Usage
     withheld: Mapping[str, Reason]
     """Advertised or granted devices that could be opened, but must not be handed out now."""
+    rules: Rules = {}
+
+    @cached_property
+    def _offered_by(self) -> Mapping[str, Pool]:
+        return _offered_by(self.pools)
+
+    @cached_property
+    def by_namespace(self) -> frozenset[str]:
+        """The devices at whose gate the namespace counts, for their own sake or their unit's."""
+        subjects = [i for i, rule in self.rules.items() if rule.policy is not Policy.REUSE]
+        subjects += (i for i, record in self.usage.records.items() if record.tenancy)
+        members = [member for i in subjects for member in self.inventory.member_ids(i)]
+        return frozenset(
+            [*members, *(d.id for i in members for d in self.inventory.descendants(i))]
+        )
+
+    def is_gated(self, resource: str) -> bool:
+        """Whatever its `handoffGuard`, no pod may skip the gate to somebody's data."""
+        pool = self.pools.get(resource)
+        if pool and pool.resource.extended:
+            # Kubelet would call the gate for each pod that gets this name by DRA, and fail it.
+            return any(grant.resource == resource for grant in self.usage.grants.values())
+        if not pool or pool.resource.guard is not Guard.OFF or pool.resource.retain_for:
+            return True
+        return not self.by_namespace.isdisjoint(pool.offers)
 
     def reason(self, offer: Offer) -> Reason | None:
         return offer.reason or self.withheld.get(offer.device.id)
 
-    def registrations(self) -> dict[str, Resource]:
+    def registrations(self) -> set[str]:
         """Those of the device plugin API. Kubelet restarts no container whose plugin has left, so
         a resource that is out of the configuration stays, with no devices, for its last pods."""
         kept = [name for o in self.usage.owners if not o.claim for name in o.settings]
         kept += (grant.resource for grant in self.usage.grants.values())
         served = (pool.resource for pool in self.pools.values() if pool.resource.api is not Api.DRA)
-        return {name: Resource(name) for name in kept} | {each.name: each for each in served}
+        return {*kept, *(each.name for each in served)}
 
     def offers_of(self, resource: str) -> Mapping[str, Offer]:
         """Through the device plugin API."""
@@ -79,7 +120,7 @@ class NodeState(Struct, frozen=True):
         return by_value({i: a for i, a in found if i in offers and given.get(a) == resource})
 
     def pool_of(self, device_id: str) -> Pool | None:
-        return _pool_of(device_id, self.pools)
+        return self._offered_by.get(device_id)
 
     def shortfall(self, pool: Pool) -> int:
         """How many fewer than expected it has. One that is owned or withheld is still there."""
@@ -114,6 +155,25 @@ class NodeState(Struct, frozen=True):
             for offer in pool.offers.values():
                 yield self._status(offer.device, pool.resource, self.reason(offer))
 
+    def why_broken(self, device_id: str, owner: Owner) -> Reason | None:
+        """What has gone wrong with it under that owner."""
+        if not (device := self.inventory.devices.get(device_id)):
+            return reasons.gone(device_id)
+        had, now = owner.instances.get(device_id), self.inventory.instance(device)
+        if had and had != now and had.startswith(self.inventory.boot_id) and device.inode:
+            return reasons.replugged(device_id)
+        faults = (
+            h for h in _holds(device_id, self.inventory, self.usage) if h.kind is HoldKind.FAULT
+        )
+        return next(map(reasons.on_hold, faults), None)
+
+    def left_with_pods(self) -> Iterator[tuple[str, DeviceStatus]]:
+        """The devices that pods still have and nothing offers, each with its resource."""
+        for i, owner in {i: o for o in self.usage.owners for i in o.given}.items():
+            if not self.pool_of(i):
+                device = self.inventory.devices.get(i) or Device(i)
+                yield owner.given[i], self._status(device, None, self.why_broken(i, owner))
+
     def status(self, device: Device) -> DeviceStatus:
         if pool := self.pool_of(device.id):
             return self._status(device, pool.resource, self.reason(pool.offers[device.id]))
@@ -122,7 +182,11 @@ class NodeState(Struct, frozen=True):
     def _status(self, device: Device, by: Resource | None, reason: Reason | None) -> DeviceStatus:
         held = handoff.holders(device.id, self.usage, self.inventory)
         owner, holds = next(iter(held.owners), None), _holds(device.id, self.inventory, self.usage)
-        return DeviceStatus(device, by, reason, owner, held.processes, holds)
+        processes = tuple(each for each in held.processes if each.pid or not owner)
+        granted_to = self.usage.granted_to.get(device.id)
+        tenancy = self.usage.records.get(device.id, NO_RECORD).tenancy
+        data_of = tenancy.namespace if tenancy else None
+        return DeviceStatus(device, by, reason, owner, processes, holds, granted_to, data_of)
 
     def _why_not_advertised(self, device: Device) -> Reason:
         reason = KINDS[device.kind].why_not_passable(device, self.inventory)
@@ -137,7 +201,12 @@ class NodeState(Struct, frozen=True):
 
 
 def compose(
-    inventory: Inventory, config: Config, pools: Pools, usage: Usage, unserved: Mapping[str, Reason]
+    inventory: Inventory,
+    config: Config,
+    pools: Pools,
+    usage: Usage,
+    unserved: Mapping[str, Reason],
+    rules: Rules,
 ) -> NodeState:
     """`unserved` has the devices that we could not serve, with the reason."""
     # Only what is out of the ordinary is looked at, so this costs little on a large or full host.
@@ -155,14 +224,14 @@ def compose(
     touched = {member for each in touched for member in inventory.member_ids(each)}
     touched.update([made.id for i in touched for made in inventory.descendants(i)])
 
-    withheld = {}
+    withheld, offered_by = {}, _offered_by(pools) if touched else {}
     for device_id in touched:
-        pool = _pool_of(device_id, pools)
+        pool = offered_by.get(device_id)
         if (pool or device_id in usage.grants) and (
             reason := _why_withheld(device_id, pool, inventory, usage)
         ):
             withheld[device_id] = reason
-    return NodeState(inventory, config, pools, usage, {**withheld, **unserved})
+    return NodeState(inventory, config, pools, usage, {**withheld, **unserved}, rules)
 
 
 def _stands_out(device_id: str, owner: Owner, inventory: Inventory, pools: Pools) -> bool:
@@ -185,8 +254,11 @@ def _same_api(owner: Owner, resource: Resource) -> bool:
     return (owner.claim is not None) == (resource.api is Api.DRA)
 
 
-def _pool_of(device_id: str, pools: Pools) -> Pool | None:
-    return next((pool for pool in pools.values() if device_id in pool.offers), None)
+def _offered_by(pools: Pools) -> dict[str, Pool]:
+    found: dict[str, Pool] = {}
+    for pool in reversed(list(pools.values())):
+        found |= dict.fromkeys(pool.offers, pool)
+    return found
 
 
 def _family(device_id: str, inventory: Inventory) -> list[str]:
@@ -205,13 +277,18 @@ def _why_withheld(
 ) -> Reason | None:
     """A change comes last, since it only waits for what the others name."""
     holds = _holds(device_id, inventory, usage)
-    if lasting := [hold for hold in holds if hold.kind is not HoldKind.CHANGE]:
-        return reasons.on_hold(lasting[0])
+    for kind in HoldKind.FAULT, HoldKind.QUARANTINE:  # a quarantine does not mend a fault
+        if lasting := [hold for hold in holds if hold.kind is kind]:
+            return reasons.on_hold(lasting[0])
     for member in _family(device_id, inventory):
         if member in usage.rival_offers:
             return reasons.other_plugin(member, usage.rival_offers[member])
+    changes = [hold for hold in holds if hold.kind is HoldKind.CHANGE]
+    # A retained device stays Healthy, since its own VM must be able to come back.
+    if data := [h for h in holds if h.kind not in (HoldKind.CHANGE, HoldKind.RETENTION)]:
+        return datareasons.on_hold(data[0])
     taken = _why_taken(device_id, pool.resource, inventory, usage) if pool else None
-    return taken or next(map(reasons.on_hold, holds), None)
+    return taken or next(map(reasons.on_hold, changes), None)
 
 
 def _why_taken(
@@ -230,9 +307,9 @@ def _why_taken(
         for process in held.processes
         if process.pod is None
         and process.command != names.SELFTEST
-        and not (held.owners and process.evidence is Evidence.UNREADABLE)
+        and not (held.owners and process.evidence in (Evidence.UNREADABLE, Evidence.ENABLED))
     ]
-    if outsiders and resource.guard is Guard.FULL:
+    if outsiders and resource.guard is not Guard.OFF:
         return reasons.held(device_id, outsiders)
     given = usage.given.get(device_id) == resource.name and resource.api is Api.DEVICE_PLUGIN
     for owner in held.owners:

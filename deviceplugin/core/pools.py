@@ -26,7 +26,8 @@ class Pool(Struct, frozen=True):
 
     def open_grant(self, device_id: str) -> OpenGrant:
         model = self.offers[device_id].device.pci_id
-        return OpenGrant(self.resource.name, self.resource.grant_settings, model)
+        by = self.resource
+        return OpenGrant(by.name, by.grant_settings, model, by.reclaim_policy, by.retain_for)
 
 
 Pools = Mapping[str, Pool]

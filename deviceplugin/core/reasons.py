@@ -34,12 +34,26 @@ class Cause(StrEnum):
     IN_USE = "in-use"
     DRAINING = "draining"
     UNIDENTIFIED = "unidentified"
+    RETAINED = "retained"
+    UNKNOWN_DATA = "unknown-data"
+    ERASING = "erasing"
+    FAILED_ERASE = "failed-erase"
 
 
-class Reason(Struct, frozen=True):
+class Reason(Struct, frozen=True, omit_defaults=True):
     cause: Cause
     problem: str
     remedy: str
+    public: tuple[str, str] | None = None
+    """Both of those, where they could tell one tenant of another."""
+    namespace: str | None = None
+    """The one whose pods may read them all the same."""
+    is_about_data: bool = False
+    """The gate judges this by itself, from the records as they are just then."""
+
+    def told_to(self, namespace: str | None) -> "Reason":
+        is_own = namespace is not None and namespace == self.namespace
+        return Reason(self.cause, *self.public) if self.public and not is_own else self
 
     def __str__(self) -> str:
         return f"{self.problem}; {self.remedy}"
@@ -57,9 +71,14 @@ class Refused(Exception):
 
 
 def out_of_service(device_ids: Iterable[str], withheld: Mapping[str, Reason]) -> Reason | None:
-    """Why no new pod may have these, other than a holder."""
+    """Why no new pod may have these, other than what the gate waits for."""
     found = filter(None, map(withheld.get, sorted(device_ids)))
-    return next((reason for reason in found if not reason.is_holder), None)
+    return next(
+        (reason for reason in found if not (reason.is_holder or reason.is_about_data)), None
+    )
+
+
+ASK_THE_OPERATOR = "ask the cluster's operator"
 
 
 def run(arguments: str) -> str:
@@ -206,6 +225,11 @@ def gone(device_id: str) -> Reason:
     return Reason(Cause.GONE, f"{device_id} is gone from the host", remedy)
 
 
+def replugged(device_id: str) -> Reason:
+    problem = f"{device_id} has been unplugged and plugged in again, so its pod has lost it"
+    return Reason(Cause.GONE, problem, "the VM needs a restart, which gives it a new pod")
+
+
 def no_such_device(device_id: str) -> Reason:
     return Reason(Cause.GONE, f"this host has no device {device_id}", run("list --all"))
 
@@ -275,11 +299,12 @@ def on_hold(hold: Hold) -> Reason:
     device, clear = hold.device, run(f"quarantine --clear {hold.device}")
     match hold.kind:
         case HoldKind.QUARANTINE:
-            return Reason(Cause.QUARANTINED, f"{device} is quarantined: {hold.reason}", clear)
+            public = f"{device} is quarantined", ASK_THE_OPERATOR
+            return Reason(Cause.QUARANTINED, f"{public[0]}: {hold.reason}", clear, public)
         case HoldKind.FAULT:
             remedy = f"see `dmesg`; once it is repaired, {clear}"
             return Reason(Cause.FAULT, f"{device} {hold.reason}", remedy)
-        case HoldKind.CHANGE:
+        case _:
             problem = f"{device} is kept from new pods, since `{hold.by}` has to change it"
             remedy = "that happens once no pod has it"
             return Reason(Cause.DRAINING, f"{problem} ({hold.reason})", remedy)
@@ -288,6 +313,11 @@ def on_hold(hold: Hold) -> Reason:
 def being_changed(device_ids: Iterable[str]) -> Reason:
     problem = f"`prepare`, `bind` or `selftest` is at work on {', '.join(device_ids)}"
     return Reason(Cause.HELD, problem, "it is free when that has ended")
+
+
+def changed_since(device_id: str) -> Reason:
+    problem = f"{device_id} has changed since this was asked for"
+    return Reason(Cause.BAD_REQUEST, problem, "look at it again, and ask anew")
 
 
 def excluded(device: Device, member: Device, resource: str) -> Reason:
@@ -311,35 +341,52 @@ def granted_elsewhere(device_id: str, resource: str) -> Reason:
 
 
 def claimed_elsewhere(device_id: str, claim: RivalClaim) -> Reason:
-    problem = (
-        f"pod {claim.pod} has the IOMMU group of {device_id} from the DRA driver {claim.driver}"
-    )
-    return Reason(Cause.OWNED, problem, "it is free when that pod is gone")
+    what = f"has the IOMMU group of {device_id} from the DRA driver {claim.driver}"
+    remedy, namespace = "it is free when that pod is gone", claim.pod.partition("/")[0]
+    public = f"another pod {what}", remedy
+    return Reason(Cause.OWNED, f"pod {claim.pod} {what}", remedy, public, namespace)
 
 
 def owned(device_id: str, owner: Owner) -> Reason:
-    problem = f"the IOMMU group of {device_id} belongs to {owner}"
+    cause, problem = Cause.OWNED, f"{unit_name(device_id)} belongs to {owner}"
     if owner.claim and owner.claim.consumers:
-        remedy = "it is free when that entry has left the claim's reservedFor"
-        return Reason(Cause.HELD, problem, remedy)
-    if owner.claim:
-        return Reason(Cause.OWNED, problem, "it is free when that pod and its claim have let go")
-    other_names = sorted(set(owner.given.values()))
-    remedy = "it is free when that pod's last process has ended"
-    return Reason(Cause.OWNED, f"{problem}, which got it as {', '.join(other_names)}", remedy)
+        cause, remedy = Cause.HELD, "it is free when that entry has left the claim's reservedFor"
+    elif owner.claim:
+        remedy = "it is free when that pod and its claim have let go"
+    else:
+        problem += f", which got it as {', '.join(sorted(set(owner.given.values())))}"
+        remedy = "it is free when that pod's last process has ended"
+    public = f"{unit_name(device_id)} belongs to another pod", "it is free when that has let go"
+    return Reason(cause, problem, remedy, public, owner.namespace)
+
+
+def unit_name(device_id: str) -> str:
+    return f"the IOMMU group of {device_id}"
 
 
 def held(device_id: str, processes: Sequence[Process]) -> Reason:
     who = ", ".join(map(str, processes[:3]))
     if len(processes) > 3:
         who += f" and {len(processes) - 3} more"
+    public = None
+    if any(process.pod for process in processes):
+        public = (
+            f"{device_id} is in use by a process of another pod",
+            "it is free when that has ended",
+        )
+    if processes[0].evidence is Evidence.ENABLED:
+        problem = f"{device_id} is open, by a process that `handoffGuard: pods` cannot see"
+        return Reason(Cause.HELD, problem, f"{run('status')} as root on the node to see which")
     if processes[0].evidence is Evidence.UNREADABLE:
         problem = f"{device_id} is in use, perhaps by {who}, whose open files cannot be read"
         return Reason(
-            Cause.HELD, problem, "end whatever uses it; `doctor` names any right that we lack"
+            Cause.HELD,
+            problem,
+            "end whatever uses it; `doctor` names any right that we lack",
+            public,
         )
-    problem = f"the IOMMU group of {device_id} is held by {who}"
-    return Reason(Cause.HELD, problem, "it is free when that process closes it or exits")
+    problem = f"{unit_name(device_id)} is held by {who}"
+    return Reason(Cause.HELD, problem, "it is free when that process closes it or exits", public)
 
 
 def could_not_tell(device_ids: Iterable[str], why: object) -> Reason:

@@ -40,6 +40,12 @@ class Api(StrEnum):
     DRA = "dra"
 
 
+class Policy(StrEnum):
+    RETAIN = "retain"
+    ERASE = "erase"
+    REUSE = "reuse"
+
+
 class GrantSettings(Struct, frozen=True):
     """The settings under which a grant was made. They last as long as its owner."""
 
@@ -81,6 +87,9 @@ class Resource(Struct, frozen=True):
     """Under DRA, whether it can also be asked for in `limits`."""
     mdev_types: tuple[str, ...] = ()
     """Those of its selectors, as typed: to KubeVirt, letter case counts."""
+    reclaim_policy: Policy | None = None
+    """None where it goes by the kind of device."""
+    retain_for: str | None = None
 
     @property
     def needs_claim(self) -> bool:
@@ -101,6 +110,13 @@ class Resource(Struct, frozen=True):
             return False
         excluded = self.excludes(device)
         return None if excluded is None else not excluded and picked
+
+    def singles_out(self, device: Device) -> bool:
+        """Whether a selector means this very device, and not whatever is of its kind."""
+        return any(
+            picks(s, device) and ("serial" in s or "path" in s or device.id in s.get("address", ()))
+            for s in self.selectors
+        )
 
     def creates_on(self, card: Device) -> Answer:
         """A card is the `parent` of what is made of it. One that is no PCI device has no more."""

@@ -7,7 +7,7 @@ from functools import cached_property
 from msgspec import Struct, field
 
 from deviceplugin.core.records import Hold, HoldKind, Records
-from deviceplugin.core.resources import GrantSettings
+from deviceplugin.core.resources import GrantSettings, Policy
 
 
 class Claim(Struct, frozen=True, rename="camel"):
@@ -58,6 +58,8 @@ class OpenGrant(Struct, frozen=True, rename="camel"):
     resource: str
     settings: GrantSettings
     pci_id: str | None
+    reclaim_policy: Policy | None = None
+    retain_for: str | None = None
 
 
 class Owner(Struct, frozen=True, rename="camel"):
@@ -80,6 +82,14 @@ class Owner(Struct, frozen=True, rename="camel"):
     """For each device that kubelet knows by an earlier plugin's ID, that ID."""
     presumed: bool = False
     """It is one of the pods that may have passed while kubelet's checkpoint was unreadable."""
+    adopted: bool = False
+    """It has not passed the gate, so it may never have started."""
+    instances: Mapping[str, str] = {}
+    """Those of its members, since an address can come to mean another device."""
+
+    @property
+    def namespace(self) -> str | None:
+        return self.name.partition("/")[0] if self.name else None
 
     def __str__(self) -> str:
         pod = f"pod {self.name} ({self.pod})" if self.name else f"pod {self.pod}"
@@ -96,6 +106,8 @@ class Evidence(StrEnum):
     DEVICE = "device"
     """It has a VFIO device descriptor or mapping, which does not say of which device."""
     UNREADABLE = "unreadable"
+    ENABLED = "enabled"
+    """Sysfs shows that the device is open."""
 
 
 class Process(Struct, frozen=True):
@@ -108,6 +120,9 @@ class Process(Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"PID {self.pid} ({self.command})" + (f" of pod {self.pod}" if self.pod else "")
+
+
+UNSEEN = Process(0, 0, "a process that cannot be seen", evidence=Evidence.ENABLED)
 
 
 class FaultKind(StrEnum):
@@ -161,6 +176,8 @@ class GateWait(Struct, frozen=True, rename="camel"):
     remedy: str
     refused: bool = False
     """Whether it has had a refusal, which a short wait never comes to."""
+    told: str = ""
+    """The same, as its own namespace may read it."""
 
 
 class PendingChange(Struct, frozen=True):
@@ -205,6 +222,8 @@ class Usage(Struct, frozen=True, rename="camel", dict=True):
     waiting: tuple[str, ...] = ()
     """Pods that have a grant of ours, and have yet to pass the gate."""
     grants: Mapping[str, OpenGrant] = {}
+    granted_to: Mapping[str, str] = {}
+    """For those of the grants that kubelet lists, the pod's name."""
     changes: tuple[str, ...] = ()
     """The changes of hardware whose holds are among `records`."""
     pending: tuple[PendingChange, ...] = ()
@@ -214,6 +233,11 @@ class Usage(Struct, frozen=True, rename="camel", dict=True):
     @cached_property
     def holds(self) -> Mapping[str, tuple[Hold, ...]]:
         return {i: record.holds for i, record in self.records.items() if record.holds}
+
+    @property
+    def data_as_of(self) -> float:
+        """The time of the latest change, by which an order says what its author has seen."""
+        return max((r.tenancy.changed for r in self.records.values() if r.tenancy), default=0)
 
     @cached_property
     def owners_by_device(self) -> Mapping[str, list[Owner]]:

@@ -80,3 +80,11 @@ def unit_of(device: Device, inventory: Inventory) -> IsolationUnit | None:
 
 def variable_prefixes(device: Device) -> tuple[str, ...]:
     return ("MDEV_PCI_RESOURCE",) if device.mdev else ("PCI_RESOURCE", "PCIDEVICE")
+
+
+def is_reset(device: Device, inventory: Inventory) -> bool:
+    """Without a reset of its own, vfio-pci resets its bus, if all on that are the same VM's."""
+    if device.resets_itself:
+        return True
+    neighbours = (d for d in inventory.devices.values() if d.upstream == device.upstream)
+    return len(device.upstream) > 1 and all(d.vfio and d.group == device.group for d in neighbours)

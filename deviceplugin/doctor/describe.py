@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 
 from deviceplugin.core import names
 from deviceplugin.core.devices import Device
+from deviceplugin.core.history import Entry
 from deviceplugin.core.nodestate import DeviceStatus
 
 
@@ -16,6 +17,7 @@ def device(status: DeviceStatus, models: Mapping[str, str | None]) -> dict[str, 
     return {
         "id": device.id,
         "pciId": device.pci_id,
+        "usbId": device.usb_id,
         "name": models.get(device.id),
         "class": device.pci_class or None,
         "subsystem": device.subsystem,
@@ -38,6 +40,7 @@ def device(status: DeviceStatus, models: Mapping[str, str | None]) -> dict[str, 
             "name": f"{claim.namespace}/{claim.name}",
             "consumers": claim.consumers,
         },
+        "retainedFor": status.retained_for,
         "healthy": reason is None,
         "reason": reason and str(reason),
         "cause": reason and reason.cause,
@@ -52,10 +55,28 @@ def holders(status: DeviceStatus) -> dict[str, Any]:
             {**asdict(hold), "since": hold.since and names.timestamp(hold.since)}
             for hold in status.holds
         ],
+        "dataOf": status.data_of,
+        "grantedTo": status.granted_to,
         "pod": owner and {"uid": owner.pod, "name": owner.name},
         "processes": [
             {"pid": p.pid, "command": p.command, "podUid": p.pod} for p in status.processes
         ],
+    }
+
+
+def entry(past: Entry) -> dict[str, Any]:
+    return {
+        "since": names.timestamp(past.since),
+        "until": past.until and names.timestamp(past.until),
+        "event": past.event,
+        "device": past.device,
+        "path": past.identity.place,
+        "serial": past.identity.serial,
+        "pod": past.pod or None,
+        "podUid": past.uid or None,
+        "namespace": past.namespace or None,
+        "by": past.by or None,
+        "detail": past.detail,
     }
 
 
@@ -72,9 +93,18 @@ def who(described: Mapping[str, Any]) -> str | None:
         return ", ".join(claim["consumers"]) + through
     if pod:
         return f"pod {pod.get('name') or pod['uid']}{through}"
+    if not described.get("processes"):
+        keys = {
+            "grantedTo": "granted to pod {}, which has yet to start",
+            "retainedFor": "retained for {}",
+        }
+        return (
+            "; ".join(text.format(described[k]) for k, text in keys.items() if described.get(k))
+            or None
+        )
     return (
         ", ".join(
-            f"PID {p['pid']} ({p['command']})"
+            (f"PID {p['pid']} ({p['command']})" if p["pid"] else p["command"])
             + (f" of pod {p['podUid']}" if p.get("podUid") else "")
             for p in described.get("processes") or ()
         )

@@ -8,11 +8,19 @@ from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.nodestate import DeviceStatus
 from deviceplugin.core.reasons import Cause
+from deviceplugin.core.units import KINDS
 from deviceplugin.doctor import remedies
 from deviceplugin.doctor.findings import Finding, Severity, quote
 from deviceplugin.plans import pfs
 
-_DELIBERATE = (Cause.HELD, Cause.OWNED, Cause.QUARANTINED, Cause.NOT_SELECTED, Cause.DRAINING)
+_DELIBERATE = (
+    Cause.ERASING,
+    Cause.HELD,
+    Cause.OWNED,
+    Cause.QUARANTINED,
+    Cause.NOT_SELECTED,
+    Cause.DRAINING,
+)
 
 
 def is_bystander(device: Device, host: HostFacts) -> bool:
@@ -66,9 +74,11 @@ def _rmrr(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
 
 
 def _reset(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
-    if not host.details(device := status.device).can_reset:
+    device, inventory = status.device, host.state.inventory
+    is_reset = KINDS[device.kind].is_reset(device, inventory)
+    if not (is_reset if device.vfio else host.details(device).can_reset):
         problem = f"{device.id} has no reset method, so one VM's state may reach the next"
-        remedy = "give it only to VMs that trust each other, or reboot between them"
+        remedy = "unless its resource says `reuse`, it stays with one namespace until a reboot"
         yield _warning("reset", device, problem, remedy)
 
 

@@ -5,7 +5,14 @@ from collections.abc import Iterable
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.nodestate import DeviceStatus
 from deviceplugin.core.reasons import Cause
-from deviceplugin.doctor import declaration, devicechecks, findings, hostchecks, remedies
+from deviceplugin.doctor import (
+    datachecks,
+    declaration,
+    devicechecks,
+    findings,
+    hostchecks,
+    remedies,
+)
 from deviceplugin.doctor.findings import Finding, Severity
 
 
@@ -26,10 +33,11 @@ def examine(host: HostFacts, others: Iterable[Finding] = ()) -> list[Finding]:
         for status in statuses:
             if not devicechecks.is_bystander(status.device, host):
                 found += (each for check in devicechecks.CHECKS for each in check(status, host))
+    found += datachecks.examine(host)
     found += declaration.selectors(host, planned)  # last: a trouble above may explain it
     return findings.merged([*found, *others])
 
 
 def _lacks_binding(status: DeviceStatus) -> bool:
     causes = Cause.NOT_BOUND, Cause.BLOCKED, Cause.UNIDENTIFIED
-    return status.reason is not None and status.reason.cause in causes
+    return bool(status.reason and status.reason.cause in causes and not status.reason.is_about_data)

@@ -105,7 +105,7 @@ class Claims:
                     raise
                 stored = None  # unknown to us, so there is no lock of ours to lift
             if (wait := await self._release(asked.uid, stored, unprepared=True)) and wait.reason:
-                raise Refused(wait.reason)
+                raise Refused(wait.reason.told_to(asked.namespace))
 
     async def run(self) -> None:
         """Follow the claims on record: kubelet will not always tell us of their end."""

@@ -30,7 +30,9 @@ def device_id(name: str) -> str:
     return name.removeprefix("mdev-")
 
 
-def attributes(device: Device, resource: str, model: str | None) -> Attributes:
+def attributes(
+    device: Device, resource: str, model: str | None, retained_for: str | None = None
+) -> Attributes:
     vendor, _, product = (device.pci_id or "").partition(":")
     root = device.upstream[0] if device.upstream else ""
     values: Mapping[str, str | int | None] = {
@@ -45,6 +47,7 @@ def attributes(device: Device, resource: str, model: str | None) -> Attributes:
         "address": None if device.mdev else device.id,
         "path": device.path,
         "serial": device.serial,
+        "retainedFor": retained_for,
         "pciId": device.pci_id,
         "vendorId": vendor,
         "deviceId": product,

@@ -40,6 +40,6 @@ async def _watch(node: Node, request: object, context: rpc.Context) -> AsyncIter
                 },
                 health=drahealth_pb2.UNHEALTHY if reason else drahealth_pb2.HEALTHY,
                 last_updated_time=int(time.time()),
-                message=printable(str(reason or "")),
+                message=printable(str(reason.told_to(None))) if reason else "",
             )
         yield message

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 _DEVICES_PER_SLICE = 128
 _SETTLED_SECONDS = 60
 
-_Offered = list[tuple[str, Device]]
+_Offered = list[tuple[str, Device, str | None]]
 
 
 class Slices:
@@ -60,13 +60,15 @@ class Slices:
                 return
 
     def _pages(self, offered: _Offered) -> list[list[Json]]:
-        models = pciids.names(self._node.machine, (device.pci_id for _, device in offered))
+        models = pciids.names(self._node.machine, (device.pci_id for _, device, _ in offered))
         devices = [
             {
                 "name": describe.device_name(device.id),
-                "attributes": describe.attributes(device, resource, pciids.model(device, models)),
+                "attributes": describe.attributes(
+                    device, resource, pciids.model(device, models), tenant
+                ),
             }
-            for resource, device in offered
+            for resource, device, tenant in offered
         ]
         step = _DEVICES_PER_SLICE
         return [devices[start : start + step] for start in range(0, len(devices), step)]
@@ -128,5 +130,9 @@ def _first_name(stored: Json) -> list[str]:
 
 def _offered(state: NodeState) -> _Offered:
     """A slice has no health field, so an unhealthy device leaves it."""
-    healthy = [(name, o.device) for name, o in describe.offers(state) if not state.reason(o)]
+    devices = ((name, o.device) for name, o in describe.offers(state) if not state.reason(o))
+    healthy = [
+        (name, d, state.status(d).retained_for if d.id in state.by_namespace else None)
+        for name, d in devices
+    ]
     return sorted(healthy, key=lambda each: address_order(each[1].id))

@@ -5,14 +5,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from deviceplugin import __version__
+from deviceplugin.core import overlaps
+from deviceplugin.core.history import Entry
 from deviceplugin.core.hostfacts import HostFacts
-from deviceplugin.core.names import DOMAIN
-from deviceplugin.core.nodestate import State
-from deviceplugin.core.resources import Api
+from deviceplugin.core.names import DOMAIN, printable
+from deviceplugin.core.nodestate import DeviceStatus, State
+from deviceplugin.core.records import HoldKind
+from deviceplugin.core.resources import Api, Resource, picks
 from deviceplugin.core.usage import GateWait
 from deviceplugin.doctor import describe, diagnosis, remedies
 from deviceplugin.doctor.findings import Finding, Severity
@@ -20,9 +23,13 @@ from deviceplugin.doctor.findings import Finding, Severity
 API_VERSION = f"{DOMAIN}/v1alpha1"
 PATH = f"/apis/{API_VERSION}/vfionodes"
 POD_LABEL = f"{DOMAIN}/reports"
+WAITING, BROKEN = "WaitingForDevice", "DeviceFault"
+"""The reasons of our Events on a pod."""
+HISTORY_BYTES = 48 << 10
 _MAX_BYTES = 200 << 10
-"""Which leaves room for the metadata and the spec under 256 KiB."""
+"""Without the history."""
 _MAX_ITEMS, _MAX_TEXT = 32, 800
+NOTHING = Raw(b"[]")
 
 
 class _Part(Struct, frozen=True, rename="camel"):
@@ -35,6 +42,8 @@ class Counts(_Part, frozen=True):
     owned: int = 0
     withheld: int = 0
     """Or held by something that is not a pod."""
+    retained: int = 0
+    """Those of the free ones that only one namespace can have."""
 
 
 class ResourceReport(Counts, frozen=True, kw_only=True):
@@ -43,73 +52,113 @@ class ResourceReport(Counts, frozen=True, kw_only=True):
     expected: int = 0
     extended: bool = False
     mdev_types: tuple[str, ...] = ()
+    serials: Mapping[str, bool | None] = {}
+    """For each selector by serial, whether this node has such a device."""
 
 
 class Acknowledgement(_Part, frozen=True, omit_defaults=True):
     id: str
     error: str = ""
+    open: bool = False
+    """It is still being tried."""
+    seen: float = 0
 
 
-class NodeReport(_Part, frozen=True):
+class Progress(_Part, frozen=True):
+    quarantine: Mapping[str, Acknowledgement] = {}
+    retention: Mapping[str, Acknowledgement] = {}
+    erase: Mapping[str, Acknowledgement] = {}
+
+
+class AsOf(_Part, frozen=True):
+    """The latest quarantine or fault, and the latest change of whose data is where."""
+
+    holds: float = 0
+    data: float = 0
+
+
+class Preview(_Part, frozen=True, omit_defaults=True):
+    changes: tuple[str, ...] = ()
+    error: str = ""
+
+
+class NodeReport(Progress, frozen=True):
     version: str = ""
     pod: str = ""
     """`namespace/name` of the plugin's pod, whose readiness says whether this is current."""
+    config: str = ""
+    """A digest of the file that is in force."""
+    config_map: str = ""
+    as_of: AsOf | None = None
     totals: Counts = Counts()
     faults: int = 0
     resources: tuple[ResourceReport, ...] = ()
-    devices: tuple[Mapping[str, Any], ...] = ()
-    """As `status -o json` has them, less what is empty."""
+    devices: Raw = NOTHING
+    """As `status -o json` has them, less what is empty. Decoded, a fleet's would take a GiB."""
     omitted: str = ""
     findings: tuple[Finding, ...] = ()
+    more_findings: int = 0
     waits: tuple[GateWait, ...] = ()
-    quarantine: Mapping[str, Acknowledgement] = {}
+    more_waits: tuple[str, ...] = ()
+    """The UIDs of the other pods that wait."""
+    history: Raw = NOTHING
+    history_is_whole: bool = False
+    diff: Mapping[str, Preview] = {}
 
 
-class Reported(Struct, frozen=True):
-    """A report as a reader has it."""
-
-    node: str
-    report: NodeReport
-    stale: str | None = None
-    """Why it may be out of date. It counts all the same."""
-    cordoned: bool = False
-
-
-def make(host: HostFacts, pod: str, acknowledged: Mapping[str, Acknowledgement]) -> NodeReport:
+def make(host: HostFacts, about: NodeReport, past: Sequence[Entry], is_whole: bool) -> NodeReport:
+    """`about` has what does not follow from the facts."""
     state, findings = host.state, diagnosis.examine(host)
-    offered = list(state.offered())
-    states = Counter((each.resource.name, each.state) for each in offered if each.resource)
-    resources = tuple(
-        ResourceReport(
-            len(pool.offers),
-            states[name, State.FREE],
-            states[name, State.OWNED],
-            states[name, State.WITHHELD] + states[name, State.HELD],
-            name=name,
-            api=pool.resource.api,
-            expected=pool.resource.expect or 0,
-            extended=pool.resource.extended,
-            mdev_types=pool.resource.mdev_types,
-        )
-        for name, pool in state.pools.items()
+    offered: dict[str, list[DeviceStatus]] = {name: [] for name in state.pools}
+    for each in state.offered():
+        offered[each.resource.name if each.resource else ""].append(each)
+    gone = (
+        s for statuses in offered.values() for s in statuses if s.device.id in host.scan.vanished
     )
-    statuses = [
-        *remedies.statuses(host),
-        *(s for s in offered if s.device.id in host.scan.vanished),
-    ]
-    described = (describe.device(each, host.models) | describe.holders(each) for each in statuses)
-    report = NodeReport(
-        __version__,
-        pod,
-        Counts(*(sum(getattr(r, field) for r in resources) for field in Counts.__struct_fields__)),
-        sum(finding.severity is Severity.FAULT for finding in findings),
-        resources,
+    statuses = [*remedies.statuses(host), *gone]
+    lasting = HoldKind.QUARANTINE, HoldKind.FAULT
+    times = (
+        h.since or 0 for holds in state.usage.holds.values() for h in holds if h.kind in lasting
+    )
+    report = replace(
+        about,
+        version=__version__,
+        as_of=AsOf(max(times, default=0), state.usage.data_as_of),
+        totals=Counts(*_counts(statuses)),
+        faults=sum(finding.severity is Severity.FAULT for finding in findings),
+        resources=tuple(_resource(p.resource, offered[n], host) for n, p in state.pools.items()),
         findings=tuple(map(_shortened, findings[:_MAX_ITEMS])),
+        more_findings=len(findings[_MAX_ITEMS:]),
         waits=state.usage.waits[:_MAX_ITEMS],
-        quarantine=acknowledged,
+        more_waits=tuple(wait.pod for wait in state.usage.waits[_MAX_ITEMS:]),
     )
-    return _with_devices(
-        report, [{k: v for k, v in d.items() if v not in (None, [], ())} for d in described]
+    described = (describe.device(each, host.models) | describe.holders(each) for each in statuses)
+    devices = [{k: v for k, v in d.items() if v not in (None, [], ())} for d in described]
+    return _with_history(_with_devices(report, devices), past, is_whole)
+
+
+def _counts(statuses: Sequence[DeviceStatus]) -> tuple[int, int, int, int, int]:
+    states = Counter(each.state for each in statuses)
+    retained = sum(bool(each.retained_for) for each in statuses if each.state is State.FREE)
+    withheld = states[State.WITHHELD] + states[State.HELD]
+    return len(statuses), states[State.FREE], states[State.OWNED], withheld, retained
+
+
+def _resource(
+    resource: Resource, offered: Sequence[DeviceStatus], host: HostFacts
+) -> ResourceReport:
+    serials = {}
+    for selector in (each for each in resource.selectors if "serial" in each):
+        answers = {picks(selector, device) for device in host.state.inventory.devices.values()}
+        serials[overlaps.text(selector)] = True in answers or (None if None in answers else False)
+    return ResourceReport(
+        *_counts(offered),
+        name=resource.name,
+        api=resource.api,
+        expected=resource.expect or 0,
+        extended=resource.extended,
+        mdev_types=resource.mdev_types,
+        serials=serials,
     )
 
 
@@ -117,8 +166,8 @@ def _shortened(finding: Finding) -> Finding:
     remedy = finding.remedy if len(finding.remedy) <= _MAX_TEXT else "run `doctor` on that node"
     return replace(
         finding,
-        problem=finding.problem[:_MAX_TEXT],
-        remedy=remedy,
+        problem=printable(finding.problem[:_MAX_TEXT]),
+        remedy=printable(remedy),
         devices=finding.devices[:_MAX_ITEMS],
     )
 
@@ -126,21 +175,33 @@ def _shortened(finding: Finding) -> Finding:
 def _with_devices(report: NodeReport, devices: Sequence[Mapping[str, Any]]) -> NodeReport:
     room = _MAX_BYTES - _size(report)
     if _size(devices) <= room:
-        return replace(report, devices=tuple(devices))
-    telling = [each for each in devices if each["state"] != State.FREE]
+        return replace(report, devices=_raw(devices))
+    telling = [each for each in devices if each["state"] != State.FREE or "holds" in each]
     kept = set()
-    for each in sorted(telling, key=lambda each: each["state"] == State.OWNED):
+    for each in sorted(telling, key=lambda each: each["state"] == State.OWNED and each["healthy"]):
         if (room := room - _size(each) - 1) > 0:
             kept.add(each["id"])
     omitted = f"{len(devices) - len(telling)} sound free devices"
     if len(kept) < len(telling):
         omitted += f" and {len(telling) - len(kept)} others"
-    listed = tuple(each for each in telling if each["id"] in kept)
     return replace(
         report,
-        devices=listed,
+        devices=_raw([each for each in telling if each["id"] in kept]),
         omitted=f"{omitted} are only counted, to keep the node's report small",
     )
+
+
+def _with_history(report: NodeReport, past: Sequence[Entry], is_whole: bool) -> NodeReport:
+    room, kept = HISTORY_BYTES, []
+    for entry in sorted(past, key=lambda entry: entry.until or entry.since, reverse=True):
+        if (room := room - _size(entry) - 1) < 0:
+            break
+        kept.append(entry)
+    return replace(report, history=_raw(kept[::-1]), history_is_whole=is_whole and room >= 0)
+
+
+def _raw(value: object) -> Raw:
+    return Raw(msgspec.json.encode(value))
 
 
 def _size(value: object) -> int:

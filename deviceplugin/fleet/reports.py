@@ -1,114 +1,181 @@
-"""Reads every node's report from the API server, and asks a node for a quarantine."""
+"""Reads every node's report from the API server, with whether it can be believed."""
 
 import asyncio
-import os
-import time
-from collections.abc import Iterable, Sequence
-from urllib.parse import quote
+from collections.abc import AsyncIterator, Iterable, Sequence
 
 import msgspec
+from msgspec import Raw, Struct
+from msgspec.structs import replace
 
+from deviceplugin.core import names
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.doctor import describe
-from deviceplugin.doctor.findings import Finding, Severity
-from deviceplugin.fleet import checks, nodereport
-from deviceplugin.fleet.nodereport import NodeReport, Reported
-from deviceplugin.kube.client import MERGE, TABLE, ApiClient, ClusterError, Json, Query, translated
+from deviceplugin.doctor.findings import Severity
+from deviceplugin.fleet import nodereport
+from deviceplugin.fleet.nodereport import NOTHING, NodeReport
+from deviceplugin.fleet.reported import Fleet, Reported
+from deviceplugin.fleet.requests import Spec
+from deviceplugin.kube.client import (
+    TABLE,
+    ApiClient,
+    ClusterError,
+    Json,
+    Query,
+    segment,
+    translated,
+)
 from deviceplugin.kubevirt import reader
 from deviceplugin.kubevirt.permits import KubeVirtSettings
 
-_POLL_SECONDS = 0.2
-_CONFLICTS = 5
+_PAGE = "100"
+_Table = dict[str, dict[str, str]]
 
 
-async def read(api: ApiClient, node: str | None = None) -> list[Reported]:
+class _Metadata(Struct):
+    name: str = ""
+    token: str = msgspec.field(default="", name="continue")
+
+
+class _Object(Struct):
+    metadata: _Metadata
+    spec: Raw = Raw(b"{}")
+    status: Raw = Raw(b"{}")
+
+
+class _Page(Struct):
+    metadata: _Metadata
+    items: list[_Object]
+
+
+async def read(
+    api: ApiClient, node: str | None = None, selector: str | None = None, *, history: bool = False
+) -> Fleet:
+    """`selector` is for the Nodes' labels. Only either the devices or the history are kept."""
     only = {"fieldSelector": f"metadata.name={node}"} if node else {}
-    reports, nodes = await asyncio.gather(_reports(api, only), _table(api, "/api/v1/nodes", only))
-    namespaces = {report.pod.partition("/")[0] for report in reports.values()} - {""}
-    labelled, pods = {"labelSelector": nodereport.POD_LABEL}, dict[str, str]()
-    for namespace in namespaces:
-        listed = await _table(api, f"/api/v1/namespaces/{quote(namespace, safe='')}/pods", labelled)
-        pods |= {f"{namespace}/{name}": ready for name, ready in (listed or {}).items()}
-    return [
-        Reported(
-            name,
-            report,
-            _why_stale(name, report, nodes, pods),
-            "SchedulingDisabled" in (nodes or {}).get(name, ""),
+    labelled = {**only, **({"labelSelector": selector} if selector else {})}
+    reports, nodes, plugins = await asyncio.gather(
+        _reports(api, only, history),
+        _table(api, "/api/v1/nodes", labelled),
+        _plugins(api, "/api/v1"),
+    )
+    if selector and nodes is None:
+        raise ClusterError("you may not list Nodes, to see their labels", 403)
+    for namespace in (
+        {r.report.pod.partition("/")[0] for r in reports} - {""} if plugins is None else ()
+    ):
+        plugins = (plugins or {}) | (
+            await _plugins(api, f"/api/v1/namespaces/{segment(namespace)}") or {}
         )
-        for name, report in reports.items()
-    ]
+    running = {each["Node"] for each in (plugins or {}).values()} - {"<none>"}
+    found = {each.node: _judged(each, nodes, plugins) for each in reports}
+    for name in running - found.keys():
+        found[name] = Reported(name, NodeReport(), "it runs the plugin, but has never reported")
+    wanted = (
+        n for n in sorted(found) if node in (None, n) and (not selector or n in (nodes or ()))
+    )
+    unchecked = "you may not list the plugin's pods, to see whether each node reports"
+    return Fleet([found[name] for name in wanted], unchecked if plugins is None else None)
 
 
-def devices(
-    nodes: Iterable[Reported], resource: str | None, state: str | None, pod: str | None
-) -> list[Json]:
-    return [
-        {**describe.EMPTY, **device, "node": each.node, "stale": bool(each.stale)}
-        for each in nodes
-        for device in each.report.devices
-        if resource in (None, device.get("resource")) and state in (None, device["state"])
-        if not pod or f"/{(device.get('pod') or {}).get('name')}".endswith(f"/{pod}")
-    ]
+def _judged(each: Reported, nodes: _Table | None, plugins: _Table | None) -> Reported:
+    conditions = (nodes or {}).get(each.node, {}).get("Status", "").split(",")
+    pod = (plugins or {}).get(each.report.pod.partition("/")[2], {})
+    ready, _, containers = pod.get("Ready", "0/1").partition("/")
+    stale = None
+    if not each.report.version:
+        stale = "it has never reported"
+    elif nodes is None:
+        stale = "you may not list Nodes, to see whether it is ready"
+    elif "Ready" not in conditions:
+        stale = "the node is not ready"
+    elif ready != containers:
+        stale = "its plugin is not known to be ready"
+    return replace(each, stale=each.stale or stale, cordoned="SchedulingDisabled" in conditions)
 
 
-async def findings(api: ApiClient, nodes: Sequence[Reported]) -> list[checks.FleetFinding]:
+async def _reports(api: ApiClient, query: Query, history: bool) -> list[Reported]:
     try:
-        return checks.examine(nodes, await kubevirt(api))
-    except ClusterError as error:
-        problem = f"KubeVirt's settings were not checked: {error}"
-        unchecked = Finding(Severity.WARNING, "kubevirt", problem, "ask for that right")
-        return [*checks.examine(nodes, None), checks.FleetFinding(unchecked)]
-
-
-def _why_stale(
-    name: str, report: NodeReport, nodes: dict[str, str] | None, pods: dict[str, str]
-) -> str | None:
-    if nodes is None:
-        return "you may not list Nodes, to see whether it is ready"
-    if "Ready" not in nodes.get(name, "").split(","):
-        return "the node is not ready"
-    ready, _, containers = pods.get(report.pod, "0/1").partition("/")
-    return None if ready == containers else "its plugin is not known to be ready"
-
-
-async def _reports(api: ApiClient, query: Query) -> dict[str, NodeReport]:
-    found = {}
-    try:
-        async for page in api.pages(nodereport.PATH, query):
-            with translated():
-                for body in page["items"]:
-                    found[body["metadata"]["name"]] = _report(body)
+        return [_reported(body, history) async for body in _objects(api, query)]
     except ClusterError as error:
         if error.status != 404:
             raise
         problem = "this cluster has no VFIONode resource"
-        raise Refused(
-            Reason(Cause.GONE, problem, "set `cluster.enabled: true` in the chart")
-        ) from error
-    return found
+        remedy = "set `cluster.enabled: true` in the chart"
+        raise Refused(Reason(Cause.GONE, problem, remedy)) from error
 
 
-def _report(body: Json) -> NodeReport:
-    return msgspec.convert(body.get("status") or {}, NodeReport)
+async def _objects(api: ApiClient, query: Query) -> AsyncIterator[_Object]:
+    token = None
+    while token != "":
+        asked = {**query, "limit": _PAGE, **({"continue": token} if token else {})}
+        with translated():
+            page = msgspec.json.decode(
+                await api.raw("GET", nodereport.PATH, query=asked), type=_Page
+            )
+        for body in page.items:
+            yield body
+        token = page.metadata.token
 
 
-async def _table(api: ApiClient, path: str, query: Query) -> dict[str, str] | None:
-    """The column after the name, which is all that we need of them. None without the right."""
+def _reported(body: _Object, history: bool) -> Reported:
+    """A report of a later release must not keep the others from being shown."""
     try:
-        pages = api.pages(path, {**query, "includeObject": "None"}, TABLE)
-        return {
-            row["cells"][0]: row["cells"][1] async for page in pages for row in page["rows"] or ()
-        }
+        try:
+            report = msgspec.json.decode(body.status, type=NodeReport)
+        except msgspec.ValidationError:
+            status = msgspec.json.decode(body.status)
+            for finding in (f for f in status["findings"] if f["severity"] not in list(Severity)):
+                finding["severity"] = Severity.FAULT
+            report = msgspec.json.decode(msgspec.json.encode(status), type=NodeReport)
+        spec = msgspec.json.decode(body.spec, type=Spec)
+    except (msgspec.ValidationError, LookupError, TypeError) as error:
+        return Reported(body.metadata.name, NodeReport(), f"this release cannot read it ({error})")
+    # A copy, so that the page can be freed.
+    devices, past = (
+        (NOTHING, report.history.copy()) if history else (report.devices.copy(), NOTHING)
+    )
+    return Reported(
+        body.metadata.name,
+        replace(report, devices=devices, history=past),
+        spec=replace(spec, diff={}),
+    )
+
+
+async def _plugins(api: ApiClient, root: str) -> _Table | None:
+    return await _table(api, f"{root}/pods", {"labelSelector": nodereport.POD_LABEL})
+
+
+async def _table(api: ApiClient, path: str, query: Query) -> _Table | None:
+    """As `kubectl get -o wide` shows them, which is all that we need. None without the right."""
+    found = {}
+    try:
+        async for page in api.pages(path, {**query, "includeObject": "None"}, TABLE):
+            with translated():
+                headers = [column["name"] for column in page["columnDefinitions"]]
+                for row in page["rows"] or ():
+                    found[row["cells"][0]] = dict(zip(headers, row["cells"], strict=False))
     except ClusterError as error:
         if error.status == 403:
             return None
         raise
+    return found
 
 
 async def nodes_labelled(api: ApiClient, labels: Json) -> Iterable[str] | None:
     selector = ",".join(f"{key}={value}" for key, value in labels.items())
     return await _table(api, "/api/v1/nodes", {"labelSelector": selector})
+
+
+async def declared(api: ApiClient, nodes: Sequence[Reported]) -> dict[str, str | None]:
+    """The digest of each ConfigMap that nodes follow, or None if it cannot be read."""
+    found: dict[str, str | None] = {}
+    for source in {each.config_source for each in nodes} - {""}:
+        namespace, name = map(segment, source.split("/", 1))
+        try:
+            body = await api.call("GET", f"/api/v1/namespaces/{namespace}/configmaps/{name}")
+            found[source] = names.digest((body.get("data") or {}).get("config.yaml", "").encode())
+        except ClusterError:
+            found[source] = None
+    return found
 
 
 async def kubevirt(api: ApiClient) -> KubeVirtSettings | None:
@@ -124,56 +191,3 @@ async def kubevirt(api: ApiClient) -> KubeVirtSettings | None:
         if not found:
             return None
     return reader.parse(found, "KubeVirt's resource")
-
-
-async def quarantine(
-    api: ApiClient, node: str, device: str, reason: str | None, seconds: float
-) -> None:
-    """None clears it. Returns once the node has confirmed."""
-    path, token = f"{nodereport.PATH}/{quote(node, safe='')}", os.urandom(8).hex()
-    for tries_left in reversed(range(_CONFLICTS)):
-        if not (body := await api.get(path)):
-            await _reports(api, {"fieldSelector": "metadata.name=none"})  # to tell if it is the CRD
-            raise Refused(
-                Reason(
-                    Cause.GONE, f"no node {node} reports its devices", "see `kubectl get vfionodes`"
-                )
-            )
-        answered, asked = _report(body).quarantine, (body.get("spec") or {}).get("quarantine") or {}
-        done = dict.fromkeys(i for i in asked if i in answered and answered[i].id == asked[i]["id"])
-        request = {"id": token, "reason": reason, "clear": None if reason else True}
-        patch = {
-            "metadata": {"resourceVersion": body["metadata"]["resourceVersion"]},
-            "spec": {"quarantine": {**done, device: request}},
-        }
-        try:
-            await api.call("PATCH", path, patch, kind=MERGE)
-            break
-        except ClusterError as error:
-            if error.status != 409 or not tries_left:
-                raise
-    await _confirmation(api, path, node, device, token, seconds)
-
-
-async def _confirmation(
-    api: ApiClient, path: str, node: str, device: str, token: str, seconds: float
-) -> None:
-    deadline = time.monotonic() + seconds
-    while True:
-        answer = _report(await api.get(path) or {}).quarantine.get(device)
-        if answer and answer.id == token:
-            if answer.error:
-                raise Refused(
-                    Reason(Cause.BAD_REQUEST, f"{node} said: {answer.error}", "nothing has changed")
-                )
-            return
-        if time.monotonic() > deadline:
-            problem = f"{node} has not confirmed within {seconds:g} s, so it may not be in force"
-            raise Refused(
-                Reason(
-                    Cause.UNREADABLE,
-                    problem,
-                    "the request stands, and applies when its plugin is back",
-                )
-            )
-        await asyncio.sleep(_POLL_SECONDS)

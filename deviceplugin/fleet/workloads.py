@@ -1,7 +1,7 @@
 """Reads what a pod or a VM asks for, and how far it has come."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from urllib.parse import quote
 
 from msgspec.structs import replace
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.fleet import reports
-from deviceplugin.fleet.nodereport import Reported
+from deviceplugin.fleet.reported import Fleet
 from deviceplugin.fleet.why import Want, Workload
 from deviceplugin.kube.client import ApiClient, ClusterError, Json, translated
 from deviceplugin.kube.resource import claim_path
@@ -19,10 +19,26 @@ KINDS = {
     **dict.fromkeys(["vm", "vms", "virtualmachine", "virtualmachines"], "virtualmachines"),
     **dict.fromkeys(["vmi", "vmis", "virtualmachineinstance"], "virtualmachineinstances"),
 }
+_KUBEVIRTS = {
+    f"devices.kubevirt.io/{name}"
+    for name in (
+        "kvm",
+        "mshv",
+        "tun",
+        "vhost-net",
+        "vhost-vsock",
+        "sev",
+        "tdx",
+        "pr-helper",
+        "iommufd",
+    )
+}
+"""Every VM's pod has some of these, and none is hardware to pass through."""
+_BY_CLASS = "deviceclass.resource.kubernetes.io/"
 
 
 async def read(
-    api: ApiClient, plural: str, namespace: str, name: str, nodes: Sequence[Reported]
+    api: ApiClient, plural: str, namespace: str, name: str, fleet: Fleet | None
 ) -> Workload:
     with translated():
         if plural == "pods":
@@ -31,9 +47,12 @@ async def read(
             )
         else:
             found = await _vm(api, namespace, plural, name)
-        ours = {resource.name for each in nodes for resource in each.report.resources}
-        strange = {want.name for want in found.wants if not want.is_class} - ours
-        return replace(found, served_by_others=await _allocatable(api, strange))
+        ours = {r.name for each in (fleet.nodes if fleet else ()) for r in each.report.resources}
+        wants = tuple(
+            want for want in found.wants if want.name in ours or want.name not in _KUBEVIRTS
+        )
+        strange = {want.name for want in wants if not want.is_class} - ours if fleet else set()
+        return replace(found, wants=wants, served_by_others=await _allocatable(api, strange))
 
 
 def _path(root: str, namespace: str, plural: str, name: str = "") -> str:
@@ -60,10 +79,19 @@ async def _pod(api: ApiClient, namespace: str, pod: Json) -> Workload:
     ]
     claimed, problems = await _claims(api, namespace, entries, pod["metadata"]["uid"])
     unscheduled = (c for c in status.get("conditions") or () if c["type"] == "PodScheduled")
-    states = (each["state"].get("waiting") or {} for each in status.get("containerStatuses") or ())
+    containers = (
+        *(status.get("initContainerStatuses") or ()),
+        *(status.get("containerStatuses") or ()),
+    )
+    states = [each["state"].get("waiting") or {} for each in containers]
     said = [status, *unscheduled, *states]
+    limited = (
+        Want(name.removeprefix(_BY_CLASS), count, name.startswith(_BY_CLASS))
+        for name, count in _limits(spec).items()
+    )
+    events, unchecked = await _events(api, namespace, pod["metadata"]["uid"])
     return Workload(
-        (*(Want(name, count) for name, count in _limits(spec).items()), *claimed),
+        (*limited, *claimed),
         uid=pod["metadata"]["uid"],
         phase=status.get("phase", "Pending"),
         node=spec.get("nodeName"),
@@ -71,8 +99,23 @@ async def _pod(api: ApiClient, namespace: str, pod: Json) -> Workload:
         message=next(
             filter(None, (each.get("message") or each.get("reason") for each in said)), None
         ),
+        reason=status.get("reason") or next((s["reason"] for s in states if s.get("message")), ""),
+        events=events,
         problems=problems,
+        unchecked=unchecked,
     )
+
+
+async def _events(
+    api: ApiClient, namespace: str, uid: str
+) -> tuple[dict[str, str], tuple[str, ...]]:
+    query = {"fieldSelector": f"involvedObject.uid={uid}"}
+    try:
+        found, _ = await api.items(_path("/api/v1", namespace, "events"), query)
+    except ClusterError as error:
+        return {}, (f"its Events cannot be read: {error}",)
+    found.sort(key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or "")
+    return {event.get("reason", ""): event.get("message", "") for event in found}, ()
 
 
 def _limits(spec: Json) -> Counter[str]:
@@ -93,9 +136,9 @@ def _limits(spec: Json) -> Counter[str]:
 
 
 def _may_be_ours(name: str) -> bool:
-    return (
-        "/" in name and "kubernetes.io/" not in name and not name.startswith("devices.kubevirt.io/")
-    )
+    if name.startswith(_BY_CLASS):
+        return name.endswith(f".{DOMAIN}")
+    return "/" in name and "kubernetes.io/" not in name
 
 
 async def _vm(api: ApiClient, namespace: str, plural: str, name: str) -> Workload:
@@ -128,7 +171,8 @@ async def _vm(api: ApiClient, namespace: str, plural: str, name: str) -> Workloa
     try:
         return replace(found, device_names=tuple(named), kubevirt=await reports.kubevirt(api))
     except ClusterError as error:
-        return replace(found, remarks=(f"KubeVirt's settings were not checked: {error}",))
+        unchecked = [f"KubeVirt's settings: {error}"] * (not pods)  # or it has permitted the VM
+        return replace(found, unchecked=(*found.unchecked, *unchecked))
 
 
 async def _claims(
@@ -186,7 +230,8 @@ async def _allocatable(api: ApiClient, names: set[str]) -> frozenset[str]:
         if names:
             async for page in api.pages("/api/v1/nodes"):
                 for node in page["items"]:
-                    found |= names & (node["status"].get("allocatable") or {}).keys()
+                    capacity = (node["status"].get("capacity") or {}).items()
+                    found |= names & {name for name, count in capacity if count != "0"}
     except ClusterError as error:
         if error.status != 403:
             raise

@@ -11,7 +11,7 @@ from deviceplugin.core.hostfacts import DeviceDetails, HostFacts, HostUse, Usage
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.host import hostuse, mdevs, modules, nvidia, overrides, pciids, platform, sysfs
 from deviceplugin.host.clients import Clients
-from deviceplugin.host.files import attribute, integer
+from deviceplugin.host.files import attribute, entries, integer, readable
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import GROUPS, PCI_DEVICES
 
@@ -53,7 +53,9 @@ def _reader(
             has_rmrr="direct" in regions.split(),  # the kernel gives `direct-relaxable` up for a VM
             interfaces=(interfaces := sysfs.interfaces(directory)),
             interfaces_down=tuple(
-                n for n in interfaces if not hostuse.is_up(f"{directory}/net/{n}")
+                readable(name)
+                for name in sorted(entries(f"{directory}/net"))
+                if readable(name) in interfaces and not hostuse.is_up(f"{directory}/net/{name}")
             ),
             host_uses=(use := use_of(device)).uses,
             host_doubts=use.doubts,

@@ -50,6 +50,11 @@ def attribute(path: str, directory: int | None = None) -> str | None:
         return None
 
 
+def readable(name: str) -> str:
+    """A file's name as text. An interface can be named by any bytes."""
+    return os.fsencode(name).decode(errors="replace")
+
+
 def link_name(path: str, directory: int | None = None) -> str | None:
     """The last part of a link's target, or None where there is no such link."""
     try:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import HostUse
-from deviceplugin.host.files import attribute, entries, link_name
+from deviceplugin.host.files import attribute, entries, link_name, readable
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import PCI_DEVICES
 
@@ -36,7 +36,7 @@ def uses(machine: Machine, device: Device) -> HostUse:
         found += [use for disk in disks for use in _disk_uses(machine, disk)]
     except OSError as error:
         doubts.append(f"its mounts and routes cannot be checked ({error})")
-    return HostUse(tuple(found), doubts=tuple(doubts))
+    return HostUse(tuple(map(readable, found)), doubts=tuple(map(readable, doubts)))
 
 
 def made_of(machine: Machine, device: Device) -> tuple[list[Path], list[Path]]:

@@ -91,7 +91,7 @@ def _look_again(reader: sysfs.Reader, known: Inventory, device_ids: Iterable[str
 
 def _identity(device: Device | None) -> object:
     return device and (
-        *(device.inode, device.pci_id, device.serial, device.group),
+        *(device.inode, device.link, device.pci_id, device.serial, device.group),
         *(device.has_vfs, device.vgpu_type, device.mdev),
     )
 

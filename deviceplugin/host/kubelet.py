@@ -51,6 +51,8 @@ class Listing(Struct, frozen=True):
     rival_claims: Mapping[str, RivalClaim]
     """By the CDI name of each device that another DRA driver has prepared."""
     pod_count: int
+    contested: frozenset[str]
+    """The pods that are listed with a device which another is listed with too."""
 
 
 def read_checkpoint(paths: Paths) -> Checkpoint:
@@ -102,15 +104,17 @@ def list_pod_resources(paths: Paths, timeout: float) -> Listing | None:
             ).devices
         except grpc.RpcError:
             return None
+    listed = [
+        ((each.resource_name, device_id), f"{pod.namespace}/{pod.name}")
+        for pod in pods.pod_resources
+        for container in pod.containers
+        for each in container.devices
+        for device_id in each.device_ids
+    ]
+    by_device = dict(listed)
     return Listing(
         frozenset((each.resource_name, i) for each in offered for i in each.device_ids),
-        {
-            (each.resource_name, device_id): f"{pod.namespace}/{pod.name}"
-            for pod in pods.pod_resources
-            for container in pod.containers
-            for each in container.devices
-            for device_id in each.device_ids
-        },
+        by_device,
         {
             device.name: RivalClaim(f"{pod.namespace}/{pod.name}", each.driver_name)
             for pod in pods.pod_resources
@@ -121,6 +125,7 @@ def list_pod_resources(paths: Paths, timeout: float) -> Listing | None:
             if not device.name.startswith(f"{DOMAIN}/")
         },
         len(pods.pod_resources),
+        frozenset(n for key, pod in listed if by_device[key] != pod for n in (pod, by_device[key])),
     )
 
 

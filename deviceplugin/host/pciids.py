@@ -1,5 +1,6 @@
 """Names from the pci.ids database. They are for people; no resource name is made from them."""
 
+import io
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -8,6 +9,7 @@ from deviceplugin.core.devices import Device
 from deviceplugin.host.paths import Paths
 
 LOCATIONS = ("/usr/share/misc/pci.ids", "/usr/share/hwdata/pci.ids", "/usr/share/pci.ids")
+_MAX_TEXT = 16 << 20
 
 
 def names(paths: Paths, pci_ids: Iterable[str | None]) -> dict[str | None, str]:
@@ -20,7 +22,9 @@ def names(paths: Paths, pci_ids: Iterable[str | None]) -> dict[str | None, str]:
 
 def read(path: str, pci_ids: Iterable[str | None]) -> dict[str | None, str]:
     with open(path, encoding="utf-8-sig", errors="replace") as database:
-        return parse(database, set(pci_ids))
+        if len(text := database.read(_MAX_TEXT + 1)) > _MAX_TEXT:
+            raise OSError(f"{path} is larger than the limit of {_MAX_TEXT >> 20} MiB")
+    return parse(io.StringIO(text), set(pci_ids))
 
 
 def model(device: Device, found: Mapping[str | None, str]) -> str | None:

@@ -13,7 +13,14 @@ from deviceplugin.core import units
 from deviceplugin.core.devices import Inventory, IsolationUnit
 from deviceplugin.core.usage import Evidence, Process, Processes, holders_among
 from deviceplugin.host import cgroups, procfs
-from deviceplugin.host.files import NodeNumber, attribute, check_shortage, integer, node_number
+from deviceplugin.host.files import (
+    NodeNumber,
+    attribute,
+    check_shortage,
+    integer,
+    node_number,
+    readable,
+)
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import PCI_DEVICES
 
@@ -161,7 +168,7 @@ class _Scan:
             pod = cgroups.pod_in(attribute(f"{procfs.live_task(pid)}/cgroup") or "")
             with suppress(psutil.Error):
                 # The kernel cuts a name at 15 bytes, also inside a character.
-                command = os.fsencode(psutil.Process(pid).name()).decode(errors="replace")
+                command = readable(psutil.Process(pid).name())
                 if (started := procfs.started(pid)) is not None:
                     # A shell in our own pod was granted nothing, so it counts as the host's.
                     pod = self._listed_pods.get(pid) or (None if pod == own_pod else pod)

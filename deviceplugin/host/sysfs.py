@@ -23,6 +23,7 @@ from deviceplugin.host.files import (
     integer,
     link_name,
     read_bytes,
+    readable,
 )
 from deviceplugin.host.paths import MDEV_DEVICES, PCI_DEVICES, SLOTS, Paths
 
@@ -50,7 +51,9 @@ def interfaces(directory: str) -> tuple[str, ...]:
     """Its own. In switchdev mode, the representors of its VFs are listed beside them."""
     net = f"{directory}/net"
     ports = {name: attribute(f"{net}/{name}/phys_port_name") for name in sorted(entries(net))}
-    return tuple(name for name, port in ports.items() if not _REPRESENTOR.fullmatch(port or ""))
+    return tuple(
+        readable(name) for name, port in ports.items() if not _REPRESENTOR.fullmatch(port or "")
+    )
 
 
 def instance(paths: Paths, address: str, boot: str | None = None) -> str:
@@ -123,6 +126,7 @@ class Reader:
         indexes, nics = self._family(parent) if parent else ({}, ())
         upstream, has_vfs = _upstream(path), _has("virtfn0", at)
         pci_class = _class(at)
+        is_drive = pci_class.startswith("0108") and not parent
         has_mdev_types = not vfio and _has("mdev_supported_types", at)
         return Device(
             id=address,
@@ -134,6 +138,8 @@ class Reader:
             slot=self._slot(address, upstream) if self._slots else None,
             serial=None if parent else self._serial(path, pci_class, at),
             inode=os.fstat(at).st_ino,
+            link=os.lstat("driver", dir_fd=at).st_ino if vfio and is_drive else None,
+            resets_itself=not vfio or bool(parent) or _resets_itself(at),
             driver=driver and intern(driver),
             vfio=vfio,
             group=integer(link_name("iommu_group", at)),
@@ -240,7 +246,9 @@ class Reader:
     @cached_property
     def _slots(self) -> Mapping[str | None, str]:
         slots = self._root + SLOTS
-        return {attribute(f"{slots}/{name}/address"): name for name in sorted(entries(slots))}
+        return {
+            attribute(f"{slots}/{name}/address"): readable(name) for name in sorted(entries(slots))
+        }
 
     def _slot(self, address: str, upstream: tuple[str, ...]) -> str | None:
         """Its own slot, or that of the nearest bridge: a card may carry a switch."""
@@ -297,6 +305,12 @@ def _is_vfio(driver: str | None, vgpu_type: int | None, at: int) -> bool:
         return vgpu_type != 0
     # Any variant driver shows vfio-dev. Before Linux 6.1 there is only the name to go by.
     return driver.endswith(("vfio-pci", "vfio_pci")) or _has("vfio-dev", at)
+
+
+def _resets_itself(at: int) -> bool:
+    """`bus` stays listed once the device has got neighbours, and then no longer works."""
+    methods = attribute("reset_method", at)
+    return _has("reset", at) if methods is None else bool({*methods.split()} - {"bus", "cxl_bus"})
 
 
 def _vgpu_type(path: str) -> int | None:

@@ -7,12 +7,13 @@ from typing import Any
 
 from deviceplugin.config import document, schema
 from deviceplugin.config.errors import ConfigError
-from deviceplugin.core import identity, pools, reasons
+from deviceplugin.core import pools, reasons
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.hostfacts import HostFacts
-from deviceplugin.core.names import printable, variable
+from deviceplugin.core.names import DOMAIN, printable, variable
 from deviceplugin.core.resources import Config, Selector, default_name
 from deviceplugin.doctor import remedies
+from deviceplugin.doctor.datachecks import lasting_selector, own_name
 from deviceplugin.doctor.findings import some
 
 _HEADER = """\
@@ -23,6 +24,7 @@ _HEADER = """\
 """
 
 
+_WHOSE = "Say whose the data on it is, with `retainFor: NAMESPACE`."
 _SHADOWED = (
     "it would get nothing, since {first} has the same selector and comes first; "
     "add it by hand, and tell the two apart by `address`, `parent` or `vfIndex`"
@@ -73,15 +75,24 @@ class Draft:
             self._comments.setdefault(name, []).append(f"{device.id}  {model or ''}")
 
     def add_host(self, seen: HostFacts) -> None:
-        """Under the names that `serve` gives with no configuration, so that nothing changes."""
+        """Under the names that `serve` gives with no configuration, so that nothing changes.
+
+        But each drive gets a name of its own, or a VM could come back to another's.
+        """
         host, models = seen.state.inventory, seen.models
         assigned = pools.assign(host, Config(serve_all=True), {}, frozenset())
         served = {i: name for name, pool in assigned.items() for i in pool.offers}
         for device in profiles_first(host.devices[device_id] for device_id in served):
-            self.add_model(served[device.id], device, device.vgpu_name or models[device.id])
+            if not device.is_storage:
+                self.add_model(served[device.id], device, device.vgpu_name or models[device.id])
+            elif self.add(name := own_name(DOMAIN, device, host), lasting_selector(device, host)):
+                self._comments[name] = [f"{device.id}  {models[device.id] or ''}", _WHOSE]
         unbound: dict[str, list[Device]] = {}
         for device in remedies.candidates(seen):
-            if (suggested := default_name(device)) and suggested not in self.resources:
+            suggested = (
+                own_name(DOMAIN, device, host) if device.is_storage else default_name(device)
+            )
+            if suggested and suggested not in self.resources:
                 unbound.setdefault(suggested, []).append(device)
         for name, devices in unbound.items():
             selectors = [lasting_selector(device, host) for device in devices]
@@ -160,14 +171,6 @@ def profiles_first(devices: Iterable[Device]) -> list[Device]:
 
 def parse_selector(name: str, selector: Mapping[str, Any]) -> Selector:
     return _parse([{"name": name, "selectors": [dict(selector)]}]).resources[0].selectors[0]
-
-
-def lasting_selector(device: Device, host: Inventory) -> dict[str, str]:
-    """For this very device, also once the buses have other numbers."""
-    known = identity.of(device, host)
-    if device.is_nvme and known.serial and not device.parent:
-        return {"id": device.pci_id or "", "serial": known.serial}
-    return {"id": device.pci_id or "", "path" if device.path else "address": known.place}
 
 
 def _selector(device: Device) -> dict[str, str]:

@@ -1,13 +1,13 @@
 """Calls to the API server. lightkube finds it and logs in; the objects stay plain JSON."""
 
 import asyncio
-import os
 import random
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager, suppress
 from functools import cached_property
 from typing import Any
+from urllib.parse import quote
 
 import httpx2
 import lightkube
@@ -31,7 +31,7 @@ _WATCH_SECONDS = 300
 _PAGE = "500"
 _FAILURES = (
     *(httpx2.HTTPError, httpx2.InvalidURL, lightkube.ConfigError, yaml.YAMLError),
-    *(OSError, LookupError, ValueError, msgspec.MsgspecError),
+    *(OSError, LookupError, ValueError, RecursionError, msgspec.MsgspecError),
 )
 
 
@@ -59,31 +59,32 @@ class Backoff:
         await asyncio.sleep(max(least, error.retry_after if error else 0) * random.uniform(1, 1.5))
 
 
+def segment(name: str) -> str:
+    return quote(name, safe="")
+
+
 def in_cluster(kubeconfig: str | None) -> "ApiClient":
     """As `serve` logs in: by its service account, and never through a proxy."""
-    if kubeconfig:
-        return ApiClient(lambda: lightkube.KubeConfig.from_file(kubeconfig).get())
-    return ApiClient(lambda: lightkube.KubeConfig.from_service_account().get())
+
+    def connect() -> httpx2.AsyncClient:
+        kind = lightkube.KubeConfig
+        config = (kind.from_file(kubeconfig) if kubeconfig else kind.from_service_account()).get()
+        if not config or not config.user:
+            raise ValueError("the kubeconfig names no user")
+        parameters = client_adapter.ConnectionParams(httpx2.Timeout(_CALL_SECONDS), trust_env=False)
+        return client_adapter.AsyncClient(config, parameters)
+
+    return ApiClient(connect)
 
 
-def as_kubectl(kubeconfig: str | None, context: str | None) -> "ApiClient":
-    def load() -> lightkube.SingleConfig | None:
-        listed = [kubeconfig] if kubeconfig else os.environ.get("KUBECONFIG", "").split(os.pathsep)
-        files = list(filter(None, listed)) or [os.path.expanduser("~/.kube/config")]
-        found = [lightkube.KubeConfig.from_file(f) for f in files if os.path.exists(f)]
-        if not found:
-            raise ValueError(f"there is no kubeconfig at {', '.join(files)}")
-        name = context or next(filter(None, (each.current_context for each in found)), None)
-        if not (home := next((each for each in found if name in each.contexts), None)):
-            raise ValueError(f"the kubeconfig has no context {name or 'in use'}")
-        for each in reversed(found):  # the first file that has a name wins
-            home.clusters, home.users = home.clusters | each.clusters, home.users | each.users
-        for user in (user for user in home.users.values() if user.exec):
-            assert user.exec
-            user.exec.apiVersion = "client.authentication.k8s.io/v1beta1"  # v1 answers alike
-        return home.get(name)
-
-    return ApiClient(load, proxies=True)
+def through(socket: str) -> "ApiClient":
+    """For `kubectl proxy`, which may first have a person log in."""
+    transport = httpx2.AsyncHTTPTransport(uds=socket, verify=False)  # it is plain HTTP
+    return ApiClient(
+        lambda: httpx2.AsyncClient(
+            base_url="http://localhost", transport=transport, timeout=120, trust_env=False
+        )
+    )
 
 
 @contextmanager
@@ -97,32 +98,14 @@ def translated() -> Iterator[None]:
 
 
 class ApiClient:
-    def __init__(
-        self, load: Callable[[], lightkube.SingleConfig | None], proxies: bool = False
-    ) -> None:
-        self._load = load
-        self._proxies = proxies
-
-    @cached_property
-    def _config(self) -> lightkube.SingleConfig:
-        if not (config := self._load()) or not config.user:
-            raise ValueError("the kubeconfig names no user")
-        return config
+    def __init__(self, connect: Callable[[], httpx2.AsyncClient]) -> None:
+        self._connect = connect
 
     @cached_property
     def _http(self) -> httpx2.AsyncClient:
-        is_local = httpx2.URL(self._config.cluster.server).host in ("localhost", "127.0.0.1", "::1")
-        parameters = client_adapter.ConnectionParams(
-            httpx2.Timeout(_CALL_SECONDS), trust_env=self._proxies and not is_local
-        )
-        client = client_adapter.AsyncClient(self._config, parameters)
+        client = self._connect()
         client.headers["User-Agent"] = f"{PROGRAM}/{__version__}"
         return client
-
-    @property
-    def namespace(self) -> str:
-        with translated():
-            return self._config.namespace
 
     async def call(
         self,
@@ -132,6 +115,18 @@ class ApiClient:
         query: Query | None = None,
         kind: str = "application/json",
     ) -> Json:
+        answer = await self.raw(method, path, body, query, kind)
+        with translated():
+            return msgspec.json.decode(answer, type=dict)
+
+    async def raw(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        query: Query | None = None,
+        kind: str = "application/json",
+    ) -> bytes:
         """`kind` is that of the body, or with none, that of the answer. It waits out a 429."""
         headers = {"Accept" if body is None else "Content-Type": kind}
         query = {
@@ -146,7 +141,7 @@ class ApiClient:
                     method, path, params=query, headers=headers, content=content
                 )
                 if response.is_success:
-                    return msgspec.json.decode(response.content, type=dict)
+                    return response.content
             error = _refusal(response)
             if error.status != 429 or time.monotonic() + error.retry_after > deadline:
                 raise error
@@ -240,6 +235,8 @@ async def _lines(response: httpx2.Response) -> AsyncIterator[bytes]:
 
 
 def _refusal(response: httpx2.Response) -> ClusterError:
+    if response.is_server_error and not response.content:  # as a proxy answers
+        return ClusterError(f"cannot use the API server ({response.reason_phrase})")
     said = response.text[:300].strip() or response.reason_phrase
     with suppress(msgspec.DecodeError, LookupError):
         said = msgspec.json.decode(response.content, type=dict)["message"]

@@ -1,18 +1,38 @@
 """Example workloads that ask for one of our resources: a whole card, where it comes in parts."""
 
+import json
 from typing import Any
 
 from deviceplugin.core.names import DOMAIN, device_class
 from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core.reasons import Cause, Reason, Refused, run
 
 Manifest = dict[str, Any]
 _NAME = "vfio-example"
 _CLAIM = {"name": "devices", "resourceClaimTemplateName": _NAME}
 
 
-def virtual_machine(state: NodeState, resource: str) -> list[Manifest]:
+def pinned_serial(state: NodeState, resource: str, asked: str | None) -> str | None:
+    """The drive that a workload is to come back to: the one asked for, or else the first."""
+    pool = state.pools[resource]
+    devices = [offer.device for offer in pool.offers.values()]
+    serials = {d.serial.lower(): d.serial for d in devices if d.serial and (asked or d.is_storage)}
+    if asked is None:
+        return next(iter(serials.values()), None)
+    if not (serial := serials.get(asked.strip().lower())):
+        problem = f"{resource} has no device with the serial {asked} on this node"
+        raise Refused(Reason(Cause.GONE, problem, run("list")))
+    if len(devices) > 1 and not pool.resource.needs_claim:
+        problem = f"only a claim can choose among the {len(devices)} devices of {resource}"
+        raise Refused(
+            Reason(Cause.UNSUPPORTED, problem, "give each a name, as `doctor` prints them")
+        )
+    return serial
+
+
+def virtual_machine(state: NodeState, resource: str, serial: str | None) -> list[Manifest]:
     parts = _parts(state, resource)
-    templates = _claim_templates(state, parts)
+    templates = _claim_templates(state, parts, serial)
     host_devices = [
         {"name": name, "claimName": _CLAIM["name"], "requestName": name}
         if templates
@@ -34,9 +54,9 @@ def virtual_machine(state: NodeState, resource: str) -> list[Manifest]:
     return [*templates, _manifest("kubevirt.io/v1", "VirtualMachine", spec)]
 
 
-def pod(state: NodeState, resource: str) -> list[Manifest]:
+def pod(state: NodeState, resource: str, serial: str | None) -> list[Manifest]:
     parts = _parts(state, resource)
-    templates = _claim_templates(state, parts)
+    templates = _claim_templates(state, parts, serial)
     wanted = list(parts.values())
     limits = {"limits": {part: wanted.count(part) for part in wanted}}
     container = {
@@ -59,7 +79,7 @@ def _parts(state: NodeState, resource: str) -> dict[str, str]:
     return {f"device{index}": part for index, part in enumerate(parts)}
 
 
-def _claim_templates(state: NodeState, parts: dict[str, str]) -> list[Manifest]:
+def _claim_templates(state: NodeState, parts: dict[str, str], serial: str | None) -> list[Manifest]:
     if not state.pools[parts["device0"]].resource.needs_claim:
         return []
     # KubeVirt takes exactly one device from each request.
@@ -69,6 +89,10 @@ def _claim_templates(state: NodeState, parts: dict[str, str]) -> list[Manifest]:
             for name, part in parts.items()
         ]
     }
+    if serial:
+        attributes = f'device.attributes["{DOMAIN}"]'
+        pinned = f'"serial" in {attributes} && {attributes}.serial == {json.dumps(serial)}'
+        devices["requests"][0]["exactly"]["selectors"] = [{"cel": {"expression": pinned}}]
     if len(parts) > 1:
         devices["constraints"] = [{"matchAttribute": f"{DOMAIN}/iommuGroup"}]
     return [

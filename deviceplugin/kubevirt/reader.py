@@ -13,6 +13,16 @@ from deviceplugin.config.errors import ConfigError
 from deviceplugin.kubevirt.permits import KubeVirtSettings
 
 _Value = str | bool | list[dict[str, str]] | None
+_TOOLS = {
+    "toolkit.fluxcd.io/": "Flux",
+    "argocd.argoproj.io/": "Argo CD",
+    "objectset.rio.cattle.io/": "Rancher",
+    "kapp.k14s.io/": "kapp",
+    "configmanagement.gke.io/": "Config Sync",
+    "meta.helm.sh/": "Helm",
+    "app.kubernetes.io/instance": "a tool such as Argo CD",
+}
+"""By a part of the keys of the labels or annotations that each leaves."""
 _MINOR_OFFSETS = {1: 10, 4: 14}
 """HyperConverged 1.18 and OpenShift Virtualization 4.22 both bring KubeVirt 1.8."""
 
@@ -56,6 +66,7 @@ class _OwnerReference(_Camel):
 
 class _Metadata(_Camel):
     labels: dict[str, Any] | None = None
+    annotations: dict[str, Any] | None = None
     owner_references: list[_OwnerReference] | None = None
 
 
@@ -131,7 +142,11 @@ def _manager(metadata: _Metadata) -> str | None:
     label = (metadata.labels or {}).get("app.kubernetes.io/managed-by")
     if owners := [owner.kind for owner in metadata.owner_references or ()]:
         return "HyperConverged" if "HyperConverged" in owners else owners[0]
-    return "HyperConverged" if label == "hco-operator" else str(label) if label else None
+    if label == "hco-operator":
+        return "HyperConverged"
+    marks = [*(metadata.labels or ()), *(metadata.annotations or ())]
+    tools = (tool for mark, tool in _TOOLS.items() if any(mark in key for key in marks))
+    return next(tools, str(label) if label else None)
 
 
 def _version(body: _Object) -> tuple[int, ...]:

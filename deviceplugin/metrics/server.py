@@ -77,6 +77,8 @@ def _why_not_ready(node: Node) -> str | None:
     # replace the pods of all nodes at once.
     if node.started_with_broken_config:
         return printable(str(node.broken_config or "the configuration is broken"))
+    if failures := list(node.report_failures.values()):
+        return printable(failures[0])
     waiting = [
         name for name, pool in node.state.pools.items() if not node.is_registered(pool.resource)
     ]

@@ -19,7 +19,8 @@ from deviceplugin.metrics import PREFIX
 from deviceplugin.node.reconciler import Node
 
 _HEALTH_CAUSES = sorted(
-    set(Cause) - {Cause.NOT_SELECTED, Cause.COMPANION, Cause.BAD_REQUEST, Cause.IN_USE}
+    set(Cause)
+    - {Cause.NOT_SELECTED, Cause.COMPANION, Cause.BAD_REQUEST, Cause.IN_USE, Cause.RETAINED}
 )
 _DEVICE_LABELS = ("address", "pci_id", "model", "iommu_group", "state")
 _OWNER_LABELS = ("pod_namespace", "pod_name", "pod_uid", "claim")
@@ -28,31 +29,41 @@ _OWNER_LABELS = ("pod_namespace", "pod_name", "pod_uid", "claim")
 class NodeCollector(Collector):
     def __init__(self, node: Node) -> None:
         self._node = node
+        self._began = time.time()
         self._loop = asyncio.get_running_loop()
 
     def collect(self) -> Iterator[Metric]:
         node, state = self._node, self._node.state
         offered = [(each.resource.name, each) for each in state.offered() if each.resource]
+        offered += state.left_with_pods()
+        names = list(dict.fromkeys([*state.pools, *(name for name, _ in offered)]))
         states = Counter((name, each.state) for name, each in offered)
         causes = Counter((name, each.reason.cause) for name, each in offered if each.reason)
         yield _gauge(
             "devices",
             "Advertised devices.",
             ["resource", "state"],
-            (((name, state), states[name, state]) for name in state.pools for state in State),
+            (((name, state), states[name, state]) for name in names for state in State),
         )
         yield _gauge(
             "unhealthy_devices",
             "Devices that are advertised as Unhealthy.",
             ["resource", "cause"],
-            (((name, c), causes[name, c]) for name in state.pools for c in _HEALTH_CAUSES),
+            (((name, c), causes[name, c]) for name in names for c in _HEALTH_CAUSES),
         )
         holds = Counter((name, hold.kind) for name, each in offered for hold in each.holds)
         yield _gauge(
             "holds",
             "What keeps advertised devices from new pods. A device can have several.",
             ["resource", "kind"],
-            (((name, kind), holds[name, kind]) for name in state.pools for kind in HoldKind),
+            (((name, kind), holds[name, kind]) for name in names for kind in HoldKind),
+        )
+        retained = Counter((n, s.retained_for or "") for n, s in offered if s.retained_for)
+        yield _gauge(
+            "retained_devices",
+            "Devices that only one namespace's pods can have.",
+            ["resource", "retained_for"],
+            retained.items(),
         )
         models = _models(node.machine, frozenset(each.device.pci_id for _, each in offered))
         yield _gauge(
@@ -60,6 +71,28 @@ class NodeCollector(Collector):
             "Always 1; for joins on the device or on its pod.",
             ["resource", *_DEVICE_LABELS, *_OWNER_LABELS],
             (((name, *_describe(each, models)), 1) for name, each in offered),
+        )
+        yield _gauge(
+            "device_fault",
+            "Always 1, for each device that is broken or gone, with its pod.",
+            ["resource", "address", "cause", *_OWNER_LABELS[:2]],
+            (
+                ((name, each.device.id, each.reason.cause, *_describe(each, models)[5:7]), 1)
+                for name, each in offered
+                if each.reason and each.is_broken
+            ),
+        )
+        quarantines = {
+            (name, each.device.id): hold.since or self._began  # 0.2.0 kept no time
+            for name, each in offered
+            for hold in each.holds
+            if hold.kind is HoldKind.QUARANTINE
+        }
+        yield _gauge(
+            "quarantine_start_time_seconds",
+            "Since when each device has been quarantined.",
+            ["resource", "address"],
+            quarantines.items(),
         )
         correctable = CounterMetricFamily(
             PREFIX + "pcie_correctable_errors",

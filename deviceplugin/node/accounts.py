@@ -65,12 +65,12 @@ def read_kubelet(paths: Paths, ours: Collection[str]) -> KubeletAccount:
     checkpoint, problem = _checkpoint(paths)
     pods = listing.pods if listing else {}
     # The listing has no UIDs. It speaks of the checkpoint's pod only if that stood throughout.
-    pod_names = {
-        assignment.pod: pods[assignment.resource, device_id]
-        for assignment in set(earlier.assignments) & set(checkpoint.assignments)
-        for device_id in assignment.ids
-        if (assignment.resource, device_id) in pods
-    }
+    named: dict[str, set[str]] = {}
+    for each in set(earlier.assignments) & set(checkpoint.assignments):
+        listed = (pods.get((each.resource, device_id)) for device_id in each.ids)
+        named.setdefault(each.pod, set()).update(filter(None, listed))
+    contested = listing.contested if listing else frozenset()
+    pod_names = {p: min(n) for p, n in named.items() if len(n) == 1 and n.isdisjoint(contested)}
     offered = listing.offered if listing else checkpoint.offered
     others = {resource for resource, _ in (*offered, *pods)}.difference(ours)
     others -= kubelet.served_by_us(paths, others)
@@ -133,6 +133,7 @@ def usage(
 
     # The checkpoint keeps a pod until the next Allocate, long after it has ended.
     ended = {owner.pod for owner in ledger.owners if owner.pod in gone}
+    listed = account.listed or {}
     faults = [fault.hold(device_id) for device_id, fault in ledger.faults.items()]
     return Usage(
         owners=tuple(owner for owner in ledger.owners if handoff.holds(owner, gone)),
@@ -143,6 +144,9 @@ def usage(
         records=with_holds(stored.records, faults) if faults else stored.records,
         waiting=ledger.waiting,
         grants=ledger.grants,
+        granted_to={
+            i: pod for i, g in ledger.grants.items() if (pod := listed.get((g.resource, i)))
+        },
         changes=stored.changes,
         pending=stored.pending,
         rival_claims=rival_claims(account, inventory),

@@ -60,6 +60,10 @@ class Allocations:
         """None unless it has been allocated since a pod last passed with it."""
         return self._pods_before.get(device_id)
 
+    def predates(self, pod: str, device_ids: Iterable[str]) -> bool:
+        """Whether it was there before one of them was last allocated, and so did not get it."""
+        return any(pod in (self.pods_before(device_id) or ()) for device_id in device_ids)
+
     def registered(self, resource: str) -> None:
         """Kubelet skips the gate while we are not registered, so anybody may have started."""
         self._gated.pop(resource, None)

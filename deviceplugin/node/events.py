@@ -1,5 +1,7 @@
 """Which events prompt which look."""
 
+from functools import partial
+
 from deviceplugin.host import cdi, uevents, watch
 from deviceplugin.host.watch import Watch
 from deviceplugin.node import triggers
@@ -8,17 +10,26 @@ from deviceplugin.node.holders import HolderWatch
 from deviceplugin.node.pods import Pods
 from deviceplugin.node.settings import Settings
 from deviceplugin.node.tasks import Latest, first_of
-from deviceplugin.store import records
+from deviceplugin.node.tenancybook import TenancyBook
+from deviceplugin.store import history, records
+from deviceplugin.store.documents import Tenancies
 
 
 class EventRouter:
     """Make it before the node's first look, so that no change falls between the two."""
 
-    def __init__(self, hardware: Hardware, pods: Pods, holders: HolderWatch) -> None:
+    def __init__(
+        self, hardware: Hardware, pods: Pods, holders: HolderWatch, book: TenancyBook
+    ) -> None:
         self._hardware = hardware
         self.sockets = Latest(None)
         """Set whenever a socket in kubelet's directories comes or goes."""
-        self._watcher = triggers.watcher(self._watches(hardware.settings, pods, holders))
+        self.history = Latest(None)
+        of_book = records.watches(hardware.settings.store, book.changed.set, [Tenancies])
+        if hardware.settings.cluster:
+            tell, directory = partial(self.history.set, None), hardware.settings.store.directory
+            of_book.append(Watch(directory, watch.WRITES, tell, history.FILE.__eq__))
+        self._watcher = triggers.watcher(self._watches(hardware.settings, pods, holders) + of_book)
 
     async def run(self) -> None:
         await first_of(self._watcher.run(), triggers.follow_uevents(self._on_uevent))

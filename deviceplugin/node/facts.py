@@ -7,20 +7,31 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from deviceplugin.config.errors import ConfigError
-from deviceplugin.core import adoption, exclusions, faults, handoff, pools, reasons
+from deviceplugin.core import adoption, exclusions, faults, handoff, pools, reasons, tenancies
 from deviceplugin.core.devices import CONTROL_NODE, Inventory
 from deviceplugin.core.handoff import OwnerRecords
 from deviceplugin.core.hostfacts import HostFacts, PodCgroups, UsageScan
 from deviceplugin.core.nodestate import NodeState, compose
 from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.resources import Config, Guard
+from deviceplugin.core.tenancies import Past
 from deviceplugin.core.usage import Assignment, Presence, Usage
-from deviceplugin.host import cgroups, details, files, inventory, kubelet, nvidia, processes, rights
+from deviceplugin.host import (
+    cgroups,
+    details,
+    enabled,
+    files,
+    inventory,
+    kubelet,
+    nvidia,
+    processes,
+    rights,
+)
 from deviceplugin.host.machine import Machine
 from deviceplugin.node import accounts
 from deviceplugin.node.settings import Settings
 from deviceplugin.store import locks, records
-from deviceplugin.store.documents import Ledger, Served
+from deviceplugin.store.documents import Ledger, Served, Tenancies
 
 _DETAILS_SECONDS = 300
 
@@ -66,9 +77,20 @@ def look(
     return replace(facts, broken_config=broken)
 
 
-def node_state(host: Inventory, config: Config, usage: Usage) -> NodeState:
+def under(settings: Settings, config: Config) -> HostFacts:
+    """As they would be with that configuration."""
+    return Builder(settings).build(_observe(settings, config, False), None)
+
+
+def node_state(
+    host: Inventory, config: Config, usage: Usage, past: Past | None = None
+) -> NodeState:
+    """Without `past`, as for a snapshot, `usage` already says whose data is where."""
     assigned = pools.assign(host, config, {}, pools.pinned(usage, host))
-    return compose(host, config, assigned, usage, {})
+    rules = tenancies.rules(host, assigned)
+    if past:
+        usage = tenancies.with_tenancies(usage, tenancies.assess(past, host, rules, usage).in_force)
+    return compose(host, config, assigned, usage, {}, rules)
 
 
 def _observe(settings: Settings, config: Config, keep_up: bool) -> accounts.Observation:
@@ -79,13 +101,19 @@ def _observe(settings: Settings, config: Config, keep_up: bool) -> accounts.Obse
         ledger, damage = store.ledger()
     except Refused as refusal:
         ledger, damage = Ledger(), refusal.reasons[0]
+    try:
+        retained, with_retained = store.recover(Tenancies)
+    except Refused as refusal:
+        retained, with_retained = None, refusal.reasons[0]
     ours = config.by_name(host.devices.values())
     account = accounts.read_kubelet(machine, ours)
     assignments = [each for each in account.assignments if adoption.devices_of(each, host, ours)]
     pods = {owner.pod for owner in ledger.owners} | {each.pod for each in assignments}
     found = accounts.scan_pods(machine, pods, ledger.owners)
     gone = handoff.gone(ledger.owners, found)
-    owners = adoption.adopt(assignments, OwnerRecords(ledger.owners, gone, found), host, ours)
+    owners = adoption.adopt(
+        assignments, OwnerRecords(ledger.owners, gone, found, ledger.waiting), host, ours
+    )
     seen = faults.HardwareChange(None, host, {}, stored.records, found.boot_id, time.time())
     ledger = replace(
         ledger,
@@ -93,13 +121,18 @@ def _observe(settings: Settings, config: Config, keep_up: bool) -> accounts.Obse
         faults=faults.revise(ledger.faults, seen),
     )
     served = store.peek(Served) if locks.is_taken(store, locks.SERVE) else Served()
-    usage = accounts.usage(host, account, ledger, gone, processes.scan(machine, host, {}), stored)
+    holders = processes.scan(machine, host, {})
+    if Guard.PODS in config.guards:
+        holders = {**enabled.scan(machine, host, host.devices), **holders}
+    usage = accounts.usage(host, account, ledger, gone, holders, stored)
     usage = replace(usage, waits=served.waits, not_extended=served.not_extended)
+    by_older_release = store.exists(Ledger) and not ledger.heeds_retention
+    past = Past(retained.records if retained else None, ledger.owners, by_older_release)
     return accounts.Observation(
-        node_state(host, config, usage),
+        node_state(host, config, usage, past),
         account,
         {i: name for i, name in served.vanished.items() if i not in host.devices},
-        tuple(filter(None, (damage or store.why_full(), *stored.problems))),
+        tuple(filter(None, (damage or store.why_full(), with_retained, *stored.problems))),
         stored,
     )
 
@@ -129,6 +162,7 @@ def _survey(settings: Settings, seen: accounts.Observation) -> UsageScan:
         _host_grants(machine, (a for a in grants or () if a.resource not in for_vfio), host),
         files.boot_id(machine),
         unguarded=() if Guard.FULL in guards else tuple(machine.missing_rights([Guard.FULL])),
+        preparing=locks.is_taken(store, locks.PREPARE),
         as_root=os.geteuid() == 0,
         vgpu_types=seen.stored.vgpu_types,
         holds_unknown=seen.stored.holds_unknown,

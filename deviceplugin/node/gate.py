@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from deviceplugin.core import handoff, reasons, units
+from deviceplugin.core import handoff, reasons, tenancies, units
 from deviceplugin.core.handoff import (
     Awaited,
     ClaimStatus,
@@ -21,16 +22,21 @@ from deviceplugin.core.handoff import (
 )
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Cause, Refused
-from deviceplugin.core.usage import Owner, Presence
-from deviceplugin.host import inventory
+from deviceplugin.core.records import Tenancy
+from deviceplugin.core.resources import Guard, Resource
+from deviceplugin.core.tenancies import Assessment, Past, Rule, Rules
+from deviceplugin.core.usage import Owner, Presence, Usage
+from deviceplugin.host import enabled, inventory
 from deviceplugin.host.files import Shortage
 from deviceplugin.node import accounts
 from deviceplugin.node.hardware import Hardware
 from deviceplugin.node.holders import HolderWatch
 from deviceplugin.node.meter import Meter
+from deviceplugin.node.namespaces import Namespaces
 from deviceplugin.node.ownership import Ownership
 from deviceplugin.node.pods import Pods
 from deviceplugin.node.tasks import Latest, first_of
+from deviceplugin.node.tenancybook import TenancyBook
 from deviceplugin.store import locks
 
 log = logging.getLogger(__name__)
@@ -48,6 +54,8 @@ class Gate:
         hardware: Hardware,
         holders: HolderWatch,
         pods: Pods,
+        book: TenancyBook,
+        namespaces: Namespaces,
     ) -> None:
         self._paths, self._store = hardware.settings.machine, hardware.settings.store
         self._states = states
@@ -55,6 +63,8 @@ class Gate:
         self._rescan = hardware.changed
         self._holders = holders
         self._pods = pods
+        self._book = book
+        self._namespaces = namespaces
         self.meter = Meter()
 
     @property
@@ -63,19 +73,21 @@ class Gate:
         return {owner.claim.uid: owner for owner in self._ownership.ledger.owners if owner.claim}
 
     async def enter(self, request: Request, called: float, deadline: float) -> None:
-        """Return once the pod owns its units, or raise Refused by the deadline."""
+        """Return once the pod owns its units, or raise Refused, worded for it, by the deadline."""
         who = f"pod {request.name or request.pod}" if request.pod else "a pod"
         about = {"resource": (resource := next(iter(request.starting.values())))}
         holder, scan_after = None, called
         try:
             async with asyncio.timeout_at(deadline), self._holders.awaited():
+                if (namespace := request.tenant.namespace) and self._goes_by_namespace(request):
+                    request = replace(request, namespace_uid=await self._namespaces.uid(namespace))
                 while True:
                     before = self._states.value, self._holders.latest.value
                     if not isinstance(
                         verdict := await self._try(request, called, scan_after), Wait
                     ):
                         break
-                    if verdict.awaited in (Awaited.OWNER, Awaited.LOCK):
+                    if verdict.awaited in (Awaited.OWNER, Awaited.DATA, Awaited.LOCK):
                         scan_after = time.monotonic()
                     elif verdict.awaited is Awaited.HOLDER_SCAN:
                         self._holders.prompt(scan_after)
@@ -93,7 +105,7 @@ class Gate:
             self.meter.handoff(
                 resource, time.monotonic() - called if holder else None, refused=True
             )
-            raise refusal from None
+            raise Refused(*(r.told_to(request.tenant.namespace) for r in refusal.reasons)) from None
         if verdict.warning:
             log.warning("%s", verdict.warning, extra=about)
         log.info("%s may start with %s", who, ", ".join(request.starting), extra=about)
@@ -104,9 +116,8 @@ class Gate:
     ) -> None:
         """The loops watch the holders for all who wait. A try of our own is only the safety net."""
         if state is self._states.value and scan is self._holders.latest.value:
-            within = (
-                _RETRY_SECONDS if awaited in (Awaited.OWNER, Awaited.PROCESS) else _POLL_SECONDS
-            )
+            is_watched = awaited in (Awaited.OWNER, Awaited.PROCESS, Awaited.DATA)
+            within = _RETRY_SECONDS if is_watched else _POLL_SECONDS
             with self._pods.awaited(self._scope(request)):
                 await first_of(self._states.changed(within), self._holders.latest.changed())
 
@@ -119,11 +130,12 @@ class Gate:
                 wanted = locks.of_units(units.of_all(around, self._states.value.inventory))
                 with locks.Lock(self._store, wanted) as lock:
                     if not lock.attempt():
-                        return Wait(Awaited.LOCK, reasons.being_changed(request.starting))
-                    facts = self._facts(request, records, called, scan_after)
-                    verdict = await self._carry_out(
-                        handoff.decide(request, facts), request, records
-                    )
+                        return await self._carry_out(self._locked_out(request), request, records)
+                    facts = await self._facts(request, records, called, scan_after)
+                    decided = handoff.decide(request, facts)
+                    if isinstance(decided, Pass) and decided.tenancies:
+                        await self._book.write(partial(self._with, decided.tenancies, facts))
+                    verdict = await self._carry_out(decided, request, records)
             except Shortage:
                 return Wait(Awaited.HARDWARE_SCAN)
             if isinstance(verdict, Wait):
@@ -150,7 +162,8 @@ class Gate:
             await store(owners=verdict.owners, waiting=waiting, grants=others)
             return verdict
         waiting = tuple(records.waiting)
-        if request.pod and not request.claim and not _is_on_record(request.pod, records):
+        is_barred = isinstance(verdict, Wait) and verdict.awaited is Awaited.DATA
+        if request.pod and not request.claim and not _is_on_record(request.pod, records, is_barred):
             waiting = tuple(sorted({*waiting, request.pod}))
         self._pods.allocations.handed_over(request.starting if request.pod else ())
         await ownership.note(waiting=waiting, grants=grants)
@@ -160,17 +173,53 @@ class Gate:
             self._rescan.set()
         raise Refused(verdict.reason)
 
+    def _locked_out(self, request: Request) -> Wait:
+        withheld = filter(None, map(self._states.value.withheld.get, request.starting))
+        if erasing := next((why for why in withheld if why.cause is Cause.ERASING), None):
+            return Wait(Awaited.DATA, erasing)
+        return Wait(Awaited.LOCK, reasons.being_changed(request.starting))
+
+    def _goes_by_namespace(self, request: Request) -> bool:
+        state = self._states.value
+        return not state.by_namespace.isdisjoint(self._scope(request)) or bool(self._rules(request))
+
+    def _rules(self, request: Request) -> Rules:
+        """Those of the devices that the configuration has let go of since they were granted."""
+        state, found = self._states.value, dict[str, Rule]()
+        for i in (*request.starting, *request.others):
+            grant, device = state.usage.grants.get(i), state.inventory.devices.get(i)
+            if grant and device and not state.pool_of(i):
+                by = Resource(grant.resource, reclaim_policy=grant.reclaim_policy)
+                found |= tenancies.rules_for(device, by, state.inventory)
+        return found
+
+    def _assess(self, stored: Sequence[Tenancy] | None, facts: handoff.Facts) -> Assessment:
+        records, by_older_release = facts.records, self._ownership.by_older_release
+        live = tuple(owner for owner in records.owners if handoff.holds(owner, records.gone))
+        usage = Usage(live, self._holders.latest.value.processes, waiting=tuple(records.waiting))
+        past = Past(stored, records.owners, by_older_release, facts.now)
+        return tenancies.assess(past, facts.inventory, facts.rules, usage)
+
+    def _with(
+        self, entered: Mapping[str, Tenancy], facts: handoff.Facts, stored: Sequence[Tenancy]
+    ) -> tuple[Tenancy, ...]:
+        return self._assess(stored, facts).records(entered)
+
     def _scope(self, request: Request) -> set[str]:
         host = self._states.value.inventory
         return {
             each for i in (*request.starting, *request.others) for each in handoff.scope(i, host)
         }
 
-    def _facts(
+    async def _facts(
         self, request: Request, records: OwnerRecords, called: float, scan_after: float
     ) -> handoff.Facts:
+        is_concerned = self._goes_by_namespace(request)
+        stored = await self._book.read() if is_concerned else ()  # a command may have just written
+        if is_concerned != self._goes_by_namespace(request):
+            return await self._facts(request, records, called, scan_after)
         state, scan = self._states.value, self._holders.latest.value
-        return handoff.Facts(
+        facts = handoff.Facts(
             records,
             state.config,
             state.pools,
@@ -182,6 +231,14 @@ class Gate:
             self._pods.allocations.since(called, _their_ids(request)),
             {} if request.claim else state.usage.grants,
         )
+        if state.config.guards != {Guard.FULL}:
+            facts = replace(
+                facts, enabled=enabled.scan(self._paths, state.inventory, self._scope(request))
+            )
+        if not is_concerned:
+            return facts
+        facts = replace(facts, rules={**state.rules, **self._rules(request)}, now=time.time())
+        return replace(facts, tenancies=self._assess(stored, facts).in_force)
 
     async def read_kubelet(self, deadline: float) -> accounts.KubeletAccount:
         """Before `enter`, so that other drivers' claims are known too."""
@@ -194,6 +251,12 @@ class Gate:
         return replace(
             request, candidates=candidates, is_restart=self._pods.allocations.is_restart(ids)
         )
+
+    def is_disputed(self, pod: str, name: str | None, their_ids: Sequence[str]) -> bool:
+        """Kubelet names a pod by its UID in one place, and by its name in another."""
+        owners = (owner for owner in self._ownership.ledger.owners if owner.pod == pod)
+        known = next((owner.name for owner in owners if owner.name), None)
+        return known != name if known and name else self._pods.allocations.predates(pod, their_ids)
 
     async def is_gone(self, pod: str) -> bool:
         async with self._ownership.checked(pods=[pod]) as records:
@@ -241,5 +304,7 @@ def _their_ids(request: Request) -> list[str]:
     return [request.aliases.get(device_id, device_id) for device_id in request.starting]
 
 
-def _is_on_record(pod: str, records: OwnerRecords) -> bool:
-    return bool(records.unreadable) or any(owner.pod == pod for owner in records.owners)
+def _is_on_record(pod: str, records: OwnerRecords, is_barred: bool) -> bool:
+    """One that was only adopted, and may not have the data, is known not to have started."""
+    own = (owner for owner in records.owners if owner.pod == pod)
+    return bool(records.unreadable) or any(not (is_barred and owner.adopted) for owner in own)

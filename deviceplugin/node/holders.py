@@ -1,13 +1,14 @@
 """Keeps track of the processes that hold groups, with as few scans of /proc as will do."""
 
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Set
 from contextlib import asynccontextmanager
 
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.handoff import HolderScan
+from deviceplugin.core.resources import Guard
 from deviceplugin.core.usage import Processes
-from deviceplugin.host import processes
+from deviceplugin.host import enabled, processes
 from deviceplugin.host.machine import Machine
 from deviceplugin.node.tasks import SETTLE_SECONDS, Latest, Wakeup, in_thread
 
@@ -24,16 +25,17 @@ class HolderWatch:
         self._interval = interval
         self._on_change = on_change
         self._inventory: Inventory | None = None
+        self._sees_processes = True
         self._wake = Wakeup()
         self._wanted_after = 0.0
         self._due = 0.0
         self._waiters = 0
         self.latest = Latest(HolderScan(0, _NOTHING, {}))
 
-    def watch(self, inventory: Inventory | None) -> None:
-        """None where no resource has the full guard."""
-        if inventory is not self._inventory:
-            self._inventory = inventory
+    def watch(self, host: Inventory, guards: Set[Guard]) -> None:
+        inventory, is_full = host if guards - {Guard.OFF} else None, Guard.FULL in guards
+        if inventory is not self._inventory or is_full != self._sees_processes:
+            self._inventory, self._sees_processes = inventory, is_full
             self.prompt()
 
     def prompt(self, after: float | None = None) -> None:
@@ -56,7 +58,10 @@ class HolderWatch:
         began, known = time.monotonic(), self.latest.value.processes
         found: Processes = {}
         if inventory := self._inventory:
-            found = await in_thread(processes.scan, self._machine, inventory, known)
+            if self._sees_processes:
+                found = await in_thread(processes.scan, self._machine, inventory, known)
+            else:
+                found = await in_thread(enabled.scan, self._machine, inventory, inventory.devices)
         ended = time.monotonic()
         # The safety net, for opens through a node that is not the host's.
         self._due = ended + max(self._interval, (ended - began) / _IDLE_SHARE)
@@ -78,9 +83,12 @@ class HolderWatch:
                 await self.scan()
             elif known and self._inventory:
                 # No event tells of a close in a container, or of a dying holder's last moment.
-                same = await in_thread(
-                    processes.still_holding, self._machine, self._inventory, known
-                )
+                same = await in_thread(self._still_holding, self._inventory, known)
                 poll_cost = time.monotonic() - began
                 if not same:
                     await self.scan()  # never free on a partial look: the holder may have forked
+
+    def _still_holding(self, inventory: Inventory, known: Processes) -> bool:
+        if self._sees_processes:
+            return processes.still_holding(self._machine, inventory, known)
+        return enabled.scan(self._machine, inventory, known) == known

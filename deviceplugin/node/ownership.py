@@ -31,6 +31,7 @@ class Ownership:
         self._stored: Ledger | None = None
         self._lock = asyncio.Lock()
         self.ledger = Ledger()
+        self.by_older_release = False
         self.gone: frozenset[str] = frozenset()
         self.problems = ProblemLog("the state file is in order again")
 
@@ -96,7 +97,9 @@ class Ownership:
         except Refused as refusal:
             return refusal.reasons[0]
         owners = tuple(adoption.restored(owner, accounts.uptime()) for owner in stored.owners)
-        self._set(replace(stored, owners=owners, faults={**stored.faults, **self.ledger.faults}))
+        self.by_older_release = self._store.exists(Ledger) and not stored.heeds_retention
+        faults = {**stored.faults, **self.ledger.faults}
+        self._set(replace(stored, owners=owners, faults=faults, heeds_retention=True))
         self._stored = stored
         return None
 

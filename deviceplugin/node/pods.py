@@ -61,8 +61,10 @@ class Pods:
         if pod := request.pod:
             before = self.waits.get(pod)
             refused = refused or bool(before and before.refused)
-            devices = tuple(request.starting)
-            self.waits[pod] = GateWait(pod, request.name, devices, why.problem, why.remedy, refused)
+            devices, told = tuple(request.starting), str(why.told_to(request.tenant.namespace))
+            self.waits[pod] = GateWait(
+                pod, request.name, devices, why.problem, why.remedy, refused, told
+            )
             if self.waits[pod] != before:
                 self._on_change()
 
@@ -190,6 +192,11 @@ class Pods:
         self._ours = {name: at for name, at in left.items() if at > began - _LEAVING_SECONDS}
         self._ours |= dict.fromkeys(ours, math.inf)
         account = await in_thread(accounts.read_kubelet, self._settings.machine, set(self._ours))
+        behind = {a.pod for a in account.assignments if self.allocations.predates(a.pod, a.ids)}
+        if behind:  # the names may be their successors'
+            account = replace(
+                account, pod_names={p: n for p, n in account.pod_names.items() if p not in behind}
+            )
         if account.listed is None:  # kubelet is away, and its pods run on
             account = replace(account, claimed_nodes=self.account.claimed_nodes)
         if began > self._account_at:
@@ -209,7 +216,7 @@ class Pods:
             ungated = [a for a in assigned if a.pod in known.seen.cgroups and not is_gated(a)]
             owners = adoption.forget(adoption.adopt(ungated, known, host, ours), known.gone, host)
             await ownership.note(
-                owners=accounts.with_names(owners, self.account),
+                owners=accounts.with_names(adoption.pinned_down(owners, host), self.account),
                 waiting=adoption.still_waiting(filter(is_gated, assigned), known),
                 grants=adoption.still_open(self.open_grants(), known),
             )

@@ -6,31 +6,36 @@ delay and nothing else.
 """
 
 import asyncio
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from msgspec.structs import replace
 
-from deviceplugin.core import pools, reasons
+from deviceplugin.core import pools, reasons, tenancies
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.grants import Grant, grant
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.nodestate import NodeState, compose
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.records import HoldKind
-from deviceplugin.core.resources import Api, Config, Guard, Resource
+from deviceplugin.core.records import HoldKind, Tenancy
+from deviceplugin.core.resources import Api, Config, Resource
+from deviceplugin.core.tenancies import Past, Rules
 from deviceplugin.core.usage import OpenGrant, Usage
 from deviceplugin.host import inventory
 from deviceplugin.host.files import Shortage
-from deviceplugin.node import accounts, artifacts, journal, served
+from deviceplugin.node import accounts, artifacts, history, journal, served
 from deviceplugin.node.events import EventRouter
 from deviceplugin.node.gate import Gate
 from deviceplugin.node.hardware import Hardware, HardwareScan
 from deviceplugin.node.holders import HolderWatch
 from deviceplugin.node.meter import Meter
+from deviceplugin.node.namespaces import Namespaces
 from deviceplugin.node.ownership import Ownership
 from deviceplugin.node.pods import Pods
 from deviceplugin.node.settings import Settings
 from deviceplugin.node.tasks import Latest, Wakeup, first_of, in_thread
+from deviceplugin.node.tenancybook import TenancyBook
 
 
 class Node:
@@ -45,14 +50,27 @@ class Node:
         self._hardware = Hardware(settings, self._ownership, self._hardware_was_read)
         self._holders = HolderWatch(self.machine, settings.rescan_interval, self._stale.set)
         self._pods = Pods(self._hardware, self._ownership, self.states, self._stale.set)
-        self.gate = Gate(self.states, self._ownership, self._hardware, self._holders, self._pods)
-        self._events = EventRouter(self._hardware, self._pods, self._holders)
-        self.sockets = self._events.sockets
+        self._book = TenancyBook(settings.store, settings.rescan_interval, self._stale.set)
+        self._namespaces = Namespaces(settings, self.states, self._book)
+        self.gate = Gate(
+            self.states,
+            self._ownership,
+            self._hardware,
+            self._holders,
+            self._pods,
+            self._book,
+            self._namespaces,
+        )
+        self._events = EventRouter(self._hardware, self._pods, self._holders, self._book)
+        self.sockets, self.history = self._events.sockets, self._events.history
         self.scanned_at = self._hardware.latest.began
         """When the hardware in the current state was read."""
         self.started = False
         self.registered: set[str] = set()
         """The resources, and the DRA driver, that kubelet is listening to."""
+        self.report_failures: dict[str, str] = {}
+        """What keeps the node's VFIONode from being current."""
+        self._publishing = asyncio.Lock()
 
         self._pinned: frozenset[str] = frozenset()
         self._artifacts = artifacts.Artifacts(self.machine)
@@ -77,8 +95,16 @@ class Node:
         return self._hardware.live_config.never_accepted
 
     @property
+    def config_digest(self) -> str:
+        return self._hardware.live_config.digest
+
+    @property
+    def labels(self) -> Mapping[str, str] | None:
+        return self._hardware.live_config.labels
+
+    @property
     def ledger_problem(self) -> Reason | None:
-        return self._ownership.problems.reason
+        return self._ownership.problems.reason or self._book.problems.reason
 
     def observation(self) -> accounts.Observation:
         state, stored = self.state, self._hardware.latest.stored
@@ -91,17 +117,26 @@ class Node:
     async def start(self) -> None:
         """The first state is complete: kubelet fails pods on a list that is not."""
         await self._hardware.read()
-        await asyncio.gather(self._pods.read(), self._holders.scan())
+        await asyncio.gather(self._pods.read(), self._holders.scan(), self._book.read())
         await self._publish()
         self.started = True
+
+    async def refresh(self) -> None:
+        """Returns once the state shows what is on disk now."""
+        await asyncio.gather(self._hardware.read(), self._book.read())
+        async with self._publishing:
+            await self._publish()
 
     async def run(self) -> None:
         await first_of(
             self._hardware.run(),
             self._pods.run(),
             self._holders.run(),
+            self._book.run(),
+            self._namespaces.run(),
             self._events.run(),
             self._publish_loop(),
+            history.keep(self.settings.store, self.states),
             served.keep(self.settings, self.states, self._pods.allocations.pending),
         )
 
@@ -126,7 +161,7 @@ class Node:
         granted = [self._grant(resource, their_ids) for their_ids in batch]
         state, ids = self.state, [i for their_ids in batch for i in their_ids]
         self._pods.allocated(
-            resource, self._open_grants(resource, granted), ids, gated=self._is_gated(resource)
+            resource, self._open_grants(resource, granted), ids, gated=state.is_gated(resource)
         )
         if any(len(state.inventory.member_ids(device_id)) > 1 for device_id in ids):
             self._stale.set()  # only in a shared group can this change what is advertised
@@ -147,7 +182,7 @@ class Node:
         try:
             now = inventory.look_again(self.machine, state.inventory, device_ids)
         except Shortage as error:
-            if not self._is_gated(resource):
+            if not state.is_gated(resource):
                 raise Refused(reasons.could_not_tell(device_ids, error)) from error
             now = state.inventory  # a refusal would fail the pod for good, and the gate looks again
         if reason := pools.why_not_grantable(resource, device_ids, state.pools, state.config, now):
@@ -158,14 +193,10 @@ class Node:
             raise Refused(reason)
         return grant(state.pools[resource].resource, device_ids, now)
 
-    def _is_gated(self, resource: str) -> bool:
-        pool = self.state.pools.get(resource)
-        return not pool or pool.resource.guard is not Guard.OFF
-
     def _hardware_was_read(self, changed: bool) -> None:
         if changed:
             now = self._hardware.latest
-            self._holders.watch(now.inventory if Guard.FULL in now.config.guards else None)
+            self._holders.watch(now.inventory, now.config.guards)
             if self.started:
                 self._pods.changed.set()
         self._stale.set()
@@ -173,7 +204,8 @@ class Node:
     async def _publish_loop(self) -> None:
         while True:
             await self._stale.wait()
-            await self._publish()
+            async with self._publishing:
+                await self._publish()
 
     async def _publish(self) -> None:
         before, scan = self.state, self._hardware.latest
@@ -201,11 +233,30 @@ class Node:
         if unknown := scan.stored.holds_unknown:
             unserved = dict.fromkeys(host.devices, unknown)
 
-        state = compose(host, config, assigned, self._usage(scan) if awaited else usage, unserved)
+        is_same = assigned is before.pools and host is before.inventory
+        rules = before.rules if is_same else tenancies.rules(host, assigned)
+        usage = await self._with_tenancies(self._usage(scan) if awaited else usage, host, rules)
+        state = compose(host, config, assigned, usage, unserved, rules)
         self.scanned_at = scan.began
         if changed or state != before:
             journal.log_changes(before, state)
             self.states.set(state)
+
+    async def _with_tenancies(self, usage: Usage, host: Inventory, rules: Rules) -> Usage:
+        """Also stores what has been learnt, such as that a drive was swapped or had an owner."""
+        ownership, stored = self._ownership, self._book.records
+        past = Past(stored, ownership.ledger.owners, ownership.by_older_release, time.time())
+
+        def revised(records: Sequence[Tenancy]) -> tuple[Tenancy, ...]:
+            return _served(tenancies.assess(replace(past, stored=records), host, rules, usage))
+
+        found = tenancies.assess(past, host, rules, usage)
+        with suppress(Refused):
+            if stored is not None:
+                if _served(found) != stored:
+                    await self._book.write(revised)
+                ownership.by_older_release = False
+        return tenancies.with_tenancies(usage, found.in_force)
 
     def _usage(self, scan: HardwareScan) -> Usage:
         usage = accounts.usage(
@@ -224,6 +275,10 @@ class Node:
             waits=tuple(self._pods.waits.values()),
             not_extended=self._not_extended,
         )
+
+
+def _served(found: tenancies.Assessment) -> tuple[Tenancy, ...]:
+    return tuple(replace(record, served=True) for record in found.records())
 
 
 def _taken_by_prepare(usage: Usage) -> set[str]:

@@ -31,6 +31,8 @@ class Settings(Struct, frozen=True):
     cluster: bool = False
     node_labels: Mapping[str, str] | None = None
     """They stand in for those from the API server."""
+    user: str = ""
+    """Who runs the command."""
 
     def labels(self) -> Mapping[str, str] | None:
         return self.store.peek(FromCluster).labels if self.node_labels is None else self.node_labels
@@ -91,6 +93,10 @@ class LiveConfig:
             self.config = self._load(settings.read_config())
         except (ConfigError, Refused) as error:
             self.config, self.never_accepted = self._permitted(self._stand_in(error)), True
+
+    @property
+    def digest(self) -> str:
+        return names.digest(self._content) if self._content else ""
 
     def _stand_in(self, error: Exception) -> Config:
         settings = self._settings

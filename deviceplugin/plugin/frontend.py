@@ -3,7 +3,6 @@
 import asyncio
 import re
 
-from deviceplugin.core.resources import Guard
 from deviceplugin.host import files, rights
 from deviceplugin.node.reconciler import Node
 from deviceplugin.plugin.registration import Registration
@@ -15,13 +14,13 @@ async def run(node: Node) -> None:
     async with asyncio.TaskGroup() as group:
         async for state in node.states.follow():
             # Kubelet asks only once whether it should call the gate.
-            wanted = {(r.name, r.guard is Guard.OFF): r for r in state.registrations().values()}
-            if dropped := [running.pop(key) for key in running.keys() - wanted.keys()]:
+            wanted = {(name, state.is_gated(name)) for name in state.registrations()}
+            if dropped := [running.pop(key) for key in running.keys() - wanted]:
                 for task in dropped:
                     task.cancel()
                 await asyncio.wait(dropped)
-            for key in wanted.keys() - running.keys():
-                running[key] = group.create_task(Registration(node, wanted[key]).run())
+            for key in wanted - running.keys():
+                running[key] = group.create_task(Registration(node, *key).run())
 
 
 def _remove_dead_sockets(directory: str) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from deviceplugin.core import adoption
 from deviceplugin.core.handoff import Request
 from deviceplugin.core.nodestate import NodeState
-from deviceplugin.core.resources import Guard
 from deviceplugin.node.reconciler import Node
 
 log = logging.getLogger(__name__)
@@ -32,12 +31,14 @@ async def request(node: Node, resource: str, their_ids: Sequence[str], deadline:
         if _is_guarded(state, each.resource, device_id)
     }
     nodes = frozenset().union(*(assignment.nodes for assignment in asking))
-    return Request(starting, pod, others, account.pod_names.get(pod), None, nodes, aliases)
+    is_disputed = node.gate.is_disputed(pod, name := account.pod_names.get(pod), their_ids)
+    name = None if is_disputed else name
+    return Request(starting, pod, others, name, None, nodes, aliases, is_disputed=is_disputed)
 
 
 def _is_guarded(state: NodeState, resource: str, device_id: str) -> bool:
     if device_id in state.offers_of(resource):
-        return state.pools[resource].resource.guard is not Guard.OFF
+        return state.is_gated(resource)
     return (
         granted := state.usage.grants.get(device_id)
     ) is not None and granted.resource == resource

@@ -11,7 +11,6 @@ import grpc
 
 from deviceplugin.api import deviceplugin_pb2 as api
 from deviceplugin.api import rpc
-from deviceplugin.core.resources import Resource
 from deviceplugin.host import files
 from deviceplugin.host.paths import socket_prefix
 from deviceplugin.node.reconciler import Node
@@ -27,10 +26,10 @@ _POLL_SECONDS = 1
 
 
 class Registration:
-    def __init__(self, node: Node, resource: Resource) -> None:
+    def __init__(self, node: Node, name: str, is_gated: bool) -> None:
         self._node = node
-        self._resource = resource
-        self._problems = ProblemLog(f"{resource.name} reaches kubelet again")
+        self._name, self._is_gated = name, is_gated
+        self._problems = ProblemLog(f"{name} reaches kubelet again")
         self._silences = 0
 
     async def run(self) -> None:
@@ -45,13 +44,13 @@ class Registration:
                 await self._node.sockets.changed(within=_POLL_SECONDS)
 
     def _complain(self, problem: str) -> None:
-        self._problems.report(f"{self._resource.name} is waiting for kubelet: {problem}")
+        self._problems.report(f"{self._name} is waiting for kubelet: {problem}")
 
     async def _attempt(self, kubelet: object) -> None:
         # A new name each time: kubelet can go on refusing a path that it thinks is connected.
-        endpoint = f"{socket_prefix(self._resource.name)}{os.urandom(3).hex()}.sock"
+        endpoint = f"{socket_prefix(self._name)}{os.urandom(3).hex()}.sock"
         path = f"{self._node.machine.device_plugins}/{endpoint}"
-        servicer = Servicer(self._node, self._resource)
+        servicer = Servicer(self._node, self._name, self._is_gated)
         server = grpc.aio.server(handlers=[servicer.handlers()])
         try:
             server.add_insecure_port(rpc.address(path))
@@ -62,10 +61,10 @@ class Registration:
         try:
             await server.start()
             why = await first_of(self._disturbance(path, kubelet), self._serve(endpoint, servicer))
-            if self._resource.name in self._node.registered:
-                log.info("%s will register again: %s", self._resource.name, why)
+            if self._name in self._node.registered:
+                log.info("%s will register again: %s", self._name, why)
         finally:
-            self._node.registered.discard(self._resource.name)
+            self._node.registered.discard(self._name)
             # Before any new registration: when an old stream ends, kubelet drops the newest client.
             await server.stop(None)
             files.remove(path)
@@ -79,7 +78,7 @@ class Registration:
             await self._node.sockets.changed(within=_POLL_SECONDS)
 
     async def _serve(self, endpoint: str, servicer: Servicer) -> str:
-        name = self._resource.name
+        name = self._name
         if not await self._register(endpoint):
             await asyncio.sleep(_POLL_SECONDS)
             return "kubelet refused"
@@ -104,12 +103,12 @@ class Registration:
         request = api.RegisterRequest(
             version="v1beta1",
             endpoint=endpoint,
-            resource_name=self._resource.name,
-            options=options(self._resource),
+            resource_name=self._name,
+            options=options(self._is_gated),
         )
         service = api.DESCRIPTOR.services_by_name["Registration"]
         address = rpc.address(self._node.machine.kubelet_socket)
-        self._node.registering(self._resource.name)
+        self._node.registering(self._name)
         while True:
             try:
                 async with grpc.aio.insecure_channel(address, rpc.CHANNEL_OPTIONS) as channel:

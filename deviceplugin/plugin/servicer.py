@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Container
 from functools import cache
 from typing import Any
 
@@ -14,7 +14,6 @@ from deviceplugin.core import grants, names, placement
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.pools import Pool
 from deviceplugin.core.reasons import Cause, Refused
-from deviceplugin.core.resources import Guard, Resource
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import Latest
 from deviceplugin.plugin import prestart
@@ -27,17 +26,17 @@ _Listed = list[tuple[str, bool, int | None]]
 """Each device's ID, whether it is healthy, and its NUMA node."""
 
 
-def options(resource: Resource) -> api.DevicePluginOptions:
+def options(is_gated: bool) -> api.DevicePluginOptions:
     return api.DevicePluginOptions(
-        pre_start_required=resource.guard is not Guard.OFF, get_preferred_allocation_available=True
+        pre_start_required=is_gated, get_preferred_allocation_available=True
     )
 
 
 class Servicer:
-    def __init__(self, node: Node, resource: Resource) -> None:
+    def __init__(self, node: Node, name: str, is_gated: bool) -> None:
         self._node = node
-        self._name = resource.name
-        self._options = options(resource)
+        self._name = name
+        self._options = options(is_gated)
         self._tree: tuple[Pool, placement.Tree] | None = None
         self.streams: Latest[int | None] = Latest(None)
         """How many ListAndWatch streams are open; None before the first."""
@@ -92,7 +91,9 @@ class Servicer:
 
     def _listed(self, state: NodeState) -> _Listed:
         offers = state.offers_of(self._name)
-        withheld = state.withheld
+        withheld: Container[str] = state.withheld
+        if state.is_gated(self._name) and not self._options.pre_start_required:
+            withheld = offers.keys()  # until we have registered anew, and kubelet calls the gate
         listed = [
             (i, not (o.reason or i in withheld), o.device.numa_node) for i, o in offers.items()
         ]
@@ -142,7 +143,7 @@ class Servicer:
             responses = list(map(self._answer_one, self._node.allocate(self._name, batch)))
         except Refused as refusal:
             log.warning("refused to allocate %s: %s", self._name, refusal)
-            raise
+            raise Refused(*(reason.told_to(None) for reason in refusal.reasons)) from None
         return api.AllocateResponse(container_responses=responses)
 
     def _answer_one(self, grant: grants.Grant) -> api.ContainerAllocateResponse:

@@ -6,7 +6,7 @@ gate and other commands off until the change is done.
 
 import time
 from collections.abc import Iterator, Mapping, Sequence, Set
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 
 from msgspec.structs import replace
 
@@ -40,7 +40,7 @@ def change(
     A pod that is granted one of the others meanwhile only waits at the gate.
     """
     store, members = settings.store, sorted(i for unit in touched for i in unit.members)
-    with _holding(store, by, takes) as name:
+    with announcements.announced(store, Announcement(_holds(by, takes))) as name:
         just_granted = _confirmation(store, name)
         lock = locks.Lock(store, locks.of_units(touched))
         with lock.take(reasons.being_changed(members), _LOCK_SECONDS):
@@ -55,25 +55,24 @@ def change(
 class StandingHolds(ExitStack):
     """For changes that wait for a pod to end. Without them, the next pod would get the device."""
 
-    def __init__(self, store: Store, by: str) -> None:
+    def __init__(self, store: Store, by: str, restores: bool) -> None:
         super().__init__()
+        self._restores = restores
         self._store, self._by, self._name = store, by, ""
         self._content: object = None
 
     def keep(self, takes: Mapping[str, str], pending: Sequence[PendingChange]) -> None:
         if (takes, pending) != self._content or self._name not in announcements.read(self._store):
             with ExitStack() as new:  # first, so that there is no gap
-                self._name = new.enter_context(_holding(self._store, self._by, takes, pending))
+                what = Announcement(_holds(self._by, takes), tuple(pending), self._restores)
+                self._name = new.enter_context(announcements.announced(self._store, what))
                 self.close()
                 self.push(new.pop_all())
             self._content = takes, pending
 
 
-def _holding(
-    store: Store, by: str, takes: Mapping[str, str], pending: Sequence[PendingChange] = ()
-) -> AbstractContextManager[str]:
-    holds = (Hold(HoldKind.CHANGE, i, what, by, time.time()) for i, what in takes.items())
-    return announcements.announced(store, Announcement(tuple(holds), tuple(pending)))
+def _holds(by: str, takes: Mapping[str, str]) -> tuple[Hold, ...]:
+    return tuple(Hold(HoldKind.CHANGE, i, what, by, time.time()) for i, what in takes.items())
 
 
 def _confirmation(store: Store, name: str) -> Sequence[str]:

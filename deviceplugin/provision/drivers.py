@@ -16,7 +16,7 @@ from deviceplugin.host import modules, nvidia, sysfs
 from deviceplugin.host.files import attribute, link_name
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import DRIVERS, PCI_DEVICES
-from deviceplugin.node import facts
+from deviceplugin.node import facts, orders
 from deviceplugin.node.settings import Settings
 from deviceplugin.plans.steps import Move
 from deviceplugin.provision.change import CHANGED, change
@@ -30,7 +30,7 @@ from deviceplugin.provision.writes import (
     run,
     write,
 )
-from deviceplugin.store import records, sightings
+from deviceplugin.store import history, records, sightings
 
 
 class Interrupted(Refused):
@@ -58,6 +58,8 @@ def carry_out(
         sightings.forget_host_uses(
             settings.store, now.state.inventory, [m.device.id for m in moves]
         )
+        drives = (m.device for m in moves if m.giving_back and m.device.is_storage)
+        orders.doubt_free(settings, [now.record(drive.id).tenancy for drive in drives])
     return True
 
 
@@ -90,6 +92,9 @@ def apply(
         for i, note in ours.items()
     }
     records.note_bindings(store, done | {m.device.id: None for m in moves if m.giving_back})
+    by = "prepare" if by_prepare else settings.user
+    for move in moves:
+        history.note(store, now.state.inventory, "change", [move.device.id], by, str(move))
 
 
 def load_driver(machine: Machine, name: str) -> str:

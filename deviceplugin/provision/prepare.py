@@ -27,7 +27,7 @@ from deviceplugin.plans.steps import (
 from deviceplugin.provision import drivers, mdevs, serials, vfs, vgpus
 from deviceplugin.provision.change import CHANGED, change
 from deviceplugin.provision.writes import interruptible
-from deviceplugin.store import locks, sightings
+from deviceplugin.store import history, locks, sightings
 
 BUSY = Reason(
     Cause.IN_USE, "another `prepare` is running on this node", "leave the work to that one"
@@ -141,6 +141,12 @@ class Round:
             raise
         except Refused as refusal:
             self.left.append(replace(step, obstacles=(failure := refusal.reasons)))
+        if failure or not isinstance(step.change, Rebinding | Identification | VfProbe):
+            what = str(step.change).replace("\n", "; ") + "".join(f"; {r.problem}" for r in failure)
+            event, subjects = "failed-change" if failure else "change", step.takes or [step.subject]
+            history.note(
+                self._settings.store, now.state.inventory, event, subjects, "prepare", what
+            )
         self._has_made_vfs |= isinstance(step.change, VfChange)
         self._attempts.made(step, failure)
 

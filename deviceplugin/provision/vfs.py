@@ -12,6 +12,7 @@ from deviceplugin.host import sysfs
 from deviceplugin.host.files import attribute, entries, link_name
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import PCI_DEVICES
+from deviceplugin.node import orders
 from deviceplugin.node.settings import Settings
 from deviceplugin.plans.steps import VfChange
 from deviceplugin.plans.vfs import own_note
@@ -29,13 +30,14 @@ def set_count(settings: Settings, change: VfChange, now: HostFacts) -> None:
     machine, pf = settings.machine, change.parent
     autoprobe = machine.host(f"{PCI_DEVICES}/{pf}/sriov_drivers_autoprobe")
     known, own = now.record(pf).vf_count, own_note(now.state.inventory.devices[pf], now)
+    retained = orders.retained_vfs(settings, now.state.inventory.devices[pf])
     # Off for the while, or a host driver would claim the new VFs before we do.
     pauses = not change.by_script and attribute(autoprobe) == "1"
     note = VfCount(
         sysfs.instance(machine, pf),
         known.before if known and (own or known.made is None) else change.before,
         unprobed=pauses or bool(known and known.unprobed),
-        kept_off=tuple(sorted({*change.kept_off, *(known.kept_off if known else ())})),
+        kept_off=tuple(sorted({*change.kept_off, *retained, *(known.kept_off if known else ())})),
     )
     records.note_vf_count(settings.store, pf, note)
     if pauses:

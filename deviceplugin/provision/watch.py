@@ -20,7 +20,9 @@ from deviceplugin.node.tasks import ProblemLog, first_of
 from deviceplugin.plans.steps import Change, Step
 from deviceplugin.provision import drivers, prepare, writes
 from deviceplugin.provision.change import StandingHolds
+from deviceplugin.provision.erase import Erasers
 from deviceplugin.store import locks, records
+from deviceplugin.store.documents import FromCluster, Tenancies
 
 log = logging.getLogger(__name__)
 
@@ -77,10 +79,11 @@ def run(settings: Settings, *, restore: bool) -> None:
     changed, attempts = threading.Event(), SpacedAttempts()
     problems = ProblemLog("the host is as declared")
     outcome: _Outcome = {}, ()
+    erasers = Erasers(settings)
     writes.interruptible()
     with (
         locks.Lock(settings.store, [locks.PREPARE]).take(prepare.BUSY, 2) as alone,
-        StandingHolds(settings.store, "prepare") as standing,
+        StandingHolds(settings.store, "prepare", restore) as standing,
     ):
         events = threading.Thread(target=_follow, args=(settings, changed), daemon=True)
         events.start()
@@ -88,7 +91,9 @@ def run(settings: Settings, *, restore: bool) -> None:
         while events.is_alive():
             changed.clear()
             alone.take(prepare.BUSY, 2)
-            takes, pending = outcome = _one_round(settings, restore, attempts, alone, outcome)
+            takes, pending = outcome = _one_round(
+                settings, restore, attempts, alone, erasers, outcome
+            )
             with suppress(Refused, Shortage):  # a change that needs its hold will say so
                 standing.keep(takes, pending)
             problems.report("; also, ".join(f"{p.problem}; {p.remedy}" for p in pending) or None)
@@ -99,12 +104,18 @@ def run(settings: Settings, *, restore: bool) -> None:
 
 
 def _one_round(
-    settings: Settings, restore: bool, attempts: SpacedAttempts, alone: locks.Lock, last: _Outcome
+    settings: Settings,
+    restore: bool,
+    attempts: SpacedAttempts,
+    alone: locks.Lock,
+    erasers: Erasers,
+    last: _Outcome,
 ) -> _Outcome:
     try:
         each = prepare.Round(settings, restore, _log, attempts, alone)
         attempts.follow(each.now.state.config)
         each.run()
+        each.left += erasers.follow(each.now)
         return prepare.taken_by(step for step in each.left if step.only_waits), _pending(each.left)
     except drivers.Interrupted:
         raise
@@ -135,7 +146,7 @@ def _follow(settings: Settings, changed: threading.Event) -> None:
         paths = settings.machine
         directories = (*triggers.node_directories(paths), *paths.buses_without_uevents())
         watches = [watch.Watch(each, watch.ENTRIES, changed.set) for each in directories]
-        watches += records.watches(settings.store, changed.set, labels=True)
+        watches += records.watches(settings.store, changed.set, [FromCluster, Tenancies])
         watcher = triggers.watcher(watches + triggers.config_watches(settings, changed.set))
         changed.set()  # for what happened before the watches stood
         await first_of(watcher.run(), triggers.follow_uevents(lambda _: changed.set()))

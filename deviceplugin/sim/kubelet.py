@@ -212,9 +212,9 @@ class Kubelet:
             claimed.add(driver_name=driver, cdi_devices=[{"name": cdi_name}])
         with self._lock:
             for uid, name in self._pods.items():
-                container = response.pod_resources.add(
-                    name=name, namespace="default"
-                ).containers.add()
+                namespace, _, short = name.rpartition("/")
+                pod = response.pod_resources.add(name=short, namespace=namespace or "default")
+                container = pod.containers.add()
                 for entry in self._entries:
                     if entry["PodUID"] == uid:
                         ids = entry["DeviceIDs"]["-1"]

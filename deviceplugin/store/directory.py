@@ -127,7 +127,7 @@ class Store:
             if not self.exists(type(document)) or self.load(type(document)) != document:
                 self.save(document)
 
-    def edit(self, kind: type[_D], change: Callable[[_D], _D]) -> None:
+    def edit(self, kind: type[_D], change: Callable[[_D], _D], *, by_serve: bool = False) -> None:
         """Under a lock, so that two processes cannot lose each other's change."""
         with writing(self.directory):
             os.makedirs(self.directory, exist_ok=True)
@@ -135,7 +135,7 @@ class Store:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)
             stored, damage = self.recover(kind)
-            if damage:
+            if damage and not by_serve:
                 raise Refused(damage)  # `serve` has to go on; a person can mend it first
             if (changed := change(stored)) != stored:
                 self.save(changed)

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.core.identity import Identity
-from deviceplugin.core.records import Binding, Hold, Profile, Serial, VfCount
+from deviceplugin.core.records import Binding, Hold, Profile, Serial, Tenancy, VfCount
 from deviceplugin.core.usage import Fault, GateWait, OpenGrant, Owner, PendingChange
 
 VERSION = 1
@@ -31,6 +31,15 @@ class Ledger(Document, frozen=True):
     waiting: tuple[str, ...] = ()
     """Pods that have a grant of ours, and have yet to pass the gate."""
     grants: Mapping[str, OpenGrant] = {}
+    heeds_retention: bool = False
+    """An older release drops this when it writes the file."""
+
+
+class Tenancies(Document, frozen=True):
+    """Whose data is on which device. No older release touches it."""
+
+    FILE = "retention.json"
+    records: tuple[Tenancy, ...] = ()
 
 
 class Quarantine(Document, frozen=True):
@@ -101,7 +110,7 @@ class FromCluster(Document, frozen=True):
     FILE = "cluster.json"
     labels: Mapping[str, str] | None = None
     applied: tuple[str, ...] = ()
-    """The latest requests to set or clear a quarantine, so that none is applied twice."""
+    """The latest requests, so that none is applied twice."""
 
 
 class Prepared(Document, frozen=True):
@@ -122,3 +131,4 @@ class Announcement(Document, frozen=True):
 
     holds: tuple[Hold, ...] = ()
     pending: tuple[PendingChange, ...] = ()
+    restores: bool = False

@@ -1,6 +1,7 @@
 """Quarantines, which follow their devices from address to address."""
 
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from deviceplugin.core import identity, reasons
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.records import Hold, HoldKind
+from deviceplugin.store import history
 from deviceplugin.store.directory import Store
 from deviceplugin.store.documents import Quarantine
 
@@ -55,46 +57,51 @@ def keep_up(store: Store, stored: Quarantine, host: Inventory) -> None:
             store.edit(Quarantine, lambda latest: followed(latest, host))
 
 
-def impose(store: Store, host: Inventory, address: str, reason: str, by: str) -> None:
+def impose(store: Store, host: Inventory, addresses: Sequence[str], reason: str, by: str) -> None:
     def imposed(stored: Quarantine) -> Quarantine:
-        current = _knowing(stored, host, address)
-        return followed(
-            replace(
-                current,
-                devices={**current.devices, address: reason},
-                authors={**current.authors, address: (by, _now(current))},
-            ),
-            host,
-        )
+        current = _knowing(stored, host, addresses)
+        devices = {**current.devices, **dict.fromkeys(addresses, reason)}
+        authors = {**current.authors, **dict.fromkeys(addresses, (by, _now(current)))}
+        return followed(replace(current, devices=devices, authors=authors), host)
 
     store.edit(Quarantine, imposed)
+    history.note(store, host, "quarantine", addresses, by, reason)
 
 
-def lift(store: Store, host: Inventory, address: str) -> None:
+def lift(
+    store: Store, host: Inventory, addresses: Sequence[str], by: str, seen: float | None = None
+) -> None:
+    """With `seen`, it refuses to lift one that was set after that."""
+
     def cleared(stored: Quarantine) -> Quarantine:
-        current = _knowing(stored, host, address)
-        devices, authors, known = {**current.devices}, {**current.authors}, {**current.identities}
-        reason, by, was = (
-            devices.pop(address, ""),
-            authors.pop(address, None),
-            known.pop(address, None),
-        )
-        now = host.devices.get(address)
-        if was and was.serial and now and identity.is_another(was, identity.of(now, host)):
-            # Only its successor is declared sound. It stays out of service wherever it turns up.
-            key = _aside(address, was)
-            devices[key], known[key] = reason, replace(was, place=f".{was.function}")
-            authors |= {key: by} if by else {}
-        times = {**current.cleared, address: _now(current)}
-        return Quarantine(devices, times, authors, known, current.moves)
+        current = _knowing(stored, host, addresses)
+        for address in addresses:
+            if seen is not None and current.authors.get(address, ("", 0))[1] > seen:
+                raise Refused(reasons.changed_since(address))
+            current = _without(current, host, address)
+        return current
 
     store.edit(Quarantine, cleared)
+    history.note(store, host, "clear", addresses, by)
 
 
-def _knowing(stored: Quarantine, host: Inventory, address: str) -> Quarantine:
+def _without(current: Quarantine, host: Inventory, address: str) -> Quarantine:
+    devices, authors, known = {**current.devices}, {**current.authors}, {**current.identities}
+    reason, by, was = devices.pop(address, ""), authors.pop(address, None), known.pop(address, None)
+    now = host.devices.get(address)
+    if was and was.serial and now and identity.is_another(was, identity.of(now, host)):
+        # Only its successor is declared sound. It stays out of service wherever it turns up.
+        key = _aside(address, was)
+        devices[key], known[key] = reason, replace(was, place=f".{was.function}")
+        authors |= {key: by} if by else {}
+    times = {**current.cleared, address: _now(current)}
+    return Quarantine(devices, times, authors, known, current.moves)
+
+
+def _knowing(stored: Quarantine, host: Inventory, addresses: Sequence[str]) -> Quarantine:
     current = followed(stored, host)
-    if address not in current.devices and address not in host.devices:
-        raise Refused(reasons.no_such_device(address))
+    if unknown := [i for i in addresses if i not in current.devices and i not in host.devices]:
+        raise Refused(*map(reasons.no_such_device, unknown))
     return current
 
 

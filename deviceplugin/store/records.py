@@ -1,6 +1,6 @@
 """One record for each device, put together from the files that each hold a part of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
 from msgspec import Struct
@@ -25,14 +25,16 @@ from deviceplugin.host import files, inventory, sysfs, watch
 from deviceplugin.store import announcements, quarantine, sightings
 from deviceplugin.store.directory import Store
 from deviceplugin.store.documents import (
+    Announcement,
     Bindings,
-    FromCluster,
+    Document,
     Prepared,
     Quarantine,
     Served,
     Sightings,
 )
 
+_READ = (Quarantine, Sightings, Bindings, Prepared, Announcement)
 _N = TypeVar("_N", bound=Note)
 
 
@@ -44,6 +46,8 @@ class StoredFacts(Struct, frozen=True):
     problems: tuple[Reason, ...] = ()
     holds_unknown: Reason | None = None
     """Set while the quarantines or exclusions have never been read: any device could be one."""
+    restores: bool = False
+    """Whether `prepare --watch` runs with `--restore`."""
 
 
 def read(
@@ -90,6 +94,7 @@ def read(
         tuple(pending for each in running.values() for pending in each.pending),
         tuple(filter(None, (with_held, with_seen, with_bindings, with_made))),
         unknown,
+        any(each.restores for each in running.values()),
     )
     return host, exclusions.followed(config, seen.excluded, host), stored
 
@@ -124,13 +129,14 @@ def note_profile(store: Store, vf: Device, number: int, listed: Mapping[int, str
     store.edit(Prepared, changed)
 
 
-def watches(store: Store, tell: Callable[[], None], *, labels: bool = False) -> list[watch.Watch]:
-    """For a change of the records, or else of the labels; and for the loss of any file."""
-    kinds = (FromCluster,) if labels else (Quarantine, Sightings, Bindings, Prepared)
-    names = {kind.FILE for kind in kinds}
+def watches(
+    store: Store, tell: Callable[[], None], kinds: Collection[type[Document]] = _READ
+) -> list[watch.Watch]:
+    """For a change of these files, and for the loss of any."""
+    names = {kind.FILE for kind in kinds if kind is not Announcement}
 
     def is_followed(name: str) -> bool:
-        return name in names or (not labels and bool(announcements.FILE.fullmatch(name)))
+        return name in names or (Announcement in kinds and bool(announcements.FILE.fullmatch(name)))
 
     def is_lasting(name: str) -> bool:
         return name.endswith(".json") and not announcements.FILE.fullmatch(name)

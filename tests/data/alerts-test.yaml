@@ -87,3 +87,66 @@ tests:
           - exp_labels: {node: bad, state: failed, severity: warning}
             exp_annotations:
               summary: The devices of bad are not as declared; `doctor` says why.
+  - interval: 1m
+    input_series:
+      - {series: 'vfio_dp_device_fault{node="bad", address="a", cause="fault", pod_namespace="team", pod_name="vm"}', values: 1x30}
+      - {series: 'vfio_dp_unhealthy_devices{node="bad", resource="a.io/disk", cause="unknown-data"}', values: 1x30}
+      - {series: 'vfio_dp_pcie_correctable_errors_total{node="bad", address="a"}', values: 0+50x30}
+      - {series: 'vfio_dp_pcie_correctable_errors_total{node="fine", address="a"}', values: 9000+1x30}
+      - {series: 'vfio_dp_device_info{node="bad", address="a", state="held"}', values: 1x30}
+      - {series: 'vfio_dp_device_info{node="fine", address="a", state="owned"}', values: 1x30}
+    alert_rule_test:
+      - alertname: VfioDeviceFault
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: bad, address: a, cause: fault, pod_namespace: team, pod_name: vm, severity: critical}
+            exp_annotations:
+              summary: a on bad has failed (fault) under pod team/vm.
+      - alertname: VfioDataNeedsDecision
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: bad, resource: a.io/disk, cause: unknown-data, severity: warning}
+            exp_annotations:
+              summary: a.io/disk on bad is withheld over the data on it (unknown-data); `retain` or `release` it.
+      - alertname: VfioCorrectableErrors
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: bad, address: a, severity: warning}
+            exp_annotations:
+              summary: a on bad has a flood of correctable PCIe errors; check its seating.
+      - alertname: VfioHeldByProcess
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: bad, address: a, severity: warning}
+            exp_annotations:
+              summary: a on bad is held by something that is not its pod; `status` says by what.
+  - interval: 1m
+    input_series:
+      - {series: 'vfio_dp_quarantine_start_time_seconds{node="bad", address="a"}', values: -300000x30}
+      - {series: 'vfio_dp_quarantine_start_time_seconds{node="fine", address="a"}', values: 0x30}
+      - {series: 'vfio_dp_devices{node="bad", resource="a.io/gpu"}', values: 2 2 stale}
+      - {series: 'vfio_dp_devices{node="down", resource="a.io/gpu"}', values: 2 2 stale}
+      - {series: 'vfio_dp_devices{node="fine", resource="a.io/gpu"}', values: 2x30}
+      - {series: 'up{node="bad", job="vfio-device-plugin"}', values: 1x30}
+      - {series: 'up{node="fine", job="vfio-device-plugin"}', values: 1x30}
+    alert_rule_test:
+      - alertname: VfioQuarantineIsOld
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: bad, address: a, severity: info}
+            exp_annotations:
+              summary: a on bad has been quarantined for more than three days.
+      - alertname: VfioPoolVanished
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: bad, resource: a.io/gpu, severity: warning}
+            exp_annotations:
+              summary: a.io/gpu had devices on bad, and now has none there.
+  - interval: 1m
+    input_series:
+      - {series: 'vfio_dp_device_info{resource="a.io/gpu", address="a", pod_namespace="team"}', values: _ 1x119 stale}
+      - {series: 'vfio_dp_device_info{resource="a.io/gpu", address="b", pod_namespace="team"}', values: _ 1x59 stale}
+    promql_expr_test:
+      - expr: sum by (pod_namespace, resource) (sum_over_time(vfio_dp_device_info{pod_namespace!=""}[30d:1m])) / 60
+        eval_time: 5h
+        exp_samples: [{labels: '{pod_namespace="team", resource="a.io/gpu"}', value: 3}]

@@ -530,7 +530,9 @@ def adopted(pod, *given, **fields):
 def test_adopt(ungated, before, gone, after):
     known = OwnerRecords(tuple(before), frozenset(gone), seen(empty=EMPTY, ended=MISSING))
     ours = {NAME: resource(), "a.io/dra": resource("a.io/dra", api=Api.DRA)}
-    assert adoption.adopt(ungated, known, HOST, ours) == tuple(after)
+    known_pods = {each.pod for each in before}
+    marked = tuple(replace(each, adopted=each.pod not in known_pods) for each in after)
+    assert adoption.adopt(ungated, known, HOST, ours) == marked
 
 
 def test_only_the_record_of_an_ended_pod_with_vanished_devices_is_forgotten():

@@ -65,9 +65,12 @@ metrics:
   podMonitor:
     enabled: false
     labels: {}
+    interval: "" # between scrapes, such as 30s; by default Prometheus's own
   rules:
     enabled: false
     labels: {}
+    alertLabels: {} # on every alert, as for routing
+    disabled: [] # names of alerts to leave out
   # A ConfigMap for Grafana's sidecar. With no labels it gets grafana_dashboard: "1".
   dashboard:
     enabled: false

@@ -26,12 +26,18 @@ groups:
         annotations:
           summary: "The plugin on {{ $labels.node }} keeps an older configuration; its log says why."
       - alert: VfioDeviceUnhealthy
-        # These causes are somebody's intention.
-        expr: vfio_dp_unhealthy_devices{cause!~"owned|held|quarantined|draining"} > 0
+        # These causes are somebody's intention, or have an alert of their own.
+        expr: vfio_dp_unhealthy_devices{cause!~"owned|held|quarantined|draining|erasing|unknown-data|failed-erase|fault|gone"} > 0
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.resource }} on {{ $labels.node }} has unhealthy devices ({{ $labels.cause }})."
+      - alert: VfioDataNeedsDecision
+        expr: vfio_dp_unhealthy_devices{cause=~"unknown-data|failed-erase"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.resource }} on {{ $labels.node }} is withheld over the data on it ({{ $labels.cause }}); `retain` or `release` it."
       - alert: VfioHandoffStuck
         expr: increase(vfio_dp_handoff_refusals_total[3m]) > 0
         for: 10m
@@ -50,3 +56,35 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.resource }} on {{ $labels.node }} has fewer devices than its `expect`."
+      - alert: VfioDeviceFault
+        expr: vfio_dp_device_fault{cause=~"fault|gone"}
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.address }} on {{ $labels.node }} has failed ({{ $labels.cause }}){{ if $labels.pod_name }} under pod {{ $labels.pod_namespace }}/{{ $labels.pod_name }}{{ end }}."
+      - alert: VfioQuarantineIsOld
+        expr: time() - vfio_dp_quarantine_start_time_seconds > 3 * 86400
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.address }} on {{ $labels.node }} has been quarantined for more than three days."
+      - alert: VfioCorrectableErrors
+        expr: increase(vfio_dp_pcie_correctable_errors_total[10m]) > 100
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.address }} on {{ $labels.node }} has a flood of correctable PCIe errors; check its seating."
+      - alert: VfioHeldByProcess
+        expr: max by (node, address) (vfio_dp_device_info{state="held"})
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.address }} on {{ $labels.node }} is held by something that is not its pod; `status` says by what."
+      - alert: VfioPoolVanished
+        expr: >-
+          (sum by (node, resource) (max_over_time(vfio_dp_devices[6h])) > 0
+          unless sum by (node, resource) (vfio_dp_devices) > 0)
+          and on (node) up{job="vfio-device-plugin"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.resource }} had devices on {{ $labels.node }}, and now has none there."

@@ -30,20 +30,64 @@ spec:
               properties:
                 quarantine:
                   description: >-
-                    Requests to set or clear a quarantine, by device. The node applies each once.
-                    Removing one changes nothing.
+                    Requests to set or clear a quarantine, by device or for `all`. The node applies
+                    each once. Removing one changes nothing.
                   type: object
-                  maxProperties: 64
+                  maxProperties: 256
                   additionalProperties:
                     type: object
                     required: [id]
                     properties:
-                      id:
+                      id: &id
                         description: Any text that no earlier request for this device had.
                         type: string
                         maxLength: 64
+                      by: &by
+                        description: The name by which the API server knows whoever writes this.
+                        type: string
+                        maxLength: 512
+                      seen: &seen
+                        description: From status.asOf. The request does nothing to a newer state.
+                        type: number
+                      path: &text {type: string, maxLength: 256}
+                      serial: *text
                       reason: {type: string, maxLength: 500}
                       clear: {type: boolean}
+                retention:
+                  description: Requests to give a device to a namespace, or to free it as it is.
+                  type: object
+                  maxProperties: 256
+                  additionalProperties:
+                    type: object
+                    required: [id, by, seen]
+                    properties:
+                      id: *id
+                      by: *by
+                      seen: *seen
+                      path: *text
+                      serial: *text
+                      retainFor: {type: string, maxLength: 63}
+                      keepData: {type: boolean}
+                erase:
+                  description: Requests to erase a drive. They take the verb `erase` on this object.
+                  type: object
+                  maxProperties: 256
+                  additionalProperties:
+                    type: object
+                    required: [id, by, seen, serial]
+                    properties: {id: *id, by: *by, seen: *seen, path: *text, serial: *text}
+                diff:
+                  description: Configurations, of which the node says what it would do under each.
+                  type: object
+                  maxProperties: 4
+                  additionalProperties:
+                    type: object
+                    required: [config, expires]
+                    properties:
+                      config: {type: string, maxLength: 262144}
+                      expires: {type: number}
+                      prepares: {type: boolean}
+                      restores: {type: boolean}
             status:
               description: Written by the node's plugin. See docs/fleet.md for the fields.
               type: object

@@ -184,6 +184,9 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- if and $declares (not (or $prepares $.Values.prepare.external)) }}
 {{- fail (printf "%s has `prepare`, but nothing would run it: set `prepare.watch: true`, or `prepare.external: true` if the nodes run it themselves." .name) }}
 {{- end }}
+{{- if and (eq (toString .reclaimPolicy) "erase") (not (or $.Values.prepare.watch $.Values.prepare.external)) }}
+{{- fail (printf "%s has `reclaimPolicy: erase`, which needs `prepare.watch: true`." .name) }}
+{{- end }}
 {{- if and .nodeSelector $declares $.Values.prepare.enabled (not $.Values.prepare.watch) }}
 {{- fail (printf "%s has a `nodeSelector` and `prepare`, which needs `prepare.watch: true`: an init container cannot know the node's labels." .name) }}
 {{- end }}

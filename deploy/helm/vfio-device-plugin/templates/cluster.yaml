@@ -5,7 +5,7 @@
 {{- $_ := set $definition.metadata "labels" (include "vfio.labels" (list . dict) | fromYaml) }}
 {{ toYaml $definition }}
 ---
-# RBAC cannot keep a node to its own object, nor keep it from asking for quarantines.
+# RBAC cannot keep a node to its own object, nor keep it from making requests.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -31,17 +31,55 @@ spec:
   validations:
     - expression: variables.node in {{ include "vfio.ownNode" . }}
       message: the plugin may write only about its own node
-    - expression: request.operation != 'CREATE' || !dyn(object).?spec.?quarantine.hasValue()
+    - expression: >-
+        request.operation != 'CREATE' ||
+        ['quarantine', 'retention', 'erase', 'diff'].all(kind, !dyn(object).?spec[?kind].hasValue())
       message: the plugin creates its VFIONode with an empty spec
+---
+# Nor can it hold a request to its author, or tell an erase from any other request.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  {{- include "vfio.clusterMetadata" (list $ (print $name "-requests")) | nindent 2 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [vfio.local]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE]
+        resources: [vfionodes]
+  variables:
+    {{- range list "quarantine" "retention" "erase" }}
+    - name: {{ . }}
+      expression: >-
+        !dyn(object).?spec.?{{ . }}.hasValue() ? [] : dyn(object).spec.{{ . }}.filter(device,
+        oldObject == null || !dyn(oldObject).?spec.?{{ . }}[?device].hasValue() ||
+        dyn(oldObject).spec.{{ . }}[device] != dyn(object).spec.{{ . }}[device]
+        ).map(device, dyn(object).spec.{{ . }}[device])
+    {{- end }}
+  validations:
+    - expression: >-
+        (variables.quarantine + variables.retention + variables.erase).all(
+        each, !has(each.by) || each.by == request.userInfo.username)
+      message: a request's `by` has to name whoever makes it
+      reason: Forbidden
+    - expression: >-
+        size(variables.erase) == 0 || authorizer.group('vfio.local').resource('vfionodes')
+        .name(object.metadata.name).check('erase').allowed()
+      message: to erase a drive takes the verb `erase` on vfionodes
+      reason: Forbidden
+{{- range list "own-node" "requests" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  {{- include "vfio.clusterMetadata" (list $ (print $name "-own-node")) | nindent 2 }}
+  {{- include "vfio.clusterMetadata" (list $ (print $name "-" .)) | nindent 2 }}
 spec:
-  policyName: {{ $name }}-own-node
+  policyName: {{ $name }}-{{ . }}
   validationActions: [Deny]
-{{- range $role, $verbs := dict "viewer" "get, list" "operator" "get, list, patch" }}
+{{- end }}
+{{- range $role, $verbs := dict "viewer" "get, list" "operator" "get, list, patch" "eraser" "get, list, patch, erase" }}
 ---
 # For the people who use `kubectl vfio`. Nobody is bound to it.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -53,8 +91,12 @@ rules:
     resources: [vfionodes]
     verbs: [{{ $verbs }}]
   - apiGroups: [""]
-    resources: [nodes, pods]
+    resources: [nodes, pods, events]
     verbs: [get, list]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [{{ quote $name }}]
+    verbs: [get]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims, resourceclaimtemplates]
     verbs: [get]

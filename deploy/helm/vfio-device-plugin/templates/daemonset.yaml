@@ -40,7 +40,8 @@ spec:
       {{- $account := empty (or $dra $cluster .Values.openshift.scc) | ternary "default" (include "vfio.name" .) }}
       serviceAccountName: {{ quote $account }}
       serviceAccount: {{ quote $account }}
-      automountServiceAccountToken: {{ ne (print $dra $cluster) "" }}
+      # That would give the privileged container a token too.
+      automountServiceAccountToken: false
       enableServiceLinks: false
       {{- if or $fullGuard $prepares }}
       hostPID: true
@@ -76,6 +77,10 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            {{- if not .Values.serveAll }}
+            - name: CONFIG_MAP
+              value: {{ include "vfio.name" . | quote }}
+            {{- end }}
             {{- end }}
           ports:
             - name: metrics
@@ -122,6 +127,11 @@ spec:
               mountPath: /var/run/cdi
             - name: device-info
               mountPath: /var/run/k8s.cni.cncf.io/devinfo/dp
+            {{- if or $dra $cluster }}
+            - name: kube-api-access
+              mountPath: /var/run/secrets/kubernetes.io/serviceaccount
+              readOnly: true
+            {{- end }}
             {{- if $dra }}
             - name: dra-driver
               mountPath: {{ quote $driverDir }}
@@ -136,6 +146,17 @@ spec:
         - name: config
           configMap:
             name: {{ include "vfio.name" . }}
+        {{- end }}
+        {{- if or $dra $cluster }}
+        - name: kube-api-access
+          projected:
+            sources:
+              - serviceAccountToken: {path: token, expirationSeconds: 3607}
+              - configMap:
+                  name: kube-root-ca.crt
+                  items: [{key: ca.crt, path: ca.crt}]
+              - downwardAPI:
+                  items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]
         {{- end }}
         {{- $volumes := list
           (list "state" .Values.stateDir "DirectoryOrCreate")

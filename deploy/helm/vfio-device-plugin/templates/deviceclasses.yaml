@@ -28,5 +28,18 @@ spec:
         expression: >-
           device.driver == "vfio.local" &&
           device.attributes["vfio.local"].resource == {{ trunc 64 .name | quote }}
+---
+# A class cannot see a claim's namespace. This one is for a claim that wants nobody's data.
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  {{- include "vfio.clusterMetadata" (list $ (print (trimSuffix ".vfio.local" $name) ".unretained.vfio.local")) | nindent 2 }}
+spec:
+  selectors:
+    - cel:
+        expression: >-
+          device.driver == "vfio.local" &&
+          device.attributes["vfio.local"].resource == {{ trunc 64 .name | quote }} &&
+          !("retainedFor" in device.attributes["vfio.local"])
 {{- end }}
 {{- end }}

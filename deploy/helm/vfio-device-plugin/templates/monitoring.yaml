@@ -9,6 +9,9 @@ spec:
       {{- include "vfio.selector" . | nindent 6 }}
   podMetricsEndpoints:
     - port: metrics
+      {{- with .Values.metrics.podMonitor.interval }}
+      interval: {{ quote . }}
+      {{- end }}
       relabelings:
         - sourceLabels: [__meta_kubernetes_pod_node_name]
           targetLabel: node
@@ -23,7 +26,16 @@ kind: PrometheusRule
 metadata:
   {{- include "vfio.metadataWith" (list . "" .Values.metrics.rules.labels) | nindent 2 }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | trim | nindent 2 }}
+  {{- $group := index (.Files.Get "files/alerts.yaml" | fromYaml).groups 0 }}
+  {{- $disabled := .Values.metrics.rules.disabled | default list }}
+  {{- $kept := list }}
+  {{- range $group.rules }}
+  {{- if not (has .alert $disabled) }}
+  {{- $labels := merge dict ($.Values.metrics.rules.alertLabels | default dict) .labels }}
+  {{- $kept = append $kept (set . "labels" $labels) }}
+  {{- end }}
+  {{- end }}
+  {{- dict "groups" (list (set $group "rules" $kept)) | toYaml | nindent 2 }}
 {{- end }}
 {{- if (.Values.metrics.dashboard).enabled }}
 ---

@@ -11,6 +11,12 @@ kind: ClusterRole
 metadata:
   {{- include "vfio.clusterMetadata" (list $ (include "vfio.name" .)) | nindent 2 }}
 rules:
+  {{- if or $dra $cluster }}
+  # To tell a namespace from a later one of its name.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
+  {{- end }}
   {{- if $dra }}
   - apiGroups: [resource.k8s.io]
     resources: [resourceslices]

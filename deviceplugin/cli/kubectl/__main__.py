@@ -1,0 +1,3 @@
+from deviceplugin.cli.kubectl import main
+
+main()

@@ -1,0 +1,98 @@
+"""`doctor`'s checks of what is retained, and of what is to be erased."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from deviceplugin.core import identity, retention
+from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.reasons import run
+from deviceplugin.core.records import HoldKind
+from deviceplugin.core.resources import Api, Policy
+from deviceplugin.doctor.findings import Finding, Severity, some
+
+FAULT, WARNING = Severity.FAULT, Severity.WARNING
+
+
+def examine(host: HostFacts) -> Iterator[Finding]:
+    for check in _pools, _like_drives, _erasing, _kept_for_another:
+        yield from check(host)
+
+
+def own_name(resource: str, drive: Device, host: Inventory) -> str:
+    """A name for this one drive, in that resource's domain."""
+    known = identity.of(drive, host)
+    label = known.serial if known.serial and not drive.parent else known.place.removeprefix("pci")
+    spelled = re.sub("[^A-Za-z0-9]+", "-", label)[-57:].strip("-")
+    return f"{resource.partition('/')[0]}/drive-{spelled}"
+
+
+def lasting_selector(device: Device, host: Inventory) -> dict[str, str]:
+    """For this very device, also once the buses have other numbers."""
+    known = identity.of(device, host)
+    if device.is_nvme and known.serial and not device.parent:
+        return {"id": device.pci_id or "", "serial": known.serial}
+    return {"id": device.pci_id or "", "path" if device.path else "address": known.place}
+
+
+def _pools(host: HostFacts) -> Iterator[Finding]:
+    state = host.state
+    for name, pool in state.pools.items():
+        rules = ((state.inventory.devices.get(i), state.rules.get(i)) for i in pool.offers)
+        drives = [d for d, r in rules if d and d.is_storage and r and r.policy is Policy.RETAIN]
+        if len(drives) > 1 and pool.resource.api is Api.DEVICE_PLUGIN:
+            entries = [
+                {
+                    "name": own_name(name, d, state.inventory),
+                    "selectors": [lasting_selector(d, state.inventory)],
+                }
+                for d in drives
+            ]
+            yield Finding(
+                WARNING,
+                "drive-pool",
+                f"{name} has {len(drives)} retained drives, and kubelet may give a VM any of them, "
+                "so not the one with its data",
+                f"give each a name of its own: `{json.dumps(entries)}`",
+            )
+
+
+def _like_drives(host: HostFacts) -> Iterator[Finding]:
+    by_model: dict[str | None, dict[str, str | None]] = {}
+    for i, rule in host.state.rules.items():
+        drive, tenancy = host.state.inventory.devices[i], host.record(i).tenancy
+        if drive.is_nvme and not (drive.parent or rule.resource.prepare) and tenancy:
+            by_model.setdefault(drive.pci_id, {})[i] = tenancy.namespace
+    for parties in by_model.values():
+        if len(set(parties.values())) > 1 and not host.scan.preparing:
+            yield Finding(
+                WARNING,
+                "like-drives",
+                f"the like drives {some(list(parties))} hold different parties' data, so after a "
+                "reboot they will wait until their serials have been read",
+                "declare `prepare: true` on their resources, which does that",
+            )
+
+
+def _erasing(host: HostFacts) -> Iterator[Finding]:
+    erased = {i: rule for i, rule in host.state.rules.items() if rule.policy is Policy.ERASE}
+    for i, rule in erased.items():
+        device = host.state.inventory.devices[i]
+        if (not device.is_nvme or device.parent) and (why := retention.why_not_erasable(device)):
+            problem = f"{rule.resource.name} is to be erased, but {why.problem}; it is retained"
+            yield Finding(FAULT, "erase", problem, "take `reclaimPolicy: erase` out", i)
+    holds = (hold for each in host.state.usage.holds.values() for hold in each)
+    is_asked = any(hold.kind is HoldKind.ERASE and "--watch" in hold.reason for hold in holds)
+    if (erased or is_asked) and host.scan.preparing is False:
+        problem = "drives are to be erased, but `prepare --watch` is not running"
+        yield Finding(FAULT, "erase", problem, "set `prepare.watch: true` in the chart")
+
+
+def _kept_for_another(host: HostFacts) -> Iterator[Finding]:
+    for i, rule in host.state.rules.items():
+        tenancy, wanted = host.record(i).tenancy, rule.resource.retain_for
+        if wanted and tenancy and tenancy.namespace not in (None, wanted) and not tenancy.erasure:
+            problem = f"{rule.resource.name} is kept for {wanted}, but {i} for {tenancy.namespace}"
+            remedy = f"no pod can have it until you {run(f'release {i} --erase')}, or `retain`"
+            yield Finding(FAULT, "retain-for", problem, remedy, i)

@@ -1,0 +1,45 @@
+"""The spec of a VFIONode: what people ask of a node."""
+
+from msgspec import Struct
+
+EVERY_DEVICE = "all"
+MAX_CONFIG = 256 << 10
+
+
+class _Part(Struct, frozen=True, rename="camel", omit_defaults=True):
+    pass
+
+
+class Request(_Part, frozen=True):
+    id: str
+    by: str | None = None
+    """The chart's admission policy holds it to whom the API server has authenticated."""
+    seen: float | None = None
+    """The report's `asOf` that its author saw. It does nothing to a newer state."""
+    path: str | None = None
+    serial: str | None = None
+    reason: str | None = None
+    clear: bool = False
+    retain_for: str | None = None
+    keep_data: bool = False
+
+
+class Proposal(_Part, frozen=True):
+    """A configuration, of which the node is to say what it would do under it."""
+
+    config: str
+    expires: float
+    prepares: bool | None = None
+    restores: bool | None = None
+    """Both are None where they stay as they are on that node."""
+
+
+class Spec(_Part, frozen=True):
+    quarantine: dict[str, Request] = {}
+    retention: dict[str, Request] = {}
+    erase: dict[str, Request] = {}
+    """Apart from the others, since it takes a right of its own."""
+    diff: dict[str, Proposal] = {}
+
+
+KINDS = "quarantine", "retention", "erase"

@@ -1,0 +1,31 @@
+"""Tells without any right that a VFIO device is open, though not by whom."""
+
+from collections.abc import Iterable
+
+from deviceplugin.core.devices import Inventory
+from deviceplugin.core.usage import UNSEEN, Processes
+from deviceplugin.host.files import attribute, integer
+from deviceplugin.host.paths import PCI_DEVICES, Paths
+
+_NEVER_SLEEPS = "/sys/module/vfio_pci/parameters/disable_idle_d3"
+
+
+def scan(paths: Paths, host: Inventory, device_ids: Iterable[str]) -> Processes:
+    members = filter(
+        None, map(host.devices.get, {m for i in device_ids for m in host.member_ids(i)})
+    )
+    # The vendor's driver keeps a vGPU's VF enabled, in use or not.
+    opened = (d for d in members if d.vfio and not d.vgpu_type and _is_open(paths, d.id))
+    return {member: (UNSEEN,) for device in opened for member in host.member_ids(device.id)}
+
+
+def _is_open(paths: Paths, address: str) -> bool:
+    """`enable` is a count, in which a 1 can be left from before the bind. A free device sleeps."""
+    directory = paths.host(f"{PCI_DEVICES}/{address}")
+    if (count := integer(attribute(f"{directory}/enable")) or 0) != 1:
+        return count > 1
+    return (
+        attribute(f"{directory}/power/runtime_status") == "active"
+        and attribute(f"{directory}/power/control") == "auto"
+        and attribute(paths.host(_NEVER_SLEEPS)) != "Y"
+    )

@@ -1,0 +1,55 @@
+"""Writes down what `serve` sees begin and end. It follows the states, so no pod waits for it."""
+
+import time
+from collections import deque
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from deviceplugin.core import history
+from deviceplugin.core.history import Entry
+from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core.reasons import Refused
+from deviceplugin.node.tasks import Latest, ProblemLog, in_thread
+from deviceplugin.store import history as file
+from deviceplugin.store.directory import Store
+
+_MAX_UNWRITTEN = 4096
+_RETRY_SECONDS = 5
+_UNSEEN = "; it ended earlier, while the plugin was not running"
+
+
+async def keep(store: Store, states: Latest[NodeState]) -> None:
+    problems, unwritten = (
+        ProblemLog("the history is written again"),
+        deque[Entry](maxlen=_MAX_UNWRITTEN),
+    )
+    ongoing, seen = await in_thread(_ongoing, store), None
+    while True:
+        state = states.value
+        if (now := (state.usage.owners, state.usage.holds, state.usage.waiting)) != seen:
+            for entry in list(history.changes(ongoing, state.usage, state.inventory, time.time())):
+                if entry.until is None:
+                    ongoing[entry.key] = entry
+                else:
+                    del ongoing[entry.key]
+                    if seen is None and entry.uid:
+                        entry = replace(entry, detail=entry.detail + _UNSEEN)
+                unwritten.append(entry)
+            seen = now
+        try:
+            if unwritten:
+                is_new = await in_thread(file.append, store, list(unwritten))
+                unwritten.clear()
+                unwritten.extend(ongoing.values() if is_new else ())  # or they would age out
+                problems.report(None)
+        except Refused as refusal:
+            problems.report(refusal.reasons[0])
+        if states.value is state:
+            await states.changed(_RETRY_SECONDS if unwritten else None)
+
+
+def _ongoing(store: Store) -> dict[tuple[str, ...], Entry]:
+    with suppress(Refused):
+        return {e.key: e for e in file.read(store)[0] if e.lasts and e.until is None}
+    return {}

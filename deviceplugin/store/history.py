@@ -1,0 +1,77 @@
+"""The history: one line for each entry, in two files that take turns. Nothing else rests on it."""
+
+import fcntl
+import logging
+import os
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+import msgspec
+
+from deviceplugin.core import history, reasons
+from deviceplugin.core.devices import Inventory
+from deviceplugin.core.history import Entry
+from deviceplugin.core.reasons import Refused
+from deviceplugin.host.files import Shortage, check_shortage
+from deviceplugin.store.directory import UNREADABLE, Store, writing
+
+log = logging.getLogger(__name__)
+
+FILE, _OLDER = "history.jsonl", "history.jsonl.1"
+MAX_BYTES = 2 << 20
+_MAX_DETAIL = 500
+
+
+def append(store: Store, entries: Sequence[Entry]) -> bool:
+    """Returns whether it has begun a new file."""
+    # The line break comes first, so that a line which was cut short spoils no other.
+    data = b"".join(b"\n" + msgspec.json.encode(entry) for entry in entries)
+    with writing(path := f"{store.directory}/{FILE}"):
+        os.makedirs(store.directory, exist_ok=True)
+        with open(path, "ab") as file:
+            file.write(data)
+            if file.tell() < MAX_BYTES:
+                return False
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(file.fileno())):
+                os.replace(path, f"{store.directory}/{_OLDER}")
+    return True
+
+
+def note(
+    store: Store,
+    host: Inventory,
+    event: str,
+    device_ids: Iterable[str],
+    by: str,
+    detail: str = "",
+    namespace: str | None = None,
+) -> None:
+    """For what has been done already, and stands whether or not this can be written."""
+    fields = {"by": by, "detail": detail[:_MAX_DETAIL], "namespace": namespace or ""}
+    try:
+        append(store, [history.about(event, i, host, time.time(), **fields) for i in device_ids])
+    except (Refused, Shortage) as error:
+        log.warning("this is missing from the history: %s", error)
+
+
+def read(store: Store, last_bytes: int = 4 * MAX_BYTES) -> tuple[list[Entry], bool]:
+    """Oldest first, and whether that is all there ever was."""
+    data, is_whole = b"", not os.path.exists(f"{store.directory}/{_OLDER}")
+    for path in (f"{store.directory}/{name}" for name in (FILE, _OLDER)):
+        try:
+            with open(path, "rb") as file:
+                skipped = max(os.fstat(file.fileno()).st_size - last_bytes + len(data), 0)
+                file.seek(skipped)
+                data, is_whole = file.read() + data, is_whole and not skipped
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError as error:
+            check_shortage(error)
+            raise Refused(reasons.unreadable_state(path, error.strerror)) from error
+    entries = []
+    for line in data.split(b"\n"):
+        with suppress(*UNREADABLE):
+            entries.append(msgspec.json.decode(line, type=Entry))
+    return history.folded(entries), is_whole
