@@ -45,7 +45,7 @@ async def _run(settings: Settings) -> None:
         await node.start()
         gc.freeze()
         gc.enable()
-        if not node.state.inventory.groups:
+        if not (node.state.inventory.groups or any(r.is_usb for r in node.state.config.resources)):
             log.info("idle: %s", reasons.iommu_off(node.state.inventory))
         await first_of(_front_ends(node), node.run())
 

@@ -14,11 +14,13 @@ from tests.kernel import SteppedKernel
 from tests.nvme import Drive
 from tests.support import Holders, logged
 
+pytest_plugins = ["tests.resume"]
 collect_ignore = ["lab/inside"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--lab", action="store_true", help="run the tests in a QEMU guest")
+    parser.addoption("--newest", action="store_true", help="on the newest kernel and containerd")
     parser.addoption("--slow", action="store_true", help="also run the long tests")
     parser.addoption("--shuffle", type=int, metavar="SEED", help="run them in a random order")
 

@@ -136,7 +136,7 @@ def test_labels_choose_the_resources_and_hold_while_the_server_is_away(fleet):
     health_becomes(rig, "a.io/x", {A: True})
     fleet.plane.merge(f"{NODES}/one", {"metadata": {"labels": {"pool": "b"}}})
     health_becomes(rig, "a.io/x", {A: True, B: True})
-    until(lambda: fleet.shows("one", devices=2)["faults"])
+    until(lambda: fleet.shows("one", free=2)["faults"])
     found = fleet.kubectl("doctor")
     assert found.returncode == 1 and "has only 2 of the 3 devices" in found.stdout
     assert fleet.kubectl("quarantine", "one", B, "--reason=fan").returncode == 0
@@ -286,7 +286,7 @@ def test_no_cluster_no_rights_and_no_crd_each_get_a_plain_message(fleet, tmp_pat
 
 def test_a_node_that_is_gone_keeps_its_labels(fleet):
     rig = fleet.node("one", resources=POOLS, labels={"pool": "a"})
-    fleet.shows("one", devices=1)
+    fleet.shows("one", free=1)
     fleet.plane.api("DELETE", f"{NODES}/one")
     later = {"spec": {"quarantine": {A: {"id": "1", "reason": "fan"}}}}
     fleet.plane.merge(f"{VFIONODES}/one", later)

@@ -391,22 +391,21 @@ class TestWithoutSeeingProcesses:
 
     @pytest.fixture
     def plugin(self, rig, host):
-        host.add(A, group=1)
         return start(rig, GPUS, "--handoff-guard=pods", "--rescan-interval=0.2")
 
     def test_a_device_that_is_open_is_withheld_and_waited_for(self, rig, host, plugin):
         admit(rig, "new", {GPUS: [A]})
         self.shows(host, 1, "active")
         assert "is open, by a process" in refusal(plugin.pre_start, [A], SHORT)
-        health_becomes(rig, GPUS, {A: False})
+        health_becomes(rig, GPUS, {A: False, B: True})
         self.shows(host, 0, "suspended")
         plugin.pre_start([A])
         self.shows(host, 1, "active")
         plugin.pre_start([A])
-        health_becomes(rig, GPUS, {A: True})
+        health_becomes(rig, GPUS, {A: True, B: True})
 
     @pytest.mark.parametrize("state", [(1, "suspended"), (1, "active", "on")])
     def test_a_stale_count_strands_nothing(self, rig, host, plugin, state):
         self.shows(host, *state)
         run_pod(rig, "new", {GPUS: [A]})
-        assert plugin.health == {A: True}
+        assert plugin.health[A]

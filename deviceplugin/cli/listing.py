@@ -37,12 +37,13 @@ def list_devices(settings: Settings, everything: bool, as_tree: bool, output_for
 
 def sections(statuses: Sequence[DeviceStatus]) -> list[tuple[str, list[DeviceStatus]]]:
     """By resource, and by kind, since a UUID needs a wider column than an address."""
-    grouped: dict[tuple[bool, str, bool], list[DeviceStatus]] = {}
+    grouped: dict[tuple[bool, str, bool, bool], list[DeviceStatus]] = {}
     for each in statuses:
         title = each.resource.name if each.resource else "Not advertised"
         if each.resource and each.resource.api is Api.DRA:
             title += " (DRA)"
-        grouped.setdefault((not each.resource, title, bool(each.device.mdev)), []).append(each)
+        kind = bool(each.device.mdev), bool(each.device.usb)
+        grouped.setdefault((not each.resource, title, *kind), []).append(each)
     return [(key[1], grouped[key]) for key in sorted(grouped)]
 
 
@@ -60,6 +61,13 @@ def _tables(statuses: Sequence[DeviceStatus], models: Mapping[str, str | None]) 
         }
         if members[0].device.mdev:
             del columns["PCI ID"], columns["DRIVER"]
+        if members[0].device.usb:
+            kept = {key: columns[key] for key in ("NUMA", "OK", "NAME")}
+            columns = {
+                "PORT": columns["DEVICE"],
+                "USB ID": [s.device.usb_id for s in members],
+                **kept,
+            }
         if any(each.device.serial for each in members):
             name = columns.pop("NAME")
             columns |= {"SERIAL": [each.device.serial or None for each in members], "NAME": name}

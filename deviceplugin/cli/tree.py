@@ -25,12 +25,14 @@ def draw(
     def label(step: str) -> str:
         if not (device := inventory.devices.get(step)):
             return step
-        group = "no group" if device.group is None else f"group {device.group}"
+        group = (
+            "USB" if device.usb else "no group" if device.group is None else f"group {device.group}"
+        )
         if device.is_bridge:
             return f"{step}  {group}  bridge"
         status = state.status(device)
         word = status.reason.cause if status.reason else status.state
-        return f"{step}  {group}  {word}  {models[step] or device.pci_id or ''}"
+        return f"{step}  {group}  {word}  {models[step] or device.model or ''}"
 
     def walk(branches: _Branches, indent: str) -> None:
         for index, step in enumerate(sorted(branches, key=address_order), 1):

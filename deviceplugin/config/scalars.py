@@ -91,12 +91,20 @@ def _hexadecimal(pattern: str, expected: str) -> Callable[[str], list[str]]:
 
 def _address_pattern(text: str) -> list[str]:
     if set(text).isdisjoint("*?["):
+        if names.USB_PORT.fullmatch(text):
+            raise ValueError("expected a PCI address; a USB port goes under `usbPort`")
         return [names.parse_device_id(text)]
     glob = re.sub(r"\b0x", "", text.lower())
     if not re.fullmatch(r"[-0-9a-f:.*?!\[\]]{1,64}", glob) or glob.count("[") != glob.count("]"):
         raise ValueError("expected a PCI address, or a glob such as 0000:3b:00.*")
     has_domain = glob.count(":") != 1 or re.match(r"[0-9a-f]{4,}:|\*", glob)
     return [glob if has_domain else "0000:" + glob]
+
+
+def _usb_port(text: str) -> list[str]:
+    if not names.USB_PORT.fullmatch(text):
+        raise ValueError("expected a bus and its ports, such as 1-2.3")
+    return [text]
 
 
 @lru_cache(maxsize=64)  # an alias repeats it
@@ -125,6 +133,8 @@ SELECTOR_VALUES: Mapping[str, Callable[[str], Collection[str]]] = {
     "path": lambda text: [names.parse_path(text)],
     "slot": lambda text: [label(text)],
     "serial": lambda text: [label(text)],
+    "usbId": _hexadecimal("X{4}:X{4}", "vendor:product, such as 0529:0001"),
+    "usbPort": _usb_port,
     "mdevType": lambda text: [mdev_spelling(label(text))],
     "vgpuType": lambda text: [mdev_spelling(text) if text[:1].isalpha() else str(number(text))],
 }

@@ -24,6 +24,7 @@ from deviceplugin.core.resources import (
     Selector,
     Unit,
     wants_mdev,
+    wants_usb,
 )
 
 # Key in the file: field of Resource, and how to read it.
@@ -145,7 +146,8 @@ def _resource(walker: Walker, node: yaml.Node, guard: Guard) -> Resource:
             fields[key] = tuple(_partition(walker, item) for item in items(value))
         else:
             fields[key] = _preparation(walker, value)
-    resource = Resource(**fields)
+    # Only by CDI can QEMU's user open a USB node, with the host's left as it is.
+    resource = Resource(**{"cdi": any(map(wants_usb, fields.get("selectors", ()))), **fields})
     for problem in _contradictions(resource):
         walker.complain(node, f"{resource.name or 'a resource'}: {problem}")
     return resource
@@ -218,8 +220,25 @@ def _creation(walker: Walker, node: yaml.Node) -> Creation | None:
     )
 
 
+def _not_for_usb(resource: Resource) -> Iterator[str]:
+    allowed = {"usbId", "usbPort", "serial", "path", "numaNode"}
+    if not all(wants_usb(each) and each.keys() <= allowed for each in resource.selectors):
+        yield (
+            "mixes USB with another kind of device: each selector needs `usbId` or `usbPort`, "
+            "and beside those only `serial`, `path` or `numaNode`"
+        )
+    for is_set, setting, why in (
+        (resource.api is Api.DRA, "api: dra", "KubeVirt takes no USB device by a claim"),
+        (not resource.cdi, "cdi: false", "a replayed grant could then open another device"),
+        (resource.prepare, "prepare", "it needs no binding"),
+        (resource.reclaim_policy is Policy.ERASE, "reclaimPolicy: erase", "we erase only NVMe"),
+    ):
+        if is_set:
+            yield f"`{setting}` cannot go with USB: {why}"
+
+
 def _contradictions(resource: Resource) -> list[str]:
-    problems = []
+    problems = list(_not_for_usb(resource)) if resource.is_usb else []
     kinds = {wants_mdev(selector) for selector in resource.selectors if selector}
     for selector in resource.selectors:
         if "mdevType" not in selector:
@@ -238,5 +257,5 @@ def _contradictions(resource: Resource) -> list[str]:
     if resource.extended and resource.api is not Api.DRA:
         problems.append("`extendedResource: true` needs `api: dra`")
     if resource.cdi and re.search(r"(^|/)[0-9]", resource.name):
-        problems.append("with `cdi: true`, both parts of the name must begin with a letter")
+        problems.append("with `cdi: true` or USB, both parts of the name must begin with a letter")
     return problems

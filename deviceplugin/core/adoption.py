@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
-from deviceplugin.core import handoff
+from deviceplugin.core import handoff, names
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.handoff import OwnerRecords
 from deviceplugin.core.resources import Api, Resource
@@ -72,6 +72,12 @@ def adopt(
         their_ids = aliases(assignment.ids, host) if name in ours else {}
         for device_id in sorted(devices_of(assignment, host, ours)):
             found = handoff.applicant(pod, {device_id: name}, host, seen, served)
+            if (
+                name in ours
+                and device_id not in assignment.ids
+                and names.USB_PORT.fullmatch(device_id)
+            ):
+                their_ids[device_id] = min(assignment.ids)  # KubeVirt's have a random part
             if device_id in their_ids:
                 found = replace(found, aliases={device_id: their_ids[device_id]})
             owners = _adopt_one(found, device_id, replace(records, owners=owners), host)

@@ -26,16 +26,24 @@ class Usb(Struct, frozen=True):
     number: int
     """Another after each replug, and in time another device's."""
     place: str
+    plug: str
+    """Tells this time that it is plugged in from any other."""
     controller: str | None = None
     is_hub: bool = False
     has_storage: bool = False
     product: str | None = None
     host_use: str | None = None
+    numbers: tuple[tuple[str, int], ...] = ()
+    """Its own node and then those of its host drivers, each with its device number."""
+
+    @property
+    def node(self) -> str:
+        return self.numbers[0][0]
 
 
 class Device(Struct, frozen=True, gc=False):
     id: str
-    """The PCI address, or the UUID of a mediated device."""
+    """The PCI address, the UUID of a mediated device, or a USB port."""
     pci_id: str | None = None
     """`vvvv:dddd`. A mediated device has its parent's, as it has its class and NUMA node."""
     subsystem: str | None = None
@@ -86,6 +94,10 @@ class Device(Struct, frozen=True, gc=False):
         return self.usb.model if self.usb else None
 
     @property
+    def model(self) -> str | None:
+        return self.pci_id or self.usb_id
+
+    @property
     def is_passed(self) -> bool:
         """Whether a pod could open it on the driver that it has."""
         return self.vfio or self.kind != "vfio"
@@ -100,7 +112,7 @@ class Device(Struct, frozen=True, gc=False):
 
     @property
     def is_storage(self) -> bool:
-        return self.pci_class.startswith(("01", "0c04"))
+        return self.usb.has_storage if self.usb else self.pci_class.startswith(("01", "0c04"))
 
     @property
     def is_nvme(self) -> bool:
@@ -109,6 +121,8 @@ class Device(Struct, frozen=True, gc=False):
     @property
     def path(self) -> str | None:
         """Its place: slots and functions from the root, which outlast a renumbering of buses."""
+        if self.usb:
+            return self.usb.place
         if self.mdev or not self.upstream:
             return None
         steps = (*self.upstream, self.parent or self.id)
@@ -149,6 +163,8 @@ class IsolationUnit(Struct, frozen=True, gc=False):
     """Needed beside those, and shared by all units. They open nothing alone."""
     inodes: tuple[int, ...] = ()
     """The members', so that it differs from the unit that was there before a swap."""
+    numbers: tuple[tuple[str, int], ...] = ()
+    """Nodes that reach it and that we need not have, each with its device number."""
 
 
 class Inventory(Struct, frozen=True, dict=True):
@@ -209,6 +225,18 @@ class Inventory(Struct, frozen=True, dict=True):
         group = device and self.group_of(device)
         return group.members if group else (device_id,)
 
+    def reach(self, device_id: str) -> tuple[str, ...]:
+        """The members, and a node that a container keeps when its number passes to another."""
+        usb = device.usb if (device := self.devices.get(device_id)) else None
+        return (device_id, usb.node) if usb else self.member_ids(device_id)
+
+    def behind_controller(self, device_id: str) -> list[Device]:
+        return [d for d in self._by_usb_node.values() if d.usb and d.usb.controller == device_id]
+
+    @cached_property
+    def _by_usb_node(self) -> Mapping[str, Device]:
+        return {device.usb.node: device for device in self.devices.values() if device.usb}
+
     def parents(self, device_id: str) -> list[str]:
         """A VF's PF, or an mdev's parent and that one's PF."""
         found: list[str] = []
@@ -217,12 +245,13 @@ class Inventory(Struct, frozen=True, dict=True):
         return found
 
     def behind(self, nodes: Collection[str]) -> set[str]:
-        """The members of the groups that these nodes open."""
+        """The members of the units that these nodes open."""
         numbers = (re.fullmatch(r"/dev/vfio/(?:noiommu-)?([0-9]{1,9})", node) for node in nodes)
         groups = [self.groups.get(int(number[1])) for number in numbers if number]
         if any(node.startswith("/dev/vfio/devices/") for node in nodes):
             groups += [self.group_of(d) for d in self.devices.values() if d.cdev in nodes]
-        return {member for group in groups if group for member in group.members}
+        usb = filter(None, (self._by_usb_node.get(n) for n in nodes if n.startswith("/dev/bus/")))
+        return {*(d.id for d in usb), *(m for group in groups if group for m in group.members)}
 
     def without(self, device_ids: Collection[str]) -> "Inventory":
         devices, groups = dict(self.devices), dict(self.groups)

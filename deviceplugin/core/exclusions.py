@@ -22,7 +22,7 @@ def noted(meanings: Meanings, config: Config, host: Inventory) -> Meanings:
         for name, known in meanings.items()
     }
     for selector in (s for resource in config.resources for s in resource.exclude):
-        if "address" in selector or "parent" in selector:
+        if selector.keys() & {"address", "parent", "usbPort"}:
             for name, device in _named(selector, host):
                 found.setdefault(name, identity.of(device, host))
     return found
@@ -30,7 +30,7 @@ def noted(meanings: Meanings, config: Config, host: Inventory) -> Meanings:
 
 def _named(selector: Selector, host: Inventory) -> Iterator[tuple[str, Device]]:
     for device in (d for d in host.devices.values() if matches(selector, d) is not False):
-        if "address" in selector:
+        if "address" in selector or "usbPort" in selector:
             yield device.id, device
         if pf := host.devices.get(device.parent or ""):
             spellings = {pf.id, *map(str.lower, device.parent_interfaces)}
@@ -43,7 +43,11 @@ def followed(config: Config, meanings: Meanings, host: Inventory) -> Config:
     for name, known in meanings.items():
         if (device := identity.find(known, host)) and name != device.id:
             vfs = host.children(device.id)
-            if ":" in name or (vfs and name not in map(str.lower, vfs[0].parent_interfaces)):
+            if (
+                ":" in name
+                or device.usb
+                or (vfs and name not in map(str.lower, vfs[0].parent_interfaces))
+            ):
                 moved[name] = device.id
     stale: dict[str, str] = {}
 
@@ -51,7 +55,8 @@ def followed(config: Config, meanings: Meanings, host: Inventory) -> Config:
         result = dict(selector)
         for name, address in moved.items():
             by_address = "address" in selector and has_address(selector["address"], name)
-            for key in ["address"] * by_address + ["parent"] * (name in selector.get("parent", ())):
+            by_name = [key for key in ("parent", "usbPort") if name in selector.get(key, ())]
+            for key in ["address"] * by_address + by_name:
                 result[key] |= {address}
                 stale[name] = address
         return result

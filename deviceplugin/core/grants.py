@@ -1,11 +1,12 @@
 """What one container gets: a pure function of its own request and the host as it is now."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct
 
 from deviceplugin.core import names, units
 from deviceplugin.core.devices import Inventory
+from deviceplugin.core.reasons import Reason
 from deviceplugin.core.resources import Resource
 from deviceplugin.core.units import KINDS
 
@@ -14,6 +15,7 @@ class Grant(Struct, frozen=True):
     ids: tuple[str, ...]
     variables: Mapping[str, str]
     nodes: tuple[str, ...]
+    cdi_names: tuple[str, ...] = ()
 
 
 def grant(resource: Resource, device_ids: Iterable[str], inventory: Inventory) -> Grant:
@@ -23,13 +25,21 @@ def grant(resource: Resource, device_ids: Iterable[str], inventory: Inventory) -
     if not devices:
         return Grant((), {}, ())
     prefixes = (kind := KINDS[devices[0].kind]).variable_prefixes(devices[0])
-    variables = {names.variable(prefix, resource.name): ",".join(ids) for prefix in prefixes}
+    items = ",".join(map(kind.variable_item, devices))
+    variables = {names.variable(prefix, resource.name): items for prefix in prefixes}
     nodes = (n for d in devices for n in kind.nodes_for(d, inventory, resource.interface))
-    return Grant(ids, variables, tuple(dict.fromkeys(nodes)))
+    return Grant(ids, variables, tuple(dict.fromkeys(nodes)), tuple(map(kind.cdi_name, devices)))
 
 
-def foreign_nodes(nodes: Iterable[str], device_ids: Iterable[str], now: Inventory) -> list[str]:
-    """Those nodes of an earlier grant that no longer lead to these devices' units."""
+def why_stale(
+    stored: Collection[str], device_ids: Collection[str], now: Inventory
+) -> Reason | None:
+    """Whether the nodes or CDI names of an earlier grant no longer lead to these devices."""
     own = {node for u in units.of_all(device_ids, now) for node in (*u.nodes, *u.control_nodes)}
-    directories = tuple(kind.NODE_DIRECTORY for kind in KINDS.values())
-    return sorted(node for node in nodes if node.startswith(directories) and node not in own)
+    own.update(KINDS[d.kind].cdi_name(d) for d in filter(None, map(now.devices.get, device_ids)))
+    for kind in KINDS.values():
+        if foreign := sorted(
+            n for n in stored if n.startswith(kind.GRANT_PREFIXES) and n not in own
+        ):
+            return kind.why_stale(device_ids, foreign)
+    return None

@@ -177,7 +177,7 @@ def holders(device_id: str, usage: Usage, inventory: Inventory) -> Holders:
 
 def scope(device_id: str, inventory: Inventory) -> set[str]:
     """Whoever reaches one of these has the device: a PF controls the VFs made on it since."""
-    return {*inventory.member_ids(device_id), *inventory.parents(device_id)}
+    return {*inventory.reach(device_id), *inventory.parents(device_id)}
 
 
 def is_gone(owner: Owner, seen: PodScan) -> bool:
@@ -324,7 +324,7 @@ def applicant(
     pod: str, given: Mapping[str, str], host: Inventory, seen: PodScan, ours: _ByResource
 ) -> Owner:
     """The owner that this pod will be once it is through the gate."""
-    members = {member for device_id in given for member in host.member_ids(device_id)}
+    members = {member for device_id in given for member in host.reach(device_id)}
     cgroup = seen.cgroups[pod]
     empty = cgroup.presence is not Presence.POPULATED
     return Owner(
@@ -407,8 +407,8 @@ def _why_not_startable(request: Request, had: Mapping[str, Owner], facts: Facts)
             reason = pools.why_not_grantable(name, [i], facts.pools, facts.config, now)
         if reason:
             return reason
-    if stale := grants.foreign_nodes(request.nodes, request.starting, now):
-        return reasons.stale_grant(request.starting, stale)
+    if stale := grants.why_stale(request.nodes, request.starting, now):
+        return stale
     return (
         why_superseded(request, facts.records.seen, facts.reallocated) or facts.records.unreadable
     )

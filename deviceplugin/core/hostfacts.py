@@ -64,8 +64,9 @@ class UsageScan(Struct, frozen=True, rename="camel"):
     holds_unknown: Reason | None = None
     serials: Mapping[str, str] = {}
     excluded: Mapping[str, Identity] = {}
+    usb: tuple[Device, ...] = ()
     inodes: Mapping[str, int] = {}
-    """These three are in a snapshot only, which has no state directory and other inodes."""
+    """These four are in a snapshot only, which has no state directory and other inodes."""
     vgpu_types: Mapping[str, Mapping[int, str]] = {}
     """By model, the profiles that a card listed when it still had room."""
 
@@ -120,8 +121,9 @@ class HostFacts(Struct, frozen=True):
         return self.state.usage.records.get(device_id or "", NO_RECORD)
 
     def why_held(self, device: Device) -> Iterator[Reason]:
-        """Also counts its VFs and mediated devices, which go when it loses its driver."""
-        for each in (device, *self.state.inventory.descendants(device.id)):
+        """Also counts its VFs, mdevs and USB devices, which go when it loses its driver."""
+        host = self.state.inventory
+        for each in (device, *host.descendants(device.id), *host.behind_controller(device.id)):
             yield from self._why_held_through_vfio(each)
             if each.driver and not each.vfio:
                 yield from self.why_held_through_driver(each)
@@ -153,10 +155,10 @@ class HostFacts(Struct, frozen=True):
     def _why_held_through_vfio(self, device: Device) -> Iterator[Reason]:
         inventory, scan, usage = self.state.inventory, self.scan, self.state.usage
         members = inventory.members(device)
-        if not any(member.vfio for member in members):
+        if not any(member.is_passed for member in members):
             return  # whatever is on record, as after a reboot: nobody can have opened this group
         granted = [pod for member in members if (pod := (scan.granted or {}).get(member.id))]
-        if not device.vfio:
+        if not device.is_passed:
             # A pod that still waits for its group to be made whole loses nothing by that.
             opens = not any(map(vfio.blocks_group, members))
             running = (
@@ -166,13 +168,13 @@ class HostFacts(Struct, frozen=True):
         if reason := handoff.holders(device.id, usage, inventory).reason:
             yield reason
         elif granted:
-            problem = f"kubelet has granted the IOMMU group of {device.id} to pod {granted[0]}"
+            problem = f"kubelet has granted {reasons.unit_name(device.id)} to pod {granted[0]}"
             yield Reason(Cause.OWNED, problem, "delete that pod first")
         else:
             doubt = f"cannot tell whether {device.id} is in use"
             for unseen in (*scan.unseen, *scan.unguarded):
                 yield Reason(Cause.HELD, f"{doubt}: {unseen.problem}", unseen.remedy)
-            if scan.granted is None and device.vfio:
+            if scan.granted is None and device.is_passed:
                 problem = f"{doubt}: kubelet does not say which devices its pods have"
                 yield Reason(Cause.HELD, problem, scan.kubelet_remedy)
 
@@ -185,6 +187,13 @@ class HostFacts(Struct, frozen=True):
                 f"{device.id} has mediated devices, which would be destroyed if it left its driver"
             )
             yield Reason(Cause.IN_USE, problem, "remove them first, or use `bind --force`")
+        for each in self.state.inventory.behind_controller(device.id):
+            if resource := self.state.config.resource_for(each):
+                problem = f"{device.id} would take the USB device {each.id} from {resource.name}"
+                yield Reason(Cause.IN_USE, problem, "select only one of the two")
+            elif each.usb and each.usb.host_use:
+                problem = f"the host uses {each.id}, behind {device.id}: {each.usb.host_use}"
+                yield Reason(Cause.IN_USE, problem, "move that, or use `bind --force`")
         if device.makes_vgpus:
             problem = f"{device.id} is a VF for vGPUs, which has to stay on {device.driver}"
             yield Reason(

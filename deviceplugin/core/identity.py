@@ -15,7 +15,7 @@ class Identity(Struct, frozen=True, omit_defaults=True):
     @property
     def function(self) -> str:
         """The functions of one card, and their VFs, all show one serial."""
-        return self.place.rpartition(".")[2]
+        return "usb" if "/usb" in self.place else self.place.rpartition(".")[2]
 
     @property
     def is_vf(self) -> bool:
@@ -25,13 +25,13 @@ class Identity(Struct, frozen=True, omit_defaults=True):
 def of(device: Device, host: Inventory) -> Identity:
     card = None if device.mdev else host.devices.get(device.parent or device.id)
     serial = card.serial if card and len(_showing(card, host)) == 1 else None
-    return Identity(device.path or device.id, device.pci_id, serial)
+    return Identity(device.path or device.id, device.model, serial)
 
 
 def _showing(card: Device, host: Inventory) -> list[Device]:
     """Cheap cards share one number, which then identifies none of them."""
     alike = host.by_serial.get(card.serial or "", ())
-    return [d for d in alike if d.pci_id == card.pci_id and d.id[-1] == card.id[-1]]
+    return [d for d in alike if d.model == card.model and (d.usb or d.id[-1] == card.id[-1])]
 
 
 def by_serial(known: Identity, host: Inventory) -> Device | None:

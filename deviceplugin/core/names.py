@@ -15,8 +15,10 @@ SELFTEST = "vfio-selftest"
 ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[01][0-9a-f]\.[0-7]")
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 PATH = re.compile(
-    r"pci[0-9a-f]{4,8}:[0-9a-f]{2}(/[01][0-9a-f]\.[0-7]|/pci[0-9a-f:]+)+(/virtfn\d+)?"
+    r"pci[0-9a-f]{4,8}:[0-9a-f]{2}(/[01][0-9a-f]\.[0-7]|/pci[0-9a-f:]+)+"
+    r"(/virtfn\d+|/usb\d-[0-9.]+)?"
 )
+USB_PORT = re.compile(r"[1-9][0-9]{0,2}-[1-9][0-9]{0,2}(\.[1-9][0-9]{0,2}){0,6}")
 PCIE_SERIAL = re.compile(r"[0-9a-f]{2}(-[0-9a-f]{2}){7}")
 _DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _SHORT_NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
@@ -34,9 +36,9 @@ def parse_address(text: str) -> str:
 
 
 def parse_device_id(text: str) -> str:
-    """A PCI address, or the UUID of a mediated device."""
-    uuid = text.strip().lower()
-    return uuid if UUID.fullmatch(uuid) else parse_address(text)
+    """A PCI address, the UUID of a mediated device, or a USB port."""
+    name = text.strip().lower()
+    return name if UUID.fullmatch(name) or USB_PORT.fullmatch(name) else parse_address(text)
 
 
 def parse_path(text: str) -> str:

@@ -221,6 +221,7 @@ def compose(
         *usage.holds,
         *(*usage.rival_offers, *usage.rival_grants, *usage.rival_claims),
     }
+    touched |= inventory.behind(touched)
     touched = {member for each in touched for member in inventory.member_ids(each)}
     touched.update([made.id for i in touched for made in inventory.descendants(i)])
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from deviceplugin.core.resources import Resource, Selector, wants_mdev
+from deviceplugin.core.resources import Resource, Selector, wants_mdev, wants_usb
 
 _MOST_TELLING_FIRST = ("serial", "path", "address", "parent", "mdevType", "vgpuType", "id")
 _MAX_COMPARED = 64
@@ -48,7 +48,7 @@ def _with_implied(selector: Selector) -> Selector:
 
 
 def _covers(wide: Selector, narrow: Selector) -> bool:
-    same_kind = wants_mdev(wide) == wants_mdev(narrow)
+    same_kind = wants_mdev(wide) == wants_mdev(narrow) and wants_usb(wide) == wants_usb(narrow)
     return same_kind and all(key in narrow and narrow[key] <= wide[key] for key in wide)
 
 

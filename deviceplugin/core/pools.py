@@ -25,7 +25,7 @@ class Pool(Struct, frozen=True):
     offers: Mapping[str, Offer]
 
     def open_grant(self, device_id: str) -> OpenGrant:
-        model = self.offers[device_id].device.pci_id
+        model = self.offers[device_id].device.model
         by = self.resource
         return OpenGrant(by.name, by.grant_settings, model, by.reclaim_policy, by.retain_for)
 
@@ -151,7 +151,7 @@ def why_not_kept(
     if reason := KINDS[device.kind].why_not_usable(device, now, granted):
         return reason
     offer = pools[resource].offers.get(device_id) if resource in pools else None
-    swapped = offer and offer.device.pci_id != device.pci_id
+    swapped = offer and offer.device.model != device.model
     return reasons.replaced(device, resource) if swapped else None
 
 
@@ -159,7 +159,7 @@ def why_not_as_granted(
     device_id: str, granted: OpenGrant, pools: Pools, now: Inventory
 ) -> Reason | None:
     """For a device that the configuration has let go of since Allocate."""
-    if (device := now.devices.get(device_id)) and device.pci_id != granted.pci_id:
+    if (device := now.devices.get(device_id)) and device.model != granted.pci_id:
         return reasons.replaced(device, granted.resource)
     return why_not_kept(device_id, granted.resource, granted.settings, pools, now)
 

@@ -7,7 +7,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.names import PROGRAM
+from deviceplugin.core.names import PROGRAM, USB_PORT
 from deviceplugin.core.records import Hold, HoldKind
 from deviceplugin.core.usage import Evidence, Owner, Process, RivalClaim
 
@@ -187,7 +187,7 @@ def not_pci(device: Device, device_api: str) -> Reason:
 
 
 def not_selected(device: Device) -> Reason:
-    identity = f"{device.id} ({device.pci_id})" if device.pci_id else device.id
+    identity = f"{device.id} ({device.model})" if device.model else device.id
     problem = f"no resource on this node selects {identity}"
     return Reason(Cause.NOT_SELECTED, problem, "add a selector for it to the configuration")
 
@@ -222,11 +222,13 @@ def shared(device: Device, other: Device) -> Reason:
 
 def gone(device_id: str) -> Reason:
     remedy = "plug it in again, or run `echo 1 > /sys/bus/pci/rescan`"
+    if USB_PORT.fullmatch(device_id):
+        remedy = "plug it in again; a VM that had it then needs a restart"
     return Reason(Cause.GONE, f"{device_id} is gone from the host", remedy)
 
 
 def replugged(device_id: str) -> Reason:
-    problem = f"{device_id} has been unplugged and plugged in again, so its pod has lost it"
+    problem = f"{device_id} has been replugged, or its node rebooted, so its pod has lost it"
     return Reason(Cause.GONE, problem, "the VM needs a restart, which gives it a new pod")
 
 
@@ -236,7 +238,7 @@ def no_such_device(device_id: str) -> Reason:
 
 def replaced(now: Device, resource: str) -> Reason:
     profile = f" with vGPU type {now.vgpu_type}" if now.vgpu_type else ""
-    problem = f"{now.id} is now a {now.pci_id}{profile}, which {resource} does not select"
+    problem = f"{now.id} is now a {now.model}{profile}, which {resource} does not select"
     return Reason(Cause.GONE, problem, "put the device back, or change the configuration")
 
 
@@ -361,7 +363,7 @@ def owned(device_id: str, owner: Owner) -> Reason:
 
 
 def unit_name(device_id: str) -> str:
-    return f"the IOMMU group of {device_id}"
+    return f"the {'USB device' if USB_PORT.fullmatch(device_id) else 'IOMMU group of'} {device_id}"
 
 
 def held(device_id: str, processes: Sequence[Process]) -> Reason:

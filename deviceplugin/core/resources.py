@@ -96,6 +96,10 @@ class Resource(Struct, frozen=True):
         return self.api is Api.DRA and not self.extended
 
     @property
+    def is_usb(self) -> bool:
+        return any(map(wants_usb, self.selectors))
+
+    @property
     def grant_settings(self) -> GrantSettings:
         return GrantSettings(self.interface, self.cdi)
 
@@ -114,7 +118,8 @@ class Resource(Struct, frozen=True):
     def singles_out(self, device: Device) -> bool:
         """Whether a selector means this very device, and not whatever is of its kind."""
         return any(
-            picks(s, device) and ("serial" in s or "path" in s or device.id in s.get("address", ()))
+            picks(s, device)
+            and (s.keys() & {"serial", "path", "usbPort"} or device.id in s.get("address", ()))
             for s in self.selectors
         )
 
@@ -211,10 +216,16 @@ def wants_mdev(selector: Selector) -> bool:
     return "mdevType" in selector or any(map(names.UUID.fullmatch, selector.get("address", ())))
 
 
+def wants_usb(selector: Selector) -> bool:
+    return "usbId" in selector or "usbPort" in selector
+
+
 def picks(selector: Selector, device: Device) -> Answer:
     # A mediated device carries its parent's IDs, so the kinds are told apart as well.
     answer = matches(selector, device)
-    return answer is not False and wants_mdev(selector) == (device.mdev is not None) and answer
+    if answer is False or wants_usb(selector) != bool(device.usb):
+        return False
+    return wants_mdev(selector) == (device.mdev is not None) and answer
 
 
 def matches(selector: Selector, device: Device) -> Answer:
@@ -246,6 +257,8 @@ def _any(answers: Iterable[Answer]) -> Answer:
 def _is_unknown(key: str, allowed: frozenset[str], device: Device) -> bool:
     """Whether the device does not show just now what the key is about, and it could be that."""
     if key == "serial" and device.serial is None:
+        if device.usb:
+            return True
         is_card = not (device.is_nvme or device.parent or device.is_bridge)
         return any(is_card if names.PCIE_SERIAL.fullmatch(s) else device.is_nvme for s in allowed)
     if key == "parent" and device.parent and device.is_network and not device.parent_interfaces:
@@ -283,6 +296,8 @@ _SPELLINGS: Mapping[str, Callable[[Device], Iterable[str | None]]] = {
     "path": lambda d: (d.path,),
     "slot": lambda d: _folded(d.slot),
     "serial": lambda d: _folded(d.serial),
+    "usbId": lambda d: (d.usb_id,),
+    "usbPort": lambda d: (d.id,),
     "mdevType": lambda d: mdev_spellings(d.mdev),
     "vgpuType": lambda d: (*_folded(d.vgpu_type), d.vgpu_name and mdev_spelling(d.vgpu_name)),
 }

@@ -3,15 +3,19 @@
 from collections.abc import Iterable, Mapping
 from typing import Protocol
 
-from deviceplugin.core import vfio
+from deviceplugin.core import usb, vfio
 from deviceplugin.core.devices import Device, Inventory, IsolationUnit
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.resources import Interface, Resource
 
 
 class Kind(Protocol):
-    NODE_DIRECTORY: str
+    GRANT_PREFIXES: tuple[str, ...]
+    """Of the nodes and CDI names that a stored grant must not have from another device."""
 
+    def variable_item(self, device: Device) -> str: ...
+    def cdi_name(self, device: Device) -> str: ...
+    def why_stale(self, device_ids: Iterable[str], nodes: Iterable[str]) -> Reason: ...
     def unit_of(self, device: Device, inventory: Inventory) -> IsolationUnit | None: ...
     def variable_prefixes(self, device: Device) -> tuple[str, ...]: ...
     def why_not_passable(self, device: Device, inventory: Inventory) -> Reason | None: ...
@@ -21,7 +25,7 @@ class Kind(Protocol):
     def nodes_for(self, device: Device, host: Inventory, how: Interface, /) -> tuple[str, ...]: ...
 
 
-KINDS: Mapping[str, Kind] = {"vfio": vfio}
+KINDS: Mapping[str, Kind] = {"vfio": vfio, "usb": usb}
 
 
 def of(device_id: str, inventory: Inventory) -> IsolationUnit:

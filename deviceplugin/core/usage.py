@@ -155,7 +155,7 @@ class Assignment(Struct, frozen=True):
     resource: str
     ids: frozenset[str]
     nodes: frozenset[str] = frozenset()
-    """The host paths in the grant that kubelet will replay."""
+    """The host paths and CDI names in the grant that kubelet will replay."""
 
 
 class RivalClaim(Struct, frozen=True):

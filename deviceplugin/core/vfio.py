@@ -1,11 +1,13 @@
 """The kind of device whose isolation unit is the IOMMU group: PCI functions, VFs and mdevs."""
 
+from collections.abc import Iterable
+
 from deviceplugin.core import reasons
 from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, Inventory, IsolationUnit
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.resources import Interface, Resource
 
-NODE_DIRECTORY = "/dev/vfio/"
+GRANT_PREFIXES: tuple[str, ...] = ("/dev/vfio/",)
 # Drivers with the kernel's `driver_managed_dma` flag, which sysfs does not show.
 _HARMLESS_DRIVERS = (None, "pci-stub", "pcieport")
 
@@ -80,6 +82,18 @@ def unit_of(device: Device, inventory: Inventory) -> IsolationUnit | None:
 
 def variable_prefixes(device: Device) -> tuple[str, ...]:
     return ("MDEV_PCI_RESOURCE",) if device.mdev else ("PCI_RESOURCE", "PCIDEVICE")
+
+
+def variable_item(device: Device) -> str:
+    return device.id
+
+
+def cdi_name(device: Device) -> str:
+    return device.id
+
+
+def why_stale(device_ids: Iterable[str], nodes: Iterable[str]) -> Reason:
+    return reasons.stale_grant(device_ids, nodes)
 
 
 def is_reset(device: Device, inventory: Inventory) -> bool:

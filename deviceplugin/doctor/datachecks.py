@@ -31,6 +31,9 @@ def own_name(resource: str, drive: Device, host: Inventory) -> str:
 def lasting_selector(device: Device, host: Inventory) -> dict[str, str]:
     """For this very device, also once the buses have other numbers."""
     known = identity.of(device, host)
+    if device.usb:
+        by = {"serial": known.serial} if known.serial else {"usbPort": device.id}
+        return {"usbId": device.usb.model, **by}
     if device.is_nvme and known.serial and not device.parent:
         return {"id": device.pci_id or "", "serial": known.serial}
     return {"id": device.pci_id or "", "path" if device.path else "address": known.place}

@@ -142,6 +142,7 @@ def _no_iommu_mode(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
         )
 
 
+USB_CHECKS = (_offer,)
 CHECKS: tuple[Callable[[DeviceStatus, HostFacts], Iterator[Finding]], ...] = (
     _offer,
     _shared_group,

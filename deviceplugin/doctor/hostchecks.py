@@ -158,6 +158,7 @@ def _cgroups(host: HostFacts) -> Iterator[Finding]:
         yield Finding(WARNING if by_processes else FAULT, "cgroups", blind.problem, blind.remedy)
 
 
+FOR_VFIO = "no-iommu", "interrupt-remapping", "module"
 CHECKS: tuple[Callable[[HostFacts], Iterator[Finding]], ...] = (
     _iommu,
     _interrupt_remapping,

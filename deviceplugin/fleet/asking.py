@@ -25,9 +25,13 @@ _ABSENT = dict.fromkeys(Request.__struct_encode_fields__)
 
 def only(fleet: Fleet, node: str) -> Reported:
     if not fleet.nodes:
-        problem = f"no node {node} reports its devices"
-        raise Refused(Reason(Cause.GONE, problem, "see `kubectl get vfionodes`"))
+        raise _silent(node)
     return fleet.nodes[0]
+
+
+def _silent(node: str) -> Refused:
+    problem = f"no node {node} reports its devices"
+    return Refused(Reason(Cause.GONE, problem, "see `kubectl get vfionodes`"))
 
 
 def request(node: Reported, kind: str, device: Described, **fields: object) -> Request:
@@ -134,7 +138,8 @@ def _path(node: str) -> str:
 
 async def _patch(api: ApiClient, node: str, spec: Callable[[Json], Json]) -> None:
     for tries_left in reversed(range(_CONFLICTS)):
-        body = await api.call("GET", _path(node))
+        if not (body := await api.get(_path(node))):
+            raise _silent(node)
         unchanged = {"resourceVersion": body["metadata"]["resourceVersion"]}
         try:
             await api.call(

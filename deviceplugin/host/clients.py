@@ -46,7 +46,7 @@ class Clients:
             for pattern, below in _NODES.items()
             for entry in directory.glob(pattern)
         }
-        disks = hostuse.made_of(self._machine, device)[1]
+        disks = hostuse.made_of(self._machine, str(directory))[1]
         numbers |= {f"/dev/{disk.name}": -_number(disk) for disk in disks}
         if device.driver == nvidia.DRIVER and not device.parent:
             own = integer(nvidia.information(self._machine, device.id, "Device Minor"))

@@ -18,7 +18,7 @@ from deviceplugin.host.paths import GROUPS, PCI_DEVICES
 
 def add_to(machine: Machine, state: NodeState, scan: UsageScan) -> HostFacts:
     devices = state.inventory.devices
-    unbound = [d.id for d in devices.values() if not d.vfio and not d.is_bridge]
+    unbound = [d.id for d in devices.values() if not d.is_passed and not d.is_bridge]
     noted = {
         i: replace(devices[i], override=o) for i, o in overrides.read(machine, unbound).items()
     }

@@ -1,11 +1,11 @@
-"""Tells without any right that a VFIO device is open, though not by whom."""
+"""Tells without any right that a device is open, though not by whom."""
 
 from collections.abc import Iterable
 
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.usage import UNSEEN, Processes
-from deviceplugin.host.files import attribute, integer
-from deviceplugin.host.paths import PCI_DEVICES, Paths
+from deviceplugin.host.files import attribute, entries, integer, link_name
+from deviceplugin.host.paths import PCI_DEVICES, USB_DEVICES, Paths
 
 _NEVER_SLEEPS = "/sys/module/vfio_pci/parameters/disable_idle_d3"
 
@@ -15,8 +15,22 @@ def scan(paths: Paths, host: Inventory, device_ids: Iterable[str]) -> Processes:
         None, map(host.devices.get, {m for i in device_ids for m in host.member_ids(i)})
     )
     # The vendor's driver keeps a vGPU's VF enabled, in use or not.
-    opened = (d for d in members if d.vfio and not d.vgpu_type and _is_open(paths, d.id))
+    opened = (
+        d
+        for d in members
+        if (
+            _is_claimed(paths, d.id)
+            if d.usb
+            else d.vfio and not d.vgpu_type and _is_open(paths, d.id)
+        )
+    )
     return {member: (UNSEEN,) for device in opened for member in host.member_ids(device.id)}
+
+
+def _is_claimed(paths: Paths, port: str) -> bool:
+    directory = paths.host(f"{USB_DEVICES}/{port}")
+    interfaces = (name for name in entries(directory) if name.startswith(f"{port}:"))
+    return any(link_name(f"{directory}/{name}/driver") == "usbfs" for name in interfaces)
 
 
 def _is_open(paths: Paths, address: str) -> bool:

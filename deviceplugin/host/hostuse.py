@@ -6,6 +6,7 @@ Mounts and routes are read through PID 1, so that from a pod they are the host's
 import os
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from deviceplugin.core.devices import Device
@@ -14,7 +15,7 @@ from deviceplugin.host.files import attribute, entries, link_name, readable
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import PCI_DEVICES
 
-_IFF_UP = 0x1
+_IFF_UP, _KEY_A = 0x1, 30
 _STARTING = {"new", "connecting", "resetting"}
 _NEEDS_HOST_PID = "the pod needs `hostPID: true` to see the host's processes"
 
@@ -22,7 +23,7 @@ _NEEDS_HOST_PID = "the pod needs `hostPID: true` to see the host's processes"
 def uses(machine: Machine, device: Device) -> HostUse:
     if device.vfio or device.is_bridge or device.driver in (None, "pci-stub"):
         return HostUse()
-    nics, disks = made_of(machine, device)
+    nics, disks = made_of(machine, machine.host(f"{PCI_DEVICES}/{device.id}"))
     found, doubts = [use for nic in nics for use in _nic_uses(nic)], []
     if device.pci_class.startswith("02") and not nics:
         doubts.append("its interfaces cannot be seen; they may be in another network namespace")
@@ -39,11 +40,29 @@ def uses(machine: Machine, device: Device) -> HostUse:
     return HostUse(tuple(map(readable, found)), doubts=tuple(map(readable, doubts)))
 
 
-def made_of(machine: Machine, device: Device) -> tuple[list[Path], list[Path]]:
+def of_usb(machine: Machine, directory: str) -> str | None:
+    """The first use, or what keeps us from telling."""
+    for keys in Path(directory).glob("*:*/**/input*/capabilities/key"):
+        lowest = (attribute(str(keys)) or "0").split()[-1]
+        if re.fullmatch("[0-9a-f]+", lowest) and int(lowest, 16) >> _KEY_A & 1:
+            return "it is a keyboard"
+    nics, disks = made_of(machine, f"{directory}/")
+    found = chain(
+        *map(_nic_uses, nics),
+        *(_routes(machine, nic.name) for nic in nics),
+        *(_disk_uses(machine, disk) for disk in disks),
+    )
+    try:
+        return next(map(readable, found), None)
+    except OSError as error:
+        return f"its mounts and routes cannot be checked ({error})"
+
+
+def made_of(machine: Machine, home: str) -> tuple[list[Path], list[Path]]:
     """Its interfaces, and its disks with their partitions."""
     nics, disks = [], []
     # A driver may put them several levels down, as virtio, USB and SCSI do.
-    for directory, children, files in os.walk(machine.host(f"{PCI_DEVICES}/{device.id}")):
+    for directory, children, files in os.walk(home):
         path = Path(directory)
         if path.name == "net":
             nics += [path / child for child in children]

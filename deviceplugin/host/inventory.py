@@ -24,6 +24,7 @@ def read(
     vgpu_names: Mapping[int, str],
     *,
     lean: bool = False,
+    with_usb: bool = True,
 ) -> Inventory:
     """`serials` were noted down earlier. `lean` leaves out what only people want."""
     reader = sysfs.Reader(
@@ -43,6 +44,10 @@ def read(
     profiles = nvidia.profile_names(machine, devices.values(), vgpu_names)
     for vf in [d for d in devices.values() if d.vgpu_type in profiles] if profiles else ():
         devices[vf.id] = replace(vf, vgpu_name=profiles[vf.vgpu_type or 0])
+    if with_usb:
+        from deviceplugin.host import usb
+
+        devices |= usb.read_all(machine, devices)
     nodes = {f"/dev/vfio/{name}" for name in entries(machine.host("/dev/vfio"))}
     host = replace(_with_groups(reader, devices, nodes.__contains__), boot_id=boot_id(machine))
     return (
@@ -57,7 +62,7 @@ def _is_its_own(serial: str, device: Device) -> bool:
 
 def look_again(machine: Machine, known: Inventory, device_ids: Iterable[str]) -> Inventory:
     """These devices and the rest of their groups as they are now, and nothing else."""
-    return _look_again(sysfs.Reader(machine), known, device_ids)
+    return _look_again(machine, sysfs.Reader(machine), known, device_ids)
 
 
 def refresh(
@@ -69,7 +74,7 @@ def refresh(
     Of such changes only a loss is taken in, since only that cannot wait for a read of everything.
     """
     now = _look_again(
-        sysfs.Reader(machine, subsystems=subsystems, thorough=True), known, device_ids
+        machine, sysfs.Reader(machine, subsystems=subsystems, thorough=True), known, device_ids
     )
     same_nodes = now.has_control_node == known.has_control_node
     if not same_nodes or now.has_iommufd != known.has_iommufd or now.other_members:
@@ -84,8 +89,17 @@ def refresh(
     return replace(known, devices=devices, groups=groups), True
 
 
-def _look_again(reader: sysfs.Reader, known: Inventory, device_ids: Iterable[str]) -> Inventory:
-    devices = {i: device for i in device_ids if (device := reader.again(i, known))}
+def _look_again(
+    machine: Machine, reader: sysfs.Reader, known: Inventory, device_ids: Iterable[str]
+) -> Inventory:
+    def again(device_id: str) -> Device | None:
+        if ":" in device_id or not names.USB_PORT.fullmatch(device_id):
+            return reader.again(device_id, known)
+        from deviceplugin.host import usb
+
+        return usb.read(machine, device_id, known.devices)
+
+    devices = {i: device for i in device_ids if (device := again(i))}
     return _with_groups(reader, devices, reader.exists, known)
 
 

@@ -83,6 +83,7 @@ def _assignment(content: bytes) -> Assignment:
     try:
         grant = deviceplugin_pb2.ContainerAllocateResponse.FromString(entry.alloc_resp or b"")
         nodes = frozenset(device.host_path for device in grant.devices)
+        nodes = nodes.union(device.name.partition("=")[2] for device in grant.cdi_devices)
     except DecodeError:
         nodes = frozenset()  # the pod and its IDs are worth having without it
     return Assignment(entry.pod, entry.resource_name, frozenset().union(*by_numa_node), nodes)

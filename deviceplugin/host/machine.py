@@ -10,7 +10,7 @@ from deviceplugin.core.reasons import Reason
 from deviceplugin.core.resources import Guard
 from deviceplugin.host import cgroups, rights
 from deviceplugin.host.files import NodeNumber, node_number
-from deviceplugin.host.paths import MDEV_DEVICES, PCI_DEVICES, Paths
+from deviceplugin.host.paths import MDEV_DEVICES, PCI_DEVICES, USB_DEVICES, Paths
 
 _MODPROBE_DIRECTORIES = ("/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib")
 
@@ -81,7 +81,8 @@ class SimulatedMachine(Machine, frozen=True):
         return "*"
 
     def buses_without_uevents(self) -> list[str]:
-        return [self.host(PCI_DEVICES), self.host(MDEV_DEVICES)]  # unlike sysfs, inotify sees them
+        # Unlike in sysfs, inotify sees them.
+        return list(map(self.host, (PCI_DEVICES, MDEV_DEVICES, USB_DEVICES)))
 
     def stand_in(self, address: str) -> str | None:
         return (

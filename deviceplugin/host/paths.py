@@ -6,6 +6,7 @@ from msgspec import Struct
 
 PCI_DEVICES = "/sys/bus/pci/devices"
 MDEV_DEVICES = "/sys/bus/mdev/devices"
+USB_DEVICES = "/sys/bus/usb/devices"
 DRIVERS = "/sys/bus/pci/drivers"
 SLOTS = "/sys/bus/pci/slots"
 BOOT_ID = "/proc/sys/kernel/random/boot_id"

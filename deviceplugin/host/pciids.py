@@ -28,6 +28,8 @@ def read(path: str, pci_ids: Iterable[str | None]) -> dict[str | None, str]:
 
 
 def model(device: Device, found: Mapping[str | None, str]) -> str | None:
+    if device.usb:
+        return device.usb.product
     return (device.mdev.name or device.mdev.directory) if device.mdev else found.get(device.pci_id)
 
 

@@ -76,7 +76,10 @@ class _Scan:
         self._nodes: dict[NodeNumber, IsolationUnit] = {}
         root = machine.host("")
         for unit in self._units:
-            for node in unit.nodes:
+            for node, number in unit.numbers:
+                if known_by := machine.node_number(node, number):
+                    self._nodes[known_by] = unit
+            for node in () if unit.numbers else unit.nodes:
                 try:
                     self._nodes[node_number(os.stat(root + node))] = unit
                 except OSError:

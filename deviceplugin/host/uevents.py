@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from msgspec import Struct
 
-_SUBSYSTEMS = ("pci", "mdev", "vfio")
+_SUBSYSTEMS = ("pci", "mdev", "vfio", "usb")
 _RECOVERY = {"SUCCESSFUL_RECOVERY": True, "FAILED_RECOVERY": False}
 
 
@@ -13,6 +13,7 @@ class Uevent(Struct, frozen=True):
     device: str
     action: str
     recovered: bool | None = None
+    is_usb: bool = False
 
 
 class Monitor:
@@ -36,6 +37,8 @@ class Monitor:
                 readable.clear()
                 while (device := self._monitor.poll(0)) is not None:
                     recovered = _RECOVERY.get(device.properties.get("ERROR_EVENT"))
-                    yield Uevent(device.sys_name, device.action, recovered)
+                    yield Uevent(
+                        device.sys_name, device.action, recovered, device.subsystem == "usb"
+                    )
         finally:
             loop.remove_reader(self._monitor.fileno())

@@ -123,7 +123,7 @@ class Draft:
         config, changes = _parse(self.resources.values()), dict[tuple[str, str], list[str]]()
         for device in (host.devices[i] for i in today if i in host.devices):
             resource = config.resource_for(device)
-            name = resource.name if resource and device.vfio else ""
+            name = resource.name if resource and device.is_passed else ""
             if name != today[device.id] and (name or today[device.id] in self.resources):
                 changes.setdefault((today[device.id], name), []).append(device.id)
         for (before, after), ids in changes.items():

@@ -46,6 +46,9 @@ def from_kubevirt(draft: Draft, cluster: permits.KubeVirtSettings, host: Invento
     """Its own plugin has the hardware that it selects, so those entries come first."""
     external = []
     for kind, entries in (cluster.permitted or {}).items():
+        if kind == cluster.usb:
+            _from_usb(draft, entries)
+            continue
         built_in = [e for e in entries if not (permits.is_external(e) or e.get("disabled"))]
         last = {_as_compared(kind, cluster.selector(kind, e)): e["resourceName"] for e in built_in}
         for entry in entries:
@@ -70,7 +73,24 @@ def from_kubevirt(draft: Draft, cluster: permits.KubeVirtSettings, host: Invento
             draft.to_stop.append(f"stop {plugin} from serving {name}")
     _note_merged_profiles(draft, host.devices.values())
     if not any((cluster.permitted or {}).values()):
-        draft.notes.append("that resource permits no PCI or mediated device")
+        draft.notes.append("that resource permits no device")
+
+
+def _from_usb(draft: Draft, entries: Iterable[permits.Entry]) -> None:
+    for entry in entries:
+        name, ids = entry["resourceName"], permits.usb_ids(entry)
+        if entry.get("disabled"):
+            draft.left_out(name, "it is disabled")
+        elif permits.is_external(entry) or not ids:
+            draft.left_out(name, "KubeVirt does not select its USB devices; add it by hand")
+        elif len(ids) > 1:
+            draft.left_out(
+                name,
+                f"to KubeVirt it is {' and '.join(ids)} together, as one device; give each a "
+                "resource of its own with `usbId`, and have the VM ask for them all",
+            )
+        else:
+            draft.add(name, {"usbId": ids[0]})
 
 
 def _as_compared(kind: str, selector: str) -> str:
@@ -85,7 +105,7 @@ def _why_unused(kind: str, entry: permits.Entry, selector: str) -> str | None:
     if entry.get("disabled"):
         return "it is disabled"
     if kind not in (permits.PCI, permits.MDEV):
-        return f"{kind} devices are not VFIO"
+        return f"we know no list {kind}"
     is_id = re.fullmatch(r"[0-9a-f]{4}:[0-9a-f]{4}", selector.lower())
     if kind == permits.PCI and (not is_id or selector.startswith(permits.NO_SUCH_VENDOR)):
         return f"its selector {selector!r} matches no device; add the resource by hand"

@@ -235,8 +235,9 @@ async def _lines(response: httpx2.Response) -> AsyncIterator[bytes]:
 
 
 def _refusal(response: httpx2.Response) -> ClusterError:
-    if response.is_server_error and not response.content:  # as a proxy answers
-        return ClusterError(f"cannot use the API server ({response.reason_phrase})")
+    if response.is_server_error and not response.content.startswith(b"{"):  # as a proxy answers
+        said = response.text[:300].strip() or response.reason_phrase
+        return ClusterError(f"cannot use the API server ({said})")
     said = response.text[:300].strip() or response.reason_phrase
     with suppress(msgspec.DecodeError, LookupError):
         said = msgspec.json.decode(response.content, type=dict)["message"]

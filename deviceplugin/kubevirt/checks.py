@@ -47,7 +47,12 @@ def is_permitted(name: str, cluster: KubeVirtSettings) -> bool:
 def entry_faults(name: str, cluster: KubeVirtSettings) -> Iterator[Finding]:
     if not is_permitted(name, cluster):
         yield _fault(f"{name} is not in KubeVirt's permittedHostDevices")
-    entries = (e for kind in (PCI, MDEV) for e in cluster.entries(kind) if not e.get("disabled"))
+    entries = (
+        e
+        for kind in (PCI, MDEV, cluster.usb)
+        for e in cluster.entries(kind)
+        if not e.get("disabled")
+    )
     if any(entry.get("resourceName") == name and not is_external(entry) for entry in entries):
         yield _fault(
             f"{name} lacks `externalResourceProvider: true`, "
@@ -123,11 +128,14 @@ def _rivals(state: NodeState, cluster: KubeVirtSettings) -> Iterator[Finding]:
     for name, pool in state.pools.items():
         devices = [offer.device for offer in pool.offers.values()]
         ours = {
-            PCI: {d.pci_id or "" for d in devices if not d.mdev},
+            PCI: {d.pci_id or "" for d in devices if d.pci_id and not d.mdev},
             MDEV: {permits.spelled(permits.spellings(d.mdev)[0]) for d in devices if d.mdev},
         }
+        ours[cluster.usb] = {d.usb.model for d in devices if d.usb}
         for kind, entry in ((k, e) for k in ours for e in cluster.entries(k)):
             theirs, selector = entry.get("resourceName"), cluster.selector(kind, entry)
+            if kind == cluster.usb:
+                selector = min(ours[kind].intersection(permits.usb_ids(entry)), default="none")
             same = (selector.lower() if kind == PCI else permits.spelled(selector)) in ours[kind]
             if (
                 same

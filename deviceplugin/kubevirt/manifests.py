@@ -9,6 +9,7 @@ from deviceplugin.core.reasons import Cause, Reason, Refused, run
 
 Manifest = dict[str, Any]
 _NAME = "vfio-example"
+_SHOW_PCI, _SHOW_USB = "env | grep PCI_RESOURCE; ls /dev/vfio", "env | grep USB; ls /dev/bus/usb/*"
 _CLAIM = {"name": "devices", "resourceClaimTemplateName": _NAME}
 
 
@@ -62,7 +63,7 @@ def pod(state: NodeState, resource: str, serial: str | None) -> list[Manifest]:
     container = {
         "name": "main",
         "image": "busybox",
-        "command": ["sh", "-c", "env | grep PCI_RESOURCE; ls /dev/vfio"],
+        "command": ["sh", "-c", _SHOW_USB if state.pools[resource].resource.is_usb else _SHOW_PCI],
         "securityContext": {"capabilities": {"add": ["IPC_LOCK"]}},  # to map memory for DMA
         "resources": {"claims": [{"name": _CLAIM["name"]}]} if templates else limits,
     }

@@ -43,6 +43,11 @@ class KubeVirtSettings(Struct, frozen=True):
             return "mdevNameSelector"
         return "pciDeviceSelector" if self.hyperconverged else "pciVendorSelector"
 
+    @property
+    def usb(self) -> str:
+        """The name of that list."""
+        return "usbHostDevices" if self.hyperconverged else "usb"
+
     def entries(self, kind: str) -> Sequence[Entry]:
         return (self.permitted or {}).get(kind, ())
 
@@ -54,6 +59,13 @@ class KubeVirtSettings(Struct, frozen=True):
         external = (e for e in self.entries(MDEV) if is_external(e) and not e.get("disabled"))
         kept = {spelled(self.selector(MDEV, entry)) for entry in external} | self.made_types
         return not self.handles_mdevs or not kept.isdisjoint(map(spelled, spellings))
+
+
+def usb_ids(entry: Entry) -> list[str]:
+    """Those of one of KubeVirt's own entries, which stands for all of them together."""
+    selectors = entry.get("selectors") if isinstance(entry.get("selectors"), list) else ()
+    halves = ([s.get(key, "") for key in ("vendor", "product")] for s in selectors or ())
+    return [":".join(half.lower().removeprefix("0x").zfill(4) for half in each) for each in halves]
 
 
 def is_external(entry: Entry) -> bool:
@@ -143,6 +155,9 @@ def patched(
     }
     for (kind, name), selectors in wanted.items():
         entries = permitted.setdefault(kind, [])
+        if kind == cluster.usb:  # an external entry's selectors are not used
+            entries.append({"resourceName": name, "externalResourceProvider": True})
+            continue
         # A HyperConverged takes each selector once.
         taken = {cluster.selector(kind, e) for e in entries if cluster.hyperconverged}
         usable = [s for each in sorted(selectors) for s in _free_spelling(kind, each, taken)]
@@ -167,6 +182,8 @@ def _selectors(
         ours = (e for e in cluster.entries(kind) if e.get("resourceName") == resource.name)
         return {cluster.selector(kind, entry) for entry in ours} - {""}
 
+    if resource.is_usb:
+        return cluster.usb, set()
     if any(map(wants_mdev, resource.selectors)) or types_here(state, resource.name):
         types = {spelled(each): each for each in sorted(earlier(MDEV))}
         for each in sorted(types_named(resource) | types_unnamed(state, resource)):

@@ -19,8 +19,7 @@ from deviceplugin.metrics import PREFIX
 from deviceplugin.node.reconciler import Node
 
 _HEALTH_CAUSES = sorted(
-    set(Cause)
-    - {Cause.NOT_SELECTED, Cause.COMPANION, Cause.BAD_REQUEST, Cause.IN_USE, Cause.RETAINED}
+    set(Cause) - {Cause.NOT_SELECTED, Cause.COMPANION, Cause.BAD_REQUEST, Cause.RETAINED}
 )
 _DEVICE_LABELS = ("address", "pci_id", "model", "iommu_group", "state")
 _OWNER_LABELS = ("pod_namespace", "pod_name", "pod_uid", "claim")

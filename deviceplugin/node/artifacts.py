@@ -51,8 +51,10 @@ class Artifacts:
             if device.is_network:
                 network.add((name, device.id))
             if settings.cdi and usable:
-                found = KINDS[device.kind].nodes_for(device, inventory, settings.interface)
-                nodes.setdefault(name, {})[device.id] = found
+                found = (kind := KINDS[device.kind]).nodes_for(
+                    device, inventory, settings.interface
+                )
+                nodes.setdefault(name, {})[kind.cdi_name(device)] = found
 
         for name, pool in pools.items():
             by_name = pool.resource.api is Api.DEVICE_PLUGIN  # a claim has a CDI spec of its own
@@ -60,7 +62,7 @@ class Artifacts:
                 add(name, offer.device, pool.resource, by_name and offer.reason is None)
         for (name, device_id), settings in kept.items():
             if device := inventory.devices.get(device_id):
-                add(name, device, settings, device.vfio)
+                add(name, device, settings, device.is_passed)
 
         try:
             devinfo.publish(self._paths, network, self._described)

@@ -65,7 +65,10 @@ class EventRouter:
         hardware = self._hardware
         if event and event.recovered is not None:
             hardware.recoveries[event.device] = event.recovered
-        if event and event.action in ("bind", "unbind"):
+        if event and event.is_usb:
+            if hardware.reads_usb:
+                hardware.changed.set()
+        elif event and event.action in ("bind", "unbind"):
             is_known = event.device in hardware.latest.inventory.devices
             hardware.reread({event.device} if is_known else set(), urgent=event.action == "unbind")
         elif event and event.device.isdigit():

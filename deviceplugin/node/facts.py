@@ -71,7 +71,7 @@ def look(
         return Builder(settings).build(_observe(settings, config, keep_up), broken)
     host = inventory.read(machine, config, scan.serials, {})
     originals = {i: replace(d, inode=scan.inodes.get(i, 0)) for i, d in host.devices.items()}
-    host = replace(host, devices=originals)
+    host = replace(host, devices=originals | {each.id: each for each in scan.usb})
     config = exclusions.followed(config, scan.excluded, host)
     facts = details.add_to(machine, node_state(host, config, scan.usage), scan)
     return replace(facts, broken_config=broken)

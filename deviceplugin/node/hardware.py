@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Set
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import faults
+from deviceplugin.core import faults, names
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.resources import Config, Resource
@@ -51,6 +51,14 @@ class Hardware:
         """How the kernel's attempts to recover devices have ended since the last scan."""
         self.latest = HardwareScan(time.monotonic(), Inventory({}, {}), Config())
 
+    @property
+    def reads_usb(self) -> bool:
+        """Only where it is configured, or a pod still has some."""
+        ledger = self._ownership.ledger
+        given = (*ledger.grants, *(i for owner in ledger.owners for i in owner.given))
+        is_configured = any(resource.is_usb for resource in self.live_config.config.resources)
+        return is_configured or any(":" not in i and names.USB_PORT.fullmatch(i) for i in given)
+
     def reread(self, device_ids: Set[str], *, urgent: bool) -> None:
         """Look at these devices' groups alone; with none, at everything.
 
@@ -87,9 +95,9 @@ class Hardware:
     async def read(self) -> None:
         async with self._reading:
             recoveries, self.recoveries = self.recoveries, {}
-            now = await in_thread(self._read_host, self.latest)
             async with self._ownership.checked():
                 await self._ownership.sync()
+            now = await in_thread(self._read_host, self.latest)
             await self._accept(now, recoveries)
 
     async def _read_outdated(self) -> None:
@@ -139,7 +147,11 @@ class Hardware:
         self._instance.take(self._rival)  # before the holds are read: see `provision.change`
         self.live_config.reload()
         host, config, stored = records.read(
-            settings.store, self.live_config.config, lean=not settings.cluster, keep_up=True
+            settings.store,
+            self.live_config.config,
+            lean=not settings.cluster,
+            with_usb=self.reads_usb,
+            keep_up=True,
         )
         self._record_problems.report(next(iter(stored.problems), None))
         return HardwareScan(

@@ -115,6 +115,8 @@ def _devices(addresses: Sequence[str], inventory: Inventory) -> list[Device]:
     remedy = "it needs no binding; its card's driver makes and removes it"
     mdevs = (device.id for device in devices if device.mdev)
     _refuse([Reason(Cause.UNSUPPORTED, f"{i} is a mediated device", remedy) for i in mdevs])
+    usb = (device.id for device in devices if device.usb)
+    _refuse([Reason(Cause.UNSUPPORTED, f"{i} is a USB device", "it needs no binding") for i in usb])
     return devices
 
 

@@ -150,8 +150,8 @@ class Servicer:
         resource = self._node.state.pools[self._name].resource
         response = api.ContainerAllocateResponse(envs=grant.variables)
         if resource.cdi:
-            for device_id in grant.ids:
-                response.cdi_devices.add(name=f"{resource.name}={device_id}")
+            for name in grant.cdi_names:
+                response.cdi_devices.add(name=f"{resource.name}={name}")
         else:
             for node in grant.nodes:
                 response.devices.add(container_path=node, host_path=node, permissions="rwm")

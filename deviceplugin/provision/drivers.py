@@ -51,6 +51,10 @@ def carry_out(
     interruptible()
     touched = units.of_all((move.device.id for move in moves), before.state.inventory)
     takes = {m.device.id: str(m) for m in moves if m.takes}
+    for move in moves:
+        behind = [each.id for each in before.state.inventory.behind_controller(move.device.id)]
+        touched |= units.of_all(behind, before.state.inventory)
+        takes |= dict.fromkeys(behind, str(move))
     with change(settings, touched, command, takes) as now:
         if list(map(_gist, plan(now))) != list(map(_gist, moves)):
             raise Refused(CHANGED)

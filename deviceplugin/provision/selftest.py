@@ -50,6 +50,8 @@ def _check(address: str, host: HostFacts) -> Device:
     inventory = host.state.inventory
     if not (device := inventory.devices.get(address)):
         raise Refused(reasons.no_such_device(address))
+    if device.usb:
+        raise Refused(Reason(Cause.UNSUPPORTED, f"{address} is a USB device", "it has no test"))
     if reason := vfio.why_not_passable(device, inventory):
         raise Refused(reason)
     # A pod at the gate may be waiting for this very drive's serial.

@@ -29,7 +29,7 @@ _LINKS = re.compile(r"driver|iommu_group|physfn|virtfn\d+|mdev_type")
 
 def tree(machine: Machine, seen: HostFacts, *, identifiers: bool) -> FileTree:
     copier, host = _Copier(machine, seen), seen.state.inventory
-    for device in host.devices.values():
+    for device in (device for device in host.devices.values() if not device.usb):
         copier.device(device, host.children(device.parent or ""), identifiers)
     for number, group in host.groups.items():
         copier.file(f"{GROUPS}/{number}/reserved_regions")
@@ -95,6 +95,15 @@ def usage(seen: HostFacts, *, identifiers: bool) -> UsageScan:
         serials={
             i: d.serial for i, d in host.devices.items() if identifiers and d.serial is not None
         },
+        usb=tuple(
+            replace(
+                d,
+                serial=d.serial if identifiers else None,
+                usb=replace(d.usb, host_use=d.usb.host_use and shown([d.usb.host_use])[0]),
+            )
+            for d in host.devices.values()
+            if d.usb
+        ),
         excluded={name: Identity(host.devices[i].path or i) for name, i in moved},
         inodes={i: d.inode for i, d in host.devices.items() if d.vf_index == 0},
     )

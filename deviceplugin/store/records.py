@@ -51,7 +51,12 @@ class StoredFacts(Struct, frozen=True):
 
 
 def read(
-    store: Store, config: Config, *, lean: bool = False, keep_up: bool = False
+    store: Store,
+    config: Config,
+    *,
+    lean: bool = False,
+    with_usb: bool = True,
+    keep_up: bool = False,
 ) -> tuple[Inventory, Config, StoredFacts]:
     """The devices and the configuration, completed from the records; and the rest of those.
 
@@ -70,7 +75,7 @@ def read(
     serials = {i: note.serial for i, note in bound.items() if note.serial}
     serials |= {i: note.serial for i, note in _current(store, seen.serials).items()}
     vgpu_names = {**store.peek(Served).vgpu_names, **made.vgpu_names}
-    host = inventory.read(store.host, config, serials, vgpu_names, lean=lean)
+    host = inventory.read(store.host, config, serials, vgpu_names, lean=lean, with_usb=with_usb)
     if keep_up:
         quarantine.keep_up(store, held, host)
         sightings.keep_up(store, seen, config, host)

@@ -76,9 +76,9 @@ WITHHELD = {
     "a claim, on the other": (Usage((BY_CLAIM,)), {}, {SOLO: "owned"}),
     "a plain pod, under DRA": (Usage((owner("pod", SOLO),)), {"api": Api.DRA}, {SOLO: "owned"}),
     "a host process": (Usage(processes={SOLO: (process(),)}), {}, {SOLO: "held"}),
-    "not for the guard for pods": (
+    "not without a guard": (
         Usage(processes={SOLO: (process(),)}),
-        {"guard": Guard.PODS},
+        {"guard": Guard.OFF},
         {},
     ),
     "a pod's process": (Usage(processes={SOLO: (process("pod"),)}), {}, {}),

@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import yaml
@@ -33,7 +34,8 @@ for node in /dev/vfio/[0-9]*; do
     echo $$ > /shared/${node##*/}.$POD_UID.pid
     [ -n "$NEVER_OPEN" ] || { command exec 3<> $node && echo opened; }
 done
-env | grep PCI
+env | grep "PCI\\|USB"
+echo $$ > /shared/any.$POD_UID.pid
 echo nodes: /dev/vfio/*
 eval "$THEN"
 echo started $$
@@ -47,10 +49,14 @@ def qemu(*variables):
     return QEMU.format(" ".join(f"-device vfio-pci,host=${name}" for name in variables))
 
 
-def pod_spec(limits=None, *, claim=None, user=0, opens=True, then="", grace=300):
+def pod_spec(limits=None, *, claim=None, user=0, opens=True, then="", grace=300, shares=False):
     volumes = {"/shared": "/run/shared"}
-    if "qemu" in then:
+    if "/usr/bin/" in then:
         volumes |= {"/usr": "/usr", "/lib": "/usr/lib", "/lib64": "/usr/lib64"}
+    if shares:  # this checkout, and the Python that runs it
+        volumes |= {
+            str(path): str(path) for path in (TOP, sys.prefix, sys.base_prefix) if path != "/usr"
+        }
     container = {
         "name": "main",
         "image": "lab/busybox:1",
@@ -80,6 +86,8 @@ class Pod:
     def __init__(self, cluster, body):
         self._cluster = cluster
         self.name, self.uid = body["metadata"]["name"], body["metadata"]["uid"]
+        self.namespace = body["metadata"]["namespace"]
+        self.path = f"/api/v1/namespaces/{self.namespace}/pods/{self.name}"
 
     @property
     def output(self):
@@ -87,7 +95,7 @@ class Pod:
 
     @property
     def status(self):
-        return self._cluster.api("GET", f"{PODS}/{self.name}")["status"]
+        return self._cluster.api("GET", self.path)["status"]
 
     @property
     def pid(self):
@@ -95,7 +103,7 @@ class Pod:
 
     @property
     def events(self):
-        path = f"/api/v1/namespaces/default/events?fieldSelector=involvedObject.uid={self.uid}"
+        path = f"/api/v1/events?fieldSelector=involvedObject.uid={self.uid}"
         return "\n".join(event["message"] for event in self._cluster.api("GET", path)["items"])
 
     def started(self):
@@ -114,13 +122,15 @@ class Pod:
     def waits(self):
         """Until the plugin has it at the gate, behind a holder."""
         eventually(
-            lambda: re.search(f"pod (default/{self.name}|{self.uid}) waits", self._cluster.log)
+            lambda: re.search(
+                f"pod ({self.namespace}/{self.name}|{self.uid}) waits", self._cluster.log
+            )
         )
         assert (self.output, self.status["phase"]) == ("", "Pending")
         return self
 
     def delete(self, *, force=False):
-        self._cluster.api("DELETE", f"{PODS}/{self.name}" + "?gracePeriodSeconds=0" * force)
+        self._cluster.api("DELETE", self.path + "?gracePeriodSeconds=0" * force)
 
     def force_while_terminating(self):
         """Kubelet then frees its device at once, and lets it live out its grace period."""
@@ -143,7 +153,7 @@ class Cluster(Guest):
     def __init__(self, *options):
         images = self.images()
         super().__init__(*(f"--share={image.parent}" for image in images), *options)
-        self._made = []
+        self._made, self._namespaces = [], {"default"}
         try:
             up = f"GATES={self.GATES} lab-cluster up {' '.join(map(str, images))}"
             self.sh(f"mkdir -m 777 /run/shared; {up}", 900)
@@ -167,21 +177,30 @@ class Cluster(Guest):
         path = f"{path_of(manifest)}{subresource}?fieldManager={manager}&force=true"
         return self.api("PATCH", path, manifest, "application/apply-patch+yaml")
 
-    def make(self, api_version, kind, name, spec):
+    def make(self, api_version, kind, name, spec, **metadata):
         """Until the end of the test."""
         manifest = {
             "apiVersion": api_version,
             "kind": kind,
-            "metadata": {"name": name},
+            "metadata": {"name": name, **metadata},
             "spec": spec,
         }
         self._made.append(path_of(manifest))
         return self.apply(manifest)
 
-    def pod(self, name, *arguments, restart="Never", **keywords):
+    def pod(self, name, *arguments, restart="Never", namespace="default", **keywords):
         spec = {**pod_spec(*arguments, **keywords), "restartPolicy": restart}
         body = {"metadata": {"generateName": f"{name}-"}, "spec": spec}
-        return Pod(self, self.api("POST", PODS, body))
+        return Pod(self, self.api("POST", PODS.replace("default", namespace), body))
+
+    def namespace(self, name):
+        self.api("POST", "/api/v1/namespaces", {"metadata": {"name": name}}, also=[409])
+        self._namespaces.add(name)
+        account = f"/api/v1/namespaces/{name}/serviceaccounts/default"
+        eventually(lambda: self.ask("api", "GET", account, None, "application/json")[0] == 200)
+
+    def exists(self, pod):
+        return self.ask("api", "GET", pod.path, None, "application/json")[0] == 200
 
     def pods(self):
         return [Pod(self, body) for body in self.api("GET", PODS)["items"]]
@@ -189,9 +208,16 @@ class Cluster(Guest):
     def tidy(self):
         while self._made:
             self.api("DELETE", self._made.pop(), also=[404])
-        self.api("DELETE", f"{PODS}?gracePeriodSeconds=1")
+        paths = [
+            f"{PODS.replace('default', each)}?gracePeriodSeconds=1" for each in self._namespaces
+        ]
+
+        def are_gone():
+            return not [pod for path in paths for pod in self.api("DELETE", path)["items"]]
+
+        are_gone()
         self.run("kill -9 $(cat /run/shared/*.pid)")
-        eventually(lambda: self.api("DELETE", f"{PODS}?gracePeriodSeconds=1")["items"] == [])
+        eventually(are_gone)
         self.sh("rm -f /run/shared/*")
 
     def install(self, values, *, edit=None, ready=True):

@@ -10,13 +10,14 @@ from tests.support import TOP, resource
 
 EDU, SPARE, GPU, AUDIO = "0000:41:00.0", "0000:81:00.0", "0000:43:00.0", "0000:43:00.1"
 NIC, DISK, PF = "0000:42:00.0", "0000:82:00.0", "0000:85:00.0"
+DRIVE, IGB, PEER, XHCI = "0000:86:00.0", "0000:02:00.0", "0000:03:00.0", "0000:04:00.0"
 VALUES = {
     "resources": [
         resource("example.com/edu", {"address": EDU}),
         resource("example.com/late", {"id": "1234:11e8"}),
         resource("example.com/gpu", {"id": "1234:1111"}, unit="function"),
         resource("example.com/audio", {"id": "8086:293e"}, unit="function"),
-        resource("example.com/vf", {"parent": PF, "vfIndex": "0-1"}),
+        resource("example.com/vf", {"parent": PF, "vfIndex": "0-1"}, reclaimPolicy="reuse"),
         resource("example.com/nic", {"address": NIC}, cdi=True),
     ]
 }
@@ -25,10 +26,12 @@ VALUES = {
 class Guests:
     """One guest at a time, kept for as long as the tests ask for the same kind."""
 
-    def __init__(self):
+    def __init__(self, usual):
+        self._usual = usual
         self._kind = self._guest = None
 
     def get(self, kind, *options):
+        options = (*self._usual, *options)
         if (kind, options) != self._kind or not self._guest.alive:
             self.close()
             kernel = ["--kernel=full"] if "--kernel=full" in options else []
@@ -48,8 +51,8 @@ class Guests:
 
 
 @pytest.fixture(scope="session")
-def guests():
-    guests = Guests()
+def guests(pytestconfig):
+    guests = Guests(["--kernel=newest", "--containerd=2"] * pytestconfig.option.newest)
     yield guests
     guests.close()
 

@@ -23,7 +23,7 @@ def serve_and_open(guest, *arguments):
 def test_list_agrees_with_lspci_and_with_the_kernels_own_verdict(guest):
     guest.sh(f"modprobe snd_hda_intel; lab-bind vfio-pci {EDU} {GPU} 0000:84:02.0")
     eventually(lambda: guest.driver(AUDIO) == "snd_hda_intel")
-    devices = guest.report("list --all")
+    devices = {i: d for i, d in guest.report("list --all").items() if not d["usbId"]}
     records = [
         dict(re.findall(r"(\w+):\t(.*)", r))
         for r in guest.sh("lspci -Dnkvmm").strip().split("\n\n")

@@ -15,7 +15,13 @@ from deviceplugin.fleet import asking, reported, reports
 from deviceplugin.fleet.reported import Described, Fleet, Wanted
 from deviceplugin.kube.client import ApiClient
 
-_WIDE = {"PCI ID": "pciId", "NUMA": "numaNode", "SERIAL": "serial", "PATH": "path"}
+_WIDE = {
+    "PCI ID": "pciId",
+    "USB ID": "usbId",
+    "NUMA": "numaNode",
+    "SERIAL": "serial",
+    "PATH": "path",
+}
 
 
 @click.command("list")

@@ -32,7 +32,7 @@ def open_device(address):
     container, group = os.open("/dev/vfio/vfio", os.O_RDWR), os.open(group_node(address), os.O_RDWR)
     fcntl.ioctl(group, SET_CONTAINER, struct.pack("i", container))
     fcntl.ioctl(container, SET_IOMMU, TYPE1_IOMMU)
-    return group, fcntl.ioctl(group, GET_DEVICE_FD, bytearray(address.encode() + b"\0"))
+    return container, group, fcntl.ioctl(group, GET_DEVICE_FD, bytearray(address.encode() + b"\0"))
 
 
 def hold(how, target):
@@ -43,7 +43,7 @@ def hold(how, target):
                 node, BIND_IOMMUFD, struct.pack("IIiI", 16, 0, os.open("/dev/iommu", os.O_RDWR), 0)
             )
         return
-    group, device = open_device(target)
+    _, group, device = open_device(target)
     if how in ("device", "mapping"):
         os.close(group)
     if how == "mapping":

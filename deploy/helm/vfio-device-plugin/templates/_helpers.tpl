@@ -180,6 +180,12 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- if and .nodeSelector (not (include "vfio.cluster" $)) }}
 {{- fail (printf "%s has a `nodeSelector`, which needs `cluster.enabled: true`." .name) }}
 {{- end }}
+{{- $resource := . }}
+{{- range .selectors }}
+{{- if and (or .usbId .usbPort) (eq ($resource.api | default "") "dra") }}
+{{- fail (printf "%s has `api: dra`, but KubeVirt takes no USB device by a claim." $resource.name) }}
+{{- end }}
+{{- end }}
 {{- $declares := and (hasKey . "prepare") (ne (toString .prepare) "false") }}
 {{- if and $declares (not (or $prepares $.Values.prepare.external)) }}
 {{- fail (printf "%s has `prepare`, but nothing would run it: set `prepare.watch: true`, or `prepare.external: true` if the nodes run it themselves." .name) }}

@@ -1,0 +1,51 @@
+"""disk.py ADDRESS write|read: a tenant of both namespaces of a drive, and of its memory buffer."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import struct
+import sys
+
+from holder import open_device
+
+from deviceplugin.provision.nvme import Controller
+
+SECRET = b"a tenant's secret".ljust(512, b".")
+MAP_DMA, REGION_BITS = 0x3B71, 40
+
+
+class Device:
+    iova = 1 << 24
+
+    def __init__(self, address):
+        self.container, _, self.descriptor = open_device(address)
+        self.memory = mmap.mmap(-1, 1 << 16, flags=mmap.MAP_PRIVATE)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        fcntl.ioctl(self.container, MAP_DMA, struct.pack("IIQQQ", 32, 3, start, self.iova, 1 << 16))
+
+    def read(self, region, offset, size):
+        return os.pread(self.descriptor, size, region << REGION_BITS | offset)
+
+    def write(self, region, offset, data):
+        os.pwrite(self.descriptor, data, region << REGION_BITS | offset)
+
+
+address, action = sys.argv[1:]
+with Controller(device := Device(address)) as drive:
+
+    def attach(detach=False):
+        drive.admin("attach", 0x15, 2, int(detach), data=struct.pack("<HH", 1, 0))
+
+    if 2 not in struct.unpack_from("<2I", drive.identify(2)):
+        attach()
+    drive.set_register(0x50, 1)
+    if action == "write":
+        for namespace in 1, 2:
+            drive.io("a write", 1, namespace, 4000, data=SECRET)
+        device.write(2, 0, SECRET)
+    found = [drive.io("a read", 2, namespace, 4000) for namespace in (1, 2)] + [
+        device.read(2, 0, 512)
+    ]
+    print("secrets:", *(int(each.startswith(SECRET)) for each in found))
+    attach(detach=True)

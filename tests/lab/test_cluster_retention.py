@@ -1,0 +1,122 @@
+"""A tenant's data on a real NVMe controller, on both APIs."""
+
+import json
+
+import pytest
+
+from tests.lab.conftest import DRIVE
+from tests.lab.guest import INSIDE, PYTHON, eventually
+from tests.support import resource
+
+NAME, V1 = "example.com/drive", "resource.k8s.io/v1"
+WRITTEN, KEPT, BLANK = "secrets: 1 1 1", "secrets: 1 1", "secrets: 0 0 0"
+slow = pytest.mark.slow
+
+
+class Tenants:
+    def __init__(self, cluster, api, **settings):
+        self._cluster, self._api = cluster, api
+        declared = resource(NAME, {"serial": "tenant"}, api=api, prepare=True, **settings)
+        cluster.sh(f"lab-bind vfio-pci {DRIVE}")
+        cluster.install(
+            {"cluster": {"enabled": True}, "prepare": {"watch": True}, "resources": [declared]}
+        )
+        wanted = {"name": "drive", "exactly": {"deviceClassName": "example-com-drive.vfio.local"}}
+        for namespace in "team-a", "team-b":
+            cluster.namespace(namespace)
+            claim = {"spec": {"devices": {"requests": [wanted]}}}
+            cluster.make(V1, "ResourceClaimTemplate", "own", claim, namespace=namespace)
+        eventually(lambda: self.drive.get("serial") == "tenant" and self.drive["resource"])
+        cluster.sh(f"kubectl vfio release lab {DRIVE} --keep-data -y --timeout 200")
+
+    @property
+    def drive(self):
+        found = self._cluster.api("GET", "/apis/vfio.local/v1alpha1/vfionodes/lab", also=[404])
+        devices = (
+            found["status"].get("devices", []) if isinstance(found.get("status"), dict) else []
+        )
+        return {"resource": None} | next((each for each in devices if each["id"] == DRIVE), {})
+
+    def pod(self, namespace, action):
+        wants = {"claim": {"resourceClaimTemplateName": "own"}} if self._api == "dra" else {}
+        use = f"exec 3>&-; /usr/bin/{PYTHON} {INSIDE}/disk.py {DRIVE} {action}"
+        return self._cluster.pod(
+            action, {NAME: 1}, then=use, namespace=namespace, grace=1, shares=True, **wants
+        )
+
+    def visit(self, namespace, action):
+        pod = self.pod(namespace, action).started()
+        self.leave(pod)
+        return pod.output
+
+    def leave(self, pod):
+        pod.delete()
+        eventually(lambda: not self.drive.get("pod") and not self._cluster.exists(pod))
+
+
+@pytest.fixture(params=["device-plugin", pytest.param("dra", marks=slow)])
+def api(request):
+    return request.param
+
+
+def test_a_strangers_pod_waits_until_the_drive_has_been_erased(bare_cluster, api):
+    cluster, tenants = bare_cluster, Tenants(bare_cluster, api)
+    assert WRITTEN in tenants.visit("team-a", "write")
+    assert KEPT in tenants.visit("team-a", "read")
+    stranger = tenants.pod("team-b", "read").waits()
+    eventually(lambda: "another namespace's data" in stranger.events)
+    assert "team-a" not in stranger.events
+    cluster.sh("kubectl vfio release --retained-for team-a --erase -y --timeout 200")
+    assert BLANK in stranger.started().output
+
+
+@slow
+def test_no_restart_lets_a_stranger_in_and_the_history_outlasts_a_reboot(bare_cluster, api):
+    cluster, tenants = bare_cluster, Tenants(bare_cluster, api)
+    assert WRITTEN in tenants.visit("team-a", "write")
+    stranger = tenants.pod("team-b", "read").waits()
+
+    def is_refused_again():
+        before = cluster.log.count("refused pod team-b")
+        eventually(
+            lambda: (
+                cluster.log.count("refused pod team-b") > before
+                or stranger.status["phase"] == "Failed"
+            ),
+            400,
+        )
+        assert not stranger.output
+
+    cluster.sh("lab-cluster stop-kubelet; lab-cluster start-kubelet")
+    is_refused_again()
+    cluster.end(cluster.plugin_pid)
+    is_refused_again()
+    cluster.reboot()
+    eventually(lambda: cluster.run("pgrep -f '^/opt/venv/bin/python.* serve'")[0] == 0, 400)
+    is_refused_again()
+    tenants.leave(stranger)
+    assert KEPT in tenants.visit("team-a", "read") and not stranger.output
+    cluster.sh(f"kubectl vfio quarantine lab {DRIVE} --reason worn --timeout 200")
+    found = json.loads(cluster.sh(f"kubectl vfio history lab {DRIVE} -o json 2> /dev/null"))[
+        "history"
+    ]
+    assert [each["namespace"] for each in found if each["event"] == "owner"][-2:] == ["team-a"] * 2
+    assert (found[-1]["event"], found[-1]["by"]) == ("quarantine", "admin")
+    cluster.sh(f"kubectl vfio quarantine lab {DRIVE} --clear --timeout 200")
+
+
+@slow
+def test_under_erase_tenants_take_turns_and_the_eraser_may_be_killed(bare_cluster, api):
+    cluster, tenants = bare_cluster, Tenants(bare_cluster, api, reclaimPolicy="erase")
+    first = tenants.pod("team-a", "write").started()
+    record = "/var/lib/vfio-device-plugin/retention.json"
+    eraser = cluster.sh("pgrep -f '^/opt/venv/bin/python.* prepare'").strip()
+    script = f"until grep -q progress {record}; do :; done; kill -9 {eraser}; cp {record} killed"
+    cluster.spawn(f"bash -c '{script}'", "/run/killer.log")
+    assert WRITTEN in first.output
+    first.delete()
+    assert "progress" in eventually(lambda: cluster.read("/root/killed"))
+    assert BLANK in tenants.visit("team-b", "read")
+    assert WRITTEN in tenants.visit("team-b", "write")
+    assert BLANK in tenants.visit("team-a", "read")
+    eventually(lambda: tenants.drive["state"] == "free" and "retainedFor" not in tenants.drive)
