@@ -1,5 +1,7 @@
 """What `serve` costs with many owners, in CPU time of its process."""
 
+import json
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -36,8 +38,14 @@ class _Node:
 
 @contextmanager
 def _with_owners(size: int, count: int, *options: str) -> Iterator[_Node]:
+    """Every eighth device is a drive, which is retained."""
     with Rig() as rig:
         ids = subjects.populate(rig.host, size)
+        for device_id in (drives := ids[7::8]):
+            rig.host.set(device_id, "class", "0x010802")
+        selectors = [{"address": drives}, {"id": "10de:2236"}]
+        declared = {"name": "example.com/any", "selectors": selectors, "retainFor": "default"}
+        rig.configure(json.dumps({"resources": [declared]}))
         with running(rig, [*OURS, *options], size) as subject:
             node = _Node(rig, subject, ids)
             for device_id in ids[:count]:
@@ -47,10 +55,10 @@ def _with_owners(size: int, count: int, *options: str) -> Iterator[_Node]:
             yield node
 
 
-def _one_pass(owners: int) -> tuple[float, float]:
+def _one_pass(owners: int, *options: str) -> tuple[float, float]:
     """Until the gate has answered a new pod; and from its Allocate until all is quiet again."""
     at_gate = 0.0
-    with _with_owners(256, owners) as node:
+    with _with_owners(256, owners, *options) as node:
         began, old = node.cpu(), f"pod-{node.ids[0]}"
         for number in range(_PASSES):
             node.subject.kubelet.delete(old)
@@ -81,11 +89,13 @@ def _waiting() -> float:
 
 
 def measure(idle: float) -> dict[str, float]:
-    (few, few_in_all), (many, many_in_all) = _one_pass(32), _one_pass(250)
+    (few, _), (many, _) = _one_pass(32), _one_pass(250)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as tmpfs:
+        few_in_all, many_in_all = (_one_pass(n, f"--state-dir={tmpfs}/{n}")[1] for n in (32, 250))
     results = {
         "One pass of the gate with 32 owners, ms": few,
         "With 250 owners ÷ with 32": many / few,
-        "A pod's whole start with 32 owners, ms": few_in_all,
+        "A pod's whole start with 32 owners and the state on tmpfs, ms": few_in_all,
         "That with 250 owners ÷ with 32": many_in_all / few_in_all,
         f"While {_WAITERS} pods wait at the gate, % of a core": _waiting(),
     }

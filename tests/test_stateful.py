@@ -6,6 +6,7 @@ import pytest
 from deviceplugin.sim.rig import COMMAND
 from tests.history import explore
 from tests.history_changes import HistoryWithChanges
+from tests.history_drives import DriveHistory
 from tests.support import TOP
 
 
@@ -18,6 +19,43 @@ def test_no_history_gives_a_group_two_owners_or_strands_a_restart(seed):
 @pytest.mark.parametrize("seed", range(4, 4 + int(os.environ.get("HISTORIES", 10))))
 def test_longer_histories(seed):
     explore(HistoryWithChanges, seed, 500)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 10))]
+)
+def test_no_history_leaks_or_loses_a_tenants_data_or_takes_what_is_the_hosts(seed):
+    explore(DriveHistory, seed, 80)
+
+
+def planted(tmp_path, file, right, wrong):
+    """The command that runs a copy of the source with that fault."""
+    source = shutil.copytree(TOP / "deviceplugin", tmp_path / "deviceplugin") / file
+    assert right in source.read_text()
+    source.write_text(source.read_text().replace(right, wrong))
+    return ["env", "-C", tmp_path, *COMMAND]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("file", "right", "wrong", "caught"),
+    [
+        ("core/retention.py", "tenancy.namespace != tenant.namespace", "False", "a start on"),
+        ("core/retention.py", "rule.policy is Policy.ERASE and not", "not", "erased without"),
+        (
+            "core/resources.py",
+            "None if excluded is None else not excluded and picked",
+            "not excluded and picked",
+            "a write",
+        ),
+    ],
+    ids=["any namespace", "consent under retain", "a doubt taken for a no"],
+)
+def test_the_drives_histories_catch_a_fault_too(tmp_path, file, right, wrong, caught):
+    command = planted(tmp_path, file, right, wrong)
+    with pytest.raises(AssertionError, match=f"^{caught}"):
+        for seed in range(10):
+            explore(DriveHistory, seed, 80, command)
 
 
 @pytest.mark.parametrize(
@@ -41,9 +79,7 @@ def test_longer_histories(seed):
     ids=["a leaked variable", "a forgotten grant", "a skipped guard", "a forgotten host process"],
 )
 def test_it_catches_a_fault_that_is_put_in_on_purpose(tmp_path, file, right, wrong, caught):
-    source = shutil.copytree(TOP / "deviceplugin", tmp_path / "deviceplugin") / file
-    assert right in source.read_text()
-    source.write_text(source.read_text().replace(right, wrong))
+    command = planted(tmp_path, file, right, wrong)
     with pytest.raises(AssertionError, match=f"^{caught}"):
         for seed in range(10):
-            explore(HistoryWithChanges, seed, 150, ["env", "-C", tmp_path, *COMMAND])
+            explore(HistoryWithChanges, seed, 150, command)

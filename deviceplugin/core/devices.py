@@ -1,7 +1,7 @@
 """What the host has. PCI functions, VFs, vGPUs and mediated devices differ only in these fields."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, KeysView, Mapping
 from functools import cached_property
 
 from msgspec import Struct
@@ -11,6 +11,7 @@ from deviceplugin.core import names
 
 CONTROL_NODE = "/dev/vfio/vfio"
 IOMMUFD_NODE = "/dev/iommu"
+_STORAGE = "01", "0c04"
 
 
 class MdevType(Struct, frozen=True):
@@ -112,7 +113,7 @@ class Device(Struct, frozen=True, gc=False):
 
     @property
     def is_storage(self) -> bool:
-        return self.usb.has_storage if self.usb else self.pci_class.startswith(("01", "0c04"))
+        return self.usb.has_storage if self.usb else self.pci_class.startswith(_STORAGE)
 
     @property
     def is_nvme(self) -> bool:
@@ -195,7 +196,16 @@ class Inventory(Struct, frozen=True, dict=True):
     @cached_property
     def keeping_data(self) -> list[Device]:
         """Those in which one VM may leave something for the next, whatever is configured."""
-        return [d for d in self.devices.values() if d.is_storage or not d.resets_itself]
+        return [
+            d
+            for d in self.devices.values()
+            if not d.resets_itself or ((d.usb or d.pci_class.startswith(_STORAGE)) and d.is_storage)
+        ]
+
+    @cached_property
+    def grouped(self) -> frozenset[str]:
+        """Those that share their unit."""
+        return frozenset(m for g in self.groups.values() if len(g.members) > 1 for m in g.members)
 
     def instance(self, device: Device) -> str:
         """Changes with a reboot or a hot-swap, but not when a VF or an mdev is made again."""
@@ -208,6 +218,10 @@ class Inventory(Struct, frozen=True, dict=True):
             if device.parent:
                 found.setdefault(device.parent, []).append(device)
         return found
+
+    @property
+    def with_children(self) -> KeysView[str]:
+        return self._children.keys()
 
     def children(self, device_id: str) -> list[Device]:
         """The VFs and mediated devices that are made of it."""

@@ -211,14 +211,14 @@ def compose(
     """`unserved` has the devices that we could not serve, with the reason."""
     # Only what is out of the ordinary is looked at, so this costs little on a large or full host.
     touched = {
-        *(
-            i
-            for owner in usage.owners
-            for i in owner.members
-            if _stands_out(i, owner, inventory, pools)
-        ),
+        *_unknown_to_kubernetes(usage, inventory, pools),
         *(i for i, found in usage.processes.items() if any(each.pod is None for each in found)),
-        *usage.holds,
+        *(
+            h.device
+            for holds in usage.holds.values()
+            for h in holds
+            if h.kind is not HoldKind.RETENTION
+        ),
         *(*usage.rival_offers, *usage.rival_grants, *usage.rival_claims),
     }
     touched |= inventory.behind(touched)
@@ -235,16 +235,18 @@ def compose(
     return NodeState(inventory, config, pools, usage, {**withheld, **unserved}, rules)
 
 
-def _stands_out(device_id: str, owner: Owner, inventory: Inventory, pools: Pools) -> bool:
-    """False where Kubernetes knows all that there is to know: that this pod has this device."""
-    pool = pools.get(owner.given.get(device_id, ""))
-    return not (
-        pool
-        and device_id in pool.offers
-        and _is_counted(device_id, owner, pool.resource)
-        and len(inventory.member_ids(device_id)) == 1
-        and not (owner.aliases or inventory.children(device_id))
-    )
+def _unknown_to_kubernetes(usage: Usage, inventory: Inventory, pools: Pools) -> Iterator[str]:
+    """What owners reach, unless all there is to know is that this pod has this device."""
+    by_api = {
+        by_claim: {n: p.offers for n, p in pools.items() if (p.resource.api is Api.DRA) == by_claim}
+        for by_claim in (False, True)
+    }
+    entangled = inventory.grouped.union(inventory.with_children) if usage.owners else frozenset()
+    for owner in usage.owners:
+        counted, given = by_api[owner.claim is not None], owner.given
+        for i in owner.members:
+            if owner.aliases or i in entangled or i not in counted.get(given.get(i, ""), ()):
+                yield i
 
 
 def _is_counted(device_id: str, owner: Owner, resource: Resource) -> bool:

@@ -1,6 +1,6 @@
 """Which resource advertises which device, going by the hardware and the configuration alone."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -36,8 +36,9 @@ _Candidate = tuple[Device, Resource]
 
 def pinned(usage: Usage, inventory: Inventory) -> frozenset[str]:
     """The IDs that pods have and that another member could replace. They must not move."""
-    taken = set(usage.given).union(*(owner.given for owner in usage.owners))
-    return frozenset(i for i in taken if len(inventory.member_ids(i)) > 1)
+    if not ((usage.given or usage.owners) and inventory.grouped):
+        return frozenset()
+    return inventory.grouped & set(usage.given).union(*(owner.given for owner in usage.owners))
 
 
 def assign(inventory: Inventory, config: Config, previous: Pools, pinned: frozenset[str]) -> Pools:
@@ -118,6 +119,12 @@ def _lost(previous: Pools, placed: set[str], config: Config) -> Iterator[tuple[R
             resource = config.resource_for(device)
             if resource and resource.name == name:
                 yield resource, device
+
+
+def are_sound(device_ids: Sequence[str], offers: Mapping[str, Offer]) -> bool:
+    """Whether one container can have them, going by the look that made the offers."""
+    found = {i for i in device_ids if i in offers and offers[i].reason is None}
+    return len(found) == len(device_ids)
 
 
 def why_not_grantable(

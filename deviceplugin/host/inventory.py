@@ -3,6 +3,7 @@
 It never opens a node in /dev/vfio, since a real opener would then get EBUSY.
 """
 
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Set
 
@@ -63,6 +64,36 @@ def _is_its_own(serial: str, device: Device) -> bool:
 def look_again(machine: Machine, known: Inventory, device_ids: Iterable[str]) -> Inventory:
     """These devices and the rest of their groups as they are now, and nothing else."""
     return _look_again(machine, sysfs.Reader(machine), known, device_ids)
+
+
+def still_there(machine: Machine, known: Inventory, device_ids: Iterable[str]) -> bool:
+    """The least that notices a swap or an unbind, for Allocate where the gate will look again.
+
+    Sysfs reuses no inode, and a group of one has a node only while that member is bound.
+    """
+    root = machine.host("")
+    for device in map(known.devices.get, device_ids):
+        group = device and known.group_of(device)
+        if not (device and group and group.node) or len(group.members) > 1 or device.vgpu_type:
+            return False
+        path = f"{root}{PCI_DEVICES}/{device.id}"
+        try:
+            if os.stat(path).st_ino != device.inode or not os.access(root + group.node, os.F_OK):
+                return False
+            if device.cdev:  # a rebind can change its number
+                os.stat(f"{path}/vfio-dev/{os.path.basename(device.cdev)}")
+        except OSError:
+            return False
+    return True
+
+
+def is_quiet(machine: Machine, known: Inventory) -> bool:
+    """Whether all is as it was in what changes with no event, such as error counts."""
+    listed = (*entries(machine.host(PCI_DEVICES)), *entries(machine.host(MDEV_DEVICES)))
+    if known.devices.keys() - {i for i, d in known.devices.items() if d.usb} != set(listed):
+        return False
+    reader = sysfs.Reader(machine)
+    return all(map(reader.is_quiet, known.devices.values()))
 
 
 def refresh(

@@ -192,7 +192,7 @@ class Reader:
             return _unreadable(uuid, path, error)
 
     def again(self, device_id: str, known: Inventory) -> Device | None:
-        """Allocate's hot path: what cannot change under the same IDs is not read twice."""
+        """The gate's hot path: what cannot change under the same IDs is not read twice."""
         was = known.devices.get(device_id)
         path = f"{self._pci}/{device_id}"
         if was and was.pci_id and not was.mdev and not self._thorough:
@@ -214,6 +214,22 @@ class Reader:
         if names.UUID.fullmatch(device_id) and is_present(self.paths, device_id):
             return self.mdev(device_id, known.devices)
         return None
+
+    def is_quiet(self, was: Device) -> bool:
+        if was.mdev:
+            return True
+        is_unnamed = was.is_nvme and was.driver == "nvme" and not (was.serial or was.parent)
+        if was.problem or was.usb or is_unnamed:
+            return False
+        path = f"{self._pci}/{was.id}/"
+        if was.parent and self._family(was.parent)[1] != was.parent_interfaces:
+            return False
+        if was.vgpu_type is not None and _vgpu_type(path) != was.vgpu_type:
+            return False
+        is_asked = was.vfio or was.has_vfs or was.has_mdev_types
+        return aer_total(f"{path}aer_dev_fatal") == was.fatal_errors and (
+            not is_asked or _responds(None, bool(was.parent), path) == was.responds
+        )
 
     def _unchanged(self, was: Device, path: str, at: int) -> bool:
         return (
@@ -317,16 +333,16 @@ def _vgpu_type(path: str) -> int | None:
     return integer(attribute(f"{path}/nvidia/current_vgpu_type"))
 
 
-def _responds(at: int, is_vf: bool) -> bool | None:
+def _responds(at: int | None, is_vf: bool, path: str = "") -> bool | None:
     """Reading `config` wakes a sleeping device, so only one that is awake is asked."""
-    state = attribute("power_state", at)
+    state = attribute(f"{path}power_state", at)
     # The kernel also writes D3cold when a device that it holds to be awake stops answering.
-    lost = state == "D3cold" and attribute("power/runtime_status", at) == "active"
+    lost = state == "D3cold" and attribute(f"{path}power/runtime_status", at) == "active"
     if state != "D0" and not lost:
         return False if state == "error" else None
     size = 12 if is_vf else 4  # a VF's ID fields always read as ones
     try:
-        return read_bytes("config", size, at) != b"\xff" * size
+        return read_bytes(f"{path}config", size, at) != b"\xff" * size
     except OSError:
         return None
 

@@ -60,8 +60,10 @@ class Allocations:
         """None unless it has been allocated since a pod last passed with it."""
         return self._pods_before.get(device_id)
 
-    def predates(self, pod: str, device_ids: Iterable[str]) -> bool:
+    def predates(self, pod: str, device_ids: Collection[str]) -> bool:
         """Whether it was there before one of them was last allocated, and so did not get it."""
+        if self._pods_before.keys().isdisjoint(device_ids):
+            return False
         return any(pod in (self.pods_before(device_id) or ()) for device_id in device_ids)
 
     def registered(self, resource: str) -> None:

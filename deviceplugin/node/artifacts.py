@@ -1,6 +1,6 @@
 """The files through which others learn of our devices: CDI specs and device-info files."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from deviceplugin.core import reasons
 from deviceplugin.core.devices import Device, Inventory
@@ -18,18 +18,29 @@ Kept = Mapping[tuple[str, str], GrantSettings]
 
 
 def kept_for(usage: Usage, pools: Pools) -> Kept:
-    granted = {(grant.resource, i): grant.settings for i, grant in usage.grants.items()}
-    for owner in (owner for owner in usage.owners if not owner.claim):
-        granted |= {
-            (n, i): owner.settings[n] for i, n in owner.given.items() if n in owner.settings
-        }
+    served = {n: p for n, p in pools.items() if p.resource.api is Api.DEVICE_PLUGIN}
+    granted = [(grant.resource, i, grant.settings) for i, grant in usage.grants.items()]
+    granted += [
+        (name, i, owner.settings[name])
+        for owner in usage.owners
+        for i, name in owner.given.items()
+        if not owner.claim and name in owner.settings
+    ]
+    return {
+        (name, i): settings
+        for name, i, settings in granted
+        if not (
+            (pool := served.get(name)) and i in pool.offers and pool.resource.cdi >= settings.cdi
+        )
+    }
 
-    def is_made_so(name: str, device_id: str, settings: GrantSettings) -> bool:
-        if not (pool := pools.get(name)) or device_id not in pool.offers:
-            return False
-        return pool.resource.api is Api.DEVICE_PLUGIN and pool.resource.cdi >= settings.cdi
 
-    return {key: settings for key, settings in granted.items() if not is_made_so(*key, settings)}
+def are_touched(pools: Pools, device_ids: Iterable[str], host: Inventory) -> bool:
+    """Whether a change of these devices alone can show in the files."""
+    devices = map(host.devices.get, device_ids)
+    return any(p.resource.cdi for p in pools.values()) or any(
+        not d or d.is_network for d in devices
+    )
 
 
 class Artifacts:

@@ -17,6 +17,9 @@ from deviceplugin.node.settings import LiveConfig, Settings
 from deviceplugin.node.tasks import SETTLE_SECONDS, ProblemLog, Wakeup, first_of, in_thread
 from deviceplugin.store import locks, records
 
+_WHOLE_SHARE = 0.0005
+"""The part of a core for reading everything unasked. In between, only what sends no event is."""
+
 
 class HardwareScan(Struct, frozen=True):
     """What has not changed since the last scan is the same object as in that."""
@@ -45,6 +48,7 @@ class Hardware:
         self._instance = locks.Lock(settings.store, [locks.SERVE]).take(self._rival)
         self.changed = Wakeup()
         self._lost, self._touched = Wakeup(), Wakeup()
+        self._whole_due = 0.0
         self._outdated: set[str] = set()
         self._reading = asyncio.Lock()
         self.recoveries: dict[str, bool] = {}
@@ -76,8 +80,10 @@ class Hardware:
     async def _rescans(self) -> None:
         while True:
             pause = self.live_config.whole_in or self.settings.rescan_interval
-            await self.changed.wait(min(pause, self.settings.rescan_interval), SETTLE_SECONDS)
-            await self.read()
+            prompted = await self.changed.wait(
+                min(pause, self.settings.rescan_interval), SETTLE_SECONDS
+            )
+            await self.read(is_routine=not prompted)
 
     async def _follow_losses(self) -> None:
         """The first at once. What follows on its heels is a burst, and is left to settle."""
@@ -92,12 +98,12 @@ class Hardware:
             await self._touched.wait(settle=SETTLE_SECONDS)
             await self._read_outdated()
 
-    async def read(self) -> None:
+    async def read(self, *, is_routine: bool = False) -> None:
         async with self._reading:
             recoveries, self.recoveries = self.recoveries, {}
             async with self._ownership.checked():
                 await self._ownership.sync()
-            now = await in_thread(self._read_host, self.latest)
+            now = await in_thread(self._read_host, self.latest, is_routine)
             await self._accept(now, recoveries)
 
     async def _read_outdated(self) -> None:
@@ -142,10 +148,19 @@ class Hardware:
         self.latest = now
         self._on_read(now.inventory is not before.inventory or now.config is not before.config)
 
-    def _read_host(self, before: HardwareScan) -> HardwareScan:
+    def _read_host(self, before: HardwareScan, is_routine: bool) -> HardwareScan:
         began, settings = time.monotonic(), self.settings
         self._instance.take(self._rival)  # before the holds are read: see `provision.change`
+        config_before = self.live_config.config
         self.live_config.reload()
+        may_spare = (
+            is_routine and began < self._whole_due and self.live_config.config is config_before
+        )
+        if may_spare and inventory.is_quiet(settings.machine, before.inventory):
+            stored = records.read(settings.store, config_before, known=before.inventory)[2]
+            if stored == before.stored:
+                return replace(before, began=began, delta=None)
+        spent = time.thread_time()
         host, config, stored = records.read(
             settings.store,
             self.live_config.config,
@@ -153,6 +168,7 @@ class Hardware:
             with_usb=self.reads_usb,
             keep_up=True,
         )
+        self._whole_due = began + (time.thread_time() - spent) / _WHOLE_SHARE
         self._record_problems.report(next(iter(stored.problems), None))
         return HardwareScan(
             began,

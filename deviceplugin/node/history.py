@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from deviceplugin.core import history
 from deviceplugin.core.history import Entry
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Refused
+from deviceplugin.core.usage import Usage
 from deviceplugin.node.tasks import Latest, ProblemLog, in_thread
 from deviceplugin.store import history as file
 from deviceplugin.store.directory import Store
@@ -27,8 +29,8 @@ async def keep(store: Store, states: Latest[NodeState]) -> None:
     ongoing, seen = await in_thread(_ongoing, store), None
     while True:
         state = states.value
-        if (now := (state.usage.owners, state.usage.holds, state.usage.waiting)) != seen:
-            for entry in list(history.changes(ongoing, state.usage, state.inventory, time.time())):
+        if state.usage is not seen:
+            for entry in _changes(ongoing, state, seen):
                 if entry.until is None:
                     ongoing[entry.key] = entry
                 else:
@@ -36,7 +38,7 @@ async def keep(store: Store, states: Latest[NodeState]) -> None:
                     if seen is None and entry.uid:
                         entry = replace(entry, detail=entry.detail + _UNSEEN)
                 unwritten.append(entry)
-            seen = now
+            seen = state.usage
         try:
             if unwritten:
                 is_new = await in_thread(file.append, store, list(unwritten))
@@ -47,6 +49,20 @@ async def keep(store: Store, states: Latest[NodeState]) -> None:
             problems.report(refusal.reasons[0])
         if states.value is state:
             await states.changed(_RETRY_SECONDS if unwritten else None)
+
+
+def _changes(
+    ongoing: Mapping[tuple[str, ...], Entry], state: NodeState, seen: Usage | None
+) -> list[Entry]:
+    """The pods that are as they were are left out, so that a full node costs no more."""
+    usage = state.usage
+    if seen:
+        same = set(map(id, seen.owners)).intersection(map(id, usage.owners))
+        pods = {o.pod for o in (*seen.owners, *usage.owners) if id(o) not in same}
+        pods |= {*seen.waiting, *usage.waiting}
+        usage = replace(usage, owners=tuple(o for o in usage.owners if o.pod in pods))
+        ongoing = {key: e for key, e in ongoing.items() if not e.uid or e.uid in pods}
+    return list(history.changes(ongoing, usage, state.inventory, time.time()))
 
 
 def _ongoing(store: Store) -> dict[tuple[str, ...], Entry]:

@@ -1,6 +1,7 @@
 """One log line for each change from one state to the next."""
 
 import logging
+from collections.abc import Iterable
 
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Reason
@@ -18,7 +19,12 @@ def log_changes(before: NodeState, after: NodeState) -> None:
     for name, pool in after.pools.items():
         if before.pools.get(name) is pool and before.withheld == after.withheld:
             continue
-        was, now = _health(before, name), _health(after, name)
+        earlier = before.pools[name].offers if name in before.pools else {}
+        differing = [i for i, offer in pool.offers.items() if offer is not earlier.get(i)]
+        ids = dict.fromkeys(
+            [*differing, *before.withheld, *after.withheld, *earlier.keys() - pool.offers.keys()]
+        )
+        was, now = _health(before, name, ids), _health(after, name, ids)
         if name not in before.pools:
             healthy = sum(reason is None for reason in now.values())
             log.info(
@@ -40,9 +46,9 @@ def log_changes(before: NodeState, after: NodeState) -> None:
             log.info("%s has let go of %s", owner, ", ".join(owner.given))
 
 
-def _health(state: NodeState, resource: str) -> dict[str, Reason | None]:
+def _health(state: NodeState, resource: str, ids: Iterable[str]) -> dict[str, Reason | None]:
     offers = state.pools[resource].offers if resource in state.pools else {}
-    return {i: offer.reason or state.withheld.get(i) for i, offer in offers.items()}
+    return {i: offers[i].reason or state.withheld.get(i) for i in ids if i in offers}
 
 
 def _log(level: int, resource: str, device_id: str, what: str) -> None:

@@ -75,6 +75,9 @@ class Node:
         self._pinned: frozenset[str] = frozenset()
         self._artifacts = artifacts.Artifacts(self.machine)
         self._not_extended: tuple[str, ...] = ()
+        self._in_force: Mapping[str, Tenancy] = {}
+        self._basis: object = None
+        """All that went into those, once nothing of them is left to store."""
         self._kept: artifacts.Kept = {}
         self._unserved: Mapping[str, Reason] = {}
 
@@ -163,7 +166,7 @@ class Node:
         self._pods.allocated(
             resource, self._open_grants(resource, granted), ids, gated=state.is_gated(resource)
         )
-        if any(len(state.inventory.member_ids(device_id)) > 1 for device_id in ids):
+        if not state.inventory.grouped.isdisjoint(ids):
             self._stale.set()  # only in a shared group can this change what is advertised
         return granted
 
@@ -180,12 +183,19 @@ class Node:
             aliases = state.aliases_of(resource)
             device_ids = [i for each in their_ids for i in aliases.get(each, [each])]
         try:
-            now = inventory.look_again(self.machine, state.inventory, device_ids)
+            now = state.inventory
+            if not (
+                state.is_gated(resource) and inventory.still_there(self.machine, now, device_ids)
+            ):
+                now = inventory.look_again(self.machine, now, device_ids)
         except Shortage as error:
             if not state.is_gated(resource):
                 raise Refused(reasons.could_not_tell(device_ids, error)) from error
             now = state.inventory  # a refusal would fail the pod for good, and the gate looks again
-        if reason := pools.why_not_grantable(resource, device_ids, state.pools, state.config, now):
+        is_judged = now is state.inventory and pools.are_sound(device_ids, offers)
+        if not is_judged and (
+            reason := pools.why_not_grantable(resource, device_ids, state.pools, state.config, now)
+        ):
             if reason.cause is not Cause.BAD_REQUEST:
                 self._hardware.changed.set()  # or kubelet would go on picking that device
             raise Refused(reason)
@@ -213,19 +223,20 @@ class Node:
         changed = host is not before.inventory or config is not before.config
         usage = self._usage(scan)
         pinned = pools.pinned(usage, host)
+        touches_files = False
         if changed or pinned != self._pinned:
             drained = _taken_by_prepare(before.usage) | _taken_by_prepare(usage)
             previous = pools.without(before.pools, drained) if drained else before.pools
             base, differing = scan.delta or (None, ())
             if base is before.inventory and config is before.config and pinned == self._pinned:
                 assigned = pools.reassign(host, config, previous, pinned, differing)
+                touches_files = bool(drained) or artifacts.are_touched(assigned, differing, host)
             else:
+                touches_files = True
                 assigned = await in_thread(pools.assign, host, config, previous, pinned)
             self._pinned = pinned
         kept = artifacts.kept_for(usage, assigned)
-        awaited = (
-            assigned is not before.pools or scan.began != self.scanned_at or kept != self._kept
-        )
+        awaited = touches_files or scan.began != self.scanned_at or kept != self._kept
         if awaited:
             self._unserved = await in_thread(self._artifacts.write, assigned, kept, host)
             self._kept = kept
@@ -250,13 +261,27 @@ class Node:
         def revised(records: Sequence[Tenancy]) -> tuple[Tenancy, ...]:
             return _served(tenancies.assess(replace(past, stored=records), host, rules, usage))
 
-        found = tenancies.assess(past, host, rules, usage)
-        with suppress(Refused):
-            if stored is not None:
-                if _served(found) != stored:
-                    await self._book.write(revised)
-                ownership.by_older_release = False
-        return tenancies.with_tenancies(usage, found.in_force)
+        # Most pods come and go with no bearing on any drive.
+        concerned = rules.keys() | self._in_force.keys()
+        owners = (
+            [o for o in past.owners if not concerned.isdisjoint(o.members)] if concerned else []
+        )
+        pods = {owner.pod for owner in owners}
+        basis = (
+            *(stored, host, rules, owners, pods & ownership.gone, pods.intersection(usage.waiting)),
+            [usage.processes.get(i) for i in sorted(concerned)],
+        )
+        if basis != self._basis:
+            found, self._basis = tenancies.assess(past, host, rules, usage), None
+            self._in_force = found.in_force
+            with suppress(Refused):
+                if stored is not None:
+                    if _served(found) != stored:
+                        await self._book.write(revised)
+                    else:
+                        self._basis = basis
+                    ownership.by_older_release = False
+        return tenancies.with_tenancies(usage, self._in_force)
 
     def _usage(self, scan: HardwareScan) -> Usage:
         usage = accounts.usage(

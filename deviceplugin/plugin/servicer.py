@@ -4,6 +4,8 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Container
 from functools import cache
+from itertools import compress, count
+from operator import ne
 from typing import Any
 
 import grpc
@@ -75,14 +77,14 @@ class Servicer:
         self, request: api.Empty, context: rpc.Context
     ) -> AsyncIterator[object]:
         self._count_streams(1)
-        sent = None
+        sent, message = None, api.ListAndWatchResponse()
         try:
             with self._node.meter.timing(self._name, "ListAndWatch"):
                 async for state in self._node.states.follow():
                     # Kubelet rewrites its checkpoint on every message.
                     if (listed := self._listed(state)) != sent:
-                        sent = listed
-                        yield _list_message(listed)
+                        _update(message, sent or [], sent := listed)
+                        yield message
         finally:
             self._count_streams(-1)
 
@@ -169,13 +171,18 @@ class Servicer:
         return api.PreStartContainerResponse()
 
 
-def _list_message(listed: _Listed) -> api.ListAndWatchResponse:
-    """Copies of a few finished entries, which is far quicker than to build each one."""
-    message = api.ListAndWatchResponse()
-    message.devices.extend(_entry(healthy, numa_node) for _, healthy, numa_node in listed)
-    for device, (device_id, _, _) in zip(message.devices, listed, strict=True):
-        device.ID = device_id
-    return message
+def _update(message: api.ListAndWatchResponse, before: _Listed, now: _Listed) -> None:
+    """From copies of a few finished entries, which is far quicker than to build each one."""
+    if len(before) != len(now):
+        del message.devices[:]
+        message.devices.extend(_entry(healthy, numa_node) for _, healthy, numa_node in now)
+        for device, (device_id, _, _) in zip(message.devices, now, strict=True):
+            device.ID = device_id
+        return
+    for index in compress(count(), map(ne, before, now)):
+        device_id, healthy, numa_node = now[index]
+        message.devices[index].CopyFrom(_entry(healthy, numa_node))
+        message.devices[index].ID = device_id
 
 
 @cache

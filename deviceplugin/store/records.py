@@ -57,6 +57,7 @@ def read(
     lean: bool = False,
     with_usb: bool = True,
     keep_up: bool = False,
+    known: Inventory | None = None,
 ) -> tuple[Inventory, Config, StoredFacts]:
     """The devices and the configuration, completed from the records; and the rest of those.
 
@@ -75,7 +76,9 @@ def read(
     serials = {i: note.serial for i, note in bound.items() if note.serial}
     serials |= {i: note.serial for i, note in _current(store, seen.serials).items()}
     vgpu_names = {**store.peek(Served).vgpu_names, **made.vgpu_names}
-    host = inventory.read(store.host, config, serials, vgpu_names, lean=lean, with_usb=with_usb)
+    host = known or inventory.read(
+        store.host, config, serials, vgpu_names, lean=lean, with_usb=with_usb
+    )
     if keep_up:
         quarantine.keep_up(store, held, host)
         sightings.keep_up(store, seen, config, host)
