@@ -1,0 +1,141 @@
+"""The gate's verdict where the namespace counts, or where only sysfs shows a holder."""
+
+import pytest
+from msgspec.structs import replace
+
+from deviceplugin.core import datareasons, handoff, reasons, tenancies
+from deviceplugin.core.handoff import Awaited, Pass, Refuse, Wait
+from deviceplugin.core.records import Erasure
+from deviceplugin.core.resources import Guard, Policy
+from deviceplugin.core.tenancies import Rule
+from deviceplugin.core.usage import UNSEEN
+from tests.decisions.hosts import AUDIO, GPU, HOST, NAME, SOLO, changed, resource
+from tests.decisions.test_handoff import GRANTED, MISSING, NEW, NOTHING, asks, facts, seen
+
+DRIVE = changed(SOLO, pci_class="010802", serial="S1", inode=5)
+OURS, THEIRS = asks(SOLO, name="a/vm"), asks(SOLO, name="b/vm")
+KEPT = datareasons.kept_for_another(NAME, "a")
+
+
+def record(**fields):
+    return tenancies.blank(DRIVE.devices[SOLO], DRIVE, **fields)
+
+
+def on_drive(*owners, policy=Policy.RETAIN, pods=None, **fields):
+    known = facts(*owners, pods=pods, inventory=DRIVE, current=DRIVE, now=7)
+    return replace(
+        known,
+        scan=replace(known.scan, inventory=DRIVE),
+        rules={SOLO: Rule(policy, resource())},
+        tenancies={SOLO: record(**fields)},
+    )
+
+
+def waits(**fields):
+    return Wait(Awaited.DATA, datareasons.on_hold(datareasons.hold(SOLO, record(**fields))))
+
+
+ORPHANED = {"namespace": "a", "doubt": datareasons.orphaned("a")}
+KNOWN = {"namespace": "a", "namespace_uid": "1"}
+BARRED = {
+    "a stranger": (THEIRS, on_drive(namespace="a"), waits(namespace="a")),
+    "a doubt": (OURS, on_drive(doubt="why"), waits(doubt="why")),
+    "no name": (asks(SOLO), on_drive(), Refuse(datareasons.no_namespace(SOLO))),
+    "a disputed name": (
+        replace(OURS, is_disputed=True),
+        on_drive(namespace="a"),
+        Refuse(datareasons.no_namespace(SOLO)),
+    ),
+    "a later namespace": (replace(OURS, namespace_uid="2"), on_drive(**KNOWN), waits(**ORPHANED)),
+    "no answer from the server": (
+        replace(OURS, namespace_uid=""),
+        on_drive(**KNOWN),
+        Refuse(datareasons.unchecked_namespace(SOLO)),
+    ),
+    "another of its devices": (
+        asks(GPU, others=[SOLO], name="b/vm"),
+        on_drive(namespace="a"),
+        waits(namespace="a"),
+    ),
+    "retainFor": (THEIRS, facts(settings={"retain_for": "a"}), Wait(Awaited.DATA, KEPT)),
+    "retainFor, and no name": (
+        asks(SOLO),
+        facts(settings={"retain_for": "a"}),
+        Refuse(datareasons.no_namespace(SOLO)),
+    ),
+    "retainFor, as granted": (
+        THEIRS,
+        facts(grants={SOLO: replace(GRANTED, retain_for="a")}, **NOTHING),
+        Wait(Awaited.DATA, KEPT),
+    ),
+    "an open device": (
+        asks(GPU),
+        facts(guard=Guard.PODS, enabled={AUDIO: (UNSEEN,)}),
+        Wait(Awaited.PROCESS, reasons.held(GPU, [UNSEEN])),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", BARRED)
+def test_it_does_not_start(case):
+    request, known, verdict = BARRED[case]
+    assert handoff.decide(request, known) == verdict
+
+
+OPEN = {"guard": Guard.PODS, "enabled": {GPU: (UNSEEN,)}}
+LET_IN = {
+    "the last pod, whose name is not known just now": (
+        asks(SOLO),
+        on_drive(namespace="a", pod="new"),
+    ),
+    "a restart": (
+        asks(SOLO, pod=None, is_restart=True, candidates=frozenset(["new"])),
+        on_drive(namespace="a", pod="old"),
+    ),
+    "its retainFor": (OURS, facts(settings={"retain_for": "a"})),
+    "an owner, after retainFor has changed": (
+        asks(GPU, name="b/vm"),
+        facts(NEW, settings={"retain_for": "a"}),
+    ),
+    "a restart under retainFor": (
+        asks(GPU, pod=None, is_restart=True),
+        facts(settings={"retain_for": "a"}),
+    ),
+    "what it has open itself": (asks(GPU), facts(NEW, **OPEN)),
+    "the same, unnamed": (
+        asks(GPU, pod=None, is_restart=True, candidates=frozenset(["new"])),
+        facts(**OPEN),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", LET_IN)
+def test_it_starts_with_no_new_record(case):
+    verdict = handoff.decide(*LET_IN[case])
+    assert isinstance(verdict, Pass) and not verdict.tenancies
+
+
+def test_a_pass_says_what_has_to_be_on_disk_first():
+    verdict = handoff.decide(replace(OURS, namespace_uid="1"), on_drive())
+    entered = record(**KNOWN, pod="new", accounted=("new",), served=True, since=7, changed=7)
+    assert verdict.tenancies == {SOLO: entered}
+    assert (
+        verdict.owners[0].instances
+        == {SOLO: DRIVE.instance(DRIVE.devices[SOLO])}
+        != {SOLO: HOST.instance(HOST.devices[SOLO])}
+    )
+
+
+@pytest.mark.parametrize(
+    ("known", "consents"),
+    [
+        (on_drive(policy=Policy.ERASE), True),
+        (on_drive(), False),
+        (on_drive(policy=Policy.ERASE, namespace="a"), False),
+        (on_drive(policy=Policy.ERASE, pods=seen(new=MISSING)), False),
+    ],
+    ids=["a free drive", "under retain", "a retained one", "a pod whose end could not be seen"],
+)
+def test_only_a_pod_that_takes_a_free_drive_under_erase_consents(known, consents):
+    erasure = handoff.decide(OURS, known).tenancies[SOLO].erasure
+    assert erasure == (Erasure("S1", "/None") if consents else None)
