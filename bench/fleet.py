@@ -15,7 +15,7 @@ from deviceplugin.sim.rig import until
 _fleet: Any = import_module("tests.fleet")
 _support: Any = import_module("tests.support")
 _plane: Any = import_module("tests.controlplane")
-_DEVICES = 255
+_DEVICES = 256
 _POD_STARTS = 4
 
 

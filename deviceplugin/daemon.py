@@ -8,7 +8,7 @@ import signal
 from contextlib import ExitStack
 
 from deviceplugin import __version__
-from deviceplugin.core import reasons
+from deviceplugin.core import devicereasons
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.resources import Api
 from deviceplugin.host.paths import socket_prefix
@@ -46,7 +46,7 @@ async def _run(settings: Settings) -> None:
         gc.freeze()
         gc.enable()
         if not (node.state.inventory.groups or any(r.is_usb for r in node.state.config.resources)):
-            log.info("idle: %s", reasons.iommu_off(node.state.inventory))
+            log.info("idle: %s", devicereasons.iommu_off(node.state.inventory))
         await first_of(_front_ends(node), node.run())
 
 

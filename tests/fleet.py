@@ -17,7 +17,7 @@ GPU = resource(GPUS, {"id": "10de:2236"})
 
 
 def address(number):
-    return f"0000:{number:02x}:00.0"
+    return f"{number >> 8:04x}:{number & 255:02x}:00.0"
 
 
 def install(plane):

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 
@@ -152,7 +153,9 @@ def test_each_example_configuration_serves_as_values_too(path):
     assert schema.parse(text.encode(), "chart") == schema.load(str(path))
 
 
-def test_the_alerts_pass_promtools_tests():
+def test_the_alerts_and_the_manuals_query_pass_promtools_tests():
+    (query,) = re.findall("^sum by .*", (TOP / "docs/operations.md").read_text(), re.MULTILINE)
+    assert query in (TOP / "tests/data/alerts-test.yaml").read_text()
     result = subprocess.run(
         ["promtool", "test", "rules", TOP / "tests/data/alerts-test.yaml"],
         capture_output=True,

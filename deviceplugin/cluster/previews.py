@@ -29,7 +29,7 @@ def _foresee(node: Node, proposal: Proposal) -> Preview:
         if missing := settings.machine.missing_rights(config.guards):
             raise Refused(*missing)
         after = facts.under(settings, config)
-    except (ConfigError, Refused) as error:
+    except (ConfigError, Refused, OSError) as error:
         return Preview(error="; ".join(str(error).split("\n"))[:2000])
     prepares = after.scan.preparing if proposal.prepares is None else proposal.prepares
     restores = seen.stored.restores if proposal.restores is None else proposal.restores

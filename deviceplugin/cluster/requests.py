@@ -7,10 +7,12 @@ nothing. One that cannot be applied just now stays open, and is tried again.
 import asyncio
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 
 import msgspec
 from msgspec.structs import replace
 
+from deviceplugin.config.errors import ConfigError
 from deviceplugin.core import names, reasons
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.reasons import Cause, Reason, Refused
@@ -52,10 +54,10 @@ class Requests:
     async def apply(self, body: Json) -> None:
         with translated():
             spec, status = msgspec.convert(body.get("spec") or {}, Spec), body.get("status") or {}
-            stored, as_of = (
-                msgspec.convert(status, Progress),
-                msgspec.convert(status.get("asOf", {}), AsOf),
-            )
+        stored, as_of = Progress(), AsOf()
+        with suppress(msgspec.ValidationError):  # it is another release's, and will be replaced
+            stored = msgspec.convert(status, Progress)
+            as_of = msgspec.convert(status.get("asOf", {}), AsOf)
         answers: dict[str, dict[str, Acknowledgement]] = {kind: {} for kind in KINDS}
         applied = self._known.applied
         for kind in KINDS:
@@ -84,7 +86,7 @@ class Requests:
             return Acknowledgement(request.id)
         try:
             await in_thread(self._change, kind, device, request)
-        except (Refused, ValueError) as refusal:
+        except (Refused, ValueError, ConfigError, OSError) as refusal:
             error = names.printable(str(refusal))
             if isinstance(refusal, Refused) and _will_pass(refusal.reasons[0], device):
                 return Acknowledgement(request.id, error, open=True, seen=request.seen or 0)

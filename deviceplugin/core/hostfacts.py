@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import handoff, reasons, vfio
+from deviceplugin.core import devicereasons, handoff, reasons, vfio
 from deviceplugin.core.devices import Device, MdevType
 from deviceplugin.core.identity import Identity
 from deviceplugin.core.nodestate import NodeState
@@ -181,7 +181,7 @@ class HostFacts(Struct, frozen=True):
     def why_host_needs(self, device: Device, *, spare_display: bool = False) -> Iterator[Reason]:
         details = self.details(device)
         if device.has_vfs:
-            yield reasons.has_vfs(device)
+            yield devicereasons.has_vfs(device)
         if any(child.mdev for child in self.state.inventory.children(device.id)):
             problem = (
                 f"{device.id} has mediated devices, which would be destroyed if it left its driver"

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from deviceplugin.core import datareasons, handoff, names, reasons
+from deviceplugin.core import datareasons, devicereasons, handoff, names, reasons
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.pools import Offer, Pool, Pools, why_unidentified
 from deviceplugin.core.reasons import Cause, Reason
@@ -16,7 +16,7 @@ from deviceplugin.core.tenancies import Rules
 from deviceplugin.core.units import KINDS
 from deviceplugin.core.usage import Evidence, Owner, Process, Usage, by_value
 
-_BROKEN = Cause.FAULT, Cause.GONE, Cause.NOT_BOUND, Cause.NO_NODE, Cause.UNREADABLE
+BROKEN_CAUSES = Cause.FAULT, Cause.GONE, Cause.NOT_BOUND, Cause.NO_NODE, Cause.UNREADABLE
 
 
 class State(StrEnum):
@@ -43,7 +43,7 @@ class DeviceStatus(Struct, frozen=True):
 
     @property
     def is_broken(self) -> bool:
-        return bool(self.reason and self.reason.cause in _BROKEN)
+        return bool(self.reason and self.reason.cause in BROKEN_CAUSES)
 
     @property
     def retained_for(self) -> str | None:
@@ -196,8 +196,8 @@ class NodeState(Struct, frozen=True, dict=True):
             return reason
         for member in self.inventory.member_ids(device.id):
             if self.pool_of(member):
-                return reasons.companion(device, member)
-        return reasons.not_selected(device)
+                return devicereasons.companion(device, member)
+        return devicereasons.not_selected(device)
 
 
 def compose(

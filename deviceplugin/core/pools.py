@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import reasons
+from deviceplugin.core import devicereasons, reasons
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.names import address_order
 from deviceplugin.core.reasons import Reason
@@ -159,7 +159,7 @@ def why_not_kept(
         return reason
     offer = pools[resource].offers.get(device_id) if resource in pools else None
     swapped = offer and offer.device.model != device.model
-    return reasons.replaced(device, resource) if swapped else None
+    return devicereasons.replaced(device, resource) if swapped else None
 
 
 def why_not_as_granted(
@@ -167,7 +167,7 @@ def why_not_as_granted(
 ) -> Reason | None:
     """For a device that the configuration has let go of since Allocate."""
     if (device := now.devices.get(device_id)) and device.model != granted.pci_id:
-        return reasons.replaced(device, granted.resource)
+        return devicereasons.replaced(device, granted.resource)
     return why_not_kept(device_id, granted.resource, granted.settings, pools, now)
 
 
@@ -183,7 +183,9 @@ def why_changed(
     if reason := why_unidentified(device, inventory, config):
         return reason
     return (
-        None if config.resource_for(device) == resource else reasons.replaced(device, resource.name)
+        None
+        if config.resource_for(device) == resource
+        else devicereasons.replaced(device, resource.name)
     )
 
 
@@ -191,5 +193,5 @@ def why_unidentified(device: Device, inventory: Inventory, config: Config) -> Re
     """Whoever gets it gets its whole unit, so a doubt about any member counts."""
     for member in inventory.members(device):
         if doubt := config.doubt_about(member):
-            return reasons.unidentified(member, doubt[0].name, doubt[1])
+            return devicereasons.unidentified(member, doubt[0].name, doubt[1])
     return None

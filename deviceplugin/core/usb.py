@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from deviceplugin.core import reasons
+from deviceplugin.core import devicereasons, reasons
 from deviceplugin.core.devices import Device, Inventory, IsolationUnit, Usb
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.resources import Interface, Resource
@@ -40,7 +40,7 @@ def why_stale(device_ids: Iterable[str], nodes: Iterable[str]) -> Reason:
 
 def why_not_passable(device: Device, inventory: Inventory) -> Reason | None:
     if device.problem:
-        return reasons.unreadable(device, device)
+        return devicereasons.unreadable(device, device)
     if _usb(device).is_hub:
         return Reason(Cause.UNSUPPORTED, f"{device.id} is a USB hub", "pass the devices behind it")
     return None

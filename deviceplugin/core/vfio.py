@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from deviceplugin.core import reasons
+from deviceplugin.core import devicereasons, reasons
 from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, Inventory, IsolationUnit
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.resources import Interface, Resource
@@ -20,20 +20,24 @@ def blocks_group(member: Device) -> bool:
 def why_not_passable(device: Device, inventory: Inventory) -> Reason | None:
     """What keeps the device itself from being advertised at all."""
     if device.problem:
-        return reasons.unreadable(device, device)
+        return devicereasons.unreadable(device, device)
     if device.group is None:
         if inventory.groups:
-            return reasons.no_group(device)
-        return reasons.iommu_off(inventory)
+            return devicereasons.no_group(device)
+        return devicereasons.iommu_off(inventory)
     if device.has_vfs:
-        return reasons.has_vfs(device)
+        return devicereasons.has_vfs(device)
     if device.mdev and device.mdev.device_api not in (None, "vfio-pci"):
-        return reasons.not_pci(device, device.mdev.device_api)
+        return devicereasons.not_pci(device, device.mdev.device_api)
     if device.vfio:
         return None
     if device.is_bridge:
-        return reasons.bridge(device)
-    return reasons.no_vgpu_profile(device) if device.vgpu_type == 0 else reasons.not_bound(device)
+        return devicereasons.bridge(device)
+    return (
+        devicereasons.no_vgpu_profile(device)
+        if device.vgpu_type == 0
+        else devicereasons.not_bound(device)
+    )
 
 
 def why_not_usable(device: Device, inventory: Inventory, resource: Resource) -> Reason | None:
@@ -44,16 +48,22 @@ def why_not_usable(device: Device, inventory: Inventory, resource: Resource) -> 
     if len(group.members) > 1:
         members = inventory.members(device)
         if broken := [member for member in members if member.problem]:
-            return reasons.unreadable(device, broken[0])
+            return devicereasons.unreadable(device, broken[0])
         if blockers := [member for member in members if blocks_group(member)]:
-            return reasons.blocked(device, blockers)
+            return devicereasons.blocked(device, blockers)
     if group.no_iommu and not resource.allow_no_iommu:
-        return reasons.unprotected(device)
+        return devicereasons.unprotected(device)
     if nodes_for(device, inventory, resource.interface):
         return None
     if resource.interface is Interface.CDEV:
-        return reasons.no_node(device, IOMMUFD_NODE) if device.cdev else reasons.no_cdev(device)
-    return reasons.no_node(device, CONTROL_NODE if group.node else f"/dev/vfio/{group.number}")
+        return (
+            devicereasons.no_node(device, IOMMUFD_NODE)
+            if device.cdev
+            else devicereasons.no_cdev(device)
+        )
+    return devicereasons.no_node(
+        device, CONTROL_NODE if group.node else f"/dev/vfio/{group.number}"
+    )
 
 
 def nodes_for(device: Device, inventory: Inventory, interface: Interface) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Callable, Iterator
 
-from deviceplugin.core import reasons
+from deviceplugin.core import devicereasons, reasons
 from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.nodestate import DeviceStatus
@@ -96,7 +96,7 @@ def _boot_display(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
 def _framebuffer(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
     device = status.device
     if name := host.platform.framebuffers.get(device.id):
-        reason = reasons.framebuffer(device.id, name)
+        reason = devicereasons.framebuffer(device.id, name)
         severity = Severity.FAULT if device.vfio else Severity.WARNING  # a bind may yet evict it
         yield Finding(severity, "framebuffer", reason.problem, reason.remedy, device.id)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from deviceplugin.core import reasons
+from deviceplugin.core import devicereasons, reasons
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.reasons import run
 from deviceplugin.core.resources import Api, Guard
@@ -22,7 +22,9 @@ def _interrupt_remapping(host: HostFacts) -> Iterator[Finding]:
     # A mediated device raises no interrupt of its own, and no-IOMMU mode asks for no remapping.
     groups = (inventory.group_of(d) for d in inventory.devices.values() if not d.mdev)
     if host.platform.remaps_interrupts is False and any(g and not g.no_iommu for g in groups):
-        reason = reasons.no_interrupt_remapping(allowed=host.platform.allows_unsafe_interrupts)
+        reason = devicereasons.no_interrupt_remapping(
+            allowed=host.platform.allows_unsafe_interrupts
+        )
         severity = WARNING if host.platform.allows_unsafe_interrupts else FAULT
         yield Finding(severity, "interrupt-remapping", reason.problem, reason.remedy)
 

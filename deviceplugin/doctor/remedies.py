@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from deviceplugin.core import datareasons, reasons, vfio
+from deviceplugin.core import datareasons, devicereasons, vfio
 from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.nodestate import DeviceStatus
@@ -36,7 +36,7 @@ def why_empty(host: HostFacts) -> Reason:
         problem = "sysfs shows no PCI device"
         return Reason(Cause.GONE, problem, "check that --host-root is where the host's sys/ is")
     if not inventory.groups:
-        return reasons.iommu_off(inventory)
+        return devicereasons.iommu_off(inventory)
     problem = "no device is bound to vfio-pci"
     if not host.state.config.serve_all:
         problem += ", and no resource on this node selects one"
@@ -49,7 +49,7 @@ def why_empty(host: HostFacts) -> Reason:
 
 
 def shared(device: Device, other: Device, host: HostFacts) -> Reason:
-    reason = reasons.shared(device, other)
+    reason = devicereasons.shared(device, other)
     members = host.state.inventory.members(device)
     unbound = [member.id for member in members if not (member.vfio or member.is_bridge)]
     if not unbound or _obstacles(unbound, host):

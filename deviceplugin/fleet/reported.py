@@ -32,6 +32,11 @@ class Reported(Struct, frozen=True):
         name = self.report.config_map
         return name and f"{self.report.pod.partition('/')[0]}/{name}"
 
+    @property
+    def hides_taken_devices(self) -> bool:
+        """A report that is too large first leaves out the sound free ones."""
+        return " others" in self.report.omitted
+
     def devices(self) -> list[Described]:
         own = {"node": self.node, "stale": bool(self.stale), "cordoned": self.cordoned}
         return [

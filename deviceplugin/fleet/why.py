@@ -9,6 +9,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from deviceplugin.core.names import DOMAIN, device_class
+from deviceplugin.core.nodestate import BROKEN_CAUSES
 from deviceplugin.core.resources import Api
 from deviceplugin.doctor import describe
 from deviceplugin.doctor.findings import some
@@ -81,8 +82,8 @@ def explain(workload: Workload, fleet: Fleet | None) -> Explanation:
         _unscheduled(+unmet, workload, fleet, found)
     for name in sorted(workload.served_by_others) if workload.phase != "Running" else ():
         found.unchecked.append(f"{name} is another plugin's")
-    if workload.message and not any(workload.message in cause for cause in found.causes):
-        found.remarks += [f"Kubernetes says: {workload.message}"] * (not found.causes)
+    if workload.message and not found.causes:
+        found.remarks.append(f"Kubernetes says: {workload.message}")
     if (more := len(found.devices) - _MAX_DEVICES) > 0:
         found.devices[_MAX_DEVICES:] = [f"and {more} more"]
     if not found.causes:
@@ -112,15 +113,15 @@ def _on_its_node(workload: Workload, fleet: Fleet | None, found: Explanation) ->
     found.causes += _by_kubelet(workload)
     if node and not node.stale:
         found.causes += _by_report(workload, node, found.asks)
-        if node.report.omitted.count(" others") and workload.phase == "Running":
+        if node.hides_taken_devices and workload.phase == "Running":
             found.unchecked.append(f"on {node.node}, {node.report.omitted}")
-        if len(node.report.waits) >= 32 and not node.report.as_of:
-            found.unchecked.append(f"the report of {node.node} has only the first pods that wait")
+        if not node.report.as_of:
+            found.unchecked.append(f"the plugin on {node.node} is older, and reports too little")
         return
     if workload.phase == "Pending" and (told := workload.events.get(WAITING)):
         found.causes.append(f"it has been kept at the gate on {workload.node}: {told}")
     if told := workload.events.get(BROKEN):
-        found.causes.append(told)
+        found.causes.append(f"it has been told: {told}")
     if fleet is None:
         found.unchecked.append("you may not read the nodes' reports, and Events come late")
     else:
@@ -153,14 +154,10 @@ def _by_report(workload: Workload, node: Reported, asks: Mapping[str, int]) -> I
     if workload.uid in node.report.more_waits:
         yield f"{gate}: {workload.events.get(WAITING, 'see `status` there')}"
     own = [each for each in node.devices() if (each["pod"] or {}).get("uid") == workload.uid]
-    for device in (
-        each for each in own if each["cause"] in ("fault", "gone", "not-bound", "no-node")
-    ):
-        yield f"its device is broken: {device['reason']}"
-    if workload.phase == "Running" and not any(each["cause"] for each in own):
-        yield from filter(
-            None, [workload.events.get(BROKEN)] * ("restart" in workload.events.get(BROKEN, ""))
-        )
+    if broken := [each["reason"] for each in own if each["cause"] in BROKEN_CAUSES]:
+        yield from (f"its device is broken: {why}" for why in broken)
+    elif "needs a restart" in (told := workload.events.get(BROKEN, "")):
+        yield told  # a replugged device is sound, and lost to this pod all the same
     for name in asks if workload.phase == "Pending" and not own else ():
         if not (resource := _resource(node, name)) or not resource.devices:
             yield f"{name} is no longer served on {node.node}"
@@ -198,12 +195,10 @@ def _unscheduled(
                 f"the report of {n.node} is stale: {n.stale}" for n in stale[:_MAX_DEVICES]
             )
             where = " on the nodes that can take it" * (len(usable) < len(nodes))
-            lacks = list(_unknown_names(unmet, fleet.nodes)) or _shortages(
-                unmet, usable, where, found
-            )
-            (found.remarks if stale and not _lacking(workload, unmet, 0) else found.causes).extend(
-                lacks
-            )
+            lacks = list(_unknown_names(unmet, fleet.nodes))
+            lacks = lacks or _shortages(unmet, usable, where, found)
+            is_certain = not stale or _lacking(workload, unmet, 0)
+            (found.causes if is_certain else found.remarks).extend(lacks)
             return
         found.remarks.append(f"enough is free on {some(fitting)}, by the reports")
     if _lacking(workload, unmet, max(len(fitting) - 1, 0)):

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from deviceplugin.core import reasons, vfio
+from deviceplugin.core import devicereasons, reasons, vfio
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.pools import why_unidentified
@@ -49,7 +49,7 @@ def plan_bind(
                 driver = chosen.get(member.id) or now.details(member).vfio_driver
                 moves[member.id] = Move(member, driver, override=driver)
             else:
-                overridable.append(reasons.shared(device, member))
+                overridable.append(devicereasons.shared(device, member))
     for device in (move.device for move in moves.values() if move.takes or not move.device.vfio):
         problems += now.why_held(device)
         overridable += now.why_host_needs(device, spare_display=device.id in allowed_displays)
@@ -149,7 +149,9 @@ def bindings(now: HostFacts, restore: bool) -> Iterator[Step]:
             yield Step(wanted[0].id, None, refusal.reasons, takes)
     for device in (d for d in inventory.devices.values() if not (d.vfio or d.is_bridge)):
         if (doubt := config.doubt_about(device)) and doubt[0].prepare:
-            yield Step(device.id, None, (reasons.unidentified(device, doubt[0].name, doubt[1]),))
+            yield Step(
+                device.id, None, (devicereasons.unidentified(device, doubt[0].name, doubt[1]),)
+            )
 
 
 def _declared_driver(device: Device, now: HostFacts) -> str | None:

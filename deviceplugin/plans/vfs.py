@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from deviceplugin.core import reasons
+from deviceplugin.core import devicereasons, reasons
 from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.reasons import Cause, Reason
@@ -55,7 +55,7 @@ def plan_vfs(pf: Device, count: int, now: HostFacts, *, giving_back: bool = Fals
         problem = f"{pf.id} is itself bound to VFIO, so it gets no VFs"
         obstacles = [Reason(Cause.UNSUPPORTED, problem, reasons.run(f"unbind {pf.id}"))]
     elif not total:
-        obstacles = [reasons.no_sriov(pf)]
+        obstacles = [devicereasons.no_sriov(pf)]
     elif count > total:
         problem = f"{pf.id} can have at most {total} VFs, not {count}"
         remedy = "lower the count, or raise the card's own limit in its firmware"

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from deviceplugin.core import names, reasons, vfio
+from deviceplugin.core import devicereasons, names, vfio
 from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.reasons import Cause, Reason, Refused
@@ -67,7 +67,7 @@ class OpenDevice(ExitStack):
     def open(self, interface: Interface = Interface.AUTO) -> None:
         device, group = self._device, self._host.state.inventory.group_of(self._device)
         if group and group.no_iommu:
-            raise Refused(reasons.unprotected(device))
+            raise Refused(devicereasons.unprotected(device))
         if self._stand_in:
             self.descriptor = os.open(self._stand_in, os.O_RDWR)
             self.callback(os.close, self.descriptor)
@@ -77,9 +77,9 @@ class OpenDevice(ExitStack):
         elif device.cdev and interface is not Interface.GROUP:
             self.descriptor = self._through_cdev(device.cdev)
         elif interface is Interface.CDEV:
-            raise Refused(reasons.no_cdev(device))
+            raise Refused(devicereasons.no_cdev(device))
         else:
-            raise Refused(reasons.no_node(device, f"/dev/vfio/{device.group}"))
+            raise Refused(devicereasons.no_node(device, f"/dev/vfio/{device.group}"))
 
     def region(self, index: int) -> tuple[int, int, int]:
         """Its flags, its size, and its offset in the descriptor."""
@@ -171,7 +171,7 @@ class OpenDevice(ExitStack):
     def _why_blocked(self) -> Reason:
         members = self._host.state.inventory.members(self._device)
         if blockers := list(filter(vfio.blocks_group, members)):
-            return reasons.blocked(self._device, blockers)
+            return devicereasons.blocked(self._device, blockers)
         return Reason(
             Cause.BLOCKED, "a member of its group is on a host driver", "see `list --tree`"
         )
@@ -182,7 +182,7 @@ class OpenDevice(ExitStack):
         if self._host.details(self._device).has_rmrr and self._host.platform.remaps_interrupts:
             problem = "the firmware reserves memory for its group (RMRR)"
             return Reason(Cause.UNSUPPORTED, problem, "update the firmware, or try another slot")
-        return reasons.no_interrupt_remapping()
+        return devicereasons.no_interrupt_remapping()
 
 
 def _rights() -> Reason:

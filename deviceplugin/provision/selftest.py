@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from deviceplugin.core import reasons, units, vfio
+from deviceplugin.core import devicereasons, reasons, units, vfio
 from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.reasons import Cause, Reason, Refused
@@ -72,7 +72,7 @@ def _map_regions(opened: OpenDevice, why_busy: Callable[[], Reason]) -> None:
 
 def _why_bar_is_taken(device: Device, host: HostFacts) -> Reason:
     if name := host.platform.framebuffers.get(device.id):
-        return reasons.framebuffer(device.id, name)
+        return devicereasons.framebuffer(device.id, name)
     problem = "a driver on the host is using the device's memory"
     return Reason(Cause.IN_USE, problem, "see /proc/iomem")
 

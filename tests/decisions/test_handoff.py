@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.core import adoption, handoff, pools, reasons
+from deviceplugin.core import adoption, devicereasons, handoff, pools, reasons
 from deviceplugin.core.handoff import (
     Awaited,
     ClaimStatus,
@@ -231,7 +231,7 @@ DECISIONS = {
     "but not with another card": (
         asks(GPU),
         facts(**NOTHING, grants={GPU: replace(GRANTED, pci_id="1002:0001")}),
-        Refuse(reasons.replaced(HOST.devices[GPU], NAME)),
+        Refuse(devicereasons.replaced(HOST.devices[GPU], NAME)),
     ),
     "nor with one that is gone": (
         asks(GPU),
@@ -376,7 +376,7 @@ DECISIONS = {
     "which need their nodes": (
         asks(GPU),
         facts(owner("new", GPU, settings={NAME: GrantSettings(Interface.CDEV)})),
-        Refuse(reasons.no_cdev(HOST.devices[GPU])),
+        Refuse(devicereasons.no_cdev(HOST.devices[GPU])),
     ),
     "a new owner gets the resource's": (
         asks(GPU),
@@ -386,7 +386,7 @@ DECISIONS = {
     "it does not restart with another card in that slot": (
         asks(GPU),
         facts(NEW, current=changed(GPU, pci_id="1002:0001")),
-        Refuse(reasons.replaced(changed(GPU, pci_id="1002:0001").devices[GPU], NAME)),
+        Refuse(devicereasons.replaced(changed(GPU, pci_id="1002:0001").devices[GPU], NAME)),
     ),
     "it keeps an earlier plugin's IDs": (
         asks(SOLO, aliases={SOLO: "2"}),

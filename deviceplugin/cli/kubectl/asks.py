@@ -102,7 +102,7 @@ async def _order(
         gaps = [
             f"{n.node}: {n.stale or n.report.omitted}"
             for n in fleet.nodes
-            if n.stale or " others" in n.report.omitted
+            if n.stale or n.hides_taken_devices
         ]
         for gap in filter(None, [*gaps, fleet.unchecked]):
             unsure.append(

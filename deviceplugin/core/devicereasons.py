@@ -1,0 +1,182 @@
+"""Each "no" that is about the host, or about how a device is wired and bound."""
+
+from collections.abc import Sequence
+
+from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.reasons import Cause, Reason, run
+
+
+def iommu_off(host: Inventory) -> Reason:
+    problem = "the IOMMU is off: this host has no IOMMU groups"
+    if host.is_vm:
+        return Reason(
+            Cause.NO_IOMMU,
+            f"{problem}, and is itself a virtual machine",
+            "have its hypervisor give it a virtual IOMMU (with QEMU, `-device intel-iommu`), add "
+            "`intel_iommu=on` to its kernel command line, and reboot; few clouds offer that",
+        )
+    arguments = "add `{}` to the kernel command line"
+    remedy = {
+        "GenuineIntel": "enable VT-d in the firmware, "
+        + arguments.format("intel_iommu=on iommu=pt"),
+        "AuthenticAMD": "enable AMD-Vi (IOMMU) in the firmware, "
+        + arguments.format("iommu=pt")
+        + " (and take `amd_iommu=off` out of it)",
+    }.get(
+        host.cpu_vendor or "",
+        "enable it in the firmware (VT-d, AMD-Vi or the SMMU), on Intel "
+        + arguments.format("intel_iommu=on iommu=pt"),
+    )
+    return Reason(Cause.NO_IOMMU, problem, f"{remedy}, and reboot")
+
+
+def no_interrupt_remapping(*, allowed: bool = False) -> Reason:
+    outcome = "a VM could send the host any interrupt" if allowed else "no VM can start"
+    return Reason(
+        Cause.NO_IOMMU,
+        f"the IOMMU does not remap interrupts, so {outcome}",
+        "take `intremap=off` out of the kernel command line, turn on interrupt remapping or x2APIC "
+        "in the firmware (in a VM, `intremap=on` on its virtual IOMMU), and reboot",
+    )
+
+
+def framebuffer(device_id: str, name: str) -> Reason:
+    argument = (
+        f"video={name}:off" if name in ("efifb", "vesafb") else "initcall_blacklist=sysfb_init"
+    )
+    return Reason(
+        Cause.IN_USE,
+        f"the firmware's framebuffer ({name}) lies in the memory of {device_id}, "
+        "so a VM cannot map that",
+        f"add `{argument}` to the kernel command line, and reboot",
+    )
+
+
+def no_group(device: Device) -> Reason:
+    remedy = "check that the firmware puts it behind an IOMMU (`dmesg | grep -i iommu`)"
+    return Reason(Cause.NO_IOMMU, f"{device.id} has no IOMMU group", remedy)
+
+
+def unprotected(device: Device) -> Reason:
+    return Reason(
+        Cause.NO_IOMMU,
+        f"{device.id} is in no-IOMMU mode, where a pod could reach all of the host's memory",
+        "turn the IOMMU on, or accept that with `allowNoIommu: true` on its resource",
+    )
+
+
+def not_bound(device: Device) -> Reason:
+    now = f"is on driver {device.driver}" if device.driver else "has no driver"
+    if device.override and "vfio" in device.override:
+        return Reason(
+            Cause.NOT_BOUND,
+            f"{device.id} {now}: its driver_override says {device.override}, but the bind failed",
+            f"see `dmesg`, then {run(f'bind {device.id}')}",
+        )
+    problem = f"{device.id} {now}, so it is not bound to vfio-pci"
+    return Reason(Cause.NOT_BOUND, problem, run(f"bind {device.id}"))
+
+
+def no_vgpu_profile(device: Device) -> Reason:
+    file = f"/sys/bus/pci/devices/{device.id}/nvidia/current_vgpu_type"
+    remedy = f"declare one under `prepare.create`, or write its number to {file}"
+    return Reason(Cause.NOT_BOUND, f"{device.id} has no vGPU profile (its type is 0)", remedy)
+
+
+def bridge(device: Device) -> Reason:
+    problem = f"{device.id} is a bridge, which VFIO cannot pass"
+    return Reason(Cause.UNSUPPORTED, problem, "pass the devices behind it")
+
+
+def has_vfs(device: Device) -> Reason:
+    return Reason(
+        Cause.UNSUPPORTED,
+        f"{device.id} is a PF with VFs (an SR-IOV card in use), and whoever has it controls them",
+        "use the VFs, or remove them with "
+        f"`echo 0 > /sys/bus/pci/devices/{device.id}/sriov_numvfs`",
+    )
+
+
+def no_sriov(device: Device) -> Reason:
+    remedy = "enable SR-IOV in the firmware of the host and of the card, if the card has it"
+    return Reason(Cause.UNSUPPORTED, f"{device.id} shows no SR-IOV, so it can have no VFs", remedy)
+
+
+def not_pci(device: Device, device_api: str) -> Reason:
+    problem = f"{device.id} is a {device_api} device, not vfio-pci"
+    return Reason(Cause.UNSUPPORTED, problem, "use a plugin made for that kind of device")
+
+
+def not_selected(device: Device) -> Reason:
+    identity = f"{device.id} ({device.model})" if device.model else device.id
+    problem = f"no resource on this node selects {identity}"
+    return Reason(Cause.NOT_SELECTED, problem, "add a selector for it to the configuration")
+
+
+def unidentified(device: Device, resource: str, key: str) -> Reason:
+    reading = f"{run(f'selftest {device.id}')} or `prepare`, which read it"
+    unknown, remedy = {
+        "serial": ("its serial", reading if device.vfio else "wait for its driver to show that"),
+        "parent": ("its PF's interface", "name the PF by its address, or the VF by its `path`"),
+        "vgpuType": ("its profile's name", f"select the profile by its number, {device.vgpu_type}"),
+    }[key]
+    problem = f"cannot tell whether {resource} means {device.id}, since {unknown} is not known"
+    return Reason(Cause.UNIDENTIFIED, problem, remedy)
+
+
+def companion(device: Device, head: str) -> Reason:
+    return Reason(
+        Cause.COMPANION,
+        f"{device.id} shares IOMMU group {device.group} with {head}, and goes wherever that goes",
+        "to ask for each by itself, set `unit: function` and the same `api` on their resources",
+    )
+
+
+def shared(device: Device, other: Device) -> Reason:
+    return Reason(
+        Cause.IN_USE,
+        f"{device.id} shares IOMMU group {device.group} with the unrelated device {other.id} "
+        f"({other.pci_id}, driver {other.driver or 'none'}), and a VM can only have both",
+        f"move one to another slot, or give up both: {run(f'bind {device.id} {other.id}')}",
+    )
+
+
+def replaced(now: Device, resource: str) -> Reason:
+    profile = f" with vGPU type {now.vgpu_type}" if now.vgpu_type else ""
+    problem = f"{now.id} is now a {now.model}{profile}, which {resource} does not select"
+    return Reason(Cause.GONE, problem, "put the device back, or change the configuration")
+
+
+def unreadable(device: Device, member: Device) -> Reason:
+    problem = f"{member.id} cannot be read ({member.problem})"
+    if member.id != device.id:
+        problem = f"{device.id} is in IOMMU group {device.group}, whose member {problem}"
+    return Reason(
+        Cause.UNREADABLE, problem, "it is offered again once that can be read; see `dmesg`"
+    )
+
+
+def blocked(device: Device, blockers: Sequence[Device]) -> Reason:
+    found = " and ".join(f"{member.id} is on driver {member.driver}" for member in blockers)
+    steps = [
+        f"run `echo {member.id} > /sys/bus/pci/devices/{member.id}/driver/unbind`"
+        if member.is_bridge
+        else f"unbind {member.id} from its driver"
+        for member in blockers
+        if member.is_bridge or not member.pci_id
+    ]
+    if endpoints := [member.id for member in blockers if member.pci_id and not member.is_bridge]:
+        steps.append(run(f"bind {' '.join(endpoints)}"))
+    problem = f"IOMMU group {device.group} of {device.id} is not viable: {found}"
+    return Reason(Cause.BLOCKED, problem, ", then ".join(steps))
+
+
+def no_node(device: Device, node: str) -> Reason:
+    remedy = "check that the node's /dev/vfio is mounted here, or bind the device again"
+    return Reason(Cause.NO_NODE, f"{device.id} needs {node}, which does not exist", remedy)
+
+
+def no_cdev(device: Device) -> Reason:
+    problem = f"{device.id} has no node in /dev/vfio/devices"
+    remedy = "use a kernel with CONFIG_VFIO_DEVICE_CDEV, or set `interface: auto`"
+    return Reason(Cause.NO_NODE, problem, remedy)
