@@ -304,12 +304,12 @@ def _why_taken(
     """
     held = handoff.holders(device_id, usage, inventory)
     # Only `enable` points at an unreadable process, and an owner is explanation enough for that.
-    # Our own `selftest` is over in a moment, and the gate waits for it.
+    # Our own commands are done in a moment, or have a hold of their own. The gate waits for them.
     outsiders = [
         process
         for process in held.processes
         if process.pod is None
-        and process.command != names.SELFTEST
+        and process.command not in (names.SELFTEST, names.PROGRAM, names.PROGRAM[:15])
         and not (held.owners and process.evidence in (Evidence.UNREADABLE, Evidence.ENABLED))
     ]
     if outsiders and resource.guard is not Guard.OFF:

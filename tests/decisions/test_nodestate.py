@@ -2,7 +2,7 @@ import pytest
 
 from deviceplugin.core.records import Hold, HoldKind, with_holds
 from deviceplugin.core.resources import Api, Guard
-from deviceplugin.core.usage import Evidence, Fault, FaultKind, Owner, Usage, holders_among
+from deviceplugin.core.usage import Evidence, Fault, FaultKind, Owner, Process, Usage, holders_among
 from deviceplugin.node.facts import node_state
 from tests.decisions.hosts import (
     AUDIO,
@@ -76,6 +76,7 @@ WITHHELD = {
     "a claim, on the other": (Usage((BY_CLAIM,)), {}, {SOLO: "owned"}),
     "a plain pod, under DRA": (Usage((owner("pod", SOLO),)), {"api": Api.DRA}, {SOLO: "owned"}),
     "a host process": (Usage(processes={SOLO: (process(),)}), {}, {SOLO: "held"}),
+    "our eraser, just done": (Usage(processes={SOLO: (Process(7, 1, "vfio-device-plu"),)}), {}, {}),
     "not without a guard": (
         Usage(processes={SOLO: (process(),)}),
         {"guard": Guard.OFF},

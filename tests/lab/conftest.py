@@ -70,6 +70,8 @@ def bare_cluster(guests):
     yield cluster
     print(cluster.log[-6000:], cluster.sh("tail /run/shared/*.out || true"))
     cluster.tidy()
+    if "--watch" in str(cluster.plugin):  # it would undo the reset, or write back what that removes
+        cluster.stop_plugin()
     cluster.reset()
     assert "Traceback" not in cluster.log
 

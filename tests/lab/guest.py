@@ -36,6 +36,8 @@ class GuestFailure(Exception):
 class Guest:
     def __init__(self, *options):
         self._directory = tempfile.TemporaryDirectory(prefix="vfio-lab-test-")
+        self.shared = self._directory.name
+        """The guest has it under the same path."""
         self._spawned = []
         port = f"{self._directory.name}/port"
         shares = {TOP} if Path(sys.prefix).is_relative_to(TOP) else {TOP, sys.prefix}

@@ -7,7 +7,7 @@ import pytest
 from deviceplugin import __version__
 from tests.lab import releases
 from tests.lab.cluster import LAB_VALUES, PLUGIN_PODS, PODS, Cluster, Pod, pod_spec, qemu
-from tests.lab.conftest import AUDIO, DRIVE, EDU, GPU, SPARE
+from tests.lab.conftest import AUDIO, EDU, GPU, SPARE
 from tests.lab.guest import eventually
 from tests.support import resource
 
@@ -159,30 +159,6 @@ def test_a_pod_keeps_its_device_through_upgrades_and_rollbacks(cluster):
     eventually(lambda: not cluster.api("GET", PLUGIN_PODS)["items"])
     assert cluster.sh("ls /var/lib/kubelet/device-plugins/*.sock").count("\n") == 1
     assert "fan" in cluster.read("/var/lib/vfio-device-plugin/quarantine.json")
-
-
-def test_an_upgrade_keeps_a_stopped_vms_drive_for_it(cluster):
-    load(cluster, "last/image.tar", releases.LAST_VERSION)
-    load(cluster, f"dist/*-{__version__}-image.tar", __version__)
-    cluster.sh(f"lab-bind vfio-pci {DRIVE}")
-    declared = [resource(NAME, {"address": DRIVE})]
-    cluster.write(
-        "values.yaml", json.dumps({"extraEnv": LAB_VALUES["extraEnv"], "resources": declared})
-    )
-    chart = "last/deploy/helm/vfio-device-plugin"
-    cluster.sh(f"helm install vfio {chart} -n kube-system -f values.yaml --wait", 900)
-    cluster.namespace("team-a")
-
-    def visit():
-        (pod := cluster.pod("vm", {NAME: 1}, namespace="team-a", grace=1).started()).delete()
-        eventually(lambda: not cluster.exists(pod))
-
-    visit()
-    cluster.sh(releases.blocks("docs/procedures.md")[0], 900)
-    eventually(lambda: cluster.runs(__version__), 400)
-    (stranger := cluster.pod("stranger", {NAME: 1}, grace=1).waits()).delete()
-    visit()
-    assert not stranger.output
 
 
 def test_a_label_moves_a_card_to_vms_and_back(cluster):

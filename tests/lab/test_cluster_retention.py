@@ -1,12 +1,15 @@
 """A tenant's data on a real NVMe controller, on both APIs."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
 from tests.lab.conftest import DRIVE
 from tests.lab.guest import INSIDE, PYTHON, eventually
-from tests.support import resource
+from tests.lab.releases import LAST_COMMIT, LAST_VERSION
+from tests.support import TOP, config, resource
 
 NAME, V1 = "example.com/drive", "resource.k8s.io/v1"
 WRITTEN, KEPT, BLANK = "secrets: 1 1 1", "secrets: 1 1", "secrets: 0 0 0"
@@ -120,3 +123,28 @@ def test_under_erase_tenants_take_turns_and_the_eraser_may_be_killed(bare_cluste
     assert WRITTEN in tenants.visit("team-b", "write")
     assert BLANK in tenants.visit("team-a", "read")
     eventually(lambda: tenants.drive["state"] == "free" and "retainedFor" not in tenants.drive)
+
+
+@slow
+def test_an_upgrade_keeps_a_stopped_vms_drive_for_it(bare_cluster):
+    cluster, declared = bare_cluster, resource(NAME, {"address": DRIVE})
+    cluster.stop_plugin()
+    source = f"{cluster.shared}/last.zip"
+    subprocess.run(["git", "-C", TOP, "archive", "-o", source, LAST_COMMIT], check=True)
+    cluster.sh(f"rm -rf /var/{{lib,run}}/vfio-device-plugin; lab-bind vfio-pci {DRIVE}")
+    cluster.write("config.yaml", config(declared))
+    serve = f"env PYTHONPATH={source} {sys.executable} -m deviceplugin serve --config config.yaml"
+    last = cluster.spawn(serve, "/run/last.log")
+    cluster.namespace("team-a")
+
+    def visit():
+        (pod := cluster.pod("vm", {NAME: 1}, namespace="team-a", grace=1).started()).delete()
+        eventually(lambda: not cluster.exists(pod))
+
+    visit()
+    assert f"{LAST_VERSION} is starting" in cluster.read("/run/last.log")
+    cluster.end(last)
+    cluster.install({"resources": [declared]})
+    (stranger := cluster.pod("stranger", {NAME: 1}, grace=1).waits()).delete()
+    visit()
+    assert not stranger.output
