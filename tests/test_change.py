@@ -181,7 +181,7 @@ class TestChange:
             ]
 
         waiting = (PendingChange(GPU, "problem", "remedy", True, False),)
-        with changing.StandingHolds(settings.store, "prepare") as standing:
+        with changing.StandingHolds(settings.store, "prepare", False) as standing:
             standing.keep({GPU: "what"}, waiting)
             first = announcements.read(settings.store)
             standing.keep({GPU: "what"}, waiting)

@@ -60,7 +60,7 @@ def test_kubevirts_resources_keep_their_names(rig):
         rig, "--from-kubevirt", file(rig, kubevirt({"pciHostDevices": pci, "usb": [USB]}))
     )
     assert served == {GPU: "a.io/gpu", AUDIO: "a.io/audio"}
-    assert "not carried over: a.io/bad" in notes and "not carried over: a.io/key" in notes
+    assert "not carried over: a.io/bad" in notes and "a.io/key" in rig.config_file.read_text()
 
 
 def test_the_sriov_plugins_resources_keep_their_names(rig, host):

@@ -5,6 +5,7 @@ import json
 import msgspec
 import pytest
 
+from deviceplugin.core import history
 from deviceplugin.core.hostfacts import DeviceDetails, HostFacts, UsageScan
 from deviceplugin.core.records import Hold, HoldKind, with_holds
 from deviceplugin.core.resources import Config
@@ -94,14 +95,16 @@ def test_a_report_of_4096_devices_stays_small_and_says_what_it_leaves_out(quaran
     holds = (Hold(HoldKind.QUARANTINE, d.id, f"<{d.group}>" * 70) for d in devices[:quarantined])
     usage = Usage(records=with_holds({}, holds))
     state = node_state(hosts.inventory(*devices), Config(serve_all=True), usage)
+    past = [history.about("change", d.id, state.inventory, 1, detail="<" * 70) for d in devices]
     made = nodereport.make(
-        HostFacts(state, UsageScan(usage, "", True), lambda _: DeviceDetails()), "", {}
+        HostFacts(state, UsageScan(usage, "", True), lambda _: DeviceDetails()),
+        nodereport.NodeReport(),
+        past,
+        True,
     )
     as_go_writes_it = (
-        json.dumps(msgspec.to_builtins(made), separators=(",", ":"))
-        .replace("<", "123456")
-        .replace(">", "123456")
+        msgspec.json.encode(made).decode().replace("<", "123456").replace(">", "123456")
     )
-    assert len(as_go_writes_it) < 210 << 10 and made.totals.withheld == quarantined
+    assert len(as_go_writes_it) < 250 << 10 and made.totals.withheld == quarantined
     assert f"{4096 - quarantined} sound free devices" in made.omitted
-    assert len(made.devices) == quarantined or "others" in made.omitted
+    assert len(json.loads(bytes(made.devices))) == quarantined or "others" in made.omitted

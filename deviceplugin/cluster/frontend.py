@@ -15,7 +15,7 @@ from deviceplugin.cluster.requests import Requests
 from deviceplugin.core.reasons import Refused
 from deviceplugin.fleet import nodereport
 from deviceplugin.fleet.nodereport import Preview
-from deviceplugin.fleet.requests import Spec
+from deviceplugin.fleet.requests import NodeSpec
 from deviceplugin.kube.client import (
     JSON_PATCH,
     METADATA,
@@ -108,7 +108,7 @@ class Publisher:
                 body, before = self._object or {}, (self._requests.progress, self._previews)
                 await self._requests.apply(body)
                 with translated():
-                    asked = msgspec.convert(body.get("spec") or {}, Spec).diff
+                    asked = msgspec.convert(body.get("spec") or {}, NodeSpec).diff
                 self._previews = await previews.answer(self._node, asked, self._previews)
                 is_ours = body and body.get("status") == self._written[1]
                 if not is_ours or before != (self._requests.progress, self._previews):

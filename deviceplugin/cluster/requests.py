@@ -19,7 +19,7 @@ from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.records import HoldKind
 from deviceplugin.core.retention import Action, Order
 from deviceplugin.fleet.nodereport import Acknowledgement, AsOf, Progress
-from deviceplugin.fleet.requests import EVERY_DEVICE, KINDS, Request, Spec
+from deviceplugin.fleet.requests import EVERY_DEVICE, KINDS, NodeRequest, NodeSpec
 from deviceplugin.kube.client import Json, translated
 from deviceplugin.node import orders
 from deviceplugin.node.reconciler import Node
@@ -53,7 +53,10 @@ class Requests:
 
     async def apply(self, body: Json) -> None:
         with translated():
-            spec, status = msgspec.convert(body.get("spec") or {}, Spec), body.get("status") or {}
+            spec, status = (
+                msgspec.convert(body.get("spec") or {}, NodeSpec),
+                body.get("status") or {},
+            )
         stored, as_of = Progress(), AsOf()
         with suppress(msgspec.ValidationError):  # it is another release's, and will be replaced
             stored = msgspec.convert(status, Progress)
@@ -78,7 +81,7 @@ class Requests:
             await self._node.refresh()  # so that the report which confirms it also shows it
         self.progress = Progress(**answers)
 
-    async def _try(self, kind: str, device: str, request: Request) -> Acknowledgement:
+    async def _try(self, kind: str, device: str, request: NodeRequest) -> Acknowledgement:
         key, error = f"{device} {request.id}", ""
         if f"{key} refused" in self._known.applied:
             return Acknowledgement(request.id, "it was refused when it first came")
@@ -96,7 +99,7 @@ class Requests:
         )
         return Acknowledgement(request.id, error)
 
-    def _change(self, kind: str, device: str, request: Request) -> None:
+    def _change(self, kind: str, device: str, request: NodeRequest) -> None:
         if kind == "quarantine":
             self._quarantine(device, request)
             return
@@ -114,7 +117,7 @@ class Requests:
         with orders.locked(self._node.settings, address) as now:
             orders.record(self._node.settings, now, address, order)
 
-    def _quarantine(self, device: str, request: Request) -> None:
+    def _quarantine(self, device: str, request: NodeRequest) -> None:
         if request.clear == bool(request.reason):
             raise ValueError("expected either a reason or `clear: true`")
         state, by = self._node.state, _author(request)
@@ -135,7 +138,7 @@ class Requests:
             await in_thread(self._store.offer, self._known)
 
 
-def _author(request: Request) -> str:
+def _author(request: NodeRequest) -> str:
     return names.printable(request.by or "somebody, through the cluster")
 
 
@@ -143,7 +146,7 @@ def _will_pass(reason: Reason, device: str) -> bool:
     return reason.cause in _PASSING or reason == reasons.being_changed([device])
 
 
-def _address(device: str, request: Request, host: Inventory) -> str:
+def _address(device: str, request: NodeRequest, host: Inventory) -> str:
     """A request can outlast a reboot, after which its device may have another address."""
     address = names.parse_device_id(device)
     if moved := host.by_place.get(request.path or ""):

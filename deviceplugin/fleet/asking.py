@@ -13,13 +13,13 @@ from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.fleet import nodereport
 from deviceplugin.fleet.nodereport import Preview
 from deviceplugin.fleet.reported import Described, Fleet, Reported
-from deviceplugin.fleet.requests import KINDS, Proposal, Request
+from deviceplugin.fleet.requests import KINDS, NodeRequest, Proposal
 from deviceplugin.kube.client import MERGE, ApiClient, ClusterError, Json, segment
 
 _POLL_SECONDS = 0.2
 _CONFLICTS = 10
 _AT_ONCE = 32
-_ABSENT = dict.fromkeys(Request.__struct_encode_fields__)
+_ABSENT = dict.fromkeys(NodeRequest.__struct_encode_fields__)
 """A merge patch keeps the fields of an earlier request, unless it takes them out."""
 
 
@@ -34,11 +34,11 @@ def _silent(node: str) -> Refused:
     return Refused(Reason(Cause.GONE, problem, "see `kubectl get vfionodes`"))
 
 
-def request(node: Reported, kind: str, device: Described, **fields: object) -> Request:
+def request(node: Reported, kind: str, device: Described, **fields: object) -> NodeRequest:
     """It names the state and the device that this report shows."""
     as_of = node.report.as_of
     seen = (as_of.holds if kind == "quarantine" else as_of.data) if as_of else 0
-    blank = Request(os.urandom(8).hex(), None, seen, device.get("path"), device.get("serial"))
+    blank = NodeRequest(os.urandom(8).hex(), None, seen, device.get("path"), device.get("serial"))
     return replace(blank, **fields)
 
 
@@ -49,7 +49,7 @@ async def author(api: ApiClient) -> str:
 
 
 async def ask(
-    api: ApiClient, node: str, kind: str, asked: Mapping[str, Request], seconds: float
+    api: ApiClient, node: str, kind: str, asked: Mapping[str, NodeRequest], seconds: float
 ) -> dict[str, Reason | None]:
     """For each device, why it has not been done."""
 

@@ -13,7 +13,7 @@ from deviceplugin.core.nodestate import State
 from deviceplugin.doctor import describe
 from deviceplugin.doctor.findings import some
 from deviceplugin.fleet.nodereport import NodeReport
-from deviceplugin.fleet.requests import KINDS, Spec
+from deviceplugin.fleet.requests import KINDS, NodeSpec
 
 Described = dict[str, Any]
 COLUMNS = "devices", "free", "retained", "owned", "withheld", "unavailable"
@@ -25,7 +25,7 @@ class Reported(Struct, frozen=True):
     stale: str | None = None
     """Why it may be out of date."""
     cordoned: bool = False
-    spec: Spec = Spec()
+    spec: NodeSpec = NodeSpec()
 
     @property
     def config_source(self) -> str:

@@ -13,7 +13,7 @@ from deviceplugin.doctor.findings import Severity
 from deviceplugin.fleet import nodereport
 from deviceplugin.fleet.nodereport import NOTHING, NodeReport
 from deviceplugin.fleet.reported import Fleet, Reported
-from deviceplugin.fleet.requests import Spec
+from deviceplugin.fleet.requests import NodeSpec
 from deviceplugin.kube.client import (
     TABLE,
     ApiClient,
@@ -30,20 +30,20 @@ _PAGE = "100"
 _Table = dict[str, dict[str, str]]
 
 
-class _Metadata(Struct):
+class _Meta(Struct):
     name: str = ""
     token: str = msgspec.field(default="", name="continue")
 
 
-class _Object(Struct):
-    metadata: _Metadata
+class _VfioNode(Struct):
+    metadata: _Meta
     spec: Raw = Raw(b"{}")
     status: Raw = Raw(b"{}")
 
 
 class _Page(Struct):
-    metadata: _Metadata
-    items: list[_Object]
+    metadata: _Meta
+    items: list[_VfioNode]
 
 
 async def read(
@@ -103,7 +103,7 @@ async def _reports(api: ApiClient, query: Query, history: bool) -> list[Reported
         raise Refused(Reason(Cause.GONE, problem, remedy)) from error
 
 
-async def _objects(api: ApiClient, query: Query) -> AsyncIterator[_Object]:
+async def _objects(api: ApiClient, query: Query) -> AsyncIterator[_VfioNode]:
     token = None
     while token != "":
         asked = {**query, "limit": _PAGE, **({"continue": token} if token else {})}
@@ -116,7 +116,7 @@ async def _objects(api: ApiClient, query: Query) -> AsyncIterator[_Object]:
         token = page.metadata.token
 
 
-def _reported(body: _Object, history: bool) -> Reported:
+def _reported(body: _VfioNode, history: bool) -> Reported:
     """A report of a later release must not keep the others from being shown."""
     try:
         try:
@@ -126,7 +126,7 @@ def _reported(body: _Object, history: bool) -> Reported:
             for finding in (f for f in status["findings"] if f["severity"] not in list(Severity)):
                 finding["severity"] = Severity.FAULT
             report = msgspec.json.decode(msgspec.json.encode(status), type=NodeReport)
-        spec = msgspec.json.decode(body.spec, type=Spec)
+        spec = msgspec.json.decode(body.spec, type=NodeSpec)
     except (msgspec.ValidationError, LookupError, TypeError) as error:
         return Reported(body.metadata.name, NodeReport(), f"this release cannot read it ({error})")
     # A copy, so that the page can be freed.

@@ -6,11 +6,11 @@ EVERY_DEVICE = "all"
 MAX_CONFIG = 256 << 10
 
 
-class _Part(Struct, frozen=True, rename="camel", omit_defaults=True):
+class _Asked(Struct, frozen=True, rename="camel", omit_defaults=True):
     pass
 
 
-class Request(_Part, frozen=True):
+class NodeRequest(_Asked, frozen=True):
     id: str
     by: str | None = None
     """The chart's admission policy holds it to whom the API server has authenticated."""
@@ -24,7 +24,7 @@ class Request(_Part, frozen=True):
     keep_data: bool = False
 
 
-class Proposal(_Part, frozen=True):
+class Proposal(_Asked, frozen=True):
     """A configuration, of which the node is to say what it would do under it."""
 
     config: str
@@ -34,10 +34,10 @@ class Proposal(_Part, frozen=True):
     """Both are None where they stay as they are on that node."""
 
 
-class Spec(_Part, frozen=True):
-    quarantine: dict[str, Request] = {}
-    retention: dict[str, Request] = {}
-    erase: dict[str, Request] = {}
+class NodeSpec(_Asked, frozen=True):
+    quarantine: dict[str, NodeRequest] = {}
+    retention: dict[str, NodeRequest] = {}
+    erase: dict[str, NodeRequest] = {}
     """Apart from the others, since it takes a right of its own."""
     diff: dict[str, Proposal] = {}
 

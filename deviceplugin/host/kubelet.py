@@ -19,7 +19,7 @@ class CheckpointError(Exception):
     pass
 
 
-class _Entry(Struct, rename="pascal"):
+class _PodDevices(Struct, rename="pascal"):
     pod: str = msgspec.field(name="PodUID")
     resource_name: str
     ids: dict[str, list[str]] | list[str] = msgspec.field(name="DeviceIDs")
@@ -78,7 +78,7 @@ def _offered(content: bytes) -> frozenset[tuple[str, str]]:
 
 @lru_cache(maxsize=1024)  # each new pod changes the file, but only one entry of it
 def _assignment(content: bytes) -> Assignment:
-    entry = msgspec.json.decode(content, type=_Entry)
+    entry = msgspec.json.decode(content, type=_PodDevices)
     by_numa_node = entry.ids.values() if isinstance(entry.ids, dict) else [entry.ids]
     try:
         grant = deviceplugin_pb2.ContainerAllocateResponse.FromString(entry.alloc_resp or b"")

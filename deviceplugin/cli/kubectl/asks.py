@@ -15,7 +15,7 @@ from deviceplugin.core import names
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.retention import Action, Order
 from deviceplugin.fleet import asking, reports
-from deviceplugin.fleet.requests import EVERY_DEVICE, Request
+from deviceplugin.fleet.requests import EVERY_DEVICE, NodeRequest
 from deviceplugin.kube.client import ApiClient
 
 
@@ -126,7 +126,7 @@ async def _order(
         click.echo(f"No reported device is retained for {retained_for}.")
     elif yes or click.confirm("Go ahead?", abort=True, err=True):
         fields = {"by": await asking.author(api), "retain_for": order.namespace}
-        asked: dict[str, dict[str, Request]] = {}
+        asked: dict[str, dict[str, NodeRequest]] = {}
         for there, device in targets:
             request = asking.request(there, kind, device, **fields)
             asked.setdefault(there.node, {})[device["id"]] = replace(
@@ -140,7 +140,7 @@ async def _order(
 async def _ask(
     api: ApiClient,
     kind: str,
-    asked: Mapping[str, Mapping[str, Request]],
+    asked: Mapping[str, Mapping[str, NodeRequest]],
     seconds: int,
     outcome: str,
     unsure: Sequence[Reason] = (),
