@@ -173,6 +173,12 @@ class TestChange:
             with changing.change(settings, unit_of(rig, GPU), "bind", {}) as now:
                 assert now.scan.granted == {GPU: "that it is just admitting"}
 
+    def test_a_serve_that_never_confirms_stops_the_change(self, rig, settings, monkeypatch):
+        monkeypatch.setattr(changing, "_CONFIRM_SECONDS", 0)
+        serve = locks.Lock(settings.store, [locks.SERVE])
+        with serve.take(None), pytest.raises(Refused, match="has not confirmed"):
+            changing.change(settings, unit_of(rig, GPU), "bind", {}).__enter__()
+
     def test_standing_holds_follow_what_is_waited_for(self, settings):
         def held():
             running = announcements.read(settings.store).values()
@@ -181,9 +187,10 @@ class TestChange:
             ]
 
         waiting = (PendingChange(GPU, "problem", "remedy", True, False),)
-        with changing.StandingHolds(settings.store, "prepare", False) as standing:
+        with changing.StandingHolds(settings.store, "prepare", True) as standing:
             standing.keep({GPU: "what"}, waiting)
             first = announcements.read(settings.store)
+            assert [each.restores for each in first.values()] == [True]
             standing.keep({GPU: "what"}, waiting)
             assert announcements.read(settings.store) == first
             shutil.rmtree(settings.store.directory)

@@ -57,18 +57,18 @@ class StandingHolds(ExitStack):
 
     def __init__(self, store: Store, by: str, restores: bool) -> None:
         super().__init__()
-        self._restores = restores
-        self._store, self._by, self._name = store, by, ""
-        self._content: object = None
+        self._store, self._by, self._restores = store, by, restores
+        self._announced: dict[str, object] = {}
+        """What was last announced, by the name of its file."""
 
     def keep(self, takes: Mapping[str, str], pending: Sequence[PendingChange]) -> None:
-        if (takes, pending) != self._content or self._name not in announcements.read(self._store):
+        if (takes, pending) not in map(self._announced.get, announcements.read(self._store)):
             with ExitStack() as new:  # first, so that there is no gap
                 what = Announcement(_holds(self._by, takes), tuple(pending), self._restores)
-                self._name = new.enter_context(announcements.announced(self._store, what))
+                name = new.enter_context(announcements.announced(self._store, what))
                 self.close()
                 self.push(new.pop_all())
-            self._content = takes, pending
+            self._announced = {name: (takes, pending)}
 
 
 def _holds(by: str, takes: Mapping[str, str]) -> tuple[Hold, ...]:
@@ -81,7 +81,7 @@ def _confirmation(store: Store, name: str) -> Sequence[str]:
     while locks.is_taken(store, locks.SERVE):
         if name in (served := store.load(Served)).confirmed:
             return served.just_granted
-        if time.monotonic() > deadline:
+        if time.monotonic() > deadline:  # pragma: no mutate
             raise Refused(_UNCONFIRMED)
-        time.sleep(0.02)
+        time.sleep(0.02)  # pragma: no mutate
     return ()

@@ -10,7 +10,7 @@ from deviceplugin.core.resources import Guard, Policy
 from deviceplugin.core.tenancies import Rule
 from deviceplugin.core.usage import UNSEEN
 from tests.decisions.hosts import AUDIO, GPU, HOST, NAME, SOLO, changed, resource
-from tests.decisions.test_handoff import GRANTED, MISSING, NEW, NOTHING, asks, facts, seen
+from tests.decisions.test_handoff import GRANTED, MISSING, NEW, NOTHING, asks, facts, owner, seen
 
 DRIVE = changed(SOLO, pci_class="010802", serial="S1", inode=5)
 OURS, THEIRS = asks(SOLO, name="a/vm"), asks(SOLO, name="b/vm")
@@ -139,3 +139,13 @@ def test_a_pass_says_what_has_to_be_on_disk_first():
 def test_only_a_pod_that_takes_a_free_drive_under_erase_consents(known, consents):
     erasure = handoff.decide(OURS, known).tenancies[SOLO].erasure
     assert erasure == (Erasure("S1", "/None") if consents else None)
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+@pytest.mark.parametrize("now", [False, True])
+def test_a_pod_that_has_passed_once_is_no_longer_only_adopted(earlier, now):
+    first = owner("vm", GPU, adopted=earlier, instances={GPU: "boot/1"})
+    second = owner("vm", SOLO, adopted=now, instances={SOLO: "boot/2"})
+    (merged,) = handoff.admit(second, [first], ())
+    assert merged.adopted == (earlier and now)
+    assert merged.instances == {GPU: "boot/1", SOLO: "boot/2"}
