@@ -126,7 +126,24 @@ class TestUnderThePolicy:
             drive.namespaces[1][9] = SECRET
             tenants.end(pod)
             logged(rig, "has been erased by", turn + 1)
-            health_becomes(rig, DRIVES, {A: True})
+
+    def test_a_pod_that_passes_the_gate_does_not_seem_to_have_ended(self, rig, tenants):
+        tenants.run("team-a")
+        logged(rig, "may start with")
+        assert "being erased" not in rig.log
+
+    def test_a_pod_that_is_scheduled_as_the_erase_begins_waits_and_does_not_fail(
+        self, rig, drive, tenants, watch
+    ):
+        tenants.visit("team-a")
+        logged(rig, "is being erased")
+        tenants.admit("team-b")
+        waiting = background(rig.plugin(DRIVES).pre_start, [A], 60)
+        logged(rig, f"waits: {A} is being erased")
+        watch()
+        waiting.result()
+        assert len(drive.erases) == 1
+        assert {each.devices[0].health for each in rig.plugin(DRIVES).lists} == {"Healthy"}
 
     def test_it_starts_again_after_a_kill_and_holds_up_no_other_device(
         self, rig, host, drive, drives, tenants, watch

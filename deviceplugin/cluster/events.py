@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from deviceplugin.core.names import PROGRAM, printable, timestamp
 from deviceplugin.core.nodestate import NodeState
-from deviceplugin.core.reasons import Reason
+from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.doctor.findings import some
 from deviceplugin.fleet.nodereport import BROKEN, WAITING
 from deviceplugin.kube.client import ApiClient, ClusterError, Json
@@ -101,10 +101,10 @@ def _broken(state: NodeState) -> Iterator[tuple[tuple[str, Reason], tuple[Json, 
 
 
 def _troubles(state: NodeState) -> dict[str, Reason]:
-    """A holder comes and goes with each pod, and is no news. These go to `default`, a tenant's."""
+    """A holder or an erase comes with each pod, and is no news. A tenant can read these Events."""
     offers = (offer for pool in state.pools.values() for offer in pool.offers.values())
     return {
         o.device.id: why.told_to(None)
         for o in offers
-        if (why := state.reason(o)) and not why.is_holder
+        if (why := state.reason(o)) and not (why.is_holder or why.cause is Cause.ERASING)
     }

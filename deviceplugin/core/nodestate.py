@@ -139,7 +139,7 @@ class NodeState(Struct, frozen=True, dict=True):
         """Devices for which a new pod would have to wait, or that would split a group."""
         usage, members = self.usage, self.inventory.member_ids
         companions = (member for i in usage.given for member in members(i) if member != i)
-        return {*usage.owners_by_device, *usage.processes, *companions}
+        return {*usage.owners_by_device, *usage.processes, *self.withheld, *companions}
 
     def concerns(self, device: Device) -> bool:
         """Whether somebody has meant it for passthrough."""

@@ -39,6 +39,8 @@ class Past(Struct, frozen=True):
     """Whether the owners were last stored by one that knows of no retention."""
     now: float = 0
     """Left out by a look that stores nothing, so that two such looks agree."""
+    passing: frozenset[str] = frozenset()
+    """The pods that the gate is just making owners."""
 
 
 class Assessment(Struct, frozen=True):
@@ -98,7 +100,7 @@ def assess(past: Past, host: Inventory, rules: Rules, usage: Usage) -> Assessmen
     for owner in past.owners if rules or found.applying else ():
         if _has_run(owner, usage):
             _account_for(owner, found, past, host, rules)
-    live = {owner.pod for owner in usage.owners}
+    live = past.passing.union(owner.pod for owner in usage.owners)
     for i, stored in list(found.applying.items()):
         rule = rules.get(i)
         if past.by_older_release and stored.served and rule and rule.resource.api is Api.DRA:

@@ -134,8 +134,11 @@ class Gate:
                     facts = await self._facts(request, records, called, scan_after)
                     decided = handoff.decide(request, facts)
                     if isinstance(decided, Pass) and decided.tenancies:
-                        await self._book.write(partial(self._with, decided.tenancies, facts))
-                    verdict = await self._carry_out(decided, request, records)
+                        with self._book.entering(asking):
+                            await self._book.write(partial(self._with, decided.tenancies, facts))
+                            verdict = await self._carry_out(decided, request, records)
+                    else:
+                        verdict = await self._carry_out(decided, request, records)
             except Shortage:
                 return Wait(Awaited.HARDWARE_SCAN)
             if isinstance(verdict, Wait):

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 
 from deviceplugin.core.nodestate import NodeState
-from deviceplugin.core.reasons import Reason
+from deviceplugin.core.reasons import Cause, Reason
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,11 @@ def log_changes(before: NodeState, after: NodeState) -> None:
         for device_id in was.keys() - now.keys():
             _log(logging.INFO, name, device_id, "no longer advertised")
         for device_id, reason in now.items():
-            if reason != was.get(device_id, ...):
+            if reason == was.get(device_id, ...):
+                continue
+            if reason and reason.cause is Cause.ERASING:
+                _log(logging.INFO, name, device_id, f"withheld: {reason}")
+            else:
                 level = logging.WARNING if reason else logging.INFO
                 _log(level, name, device_id, f"Unhealthy: {reason}" if reason else "Healthy")
 

@@ -256,7 +256,8 @@ class Node:
     async def _with_tenancies(self, usage: Usage, host: Inventory, rules: Rules) -> Usage:
         """Also stores what has been learnt, such as that a drive was swapped or had an owner."""
         ownership, stored = self._ownership, self._book.records
-        past = Past(stored, ownership.ledger.owners, ownership.by_older_release, time.time())
+        passing, now = self._book.passing, time.time()
+        past = Past(stored, ownership.ledger.owners, ownership.by_older_release, now, passing)
 
         def revised(records: Sequence[Tenancy]) -> tuple[Tenancy, ...]:
             return _served(tenancies.assess(replace(past, stored=records), host, rules, usage))
@@ -270,6 +271,7 @@ class Node:
         basis = (
             *(stored, host, rules, owners, pods & ownership.gone, pods.intersection(usage.waiting)),
             [usage.processes.get(i) for i in sorted(concerned)],
+            passing,
         )
         if basis != self._basis:
             found, self._basis = tenancies.assess(past, host, rules, usage), None

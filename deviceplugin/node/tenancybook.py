@@ -1,7 +1,8 @@
 """The records of whose data is where, in memory and kept in step with their file."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.records import Tenancy
@@ -20,6 +21,17 @@ class TenancyBook:
         self.problems = ProblemLog("the record of retained devices is in order again")
         self.records: tuple[Tenancy, ...] | None = None
         """None while they have never been read."""
+        self.passing: frozenset[str] = frozenset()
+
+    @contextmanager
+    def entering(self, pods: frozenset[str]) -> Iterator[None]:
+        """A pod is on record here before it is an owner, and must not seem gone in between."""
+        self.passing |= pods
+        try:
+            yield
+        finally:
+            self.passing -= pods
+            self._on_change()
 
     async def run(self) -> None:
         while True:

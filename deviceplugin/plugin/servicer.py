@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Container
+from collections.abc import AsyncIterator, Awaitable, Callable, Set
 from functools import cache
 from itertools import compress, count
 from operator import ne
@@ -19,6 +19,7 @@ from deviceplugin.core.reasons import Cause, Refused
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import Latest
 from deviceplugin.plugin import prestart
+from deviceplugin.plugin.erasing import GracePeriods
 
 log = logging.getLogger(__name__)
 _GATE_SECONDS = 25
@@ -77,23 +78,28 @@ class Servicer:
         self, request: api.Empty, context: rpc.Context
     ) -> AsyncIterator[object]:
         self._count_streams(1)
-        sent, message = None, api.ListAndWatchResponse()
+        sent: _Listed | None = None
+        message, grace = api.ListAndWatchResponse(), GracePeriods()
         try:
             with self._node.meter.timing(self._name, "ListAndWatch"):
-                async for state in self._node.states.follow():
-                    # Kubelet rewrites its checkpoint on every message.
-                    if (listed := self._listed(state)) != sent:
+                while True:
+                    state, now = self._node.state, time.monotonic()
+                    were_healthy = (i for i, healthy, _ in sent or () if healthy)
+                    listed = self._listed(state, grace.covered(state, were_healthy, now))
+                    if listed != sent:  # kubelet rewrites its checkpoint on every message
                         _update(message, sent or [], sent := listed)
                         yield message
+                    if state is self._node.state:
+                        await self._node.states.changed(grace.next_end_in(now))
         finally:
             self._count_streams(-1)
 
     def _count_streams(self, change: int) -> None:
         self.streams.set((self.streams.value or 0) + change)
 
-    def _listed(self, state: NodeState) -> _Listed:
+    def _listed(self, state: NodeState, in_grace: Set[str]) -> _Listed:
         offers = state.offers_of(self._name)
-        withheld: Container[str] = state.withheld
+        withheld: Set[str] = state.withheld.keys() - in_grace
         if state.is_gated(self._name) and not self._options.pre_start_required:
             withheld = offers.keys()  # until we have registered anew, and kubelet calls the gate
         listed = [
