@@ -61,6 +61,17 @@ def test_a_device_is_bound_and_goes_back_once_its_pod_has_ended(rig, host, stepp
     assert watcher.wait() == 0
 
 
+def test_it_ends_cleanly_while_events_arrive(rig, host, watch):
+    host.add(GPU, group=1)
+    rig.configure(config(DECLARED))
+    for _ in range(3):
+        (watcher := watch()).terminate()
+        while watcher.poll() is None:
+            host.node(9).touch()
+            host.node(9).unlink()
+        assert watcher.returncode == 0 and "Exception" not in rig.log
+
+
 def test_restore_leaves_alone_what_is_not_its_own_and_every_drive(rig, host, stepped):
     host.add(GPU, group=1, driver="nouveau")
     host.add(OTHER, group=2)

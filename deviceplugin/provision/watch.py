@@ -5,8 +5,9 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.reasons import Cause, Reason, Refused
@@ -84,9 +85,8 @@ def run(settings: Settings, *, restore: bool) -> None:
     with (
         locks.Lock(settings.store, [locks.PREPARE]).take(prepare.BUSY, 2) as alone,
         StandingHolds(settings.store, "prepare", restore) as standing,
+        _events(settings, changed) as events,
     ):
-        events = threading.Thread(target=_follow, args=(settings, changed), daemon=True)
-        events.start()
         log.info("keeping the host as %s declares it", settings.config_file)
         while events.is_alive():
             changed.clear()
@@ -141,7 +141,24 @@ def _log(change: Change) -> None:
         log.info("%s", line)
 
 
-def _follow(settings: Settings, changed: threading.Event) -> None:
+@contextmanager
+def _events(settings: Settings, changed: threading.Event) -> Iterator[threading.Thread]:
+    """The thread ends before Python does, whose exit would close inotify under it."""
+    stop = Future[None]()
+    thread = threading.Thread(target=_follow, args=(settings, changed, stop), daemon=True)
+    thread.start()
+    try:
+        yield thread
+    finally:
+        if stop.set_running_or_notify_cancel():
+            stop.set_result(None)
+        thread.join()
+
+
+def _follow(settings: Settings, changed: threading.Event, stop: Future[None]) -> None:
+    async def stopped() -> None:
+        await asyncio.wrap_future(stop)
+
     async def follow() -> None:
         paths = settings.machine
         directories = (*triggers.node_directories(paths), *paths.buses_without_uevents())
@@ -149,7 +166,7 @@ def _follow(settings: Settings, changed: threading.Event) -> None:
         watches += records.watches(settings.store, changed.set, [FromCluster, Tenancies])
         watcher = triggers.watcher(watches + triggers.config_watches(settings, changed.set))
         changed.set()  # for what happened before the watches stood
-        await first_of(watcher.run(), triggers.follow_uevents(lambda _: changed.set()))
+        await first_of(watcher.run(), triggers.follow_uevents(lambda _: changed.set()), stopped())
 
     signal.pthread_sigmask(signal.SIG_BLOCK, writes.INTERRUPTS)
     asyncio.run(follow())
