@@ -26,6 +26,8 @@ def test_a_quarantine_and_an_exclude_outlast_a_reboot_that_renumbers_the_buses(g
         "vfio-device-plugin prepare --config config.yaml; "
         f"vfio-device-plugin quarantine {IGB} --reason fan"
     )
+    # The kernel is not to see it before the reboot: it would hang in its shutdown.
+    guest.sh("cd /sys/bus/pci_express/drivers/pciehp; echo 0000:00:02.0:* > unbind")
     guest.sh("lab-qemu plug pcie-pci-bridge")
     guest.reboot()
     guest.sh("vfio-device-plugin prepare --config config.yaml; lab-bind vfio-pci 0000:03:00.0")
