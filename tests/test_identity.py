@@ -184,6 +184,22 @@ def test_an_exclude_keeps_meaning_the_card_that_it_meant(rig, host, stepped, add
         assert f"is now {B}" in finding and "path: pci0000:00/02.0/00.0" in finding
 
 
+@pytest.mark.parametrize(("meanwhile", "excluded"), [(GPUS, {A}), ("example.com/other", {A, B})])
+def test_an_exclude_means_another_card_only_once_it_was_taken_out(
+    rig, stepped, meanwhile, excluded
+):
+    def prepare(name, **settings):
+        rig.configure(config(resource(name, {"id": "10de:2236"}, **settings)))
+        assert rig.run("prepare").returncode == 0
+
+    reboot(rig, (A, PORTS[1], {}))
+    prepare(GPUS, exclude=[{"address": A}])
+    prepare(meanwhile)
+    reboot(rig, (A, PORTS[0], {}), (B, PORTS[1], {}))
+    prepare(GPUS, exclude=[{"address": A}])
+    assert {i for i, each in report(rig).items() if not each["resource"]} == excluded
+
+
 def test_an_exclude_by_interface_outlasts_a_rename(rig, host):
     host.add(A, group=1, driver="ice", pci_class="020000", attributes={"net/eth0/flags": "0x1"})
     vf = host.add_vf(A, 0, "01:01.0", group=2)

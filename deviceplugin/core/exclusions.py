@@ -1,6 +1,6 @@
 """An `exclude` by address or interface keeps meaning the device that it first meant."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -26,6 +26,28 @@ def noted(meanings: Meanings, config: Config, host: Inventory) -> Meanings:
             for name, device in _named(selector, host):
                 found.setdefault(name, identity.of(device, host))
     return found
+
+
+def named_by(names: Iterable[str], before: Mapping[str, str], config: Config) -> dict[str, str]:
+    """The resource that excludes each name. It leaves out a name that was taken out of its own.
+
+    A resource that is not there says nothing: it may be for other labels, or in another file.
+    """
+    present, found = {resource.name for resource in config.resources}, {}
+    for name in names:
+        naming = (r.name for r in config.resources if any(_keys(s, name) for s in r.exclude))
+        if resource := next(naming, None):
+            found[name] = resource
+        elif name in before and before[name] not in present:
+            found[name] = before[name]
+    return found
+
+
+def _keys(selector: Selector, name: str) -> list[str]:
+    """Those under which it has that name."""
+    by_address = "address" in selector and has_address(selector["address"], name)
+    by_name = [key for key in ("parent", "usbPort") if name in selector.get(key, ())]
+    return ["address"] * by_address + by_name
 
 
 def _named(selector: Selector, host: Inventory) -> Iterator[tuple[str, Device]]:
@@ -54,9 +76,7 @@ def followed(config: Config, meanings: Meanings, host: Inventory) -> Config:
     def extended(selector: Selector) -> Selector:
         result = dict(selector)
         for name, address in moved.items():
-            by_address = "address" in selector and has_address(selector["address"], name)
-            by_name = [key for key in ("parent", "usbPort") if name in selector.get(key, ())]
-            for key in ["address"] * by_address + by_name:
+            for key in _keys(selector, name):
                 result[key] |= {address}
                 stale[name] = address
         return result

@@ -182,17 +182,16 @@ class Node:
         if not all(map(offers.__contains__, their_ids)):
             aliases = state.aliases_of(resource)
             device_ids = [i for each in their_ids for i in aliases.get(each, [each])]
+        now, are_sound = state.inventory, pools.are_sound(device_ids, offers)
         try:
-            now = state.inventory
-            if not (
-                state.is_gated(resource) and inventory.still_there(self.machine, now, device_ids)
-            ):
+            is_routine = are_sound and state.is_gated(resource)
+            if not (is_routine and inventory.still_there(self.machine, now, device_ids)):
                 now = inventory.look_again(self.machine, now, device_ids)
         except Shortage as error:
             if not state.is_gated(resource):
                 raise Refused(reasons.could_not_tell(device_ids, error)) from error
             now = state.inventory  # a refusal would fail the pod for good, and the gate looks again
-        is_judged = now is state.inventory and pools.are_sound(device_ids, offers)
+        is_judged = are_sound and now is state.inventory
         if not is_judged and (
             reason := pools.why_not_grantable(resource, device_ids, state.pools, state.config, now)
         ):

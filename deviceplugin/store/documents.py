@@ -76,9 +76,14 @@ class Sightings(Document, frozen=True):
     excluded: Mapping[str, Identity] = {}
     """The device that each address or interface in an `exclude` meant."""
     host_uses: tuple[tuple[Identity, str], ...] = ()
+    excluded_by: Mapping[str, str] = {}
+    """The resource whose `exclude` has each of those names."""
 
     def with_lost(self, earlier: Self) -> Self:
-        return replace(self, excluded={**earlier.excluded, **self.excluded})
+        excluded, by = earlier.excluded, earlier.excluded_by
+        return replace(
+            self, excluded={**excluded, **self.excluded}, excluded_by={**by, **self.excluded_by}
+        )
 
 
 class LastConfig(Document, frozen=True):

@@ -21,7 +21,9 @@ def keep_up(store: Store, stored: Sightings, config: Config, host: Inventory) ->
         serials = {i: n for i, n in latest.serials.items() if n.instance.startswith(host.boot_id)}
         serials |= {d.id: Serial(host.instance(d), d.serial or "") for d in shown}
         uses = tuple(each for each in latest.host_uses if _stands(each[0], host))
-        return Sightings(serials, exclusions.noted(latest.excluded, config, host), uses)
+        meanings = exclusions.noted(latest.excluded, config, host)
+        named_by = exclusions.named_by(meanings, latest.excluded_by, config)
+        return Sightings(serials, {name: meanings[name] for name in named_by}, uses, named_by)
 
     if completed(stored) != stored:
         with suppress(Refused):  # a change writes too, and then says what is wrong
