@@ -8,7 +8,17 @@ import pytest
 from deviceplugin.host import serials
 from deviceplugin.sim.rig import until
 from tests import nvme
-from tests.support import GPUS, config, findings, flat, logged, report, resource, start
+from tests.support import (
+    GPUS,
+    config,
+    findings,
+    flat,
+    health_becomes,
+    logged,
+    report,
+    resource,
+    start,
+)
 
 A, B, C = (f"0000:0{n}:00.0" for n in (1, 2, 3))
 PORTS = "00:01.0", "00:02.0", "00:03.0"
@@ -198,6 +208,18 @@ def test_an_exclude_means_another_card_only_once_it_was_taken_out(
     reboot(rig, (A, PORTS[0], {}), (B, PORTS[1], {}))
     prepare(GPUS, exclude=[{"address": A}])
     assert {i for i, each in report(rig).items() if not each["resource"]} == excluded
+
+
+def test_serve_does_not_take_an_exclude_that_was_taken_out_for_a_loss(rig, host):
+    reboot(rig, (A, PORTS[1], {}))
+    rig.configure(config(resource(GPUS, {"id": "10de:2236"}, exclude=[{"address": A}])))
+    start(rig)
+    for exclude in [], [{"address": B}]:
+        rig.configure(config(resource(GPUS, {"id": "10de:2236"}, exclude=exclude)))
+        logged(rig, "applying the edited configuration", 1 + len(exclude))
+    host.add(C, group=9)
+    health_becomes(rig, GPUS, {A: True, C: True})
+    assert "was missing or behind" not in rig.log
 
 
 def test_an_exclude_by_interface_outlasts_a_rename(rig, host):

@@ -78,12 +78,15 @@ class Sightings(Document, frozen=True):
     host_uses: tuple[tuple[Identity, str], ...] = ()
     excluded_by: Mapping[str, str] = {}
     """The resource whose `exclude` has each of those names."""
+    forgotten: int = 0
+    """How many were dropped on purpose, which tells that from a loss."""
 
     def with_lost(self, earlier: Self) -> Self:
-        excluded, by = earlier.excluded, earlier.excluded_by
-        return replace(
-            self, excluded={**excluded, **self.excluded}, excluded_by={**by, **self.excluded_by}
-        )
+        if self.forgotten > earlier.forgotten:
+            return self
+        excluded = {**earlier.excluded, **self.excluded}
+        by = {**earlier.excluded_by, **self.excluded_by}
+        return replace(self, excluded=excluded, excluded_by=by, forgotten=earlier.forgotten)
 
 
 class LastConfig(Document, frozen=True):

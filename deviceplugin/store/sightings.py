@@ -23,7 +23,9 @@ def keep_up(store: Store, stored: Sightings, config: Config, host: Inventory) ->
         uses = tuple(each for each in latest.host_uses if _stands(each[0], host))
         meanings = exclusions.noted(latest.excluded, config, host)
         named_by = exclusions.named_by(meanings, latest.excluded_by, config)
-        return Sightings(serials, {name: meanings[name] for name in named_by}, uses, named_by)
+        kept = {name: meanings[name] for name in named_by}
+        forgotten = latest.forgotten + len(meanings) - len(kept)
+        return Sightings(serials, kept, uses, named_by, forgotten)
 
     if completed(stored) != stored:
         with suppress(Refused):  # a change writes too, and then says what is wrong
