@@ -4,8 +4,10 @@ import shutil
 import subprocess
 
 from deviceplugin.sim.rig import until
+from deviceplugin.store.documents import Served
 from tests.history import SECONDS, History, event
 from tests.kernel import SteppedKernel
+from tests.support import store_of
 
 
 class HistoryWithChanges(History):
@@ -30,6 +32,8 @@ class HistoryWithChanges(History):
         assert "Traceback" not in result.stderr, result.stderr
         unbound = {address for file, address in self.kernel.writes if file == "unbind"}
         assert unbound.isdisjoint(taken), "a write to a granted device"
+        # Kubelet would allocate nothing that is still listed as Unhealthy for this command.
+        until(lambda: not store_of(self.rig).peek(Served).confirmed, SECONDS)
         return result.returncode == 0
 
     def can_be_changed(self, device):

@@ -77,7 +77,7 @@ def test_nothing_is_written_before_serve_has_confirmed(rig, host, stepped, bound
 def test_a_grant_that_kubelet_does_not_show_yet_stops_the_change(rig, stepped, bound, command):
     bound.allocate([GPU])
     result = rig.run(*command)
-    assert result.returncode == 1 and "just admitting" in flat(result.stderr)
+    assert result.returncode == 1 and "just being admitted" in flat(result.stderr)
     assert not stepped.writes
 
 
@@ -171,7 +171,7 @@ class TestChange:
         with locks.Lock(settings.store, [locks.SERVE]).take(None):
             background(confirm)
             with changing.change(settings, unit_of(rig, GPU), "bind", {}) as now:
-                assert now.scan.granted == {GPU: "that it is just admitting"}
+                assert now.scan.granted == {GPU: "(just being admitted)"}
 
     def test_a_serve_that_never_confirms_stops_the_change(self, rig, settings, monkeypatch):
         monkeypatch.setattr(changing, "_CONFIRM_SECONDS", 0)

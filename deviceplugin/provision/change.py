@@ -48,7 +48,7 @@ def change(
             if locks.of_units(units.of_all(members, now.state.inventory)) - locks.of_units(touched):
                 raise Refused(CHANGED)
             if (granted := now.scan.granted) is not None:
-                granted = {**dict.fromkeys(just_granted, "that it is just admitting"), **granted}
+                granted = {**dict.fromkeys(just_granted, "(just being admitted)"), **granted}
             yield replace(now, scan=replace(now.scan, granted=granted))
 
 
