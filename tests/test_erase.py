@@ -145,6 +145,25 @@ class TestUnderThePolicy:
         assert len(drive.erases) == 1
         assert {each.devices[0].health for each in rig.plugin(DRIVES).lists} == {"Healthy"}
 
+    def test_a_new_pod_is_steered_to_a_drive_that_is_not_being_erased(
+        self, rig, host, drives, tenants
+    ):
+        plug(host, B, drives("S2"), group=2, port="00:02.0")
+        rig.run("selftest", B)
+        rig.run("release", B, "--keep-data", "-y")
+        health_becomes(rig, DRIVES, {A: True, B: True})
+        assert rig.plugin(DRIVES).prefer(1, [A, B]) == [A]
+        tenants.visit("team-a")
+        logged(rig, "is being erased")
+        assert rig.plugin(DRIVES).prefer(1, [A, B]) == [B]
+
+    @pytest.mark.slow
+    def test_a_long_erase_turns_the_drive_unhealthy_with_no_event(self, rig, tenants):
+        tenants.visit("team-a")
+        logged(rig, "is being erased")
+        assert rig.kubelet.health(DRIVES) == {A: True}
+        until(lambda: rig.kubelet.health(DRIVES) == {A: False}, 120)
+
     def test_it_starts_again_after_a_kill_and_holds_up_no_other_device(
         self, rig, host, drive, drives, tenants, watch
     ):

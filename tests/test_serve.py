@@ -56,6 +56,16 @@ def test_a_device_that_leaves_stays_listed_and_recovers(rig, host):
     assert rig.kubelet.registrations == [GPUS]
 
 
+def test_allocate_looks_again_at_a_device_that_it_has_as_unhealthy(rig, host):
+    host.add(A, group=1)
+    plugin, vf = start(rig, GPUS, NO_TIMER), host.directory(A) / "virtfn0"
+    vf.symlink_to("../0000:01:00.1")
+    host.add(B, group=2)  # for the event
+    health_becomes(rig, GPUS, {A: False, B: True})
+    vf.unlink()  # with none
+    assert A in plugin.allocate([A])[0].envs.values()
+
+
 def test_vfs_made_after_the_start_are_advertised(rig, host):
     host.add(A, group=1, driver="mlx5_core")
     rig.kubelet.start()
