@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
 
@@ -128,17 +129,15 @@ class Gate:
                 return Wait(Awaited.HARDWARE_SCAN)  # a unit has grown while we took the lock
             try:
                 wanted = locks.of_units(units.of_all(around, self._states.value.inventory))
-                with locks.Lock(self._store, wanted) as lock:
+                with locks.Lock(self._store, wanted) as lock, ExitStack() as stack:
                     if not lock.attempt():
                         return await self._carry_out(self._locked_out(request), request, records)
                     facts = await self._facts(request, records, called, scan_after)
                     decided = handoff.decide(request, facts)
                     if isinstance(decided, Pass) and decided.tenancies:
-                        with self._book.entering(asking):
-                            await self._book.write(partial(self._with, decided.tenancies, facts))
-                            verdict = await self._carry_out(decided, request, records)
-                    else:
-                        verdict = await self._carry_out(decided, request, records)
+                        stack.enter_context(self._book.entering(asking))
+                        await self._book.write(partial(self._with, decided.tenancies, facts))
+                    verdict = await self._carry_out(decided, request, records)
             except Shortage:
                 return Wait(Awaited.HARDWARE_SCAN)
             if isinstance(verdict, Wait):

@@ -47,8 +47,7 @@ async def keep(store: Store, states: Latest[NodeState]) -> None:
                 problems.report(None)
         except Refused as refusal:
             problems.report(refusal.reasons[0])
-        if states.value is state:
-            await states.changed(_RETRY_SECONDS if unwritten else None)
+        await states.replaced(state, _RETRY_SECONDS if unwritten else None)
 
 
 def _changes(

@@ -1,5 +1,6 @@
 """Tells the commands what only `serve` knows, and confirms their changes."""
 
+import asyncio
 from collections.abc import Callable, Collection
 
 from deviceplugin.core.nodestate import NodeState
@@ -8,6 +9,9 @@ from deviceplugin.node.tasks import Latest, in_thread
 from deviceplugin.store.directory import Store
 from deviceplugin.store.documents import Served
 
+_KUBELET_FIRST_SECONDS = 0.02
+"""The thread that writes the file would otherwise compete with the message to kubelet."""
+
 
 async def keep(
     settings: Settings, states: Latest[NodeState], just_granted: Callable[[], Collection[str]]
@@ -15,8 +19,8 @@ async def keep(
     while True:
         # Both in one step of the loop, so that no Allocate falls between them.
         await in_thread(_store, settings.store, now := states.value, just_granted())
-        if states.value is now:
-            await states.changed(within=settings.rescan_interval)  # the file may have been lost
+        await states.replaced(now, within=settings.rescan_interval)  # the file may have been lost
+        await asyncio.sleep(_KUBELET_FIRST_SECONDS)
 
 
 def _store(store: Store, now: NodeState, just_granted: Collection[str]) -> None:

@@ -37,6 +37,11 @@ class Latest(Generic[_T]):
         """Any change after this call counts, also one before the wait begins."""
         return _wait(self._changed, within)
 
+    async def replaced(self, seen: _T, within: float | None = None) -> None:
+        """Returns at once if the value is no longer `seen`."""
+        if self.value is seen:
+            await self.changed(within)
+
     async def follow(self) -> AsyncIterator[_T]:
         while True:
             changed = self._changed

@@ -89,8 +89,7 @@ class Servicer:
                     if listed != sent:  # kubelet rewrites its checkpoint on every message
                         _update(message, sent or [], sent := listed)
                         yield message
-                    if state is self._node.state:
-                        await self._node.states.changed(grace.next_end_in(now))
+                    await self._node.states.replaced(state, grace.next_end_in(now))
         finally:
             self._count_streams(-1)
 
