@@ -5,8 +5,8 @@ from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import Usage
 from deviceplugin.plugin.erasing import GracePeriods
+from tests.decisions.facts import GRANTED
 from tests.decisions.hosts import GPU, HOST, SOLO
-from tests.decisions.test_handoff import GRANTED
 
 WITHHELD = {SOLO: datareasons.to_be_erased(SOLO), GPU: reasons.gone(GPU)}
 ERASING = NodeState(HOST, Config(), {}, Usage(), WITHHELD)

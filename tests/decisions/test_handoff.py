@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.core import adoption, devicereasons, handoff, pools, reasons
+from deviceplugin.core import devicereasons, handoff, pools, reasons
 from deviceplugin.core.handoff import (
     Awaited,
     ClaimStatus,
@@ -9,22 +9,31 @@ from deviceplugin.core.handoff import (
     OwnerRecords,
     Pass,
     Refuse,
-    Request,
     Wait,
 )
 from deviceplugin.core.records import Hold, HoldKind
-from deviceplugin.core.resources import Api, Config, GrantSettings, Guard, Interface
+from deviceplugin.core.resources import Config, GrantSettings, Guard, Interface
 from deviceplugin.core.usage import (
-    Admission,
-    Assignment,
-    Cgroup,
-    OpenGrant,
-    PodScan,
     Presence,
     RivalClaim,
     Usage,
 )
 from tests.decisions import hosts
+from tests.decisions.facts import (
+    EMPTY,
+    GRANTED,
+    MISSING,
+    NEW,
+    NOTHING,
+    NOW,
+    OLD,
+    POPULATED,
+    asks,
+    assigned,
+    facts,
+    owner,
+    seen,
+)
 from tests.decisions.hosts import (
     AUDIO,
     GPU,
@@ -35,70 +44,16 @@ from tests.decisions.hosts import (
     VF,
     changed,
     claim,
-    config,
     process,
     resource,
     without,
 )
 
-POPULATED, EMPTY, MISSING = Presence.POPULATED, Presence.EMPTY, Presence.MISSING
-NOW = 1000
-
-
-def owner(pod, *given, was_empty=False, ran=False, boot="boot", at=NOW, **fields):
-    usual = {
-        "admission": Admission(boot, at, f"/{pod}", was_empty, ran),
-        "settings": {NAME: GrantSettings()},
-    }
-    return hosts.owner(pod, *given, **usual | fields)
-
-
-def seen(checkpoint=None, **presences):
-    presences = dict.fromkeys(["old", "new", "other"], POPULATED) | presences
-    cgroups = {pod: Cgroup(presence, f"/{pod}") for pod, presence in presences.items()}
-    return PodScan(cgroups, checkpoint, "boot", NOW)
-
-
 QUARANTINED = reasons.on_hold(Hold(HoldKind.QUARANTINE, GPU, "fan"))
 UNREADABLE = reasons.unreadable_state("state.json", "cut short")
-OLD, NEW = owner("old", GPU), owner("new", GPU)
 OLD_CLAIM = owner("old", GPU, claim=claim("c", GPU))
 VM_CLAIM = owner("old", GPU, claim=claim("c", GPU, prepared=False, consumers=("vm",)))
 RIVAL = RivalClaim("ns/theirs", "gpu.b.io")
-GRANTED = OpenGrant(NAME, GrantSettings(Interface.GROUP), "10de:2236")
-NOTHING = {"config": Config(), "pools": {}}
-
-
-def asks(*starting, pod="new", others=(), **fields):
-    return Request(dict.fromkeys(starting, NAME), pod, dict.fromkeys(others, NAME), **fields)
-
-
-def facts(
-    *owners,
-    gone=(),
-    pods=None,
-    waiting=(),
-    unreadable=None,
-    processes=(),
-    settings=(),
-    guard=Guard.FULL,
-    **fields,
-):
-    configured = config(guard=guard, **dict(settings))
-    usual = handoff.Facts(
-        OwnerRecords(owners, frozenset(gone), pods or seen(), waiting, unreadable),
-        configured,
-        pools.assign(HOST, configured, {}, frozenset()),
-        withheld={},
-        inventory=HOST,
-        current=HOST,
-        scan=HolderScan(0, HOST, dict(processes)),
-    )
-    return replace(usual, **fields)
-
-
-def assigned(pod, *ids, resource=NAME, nodes=()):
-    return Assignment(pod, resource, frozenset(ids), frozenset(nodes))
 
 
 def passes(*owners):
@@ -497,49 +452,6 @@ def test_nothing_is_released_while_the_owners_are_unknown():
     assert handoff.release(ALLOCATED, known, unprepared=True) == Refuse(UNREADABLE)
 
 
-def adopted(pod, *given, **fields):
-    return owner(pod, *given, was_empty=True, **fields)
-
-
-@pytest.mark.parametrize(
-    ("ungated", "before", "gone", "after"),
-    [
-        ([assigned("new", GPU)], [], [], [adopted("new", GPU)]),
-        ([assigned("empty", GPU), assigned("ended", SOLO)], [], [], [adopted("empty", GPU)]),
-        ([assigned("new", GPU)], [OLD], [], [OLD]),
-        ([assigned("new", GPU)], [OLD], ["old"], [adopted("new", GPU)]),
-        ([assigned("new", GPU)], [hosts.owner("new", GPU)], [], [replace(NEW, admission=None)]),
-        ([assigned("new", GPU)], [owner(p, GPU, presumed=True) for p in ("old", "new")], [], [NEW]),
-        ([assigned("old", GPU), assigned("new", AUDIO)], [], [], [adopted("new", AUDIO)]),
-        ([assigned("new", "2")], [], [], [adopted("new", SOLO, aliases={SOLO: "2"})]),
-        ([assigned("new", "2", resource="b.io/tun")], [], [], []),
-        (
-            [assigned("new", SOLO, resource="a.io/dra")],
-            [],
-            [],
-            [adopted("new", SOLO, under="a.io/dra", settings={})],
-        ),
-        (
-            [assigned("new", "x", resource="b.io/y", nodes=["/dev/vfio/2", "/dev/vfio/vfio"])],
-            [],
-            [],
-            [adopted("new", SOLO, under="b.io/y", settings={})],
-        ),
-    ],
-)
-def test_adopt(ungated, before, gone, after):
-    known = OwnerRecords(tuple(before), frozenset(gone), seen(empty=EMPTY, ended=MISSING))
-    ours = {NAME: resource(), "a.io/dra": resource("a.io/dra", api=Api.DRA)}
-    known_pods = {each.pod for each in before}
-    marked = tuple(replace(each, adopted=each.pod not in known_pods) for each in after)
-    assert adoption.adopt(ungated, known, HOST, ours) == marked
-
-
-def test_only_the_record_of_an_ended_pod_with_vanished_devices_is_forgotten():
-    kept = OLD, owner("live", SOLO)
-    assert adoption.forget([*kept, owner("ended", SOLO)], ["old", "ended"], without(SOLO)) == kept
-
-
 def test_an_owner_of_several_members_holds_once():
     found = handoff.holders(AUDIO, Usage((OLD,), dict.fromkeys([GPU, AUDIO], (process(),))), HOST)
     assert (found.owners, found.processes) == ((OLD,), (process(),))
@@ -571,19 +483,3 @@ def test_a_pod_that_has_its_grant_passes_while_the_device_is_drained():
     drained = reasons.on_hold(Hold(HoldKind.CHANGE, GPU, "removing it", "prepare"))
     known = replace(facts(), withheld={GPU: drained})
     assert isinstance(handoff.decide(asks(GPU), known), Pass)
-
-
-@pytest.mark.parametrize(
-    ("checkpoint", "owners", "presence", "stays"),
-    [
-        ([assigned("new", GPU)], [], EMPTY, True),
-        ([assigned("new", GPU)], [], MISSING, False),
-        ([assigned("new", GPU)], [NEW], POPULATED, False),
-        ([assigned("new", GPU, resource="b.io/y")], [], POPULATED, False),
-        ([], [], POPULATED, False),
-        (None, [], MISSING, True),
-    ],
-)
-def test_a_grant_is_open_until_its_pod_passes_or_is_gone(checkpoint, owners, presence, stays):
-    known = OwnerRecords(tuple(owners), seen=seen(checkpoint, new=presence))
-    assert adoption.still_open({GPU: GRANTED}, known) == ({GPU: GRANTED} if stays else {})

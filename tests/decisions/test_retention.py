@@ -9,8 +9,8 @@ from deviceplugin.core.records import Erasure
 from deviceplugin.core.resources import Guard, Policy
 from deviceplugin.core.tenancies import Rule
 from deviceplugin.core.usage import UNSEEN
+from tests.decisions.facts import GRANTED, MISSING, NEW, NOTHING, asks, facts, owner, seen
 from tests.decisions.hosts import AUDIO, GPU, HOST, NAME, SOLO, changed, resource
-from tests.decisions.test_handoff import GRANTED, MISSING, NEW, NOTHING, asks, facts, owner, seen
 
 DRIVE = changed(SOLO, pci_class="010802", serial="S1", inode=5)
 OURS, THEIRS = asks(SOLO, name="a/vm"), asks(SOLO, name="b/vm")

@@ -193,6 +193,14 @@ class Cluster(Guest):
         body = {"metadata": {"generateName": f"{name}-"}, "spec": spec}
         return Pod(self, self.api("POST", PODS.replace("default", namespace), body))
 
+    def hand_over(self, old, *arguments, **keywords):
+        """Returns the pod that has waited for the force-deleted one."""
+        old.force_while_terminating()
+        new = self.pod("new", *arguments, **keywords).waits()
+        old.end()
+        assert new.has_it_alone()
+        return new
+
     def namespace(self, name):
         self.api("POST", "/api/v1/namespaces", {"metadata": {"name": name}}, also=[409])
         self._namespaces.add(name)

@@ -11,6 +11,7 @@ from tests.support import TOP, resource
 EDU, SPARE, GPU, AUDIO = "0000:41:00.0", "0000:81:00.0", "0000:43:00.0", "0000:43:00.1"
 NIC, DISK, PF = "0000:42:00.0", "0000:82:00.0", "0000:85:00.0"
 DRIVE, IGB, PEER, XHCI = "0000:86:00.0", "0000:02:00.0", "0000:03:00.0", "0000:04:00.0"
+ONE = {"example.com/edu": 1}
 VALUES = {
     "resources": [
         resource("example.com/edu", {"address": EDU}),

@@ -5,35 +5,16 @@ from functools import partial
 
 import pytest
 
+from tests.lab.claims import OWN_CLAIM, V1, published, request, slices
 from tests.lab.cluster import Cluster, Pod, pod_spec
 from tests.lab.conftest import EDU, SPARE
 from tests.lab.guest import INSIDE, PYTHON, eventually
 from tests.support import resource
 
-V1 = "resource.k8s.io/v1"
 CLAIMS = f"/apis/{V1}/namespaces/default/resourceclaims"
 VALUES = {"resources": [resource("example.com/edu", {"id": "1234:11e8"}, api="dra")]}
-OWN_CLAIM = {"resourceClaimTemplateName": "own"}
 SHARED_CLAIM = {"resourceClaimName": "shared"}
 slow = pytest.mark.slow
-
-
-def request(numa_node, name="card"):
-    near = f'device.attributes["resource.kubernetes.io"].numaNode == {numa_node}'
-    wanted = {
-        "deviceClassName": "example-com-edu.vfio.local",
-        "selectors": [{"cel": {"expression": near}}],
-    }
-    return {"name": name, "exactly": wanted}
-
-
-def slices(cluster):
-    found = cluster.api("GET", f"/apis/{V1}/resourceslices")["items"]
-    return [each for each in found if each["spec"]["driver"] == "vfio.local"]
-
-
-def published(cluster):
-    return [device["name"] for each in slices(cluster) for device in each["spec"]["devices"]]
 
 
 def claim_status(cluster):
@@ -63,14 +44,6 @@ def free_by_hand(cluster):
     cluster.typed("docs/dra.md", "echo .* kubectl apply", NAME="shared")
 
 
-def hand_over(cluster, old):
-    old.force_while_terminating()
-    new = cluster.pod("new", claim=OWN_CLAIM).waits()
-    old.end()
-    assert new.has_it_alone()
-    return new
-
-
 def test_a_claim_by_numa_node_gets_its_group_and_waits_for_a_force_deleted_pod(cluster):
     file = (
         "/var/run/kubernetes.io/dra-device-attributes/"
@@ -83,7 +56,7 @@ def test_a_claim_by_numa_node_gets_its_group_and_waits_for_a_force_deleted_pod(c
     _, metadata = [json.loads(line) for line in pod.output.splitlines() if line.startswith("{")]
     attributes = metadata["requests"][0]["devices"][0]["attributes"]
     assert attributes["resource.kubernetes.io/pciBusID"] == {"string": SPARE}
-    hand_over(cluster, pod)
+    cluster.hand_over(pod, claim=OWN_CLAIM)
 
 
 @slow

@@ -3,20 +3,11 @@
 import pytest
 
 from tests.lab.cluster import pod_spec
-from tests.lab.conftest import EDU, SPARE, VALUES
+from tests.lab.conftest import EDU, ONE, SPARE, VALUES
 from tests.lab.guest import INSIDE, PYTHON, eventually
 from tests.support import resource
 
-ONE = {"example.com/edu": 1}
 slow = pytest.mark.slow
-
-
-def hand_over(cluster, old):
-    old.force_while_terminating()
-    new = cluster.pod("new", ONE).waits()
-    old.end()
-    assert new.has_it_alone()
-    return new
 
 
 def test_a_terminating_pod_of_uid_107_is_force_deleted(cluster):
@@ -58,7 +49,7 @@ def test_a_plain_force_delete(cluster):
 
 @slow
 def test_an_old_container_that_never_opened_the_device(cluster):
-    hand_over(cluster, cluster.pod("old", ONE, opens=False).started())
+    cluster.hand_over(cluster.pod("old", ONE, opens=False).started(), ONE)
 
 
 @slow
@@ -139,7 +130,7 @@ def test_a_switch_over_from_a_plugin_with_group_numbers_under_a_running_pod(clus
     assert (old.status["phase"], old.output.count("started")) == ("Running", 1)
     old.end()
     eventually(lambda: old.output.count("started") == 2)
-    assert f"={EDU}\n" in hand_over(cluster, old).output
+    assert f"={EDU}\n" in cluster.hand_over(old, ONE).output
 
 
 @slow
@@ -169,7 +160,7 @@ def test_the_guard_for_pods_needs_no_privilege(cluster):
     status = cluster.read(f"/proc/{cluster.plugin_pid}/status")
     assert "CapEff:\t0000000000000000" in status and "hostPID" not in cluster.plugin["spec"]
     assert "cri-containerd" in cluster.read(f"/proc/{cluster.plugin_pid}/attr/current")
-    hand_over(cluster, cluster.pod("old", ONE).started())
+    cluster.hand_over(cluster.pod("old", ONE).started(), ONE)
 
 
 @slow

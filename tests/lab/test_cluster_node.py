@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from tests.lab.claims import OWN_CLAIM, V1, published, request
 from tests.lab.conftest import EDU, NIC, SPARE
 from tests.lab.guest import eventually
-from tests.lab.test_cluster_dra import OWN_CLAIM, V1, published, request
 from tests.support import resource
 
 VALUES = {

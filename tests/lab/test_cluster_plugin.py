@@ -6,11 +6,9 @@ import pytest
 import yaml
 
 from tests.lab.cluster import Pod, qemu
-from tests.lab.conftest import AUDIO, DISK, EDU, GPU, NIC, PF, SPARE, VALUES
+from tests.lab.conftest import AUDIO, DISK, EDU, GPU, NIC, ONE, PF, SPARE, VALUES
 from tests.lab.guest import eventually
 from tests.support import TOP, flat, resource
-
-ONE = {"example.com/edu": 1}
 
 
 def test_a_pod_gets_its_own_group_and_keeps_it_through_restarts(cluster):
