@@ -94,7 +94,9 @@ def qemu_command(
         "-append",
         f"console=ttyS0 loglevel=4 net.ifnames=0 systemd.show_status=error {iommu}"
         f"systemd.unified_cgroup_hierarchy={int(args.cgroup == 'v2')} "
-        f"mitigations=off no_timer_check tsc=reliable cryptomgr.notests {args.append}",
+        # DAMON, which newer kernels start, samples memory at a high cost to an emulated CPU.
+        "mitigations=off no_timer_check tsc=reliable cryptomgr.notests damon_stat.enabled=0 "
+        f"{args.append}",
         "-serial",
         f"file:{tmp}/console",
         "-drive",

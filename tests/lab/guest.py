@@ -107,7 +107,7 @@ class Guest:
 
     def sh(self, script, seconds=240):
         status, output = self.run(script, seconds)
-        assert status == 0, f"{script}\n{output}"
+        assert status == 0, f"{script}\nended with {status}, which is 124 on a timeout:\n{output}"
         return output
 
     def typed(self, page, beginning, **filled):

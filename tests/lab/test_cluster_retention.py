@@ -69,7 +69,7 @@ def test_a_strangers_pod_waits_until_the_drive_has_been_erased(bare_cluster, api
     stranger = tenants.pod("team-b", "read").waits()
     eventually(lambda: "another namespace's data" in stranger.events)
     assert "team-a" not in stranger.events
-    cluster.sh("kubectl vfio release --retained-for team-a --erase -y --timeout 200")
+    cluster.sh("kubectl vfio release --retained-for team-a --erase -y --timeout 500", 600)
     assert BLANK in stranger.started().output
 
 
