@@ -169,7 +169,9 @@ def test_the_init_container_refuses_what_the_host_uses_and_prepares_the_rest(clu
         "prepare": {"enabled": True},
         "resources": [
             resource("example.com/busy", {"address": [NIC, DISK]}, prepare=True),
-            resource("example.com/vf", {"parent": PF}, prepare={"vfs": {PF: 2}}),
+            resource(
+                "example.com/vf", {"parent": PF}, prepare={"vfs": {PF: 2}}, reclaimPolicy="reuse"
+            ),
         ],
     }
 
