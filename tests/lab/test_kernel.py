@@ -137,10 +137,13 @@ def test_serve_stops_where_the_guard_would_be_blind(guest, confined, named):
 
 @slow
 def test_a_snapshot_of_a_real_sysfs_reads_the_same(guest):
-    guest.sh("vfio-device-plugin snapshot --force host.tar.gz")
+    guest.sh("vfio-device-plugin snapshot --identifiers host.tar.gz")
     for command in "list --all -o json", "doctor":
         live = guest.run(f"vfio-device-plugin {command}")
         assert guest.run(f"vfio-device-plugin {command} --host-root host.tar.gz") == live
+    serial = guest.report("list --all")[NIC]["serial"]
+    assert serial in guest.sh("tar -xOf host.tar.gz")
+    assert serial not in guest.sh("vfio-device-plugin snapshot - | tar -xOz")
 
 
 @slow
@@ -334,4 +337,4 @@ def test_mdevs_are_made_offered_changed_and_removed_but_never_under_a_holder(gue
     eventually(lambda: not existing())
     guest.sh(f"lab-bind vfio-pci {EDU}")
     assert "to iommufd" in guest.sh(f"vfio-device-plugin selftest --interface cdev {EDU}")
-    guest.reset()
+    guests.close()  # this kernel lacks drivers that a reset needs
