@@ -5,14 +5,16 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from statistics import fmean
 
 from bench import subjects
 from bench.subjects import OURS, Running, running
 from deviceplugin.sim.rig import Rig
 
 _SETTLE_SECONDS = 3
-_PASSES = 30
+_PASSES = 60
 _WAITERS = 32
 _WAIT_SECONDS = 15
 
@@ -55,21 +57,37 @@ def _with_owners(size: int, count: int, *options: str) -> Iterator[_Node]:
             yield node
 
 
-def _one_pass(owners: int, *options: str) -> tuple[float, float]:
-    """Until the gate has answered a new pod; and from its Allocate until all is quiet again."""
-    at_gate = 0.0
-    with _with_owners(256, owners, *options) as node:
-        began, old = node.cpu(), f"pod-{node.ids[0]}"
-        for number in range(_PASSES):
-            node.subject.kubelet.delete(old)
-            node.host.end_pod(old)
-            node.admit(old := f"new-{number}", node.ids[0])
-            time.sleep(0.2)  # for its sandbox
-            before = node.cpu()
-            node.subject.plugin.pre_start(node.ids[:1])
-            at_gate += node.cpu() - before
-            time.sleep(0.2)
-        return at_gate / _PASSES * 1000, (node.cpu() - began) / _PASSES * 1000
+def _replace_pod(node: _Node, old: str, new: str) -> float:
+    """Returns what the gate spent on the new one."""
+    node.subject.kubelet.delete(old)
+    node.host.end_pod(old)
+    node.admit(new, node.ids[0])
+    time.sleep(0.2)  # for its sandbox
+    before = node.cpu()
+    node.subject.plugin.pre_start(node.ids[:1])
+    at_gate = node.cpu() - before
+    time.sleep(0.2)
+    return at_gate
+
+
+def _pod_starts(state_under: str | None = None) -> tuple[list[float], list[float]]:
+    """Milliseconds at the gate, and from Allocate until all is quiet, with 32 and 250 owners.
+
+    The two nodes take turns, since the machine's speed drifts by more than they differ.
+    """
+    with ExitStack() as stack:
+        state = stack.enter_context(tempfile.TemporaryDirectory(dir=state_under))
+        nodes = [
+            stack.enter_context(_with_owners(256, count, f"--state-dir={state}/{count}"))
+            for count in (32, 250)
+        ]
+        pods = f"pod-{nodes[0].ids[0]}", *(f"new-{number}" for number in range(_PASSES))
+        began = [node.cpu() for node in nodes]
+        turns = [[_replace_pod(node, *pair) for node in nodes] for pair in pairwise(pods)]
+        return (
+            [fmean(each) * 1000 for each in zip(*turns, strict=True)],
+            [(node.cpu() - at) / _PASSES * 1000 for node, at in zip(nodes, began, strict=True)],
+        )
 
 
 def _waiting() -> float:
@@ -89,9 +107,8 @@ def _waiting() -> float:
 
 
 def measure(idle: float) -> dict[str, float]:
-    (few, _), (many, _) = _one_pass(32), _one_pass(250)
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as tmpfs:
-        few_in_all, many_in_all = (_one_pass(n, f"--state-dir={tmpfs}/{n}")[1] for n in (32, 250))
+    (few, many), _ = _pod_starts()
+    _, (few_in_all, many_in_all) = _pod_starts("/dev/shm")
     results = {
         "One pass of the gate with 32 owners, ms": few,
         "With 250 owners ÷ with 32": many / few,
