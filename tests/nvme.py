@@ -35,7 +35,9 @@ class Drive:
     def attach(self, directory):
         """Makes it the drive of that sysfs directory."""
         self.close()
-        with open(directory / "registers", "wb+") as file:
+        # Emptying the old file would end with SIGBUS whoever still has it mapped.
+        (directory / "registers").unlink(missing_ok=True)
+        with open(directory / "registers", "xb+") as file:
             file.truncate(9 * REGION)
             self.memory = mmap.mmap(file.fileno(), 0)
         capabilities = 1 | 2 << 24 | 1 << 37 | self.has_buffer << 57
