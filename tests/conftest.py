@@ -74,6 +74,12 @@ def host(rig):
 
 
 @pytest.fixture
+def two_gpus(host):
+    host.add("0000:01:00.0", group=1)
+    host.add("0000:02:00.0", group=2)
+
+
+@pytest.fixture
 def stepped(rig, monkeypatch):
     """A kernel for `prepare`, on a host that has no mounts or routes."""
     for table in "1/mountinfo", "1/net/route", "swaps":

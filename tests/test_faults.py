@@ -36,12 +36,7 @@ needs_namespaces = pytest.mark.skipif(
     subprocess.run(["sh", "-c", "unshare -rm true"], capture_output=True).returncode,
     reason="needs user and mount namespaces",
 )
-
-
-@pytest.fixture(autouse=True)
-def _two_gpus(host):
-    host.add(A, group=1)
-    host.add(B, group=2)
+pytestmark = pytest.mark.usefixtures("two_gpus")
 
 
 def owners(path):

@@ -26,12 +26,7 @@ from tests.support import (
 
 A, B = "0000:01:00.0", "0000:02:00.0"
 SHORT = 2
-
-
-@pytest.fixture(autouse=True)
-def _two_gpus(host):
-    host.add(A, group=1)
-    host.add(B, group=2)
+pytestmark = pytest.mark.usefixtures("two_gpus")
 
 
 def replace_pod(rig, old, new):

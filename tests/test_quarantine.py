@@ -5,12 +5,7 @@ import pytest
 from tests.support import GPUS, health_becomes, refusal, run_pod, start
 
 A, B = "0000:01:00.0", "0000:02:00.0"
-
-
-@pytest.fixture(autouse=True)
-def _two_gpus(host):
-    host.add(A, group=1)
-    host.add(B, group=2)
+pytestmark = pytest.mark.usefixtures("two_gpus")
 
 
 def test_a_quarantine_spares_the_running_pod_and_outlasts_a_restart(rig):

@@ -25,12 +25,7 @@ A, B = "0000:01:00.0", "0000:02:00.0"
 UID = "0b5c9a1e-7d42-4f6a-9c3b-2e8f1a6d5c47"
 SLICE = f"kubepods-burstable-pod{UID.replace('-', '_')}.slice"
 SHORT = 2
-
-
-@pytest.fixture(autouse=True)
-def _two_gpus(host):
-    host.add(A, group=1)
-    host.add(B, group=2)
+pytestmark = pytest.mark.usefixtures("two_gpus")
 
 
 def admit_without_sandbox(rig, uid, device_id):
