@@ -1,5 +1,6 @@
 """A running guest, driven through its agent."""
 
+import compileall
 import itertools
 import json
 import os
@@ -35,6 +36,8 @@ class GuestFailure(Exception):
 
 class Guest:
     def __init__(self, *options):
+        # The guest cannot write to the checkout, and would compile it again for each command.
+        compileall.compile_dir(TOP / "deviceplugin", quiet=1)
         self._directory = tempfile.TemporaryDirectory(prefix="vfio-lab-test-")
         self.shared = self._directory.name
         """The guest has it under the same path."""
