@@ -8,7 +8,7 @@ from pathlib import Path
 
 from deviceplugin.core.devices import Device
 from deviceplugin.host import hostuse, nvidia, processes
-from deviceplugin.host.files import NodeNumber, attribute, integer
+from deviceplugin.host.files import NodeNumber, attribute, integer, matching
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import PCI_DEVICES
 
@@ -40,13 +40,13 @@ class Clients:
         return processes.openers()
 
     def _nodes(self, device: Device) -> Iterator[tuple[str, NodeNumber]]:
-        directory = Path(self._machine.host(f"{PCI_DEVICES}/{device.id}"))
+        directory = self._machine.host(f"{PCI_DEVICES}/{device.id}")
         numbers = {
             str(Path("/dev", below, entry.name)): _number(entry)
             for pattern, below in _NODES.items()
-            for entry in directory.glob(pattern)
+            for entry in matching(directory, pattern)
         }
-        disks = hostuse.made_of(self._machine, str(directory))[1]
+        disks = hostuse.made_of(self._machine, directory)[1]
         numbers |= {f"/dev/{disk.name}": -_number(disk) for disk in disks}
         if device.driver == nvidia.DRIVER and not device.parent:
             own = integer(nvidia.information(self._machine, device.id, "Device Minor"))

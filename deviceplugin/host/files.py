@@ -1,9 +1,12 @@
 """Small reads that cannot block on a pipe, and writes that cannot be seen half done."""
 
 import errno
+import fnmatch
 import os
 import stat
+from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from deviceplugin.host.paths import BOOT_ID, Paths
 
@@ -69,6 +72,24 @@ def entries(path: str) -> list[str]:
     except OSError as error:
         check_shortage(error)
         return []
+
+
+def walk(top: Path | str) -> Iterator[tuple[str, list[str], list[str]]]:
+    return os.walk(top, onerror=check_shortage)
+
+
+def matching(directory: Path | str, pattern: str) -> list[Path]:
+    """For a tree that changes as we look, as a device's does when its driver lets go.
+
+    `Path.glob` raises there. `glob.glob` follows sysfs's circular links, and hides a shortage.
+    """
+    found = [Path(directory)]
+    for part in pattern.split("/"):
+        if part == "**":
+            found = [Path(below) for each in found for below, _, _ in walk(each)]
+        else:
+            found = [each / n for each in found for n in fnmatch.filter(entries(str(each)), part)]
+    return found
 
 
 def integer(text: str | None) -> int | None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import HostUse
-from deviceplugin.host.files import attribute, entries, link_name, readable
+from deviceplugin.host.files import attribute, entries, link_name, matching, readable, walk
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import PCI_DEVICES
 
@@ -23,13 +23,14 @@ _NEEDS_HOST_PID = "the pod needs `hostPID: true` to see the host's processes"
 def uses(machine: Machine, device: Device) -> HostUse:
     if device.vfio or device.is_bridge or device.driver in (None, "pci-stub"):
         return HostUse()
-    nics, disks = made_of(machine, machine.host(f"{PCI_DEVICES}/{device.id}"))
+    directory = machine.host(f"{PCI_DEVICES}/{device.id}")
+    nics, disks = made_of(machine, directory)
     found, doubts = [use for nic in nics for use in _nic_uses(nic)], []
     if device.pci_class.startswith("02") and not nics:
         doubts.append("its interfaces cannot be seen; they may be in another network namespace")
     if device.pci_class.startswith(("01", "03", "12")) and not machine.sees_processes():
         doubts.append(f"the programs that use it cannot be checked ({_NEEDS_HOST_PID})")
-    states = Path(machine.host(f"{PCI_DEVICES}/{device.id}")).glob("nvme/nvme*/state")
+    states = matching(directory, "nvme/nvme*/state")
     if _STARTING.intersection(attribute(str(file)) for file in states):
         doubts.append("its driver is still starting it, so its disks do not show yet")
     try:
@@ -42,7 +43,7 @@ def uses(machine: Machine, device: Device) -> HostUse:
 
 def of_usb(machine: Machine, directory: str) -> str | None:
     """The first use, or what keeps us from telling."""
-    for keys in Path(directory).glob("*:*/**/input*/capabilities/key"):
+    for keys in matching(directory, "*:*/**/input*/capabilities/key"):
         lowest = (attribute(str(keys)) or "0").split()[-1]
         if re.fullmatch("[0-9a-f]+", lowest) and int(lowest, 16) >> _KEY_A & 1:
             return "it is a keyboard"
@@ -62,14 +63,14 @@ def made_of(machine: Machine, home: str) -> tuple[list[Path], list[Path]]:
     """Its interfaces, and its disks with their partitions."""
     nics, disks = [], []
     # A driver may put them several levels down, as virtio, USB and SCSI do.
-    for directory, children, files in os.walk(home):
+    for directory, children, files in walk(home):
         path = Path(directory)
         if path.name == "net":
             nics += [path / child for child in children]
         elif shared := re.fullmatch(r"(nvme\d+)c\d+(n\d+)", path.name):
             # With NVMe multipath, the disk that gets mounted hangs off the subsystem.
             head = Path(machine.host(f"/sys/class/block/{shared[1]}{shared[2]}"))
-            disks += [head, *head.glob(f"{head.name}p*")]
+            disks += [head, *matching(head, f"{head.name}p*")]
         elif "holders" in children or ("dev" in files and "size" in files):
             disks.append(path)
     return nics, disks

@@ -9,7 +9,7 @@ from contextlib import suppress
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.resources import Guard
 from deviceplugin.host import cgroups, rights
-from deviceplugin.host.files import NodeNumber, node_number
+from deviceplugin.host.files import NodeNumber, check_shortage, node_number
 from deviceplugin.host.paths import MDEV_DEVICES, PCI_DEVICES, USB_DEVICES, Paths
 
 _MODPROBE_DIRECTORIES = ("/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib")
@@ -42,6 +42,7 @@ class Machine(Paths, frozen=True):
         try:
             os.close(os.open(self.host(block_node), os.O_RDONLY | os.O_EXCL | os.O_NONBLOCK))
         except OSError as error:
+            check_shortage(error)
             return error.errno == errno.EBUSY
         return False
 

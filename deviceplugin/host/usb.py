@@ -20,6 +20,7 @@ from deviceplugin.host.files import (
     check_shortage,
     entries,
     integer,
+    matching,
     read_bytes,
 )
 from deviceplugin.host.machine import Machine
@@ -146,7 +147,7 @@ def _classes(descriptors: bytes) -> frozenset[int]:
 
 def _child_nodes(home: Path) -> Iterator[tuple[str, int]]:
     """Those of the host's drivers, such as a serial port's or a disk's."""
-    for file in sorted(home.glob("*:*/**/dev")):
+    for file in sorted(matching(home, "*:*/**/dev")):
         if number := re.fullmatch(r"(\d{1,9}):(\d{1,9})", attribute(str(file)) or ""):
             sign = -1 if "block" in file.relative_to(home).parts else 1
             yield f"/dev/{file.parent.name}", sign * os.makedev(int(number[1]), int(number[2]))

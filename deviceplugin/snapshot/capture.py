@@ -30,7 +30,8 @@ _LINKS = re.compile(r"driver|iommu_group|physfn|virtfn\d+|mdev_type")
 def tree(machine: Machine, seen: HostFacts, *, identifiers: bool) -> FileTree:
     copier, host = _Copier(machine, seen), seen.state.inventory
     for device in (device for device in host.devices.values() if not device.usb):
-        copier.device(device, host.children(device.parent or ""), identifiers)
+        with suppress(FileNotFoundError):  # it was removed just now
+            copier.device(device, host.children(device.parent or ""), identifiers)
     for number, group in host.groups.items():
         copier.file(f"{GROUPS}/{number}/reserved_regions")
         for member in group.members:

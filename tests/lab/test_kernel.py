@@ -173,6 +173,21 @@ def test_serve_recovers_from_an_overflowing_uevent_socket_and_from_exhausted_ino
 
 
 @slow
+def test_serve_outlasts_a_usb_driver_that_comes_and_goes(guest):
+    guest.sh("lab-qemu plug usb-storage 3 STICK")
+    eventually(lambda: guest.read("/sys/block/sda/size"))
+    guest.write("/run/usb.yaml", config(resource("a.io/stick", {"usbPort": "1-3"})))
+    serve = "vfio-device-plugin serve --config /run/usb.yaml --rescan-interval 0.1"
+    pid = guest.spawn(serve, "/run/usb.log")
+    eventually(lambda: "a.io/stick has 1 devices" in guest.read("/run/usb.log"))
+    for _ in range(30):
+        eventually(lambda: guest.read("/sys/block/sda/size"))
+        guest.write("/sys/bus/usb/drivers/usb-storage/unbind", "1-3:1.0")
+        guest.write("/sys/bus/usb/drivers_probe", "1-3:1.0")
+        guest.sh(f"kill -0 {pid} || {{ tail /run/usb.log; false; }}")
+
+
+@slow
 def test_pcie_errors_and_a_device_off_the_bus(guests):
     guest = guests.get(Guest, "--kernel=6.1")  # one of its own, since no reset mends this
     # With no driver, the audio function makes the recovery of its card fail.
