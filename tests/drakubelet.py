@@ -1,11 +1,10 @@
 """Kubelet's side of DRA."""
 
-import json
-
 import grpc
 
 from deviceplugin.api import dra_pb2, pluginregistration_pb2, rpc
 from deviceplugin.sim.rig import until
+from tests.support import cdi_specs
 
 REGISTRATION = pluginregistration_pb2.DESCRIPTOR.services_by_name["Registration"]
 SERVICE = dra_pb2.DESCRIPTOR.services_by_name["DRAPlugin"]
@@ -57,9 +56,7 @@ class Driver:
     def edits(self, prepared, request=None):
         """What the runtime would put into the container, for each device."""
         assert not prepared.error
-        specs = [
-            json.loads(file.read_text()) for file in self._rig.host.root.glob("var/run/cdi/*.json")
-        ]
+        specs = cdi_specs(self._rig.host)
         known = {
             f"{s['kind']}={d['name']}": d["containerEdits"] for s in specs for d in s["devices"]
         }

@@ -9,6 +9,7 @@ import sys
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import grpc
@@ -83,6 +84,15 @@ def refusal(call, *arguments, **keywords):
 
 def nodes(grant):
     return [device.host_path for device in grant.devices]
+
+
+def cdi_specs(host):
+    """As the runtime reads them: one may go as we look."""
+    specs = []
+    for file in host.root.glob("var/run/cdi/*.json"):
+        with suppress(FileNotFoundError):
+            specs.append(json.loads(file.read_text()))
+    return specs
 
 
 def admit(rig, uid, wanted, *pids):

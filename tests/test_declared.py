@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 
 import pytest
 
@@ -144,10 +145,12 @@ def card(host, stepped):
 
 
 def made(host):
-    found = sorted(
-        host.root.glob("sys/bus/mdev/devices/*/mdev_type"), key=lambda f: f.parent.name[-4:]
-    )
-    return {link.parent.name: link.resolve().name for link in found}
+    """The type of each mdev. One may go as we look."""
+    bus, found = host.root / "sys/bus/mdev/devices", {}
+    for mdev in sorted(bus.glob("*"), key=lambda each: each.name[-4:]):
+        with suppress(FileNotFoundError):
+            found[mdev.name] = (mdev / "mdev_type").readlink().name
+    return found
 
 
 def test_mdevs_are_made_with_the_same_uuids_after_a_reboot(rig, host, stepped, card):

@@ -14,6 +14,7 @@ from tests.support import (
     GPUS,
     admit,
     background,
+    cdi_specs,
     config,
     health_becomes,
     logged,
@@ -161,9 +162,7 @@ def test_a_running_pods_spec_follows_its_group_even_once_its_resource_is_gone(
     rig.configure("resources: []")
     until(lambda: not api.devices)
     host.renumber(1, 7)
-    until(
-        lambda: any('"/dev/vfio/7"' in f.read_text() for f in host.root.glob("var/run/cdi/*.json"))
-    )
+    until(lambda: '"/dev/vfio/7"' in json.dumps(cdi_specs(host)))
 
 
 def test_a_new_claim_waits_for_the_force_deleted_pod_and_holds_up_nobody(rig, host, api, driver):
@@ -355,7 +354,7 @@ def test_a_rename_does_not_widen_a_prepared_claims_grant(rig, host, api, driver,
     rig.configure(config(resource("a.io/renamed", {"id": "10de:2236"}, api="dra")))
     host.bind(card, "vfio-pci")  # which renumbers its cdev, so the spec is written again
     serve(rig, api)
-    (spec,) = host.root.glob("var/run/cdi/*")
+    (spec,) = host.root.glob("var/run/cdi/*.json")
     until(
         lambda: (
             f"/dev/vfio/devices/{next(host.directory(card).glob('vfio-dev/*')).name}"

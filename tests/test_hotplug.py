@@ -97,9 +97,10 @@ def while_it_goes(rig, path, read):
         with Disturbed(LOOKING, number, lambda: path.rename(away)) as world:
             results.append(read())
         if not world.has_happened:
-            assert results[0] != results[-1]
-            return results
+            break
         away.rename(path)
+    assert results[0] != results[-1]
+    return results
 
 
 @pytest.mark.parametrize(

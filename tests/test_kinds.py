@@ -7,6 +7,7 @@ import pytest
 from deviceplugin.sim.rig import until
 from tests.support import (
     GPUS,
+    cdi_specs,
     config,
     health_becomes,
     nodes,
@@ -161,9 +162,6 @@ def test_serve_reads_the_subsystem_where_a_selector_asks(rig, host):
 
 
 def test_cdi_specs_follow_renumbered_groups(rig, host):
-    def specs():
-        return [json.loads(file.read_text()) for file in (host.root / "var/run/cdi").glob("*.json")]
-
     def spec(group):
         edits = {"deviceNodes": [{"path": "/dev/vfio/vfio"}, {"path": f"/dev/vfio/{group}"}]}
         return {
@@ -176,14 +174,14 @@ def test_cdi_specs_follow_renumbered_groups(rig, host):
     rig.configure(config(resource("a.io/gpu", {"address": A}, cdi=True)))
     plugin = start(rig, "a.io/gpu")
     (grant,) = rig.kubelet.admit("pod", "pod", {"a.io/gpu": [A]})
-    assert ([d.name for d in grant.cdi_devices], nodes(grant), specs()) == (
+    assert ([d.name for d in grant.cdi_devices], nodes(grant), cdi_specs(host)) == (
         [f"a.io/gpu={A}"],
         [],
         [spec(1)],
     )
     host.renumber(1, 8)
     plugin.pre_start([A])
-    assert specs() == [spec(8)]
+    assert cdi_specs(host) == [spec(8)]
     rig.configure("resources: []")
     until(lambda: not any((host.root / "var/run/cdi").iterdir()))
 

@@ -3,7 +3,16 @@
 import pytest
 
 from deviceplugin.sim.rig import until
-from tests.support import config, health_becomes, logged, refusal, resource, run_pod, start
+from tests.support import (
+    cdi_specs,
+    config,
+    health_becomes,
+    logged,
+    refusal,
+    resource,
+    run_pod,
+    start,
+)
 
 GPUS = "a.io/gpu"
 GPU, AUDIO = "0000:01:00.0", "0000:01:00.1"
@@ -23,7 +32,7 @@ ANY = {"vendor": "10de"}
 )
 def test_after_an_edit_and_after_our_own_restart(rig, host, edited):
     def specs():
-        return "".join(file.read_text() for file in host.root.glob("var/run/cdi/*.json"))
+        return "".join(map(str, cdi_specs(host)))
 
     host.add(GPU, group=1)
     host.add(AUDIO, group=1)

@@ -11,6 +11,7 @@ from deviceplugin.sim.rig import until
 from tests import usb
 from tests.support import (
     admit,
+    cdi_specs,
     config,
     findings,
     flat,
@@ -38,10 +39,9 @@ def plugin(rig, host):
 
 
 def cdi_nodes(host):
-    specs = [json.loads(file.read_text()) for file in host.root.glob("var/run/cdi/*.json")]
     return {
         f"{spec['kind']}={each['name']}": each["containerEdits"]["deviceNodes"]
-        for spec in specs
+        for spec in cdi_specs(host)
         for each in spec["devices"]
     }
 

@@ -2,11 +2,13 @@
 
 import os
 import shutil
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from uuid import uuid4
 
 from deviceplugin.core import names
+from deviceplugin.host.files import integer, link_name
 
 
 class Host:
@@ -26,8 +28,8 @@ class Host:
         target = self.root / path
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.exists():
-            (self.root / "next").write_text(f"{text}\n")
-            (self.root / "next").rename(target)
+            (new := self.root / f"next-{threading.get_ident()}").write_text(f"{text}\n")
+            new.rename(target)
         else:
             target.write_text(f"{text}\n")
 
@@ -39,12 +41,10 @@ class Host:
         self.write(self.directory(device_id) / attribute, text)
 
     def group(self, device_id: str) -> int | None:
-        link = self.directory(device_id) / "iommu_group"
-        return int(link.readlink().name) if link.is_symlink() else None
+        return integer(link_name(f"{self.directory(device_id)}/iommu_group"))
 
     def driver(self, device_id: str) -> str | None:
-        link = self.directory(device_id) / "driver"
-        return link.readlink().name if link.is_symlink() else None
+        return link_name(f"{self.directory(device_id)}/driver")
 
     def node(self, group: int | None) -> Path:
         return self.root / f"dev/vfio/{group}"
