@@ -105,9 +105,10 @@ def test_a_pod_with_no_cgroup_is_refused_or_warned_of(rig, guard, severity):
         plugin.pre_start([A])
     assert "finds no cgroup for pod pod" in rig.log
     said = json.loads(rig.run("doctor", "-o", "json", f"--handoff-guard={guard}").stdout)
-    assert [(each["severity"], each["check"]) for each in said["findings"]] == [
-        (severity, "cgroups")
-    ]
+    found = [(each["severity"], each["check"]) for each in said["findings"]]
+    # The refusal shows too, until `serve` next looks at the cgroups.
+    passing = [("fault", "gate")] if guard == "pods" else []
+    assert [each for each in found if each not in passing] == [(severity, "cgroups")]
 
 
 def test_doctor_says_that_the_guard_sees_the_pods(rig):
