@@ -58,10 +58,7 @@ class Filter(Struct, frozen=True):
         wanted, known = self.device, entry.identity
         if not isinstance(wanted, Identity):
             return wanted in (entry.device, known.place) or wanted == (known.serial or "").lower()
-        by_serial = known.serial and wanted.serial and known.function == wanted.function
-        return bool(by_serial or known.place == wanted.place) and not identity.is_another(
-            known, wanted
-        )
+        return identity.passes_for(known, wanted)
 
 
 def is_pod(typed: str, name: str, uid: str) -> bool:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from deviceplugin.core import datareasons, identity, names
 from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.identity import Likeness
 from deviceplugin.core.pools import Pools
 from deviceplugin.core.records import NO_RECORD, Tenancy
 from deviceplugin.core.resources import Api, Policy, Resource
@@ -141,7 +142,8 @@ def _locate(past: Past, host: Inventory, rules: Rules) -> Assessment:
     for record in stored:
         known = record.identity
         is_unique = shared[known.serial, known.model, known.function] == 1
-        if device := identity.by_serial(known, host) if is_unique else None:
+        device = identity.find(known, host) if is_unique else None
+        if device and identity.compare(known, identity.of(device, host)) is Likeness.SAME_SERIAL:
             found.applying[device.id] = _renewed(record, device, host)
         else:
             by_place.append(record)
@@ -175,7 +177,7 @@ def _is_of_this_boot(record: Tenancy, host: Inventory) -> bool:
 def _may_be(record: Tenancy, device: Device, host: Inventory) -> bool:
     if device.problem:
         return not record.left
-    if identity.is_another(record.identity, identity.of(device, host)):
+    if not identity.passes_for(record.identity, identity.of(device, host)):
         return False
     was_unseen = not (record.left or _is_of_this_boot(record, host))
     return was_unseen or record.instance == host.instance(device)
@@ -201,7 +203,7 @@ def _set_aside(
     if not newcomer or newcomer.id in found.applying:
         return
     rule = rules.get(newcomer.id)
-    may_be_it = not identity.is_another(record.identity, identity.of(newcomer, host))
+    may_be_it = identity.passes_for(record.identity, identity.of(newcomer, host))
     if (rule and rule.policy is not Policy.REUSE) or (may_be_it and not record.is_free):
         doubt = datareasons.REPLACED
         found.in_force[newcomer.id] = blank(newcomer, host, doubt=doubt, changed=record.changed)

@@ -89,7 +89,7 @@ def _without(current: Quarantine, host: Inventory, address: str) -> Quarantine:
     devices, authors, known = {**current.devices}, {**current.authors}, {**current.identities}
     reason, by, was = devices.pop(address, ""), authors.pop(address, None), known.pop(address, None)
     now = host.devices.get(address)
-    if was and was.serial and now and identity.is_another(was, identity.of(now, host)):
+    if was and was.serial and now and not identity.passes_for(was, identity.of(now, host)):
         # Only its successor is declared sound. It stays out of service wherever it turns up.
         key = _aside(address, was)
         devices[key], known[key] = reason, replace(was, place=f".{was.function}")

@@ -39,7 +39,8 @@ def note_serial(store: Store, host: Inventory, device: Device, serial: str) -> N
 
 def host_uses(stored: Sightings, host: Inventory) -> dict[str, str]:
     standing = (each for each in stored.host_uses if _stands(each[0], host))
-    return {device.id: use for known, use in standing if (device := _meant(known, host))}
+    found = ((identity.find_itself(known, host), use) for known, use in standing)
+    return {device.id: use for device, use in found if device}
 
 
 def note_host_uses(store: Store, host: Inventory, uses: Mapping[str, str]) -> None:
@@ -49,17 +50,12 @@ def note_host_uses(store: Store, host: Inventory, uses: Mapping[str, str]) -> No
 
 def forget_host_uses(store: Store, host: Inventory, addresses: Collection[str]) -> None:
     def is_kept(entry: tuple[Identity, str]) -> bool:
-        return not ((device := _meant(entry[0], host)) and device.id in addresses)
+        return not ((device := identity.find_itself(entry[0], host)) and device.id in addresses)
 
     store.edit(Sightings, lambda s: replace(s, host_uses=tuple(filter(is_kept, s.host_uses))))
 
 
-def _meant(known: Identity, host: Inventory) -> Device | None:
-    device = identity.find(known, host)
-    return None if not device or identity.is_another(known, identity.of(device, host)) else device
-
-
 def _stands(known: Identity, host: Inventory) -> bool:
     """A person who binds the device, or removes the VF, has spoken too."""
-    device = _meant(known, host)
+    device = identity.find_itself(known, host)
     return not device.vfio if device else not known.is_vf
