@@ -54,7 +54,7 @@ spec:
         - operator: Exists
       containers:
         - name: plugin
-          image: "localhost/vfio-device-plugin:0.3.0"
+          image: "localhost/vfio-device-plugin:0.4.0"
           imagePullPolicy: IfNotPresent
           args:
             - serve

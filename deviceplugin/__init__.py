@@ -1,3 +1,3 @@
 """Hands VFIO devices to Kubernetes pods, one owner at a time."""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
