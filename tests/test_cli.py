@@ -15,7 +15,7 @@ from deviceplugin.sim.rig import COMMAND
 from tests.support import CHART, TOP
 
 CONTEXT = click.Context(commands)
-CONSENTS = "force", "yes", "erase", "keep_data", "tenant"
+CONSENTS = "force", "yes", "erase", "keep_data", "forget", "tenant"
 NAMES = commands.list_commands(CONTEXT)
 
 

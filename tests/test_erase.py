@@ -195,10 +195,11 @@ class TestUnderThePolicy:
         tenants.visit("team-a")
         assert "another namespace's data" in tenants.is_barred("team-b") and drive.has_secret
 
-    def test_consent_lapses_once_a_host_driver_has_had_it(self, rig, host, drive, tenants, watch):
+    def test_consent_outlasts_a_host_driver_that_does_not_use_the_drive(
+        self, rig, host, drive, tenants, watch
+    ):
         tenants.visit("team-a")
         host.bind(A, "nvme")
-        host.bind(A, "vfio-pci")
-        watch()
-        health_becomes(rig, DRIVES, {A: True})
-        assert "another namespace's data" in tenants.is_barred("team-b") and drive.has_secret
+        watch()  # which binds it again
+        logged(rig, "has been erased by")
+        assert not drive.has_secret

@@ -246,7 +246,7 @@ def test_a_card_that_nothing_resets_is_retained_until_a_reboot(rig, host):
     tenants.visit("team-b")
 
 
-def test_a_pf_is_not_offered_while_a_vf_that_it_had_is_retained(rig, host, drives):
+def test_a_pf_is_retained_for_the_namespace_of_a_vf_that_it_had(rig, host, drives):
     plug(host, A, drives("S1"), group=1, driver="nvme")
     vf = host.add_vf(A, 0, "01:00.1", group=2)
     declare(rig, reclaimPolicy="reuse")
@@ -254,7 +254,8 @@ def test_a_pf_is_not_offered_while_a_vf_that_it_had_is_retained(rig, host, drive
     host.remove(vf)
     host.set(A, "sriov_numvfs", 0)
     host.bind(A, "vfio-pci")
-    assert "VFs that it had is retained" in report(rig)[A]["reason"]
+    start(rig, DRIVES)
+    assert retained(rig) == "team-a" and "another namespace's data" in Tenants(rig).is_barred("b")
 
 
 def test_operators_see_it_in_the_metrics(rig, tenants):

@@ -40,8 +40,8 @@ def planted(tmp_path, file, right, wrong):
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "caught"),
     [
-        ("core/retention.py", "tenancy.namespace != tenant.namespace", "False", "a start on"),
-        ("core/retention.py", "rule.policy is Policy.ERASE and not", "not", "erased without"),
+        ("core/retention/states.py", "tenant.namespace == retention.namespace", "True", "a start"),
+        ("core/retention/policies.py", "    resource = config.res", "XX", "erased without"),
         (
             "core/resources.py",
             "None if excluded is None else not excluded and picked",

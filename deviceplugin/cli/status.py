@@ -1,9 +1,13 @@
 """`status`."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import click
 import msgspec
 
-from deviceplugin.cli import listing, options, output
+from deviceplugin.cli import listing, options, output, retention
+from deviceplugin.core.nodestate import DeviceStatus
 from deviceplugin.doctor import describe, remedies
 from deviceplugin.node.settings import Settings
 
@@ -23,18 +27,17 @@ def status(settings: Settings, output_format: str) -> None:
     described = {
         s.device.id: describe.device(s, seen.models) | describe.holders(s) for s in statuses
     }
+    records = describe.records(seen.state, described)
     if output_format == "json":
+        devices = list(described.values())
         output.as_json(
-            {"devices": list(described.values()), "pending": msgspec.to_builtins(pending)}
+            {"devices": devices, "records": records, "pending": msgspec.to_builtins(pending)}
         )
     else:
         for index, (title, members) in enumerate(listing.sections(statuses)):
             click.echo("\n" * bool(index) + title)
-            rows = [
-                (s.device.id, s.device.group, s.state, describe.who(described[s.device.id]))
-                for s in members
-            ]
-            output.table(("DEVICE", "GROUP", "STATE", "BY"), rows, [s.reason for s in members])
+            _devices(members, described)
+        retention.print_records(records)
         for each in pending:
             output.paragraph(
                 f"{each.problem}; {each.remedy}",
@@ -44,3 +47,12 @@ def status(settings: Settings, output_format: str) -> None:
         output.paragraph(f"No devices: {remedies.why_empty(seen)}.", err=output_format == "json")
     for reason in (*seen.scan.unseen, *seen.scan.unguarded):
         output.paragraph(reason, "This may be incomplete: ", err=True)
+
+
+def _devices(members: Sequence[DeviceStatus], described: Mapping[str, Mapping[str, Any]]) -> None:
+    columns = {"DEVICE": "id", "GROUP": "iommuGroup", "STATE": "state"}
+    if any(each.standing for each in members):
+        columns["DATA"] = "dataState"
+    devices = [described[each.device.id] for each in members]
+    rows = [(*(each[key] for key in columns.values()), describe.who(each)) for each in devices]
+    output.table((*columns, "BY"), rows, [each.reason for each in members])

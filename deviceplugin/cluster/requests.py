@@ -17,11 +17,11 @@ from deviceplugin.core import names, reasons
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.records import HoldKind
-from deviceplugin.core.retention import Action, Order
+from deviceplugin.core.retention.orders import Action, Order
 from deviceplugin.fleet.nodereport import Acknowledgement, AsOf, Progress
 from deviceplugin.fleet.requests import EVERY_DEVICE, KINDS, NodeRequest, NodeSpec
 from deviceplugin.kube.client import Json, translated
-from deviceplugin.node import orders
+from deviceplugin.node import facts, orders
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import in_thread
 from deviceplugin.store import locks, quarantine
@@ -68,9 +68,8 @@ class Requests:
             for device, request in getattr(spec, kind).items():
                 answer = earlier.get(device)
                 if not answer or answer.id != request.id:
-                    # One that names no state was made while this report stood.
-                    seen = as_of.holds if kind == "quarantine" else as_of.data
-                    answer = Acknowledgement(request.id, open=True, seen=seen)
+                    # A quarantine that names no state was asked for while this report stood.
+                    answer = Acknowledgement(request.id, open=True, seen=as_of.holds)
                 if answer.open:
                     request = (
                         replace(request, seen=answer.seen) if request.seen is None else request
@@ -103,19 +102,19 @@ class Requests:
         if kind == "quarantine":
             self._quarantine(device, request)
             return
-        if kind == "erase":
-            if not locks.is_taken(self._store, locks.PREPARE):
-                raise Refused(_NO_ERASER)
-            action, namespace = Action.ERASE, None
-        elif request.keep_data == bool(request.retain_for):
-            raise ValueError("expected either `retainFor` or `keepData: true`")
-        else:
-            action = Action.KEEP_DATA if request.keep_data else Action.RETAIN
-            namespace = request.retain_for and names.parse_namespace(request.retain_for)
+        order, settings = _order(kind, request), self._node.settings
+        if order.action is Action.ERASE and not locks.is_taken(self._store, locks.PREPARE):
+            raise Refused(_NO_ERASER)
+        if order.action is Action.FORGET:
+            now = facts.look(settings, as_served=True)
+            absent = [each for each in now.state.usage.absent if each.standing.record == device]
+            if not absent:
+                raise Refused(reasons.changed_since(f"the record {device}"))
+            orders.forget(settings, now, absent[0], order)
+            return
         address = _address(device, request, self._node.state.inventory)
-        order = Order(action, _author(request), namespace, request.seen, request.serial)
-        with orders.locked(self._node.settings, address) as now:
-            orders.record(self._node.settings, now, address, order)
+        with orders.locked(settings, address) as now:
+            orders.record(settings, now, address, order)
 
     def _quarantine(self, device: str, request: NodeRequest) -> None:
         if request.clear == bool(request.reason):
@@ -136,6 +135,23 @@ class Requests:
         async with self._lock:
             self._known = replace(self._known, **changes)
             await in_thread(self._store.offer, self._known)
+
+
+def _order(kind: str, request: NodeRequest) -> Order:
+    if request.version is None:
+        raise ValueError("it names no `version`; ask anew with the `kubectl vfio` of this release")
+    given = {
+        Action.RETAIN: bool(request.retain_for),
+        Action.KEEP_DATA: request.keep_data,
+        Action.FORGET: request.forget,
+    }
+    actions = [Action.ERASE] if kind == "erase" else [a for a, is_set in given.items() if is_set]
+    if len(actions) != 1:
+        raise ValueError("expected either `retainFor`, `keepData: true` or `forget: true`")
+    is_retain = actions[0] is Action.RETAIN
+    namespace = names.parse_namespace(request.retain_for or "") if is_retain else None
+    versions = frozenset(request.version.split(","))
+    return Order(actions[0], _author(request), namespace, versions, request.serial)
 
 
 def _author(request: NodeRequest) -> str:

@@ -113,12 +113,23 @@ def _adopt_one(
     return owners if found.pod in records.waiting else handoff.admit(found, owners, ())
 
 
-def pinned_down(owners: Iterable[Owner], host: Inventory) -> tuple[Owner, ...]:
-    """An owner of an older release has only addresses. They mean what they do at first sight."""
-    return tuple(
-        o if o.instances else replace(o, instances=handoff.instances(o.members, host))
-        for o in owners
-    )
+def pinned_down(
+    owners: Iterable[Owner], gone: Collection[str], host: Inventory
+) -> tuple[Owner, ...]:
+    """An owner of 0.2.0 or earlier has only addresses. This notes which devices they mean.
+
+    After a reboot an address may be another drive's, and then it means none that is here.
+    """
+
+    def pinned(owner: Owner) -> Owner:
+        if owner.admission:
+            is_certain = owner.admission.boot_id == host.boot_id
+        else:  # 0.1.0 did not note the boot
+            is_certain = owner.pod not in gone or len(host.storage) == 1
+        found = handoff.instances(owner.members, host)
+        return replace(owner, instances=found if is_certain else dict.fromkeys(found, "unknown"))
+
+    return tuple(owner if owner.instances else pinned(owner) for owner in owners)
 
 
 def forget(owners: Iterable[Owner], gone: Collection[str], host: Inventory) -> tuple[Owner, ...]:

@@ -194,13 +194,15 @@ class Inventory(Struct, frozen=True, dict=True):
         return found
 
     @cached_property
+    def storage(self) -> list[Device]:
+        # `is_storage` is slow for thousands of devices, so a cheaper test comes first.
+        maybe = (d for d in self.devices.values() if d.usb or d.pci_class.startswith(_STORAGE))
+        return [device for device in maybe if device.is_storage]
+
+    @cached_property
     def keeping_data(self) -> list[Device]:
         """Those in which one VM may leave something for the next, whatever is configured."""
-        return [
-            d
-            for d in self.devices.values()
-            if not d.resets_itself or ((d.usb or d.pci_class.startswith(_STORAGE)) and d.is_storage)
-        ]
+        return [*self.storage, *(d for d in self.devices.values() if not d.resets_itself)]
 
     @cached_property
     def grouped(self) -> frozenset[str]:

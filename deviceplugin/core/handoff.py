@@ -22,14 +22,16 @@ from enum import Enum, auto
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import datareasons, grants, pools, reasons, retention, units
+from deviceplugin.core import grants, pools, reasons, units
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.pools import Pools
 from deviceplugin.core.reasons import Cause, Reason
-from deviceplugin.core.records import Tenancy
 from deviceplugin.core.resources import Config, GrantSettings, Guard
-from deviceplugin.core.retention import Tenant
-from deviceplugin.core.tenancies import Rules
+from deviceplugin.core.retention import datareasons, entry
+from deviceplugin.core.retention.policies import Rules
+from deviceplugin.core.retention.records import Retention
+from deviceplugin.core.retention.standing import Standings
+from deviceplugin.core.retention.states import Tenant
 from deviceplugin.core.usage import (
     Admission,
     Claim,
@@ -70,8 +72,8 @@ class Request(Struct, frozen=True):
 
     @property
     def tenant(self) -> Tenant:
-        namespace = self.name.partition("/")[0] if self.name else None
-        certain = Tenant(self.pod, namespace, self.namespace_uid, self.is_restart)
+        claim = self.claim.uid if self.claim else None
+        certain = Tenant(self.pod, self.name, self.namespace_uid, claim, self.is_restart)
         return Tenant() if self.is_disputed else certain
 
 
@@ -106,7 +108,7 @@ class Facts(Struct, frozen=True):
     reallocated: Sequence[str] = ()
     """The starting devices that kubelet has allocated again since it made this call."""
     grants: Mapping[str, OpenGrant] = {}
-    tenancies: Mapping[str, Tenancy] = {}
+    standings: Standings = {}
     rules: Rules = {}
     now: float = 0
     enabled: Processes = {}
@@ -127,7 +129,7 @@ class Pass(Struct, frozen=True):
     renewal: bool = False
     """The stored record covers this start already, so a full disk need not stop it."""
     warning: Reason | None = None
-    tenancies: Mapping[str, Tenancy] = {}
+    retentions: Mapping[str, Retention] = {}
     """These have to be on disk first."""
 
 
@@ -224,7 +226,7 @@ def decide(request: Request, facts: Facts) -> Pass | Wait | Refuse:
         return Refuse(reason)
 
     around = {each for device_id in wanted for each in scope(device_id, host)}
-    entering = retention.concerned(request.tenant, around, facts.tenancies, facts.rules)
+    entering = entry.concerned(request.tenant, around, facts.standings)
     if verdict := _by_namespace(
         request, {i: r for i, r in wanted.items() if i not in had}, entering, facts
     ):
@@ -259,11 +261,16 @@ def decide(request: Request, facts: Facts) -> Pass | Wait | Refuse:
         asker = applicant(pod, wanted, host, records.seen, _grant_settings(wanted, facts))
         asker = replace(asker, name=request.name, claim=request.claim, aliases=request.aliases)
         owners = admit(replace(asker, presumed=not request.pod), owners, records.gone)
-    # With no cgroup to tell us when the pod has ended, its drive could be erased under it.
-    rules = {} if blind else facts.rules
     entered = {
-        i: retention.entered(
-            request.tenant, host.devices[i], host, facts.tenancies.get(i), rules.get(i), facts.now
+        i: entry.entered(
+            request.tenant,
+            host.devices[i],
+            host,
+            facts.standings[i].retention,
+            facts.rules.get(i),
+            facts.now,
+            # With no cgroup to tell us when the pod has ended, its drive could be erased under it.
+            may_borrow=not blind,
         )
         for i in entering
     }
@@ -284,11 +291,11 @@ def _by_namespace(
     found = [
         datareasons.kept_for_another(*each) for each in kept.values() if each[1] != tenant.namespace
     ]
-    found += filter(
-        None, (retention.why_barred(tenant, i, facts.tenancies.get(i)) for i in entering)
-    )
-    if found and found[0] in map(datareasons.unchecked_namespace, entering):
-        return Refuse(found[0])  # only kubelet's next call asks the API server again
+    found += filter(None, (entry.why_barred(tenant, i, facts.standings[i]) for i in entering))
+    unchecked = [i for i in entering if entry.is_namespace_unchecked(tenant, facts.standings[i])]
+    if unchecked and not found:
+        # No wait would help: only kubelet's next call asks the API server again.
+        return Refuse(datareasons.unchecked_namespace(unchecked[0]))
     return Wait(Awaited.DATA, found[0]) if found else None
 
 

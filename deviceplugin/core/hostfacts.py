@@ -12,6 +12,8 @@ from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.records import NO_RECORD, DeviceRecord
 from deviceplugin.core.resources import Api
+from deviceplugin.core.retention.assessment import Situation
+from deviceplugin.core.retention.evidence import Users
 from deviceplugin.core.usage import Usage
 
 
@@ -116,6 +118,12 @@ class HostFacts(Struct, frozen=True):
     broken_config: Reason | None = None
     mdev_room: Mapping[str, Mapping[MdevType, int]] = {}
     """For each parent of mediated devices, how many more of each type would fit."""
+    users: Users = Users()
+    """Who has had each device, for the commands that change a record of retention."""
+
+    @property
+    def situation(self) -> Situation:
+        return Situation(self.state.inventory, self.state.config, self.state.rules, self.users)
 
     def record(self, device_id: str | None) -> DeviceRecord:
         return self.state.usage.records.get(device_id or "", NO_RECORD)

@@ -10,6 +10,8 @@ MAX_ATTRIBUTE = 64
 """A DRA attribute holds that many bytes of text."""
 SELFTEST = "vfio-selftest"
 """What the process of that command calls itself."""
+OWN_COMMANDS = SELFTEST, PROGRAM, PROGRAM[:15]
+"""The names of our processes. The kernel cuts a name at 15 bytes."""
 
 # Intel VMD numbers its domains from 0x10000, so a domain may have more than four digits.
 ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[01][0-9a-f]\.[0-7]")

@@ -6,13 +6,15 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from deviceplugin.core import datareasons, devicereasons, handoff, names, reasons
+from deviceplugin.core import devicereasons, handoff, names, reasons
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.pools import Offer, Pool, Pools, why_unidentified
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.records import NO_RECORD, Hold, HoldKind
-from deviceplugin.core.resources import Api, Config, Guard, Policy, Resource
-from deviceplugin.core.tenancies import Rules
+from deviceplugin.core.resources import Api, Config, Guard, Resource
+from deviceplugin.core.retention import datareasons
+from deviceplugin.core.retention.policies import Rules
+from deviceplugin.core.retention.records import Standing
 from deviceplugin.core.units import KINDS
 from deviceplugin.core.usage import Evidence, Owner, Process, Usage, by_value
 
@@ -38,8 +40,8 @@ class DeviceStatus(Struct, frozen=True):
     holds: tuple[Hold, ...] = ()
     granted_to: str | None = None
     """A pod that kubelet has given it to, and that has yet to pass the gate."""
-    data_of: str | None = None
-    """The namespace on its own record, also once that is gone or an erase has failed."""
+    standing: Standing | None = None
+    """Whose data is on it."""
 
     @property
     def is_broken(self) -> bool:
@@ -74,11 +76,15 @@ class NodeState(Struct, frozen=True, dict=True):
         return _offered_by(self.pools)
 
     @cached_property
+    def guarded_for_data(self) -> frozenset[str]:
+        """The devices that not just any pod may have, or for which we note who has had them."""
+        standings = ((i, record.standing) for i, record in self.usage.records.items())
+        return frozenset(i for i, each in standings if each and not each.is_open)
+
+    @cached_property
     def by_namespace(self) -> frozenset[str]:
         """The devices at whose gate the namespace counts, for their own sake or their unit's."""
-        subjects = [i for i, rule in self.rules.items() if rule.policy is not Policy.REUSE]
-        subjects += (i for i, record in self.usage.records.items() if record.tenancy)
-        members = [member for i in subjects for member in self.inventory.member_ids(i)]
+        members = [m for i in self.guarded_for_data for m in self.inventory.member_ids(i)]
         return frozenset(
             [*members, *(d.id for i in members for d in self.inventory.descendants(i))]
         )
@@ -184,9 +190,8 @@ class NodeState(Struct, frozen=True, dict=True):
         owner, holds = next(iter(held.owners), None), _holds(device.id, self.inventory, self.usage)
         processes = tuple(each for each in held.processes if each.pid or not owner)
         granted_to = self.usage.granted_to.get(device.id)
-        tenancy = self.usage.records.get(device.id, NO_RECORD).tenancy
-        data_of = tenancy.namespace if tenancy else None
-        return DeviceStatus(device, by, reason, owner, processes, holds, granted_to, data_of)
+        standing = self.usage.records.get(device.id, NO_RECORD).standing
+        return DeviceStatus(device, by, reason, owner, processes, holds, granted_to, standing)
 
     def _why_not_advertised(self, device: Device) -> Reason:
         reason = KINDS[device.kind].why_not_passable(device, self.inventory)
@@ -309,7 +314,7 @@ def _why_taken(
         process
         for process in held.processes
         if process.pod is None
-        and process.command not in (names.SELFTEST, names.PROGRAM, names.PROGRAM[:15])
+        and process.command not in names.OWN_COMMANDS
         and not (held.owners and process.evidence in (Evidence.UNREADABLE, Evidence.ENABLED))
     ]
     if outsiders and resource.guard is not Guard.OFF:

@@ -6,7 +6,7 @@ from enum import StrEnum
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core.identity import Identity
+from deviceplugin.core.retention.records import Standing
 
 
 class HoldKind(StrEnum):
@@ -76,48 +76,6 @@ class Serial(Note, frozen=True):
     serial: str
 
 
-class Erasure(Struct, frozen=True, omit_defaults=True):
-    """Consent to erase one drive, and how far that has come."""
-
-    serial: str
-    binding: str
-    """It lapses with the drive's binding to VFIO: a host driver may have had it since."""
-    by: str | None = None
-    """A person. Otherwise it is from a pod that got the drive free, under `erase`."""
-    due: bool = False
-    progress: str | None = None
-    """Set once it has begun."""
-    failure: str | None = None
-
-
-class Tenancy(Struct, frozen=True, rename="camel", omit_defaults=True):
-    """Whose data is on a device. With no namespace, doubt or erasure, it is free."""
-
-    identity: Identity
-    instance: str
-    namespace: str | None = None
-    namespace_uid: str | None = None
-    doubt: str | None = None
-    """Why nobody can say whose it is."""
-    erasure: Erasure | None = None
-    pod: str | None = None
-    """The last that was let onto it, and that may restart."""
-    accounted: tuple[str, ...] = ()
-    """The latest owners that this takes into account. Another one has come by an older release."""
-    left: bool = False
-    """It was seen to leave its place, so only its serial can show that it is back."""
-    until_reboot: bool = False
-    served: bool = False
-    """A `serve` that heeds it has seen it."""
-    by: str | None = None
-    since: float = 0
-    changed: float = 0
-
-    @property
-    def is_free(self) -> bool:
-        return not (self.namespace or self.doubt or self.erasure)
-
-
 class DeviceRecord(Struct, frozen=True, rename="camel", omit_defaults=True):
     holds: tuple[Hold, ...] = ()
     cleared: float | None = None
@@ -128,7 +86,8 @@ class DeviceRecord(Struct, frozen=True, rename="camel", omit_defaults=True):
     """Set where we have given it a vGPU profile."""
     host_use: str | None = None
     """What the host was once seen to do with it. Only `bind` ends that."""
-    tenancy: Tenancy | None = None
+    standing: Standing | None = None
+    """Whose data is on it."""
 
 
 Records = Mapping[str, DeviceRecord]

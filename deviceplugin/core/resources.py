@@ -115,11 +115,13 @@ class Resource(Struct, frozen=True):
         excluded = self.excludes(device)
         return None if excluded is None else not excluded and picked
 
-    def singles_out(self, device: Device) -> bool:
+    def singles_out(self, device: Device, shared_serials: Collection[str] = ()) -> bool:
         """Whether a selector means this very device, and not whatever is of its kind."""
+        telling = {"path", "usbPort"}
+        if device.serial not in shared_serials:
+            telling.add("serial")
         return any(
-            picks(s, device)
-            and (s.keys() & {"serial", "path", "usbPort"} or device.id in s.get("address", ()))
+            picks(s, device) and (s.keys() & telling or device.id in s.get("address", ()))
             for s in self.selectors
         )
 

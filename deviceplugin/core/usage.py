@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from deviceplugin.core.records import Hold, HoldKind, Records
 from deviceplugin.core.resources import GrantSettings, Policy
+from deviceplugin.core.retention.records import AbsentDevice
 
 
 class Claim(Struct, frozen=True, rename="camel"):
@@ -229,15 +230,12 @@ class Usage(Struct, frozen=True, rename="camel", dict=True):
     pending: tuple[PendingChange, ...] = ()
     not_extended: tuple[str, ...] = ()
     """Resources with `extendedResource: true` whose DeviceClass does not say so."""
+    absent: tuple[AbsentDevice, ...] = ()
+    """The devices that have a record of retention, and are not there."""
 
     @cached_property
     def holds(self) -> Mapping[str, tuple[Hold, ...]]:
         return {i: record.holds for i, record in self.records.items() if record.holds}
-
-    @property
-    def data_as_of(self) -> float:
-        """The time of the latest change, by which an order says what its author has seen."""
-        return max((r.tenancy.changed for r in self.records.values() if r.tenancy), default=0)
 
     @cached_property
     def owners_by_device(self) -> Mapping[str, list[Owner]]:

@@ -4,12 +4,13 @@ import json
 import re
 from collections.abc import Iterator
 
-from deviceplugin.core import identity, retention
+from deviceplugin.core import identity
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.reasons import run
-from deviceplugin.core.records import HoldKind
 from deviceplugin.core.resources import Api, Policy
+from deviceplugin.core.retention import datareasons
+from deviceplugin.core.retention.records import DataState
 from deviceplugin.doctor.findings import Finding, Severity, some
 
 FAULT, WARNING = Severity.FAULT, Severity.WARNING
@@ -64,9 +65,9 @@ def _pools(host: HostFacts) -> Iterator[Finding]:
 def _like_drives(host: HostFacts) -> Iterator[Finding]:
     by_model: dict[str | None, dict[str, str | None]] = {}
     for i, rule in host.state.rules.items():
-        drive, tenancy = host.state.inventory.devices[i], host.record(i).tenancy
-        if drive.is_nvme and not (drive.parent or rule.resource.prepare) and tenancy:
-            by_model.setdefault(drive.pci_id, {})[i] = tenancy.namespace
+        drive, standing = host.state.inventory.devices[i], host.record(i).standing
+        if drive.is_nvme and not (drive.parent or rule.resource.prepare) and standing:
+            by_model.setdefault(drive.pci_id, {})[i] = standing.data_of
     for parties in by_model.values():
         if len(set(parties.values())) > 1 and not host.scan.preparing:
             yield Finding(
@@ -82,11 +83,14 @@ def _erasing(host: HostFacts) -> Iterator[Finding]:
     erased = {i: rule for i, rule in host.state.rules.items() if rule.policy is Policy.ERASE}
     for i, rule in erased.items():
         device = host.state.inventory.devices[i]
-        if (not device.is_nvme or device.parent) and (why := retention.why_not_erasable(device)):
+        if (not device.is_nvme or device.parent) and (why := datareasons.why_not_erasable(device)):
             problem = f"{rule.resource.name} is to be erased, but {why.problem}; it is retained"
             yield Finding(FAULT, "erase", problem, "take `reclaimPolicy: erase` out", i)
-    holds = (hold for each in host.state.usage.holds.values() for hold in each)
-    is_asked = any(hold.kind is HoldKind.ERASE and "--watch" in hold.reason for hold in holds)
+    standings = filter(None, (record.standing for record in host.state.usage.records.values()))
+    is_asked = any(
+        each.retention.state is DataState.ERASING and not each.retention.has_begun
+        for each in standings
+    )
     if (erased or is_asked) and host.scan.preparing is False:
         problem = "drives are to be erased, but `prepare --watch` is not running"
         yield Finding(FAULT, "erase", problem, "set `prepare.watch: true` in the chart")
@@ -94,8 +98,10 @@ def _erasing(host: HostFacts) -> Iterator[Finding]:
 
 def _kept_for_another(host: HostFacts) -> Iterator[Finding]:
     for i, rule in host.state.rules.items():
-        tenancy, wanted = host.record(i).tenancy, rule.resource.retain_for
-        if wanted and tenancy and tenancy.namespace not in (None, wanted) and not tenancy.erasure:
-            problem = f"{rule.resource.name} is kept for {wanted}, but {i} for {tenancy.namespace}"
+        standing, wanted = host.record(i).standing, rule.resource.retain_for
+        if not (wanted and standing and standing.retention.state is DataState.RETAINED):
+            continue
+        if (whose := standing.retention.namespace) != wanted:
+            problem = f"{rule.resource.name} is kept for {wanted}, but {i} for {whose}"
             remedy = f"no pod can have it until you {run(f'release {i} --erase')}, or `retain`"
             yield Finding(FAULT, "retain-for", problem, remedy, i)

@@ -1,14 +1,16 @@
 """A device as JSON, for `list`, `status` and the cluster's view."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from msgspec.structs import asdict
 
-from deviceplugin.core import names
+from deviceplugin.core import identity, names
 from deviceplugin.core.devices import Device
 from deviceplugin.core.history import Entry
-from deviceplugin.core.nodestate import DeviceStatus
+from deviceplugin.core.identity import Identity
+from deviceplugin.core.nodestate import DeviceStatus, NodeState
+from deviceplugin.core.retention.records import Retention, Standing
 
 
 def device(status: DeviceStatus, models: Mapping[str, str | None]) -> dict[str, Any]:
@@ -55,13 +57,55 @@ def holders(status: DeviceStatus) -> dict[str, Any]:
             {**asdict(hold), "since": hold.since and names.timestamp(hold.since)}
             for hold in status.holds
         ],
-        "dataOf": status.data_of,
+        **data(status.standing),
         "grantedTo": status.granted_to,
         "pod": owner and {"uid": owner.pod, "name": owner.name},
         "processes": [
             {"pid": p.pid, "command": p.command, "podUid": p.pod} for p in status.processes
         ],
     }
+
+
+def data(standing: Standing | None) -> dict[str, Any]:
+    """Whose data is on a device. All is empty for one that keeps none."""
+    return {
+        "dataState": standing and standing.retention.state,
+        "dataOf": standing and standing.data_of,
+        "mayHoldDataOf": standing.retention.mixed if standing else (),
+        "dataVersion": standing.version if standing and standing.record else None,
+        "leftoverRecords": standing.leftovers or None if standing else None,
+    }
+
+
+def records(state: NodeState, listed: Collection[str]) -> list[dict[str, Any]]:
+    """The records of retention that the listed devices leave out: those of absent devices, and of
+    drives that no resource selects. The ones with somebody's data come first."""
+    found = [record(None, each.identity, each.standing) for each in state.usage.absent]
+    for i, known in state.usage.records.items():
+        drive, standing = state.inventory.devices.get(i), known.standing
+        if not (drive and standing) or i in listed:
+            continue
+        if drive.is_storage or standing.retention.holds_data:
+            found.append(record(drive, identity.as_shown(drive), standing))
+    return sorted(found, key=lambda each: not (each["dataOf"] or each["mayHoldDataOf"]))
+
+
+def record(present: Device | None, known: Identity, standing: Standing) -> dict[str, Any]:
+    return {
+        "record": standing.record,
+        "id": present and present.id,
+        "driver": present and present.driver,
+        "model": known.model,
+        "path": known.place,
+        "serial": known.serial or None,
+        **data(standing),
+    }
+
+
+def whose(described: Mapping[str, Any]) -> str | None:
+    """The namespaces whose data a device holds, or may hold."""
+    perhaps = described.get("mayHoldDataOf")
+    return f"perhaps {', '.join(perhaps)}" if perhaps else described.get("dataOf")
 
 
 def entry(past: Entry) -> dict[str, Any]:
@@ -83,6 +127,7 @@ def entry(past: Entry) -> dict[str, Any]:
 _NOTHING = DeviceStatus(Device(""), None, None, None, ())
 EMPTY = device(_NOTHING, {}) | holders(_NOTHING)
 """Each field, as it is where a node's report leaves it out."""
+EMPTY_RECORD = record(None, Identity(""), Standing(Retention(), "")) | data(None)
 
 
 def who(described: Mapping[str, Any]) -> str | None:

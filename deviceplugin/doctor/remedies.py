@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from deviceplugin.core import datareasons, devicereasons, vfio
+from deviceplugin.core import devicereasons, vfio
 from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.nodestate import DeviceStatus
@@ -62,9 +62,8 @@ def _with_tried_remedy(status: DeviceStatus, host: HostFacts) -> DeviceStatus:
     device, reason = status.device, status.reason
     if not reason:
         return status
-    if reason.cause is Cause.UNKNOWN_DATA and datareasons.NO_RECORD in reason.problem:
-        is_enough = status.resource and status.resource.singles_out(device)
-        line = ", or add `retainFor: NAMESPACE` to its resource" if is_enough else ""
+    if reason.cause is Cause.UNKNOWN_DATA and status.standing and status.standing.is_named_singly:
+        line = ", or add `retainFor: NAMESPACE` to its resource"
         return replace(
             status, reason=replace(reason, remedy=reason.remedy.replace(";", f"{line};", 1))
         )

@@ -34,11 +34,9 @@ def _silent(node: str) -> Refused:
     return Refused(Reason(Cause.GONE, problem, "see `kubectl get vfionodes`"))
 
 
-def request(node: Reported, kind: str, device: Described, **fields: object) -> NodeRequest:
-    """It names the state and the device that this report shows."""
-    as_of = node.report.as_of
-    seen = (as_of.holds if kind == "quarantine" else as_of.data) if as_of else 0
-    blank = NodeRequest(os.urandom(8).hex(), None, seen, device.get("path"), device.get("serial"))
+def request(device: Described, **fields: object) -> NodeRequest:
+    """A request about the device that a report shows so."""
+    blank = NodeRequest(os.urandom(8).hex(), path=device.get("path"), serial=device.get("serial"))
     return replace(blank, **fields)
 
 

@@ -29,6 +29,7 @@ HISTORY_BYTES = 48 << 10
 _MAX_BYTES = 200 << 10
 """Without the history."""
 _MAX_ITEMS, _MAX_TEXT = 32, 800
+_MAX_RECORDS = 256
 NOTHING = Raw(b"[]")
 
 
@@ -71,10 +72,9 @@ class Progress(_Part, frozen=True):
 
 
 class AsOf(_Part, frozen=True):
-    """The latest quarantine or fault, and the latest change of whose data is where."""
+    """The time of the latest quarantine or fault."""
 
     holds: float = 0
-    data: float = 0
 
 
 class Preview(_Part, frozen=True, omit_defaults=True):
@@ -96,6 +96,10 @@ class NodeReport(Progress, frozen=True):
     devices: Raw = NOTHING
     """As `status -o json` has them, less what is empty. Decoded, a fleet's would take a GiB."""
     omitted: str = ""
+    records: Raw = NOTHING
+    """The records of absent drives and of those that no resource selects, likewise."""
+    more_records: int | None = None
+    """None in a report of a release before 0.4.0, which knows no versions of records either."""
     findings: tuple[Finding, ...] = ()
     more_findings: int = 0
     waits: tuple[GateWait, ...] = ()
@@ -120,10 +124,13 @@ def make(host: HostFacts, about: NodeReport, past: Sequence[Entry], is_whole: bo
     times = (
         h.since or 0 for holds in state.usage.holds.values() for h in holds if h.kind in lasting
     )
+    records = describe.records(state, {each.device.id for each in statuses})
     report = replace(
         about,
+        records=_raw(list(map(_without_empty, records[:_MAX_RECORDS]))),
+        more_records=len(records[_MAX_RECORDS:]),
         version=__version__,
-        as_of=AsOf(max(times, default=0), state.usage.data_as_of),
+        as_of=AsOf(max(times, default=0)),
         totals=Counts(*_counts(statuses)),
         faults=sum(finding.severity is Severity.FAULT for finding in findings),
         resources=tuple(_resource(p.resource, offered[n], host) for n, p in state.pools.items()),
@@ -133,8 +140,12 @@ def make(host: HostFacts, about: NodeReport, past: Sequence[Entry], is_whole: bo
         more_waits=tuple(wait.pod for wait in state.usage.waits[_MAX_ITEMS:]),
     )
     described = (describe.device(each, host.models) | describe.holders(each) for each in statuses)
-    devices = [{k: v for k, v in d.items() if v not in (None, [], ())} for d in described]
+    devices = list(map(_without_empty, described))
     return _with_history(_with_devices(report, devices), past, is_whole)
+
+
+def _without_empty(described: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in described.items() if value not in (None, [], ())}
 
 
 def _counts(statuses: Sequence[DeviceStatus]) -> tuple[int, int, int, int, int]:
@@ -181,12 +192,19 @@ def _with_devices(report: NodeReport, devices: Sequence[Mapping[str, Any]]) -> N
     for each in sorted(telling, key=lambda each: each["state"] == State.OWNED and each["healthy"]):
         if (room := room - _size(each) - 1) > 0:
             kept.add(each["id"])
-    omitted = f"{len(devices) - len(telling)} sound free devices"
-    if len(kept) < len(telling):
-        omitted += f" and {len(telling) - len(kept)} others"
+    others = len(telling) - len(kept)
+    # A request about a free drive has to name its version, so those get what room is left.
+    for each in devices if not others else ():
+        if "dataVersion" in each and each["id"] not in kept:
+            if (room := room - _size(each) - 1) <= 0:
+                break
+            kept.add(each["id"])
+    omitted = f"{len(devices) - len(kept) - others} sound free devices"
+    if others:
+        omitted += f" and {others} others"
     return replace(
         report,
-        devices=_raw([each for each in telling if each["id"] in kept]),
+        devices=_raw([each for each in devices if each["id"] in kept]),
         omitted=f"{omitted} are only counted, to keep the node's report small",
     )
 

@@ -35,13 +35,17 @@ class Reported(Struct, frozen=True):
     @property
     def hides_taken_devices(self) -> bool:
         """A report that is too large first leaves out the sound free ones."""
-        return " others" in self.report.omitted
+        return " others" in self.report.omitted or bool(self.report.more_records)
 
     def devices(self) -> list[Described]:
         own = {"node": self.node, "stale": bool(self.stale), "cordoned": self.cordoned}
         return [
             {**describe.EMPTY, **each, **own} for each in msgspec.json.decode(self.report.devices)
         ]
+
+    def records(self) -> list[Described]:
+        stored = msgspec.json.decode(self.report.records)
+        return [{**describe.EMPTY_RECORD, **each, "node": self.node} for each in stored]
 
     def history(self) -> list[Entry]:
         return msgspec.json.decode(self.report.history, type=list[Entry])
@@ -89,6 +93,12 @@ class Wanted(Struct, frozen=True):
     def devices(self, node: Reported) -> list[Described]:
         return list(filter(self._is_met_by, node.devices()))
 
+    def records(self, node: Reported) -> list[Described]:
+        """These belong to no resource and no pod, so only the namespace can ask for them."""
+        if self != Wanted(namespace=self.namespace):
+            return []
+        return [r for r in node.records() if not self.namespace or has_data_of(r, self.namespace)]
+
     def _is_met_by(self, device: Described) -> bool:
         pod = device["pod"] or {}
         name = pod.get("name") or device["grantedTo"] or ""
@@ -99,6 +109,11 @@ class Wanted(Struct, frozen=True):
             and self.namespace in (None, name.partition("/")[0], device["retainedFor"])
             and (not self.pod or history.is_pod(self.pod, name, pod.get("uid", "")))
         )
+
+
+def has_data_of(described: Described, namespace: str) -> bool:
+    """Whether the device holds that namespace's data, or may."""
+    return namespace == described["dataOf"] or namespace in described["mayHoldDataOf"]
 
 
 def totals(nodes: Iterable[Reported], by: str, wanted: Wanted) -> dict[str, Counter[str]]:

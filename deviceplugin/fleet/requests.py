@@ -15,13 +15,20 @@ class NodeRequest(_Asked, frozen=True):
     by: str | None = None
     """The chart's admission policy holds it to whom the API server has authenticated."""
     seen: float | None = None
-    """The report's `asOf` that its author saw. It does nothing to a newer state."""
+    """For a quarantine: the report's `asOf.holds` that its author saw."""
+    version: str | None = None
+    """Names the state that its author saw, so that the request does nothing to a newer one.
+
+    For retention it is the device's `dataVersion`. Those of the other members of its IOMMU group
+    follow, after commas.
+    """
     path: str | None = None
     serial: str | None = None
     reason: str | None = None
     clear: bool = False
     retain_for: str | None = None
     keep_data: bool = False
+    forget: bool = False
 
 
 class Proposal(_Asked, frozen=True):

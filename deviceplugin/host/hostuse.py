@@ -35,7 +35,7 @@ def uses(machine: Machine, device: Device) -> HostUse:
         doubts.append("its driver is still starting it, so its disks do not show yet")
     try:
         found += [use for nic in nics for use in _routes(machine, nic.name)]
-        found += [use for disk in disks for use in _disk_uses(machine, disk)]
+        found += [use for disk in disks for use in disk_uses(machine, disk)]
     except OSError as error:
         doubts.append(f"its mounts and routes cannot be checked ({error})")
     return HostUse(tuple(map(readable, found)), doubts=tuple(map(readable, doubts)))
@@ -51,7 +51,7 @@ def of_usb(machine: Machine, directory: str) -> str | None:
     found = chain(
         *map(_nic_uses, nics),
         *(_routes(machine, nic.name) for nic in nics),
-        *(_disk_uses(machine, disk) for disk in disks),
+        *(disk_uses(machine, disk) for disk in disks),
     )
     try:
         return next(map(readable, found), None)
@@ -101,7 +101,7 @@ def _routes(machine: Machine, interface: str) -> Iterator[str]:
         yield f"the interface {interface} carries routes"
 
 
-def _disk_uses(machine: Machine, disk: Path) -> Iterator[str]:
+def disk_uses(machine: Machine, disk: Path, *, may_open: bool = True) -> Iterator[str]:
     node, number = f"/dev/{disk.name}", attribute(f"{disk}/dev")
     # By name too, since btrfs mounts under numbers of its own.
     mounts = [
@@ -113,7 +113,7 @@ def _disk_uses(machine: Machine, disk: Path) -> Iterator[str]:
         yield f"{node} is swap"
     elif holders := entries(f"{disk}/holders"):
         yield f"{node} is part of {', '.join(sorted(holders))} (LVM, RAID or the like)"
-    elif machine.is_claimed(node):
+    elif may_open and machine.is_claimed(node):
         yield f"{node} is mounted in another namespace, or claimed as a whole (as by ZFS)"
 
 

@@ -13,9 +13,9 @@ from deviceplugin.core import names
 from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, Group, Inventory
 from deviceplugin.core.resources import Config
 from deviceplugin.host import nvidia, sysfs
-from deviceplugin.host.files import attribute, boot_id, entries
+from deviceplugin.host.files import attribute, boot_id, check_shortage, entries
 from deviceplugin.host.machine import Machine
-from deviceplugin.host.paths import GROUPS, MDEV_DEVICES, PCI_DEVICES
+from deviceplugin.host.paths import GROUPS, MDEV_DEVICES, PCI_DEVICES, USB_DEVICES
 
 
 def read(
@@ -85,6 +85,18 @@ def still_there(machine: Machine, known: Inventory, device_ids: Iterable[str]) -
         except OSError:
             return False
     return True
+
+
+def has_instance(machine: Machine, device_id: str, instance: str) -> bool:
+    """Whether that very device is on the bus just now. See `Inventory.instance`."""
+    path = f"{PCI_DEVICES if ':' in device_id else USB_DEVICES}/{device_id}"
+    if names.UUID.fullmatch(device_id):
+        path = f"{MDEV_DEVICES}/{device_id}/.."  # it has its parent's
+    try:
+        return f"{boot_id(machine)}/{os.stat(machine.host(path)).st_ino}" == instance
+    except OSError as error:
+        check_shortage(error)
+        return False
 
 
 def is_quiet(machine: Machine, known: Inventory) -> bool:

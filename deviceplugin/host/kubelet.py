@@ -50,7 +50,8 @@ class Listing(Struct, frozen=True):
     """By resource and ID: `namespace/name`."""
     rival_claims: Mapping[str, RivalClaim]
     """By the CDI name of each device that another DRA driver has prepared."""
-    pod_count: int
+    names: frozenset[str]
+    """Every listed pod, with or without a device."""
     contested: frozenset[str]
     """The pods that are listed with a device which another is listed with too."""
 
@@ -125,7 +126,7 @@ def list_pod_resources(paths: Paths, timeout: float) -> Listing | None:
             for device in each.cdi_devices
             if not device.name.startswith(f"{DOMAIN}/")
         },
-        len(pods.pod_resources),
+        frozenset(f"{pod.namespace}/{pod.name}" for pod in pods.pod_resources),
         frozenset(n for key, pod in listed if by_device[key] != pod for n in (pod, by_device[key])),
     )
 

@@ -11,6 +11,7 @@ from deviceplugin.core.devices import Inventory
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.records import with_holds
+from deviceplugin.core.retention.evidence import Users
 from deviceplugin.core.usage import Assignment, Owner, PodScan, Processes, RivalClaim, Usage
 from deviceplugin.host import cdi, cgroups, files, kubelet
 from deviceplugin.host.paths import Paths
@@ -44,6 +45,7 @@ class Observation(Struct, frozen=True):
     vanished: Mapping[str, str]
     state_problems: tuple[Reason, ...]
     stored: StoredFacts
+    users: Users = Users()
 
 
 def scan_pods(paths: Paths, pods: Iterable[str], owners: Iterable[Owner]) -> PodScan:
@@ -83,7 +85,7 @@ def read_kubelet(paths: Paths, ours: Collection[str]) -> KubeletAccount:
         frozenset(each for each in pods if each[0] in others),
         kubelet.served_by_kubevirt(paths, others),
         _claimed_nodes(paths, listing.rival_claims) if listing and listing.rival_claims else {},
-        listing.pod_count if listing else 0,
+        len(listing.names) if listing else 0,
     )
 
 

@@ -8,28 +8,27 @@ from deviceplugin.node import triggers
 from deviceplugin.node.hardware import Hardware
 from deviceplugin.node.holders import HolderWatch
 from deviceplugin.node.pods import Pods
+from deviceplugin.node.retentiontracker import RetentionTracker
 from deviceplugin.node.settings import Settings
 from deviceplugin.node.tasks import Latest, first_of
-from deviceplugin.node.tenancybook import TenancyBook
-from deviceplugin.store import history, records
-from deviceplugin.store.documents import Tenancies
+from deviceplugin.store import history, records, retention
 
 
 class EventRouter:
     """Make it before the node's first look, so that no change falls between the two."""
 
     def __init__(
-        self, hardware: Hardware, pods: Pods, holders: HolderWatch, book: TenancyBook
+        self, hardware: Hardware, pods: Pods, holders: HolderWatch, tracker: RetentionTracker
     ) -> None:
         self._hardware = hardware
         self.sockets = Latest(None)
         """Set whenever a socket in kubelet's directories comes or goes."""
         self.history = Latest(None)
-        of_book = records.watches(hardware.settings.store, book.changed.set, [Tenancies])
+        others = records.watches(hardware.settings.store, tracker.changed.set, retention.DOCUMENTS)
         if hardware.settings.cluster:
             tell, directory = partial(self.history.set, None), hardware.settings.store.directory
-            of_book.append(Watch(directory, watch.WRITES, tell, history.FILE.__eq__))
-        self._watcher = triggers.watcher(self._watches(hardware.settings, pods, holders) + of_book)
+            others.append(Watch(directory, watch.WRITES, tell, history.FILE.__eq__))
+        self._watcher = triggers.watcher(self._watches(hardware.settings, pods, holders) + others)
 
     async def run(self) -> None:
         await first_of(self._watcher.run(), triggers.follow_uevents(self._on_uevent))

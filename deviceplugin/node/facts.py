@@ -2,19 +2,22 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
 from deviceplugin.config.errors import ConfigError
-from deviceplugin.core import adoption, exclusions, faults, handoff, pools, reasons, tenancies
+from deviceplugin.core import adoption, exclusions, faults, handoff, pools, reasons
 from deviceplugin.core.devices import CONTROL_NODE, Inventory
 from deviceplugin.core.handoff import OwnerRecords
 from deviceplugin.core.hostfacts import HostFacts, PodCgroups, UsageScan
 from deviceplugin.core.nodestate import NodeState, compose
 from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.resources import Config, Guard
-from deviceplugin.core.tenancies import Past
+from deviceplugin.core.retention import assessment, evidence, policies
+from deviceplugin.core.retention.assessment import Assessment, Situation
+from deviceplugin.core.retention.evidence import Users
+from deviceplugin.core.retention.policies import Rules
 from deviceplugin.core.usage import Assignment, Presence, Usage
 from deviceplugin.host import (
     cgroups,
@@ -28,10 +31,12 @@ from deviceplugin.host import (
     rights,
 )
 from deviceplugin.host.machine import Machine
-from deviceplugin.node import accounts
+from deviceplugin.node import accounts, retention
 from deviceplugin.node.settings import Settings
 from deviceplugin.store import locks, records
-from deviceplugin.store.documents import Ledger, Served, Tenancies
+from deviceplugin.store import retention as retention_files
+from deviceplugin.store.documents import Ledger, Served
+from deviceplugin.store.retention import StoredRetention
 
 _DETAILS_SECONDS = 300
 
@@ -49,7 +54,7 @@ class Builder:
             known = details.add_to(self._settings.machine, seen.state, scan)
             self._last = time.monotonic() + _DETAILS_SECONDS, host, known
         state = replace(seen.state, inventory=known.state.inventory)
-        return replace(known, state=state, scan=scan, broken_config=broken)
+        return replace(known, state=state, scan=scan, broken_config=broken, users=seen.users)
 
 
 def look(
@@ -83,14 +88,28 @@ def under(settings: Settings, config: Config) -> HostFacts:
 
 
 def node_state(
-    host: Inventory, config: Config, usage: Usage, past: Past | None = None
+    host: Inventory,
+    config: Config,
+    usage: Usage,
+    assess: Callable[[Rules], Assessment] | None = None,
 ) -> NodeState:
-    """Without `past`, as for a snapshot, `usage` already says whose data is where."""
+    """Without `assess`, as for a snapshot, `usage` already says whose data is where."""
     assigned = pools.assign(host, config, {}, pools.pinned(usage, host))
-    rules = tenancies.rules(host, assigned)
-    if past:
-        usage = tenancies.with_tenancies(usage, tenancies.assess(past, host, rules, usage).in_force)
+    rules = policies.rules(host, config, assigned)
+    if assess:
+        usage = assessment.added_to(usage, assess(rules))
     return compose(host, config, assigned, usage, {}, rules)
+
+
+def _assess(settings: Settings, stored: StoredRetention | None, situation: Situation) -> Assessment:
+    """What the records say, with what this look shows. It leaves the time out, so that two looks
+    agree. What follows from a policy or a pod's end, it shows only once `serve` has stored that."""
+    if stored is None:
+        return assessment.assess(None, situation)
+    node = retention.opened(stored, situation, retention.read_predecessor(settings, stored), 0)
+    node = retention.with_host_use(settings, node, situation, 0)
+    node = evidence.with_users(node, situation.host, situation.rules, situation.users, 0)
+    return assessment.assess(node, situation)
 
 
 def _observe(settings: Settings, config: Config, keep_up: bool) -> accounts.Observation:
@@ -101,10 +120,7 @@ def _observe(settings: Settings, config: Config, keep_up: bool) -> accounts.Obse
         ledger, damage = store.ledger()
     except Refused as refusal:
         ledger, damage = Ledger(), refusal.reasons[0]
-    try:
-        retained, with_retained = store.recover(Tenancies)
-    except Refused as refusal:
-        retained, with_retained = None, refusal.reasons[0]
+    retained, with_retained = retention_files.follow(store)
     ours = config.by_name(host.devices.values())
     account = accounts.read_kubelet(machine, ours)
     assignments = [each for each in account.assignments if adoption.devices_of(each, host, ours)]
@@ -117,7 +133,7 @@ def _observe(settings: Settings, config: Config, keep_up: bool) -> accounts.Obse
     seen = faults.HardwareChange(None, host, {}, stored.records, found.boot_id, time.time())
     ledger = replace(
         ledger,
-        owners=accounts.with_names(owners, account),
+        owners=accounts.with_names(adoption.pinned_down(owners, gone, host), account),
         faults=faults.revise(ledger.faults, seen),
     )
     served = store.peek(Served) if locks.is_taken(store, locks.SERVE) else Served()
@@ -126,14 +142,19 @@ def _observe(settings: Settings, config: Config, keep_up: bool) -> accounts.Obse
         holders = {**enabled.scan(machine, host, host.devices), **holders}
     usage = accounts.usage(host, account, ledger, gone, holders, stored)
     usage = replace(usage, waits=served.waits, not_extended=served.not_extended)
-    by_older_release = store.exists(Ledger) and not ledger.heeds_retention
-    past = Past(retained.records if retained else None, ledger.owners, by_older_release)
+    users = Users(ledger.owners, ledger.waiting, holders, account.pod_names)
+    unread = assessment.to_be_read(host, stored.is_preparing, stored.pending)
+
+    def assess(rules: Rules) -> Assessment:
+        return _assess(settings, retained, Situation(host, config, rules, users, unread))
+
     return accounts.Observation(
-        node_state(host, config, usage, past),
+        node_state(host, config, usage, assess),
         account,
         {i: name for i, name in served.vanished.items() if i not in host.devices},
         tuple(filter(None, (damage or store.why_full(), with_retained, *stored.problems))),
         stored,
+        users,
     )
 
 

@@ -4,13 +4,11 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import ExitStack
-from functools import partial
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from deviceplugin.core import handoff, reasons, tenancies, units
+from deviceplugin.core import handoff, reasons, units
 from deviceplugin.core.handoff import (
     Awaited,
     ClaimStatus,
@@ -23,10 +21,14 @@ from deviceplugin.core.handoff import (
 )
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Cause, Refused
-from deviceplugin.core.records import Tenancy
 from deviceplugin.core.resources import Guard, Resource
-from deviceplugin.core.tenancies import Assessment, Past, Rule, Rules
-from deviceplugin.core.usage import Owner, Presence, Usage
+from deviceplugin.core.retention import assessment, matching, policies
+from deviceplugin.core.retention.assessment import Situation
+from deviceplugin.core.retention.evidence import Users
+from deviceplugin.core.retention.policies import Rule, Rules
+from deviceplugin.core.retention.records import NodeRecords
+from deviceplugin.core.retention.standing import StandingReader
+from deviceplugin.core.usage import Owner, Presence
 from deviceplugin.host import enabled, inventory
 from deviceplugin.host.files import Shortage
 from deviceplugin.node import accounts
@@ -36,8 +38,9 @@ from deviceplugin.node.meter import Meter
 from deviceplugin.node.namespaces import Namespaces
 from deviceplugin.node.ownership import Ownership
 from deviceplugin.node.pods import Pods
+from deviceplugin.node.retention import OutdatedLook
+from deviceplugin.node.retentiontracker import RetentionTracker
 from deviceplugin.node.tasks import Latest, first_of
-from deviceplugin.node.tenancybook import TenancyBook
 from deviceplugin.store import locks
 
 log = logging.getLogger(__name__)
@@ -55,16 +58,17 @@ class Gate:
         hardware: Hardware,
         holders: HolderWatch,
         pods: Pods,
-        book: TenancyBook,
+        retention: RetentionTracker,
         namespaces: Namespaces,
     ) -> None:
         self._paths, self._store = hardware.settings.machine, hardware.settings.store
         self._states = states
         self._ownership = ownership
+        self._hardware = hardware
         self._rescan = hardware.changed
         self._holders = holders
         self._pods = pods
-        self._book = book
+        self._retention = retention
         self._namespaces = namespaces
         self.meter = Meter()
 
@@ -129,16 +133,12 @@ class Gate:
                 return Wait(Awaited.HARDWARE_SCAN)  # a unit has grown while we took the lock
             try:
                 wanted = locks.of_units(units.of_all(around, self._states.value.inventory))
-                with locks.Lock(self._store, wanted) as lock, ExitStack() as stack:
+                with locks.Lock(self._store, wanted) as lock:
                     if not lock.attempt():
                         return await self._carry_out(self._locked_out(request), request, records)
-                    facts = await self._facts(request, records, called, scan_after)
-                    decided = handoff.decide(request, facts)
-                    if isinstance(decided, Pass) and decided.tenancies:
-                        stack.enter_context(self._book.entering(asking))
-                        await self._book.write(partial(self._with, decided.tenancies, facts))
+                    decided = await self._decide(request, records, called, scan_after)
                     verdict = await self._carry_out(decided, request, records)
-            except Shortage:
+            except (Shortage, OutdatedLook):
                 return Wait(Awaited.HARDWARE_SCAN)
             if isinstance(verdict, Wait):
                 return verdict
@@ -192,20 +192,8 @@ class Gate:
             grant, device = state.usage.grants.get(i), state.inventory.devices.get(i)
             if grant and device and not state.pool_of(i):
                 by = Resource(grant.resource, reclaim_policy=grant.reclaim_policy)
-                found |= tenancies.rules_for(device, by, state.inventory)
+                found |= policies.rules_for(device, by, state.inventory, state.config)
         return found
-
-    def _assess(self, stored: Sequence[Tenancy] | None, facts: handoff.Facts) -> Assessment:
-        records, by_older_release = facts.records, self._ownership.by_older_release
-        live = tuple(owner for owner in records.owners if handoff.holds(owner, records.gone))
-        usage = Usage(live, self._holders.latest.value.processes, waiting=tuple(records.waiting))
-        past = Past(stored, records.owners, by_older_release, facts.now)
-        return tenancies.assess(past, facts.inventory, facts.rules, usage)
-
-    def _with(
-        self, entered: Mapping[str, Tenancy], facts: handoff.Facts, stored: Sequence[Tenancy]
-    ) -> tuple[Tenancy, ...]:
-        return self._assess(stored, facts).records(entered)
 
     def _scope(self, request: Request) -> set[str]:
         host = self._states.value.inventory
@@ -213,13 +201,50 @@ class Gate:
             each for i in (*request.starting, *request.others) for each in handoff.scope(i, host)
         }
 
-    async def _facts(
+    async def _decide(
+        self, request: Request, records: OwnerRecords, called: float, scan_after: float
+    ) -> Pass | Wait | Refuse:
+        """The verdict. A pass is given only once what it means for retention is on disk."""
+        if not self._goes_by_namespace(request):
+            return handoff.decide(request, self._facts(request, records, called, scan_after))
+        await self._retention.read()  # a command may have just written
+        facts = self._facts(request, records, called, scan_after)
+        situation = self._situation(request, records)
+        found, is_stored = self._retention.look(situation)
+        facts = replace(facts, standings=found.standings, rules=situation.rules, now=time.time())
+        verdict = handoff.decide(request, facts)
+        if isinstance(verdict, Pass) and (verdict.retentions or not (is_stored or verdict.renewal)):
+            await self._store_entry(verdict, facts, situation)
+        return verdict
+
+    def _situation(self, request: Request, records: OwnerRecords) -> Situation:
+        state = self._states.value
+        host, processes = state.inventory, self._holders.latest.value.processes
+        users = Users(records.owners, records.waiting, processes, self._pods.account.pod_names)
+        is_preparing = self._hardware.latest.stored.is_preparing
+        unread = assessment.to_be_read(host, is_preparing, state.usage.pending)
+        return Situation(host, state.config, {**state.rules, **self._rules(request)}, users, unread)
+
+    async def _store_entry(self, verdict: Pass, facts: handoff.Facts, situation: Situation) -> None:
+        """Raises OutdatedLook if a record has changed since the verdict, as by the host's use."""
+        host, changed = situation.host, list[str]()
+
+        def entered(node: NodeRecords) -> NodeRecords:
+            reader = StandingReader(node, host, situation.rules)
+            for i in verdict.retentions:
+                if reader.of(host.devices[i]).version != facts.standings[i].version:
+                    changed.append(i)
+            for i, retention in () if changed else verdict.retentions.items():
+                node = matching.with_retention(node, host.devices[i], host, retention)
+            return node
+
+        await self._retention.write(entered, situation)
+        if changed:
+            raise OutdatedLook(reasons.changed_since(changed[0]))
+
+    def _facts(
         self, request: Request, records: OwnerRecords, called: float, scan_after: float
     ) -> handoff.Facts:
-        is_concerned = self._goes_by_namespace(request)
-        stored = await self._book.read() if is_concerned else ()  # a command may have just written
-        if is_concerned != self._goes_by_namespace(request):
-            return await self._facts(request, records, called, scan_after)
         state, scan = self._states.value, self._holders.latest.value
         facts = handoff.Facts(
             records,
@@ -237,10 +262,7 @@ class Gate:
             facts = replace(
                 facts, enabled=enabled.scan(self._paths, state.inventory, self._scope(request))
             )
-        if not is_concerned:
-            return facts
-        facts = replace(facts, rules={**state.rules, **self._rules(request)}, now=time.time())
-        return replace(facts, tenancies=self._assess(stored, facts).in_force)
+        return facts
 
     async def read_kubelet(self, deadline: float) -> accounts.KubeletAccount:
         """Before `enter`, so that other drivers' claims are known too."""
@@ -284,6 +306,8 @@ class Gate:
                     case Wait() as wait:
                         return wait
                     case Pass(owners) if not step:
+                        if not (claim.devices and claim.consumers):
+                            await self._retention.end_loans({claim.uid})
                         await self._ownership.commit(owners=owners)
             if step:
                 await step()

@@ -49,6 +49,7 @@ class Hardware:
         self.changed = Wakeup()
         self._lost, self._touched = Wakeup(), Wakeup()
         self._whole_due = 0.0
+        self._has_usb_records = False
         self._outdated: set[str] = set()
         self._reading = asyncio.Lock()
         self.recoveries: dict[str, bool] = {}
@@ -57,11 +58,18 @@ class Hardware:
 
     @property
     def reads_usb(self) -> bool:
-        """Only where it is configured, or a pod still has some."""
+        """Only where it is configured, a pod still has some, or some has a record of retention."""
+        if self._has_usb_records:
+            return True
         ledger = self._ownership.ledger
         given = (*ledger.grants, *(i for owner in ledger.owners for i in owner.given))
         is_configured = any(resource.is_usb for resource in self.live_config.config.resources)
         return is_configured or any(":" not in i and names.USB_PORT.fullmatch(i) for i in given)
+
+    def keep_reading_usb(self, has_records: bool) -> None:
+        if has_records and not self.reads_usb:
+            self.changed.set()
+        self._has_usb_records = has_records
 
     def reread(self, device_ids: Set[str], *, urgent: bool) -> None:
         """Look at these devices' groups alone; with none, at everything.

@@ -1,21 +1,20 @@
 """Tells a namespace from a later one of its name, where we may ask the API server."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
-from deviceplugin.core import datareasons
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Refused
-from deviceplugin.core.records import Tenancy
 from deviceplugin.core.resources import Api
+from deviceplugin.core.retention import evidence
+from deviceplugin.core.retention.records import DataState, NodeRecords, Retention
+from deviceplugin.node.retentiontracker import RetentionTracker
 from deviceplugin.node.settings import Settings
 from deviceplugin.node.tasks import Latest, first_of, in_thread
-from deviceplugin.node.tenancybook import TenancyBook
 
 if TYPE_CHECKING:
     from deviceplugin.kube.client import ApiClient
@@ -26,8 +25,10 @@ _GONE = "gone"
 
 
 class Namespaces:
-    def __init__(self, settings: Settings, states: Latest[NodeState], book: TenancyBook) -> None:
-        self._settings, self._states, self._book = settings, states, book
+    def __init__(
+        self, settings: Settings, states: Latest[NodeState], tracker: RetentionTracker
+    ) -> None:
+        self._settings, self._states, self._tracker = settings, states, tracker
         self._api: ApiClient | None = None
 
     async def uid(self, name: str) -> str | None:
@@ -53,31 +54,27 @@ class Namespaces:
         while True:
             asked = self._retaining()
             for name in {name for name, _ in asked}:
-                records = self._book.records or ()
+                records = list(self._tracker.records.retentions())
                 if uid := await self.uid(name):
                     await self._note(name, uid, records)
             pause = self._settings.rescan_interval * _RESCANS_BETWEEN_CHECKS
             await first_of(asyncio.sleep(pause), self._another_than(asked))
 
     def _retaining(self) -> set[tuple[str, bool]]:
-        records = (each for each in self._book.records or () if not each.doubt)
-        return {(t.namespace, bool(t.namespace_uid)) for t in records if t.namespace}
+        retentions = self._tracker.records.retentions()
+        kept = (each for each in retentions if each.state in (DataState.RETAINED, DataState.LENT))
+        return {(each.namespace, bool(each.namespace_uid)) for each in kept if each.namespace}
 
     async def _another_than(self, asked: set[tuple[str, bool]]) -> None:
         async for _ in self._states.follow():
             if any(not has_uid for _, has_uid in self._retaining() - asked):
                 return
 
-    async def _note(self, name: str, uid: str, before: Sequence[Tenancy]) -> None:
-        """Only in the records from before the question: the answer may be older than the others."""
+    async def _note(self, name: str, uid: str, asked_about: Sequence[Retention]) -> None:
+        def checked(node: NodeRecords) -> NodeRecords:
+            present = None if uid == _GONE else uid
+            return evidence.with_namespace(node, name, present, asked_about, time.time())
 
-        def checked(record: Tenancy) -> Tenancy:
-            if record.namespace != name or record.doubt or record.erasure or record not in before:
-                return record
-            if uid != _GONE and record.namespace_uid in (None, uid):
-                return replace(record, namespace_uid=uid)
-            return replace(record, doubt=datareasons.orphaned(name))
-
-        if any(checked(record) != record for record in before):
+        if checked(self._tracker.records) != self._tracker.records:
             with suppress(Refused):
-                await self._book.write(lambda stored: tuple(map(checked, stored)))
+                await self._tracker.write(checked)

@@ -1,22 +1,28 @@
 """A person's `retain` and `release`, given on the node or through the cluster."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from deviceplugin.core import datareasons, reasons, retention, tenancies, units
+from deviceplugin.core import reasons, units
 from deviceplugin.core.devices import Device
+from deviceplugin.core.history import Entry
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Refused
-from deviceplugin.core.records import HoldKind, Tenancy
-from deviceplugin.core.retention import Action, Order
-from deviceplugin.node import facts
+from deviceplugin.core.records import HoldKind
+from deviceplugin.core.retention import datareasons, evidence, matching, orders, standing
+from deviceplugin.core.retention.evidence import DiskUse
+from deviceplugin.core.retention.orders import Action, Order
+from deviceplugin.core.retention.records import AbsentDevice, NodeRecords
+from deviceplugin.core.retention.standing import StandingReader
+from deviceplugin.core.retention.states import Happening, Trigger
+from deviceplugin.host import diskuse
+from deviceplugin.node import facts, retention
 from deviceplugin.node.settings import Settings
 from deviceplugin.store import history, locks
-from deviceplugin.store.documents import Tenancies
 
 _LOCK_SECONDS = 5
 _EVENTS = {
@@ -27,18 +33,16 @@ _EVENTS = {
 
 
 def targets(now: HostFacts, address: str, order: Order) -> list[Device]:
-    """The devices that it would change. Raises Refused if it cannot be carried out."""
+    """The devices that the order would change. Raises Refused if it cannot be carried out."""
     host, state = now.state.inventory, now.state
     if not (device := host.devices.get(address)):
         raise Refused(reasons.no_such_device(address))
-    keeping = [m for m in host.members(device) if m.id in state.rules or now.record(m.id).tenancy]
+    keeping = [m for m in host.members(device) if m.id in state.guarded_for_data]
     found = [device] if order.action is Action.ERASE or device.is_storage else keeping or [device]
     problems = list(now.why_in_use(device)) if device.is_passed else []
     for each in found:
         own = replace(order, serial=order.serial if each is device else None)
-        problems += filter(
-            None, [retention.why_not_ordered(own, each, now.record(each.id).tenancy)]
-        )
+        problems += filter(None, [orders.why_not_ordered(own, each, now.record(each.id).standing)])
     if problems:
         raise Refused(*problems)
     return found
@@ -46,7 +50,7 @@ def targets(now: HostFacts, address: str, order: Order) -> list[Device]:
 
 @contextmanager
 def locked(settings: Settings, address: str) -> Iterator[HostFacts]:
-    """It changes no hardware, so the unit's lock will do: the gate reads the record under that."""
+    """An order changes no hardware, so the unit's lock will do: the gate takes that too."""
     host = facts.look(settings, as_served=True).state.inventory
     lock = locks.Lock(settings.store, locks.of_units(units.of_all([address], host)))
     with lock.take(reasons.being_changed([address]), _LOCK_SECONDS):
@@ -54,63 +58,91 @@ def locked(settings: Settings, address: str) -> Iterator[HostFacts]:
 
 
 def record(settings: Settings, now: HostFacts, address: str, order: Order) -> None:
-    """Under the unit's lock."""
-    host, moment, devices = now.state.inventory, time.time(), targets(now, address, order)
-    owners = settings.store.ledger()[0].owners
-    updates = {
-        device.id: retention.ordered(
-            order,
-            device,
-            host,
-            now.record(device.id).tenancy,
-            (owner.pod for owner in owners if device.id in owner.members),
-            moment,
-        )
-        for device in devices
-    }
+    """Carries out `retain` or `release`. The caller has the unit's lock."""
+    host, situation, devices = now.state.inventory, now.situation, targets(now, address, order)
 
-    def changed(stored: Tenancies) -> Tenancies:
-        past = tenancies.Past(stored.records, now=moment)
-        found = tenancies.assess(past, host, now.state.rules, now.state.usage)
-        aside = [t for t in found.aside if not tenancies.is_of_a_former_vf(t, devices[0], host)]
-        return Tenancies(replace(found, aside=aside).records(updates))
+    def ordered(node: NodeRecords) -> NodeRecords:
+        moment = time.time()
+        uses = diskuse.of(settings.machine, (d for d in devices if d.is_storage and not d.vfio))
+        # The person has seen the records with the owners taken in, but only `serve` stores those.
+        as_seen = evidence.with_users(node, host, situation.rules, situation.users, moment)
+        reader = StandingReader(as_seen, host, situation.rules)
+        for device in devices:
+            before, use = reader.of(device), uses.get(device, DiskUse())
+            if now.record(device.id).standing and orders.is_outdated(order, before):
+                raise Refused(reasons.changed_since(device.id))
+            if not before.record:
+                raise Refused(reasons.could_not_tell([device.id], "its PF cannot be read"))
+            if use.use and order.action is Action.KEEP_DATA:
+                raise Refused(datareasons.used_by_the_host(device.id, use.use))
+            owners = [o.pod for o in situation.users.owners if device.id in o.members]
+            node = orders.carried_out(
+                order, node, device, host, before, owners=owners, host_writes=use.writes, now=moment
+            )
+        return node
 
-    settings.store.edit(Tenancies, changed)
+    retention.edit(settings, situation, ordered)
     for device in devices:
-        before = now.record(device.id).tenancy
-        whose = order.namespace or (before.namespace if before else None)
+        before = now.record(device.id).standing
+        whose = order.namespace or (before.data_of if before else None)
         event, detail = _EVENTS[order.action]
+        if before and before.leftovers:
+            detail += f"; dropped the leftover records {', '.join(before.leftovers)}"
         history.note(
             settings.store, host, event, [device.id], order.by, detail.format(whose), whose
         )
 
 
+def forget(settings: Settings, now: HostFacts, absent: AbsentDevice, order: Order) -> None:
+    """Drops the record of a device that has been sent back or destroyed."""
+    record_id = absent.standing.record
+
+    def without_it(node: NodeRecords) -> NodeRecords:
+        still_absent = standing.absent_devices(node, now.state.inventory)
+        current = next((a.standing for a in still_absent if a.standing.record == record_id), None)
+        if current is None or orders.is_outdated(order, current):
+            raise Refused(reasons.changed_since(f"the record {record_id}"))
+        return orders.forgotten(node, record_id)
+
+    retention.edit(settings, now.situation, without_it)
+    data = absent.standing.retention
+    entry = Entry("forget", record_id, absent.identity, time.time(), by=order.by)
+    entry = replace(entry, detail=f"it was {data.state}", namespace=data.namespace or "")
+    history.note_entries(settings.store, [entry])
+
+
 def every_device(state: NodeState, *, clear: bool) -> list[str]:
-    """Those that a quarantine of the whole node is about."""
+    """The devices that a quarantine of the whole node is about."""
     if clear:
         holds = (hold for each in state.usage.holds.values() for hold in each)
         return [hold.device for hold in holds if hold.kind is HoldKind.QUARANTINE]
     return [device.id for device in state.inventory.devices.values() if state.concerns(device)]
 
 
-def doubt_free(settings: Settings, records: Iterable[Tenancy | None]) -> None:
-    """For drives that go back to the host, which may write to them. A retention stays."""
-    if free := {record.identity for record in records if record and record.is_free}:
+def before_rebinding(
+    settings: Settings, now: HostFacts, taken: Sequence[Device], given_back: Sequence[Device]
+) -> None:
+    """Notes what a change of driver would hide or bring about.
 
-        def changed(stored: Tenancies) -> Tenancies:
-            doubt, now = datareasons.HOST_HAD_IT, time.time()
-            return Tenancies(
-                tuple(
-                    replace(t, doubt=doubt, changed=now) if t.identity in free else t
-                    for t in stored.records
-                )
-            )
+    Once a drive is on VFIO, nothing shows that the host has used it. And the host may write to a
+    drive that it gets back.
+    """
+    uses = diskuse.of(settings.machine, (d for d in taken if d.is_storage and not d.vfio))
+    is_used = any(use != DiskUse() for use in uses.values())
+    drives = [device for device in given_back if device.is_storage]
+    standings = filter(None, (now.record(device.id).standing for device in (*uses, *drives)))
+    if not (is_used or drives) or not any(map(orders.may_change_with_host, standings)):
+        return
 
-        settings.store.edit(Tenancies, changed)
+    def with_drives_given_back(node: NodeRecords) -> NodeRecords:
+        for drive in drives:
+            node = matching.with_event(node, drive, Happening(Trigger.GIVEN_BACK, time.time()))
+        return node
+
+    retention.edit(settings, now.situation, with_drives_given_back)  # which notes the uses too
 
 
-def retained_vfs(settings: Settings, pf: Device) -> list[int]:
-    """The indexes of those that hold a tenant's data, whether or not they exist just now."""
-    places = (t.identity.place for t in settings.store.load(Tenancies).records if not t.is_free)
-    split = (place.rpartition("/virtfn") for place in places)
-    return [int(index) for above, _, index in split if pf.is_storage and above == pf.path]
+def retained_vfs(now: HostFacts, pf: Device) -> list[int]:
+    """The indexes of the PF's VFs that hold a tenant's data, whether or not they exist just now."""
+    own = now.record(pf.id).standing
+    return list(own.vfs_with_data) if own and pf.is_storage else []

@@ -31,7 +31,6 @@ class Ownership:
         self._stored: Ledger | None = None
         self._lock = asyncio.Lock()
         self.ledger = Ledger()
-        self.by_older_release = False
         self.gone: frozenset[str] = frozenset()
         self.problems = ProblemLog("the state file is in order again")
 
@@ -80,8 +79,9 @@ class Ownership:
         """Bring back a state file that was lost, and report one that is in trouble."""
         try:
             stored, damage = await in_thread(self._store.recover, Ledger)
-            if self._stored and stored != self.ledger:
-                lost = stored != self._stored
+            is_missing = self._store.is_missing(stored)
+            if self._stored and (stored != self.ledger or is_missing):
+                lost = stored != self._stored or is_missing
                 await self._save(self.ledger)
                 if lost:
                     log.warning("the state file was missing or behind, and has been written again")
@@ -97,7 +97,6 @@ class Ownership:
         except Refused as refusal:
             return refusal.reasons[0]
         owners = tuple(adoption.restored(owner, accounts.uptime()) for owner in stored.owners)
-        self.by_older_release = self._store.exists(Ledger) and not stored.heeds_retention
         faults = {**stored.faults, **self.ledger.faults}
         self._set(replace(stored, owners=owners, faults=faults, heeds_retention=True))
         self._stored = stored

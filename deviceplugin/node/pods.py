@@ -215,8 +215,9 @@ class Pods:
         async with ownership.checked(pods=pods) as known:
             ungated = [a for a in assigned if a.pod in known.seen.cgroups and not is_gated(a)]
             owners = adoption.forget(adoption.adopt(ungated, known, host, ours), known.gone, host)
+            owners = adoption.pinned_down(owners, known.gone, host)
             await ownership.note(
-                owners=accounts.with_names(adoption.pinned_down(owners, host), self.account),
+                owners=accounts.with_names(owners, self.account),
                 waiting=adoption.still_waiting(filter(is_gated, assigned), known),
                 grants=adoption.still_open(self.open_grants(), known),
             )

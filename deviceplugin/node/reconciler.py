@@ -6,21 +6,22 @@ delay and nothing else.
 """
 
 import asyncio
-import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 from msgspec.structs import replace
 
-from deviceplugin.core import pools, reasons, tenancies
+from deviceplugin.core import pools, reasons
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.grants import Grant, grant
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.nodestate import NodeState, compose
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.records import HoldKind, Tenancy
+from deviceplugin.core.records import HoldKind
 from deviceplugin.core.resources import Api, Config, Resource
-from deviceplugin.core.tenancies import Past, Rules
+from deviceplugin.core.retention import assessment, policies
+from deviceplugin.core.retention.assessment import Situation
+from deviceplugin.core.retention.evidence import Users
+from deviceplugin.core.retention.policies import Rules
 from deviceplugin.core.usage import OpenGrant, Usage
 from deviceplugin.host import inventory
 from deviceplugin.host.files import Shortage
@@ -33,9 +34,9 @@ from deviceplugin.node.meter import Meter
 from deviceplugin.node.namespaces import Namespaces
 from deviceplugin.node.ownership import Ownership
 from deviceplugin.node.pods import Pods
+from deviceplugin.node.retentiontracker import RetentionTracker
 from deviceplugin.node.settings import Settings
 from deviceplugin.node.tasks import Latest, Wakeup, first_of, in_thread
-from deviceplugin.node.tenancybook import TenancyBook
 
 
 class Node:
@@ -50,18 +51,18 @@ class Node:
         self._hardware = Hardware(settings, self._ownership, self._hardware_was_read)
         self._holders = HolderWatch(self.machine, settings.rescan_interval, self._stale.set)
         self._pods = Pods(self._hardware, self._ownership, self.states, self._stale.set)
-        self._book = TenancyBook(settings.store, settings.rescan_interval, self._stale.set)
-        self._namespaces = Namespaces(settings, self.states, self._book)
+        self._retention = RetentionTracker(self._hardware, self.states, self._stale.set)
+        self._namespaces = Namespaces(settings, self.states, self._retention)
         self.gate = Gate(
             self.states,
             self._ownership,
             self._hardware,
             self._holders,
             self._pods,
-            self._book,
+            self._retention,
             self._namespaces,
         )
-        self._events = EventRouter(self._hardware, self._pods, self._holders, self._book)
+        self._events = EventRouter(self._hardware, self._pods, self._holders, self._retention)
         self.sockets, self.history = self._events.sockets, self._events.history
         self.scanned_at = self._hardware.latest.began
         """When the hardware in the current state was read."""
@@ -75,9 +76,6 @@ class Node:
         self._pinned: frozenset[str] = frozenset()
         self._artifacts = artifacts.Artifacts(self.machine)
         self._not_extended: tuple[str, ...] = ()
-        self._in_force: Mapping[str, Tenancy] = {}
-        self._basis: object = None
-        """All that went into those, once nothing of them is left to store."""
         self._kept: artifacts.Kept = {}
         self._unserved: Mapping[str, Reason] = {}
 
@@ -107,7 +105,7 @@ class Node:
 
     @property
     def ledger_problem(self) -> Reason | None:
-        return self._ownership.problems.reason or self._book.problems.reason
+        return self._ownership.problems.reason or self._retention.problems.reason
 
     def observation(self) -> accounts.Observation:
         state, stored = self.state, self._hardware.latest.stored
@@ -119,14 +117,15 @@ class Node:
 
     async def start(self) -> None:
         """The first state is complete: kubelet fails pods on a list that is not."""
+        await self._retention.start()
         await self._hardware.read()
-        await asyncio.gather(self._pods.read(), self._holders.scan(), self._book.read())
+        await asyncio.gather(self._pods.read(), self._holders.scan())
         await self._publish()
         self.started = True
 
     async def refresh(self) -> None:
         """Returns once the state shows what is on disk now."""
-        await asyncio.gather(self._hardware.read(), self._book.read())
+        await asyncio.gather(self._hardware.read(), self._retention.read())
         async with self._publishing:
             await self._publish()
 
@@ -135,7 +134,7 @@ class Node:
             self._hardware.run(),
             self._pods.run(),
             self._holders.run(),
-            self._book.run(),
+            self._retention.run(),
             self._namespaces.run(),
             self._events.run(),
             self._publish_loop(),
@@ -244,45 +243,29 @@ class Node:
             unserved = dict.fromkeys(host.devices, unknown)
 
         is_same = assigned is before.pools and host is before.inventory
-        rules = before.rules if is_same else tenancies.rules(host, assigned)
-        usage = await self._with_tenancies(self._usage(scan) if awaited else usage, host, rules)
+        rules = before.rules if is_same else policies.rules(host, config, assigned)
+        usage = self._usage(scan) if awaited else usage
+        found = await self._retention.assess(self._situation(scan, rules, usage))
+        usage = assessment.added_to(usage, found)
         state = compose(host, config, assigned, usage, unserved, rules)
         self.scanned_at = scan.began
         if changed or state != before:
             journal.log_changes(before, state)
             self.states.set(state)
 
-    async def _with_tenancies(self, usage: Usage, host: Inventory, rules: Rules) -> Usage:
-        """Also stores what has been learnt, such as that a drive was swapped or had an owner."""
-        ownership, stored = self._ownership, self._book.records
-        passing, now = self._book.passing, time.time()
-        past = Past(stored, ownership.ledger.owners, ownership.by_older_release, now, passing)
-
-        def revised(records: Sequence[Tenancy]) -> tuple[Tenancy, ...]:
-            return _served(tenancies.assess(replace(past, stored=records), host, rules, usage))
-
-        # Most pods come and go with no bearing on any drive.
-        concerned = rules.keys() | self._in_force.keys()
-        owners = (
-            [o for o in past.owners if not concerned.isdisjoint(o.members)] if concerned else []
+    def _situation(self, scan: HardwareScan, rules: Rules, usage: Usage) -> Situation:
+        host, records = scan.inventory, self._retention.records
+        # Most pods come and go with no bearing on any record, and must cost nothing here.
+        concerned = rules.keys() | records.by_address.keys() | self.state.guarded_for_data
+        concerned.update(device.id for device in host.storage)
+        users = Users(
+            self._ownership.ledger.owners,
+            usage.waiting,
+            usage.processes,
+            self._pods.account.pod_names,
         )
-        pods = {owner.pod for owner in owners}
-        basis = (
-            *(stored, host, rules, owners, pods & ownership.gone, pods.intersection(usage.waiting)),
-            [usage.processes.get(i) for i in sorted(concerned)],
-            passing,
-        )
-        if basis != self._basis:
-            found, self._basis = tenancies.assess(past, host, rules, usage), None
-            self._in_force = found.in_force
-            with suppress(Refused):
-                if stored is not None:
-                    if _served(found) != stored:
-                        await self._book.write(revised)
-                    else:
-                        self._basis = basis
-                    ownership.by_older_release = False
-        return tenancies.with_tenancies(usage, self._in_force)
+        unread = assessment.to_be_read(host, scan.stored.is_preparing, usage.pending)
+        return Situation(host, scan.config, rules, users.of(concerned), unread)
 
     def _usage(self, scan: HardwareScan) -> Usage:
         usage = accounts.usage(
@@ -301,10 +284,6 @@ class Node:
             waits=tuple(self._pods.waits.values()),
             not_extended=self._not_extended,
         )
-
-
-def _served(found: tenancies.Assessment) -> tuple[Tenancy, ...]:
-    return tuple(replace(record, served=True) for record in found.records())
 
 
 def _taken_by_prepare(usage: Usage) -> set[str]:

@@ -43,10 +43,15 @@ class Settings(Struct, frozen=True):
     def config_in_force(self, error: Exception) -> Config:
         """What `serve` goes on with after that error in the file. Raises it if there is nothing."""
         with suppress(ConfigError):
-            last = self.store.peek(LastConfig)
-            if self.config_file and last.path == _stored_name(self.config_file):
-                return self.parse_config(last.content, self.labels())
+            if config := self.last_accepted_config():
+                return config
         raise error
+
+    def last_accepted_config(self) -> Config | None:
+        last = self.store.peek(LastConfig)
+        if self.config_file and last.path == _stored_name(self.config_file):
+            return self.parse_config(last.content, self.labels())
+        return None
 
     def declared_resources(self) -> tuple[Resource, ...]:
         """Those of all nodes."""

@@ -62,8 +62,6 @@ def carry_out(
         sightings.forget_host_uses(
             settings.store, now.state.inventory, [m.device.id for m in moves]
         )
-        drives = (m.device for m in moves if m.giving_back and m.device.is_storage)
-        orders.doubt_free(settings, [now.record(drive.id).tenancy for drive in drives])
     return True
 
 
@@ -80,6 +78,8 @@ def apply(
     loaded = {each: load_driver(machine, each) for each in {m.driver for m in moves} if each}
     moves = [_with_driver(move, loaded) for move in moves]
     ours = {move.device.id: _note(machine, move.device, now, by_prepare) for move in moves}
+    given_back = [move.device for move in moves if move.giving_back]
+    orders.before_rebinding(settings, now, [move.device for move in moves], given_back)
     records.note_bindings(store, ours)
     begun = []
     try:

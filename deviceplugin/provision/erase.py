@@ -8,27 +8,28 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
-from msgspec.structs import replace
-
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core import units
 from deviceplugin.core.devices import IsolationUnit
 from deviceplugin.core.hostfacts import HostFacts
-from deviceplugin.core.reasons import Refused
-from deviceplugin.core.records import Erasure, Tenancy
-from deviceplugin.core.retention import Order
+from deviceplugin.core.reasons import Reason, Refused
+from deviceplugin.core.retention import datareasons, erasing, policies
+from deviceplugin.core.retention.erasing import Consent
+from deviceplugin.core.retention.orders import Order
+from deviceplugin.core.retention.records import NodeRecords
 from deviceplugin.host.files import Shortage
-from deviceplugin.node import facts, orders
+from deviceplugin.node import facts, orders, retention
 from deviceplugin.node.settings import Settings
 from deviceplugin.plans.steps import Step
 from deviceplugin.provision import serials
 from deviceplugin.provision.change import CHANGED, change
 from deviceplugin.provision.nvme import Controller
-from deviceplugin.provision.opening import OpenDevice
+from deviceplugin.provision.opening import OpenDevice, briefly
 from deviceplugin.provision.wipe import wipe
 from deviceplugin.provision.writes import INTERRUPTS
 from deviceplugin.store import history
-from deviceplugin.store.documents import Tenancies
+from deviceplugin.store import retention as files
+from deviceplugin.store.retention import StoredRetention
 
 log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 2
@@ -56,10 +57,21 @@ def on_order(settings: Settings, address: str, order: Order, tell: Callable[[str
         return _erase(settings, facts.look(settings), address, tell)
 
 
-def due(now: HostFacts) -> dict[str, Erasure]:
-    records = now.state.usage.records.items()
-    found = {i: record.tenancy.erasure for i, record in records if record.tenancy}
-    return {i: each for i, each in found.items() if each and each.due and not each.failure}
+def due(now: HostFacts) -> dict[str, Consent]:
+    """The drives that are to be erased."""
+    found = {}
+    for drive in now.state.inventory.storage:
+        policy = policies.declared_policy(drive, now.state.config)
+        if consent := erasing.consent(now.record(drive.id).standing, policy):
+            found[drive.id] = consent
+    return found
+
+
+def _obstacles(now: HostFacts, address: str) -> tuple[Reason, ...]:
+    """Consent outlasts a reboot, so a drive that is due may be on the host's driver."""
+    drive = now.state.inventory.devices[address]
+    unfit = datareasons.why_not_erasable(drive)
+    return (unfit,) if unfit else tuple(now.why_in_use(drive))
 
 
 class Erasers:
@@ -73,8 +85,8 @@ class Erasers:
         """Starts those that are due, and yields those that have to wait."""
         self._threads = {i: thread for i, thread in self._threads.items() if thread.is_alive()}
         for address in due(now).keys() - self._threads.keys():
-            if held := tuple(now.why_in_use(now.state.inventory.devices[address])):
-                yield Step(address, None, held)
+            if obstacles := _obstacles(now, address):
+                yield Step(address, None, obstacles)
             else:
                 arguments = address, units.of_all([address], now.state.inventory)
                 self._threads[address] = threading.Thread(
@@ -96,53 +108,87 @@ class Erasers:
 
 
 def _erase(settings: Settings, now: HostFacts, address: str, tell: Callable[[str], None]) -> str:
-    device, consent = now.state.inventory.devices[address], due(now).get(address)
-    if not consent:
+    """Returns the method. The caller has the unit's lock."""
+    if not (consent := due(now).get(address)):
         raise Refused(CHANGED)
-    if held := list(now.why_in_use(device)):
-        raise Refused(*held)
-    told: tuple[str | None, float] = None, 0
-
-    def update(changed: Callable[[Tenancy, Erasure], Tenancy]) -> None:
-        def one(record: Tenancy) -> Tenancy:
-            given = record.erasure
-            is_it = given and (given.serial, given.binding) == (consent.serial, consent.binding)
-            return changed(record, given) if given and is_it else record
-
-        settings.store.edit(Tenancies, lambda stored: Tenancies(tuple(map(one, stored.records))))
-
-    def note(event: str, detail: str) -> None:
-        whose, by = now.record(address).tenancy, consent.by or "reclaimPolicy"
-        namespace = whose.namespace if whose else None
-        history.note(settings.store, now.state.inventory, event, [address], by, detail, namespace)
-
-    def progress(text: str) -> None:
-        """The first has to be on disk, or the data would pass for whole."""
-        nonlocal told
-        if text != told[0] and time.monotonic() > told[1] + _PROGRESS_SECONDS:
-            with suppress(*[Refused] * bool(told[0])):
-                update(lambda record, given: replace(record, erasure=replace(given, progress=text)))
-            told = text, time.monotonic()
-            tell(text)
-
-    with OpenDevice(settings.machine, device, now) as opened:
+    if obstacles := _obstacles(now, address):
+        raise Refused(*obstacles)
+    device, account = (
+        now.state.inventory.devices[address],
+        _Account(settings, now, address, consent),
+    )
+    with briefly(), OpenDevice(settings.machine, device, now) as opened:
         opened.open()
         try:
             with Controller(opened) as drive:
-                method = wipe(drive, consent.serial, progress)
-        except (Refused, OSError) as error:
-            why = error.reasons[0].problem if isinstance(error, Refused) else str(error)
-            update(lambda record, given: replace(record, erasure=replace(given, failure=why)))
-            note("failed-erase", why)
+                method = wipe(drive, device.serial or "", partial(account.progress, tell))
+        except _NotBegun:
             raise
-    moment = time.time()
-    update(lambda record, given: _freed(record, given.by or "reclaimPolicy", moment))
-    note("erase", f"by {method}")
+        except (Refused, OSError) as error:
+            account.failed(error.reasons[0].problem if isinstance(error, Refused) else str(error))
+            raise
+    account.succeeded(method)
     return method
 
 
-def _freed(record: Tenancy, by: str, now: float) -> Tenancy:
-    blank = Tenancy(
-        record.identity, record.instance, accounted=record.accounted, served=record.served
-    )
-    return replace(blank, by=by, since=now, changed=max(now, record.changed + 1e-3))
+class _NotBegun(Refused):
+    """The record has changed or cannot be written. That is no failure of the drive."""
+
+
+class _Account:
+    """Keeps one erase's record, and writes its end into the history."""
+
+    def __init__(self, settings: Settings, now: HostFacts, address: str, consent: Consent) -> None:
+        self._settings, self._now, self._address, self._consent = settings, now, address, consent
+        self._last_told: str | None = None
+        self._next_telling = 0.0
+
+    def progress(self, tell: Callable[[str], None], text: str) -> None:
+        if text == self._last_told or time.monotonic() < self._next_telling:
+            return
+        if self._last_told is None:
+            self._mark_begun(text)
+        else:
+            with suppress(Refused):  # the erase goes on whether or not its progress shows
+                self._update(lambda node: erasing.with_progress(node, self._consent, text))
+        self._last_told, self._next_telling = text, time.monotonic() + _PROGRESS_SECONDS
+        tell(text)
+
+    def _mark_begun(self, text: str) -> None:
+        """This has to be on disk before the first write, or the data would pass for whole."""
+
+        def begun(node: NodeRecords) -> NodeRecords:
+            return _or_refuse(erasing.with_progress(node, self._consent, text))
+
+        try:
+            retention.edit(self._settings, self._now.situation, begun)
+        except Refused as refusal:
+            raise _NotBegun(*refusal.reasons) from refusal
+
+    def failed(self, why: str) -> None:
+        self._update(lambda node: erasing.with_failure(node, self._consent, why, time.time()))
+        self._note("failed-erase", why)
+
+    def succeeded(self, method: str) -> None:
+        self._update(lambda node: erasing.with_success(node, self._consent, time.time()))
+        self._note("erase", f"by {method}")
+
+    def _update(self, change: Callable[[NodeRecords], NodeRecords | None]) -> None:
+        """An erase outlasts its look at the host, so this matches no record to a device."""
+
+        def changed(stored: StoredRetention) -> NodeRecords:
+            return _or_refuse(change(stored.ours) if stored.to_import is None else None)
+
+        files.edit(self._settings.store, changed)
+
+    def _note(self, event: str, detail: str) -> None:
+        standing, host = self._now.record(self._address).standing, self._now.state.inventory
+        assert standing
+        by, namespace = standing.retention.by or "reclaimPolicy", standing.data_of
+        history.note(self._settings.store, host, event, [self._address], by, detail, namespace)
+
+
+def _or_refuse(node: NodeRecords | None) -> NodeRecords:
+    if node is None:
+        raise Refused(CHANGED)
+    return node

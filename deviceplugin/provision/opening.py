@@ -38,14 +38,14 @@ def ioctl(descriptor: int, request: int, layout: str, *fields: int) -> tuple[int
 
 @contextmanager
 def briefly() -> Iterator[None]:
-    """Names this process so that `serve` does not withhold a device over it."""
+    """Names this process so that `serve` neither withholds a device over it, nor takes it for the
+    host's use of a drive. The name stays one of ours, since `serve` may read it a moment late."""
     own = Path("/proc/self/comm")
-    before = own.read_bytes().rstrip(b"\n")
     own.write_text(names.SELFTEST)
     try:
         yield
     finally:
-        own.write_bytes(before)
+        own.write_text(names.PROGRAM)
 
 
 class OpenDevice(ExitStack):

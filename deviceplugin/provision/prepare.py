@@ -1,6 +1,5 @@
 """One round of `prepare`: makes the host as declared, going on past whatever it must refuse."""
 
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 from deviceplugin.core import units
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.reasons import Cause, Reason, Refused
+from deviceplugin.core.retention.evidence import PROBES
 from deviceplugin.node import facts
 from deviceplugin.node.settings import Settings
 from deviceplugin.plans import cards
@@ -36,8 +36,6 @@ BUSY = Reason(
 
 _EDITED = Reason(Cause.HELD, "the configuration is being written", "run it again once that is done")
 _WHOLE_TRIES = 10
-_PROBES = re.compile(r"udev|blkid")
-"""These open each disk for a moment when it appears."""
 
 
 class Attempts:
@@ -166,7 +164,7 @@ def _new_host_uses(now: HostFacts) -> Iterator[tuple[str, str]]:
         on_host = device.driver and not device.vfio and (device.is_network or device.is_storage)
         if on_host and not now.record(device.id).host_use:
             details = now.details(device)
-            lasting = (c for c in details.clients if not _PROBES.search(c))
+            lasting = (c for c in details.clients if not PROBES.search(c))
             if use := next(chain(details.host_uses, lasting), None):
                 yield device.id, use
 

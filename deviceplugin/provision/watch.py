@@ -22,8 +22,8 @@ from deviceplugin.plans.steps import Change, Step
 from deviceplugin.provision import drivers, prepare, writes
 from deviceplugin.provision.change import StandingHolds
 from deviceplugin.provision.erase import Erasers
-from deviceplugin.store import locks, records
-from deviceplugin.store.documents import FromCluster, Tenancies
+from deviceplugin.store import locks, records, retention
+from deviceplugin.store.documents import FromCluster
 
 log = logging.getLogger(__name__)
 
@@ -163,7 +163,7 @@ def _follow(settings: Settings, changed: threading.Event, stop: Future[None]) ->
         paths = settings.machine
         directories = (*triggers.node_directories(paths), *paths.buses_without_uevents())
         watches = [watch.Watch(each, watch.ENTRIES, changed.set) for each in directories]
-        watches += records.watches(settings.store, changed.set, [FromCluster, Tenancies])
+        watches += records.watches(settings.store, changed.set, [FromCluster, *retention.DOCUMENTS])
         watcher = triggers.watcher(watches + triggers.config_watches(settings, changed.set))
         changed.set()  # for what happened before the watches stood
         await first_of(watcher.run(), triggers.follow_uevents(lambda _: changed.set()), stopped())

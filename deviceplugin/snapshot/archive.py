@@ -14,6 +14,8 @@ from msgspec.structs import replace
 
 from deviceplugin.core.hostfacts import UsageScan
 from deviceplugin.core.records import Hold, HoldKind, with_holds
+from deviceplugin.core.retention import older
+from deviceplugin.core.retention.older import Tenancy
 from deviceplugin.core.usage import Fault
 from deviceplugin.store.directory import UNREADABLE, Header, decode
 from deviceplugin.store.documents import VERSION
@@ -39,7 +41,12 @@ class _Manifest(Header):
     survey: UsageScan
 
 
-class _EarlierHolds(Struct):
+class _EarlierRecord(Struct):
+    tenancy: Tenancy | None = None
+
+
+class _EarlierUsage(Struct):
+    records: dict[str, _EarlierRecord] = {}
     quarantined: dict[str, str] = {}
     faults: dict[str, Fault] = {}
     draining: dict[str, str] = {}
@@ -82,14 +89,17 @@ def unpack(path: str, root: str) -> UsageScan:
 
 
 def _survey(manifest: bytes) -> UsageScan:
-    """Up to 0.2.0, each kind of hold had a field of its own."""
+    """Up to 0.2.0, each kind of hold had a field of its own. 0.3.0 had tenancies."""
     survey = decode(manifest, _Manifest).survey
-    old = msgspec.convert(msgspec.json.decode(manifest)["survey"]["usage"], _EarlierHolds)
+    old = msgspec.convert(msgspec.json.decode(manifest)["survey"]["usage"], _EarlierUsage)
     holds = [Hold(HoldKind.QUARANTINE, i, why) for i, why in old.quarantined.items()]
     holds += (fault.hold(i) for i, fault in old.faults.items())
     holds += (Hold(HoldKind.CHANGE, i, why, "prepare") for i, why in old.draining.items())
-    usage = replace(survey.usage, records=with_holds(survey.usage.records, holds))
-    return replace(survey, usage=usage)
+    records = with_holds(survey.usage.records, holds)
+    for i, record in old.records.items():
+        if record.tenancy:
+            records[i] = replace(records[i], standing=older.as_shown_by_snapshot(record.tenancy))
+    return replace(survey, usage=replace(survey.usage, records=records))
 
 
 def _read(path: str) -> FileTree:

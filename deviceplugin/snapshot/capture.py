@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device
 from deviceplugin.core.hostfacts import HostFacts, HostUse, Platform, UsageScan
 from deviceplugin.core.identity import Identity
-from deviceplugin.core.records import Tenancy
 from deviceplugin.host import hostuse, inventory, mdevs, modules, pciids, platform, sysfs
 from deviceplugin.host.files import entries, read_bytes
 from deviceplugin.host.machine import Machine
@@ -83,15 +82,18 @@ def usage(seen: HostFacts, *, identifiers: bool) -> UsageScan:
         i: replace(
             record,
             binding=record.binding and replace(record.binding, serial=None),
-            tenancy=record.tenancy and _without_serial(record.tenancy),
             host_use=record.host_use and shown([record.host_use])[0],
         )
         for i, record in seen.scan.usage.records.items()
     }
+    absent = tuple(
+        each if identifiers else replace(each, identity=replace(each.identity, serial=None))
+        for each in seen.scan.usage.absent
+    )
     moved = seen.state.config.moved.items()
     return replace(
         seen.scan,
-        usage=replace(seen.scan.usage, records=records),
+        usage=replace(seen.scan.usage, records=records, absent=absent),
         host_uses=uses,
         serials={
             i: d.serial for i, d in host.devices.items() if identifiers and d.serial is not None
@@ -108,11 +110,6 @@ def usage(seen: HostFacts, *, identifiers: bool) -> UsageScan:
         excluded={name: Identity(host.devices[i].path or i) for name, i in moved},
         inodes={i: d.inode for i, d in host.devices.items() if d.vf_index == 0},
     )
-
-
-def _without_serial(tenancy: Tenancy) -> Tenancy:
-    erasure = tenancy.erasure and replace(tenancy.erasure, serial="")
-    return replace(tenancy, identity=replace(tenancy.identity, serial=None), erasure=erasure)
 
 
 def _without_mac(text: str, number: int = 0) -> str:

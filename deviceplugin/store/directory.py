@@ -1,7 +1,7 @@
 """The state directory: versioned JSON files, replaced atomically, never overwritten unread.
 
-Each has a copy, which is written first and stands in for it while it is damaged. So a file that is
-cut short loses no owner, and stops no pod.
+Each has a copy, which is written first and stands in for it while it is damaged or missing. So a
+file that is cut short or deleted loses no owner, and stops no pod.
 """
 
 import errno
@@ -55,6 +55,10 @@ class Store:
     def exists(self, kind: type[Document]) -> bool:
         return os.path.exists(f"{self.directory}/{kind.FILE}")
 
+    def is_missing(self, document: Document) -> bool:
+        """Whether its file is gone, though there is something to store."""
+        return not self.exists(type(document)) and document != type(document)()
+
     def load(self, kind: type[_D]) -> _D:
         return self.recover(kind)[0]
 
@@ -70,13 +74,17 @@ class Store:
         try:
             return decode(files.read_all(path), kind), None
         except (FileNotFoundError, NotADirectoryError):
-            return kind(), None
+            return self._copy(kind) or kind(), None
         except UNREADABLE as error:
-            if not isinstance(error, _OtherFormatError):  # whose release may not keep the copy
-                with suppress(*UNREADABLE):
-                    copy = decode(files.read_all(path + _COPY), kind)
-                    return copy, reasons.damaged_state(path, path + _COPY, error)
+            # The release that wrote another format may not keep the copy.
+            if not isinstance(error, _OtherFormatError) and (copy := self._copy(kind)):
+                return copy, reasons.damaged_state(path, path + _COPY, error)
             raise Refused(reasons.unreadable_state(path, error)) from error
+
+    def _copy(self, kind: type[_D]) -> _D | None:
+        with suppress(*UNREADABLE):
+            return decode(files.read_all(f"{self.directory}/{kind.FILE}{_COPY}"), kind)
+        return None
 
     @property
     def has_ledger_of_this_boot(self) -> bool:
@@ -96,11 +104,12 @@ class Store:
         def completed(stored: _D) -> _D:
             if earlier is None:
                 return stored
-            return stored.with_lost(earlier) if self.exists(kind) else earlier
+            return stored.with_lost(earlier) if self.exists(kind) or stored != kind() else earlier
 
         try:
             stored, problem = self.recover(kind)
-            if (whole := completed(stored)) != stored:
+            whole = completed(stored)
+            if whole != stored or (earlier is not None and self.is_missing(whole)):
                 self.edit(kind, completed)
                 name = kind.FILE.removesuffix(".json")
                 log.warning("the %s file was missing or behind, and has been written again", name)
@@ -137,7 +146,7 @@ class Store:
             stored, damage = self.recover(kind)
             if damage and not by_serve:
                 raise Refused(damage)  # `serve` has to go on; a person can mend it first
-            if (changed := change(stored)) != stored:
+            if (changed := change(stored)) != stored or self.is_missing(changed):
                 self.save(changed)
         finally:
             os.close(lock)

@@ -7,7 +7,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.core.identity import Identity
-from deviceplugin.core.records import Binding, Hold, Profile, Serial, Tenancy, VfCount
+from deviceplugin.core.records import Binding, Hold, Profile, Serial, VfCount
+from deviceplugin.core.retention.older import Tenancy
+from deviceplugin.core.retention.records import NodeRecords
 from deviceplugin.core.usage import Fault, GateWait, OpenGrant, Owner, PendingChange
 
 VERSION = 1
@@ -35,11 +37,21 @@ class Ledger(Document, frozen=True):
     """An older release drops this when it writes the file."""
 
 
+class RetainedData(Document, frozen=True):
+    """Whose data is on which device. No release before 0.4.0 touches it."""
+
+    FILE = "retained-data.json"
+    node: NodeRecords = NodeRecords()
+
+
 class Tenancies(Document, frozen=True):
-    """Whose data is on which device. No older release touches it."""
+    """The same, as 0.3.0 reads and writes it."""
 
     FILE = "retention.json"
-    records: tuple[Tenancy, ...] = ()
+    records: tuple[Tenancy, ...] | None = None
+    """None where there is no such file."""
+    is_export: bool = False
+    """0.3.0 drops this when it writes the file."""
 
 
 class Quarantine(Document, frozen=True):

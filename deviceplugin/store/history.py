@@ -50,8 +50,12 @@ def note(
 ) -> None:
     """For what has been done already, and stands whether or not this can be written."""
     fields = {"by": by, "detail": detail[:_MAX_DETAIL], "namespace": namespace or ""}
+    note_entries(store, [history.about(event, i, host, time.time(), **fields) for i in device_ids])
+
+
+def note_entries(store: Store, entries: Sequence[Entry]) -> None:
     try:
-        append(store, [history.about(event, i, host, time.time(), **fields) for i in device_ids])
+        append(store, entries)
     except (Refused, Shortage) as error:
         log.warning("this is missing from the history: %s", error)
 

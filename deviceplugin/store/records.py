@@ -22,7 +22,7 @@ from deviceplugin.core.records import (
 from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import PendingChange
 from deviceplugin.host import files, inventory, sysfs, watch
-from deviceplugin.store import announcements, quarantine, sightings
+from deviceplugin.store import announcements, locks, quarantine, sightings
 from deviceplugin.store.directory import Store
 from deviceplugin.store.documents import (
     Announcement,
@@ -48,6 +48,7 @@ class StoredFacts(Struct, frozen=True):
     """Set while the quarantines or exclusions have never been read: any device could be one."""
     restores: bool = False
     """Whether `prepare --watch` runs with `--restore`."""
+    is_preparing: bool = False
 
 
 def read(
@@ -103,6 +104,7 @@ def read(
         tuple(filter(None, (with_held, with_seen, with_bindings, with_made))),
         unknown,
         any(each.restores for each in running.values()),
+        bool(locks.is_taken(store, locks.PREPARE)),
     )
     return host, exclusions.followed(config, seen.excluded, host), stored
 

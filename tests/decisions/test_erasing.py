@@ -1,8 +1,9 @@
 """How long kubelet sees a drive as Healthy once its erase has begun."""
 
-from deviceplugin.core import datareasons, reasons
+from deviceplugin.core import reasons
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.resources import Config
+from deviceplugin.core.retention import datareasons
 from deviceplugin.core.usage import Usage
 from deviceplugin.plugin.erasing import GracePeriods
 from tests.decisions.facts import GRANTED

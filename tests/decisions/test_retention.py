@@ -3,14 +3,15 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.core import datareasons, handoff, reasons, tenancies
+from deviceplugin.core import handoff, reasons
 from deviceplugin.core.handoff import Awaited, Pass, Refuse, Wait
-from deviceplugin.core.records import Erasure
 from deviceplugin.core.resources import Guard, Policy
-from deviceplugin.core.tenancies import Rule
+from deviceplugin.core.retention import datareasons
+from deviceplugin.core.retention.policies import Rule
+from deviceplugin.core.retention.records import DataState, Doubt, Loan, Retention, Standing
 from deviceplugin.core.usage import UNSEEN
 from tests.decisions.facts import GRANTED, MISSING, NEW, NOTHING, asks, facts, owner, seen
-from tests.decisions.hosts import AUDIO, GPU, HOST, NAME, SOLO, changed, resource
+from tests.decisions.hosts import AUDIO, GPU, HOST, NAME, SOLO, changed, claim, resource
 
 DRIVE = changed(SOLO, pci_class="010802", serial="S1", inode=5)
 OURS, THEIRS = asks(SOLO, name="a/vm"), asks(SOLO, name="b/vm")
@@ -18,7 +19,8 @@ KEPT = datareasons.kept_for_another(NAME, "a")
 
 
 def record(**fields):
-    return tenancies.blank(DRIVE.devices[SOLO], DRIVE, **fields)
+    state = DataState.RETAINED if "namespace" in fields else DataState.FREE
+    return Retention(**{"state": DataState.UNKNOWN if "doubt" in fields else state, **fields})
 
 
 def on_drive(*owners, policy=Policy.RETAIN, pods=None, **fields):
@@ -27,18 +29,30 @@ def on_drive(*owners, policy=Policy.RETAIN, pods=None, **fields):
         known,
         scan=replace(known.scan, inventory=DRIVE),
         rules={SOLO: Rule(policy, resource())},
-        tenancies={SOLO: record(**fields)},
+        standings={SOLO: Standing(record(**fields), "id")},
     )
 
 
 def waits(**fields):
-    return Wait(Awaited.DATA, datareasons.on_hold(datareasons.hold(SOLO, record(**fields))))
+    hold = datareasons.hold(SOLO, Standing(record(**fields), "id"))
+    return Wait(Awaited.DATA, datareasons.on_hold(hold))
 
 
-ORPHANED = {"namespace": "a", "doubt": datareasons.orphaned("a")}
+ORPHANED = {"namespace": "a", "doubt": Doubt.NAMESPACE_DELETED}
 KNOWN = {"namespace": "a", "namespace_uid": "1"}
+LENT = {"state": DataState.LENT, "namespace": "a", "pod": "old", "loan": Loan("a/old", "", "c")}
 BARRED = {
     "a stranger": (THEIRS, on_drive(namespace="a"), waits(namespace="a")),
+    "a stranger, whose namespace the server has not confirmed": (
+        replace(THEIRS, namespace_uid=""),
+        on_drive(**KNOWN),
+        waits(**KNOWN),
+    ),
+    "another pod than the borrower": (
+        OURS,
+        on_drive(**LENT),
+        Wait(Awaited.DATA, datareasons.to_be_erased(SOLO)),
+    ),
     "a doubt": (OURS, on_drive(doubt="why"), waits(doubt="why")),
     "no name": (asks(SOLO), on_drive(), Refuse(datareasons.no_namespace(SOLO))),
     "a disputed name": (
@@ -112,13 +126,13 @@ LET_IN = {
 @pytest.mark.parametrize("case", LET_IN)
 def test_it_starts_with_no_new_record(case):
     verdict = handoff.decide(*LET_IN[case])
-    assert isinstance(verdict, Pass) and not verdict.tenancies
+    assert isinstance(verdict, Pass) and not verdict.retentions
 
 
 def test_a_pass_says_what_has_to_be_on_disk_first():
     verdict = handoff.decide(replace(OURS, namespace_uid="1"), on_drive())
-    entered = record(**KNOWN, pod="new", accounted=("new",), served=True, since=7, changed=7)
-    assert verdict.tenancies == {SOLO: entered}
+    entered = record(**KNOWN, pod="new", accounted=("new",), since=7, changes=1)
+    assert verdict.retentions == {SOLO: entered}
     assert (
         verdict.owners[0].instances
         == {SOLO: DRIVE.instance(DRIVE.devices[SOLO])}
@@ -137,8 +151,15 @@ def test_a_pass_says_what_has_to_be_on_disk_first():
     ids=["a free drive", "under retain", "a retained one", "a pod whose end could not be seen"],
 )
 def test_only_a_pod_that_takes_a_free_drive_under_erase_consents(known, consents):
-    erasure = handoff.decide(OURS, known).tenancies[SOLO].erasure
-    assert erasure == (Erasure("S1", "/None") if consents else None)
+    entered = handoff.decide(OURS, known).retentions[SOLO]
+    expected = (DataState.LENT, Loan("a/vm", "")) if consents else (DataState.RETAINED, None)
+    assert (entered.state, entered.loan) == expected
+
+
+def test_the_next_pod_of_the_claim_that_has_borrowed_a_drive_takes_the_loan_over():
+    request = replace(OURS, claim=claim("c", SOLO))
+    entered = handoff.decide(request, on_drive(policy=Policy.ERASE, **LENT)).retentions[SOLO]
+    assert (entered.state, entered.pod, entered.loan) == ("lent", "new", Loan("a/vm", "", "c"))
 
 
 @pytest.mark.parametrize("earlier", [False, True])

@@ -5,16 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import click
-from msgspec.structs import replace
 
-from deviceplugin.cli import options, output
+from deviceplugin.cli import output
 from deviceplugin.cli import quarantine as quarantining
 from deviceplugin.cli import retention as retaining
 from deviceplugin.cli.kubectl import flags
 from deviceplugin.core import names
-from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.retention import Action, Order
-from deviceplugin.fleet import asking, reports
+from deviceplugin.core.reasons import Reason, Refused
+from deviceplugin.core.retention.orders import Action, Order
+from deviceplugin.fleet import asking, reports, targets
 from deviceplugin.fleet.requests import EVERY_DEVICE, NodeRequest
 from deviceplugin.kube.client import ApiClient
 
@@ -37,8 +36,9 @@ async def quarantine(
     text = quarantining.checked(addresses, everything, reason, clear)
     there, by = asking.only(await reports.read(api, node), node), await asking.author(api)
     known = {each["id"]: each for each in there.devices()}
+    seen = there.report.as_of.holds if there.report.as_of else 0
     asked = {
-        i: asking.request(there, "quarantine", known.get(i, {}), by=by, reason=text, clear=clear)
+        i: asking.request(known.get(i, {}), by=by, seen=seen, reason=text, clear=clear)
         for i in addresses or [EVERY_DEVICE]
     }
     await _ask(api, "quarantine", {node: asked}, seconds, f"is {'no longer ' * clear}quarantined")
@@ -54,7 +54,7 @@ def _targets(command: Callable[..., Any]) -> Callable[..., Any]:
             metavar="NAMESPACE",
             help="All that this namespace has, on any node or on NODE.",
         ),
-        click.argument("addresses", metavar="[ADDRESS]...", nargs=-1, callback=options.device_id),
+        click.argument("addresses", metavar="[ADDRESS]...", nargs=-1),
         click.argument("node", required=False),
     ):
         command = decorate(command)
@@ -74,10 +74,19 @@ async def retain(api: ApiClient, tenant: str, **rest: Any) -> None:
 @_targets
 @retaining.how
 @flags.with_api
-async def release(api: ApiClient, erase: bool, keep_data: bool, **rest: Any) -> None:
-    """Free retained devices for any namespace. To erase takes a right of its own."""
-    outcome = "is being erased, which `kubectl vfio list` follows" if erase else "is free"
-    await _order(api, Order(retaining.release_action(erase, keep_data), ""), outcome, **rest)
+async def release(api: ApiClient, erase: bool, keep_data: bool, forget: bool, **rest: Any) -> None:
+    """Free retained devices for any namespace. To erase takes a right of its own.
+
+    With --forget, give the serial of a drive that is gone for good, or the ID of its record. NODE
+    can then be left out.
+    """
+    action = retaining.release_action(erase, keep_data, forget)
+    outcome = {
+        Action.ERASE: "is being erased, which `kubectl vfio list` follows",
+        Action.KEEP_DATA: "is free",
+        Action.FORGET: "is forgotten",
+    }[action]
+    await _order(api, Order(action, ""), outcome, **rest)
 
 
 async def _order(
@@ -90,51 +99,50 @@ async def _order(
     yes: bool,
     seconds: int,
 ) -> None:
+    chosen = await _choose(api, order, node, addresses, retained_for)
+    for target in chosen.targets:
+        output.paragraph(retaining.plan(order, target.described), f"  {target.node}: ")
+    if not chosen.targets:
+        if chosen.left_out:
+            raise Refused(*chosen.left_out)
+        click.echo(f"No reported device is retained for {retained_for}.")
+        return
+    if not yes:
+        click.confirm("Go ahead?", abort=True, err=True)
+    by, asked = await asking.author(api), dict[str, dict[str, NodeRequest]]()
+    for target in chosen.targets:
+        asked.setdefault(target.node, {})[target.key] = asking.request(
+            target.described,
+            by=by,
+            version=target.version,
+            retain_for=order.namespace,
+            keep_data=order.action is Action.KEEP_DATA,
+            forget=order.action is Action.FORGET,
+        )
+    kind = "erase" if order.action is Action.ERASE else "retention"
+    await _ask(api, kind, asked, seconds, outcome, chosen.left_out)
+
+
+async def _choose(
+    api: ApiClient,
+    order: Order,
+    node: str | None,
+    addresses: Sequence[str],
+    retained_for: str | None,
+) -> targets.Choice:
+    is_forgetting = order.action is Action.FORGET
+    if is_forgetting and node and not (addresses or retained_for):
+        addresses, node = [node], None  # a serial is enough to find its node
     if bool(addresses) == bool(retained_for):
         raise click.UsageError("give either NODE and ADDRESS, or --retained-for NAMESPACE")
-    fleet, unsure = await reports.read(api, node), list[Reason]()
-    if node and addresses:
-        there = asking.only(fleet, node)
-        known = {each["id"]: each for each in there.devices()}
-        targets = [(there, known.get(i, {"id": i})) for i in addresses]
-    else:
-        targets = [(n, d) for n in fleet.nodes for d in n.devices() if d["dataOf"] == retained_for]
-        gaps = [
-            f"{n.node}: {n.stale or n.report.omitted}"
-            for n in fleet.nodes
-            if n.stale or n.hides_taken_devices
-        ]
-        for gap in filter(None, [*gaps, fleet.unchecked]):
-            unsure.append(
-                Reason(
-                    Cause.UNREADABLE, f"{retained_for} may have more ({gap})", "run it again later"
-                )
-            )
-    kind = "erase" if order.action is Action.ERASE else "retention"
-    if unnamed := [d["id"] for _, d in targets if kind == "erase" and not d.get("serial")]:
-        problem = f"the report shows no serial of {', '.join(unnamed)}, which an erase names"
-        raise Refused(
-            Reason(
-                Cause.UNIDENTIFIED,
-                problem,
-                "only an NVMe drive can be erased; `prepare` reads its serial",
-            )
-        )
-    for there, device in targets:
-        output.paragraph(retaining.plan(order, device), f"  {there.node}: ")
-    if not targets:
-        click.echo(f"No reported device is retained for {retained_for}.")
-    elif yes or click.confirm("Go ahead?", abort=True, err=True):
-        fields = {"by": await asking.author(api), "retain_for": order.namespace}
-        asked: dict[str, dict[str, NodeRequest]] = {}
-        for there, device in targets:
-            request = asking.request(there, kind, device, **fields)
-            asked.setdefault(there.node, {})[device["id"]] = replace(
-                request, keep_data=order.action is Action.KEEP_DATA
-            )
-        await _ask(api, kind, asked, seconds, outcome, unsure)
-    if unsure:
-        raise Refused(*unsure)
+    if not is_forgetting:
+        addresses = list(dict.fromkeys(map(retaining.parse_address, addresses)))
+    fleet = await reports.read(api, node)
+    if retained_for:
+        return targets.of_namespace(fleet, retained_for, order.action)
+    if is_forgetting:
+        return targets.absent(fleet, addresses)
+    return targets.at_addresses(asking.only(fleet, node or ""), addresses, order.action)
 
 
 async def _ask(
@@ -143,7 +151,7 @@ async def _ask(
     asked: Mapping[str, Mapping[str, NodeRequest]],
     seconds: int,
     outcome: str,
-    unsure: Sequence[Reason] = (),
+    left_out: Sequence[Reason] = (),
 ) -> None:
     answers = await asyncio.gather(
         *(asking.ask(api, n, kind, r, seconds) for n, r in asked.items())
@@ -157,5 +165,5 @@ async def _ask(
                 output.paragraph(
                     f"{'each device' if device == EVERY_DEVICE else device} on {node} {outcome}"
                 )
-    if problems:
-        raise Refused(*dict.fromkeys(problems), *unsure)
+    if problems or left_out:
+        raise Refused(*dict.fromkeys(problems), *left_out)

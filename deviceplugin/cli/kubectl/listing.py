@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import click
 
 from deviceplugin.cli import history as on_node
-from deviceplugin.cli import options, output
+from deviceplugin.cli import options, output, retention
 from deviceplugin.cli.kubectl import flags
 from deviceplugin.core import history as entries
 from deviceplugin.core.identity import Identity
@@ -21,6 +21,7 @@ _WIDE = {
     "NUMA": "numaNode",
     "SERIAL": "serial",
     "PATH": "path",
+    "DATA": "dataState",
 }
 
 
@@ -45,12 +46,14 @@ async def list_devices(
     """Show every node's devices, who has them, and why one is withheld."""
     fleet, wanted = await reports.read(api, node, selector), Wanted(**filters)
     devices = (device for each in fleet.nodes for device in wanted.devices(each))
+    records = [record for each in fleet.nodes for record in wanted.records(each)]
     if by:
         count = _totals(fleet, by, wanted, output_format)
     elif output_format == "json":
-        count = output.as_json_list("devices", devices, unchecked=fleet.gaps())
+        count = output.as_json_list("devices", devices, records=records, unchecked=fleet.gaps())
     else:
         count = _table(devices, _WIDE if output_format == "wide" else {})
+        retention.print_records(records, ["node"])
     if not fleet.nodes:
         click.echo(
             f"No node {'that matches ' * bool(node or selector)}reports its devices.", err=True

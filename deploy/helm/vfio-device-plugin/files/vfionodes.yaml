@@ -46,7 +46,7 @@ spec:
                         description: The name by which the API server knows whoever writes this.
                         type: string
                         maxLength: 512
-                      seen: &seen
+                      seen:
                         description: From status.asOf. The request does nothing to a newer state.
                         type: number
                       path: &text {type: string, maxLength: 256}
@@ -54,28 +54,36 @@ spec:
                       reason: {type: string, maxLength: 500}
                       clear: {type: boolean}
                 retention:
-                  description: Requests to give a device to a namespace, or to free it as it is.
+                  description: >-
+                    Requests to give a device to a namespace, to free it as it is, or to forget the
+                    record of an absent one. The key is the device's address, or the record's ID.
                   type: object
                   maxProperties: 256
                   additionalProperties:
                     type: object
-                    required: [id, by, seen]
+                    required: [id, by, version]
                     properties:
                       id: *id
                       by: *by
-                      seen: *seen
+                      version: &version
+                        description: >-
+                          The device's dataVersion in the status, followed after commas by those of
+                          the rest of its IOMMU group. The request does nothing to a newer state.
+                        type: string
+                        maxLength: 2048
                       path: *text
                       serial: *text
                       retainFor: {type: string, maxLength: 63}
                       keepData: {type: boolean}
+                      forget: {type: boolean}
                 erase:
                   description: Requests to erase a drive. They take the verb `erase` on this object.
                   type: object
                   maxProperties: 256
                   additionalProperties:
                     type: object
-                    required: [id, by, seen, serial]
-                    properties: {id: *id, by: *by, seen: *seen, path: *text, serial: *text}
+                    required: [id, by, version, serial]
+                    properties: {id: *id, by: *by, version: *version, path: *text, serial: *text}
                 diff:
                   description: Configurations, of which the node says what it would do under each.
                   type: object

@@ -1,0 +1,86 @@
+"""One whole look at retention, which `serve`, the gate and the commands all take in this way."""
+
+from collections.abc import Iterable, Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from deviceplugin.core.devices import Inventory
+from deviceplugin.core.records import NO_RECORD, Hold
+from deviceplugin.core.resources import Config
+from deviceplugin.core.retention import datareasons, evidence, matching, older, standing
+from deviceplugin.core.retention.evidence import Users
+from deviceplugin.core.retention.policies import Rules
+from deviceplugin.core.retention.records import AbsentDevice, NodeRecords
+from deviceplugin.core.retention.standing import StandingReader, Standings
+from deviceplugin.core.usage import PendingChange, Usage
+
+
+class Situation(Struct, frozen=True):
+    """All that bears on the records, apart from the records themselves."""
+
+    host: Inventory
+    config: Config
+    rules: Rules
+    users: Users = Users()
+    to_be_read: frozenset[str] = frozenset()
+    """The drives whose serial `prepare --watch` has yet to try."""
+
+
+class Assessment(Struct, frozen=True):
+    standings: Standings = {}
+    holds: Mapping[str, Hold | None] = {}
+    absent: tuple[AbsentDevice, ...] = ()
+
+
+def to_be_read(
+    host: Inventory, is_preparing: bool, pending: Iterable[PendingChange]
+) -> frozenset[str]:
+    """What `prepare --watch` reports as pending, it has tried already."""
+    unread = (d.id for d in host.storage if d.is_nvme and d.vfio and d.serial is None)
+    return frozenset(unread if is_preparing else ()) - {each.subject for each in pending}
+
+
+def followed(node: NodeRecords, situation: Situation, now: float) -> NodeRecords:
+    """The records with all that follows from the situation. Only `serve` stores this, since a
+    command may have been given another configuration than the one in force."""
+    node = matching.match(node, situation.host, now)
+    node = evidence.with_policies(node, situation.host, situation.config, now)
+    return evidence.with_users(node, situation.host, situation.rules, situation.users, now)
+
+
+def read_standings(node: NodeRecords, situation: Situation) -> Standings:
+    return StandingReader(node, situation.host, situation.rules, situation.to_be_read).all()
+
+
+def ready_to_store(
+    node: NodeRecords, situation: Situation, standings: Standings | None = None
+) -> NodeRecords:
+    """The records with what a rollback needs. `standings` are theirs, if those are at hand."""
+    return older.with_cautions(node, situation.host, standings or read_standings(node, situation))
+
+
+def assess(node: NodeRecords | None, situation: Situation) -> Assessment:
+    """What records that have been matched to the host say. None stands for unreadable ones."""
+    if node is None:
+        standings, absent = standing.while_unreadable(situation.host, situation.rules), ()
+        return Assessment(standings, _holds(standings), absent)
+    standings = read_standings(node, situation)
+    return Assessment(
+        standings, _holds(standings), tuple(standing.absent_devices(node, situation.host))
+    )
+
+
+def _holds(standings: Standings) -> dict[str, Hold | None]:
+    return {i: datareasons.hold(i, each) for i, each in standings.items()}
+
+
+def added_to(usage: Usage, found: Assessment) -> Usage:
+    if not (found.standings or found.absent):
+        return usage
+    records = dict(usage.records)
+    for i, each in found.standings.items():
+        record, hold = records.get(i, NO_RECORD), found.holds[i]
+        holds = (*record.holds, hold) if hold else record.holds
+        records[i] = replace(record, standing=each, holds=holds)
+    return replace(usage, records=records, absent=found.absent)

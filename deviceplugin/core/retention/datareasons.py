@@ -1,0 +1,163 @@
+"""Each "no" that is about what a VM has left on a device. No tenant is told of another."""
+
+from collections.abc import Iterable
+
+from deviceplugin.core.devices import Device
+from deviceplugin.core.reasons import ASK_THE_OPERATOR, Cause, Reason, run
+from deviceplugin.core.records import Hold, HoldKind
+from deviceplugin.core.retention.records import DataState, Doubt, Retention, Standing
+
+# Why a drive's serial has to be read before a pod may have it.
+MAY_BE_SWAPPED = "it may be any of several drives of its model, which hold different data"
+BEING_READ = "it could have been swapped, and `prepare --watch` is about to check that"
+NEEDED_TO_ERASE = "an erase has to name it"
+
+
+def orphaned(namespace: str) -> str:
+    """0.3.0 stored these very words, and `older` knows such a record by them."""
+    return f"it was retained for the namespace {namespace}, which is gone"
+
+
+def why_unknown(retention: Retention) -> str:
+    """Why no pod may have a device that is neither free nor retained."""
+    whose = " or ".join(retention.namespaces)
+    of_whom = f", and it may hold the data of {whose}" if whose else ""
+    if retention.state in (DataState.ERASING, DataState.FAILED):
+        return "its erase has not succeeded yet"
+    match retention.doubt:
+        case None:
+            return "there is no record of whose it is"
+        case Doubt.LEFT:
+            return "it has been off the bus since it was freed"
+        case Doubt.HOST_USED:
+            return f"the host has used it since it was freed: {retention.detail}"
+        case Doubt.GIVEN_BACK:
+            return "it was given back to the host after it was freed"
+        case Doubt.NAMESPACE_DELETED:
+            return orphaned(whose)
+        case Doubt.STRANGER:
+            who = f", {retention.detail}," if retention.detail else ""
+            return f"a pod of another namespace{who} has had it{of_whom}"
+        case Doubt.UNNAMED_POD:
+            return f"pod {retention.detail}, whose namespace is not known, has had it"
+        case Doubt.CUT_SHORT:
+            return "its erase has not succeeded, and it has been away or used since"
+        case Doubt.LOOKALIKES:
+            return f"nothing tells it from another drive of its model{of_whom}"
+        case Doubt.CHILDREN:
+            return f"whoever has it can read its VFs or USB disks{of_whom}"
+        case Doubt.UNREADABLE:
+            return "the record of whose it is cannot be read"
+    return retention.detail or "an older release has served it, and kept no record of to whom"
+
+
+def hold(device_id: str, standing: Standing) -> Hold | None:
+    """What keeps the device from some or all new pods."""
+    retention = standing.retention
+    since = retention.since or None
+    if standing.is_open:
+        return None
+    if standing.needs_serial:
+        return Hold(HoldKind.UNIDENTIFIED, device_id, standing.needs_serial, "serve", since)
+    match retention.state:
+        case DataState.FREE:
+            return None
+        case DataState.NEW if standing.kept_for:
+            return Hold(HoldKind.RETENTION, device_id, standing.kept_for, "retainFor")
+        case DataState.RETAINED | DataState.LENT:
+            namespace = retention.namespace or ""
+            return Hold(HoldKind.RETENTION, device_id, namespace, retention.by, since)
+        case DataState.ERASING | DataState.FAILED:
+            kind = HoldKind.ERASE if retention.state is DataState.ERASING else HoldKind.FAILED_ERASE
+            what = retention.detail or "`prepare --watch` has yet to begin"
+            return Hold(kind, device_id, what, retention.by or "reclaimPolicy", since)
+    return Hold(HoldKind.UNKNOWN_DATA, device_id, why_unknown(retention), "serve", since)
+
+
+def on_hold(hold: Hold) -> Reason:
+    device, release = hold.device, f"release {hold.device}"
+    ways_out = run(f"retain {device} --for NAMESPACE")
+    ways_out += f"; or free it, with `{release} --erase` or `--keep-data`"
+    public, waits = f"{device} is withheld, since it may hold somebody's data", ASK_THE_OPERATOR
+    match hold.kind:
+        case HoldKind.RETENTION:
+            cause, problem = Cause.RETAINED, f"{device} is retained for the namespace {hold.reason}"
+            public, remedy = (
+                f"{device} holds another namespace's data",
+                f"to pass it on, {ways_out}",
+            )
+        case HoldKind.ERASE:
+            cause, public = Cause.ERASING, f"{device} is being erased"
+            problem, remedy = (
+                f"{public} ({hold.reason})",
+                (waits := "it is free when that has ended"),
+            )
+        case HoldKind.FAILED_ERASE:
+            cause, problem = Cause.FAILED_ERASE, f"{device} could not be erased: {hold.reason}"
+            remedy = f"to try again, {run(f'{release} --erase')}"
+        case HoldKind.UNIDENTIFIED:
+            cause = Cause.UNIDENTIFIED
+            problem = f"the serial of {device} has to be read first: {hold.reason}"
+            remedy = f"{run(f'selftest {device}')} or `prepare`"
+        case _:
+            cause = Cause.UNKNOWN_DATA
+            problem = f"{device} may hold anybody's data: {hold.reason}"
+            remedy = f"say whose it is: {ways_out}"
+    return Reason(cause, problem, remedy, (public, waits), is_about_data=True)
+
+
+def to_be_erased(device_id: str) -> Reason:
+    return on_hold(Hold(HoldKind.ERASE, device_id, "once its present pod has ended"))
+
+
+def why_not_erasable(device: Device) -> Reason | None:
+    other_way = f"erase it from a VM, and then {run(f'release {device.id} --keep-data')}"
+    if not device.is_nvme:
+        problem, remedy = "is no NVMe drive, and we can erase nothing else", other_way
+    elif device.parent:
+        problem, remedy = "is a VF, which may share its storage with others", other_way
+    elif not device.vfio:
+        problem, remedy = "is not on VFIO, through which we erase", run(f"bind {device.id}")
+    elif device.has_vfs:
+        problem, remedy = "has VFs, which share its storage", "remove them first"
+    elif not device.serial:
+        problem, remedy = "has shown no serial, which an erase names", run(f"selftest {device.id}")
+    else:
+        return None
+    return Reason(Cause.UNSUPPORTED, f"{device.id} {problem}", remedy)
+
+
+def used_by_the_host(device_id: str, use: str) -> Reason:
+    problem = f"the host uses {device_id}, so it would not stay free: {use}"
+    return Reason(Cause.IN_USE, problem, "end that first")
+
+
+def not_absent(name: str) -> Reason:
+    problem = f"no absent device has the serial or the record {name}"
+    remedy = "`status` lists the absent ones; for a device that is there, use `retain` or `release`"
+    return Reason(Cause.BAD_REQUEST, problem, remedy)
+
+
+def several_absent(name: str, records: Iterable[str]) -> Reason:
+    problem = f"several absent devices have the serial {name}"
+    return Reason(Cause.BAD_REQUEST, problem, f"name one of their records: {', '.join(records)}")
+
+
+def kept_for_another(resource: str, namespace: str) -> Reason:
+    public = f"{resource} is kept for another namespace", ASK_THE_OPERATOR
+    problem = f"{resource} is kept for the namespace {namespace}"
+    return Reason(Cause.RETAINED, problem, "change its `retainFor`", public)
+
+
+def no_namespace(device_id: str) -> Reason:
+    return Reason(
+        Cause.RETAINED,
+        f"the pod's namespace decides whether it may have {device_id}, and kubelet does not say "
+        "just now which that is",
+        "it is asked again; but it never tells of a device that only an init container asks for",
+    )
+
+
+def unchecked_namespace(device_id: str) -> Reason:
+    problem = f"the API server does not say whether {device_id} is retained for this very namespace"
+    return Reason(Cause.RETAINED, problem, "it is asked again")

@@ -1,0 +1,83 @@
+"""Retention's part in the gate: whether a pod may start on a device, and what is then noted."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.reasons import Reason
+from deviceplugin.core.resources import Policy
+from deviceplugin.core.retention import datareasons, states
+from deviceplugin.core.retention.policies import Rule
+from deviceplugin.core.retention.records import DataState, Loan, Retention, Standing
+from deviceplugin.core.retention.standing import Standings
+from deviceplugin.core.retention.states import Happening, Tenant, Trigger
+
+
+def concerned(tenant: Tenant, device_ids: Iterable[str], standings: Standings) -> list[str]:
+    """The devices, of those that a pod would reach, for which its namespace counts."""
+    return [
+        i
+        for i in sorted(device_ids)
+        if i in standings
+        and not standings[i].is_open
+        and not states.is_back(tenant, standings[i].retention)
+    ]
+
+
+def is_namespace_unchecked(tenant: Tenant, standing: Standing) -> bool:
+    """Whether the API server has failed to say if this is the namespace that the data is from."""
+    retention = standing.retention
+    is_its_own = retention.state is DataState.RETAINED and retention.namespace == tenant.namespace
+    return is_its_own and bool(retention.namespace_uid) and tenant.namespace_uid == ""
+
+
+def why_barred(tenant: Tenant, device_id: str, standing: Standing) -> Reason | None:
+    retention = standing.retention
+    is_namesake = (
+        tenant.namespace == retention.namespace
+        and bool(tenant.namespace_uid and retention.namespace_uid)
+        and tenant.namespace_uid != retention.namespace_uid
+    )
+    if is_namesake:
+        retention = states.after(retention, Happening(Trigger.NAMESPACE_DELETED))
+    if states.admits(retention, tenant, standing.kept_for) and not standing.needs_serial:
+        return None
+    if retention.state is DataState.LENT:
+        return datareasons.to_be_erased(device_id)
+    hold = datareasons.hold(device_id, replace(standing, retention=retention))
+    assert hold, "only a device that any pod may have is without a hold"
+    return datareasons.on_hold(hold)
+
+
+def entered(
+    tenant: Tenant,
+    device: Device,
+    host: Inventory,
+    before: Retention,
+    rule: Rule | None,
+    now: float,
+    *,
+    may_borrow: bool,
+) -> Retention:
+    """The retention once that pod has the device. By taking a free drive under `erase`, a pod
+    consents to the erase. `may_borrow` is false for a pod whose end we could not see."""
+    policy = rule.policy if rule else None
+    if before.state is DataState.FREE and policy is Policy.REUSE:
+        return states.after(before, Happening(Trigger.POLICY_IS_REUSE, now))
+    took = Happening(
+        Trigger.POD_TOOK,
+        now,
+        tenant.namespace,
+        tenant.namespace_uid or None,
+        tenant.pod,
+        accounts_for=[tenant.pod] if tenant.pod else [],
+        until_reboot=bool(rule and rule.until_reboot),
+    )
+    can_be_erased = policy is Policy.ERASE and not datareasons.why_not_erasable(device)
+    is_blank = before.state is DataState.FREE
+    is_same_claim = before.state is DataState.LENT and states.admits(before, tenant, None)
+    if may_borrow and tenant.name and can_be_erased and (is_blank or is_same_claim):
+        loan = Loan(tenant.name, host.boot_id, tenant.claim)
+        return states.after(before, replace(took, trigger=Trigger.POD_BORROWED, loan=loan))
+    return states.after(before, took)

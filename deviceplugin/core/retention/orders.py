@@ -1,0 +1,136 @@
+"""What a person can order about a device's data: `retain`, `release`, and `release --forget`."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.reasons import Reason, changed_since
+from deviceplugin.core.retention import datareasons, matching, standing, states
+from deviceplugin.core.retention.records import (
+    AbsentDevice,
+    DataState,
+    NodeRecords,
+    Standing,
+    card_of,
+)
+from deviceplugin.core.retention.states import Happening, Trigger
+
+
+class Action(StrEnum):
+    RETAIN = "retain"
+    KEEP_DATA = "keep-data"
+    ERASE = "erase"
+    FORGET = "forget"
+
+
+_TRIGGERS = {
+    Action.RETAIN: Trigger.ORDERED_RETAINED,
+    Action.KEEP_DATA: Trigger.ORDERED_FREE,
+    Action.ERASE: Trigger.ORDERED_ERASED,
+}
+
+
+class Order(Struct, frozen=True):
+    action: Action
+    by: str
+    namespace: str | None = None
+    versions: frozenset[str] | None = None
+    """The versions of the records that its author saw. None until a person has been asked."""
+    serial: str | None = None
+    """The serial that its author saw."""
+
+
+def is_outdated(order: Order, before: Standing | None) -> bool:
+    """Whether the record has changed since the author saw it, or is another one altogether."""
+    if order.versions is None or before is None:
+        return False
+    return before.version not in order.versions
+
+
+def why_not_ordered(order: Order, device: Device, before: Standing | None) -> Reason | None:
+    if is_outdated(order, before) or order.serial not in (None, device.serial):
+        return changed_since(device.id)
+    return datareasons.why_not_erasable(device) if order.action is Action.ERASE else None
+
+
+def carried_out(
+    order: Order,
+    node: NodeRecords,
+    device: Device,
+    host: Inventory,
+    before: Standing,
+    *,
+    owners: Iterable[str] = (),
+    host_writes: int = 0,
+    now: float = 0,
+) -> NodeRecords:
+    """The records after that order. The person has taken into account what has happened so far:
+    the pods in `owners` that have had the device, and what the host has written to it."""
+    event = Happening(
+        _TRIGGERS[order.action],
+        now,
+        order.namespace,
+        accounts_for=list(owners),
+        by=order.by,
+        host_writes=host_writes,
+    )
+    if card_of(device) in node.by_address:
+        node = matching.settle(node, card_of(device))
+    node = matching.with_retention(node, device, host, states.after(before.retention, event))
+    if device.vf_index is None:  # the person speaks of this drive, whichever it turns out to be
+        node = node.with_records([replace(node.by_address[device.id], expected_serials=())])
+    if standing.is_passed_whole(device):
+        node = _with_children_ordered(node, device, event)
+    return _without_suspect(node.without(before.leftovers), before.record)
+
+
+def _with_children_ordered(node: NodeRecords, parent: Device, event: Happening) -> NodeRecords:
+    """Whoever gets the parent now can write to its children, so their records no longer hold."""
+    changed = [replace(node.by_address[parent.id], vfs={})]
+    for disk in standing.usb_children(node, parent):
+        ordered = states.after(disk.retention, event)
+        # It is off the bus while its controller is passed.
+        changed.append(disk.with_part(None, states.after(ordered, Happening(Trigger.LEFT))))
+    return node.with_records(changed)
+
+
+def _without_suspect(node: NodeRecords, record_id: str) -> NodeRecords:
+    """A leftover that several devices might be goes with the order for the last of them."""
+    return node.with_records(
+        replace(record, may_be=tuple(each for each in record.may_be if each != record_id))
+        for record in node.records
+        if record_id in record.may_be
+    )
+
+
+def may_change_with_host(before: Standing) -> bool:
+    """Whether it can matter that the host uses the drive. A guess may hide a free record."""
+    return before.retention.state is not DataState.NEW and before.record != ""
+
+
+def absent_by_name(absent: Iterable[AbsentDevice], typed: str) -> list[AbsentDevice]:
+    """The absent devices that have this serial, or whose record has this ID."""
+    return [each for each in absent if is_called(typed, each.standing.record, each.identity.serial)]
+
+
+def is_called(typed: str, record_id: str, serial: str | None) -> bool:
+    return typed.strip().lower() in {record_id, serial.lower() if serial else None}
+
+
+def forgotten(node: NodeRecords, part_id: str) -> NodeRecords:
+    """The records without that of an absent device, or of a VF that does not exist."""
+    record_id, _, vf = part_id.partition(".")
+    for guess in matching.guesses(node):
+        # Without a serial, the person cannot know that the record is no present drive's.
+        if any(r.id == record_id and not node.has_telling_serial(r) for r in guess.candidates):
+            node = matching.settle(node, guess.stand_in.address)
+    if not vf:
+        return node.without([record_id])
+    return node.with_records(
+        replace(record, vfs={index: each for index, each in record.vfs.items() if index != int(vf)})
+        for record in node.records
+        if record.id == record_id
+    )

@@ -1,0 +1,67 @@
+"""What the configuration wants done with the data on each device.
+
+A drive's policy comes from the resource that selects that very drive. A pod that gets one member of
+an IOMMU group reaches them all, so the other drives of an offered group are subject to retention
+too. But none is ever erased or reused because of what its neighbour's resource says.
+"""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.pools import Pools
+from deviceplugin.core.resources import Config, Policy, Resource
+from deviceplugin.core.units import KINDS
+
+
+class Rule(Struct, frozen=True):
+    """The policy of one device that a pod can reach."""
+
+    policy: Policy
+    resource: Resource
+    """The resource that selects the device. If none does, a bare one with its neighbour's name."""
+    until_reboot: bool = False
+    """The device is retained only because nothing resets it between two pods."""
+
+
+Rules = Mapping[str, Rule]
+
+
+def rules(host: Inventory, config: Config, pools: Pools) -> Rules:
+    """A rule for each offered device that keeps something of one pod's, or is declared to."""
+    around = {member for device in host.keeping_data for member in host.member_ids(device.id)}
+    found: dict[str, Rule] = {}
+    for pool in pools.values():
+        offers = pool.offers.keys()
+        is_declared = pool.resource.reclaim_policy in (Policy.RETAIN, Policy.ERASE)
+        for i in offers if is_declared else offers & around:
+            if device := host.devices.get(i):
+                found.update(rules_for(device, pool.resource, host, config))
+    return found
+
+
+def rules_for(device: Device, resource: Resource, host: Inventory, config: Config) -> Rules:
+    """The rules that apply to a pod which gets this device as that resource."""
+    found = {}
+    for drive in host.members(device):
+        if drive.is_storage and drive.vfio and drive.id != device.id:
+            own = config.resource_for(drive) or Resource(resource.name, api=resource.api)
+            found[drive.id] = Rule(own.reclaim_policy or Policy.RETAIN, own)
+    if device.has_vfs:
+        return found  # it was offered before it got them, and its VFs have rules of their own
+    policy = resource.reclaim_policy
+    if device.is_storage or policy in (Policy.RETAIN, Policy.ERASE):
+        found[device.id] = Rule(policy or Policy.RETAIN, resource)
+    elif policy is None and not KINDS[device.kind].is_reset(device, host):
+        found[device.id] = Rule(Policy.RETAIN, resource, until_reboot=True)
+    return found
+
+
+def declared_policy(device: Device, config: Config) -> Policy | None:
+    """The `reclaimPolicy` of the resource that selects the device, offered or not.
+
+    After a reboot a drive is on the host's driver at first, and its loan has to outlast that.
+    """
+    resource = config.resource_for(device)
+    return resource.reclaim_policy if resource else None

@@ -1,0 +1,272 @@
+"""The stored values of retention.
+
+There are three levels. A `Retention` says whose data is on one device, and is changed only by
+`states`. A `Record` ties a retention to a piece of hardware, and is tied to a present device only
+by `matching`. `NodeRecords` is all that a node has stored.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from enum import StrEnum
+from functools import cached_property
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from deviceplugin.core import names
+from deviceplugin.core.devices import Device
+from deviceplugin.core.identity import Identity
+
+
+class DataState(StrEnum):
+    NEW = "new"
+    """We have seen no pod use the device, and know nothing of its past."""
+    UNKNOWN = "unknown"
+    """Something has happened that leaves us unable to say whose data it holds."""
+    FREE = "free"
+    RETAINED = "retained"
+    LENT = "lent"
+    """A pod has taken it under `erase`, and so has agreed to lose the data when it ends."""
+    ERASING = "erasing"
+    FAILED = "failed"
+
+
+class Doubt(StrEnum):
+    """Why a device's data is unknown. It is stored as text, so a later release can add more."""
+
+    LEFT = "left"
+    HOST_USED = "host-used"
+    GIVEN_BACK = "given-back"
+    NAMESPACE_DELETED = "namespace-deleted"
+    STRANGER = "stranger"
+    UNNAMED_POD = "unnamed-pod"
+    CUT_SHORT = "cut-short"
+    LOOKALIKES = "lookalikes"
+    CHILDREN = "children"
+    UNREADABLE = "unreadable"
+    OLDER_RELEASE = "older-release"
+
+
+class _Stored(Struct, frozen=True, rename="camel", omit_defaults=True):
+    pass
+
+
+class Loan(_Stored, frozen=True):
+    """What it takes to tell that the borrower of a lent drive has ended."""
+
+    pod_name: str
+    """`namespace/name`, by which kubelet lists the pod."""
+    boot_id: str
+    claim: str | None = None
+    """Under DRA, the UID of the claim. The claim is then the borrower, and not its pod."""
+
+
+class Retention(_Stored, frozen=True):
+    """Whose data is on one device."""
+
+    state: DataState = DataState.NEW
+    namespace: str | None = None
+    """Set only where the device holds no other namespace's data."""
+    namespace_uid: str | None = None
+    mixed: tuple[str, ...] = ()
+    """Otherwise, the namespaces whose data it may hold."""
+    doubt: str | None = None
+    detail: str | None = None
+    """For people: an erase's progress or failure, or who or what has caused the doubt."""
+    pod: str | None = None
+    """The UID of the pod that has the device by right, and so may restart on it."""
+    accounted: tuple[str, ...] = ()
+    """The latest pods whose use of the device this already takes into account."""
+    loan: Loan | None = None
+    has_begun: bool = False
+    """Whether the eraser may have written to the drive."""
+    by: str | None = None
+    """The person whose order led to this state."""
+    since: float = 0
+    """For display only. No decision rests on a clock."""
+    changes: int = 0
+    """Counts the changes, so that a late request can be told from a current one."""
+    until_reboot: bool = False
+    """It is retained only since nothing resets the device, which a reboot or a replug does."""
+    host_writes: int = 0
+    """How many sectors the host had written to the drive when a person last gave an order."""
+    unless_named: "Retention | None" = None
+    """What held before a pod of an unknown namespace came. Kubelet may yet name that pod."""
+
+    @property
+    def namespaces(self) -> tuple[str, ...]:
+        return (self.namespace,) if self.namespace else self.mixed
+
+    @property
+    def holds_data(self) -> bool:
+        """Whether the device is known to have been written to, as far as its parent is concerned.
+
+        A free USB disk leaves the bus when its controller is bound to VFIO. That alone must not
+        withhold the controller.
+        """
+        return self.state not in (DataState.NEW, DataState.FREE) and self.doubt != Doubt.LEFT
+
+
+NEW = Retention()
+
+
+class DeviceKind(StrEnum):
+    """What identifies a device once it has been off the bus."""
+
+    DRIVE = "drive"
+    """An NVMe drive or a USB disk. Its data travels with it, so only a serial does."""
+    CONTROLLER = "controller"
+    """Other storage. Its data is behind its cables, so its path does."""
+    CARD = "card"
+    """Anything else: its serial, or else its path."""
+
+    @classmethod
+    def of(cls, device: Device) -> "DeviceKind":
+        if not device.is_storage:
+            return cls.CARD
+        return cls.DRIVE if device.is_nvme or device.usb else cls.CONTROLLER
+
+
+class Whereabouts(StrEnum):
+    PRESENT = "present"
+    """The record is that of the device at `address`."""
+    GUESSED = "guessed"
+    """The record only stands in for those that the device at `address` might be."""
+    UNSEEN = "unseen"
+    """The device was present in an earlier boot, and may be one of the guessed ones."""
+    ABSENT = "absent"
+    """The device has left."""
+
+
+class Record(_Stored, frozen=True):
+    """One device, together with its VFs. A VF is its PF and its index, so it is found with that."""
+
+    id: str
+    kind: DeviceKind
+    identity: Identity
+    address: str
+    instance: str
+    """As `Inventory.instance`. With `address`, it is where the device is or last was."""
+    whereabouts: Whereabouts = Whereabouts.PRESENT
+    retention: Retention = NEW
+    vfs: Mapping[int, Retention] = {}
+    """By index. A VF that is not here is new."""
+    vf_model: str | None = None
+    has_arrived: bool = False
+    """For a guess: whether the device was seen to come while the node was running."""
+    expected_serials: tuple[str, ...] = ()
+    """For a guess that had to be settled before its serial was read: its candidates' serials."""
+    may_be: tuple[str, ...] = ()
+    """For a record that a guess has left over: the records of the devices that might be it."""
+
+    @property
+    def is_here(self) -> bool:
+        return self.whereabouts in (Whereabouts.PRESENT, Whereabouts.GUESSED)
+
+    def part(self, vf: int | None) -> Retention:
+        """The retention of the VF with this index, or with None, of the device itself."""
+        return self.retention if vf is None else self.vfs.get(vf, NEW)
+
+    def parts(self) -> Iterator[tuple[int | None, Retention]]:
+        yield None, self.retention
+        yield from self.vfs.items()
+
+    def with_part(self, vf: int | None, retention: Retention) -> "Record":
+        if vf is None:
+            return replace(self, retention=retention)
+        return replace(self, vfs={**self.vfs, vf: retention})
+
+    def map_parts(self, change: Callable[[Retention], Retention]) -> "Record":
+        vfs = {index: change(each) for index, each in self.vfs.items()}
+        return replace(self, retention=change(self.retention), vfs=vfs)
+
+
+class Caution(_Stored, frozen=True):
+    """A device that we withhold for more than its own record says. 0.3.0 has to be told of it."""
+
+    identity: Identity
+    instance: str
+    why: str
+
+
+class NodeRecords(_Stored, frozen=True, dict=True):
+    boot_id: str | None = None
+    """The boot in which the records were last matched to devices."""
+    records: tuple[Record, ...] = ()
+    shared_serials: tuple[str, ...] = ()
+    """The serials that two drives have shown at once, and that therefore identify none."""
+    cautions: tuple[Caution, ...] = ()
+    older_ledger: str | None = None
+    """A digest of the owners that 0.2.0 has left, once they have been taken into account."""
+
+    @cached_property
+    def by_address(self) -> Mapping[str, Record]:
+        """The records of the devices that are present."""
+        return {record.address: record for record in self.records if record.is_here}
+
+    def of(self, device: Device) -> Record | None:
+        return self.by_address.get(card_of(device))
+
+    def with_records(self, changed: Iterable[Record]) -> "NodeRecords":
+        """Each of these replaces the record with its ID, or is added."""
+        by_id = {record.id: record for record in (*self.records, *changed)}
+        return replace(self, records=tuple(by_id.values()))
+
+    def without(self, ids: Iterable[str]) -> "NodeRecords":
+        dropped = set(ids)
+        return replace(self, records=tuple(r for r in self.records if r.id not in dropped))
+
+    def map_parts(self, change: Callable[[Retention], Retention]) -> "NodeRecords":
+        return replace(self, records=tuple(record.map_parts(change) for record in self.records))
+
+    def retentions(self) -> Iterator[Retention]:
+        return (retention for record in self.records for _, retention in record.parts())
+
+    def has_telling_serial(self, record: Record) -> bool:
+        return bool(record.identity.serial) and record.identity.serial not in self.shared_serials
+
+
+def card_of(device: Device) -> str:
+    """The address of the device whose record covers this one: a VF's PF, or else itself."""
+    return device.parent if device.parent and not device.mdev else device.id
+
+
+class Standing(_Stored, frozen=True):
+    """What holds for one present device, going by its record, its children and its policy."""
+
+    retention: Retention
+    record: str
+    """The ID of its record."""
+    is_open: bool = False
+    """Any pod may have it, and nothing is noted of that pod."""
+    kept_for: str | None = None
+    """For a new drive: the namespace of a `retainFor` that names this very drive."""
+    is_named_singly: bool = False
+    """For a new drive: whether a `retainFor` on its resource is, or would be, enough."""
+    needs_serial: str | None = None
+    """Why no new pod may have it before its serial has been read."""
+    leftovers: Mapping[str, tuple[str, ...]] = {}
+    """The records of absent drives that an order about this device drops, with their namespaces."""
+    vfs_with_data: tuple[int, ...] = ()
+    """The indexes of its VFs that hold data, whether or not they exist just now."""
+
+    @property
+    def data_of(self) -> str | None:
+        """The one namespace whose data it holds, also once that is gone or an erase has failed."""
+        return self.retention.namespace or self.kept_for
+
+    @property
+    def version(self) -> str:
+        """Names this very state of this very record, for a request that may arrive late.
+
+        The count of changes would be enough, but it starts anew if the records are ever lost.
+        """
+        data = self.retention
+        content = data.changes, data.state.value, data.namespaces, data.pod, [*self.leftovers]
+        return f"{self.record}-{names.digest(repr(content).encode())}"
+
+
+class AbsentDevice(_Stored, frozen=True):
+    """A device that has a record, and is not on the bus."""
+
+    identity: Identity
+    standing: Standing

@@ -1,0 +1,191 @@
+"""What holds for each present device: its record, read together with its policy and its children.
+
+A record alone does not say whether a pod may start. A new drive is open to all under `reuse`, and
+withheld otherwise. And whoever gets a PF or a USB controller can read the data of its children.
+"""
+
+from collections.abc import Iterator, Mapping, Set
+
+from msgspec.structs import replace
+
+from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.identity import Identity
+from deviceplugin.core.resources import Policy
+from deviceplugin.core.retention import datareasons, matching, states
+from deviceplugin.core.retention.matching import Guess
+from deviceplugin.core.retention.policies import Rule, Rules
+from deviceplugin.core.retention.records import (
+    NEW,
+    AbsentDevice,
+    DataState,
+    Doubt,
+    NodeRecords,
+    Record,
+    Retention,
+    Standing,
+    Whereabouts,
+    card_of,
+)
+
+Standings = Mapping[str, Standing]
+_UNREADABLE = Standing(Retention(DataState.UNKNOWN, doubt=Doubt.UNREADABLE), record="")
+
+
+class StandingReader:
+    """Reads the standings of a host's devices from records that have been matched to it."""
+
+    def __init__(
+        self, node: NodeRecords, host: Inventory, rules: Rules, to_be_read: Set[str] = frozenset()
+    ) -> None:
+        """`to_be_read` has the drives whose serial `prepare --watch` has yet to try."""
+        self._node, self._host, self._rules, self._to_be_read = node, host, rules, to_be_read
+        self._guesses = {guess.stand_in.address: guess for guess in matching.guesses(node)}
+        self._leftovers = _leftovers_by_suspect(node)
+
+    def all(self) -> Standings:
+        """The standing of each device that is storage, or has a rule, a record or children."""
+        ids = {*(device.id for device in self._host.storage), *self._rules}
+        for address, record in self._node.by_address.items():
+            vfs = self._host.children(address) if record.vfs else ()
+            ids.update([address], (vf.id for vf in vfs if vf.vf_index in record.vfs))
+        for record in self._node.records:
+            if record.identity.is_usb and record.retention.holds_data:
+                controller = self._host.by_place.get(_controller_place(record))
+                ids.update([controller.id] if controller and controller.vfio else [])
+        return {i: self.of(self._host.devices[i]) for i in sorted(ids)}
+
+    def of(self, device: Device) -> Standing:
+        record, rule = self._node.of(device), self._rules.get(device.id)
+        if not self._can_be_placed(device):
+            return _UNREADABLE
+        own = record.part(device.vf_index) if record else NEW
+        if not (device.is_storage or own.holds_data):
+            own = Retention(DataState.FREE, accounted=own.accounted, changes=own.changes)
+        standing = Standing(own, self._record_id(device), is_open=_is_open(own, rule))
+        if own.state is DataState.NEW and rule and not standing.is_open:
+            singly = rule.resource.singles_out(device, self._node.shared_serials)
+            kept_for = rule.resource.retain_for if singly else None
+            standing = replace(standing, kept_for=kept_for, is_named_singly=singly)
+        standing = _with_children(standing, children_with_data(self._node, device))
+        vfs = record.vfs if record and record.address == device.id else {}
+        return replace(
+            standing,
+            needs_serial=self._why_serial_is_needed(device, standing),
+            leftovers=self._leftovers.get(standing.record, {}),
+            vfs_with_data=tuple(index for index, each in vfs.items() if each.holds_data),
+        )
+
+    def _can_be_placed(self, device: Device) -> bool:
+        """A VF is found through its PF, which may be unreadable just now."""
+        if card_of(device) == device.id:
+            return True
+        pf = self._host.devices.get(card_of(device))
+        return pf is not None and not pf.problem and device.vf_index is not None
+
+    def _record_id(self, device: Device) -> str:
+        card = self._host.devices[card_of(device)]
+        record = self._node.of(card) or matching.first_record(self._node, card, self._host)
+        return part_id(record, device.vf_index)
+
+    def _why_serial_is_needed(self, device: Device, standing: Standing) -> str | None:
+        if not device.is_nvme or device.serial is not None or standing.is_open:
+            return None
+        state, rule = standing.retention.state, self._rules.get(device.id)
+        guess, record = self._guesses.get(card_of(device)), self._node.of(device)
+        if guess and state is DataState.UNKNOWN and self._could_be_resolved(guess):
+            return datareasons.MAY_BE_SWAPPED
+        is_unproved = guess or (record and record.expected_serials)
+        if is_unproved and rule and device.id in self._to_be_read:
+            return datareasons.BEING_READ
+        is_to_be_lent = state is DataState.FREE and rule and rule.policy is Policy.ERASE
+        return datareasons.NEEDED_TO_ERASE if is_to_be_lent and not device.parent else None
+
+    def _could_be_resolved(self, guess: Guess) -> bool:
+        return any(map(self._node.has_telling_serial, guess.candidates))
+
+
+def while_unreadable(host: Inventory, rules: Rules) -> Standings:
+    """The standings while the records cannot be read: any device could hold anybody's data."""
+    keeping = (device.id for device in host.keeping_data if device.is_passed)
+    return dict.fromkeys((*rules, *keeping), _UNREADABLE)
+
+
+def _is_open(own: Retention, rule: Rule | None) -> bool:
+    if rule is None:
+        return own.state in (DataState.NEW, DataState.FREE)
+    # A free drive has to become new first, or it would still pass for blank after an edit.
+    return rule.policy is Policy.REUSE and own.state is DataState.NEW
+
+
+def is_passed_whole(device: Device) -> bool:
+    """Whether a pod would get the device itself, and with it whatever its children hold."""
+    return device.vfio and not device.has_vfs and not device.parent
+
+
+def usb_children(node: NodeRecords, controller: Device) -> list[Record]:
+    """The records of the USB devices that were last seen behind it."""
+    usb = (record for record in node.records if record.identity.is_usb)
+    return [record for record in usb if _controller_place(record) == controller.path]
+
+
+def _controller_place(usb: Record) -> str:
+    return usb.identity.place.rpartition("/usb")[0]
+
+
+def children_with_data(node: NodeRecords, device: Device) -> list[Retention]:
+    if not is_passed_whole(device):
+        return []
+    own = node.of(device)
+    children = [*own.vfs.values()] if own else []
+    if not device.is_storage:
+        children += (record.retention for record in usb_children(node, device))
+    return [each for each in children if each.holds_data]
+
+
+def _with_children(standing: Standing, children: list[Retention]) -> Standing:
+    """The children only ever narrow who may have their parent."""
+    if not children:
+        return standing
+    own, theirs = standing.retention, states.merged(children, Doubt.CHILDREN)
+    is_theirs_anyway = standing.kept_for is not None and standing.kept_for == theirs.namespace
+    together = theirs
+    if not (standing.is_open or is_theirs_anyway):
+        together = states.merged([own, theirs], Doubt.CHILDREN)
+    if together.state is DataState.UNKNOWN and own.state is not DataState.UNKNOWN:
+        together = replace(together, doubt=Doubt.CHILDREN, detail=None)
+    changes = own.changes + sum(each.changes for each in children)
+    return Standing(
+        replace(together, pod=own.pod, accounted=own.accounted, changes=changes), standing.record
+    )
+
+
+def _leftovers_by_suspect(node: NodeRecords) -> dict[str, dict[str, tuple[str, ...]]]:
+    """For each record, the leftovers without a serial that only its device might be.
+
+    An order settles a guess, so this looks at the records as they would be by then.
+    """
+    for address in list(node.by_address):
+        node = matching.settle(node, address)
+    found: dict[str, dict[str, tuple[str, ...]]] = {}
+    for record in node.records:
+        if not record.is_here and len(record.may_be) == 1 and not node.has_telling_serial(record):
+            found.setdefault(record.may_be[0], {})[record.id] = record.retention.namespaces
+    return found
+
+
+def part_id(record: Record, vf: int | None) -> str:
+    return record.id if vf is None else f"{record.id}.{vf}"
+
+
+def absent_devices(node: NodeRecords, host: Inventory) -> Iterator[AbsentDevice]:
+    """The devices that have left, and the VFs that held data and do not exist just now."""
+    for record in node.records:
+        if record.whereabouts is Whereabouts.ABSENT:
+            yield AbsentDevice(record.identity, Standing(record.retention, record.id))
+        elif not record.is_here or is_passed_whole(host.devices[record.address]):
+            continue  # a guessed drive, or the PF itself, shows what these hold
+        existing = {vf.vf_index for vf in host.children(record.address) if record.is_here}
+        for index, retention in record.vfs.items():
+            if retention.holds_data and index not in existing:
+                place = Identity(f"{record.identity.place}/virtfn{index}", record.vf_model)
+                yield AbsentDevice(place, Standing(retention, part_id(record, index)))

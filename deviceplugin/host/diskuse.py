@@ -1,0 +1,38 @@
+"""Whether the host uses a drive that is on one of its own drivers, or has written to it."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from deviceplugin.core.devices import Device
+from deviceplugin.core.retention.evidence import PROBES, DiskUse
+from deviceplugin.host import hostuse
+from deviceplugin.host.clients import Clients
+from deviceplugin.host.files import attribute, integer, readable
+from deviceplugin.host.machine import Machine
+from deviceplugin.host.paths import PCI_DEVICES, USB_DEVICES
+
+_SECTORS_WRITTEN = 6
+"""The place of that field in a disk's `stat`; see the kernel's Documentation/block/stat.rst."""
+
+
+def of(machine: Machine, drives: Iterable[Device], *, quick: bool = False) -> dict[Device, DiskUse]:
+    """`quick` neither opens a disk nor reads the processes, and so is fit for polling."""
+    clients, found = Clients(machine), {}
+    for drive in drives:
+        home = machine.host(f"{USB_DEVICES if drive.usb else PCI_DEVICES}/{drive.id}/")
+        disks = hostuse.made_of(machine, home)[1]
+        uses: list[str] = []
+        with suppress(OSError):  # without the right to see mounts, the count of writes has to do
+            for disk in disks:
+                uses += hostuse.disk_uses(machine, disk, may_open=not quick)
+        if not (uses or quick):
+            uses += (client for client in clients.of(drive) if not PROBES.search(client))
+        use = readable(uses[0]) if uses else None
+        found[drive] = DiskUse(use, sum(map(_sectors_written, disks)))
+    return found
+
+
+def _sectors_written(disk: Path) -> int:
+    fields = (attribute(f"{disk}/stat") or "").split()
+    return (integer(fields[_SECTORS_WRITTEN]) or 0) if len(fields) > _SECTORS_WRITTEN else 0

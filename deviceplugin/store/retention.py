@@ -1,0 +1,73 @@
+"""The two files of retention: our records, and their export for a rollback to 0.3.0.
+
+The export carries a mark, which 0.3.0 drops when it writes that file. So a marked export adds
+nothing to our records, and an unmarked one has news that `core.retention.older` imports.
+"""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from deviceplugin.core.reasons import Reason
+from deviceplugin.core.retention import older
+from deviceplugin.core.retention.older import Tenancy
+from deviceplugin.core.retention.records import NodeRecords
+from deviceplugin.store.directory import Store
+from deviceplugin.store.documents import RetainedData, Tenancies
+
+DOCUMENTS = RetainedData, Tenancies
+
+
+class StoredRetention(Struct, frozen=True):
+    ours: NodeRecords
+    export: Tenancies
+
+    @property
+    def to_import(self) -> tuple[Tenancy, ...] | None:
+        """What 0.3.0 has written, or what is left after the loss of our own file."""
+        is_ours_lost = self.ours.boot_id is None
+        return self.export.records if is_ours_lost or not self.export.is_export else None
+
+    @property
+    def has_usb(self) -> bool:
+        records: tuple[Tenancy, ...] = self.export.records or ()
+        identities = [*(r.identity for r in self.ours.records), *(t.identity for t in records)]
+        return any(each.is_usb for each in identities)
+
+    def has(self, node: NodeRecords) -> bool:
+        """Whether there is nothing left to store of these records."""
+        if not (node.records or self.ours.records or self.export.records):
+            return True  # a node with no storage needs no files
+        return node == self.ours and self.export == _export_of(node)
+
+
+def follow(store: Store) -> tuple[StoredRetention | None, Reason | None]:
+    """What is stored, or None if that has never been readable; and any trouble with the files."""
+    # The export is written last, so reading it first never finds it ahead of our records.
+    export, with_export = store.follow(Tenancies)
+    ours, with_ours = store.follow(RetainedData)
+    stored = StoredRetention(ours.node, export) if ours and export else None
+    return stored, with_ours or with_export
+
+
+def edit(
+    store: Store, change: Callable[[StoredRetention], NodeRecords], *, by_serve: bool = False
+) -> None:
+    """Stores what `change` returns, under the lock that 0.3.0 takes too. Raises Refused."""
+
+    def with_both_changed(export: Tenancies) -> Tenancies:
+        changed = NodeRecords()
+
+        def with_ours_changed(ours: RetainedData) -> RetainedData:
+            nonlocal changed
+            changed = change(StoredRetention(ours.node, export))
+            return RetainedData(changed)
+
+        store.edit(RetainedData, with_ours_changed, by_serve=by_serve)
+        return _export_of(changed)
+
+    store.edit(Tenancies, with_both_changed, by_serve=by_serve)
+
+
+def _export_of(node: NodeRecords) -> Tenancies:
+    return Tenancies(older.exported(node), is_export=True)
