@@ -117,13 +117,32 @@ def _with_visit(
     if not before.record:
         return node  # it cannot be read just now, and is withheld meanwhile
     after = _after_visit(before, device, host, rules, visit, now)
-    if after == before.retention:
-        return matching.settle_unless_agreed(node, device, after)
     if after.state is DataState.UNKNOWN and standing.is_passed_whole(device):
-        stranger = Happening(Trigger.DOUBTED, now, visit.tenant.namespace, doubt=Doubt.STRANGER)
-        for disk in standing.usb_children(node, device):
-            node = node.with_records([disk.with_part(None, states.after(disk.retention, stranger))])
+        node = _with_children_doubted(node, device, visit, now)
+    # A parent's standing may show the visit already, while its own record does not.
+    is_stored = states.gist(after) == states.gist(node.retention_of(device))
+    if after == before.retention and is_stored:
+        return matching.settle_unless_agreed(node, device, after)
     return matching.with_retention(node, device, host, after)
+
+
+def _with_children_doubted(
+    node: NodeRecords, parent: Device, visit: Visit, now: float
+) -> NodeRecords:
+    """A stranger who has had a PF or a USB controller could write to its children too."""
+    stranger = Happening(Trigger.DOUBTED, now, visit.tenant.namespace, doubt=Doubt.STRANGER)
+
+    def doubted(child: Retention) -> Retention:
+        is_spared = child.state is DataState.NEW or _is_noted_already(child, visit)
+        return child if is_spared else states.after(child, stranger)
+
+    if (own := node.of(parent)) and own.vfs:
+        node = matching.settle(node, parent.id)
+        vfs = {index: doubted(each) for index, each in own.vfs.items()}
+        node = node.with_records([replace(node.by_address[parent.id], vfs=vfs)])
+    return node.with_records(
+        disk.map_parts(doubted) for disk in standing.usb_children(node, parent)
+    )
 
 
 def _after_visit(
@@ -241,9 +260,7 @@ class DiskUse(Struct, frozen=True):
 
 
 def with_host_use(node: NodeRecords, device: Device, seen: DiskUse, now: float) -> NodeRecords:
-    record = node.of(device)
-    known_writes = record.part(device.vf_index).host_writes if record else 0
-    has_written = seen.writes not in (0, known_writes)
+    has_written = seen.writes not in (0, node.retention_of(device).host_writes)
     if not (seen.use or has_written):
         return node
     used = Happening(Trigger.HOST_USED, now, detail=seen.use or "it has written to it")

@@ -80,22 +80,30 @@ def with_cautions(node: NodeRecords, host: Inventory, standings: Standings) -> N
     """Notes the devices that 0.3.0 would hand out if it saw only their own records."""
     cautions = []
     for device_id, standing in standings.items():
-        device, record = host.devices[device_id], node.of(host.devices[device_id])
-        own = record.part(device.vf_index) if record else Retention()
-        is_for_children = standing.retention.holds_data and states.gist(own) != states.gist(
-            standing.retention
-        )
-        # 0.3.0 would go by a neighbour's policy, or let a shared serial name the drive.
-        is_misread = device_id in host.grouped or device.serial in node.shared_serials
-        is_withheld_as_new = own.state is DataState.NEW and device.is_storage
-        is_withheld_as_new &= not (standing.is_open or standing.kept_for)
-        if standing.needs_serial or is_for_children or (is_withheld_as_new and is_misread):
-            why = standing.needs_serial or datareasons.why_unknown(
-                Retention(doubt=Doubt.CHILDREN if is_for_children else None)
-            )
+        device = host.devices[device_id]
+        if why := _caution_about(device, standing, node, host):
             place = Identity(device.path or device.id, device.model)
             cautions.append(Caution(place, host.instance(device), why))
     return replace(node, cautions=tuple(cautions))
+
+
+def _caution_about(
+    device: Device, standing: Standing, node: NodeRecords, host: Inventory
+) -> str | None:
+    if standing.needs_serial:
+        return standing.needs_serial
+    own, effective = node.retention_of(device), standing.retention
+    if effective.holds_data and states.gist(effective) != states.gist(own):
+        return datareasons.why_unknown(Retention(doubt=Doubt.CHILDREN))
+    if effective.state is not DataState.NEW or standing.is_open or standing.kept_for:
+        return None
+    # 0.3.0 withholds a drive with no record too, unless one of these three misleads it.
+    has_neighbours_policy = device.id in host.grouped
+    has_shared_serial = device.serial in node.shared_serials
+    has_former_owner = bool(own.accounted)
+    if has_neighbours_policy or has_shared_serial or has_former_owner:
+        return datareasons.why_unknown(effective)
+    return None
 
 
 def exported(node: NodeRecords) -> tuple[Tenancy, ...]:
@@ -313,8 +321,7 @@ def after_release_without_retention(
     if ledger is not None and ledger != node.older_ledger:
         accounted = {pod for retention in node.retentions() for pod in retention.accounted}
         for device in host.storage:
-            record = node.of(device)
-            before = record.part(device.vf_index) if record else Retention()
+            before = node.retention_of(device)
             if before.state is not DataState.NEW and _may_have_had_a_stranger(
                 device, before, host, [config, predecessor.config], predecessor.owners, accounted
             ):

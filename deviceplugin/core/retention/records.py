@@ -206,6 +206,11 @@ class NodeRecords(_Stored, frozen=True, dict=True):
     def of(self, device: Device) -> Record | None:
         return self.by_address.get(card_of(device))
 
+    def retention_of(self, device: Device) -> Retention:
+        """What the record of a present device says of that device itself."""
+        record = self.of(device)
+        return record.part(device.vf_index) if record else NEW
+
     def with_records(self, changed: Iterable[Record]) -> "NodeRecords":
         """Each of these replaces the record with its ID, or is added."""
         by_id = {record.id: record for record in (*self.records, *changed)}

@@ -15,7 +15,6 @@ from deviceplugin.core.retention import datareasons, matching, states
 from deviceplugin.core.retention.matching import Guess
 from deviceplugin.core.retention.policies import Rule, Rules
 from deviceplugin.core.retention.records import (
-    NEW,
     AbsentDevice,
     DataState,
     Doubt,
@@ -50,7 +49,7 @@ class StandingReader:
             ids.update([address], (vf.id for vf in vfs if vf.vf_index in record.vfs))
         for record in self._node.records:
             if record.identity.is_usb and record.retention.holds_data:
-                controller = self._host.by_place.get(_controller_place(record))
+                controller = self._host.by_place.get(_controller_place(record.identity.place))
                 ids.update([controller.id] if controller and controller.vfio else [])
         return {i: self.of(self._host.devices[i]) for i in sorted(ids)}
 
@@ -58,9 +57,7 @@ class StandingReader:
         record, rule = self._node.of(device), self._rules.get(device.id)
         if not self._can_be_placed(device):
             return _UNREADABLE
-        own = record.part(device.vf_index) if record else NEW
-        if not (device.is_storage or own.holds_data):
-            own = Retention(DataState.FREE, accounted=own.accounted, changes=own.changes)
+        own = self._own_retention(device)
         standing = Standing(own, self._record_id(device), is_open=_is_open(own, rule))
         if own.state is DataState.NEW and rule and not standing.is_open:
             singly = rule.resource.singles_out(device, self._node.shared_serials)
@@ -74,6 +71,18 @@ class StandingReader:
             leftovers=self._leftovers.get(standing.record, {}),
             vfs_with_data=tuple(index for index, each in vfs.items() if each.holds_data),
         )
+
+    def _own_retention(self, device: Device) -> Retention:
+        own = self._node.retention_of(device)
+        if not (device.is_storage or own.holds_data):
+            return Retention(DataState.FREE, accounted=own.accounted, changes=own.changes)
+        if own.state is DataState.NEW and device.usb:
+            # Whoever has had the controller could write to a disk that we had not seen.
+            place = _controller_place(device.usb.place)
+            controller = self._host.by_place.get(place)
+            if controller and (above := self._node.retention_of(controller)).holds_data:
+                return replace(states.merged([above], Doubt.CHILDREN), changes=own.changes)
+        return own
 
     def _can_be_placed(self, device: Device) -> bool:
         """A VF is found through its PF, which may be unreadable just now."""
@@ -125,11 +134,11 @@ def is_passed_whole(device: Device) -> bool:
 def usb_children(node: NodeRecords, controller: Device) -> list[Record]:
     """The records of the USB devices that were last seen behind it."""
     usb = (record for record in node.records if record.identity.is_usb)
-    return [record for record in usb if _controller_place(record) == controller.path]
+    return [record for record in usb if _controller_place(record.identity.place) == controller.path]
 
 
-def _controller_place(usb: Record) -> str:
-    return usb.identity.place.rpartition("/usb")[0]
+def _controller_place(usb_place: str) -> str:
+    return usb_place.rpartition("/usb")[0]
 
 
 def children_with_data(node: NodeRecords, device: Device) -> list[Retention]:
