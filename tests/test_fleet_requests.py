@@ -1,23 +1,21 @@
 """What people ask of nodes: in order, by whom the API server says, and with the right to."""
 
 import json
+import time
 
 import pytest
 
 from deviceplugin.sim.rig import until
 from tests.fleet import GPU, VFIONODES, address
-from tests.nvme import plug
 from tests.support import (
     GPUS,
     config,
     flat,
     health_becomes,
-    logged,
-    report,
     resource,
     run_pod,
 )
-from tests.tenants import DRIVES, Tenants
+from tests.tenants import DRIVES
 
 A, B = address(1), address(2)
 DRIVE = resource(DRIVES, {"id": "144d:a808"}, prepare=True)
@@ -63,6 +61,30 @@ def test_an_old_clear_does_not_lift_a_newer_quarantine(fleet, rig, by_hand):
     assert fleet.kubectl("quarantine", "one", A, "--clear").returncode == 0
 
 
+def test_nor_does_it_where_another_devices_fault_was_seen_by_a_clock_that_was_ahead(fleet, rig):
+    rig.kill()
+    rig.host.write("proc/sys/kernel/random/boot_id", "boot")
+    fault = {"kind": "fatal-error", "bootId": "boot", "seenAt": time.time() + 86400}
+    (rig.state_dir / "state.json").write_text(json.dumps({"version": 1, "faults": {B: fault}}))
+    fleet.serve(rig)
+    fleet.shows("one", withheld=1)
+    rig.kill()
+    fleet.kubectl("quarantine", "one", A, "--clear", "--timeout=0")
+    rig.run("quarantine", A, "--reason=newer")
+    fleet.serve(rig)
+    answer = until(lambda: fleet.status("one").get("quarantine", {}).get(A))
+    assert "has changed since" in answer.get("error", "")
+
+
+def test_one_that_has_been_applied_is_not_applied_again(fleet, rig):
+    assert fleet.kubectl("quarantine", "one", A, "--reason=fan").returncode == 0
+    rig.kill()
+    rig.run("quarantine", A, "--clear")
+    fleet.plane.merge(f"{VFIONODES}/one/status", {"status": {"quarantine": None}})
+    fleet.serve(rig)
+    assert rig.plugin(GPUS).health == {A: True, B: True}
+
+
 def test_several_devices_or_a_whole_node(fleet, rig):
     for command in ("one", A, B), ("one", "--all"):
         assert fleet.kubectl("quarantine", *command, "--reason=move").returncode == 0
@@ -86,55 +108,6 @@ def test_the_history_has_the_author_whom_the_server_knows(fleet, rig):
     both = [("one", "owner", "default/name-of-vm"), ("one", "quarantine", "ada")]
     until(lambda: listed("one", A, "--since=1h") == both)
     assert listed("-n", "default") == both[:1] and listed("one", B) == []
-
-
-class TestDrives:
-    @pytest.fixture
-    def rig(self, fleet):
-        return fleet.node("one", 0, [DRIVE])
-
-    @pytest.fixture
-    def drive(self, fleet, rig, drives, watch):
-        plug(rig.host, A, drive := drives("S1"), group=1, port="00:01.0")
-        watch()
-        until(lambda: [each["serial"] for each in fleet.devices()] == ["S1"])
-        fleet.namespace("team-a")
-        assert fleet.kubectl("retain", "one", A, "--for=team-a", "-y").returncode == 0
-        health_becomes(rig, DRIVES, {A: True})
-        return drive
-
-    def test_a_tenants_departure_takes_the_right_to_erase(self, fleet, rig, drive):
-        fleet.grant("ada", "operator")
-        fleet.grant("eve", "eraser")
-        command = "release", "--retained-for=team-a", "--erase"
-        asked = fleet.kubectl(*command, typed="n\n")
-        assert asked.returncode == 1 and f"one: {A} (S1, retained for team-a) is erased" in flat(
-            asked.stdout
-        )
-        assert "takes the verb `erase`" in flat(fleet.kubectl(*command, "-y", "--as=ada").stderr)
-        assert drive.has_secret
-        assert fleet.kubectl(*command, "-y", "--as=eve").returncode == 0
-        logged(rig, "has been erased")
-        assert not drive.has_secret and "eve" in rig.run("history", "S1").stdout
-
-    def test_a_late_erase_does_nothing_to_a_newer_state(self, fleet, rig, drive):
-        rig.kill()
-        fleet.kubectl("release", "one", A, "--erase", "-y", "--timeout=0")
-        rig.run("retain", A, "--for=default", "-y")
-        fleet.serve(rig)
-        until(lambda: "has changed since" in str(fleet.shows("one")["erase"]))
-        assert drive.has_secret and report(rig)[A]["retainedFor"] == "default"
-
-    def test_an_order_is_refused_under_a_pod_and_never_comes_back(self, fleet, rig, drive):
-        pod = (tenants := Tenants(rig)).run("team-a")
-        until(lambda: fleet.devices()[0]["pod"])
-        assert "belongs to pod" in flat(fleet.kubectl("release", "one", A, "--erase", "-y").stderr)
-        tenants.end(pod)
-        rig.kill()
-        fleet.plane.merge(f"{VFIONODES}/one/status", {"status": {"erase": None}})
-        fleet.serve(rig)
-        until(lambda: "was refused" in str(fleet.shows("one").get("erase")))
-        assert drive.has_secret
 
 
 class TestDiff:

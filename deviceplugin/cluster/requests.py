@@ -19,7 +19,7 @@ from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.records import HoldKind
 from deviceplugin.core.retention.orders import Action, Order
 from deviceplugin.fleet.nodereport import Acknowledgement, AsOf, Progress
-from deviceplugin.fleet.requests import EVERY_DEVICE, KINDS, NodeRequest, NodeSpec
+from deviceplugin.fleet.requests import EVERY_DEVICE, KINDS, NodeRequest, NodeSpec, holds_version
 from deviceplugin.kube.client import Json, translated
 from deviceplugin.node import facts, orders
 from deviceplugin.node.reconciler import Node
@@ -126,7 +126,11 @@ class Requests:
         if request.reason:
             quarantine.impose(self._store, host, addresses, request.reason, by)
             return
-        for hold in (hold for i in addresses for hold in state.usage.holds.get(i, ())):
+        held = state.usage.holds if device == EVERY_DEVICE else addresses
+        holds = [hold for i in held for hold in state.usage.holds.get(i, ())]
+        if request.version not in (None, holds_version(holds)):
+            raise Refused(reasons.changed_since(device))
+        for hold in (hold for hold in holds if hold.device in addresses):
             if hold.kind is HoldKind.FAULT and (hold.since or 0) > (request.seen or 0):
                 raise Refused(reasons.changed_since(hold.device))
         quarantine.lift(self._store, host, addresses, by, request.seen)

@@ -14,11 +14,12 @@ from deviceplugin.core.history import Entry
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.names import DOMAIN, printable
 from deviceplugin.core.nodestate import DeviceStatus, State
-from deviceplugin.core.records import HoldKind
+from deviceplugin.core.records import Hold
 from deviceplugin.core.resources import Api, Resource, picks
 from deviceplugin.core.usage import GateWait
 from deviceplugin.doctor import describe, diagnosis, remedies
 from deviceplugin.doctor.findings import Finding, Severity
+from deviceplugin.fleet.requests import EVERY_DEVICE, holds_version, lifted_by_clear
 
 API_VERSION = f"{DOMAIN}/v1alpha1"
 PATH = f"/apis/{API_VERSION}/vfionodes"
@@ -72,9 +73,12 @@ class Progress(_Part, frozen=True):
 
 
 class AsOf(_Part, frozen=True):
-    """The time of the latest quarantine or fault."""
+    """The quarantines and faults, as a request to clear them has to name them."""
 
     holds: float = 0
+    """The time of the latest."""
+    versions: Mapping[str, str] | None = None
+    """For each device that has any, and for `all`. None if there are too many."""
 
 
 class Preview(_Part, frozen=True, omit_defaults=True):
@@ -120,17 +124,13 @@ def make(host: HostFacts, about: NodeReport, past: Sequence[Entry], is_whole: bo
         s for statuses in offered.values() for s in statuses if s.device.id in host.scan.vanished
     )
     statuses = [*remedies.statuses(host), *gone]
-    lasting = HoldKind.QUARANTINE, HoldKind.FAULT
-    times = (
-        h.since or 0 for holds in state.usage.holds.values() for h in holds if h.kind in lasting
-    )
     records = describe.records(state, {each.device.id for each in statuses})
     report = replace(
         about,
         records=_raw(list(map(_without_empty, records[:_MAX_RECORDS]))),
         more_records=len(records[_MAX_RECORDS:]),
         version=__version__,
-        as_of=AsOf(max(times, default=0)),
+        as_of=_as_of(state.usage.holds),
         totals=Counts(*_counts(statuses)),
         faults=sum(finding.severity is Severity.FAULT for finding in findings),
         resources=tuple(_resource(p.resource, offered[n], host) for n, p in state.pools.items()),
@@ -142,6 +142,15 @@ def make(host: HostFacts, about: NodeReport, past: Sequence[Entry], is_whole: bo
     described = (describe.device(each, host.models) | describe.holders(each) for each in statuses)
     devices = list(map(_without_empty, described))
     return _with_history(_with_devices(report, devices), past, is_whole)
+
+
+def _as_of(holds: Mapping[str, Sequence[Hold]]) -> AsOf:
+    lasting = {i: found for i, each in holds.items() if (found := lifted_by_clear(each))}
+    lasting[EVERY_DEVICE] = [hold for each in lasting.values() for hold in each]
+    latest = max((hold.since or 0 for hold in lasting[EVERY_DEVICE]), default=0)
+    if len(lasting) > _MAX_RECORDS:
+        return AsOf(latest)
+    return AsOf(latest, {i: holds_version(each) for i, each in lasting.items()})
 
 
 def _without_empty(described: Mapping[str, Any]) -> dict[str, Any]:

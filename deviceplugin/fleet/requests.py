@@ -1,6 +1,11 @@
 """The spec of a VFIONode: what people ask of a node."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
+
+from deviceplugin.core import names
+from deviceplugin.core.records import Hold, HoldKind
 
 EVERY_DEVICE = "all"
 MAX_CONFIG = 256 << 10
@@ -20,7 +25,7 @@ class NodeRequest(_Asked, frozen=True):
     """Names the state that its author saw, so that the request does nothing to a newer one.
 
     For retention it is the device's `dataVersion`. Those of the other members of its IOMMU group
-    follow, after commas.
+    follow, after commas. For a quarantine it is from `asOf.versions`.
     """
     path: str | None = None
     serial: str | None = None
@@ -50,3 +55,14 @@ class NodeSpec(_Asked, frozen=True):
 
 
 KINDS = "quarantine", "retention", "erase"
+
+
+def lifted_by_clear(holds: Iterable[Hold]) -> list[Hold]:
+    return [hold for hold in holds if hold.kind in (HoldKind.QUARANTINE, HoldKind.FAULT)]
+
+
+def holds_version(holds: Iterable[Hold]) -> str:
+    """Names these quarantines and faults. Their times only tell them apart, since a clock that was
+    once ahead would make every later hold look old."""
+    stamps = sorted((hold.kind.value, hold.since or 0) for hold in lifted_by_clear(holds))
+    return names.digest(repr(stamps).encode()) if stamps else ""

@@ -14,6 +14,7 @@ from deviceplugin.core import names
 from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.retention.orders import Action, Order
 from deviceplugin.fleet import asking, reports, targets
+from deviceplugin.fleet.nodereport import AsOf
 from deviceplugin.fleet.requests import EVERY_DEVICE, NodeRequest
 from deviceplugin.kube.client import ApiClient
 
@@ -36,11 +37,12 @@ async def quarantine(
     text = quarantining.checked(addresses, everything, reason, clear)
     there, by = asking.only(await reports.read(api, node), node), await asking.author(api)
     known = {each["id"]: each for each in there.devices()}
-    seen = there.report.as_of.holds if there.report.as_of else 0
-    asked = {
-        i: asking.request(known.get(i, {}), by=by, seen=seen, reason=text, clear=clear)
-        for i in addresses or [EVERY_DEVICE]
-    }
+    as_of, asked = there.report.as_of or AsOf(), {}
+    for i in addresses or [EVERY_DEVICE]:
+        version = None if as_of.versions is None else as_of.versions.get(i, "")
+        asked[i] = asking.request(
+            known.get(i, {}), by=by, seen=as_of.holds, version=version, reason=text, clear=clear
+        )
     await _ask(api, "quarantine", {node: asked}, seconds, f"is {'no longer ' * clear}quarantined")
 
 

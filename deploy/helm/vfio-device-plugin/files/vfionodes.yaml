@@ -49,6 +49,10 @@ spec:
                       seen:
                         description: From status.asOf. The request does nothing to a newer state.
                         type: number
+                      version:
+                        description: From status.asOf.versions. It does the same, with no clock.
+                        type: string
+                        maxLength: 64
                       path: &text {type: string, maxLength: 256}
                       serial: *text
                       reason: {type: string, maxLength: 500}
