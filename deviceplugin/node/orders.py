@@ -1,7 +1,7 @@
 """A person's `retain` and `release`, given on the node or through the cluster."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from msgspec.structs import replace
@@ -13,12 +13,11 @@ from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.records import HoldKind
-from deviceplugin.core.retention import datareasons, evidence, matching, orders, standing
+from deviceplugin.core.retention import datareasons, evidence, orders, standing
 from deviceplugin.core.retention.evidence import DiskUse
 from deviceplugin.core.retention.orders import Action, Order
 from deviceplugin.core.retention.records import AbsentDevice, NodeRecords
 from deviceplugin.core.retention.standing import StandingReader
-from deviceplugin.core.retention.states import Happening, Trigger
 from deviceplugin.host import diskuse
 from deviceplugin.node import facts, retention
 from deviceplugin.node.settings import Settings
@@ -117,32 +116,3 @@ def every_device(state: NodeState, *, clear: bool) -> list[str]:
         holds = (hold for each in state.usage.holds.values() for hold in each)
         return [hold.device for hold in holds if hold.kind is HoldKind.QUARANTINE]
     return [device.id for device in state.inventory.devices.values() if state.concerns(device)]
-
-
-def before_rebinding(
-    settings: Settings, now: HostFacts, taken: Sequence[Device], given_back: Sequence[Device]
-) -> None:
-    """Notes what a change of driver would hide or bring about.
-
-    Once a drive is on VFIO, nothing shows that the host has used it. And the host may write to a
-    drive that it gets back.
-    """
-    uses = diskuse.of(settings.machine, (d for d in taken if d.is_storage and not d.vfio))
-    is_used = any(use != DiskUse() for use in uses.values())
-    drives = [device for device in given_back if device.is_storage]
-    standings = filter(None, (now.record(device.id).standing for device in (*uses, *drives)))
-    if not (is_used or drives) or not any(map(orders.may_change_with_host, standings)):
-        return
-
-    def with_drives_given_back(node: NodeRecords) -> NodeRecords:
-        for drive in drives:
-            node = matching.with_event(node, drive, Happening(Trigger.GIVEN_BACK, time.time()))
-        return node
-
-    retention.edit(settings, now.situation, with_drives_given_back)  # which notes the uses too
-
-
-def retained_vfs(now: HostFacts, pf: Device) -> list[int]:
-    """The indexes of the PF's VFs that hold a tenant's data, whether or not they exist just now."""
-    own = now.record(pf.id).standing
-    return list(own.vfs_with_data) if own and pf.is_storage else []

@@ -16,9 +16,10 @@ from deviceplugin.host import modules, nvidia, sysfs
 from deviceplugin.host.files import attribute, link_name
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import DRIVERS, PCI_DEVICES
-from deviceplugin.node import facts, orders
+from deviceplugin.node import facts
 from deviceplugin.node.settings import Settings
 from deviceplugin.plans.steps import Move
+from deviceplugin.provision import retention
 from deviceplugin.provision.change import CHANGED, change
 from deviceplugin.provision.writes import (
     INTERRUPTS,
@@ -79,7 +80,7 @@ def apply(
     moves = [_with_driver(move, loaded) for move in moves]
     ours = {move.device.id: _note(machine, move.device, now, by_prepare) for move in moves}
     given_back = [move.device for move in moves if move.giving_back]
-    orders.before_rebinding(settings, now, [move.device for move in moves], given_back)
+    retention.before_rebinding(settings, now, [move.device for move in moves], given_back)
     records.note_bindings(store, ours)
     begun = []
     try:

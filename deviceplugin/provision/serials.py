@@ -4,6 +4,7 @@ from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.host import serials
 from deviceplugin.node.settings import Settings
+from deviceplugin.provision import retention
 from deviceplugin.provision.nvme import Controller
 from deviceplugin.provision.opening import CONFIG_REGION, OpenDevice, briefly
 from deviceplugin.store import sightings
@@ -25,4 +26,5 @@ def note(settings: Settings, device: Device, now: HostFacts, opened: OpenDevice)
             size = min(opened.region(CONFIG_REGION)[1], serials.CONFIG_BYTES)
             serial = serials.in_config(opened.read(CONFIG_REGION, 0, size)) or ""
     sightings.note_serial(settings.store, now.state.inventory, device, serial)
+    retention.note_serial(settings, now, device, serial)
     return serial

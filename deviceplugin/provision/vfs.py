@@ -12,11 +12,10 @@ from deviceplugin.host import sysfs
 from deviceplugin.host.files import attribute, entries, link_name
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import PCI_DEVICES
-from deviceplugin.node import orders
 from deviceplugin.node.settings import Settings
 from deviceplugin.plans.steps import VfChange
 from deviceplugin.plans.vfs import own_note
-from deviceplugin.provision import drivers
+from deviceplugin.provision import drivers, retention
 from deviceplugin.provision.writes import Hung, assign, expect, run, write
 from deviceplugin.store import records
 
@@ -30,7 +29,7 @@ def set_count(settings: Settings, change: VfChange, now: HostFacts) -> None:
     machine, pf = settings.machine, change.parent
     autoprobe = machine.host(f"{PCI_DEVICES}/{pf}/sriov_drivers_autoprobe")
     known, own = now.record(pf).vf_count, own_note(now.state.inventory.devices[pf], now)
-    retained = orders.retained_vfs(now, now.state.inventory.devices[pf])
+    retained = retention.retained_vfs(now, now.state.inventory.devices[pf])
     # Off for the while, or a host driver would claim the new VFs before we do.
     pauses = not change.by_script and attribute(autoprobe) == "1"
     note = VfCount(

@@ -1,0 +1,61 @@
+"""What a change of the hardware has to tell the records of retention, or to ask them."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from deviceplugin.core.devices import Device
+from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.reasons import Refused
+from deviceplugin.core.retention import matching, orders
+from deviceplugin.core.retention.evidence import DiskUse
+from deviceplugin.core.retention.records import NodeRecords
+from deviceplugin.core.retention.states import Happening, Trigger
+from deviceplugin.host import diskuse
+from deviceplugin.node import retention
+from deviceplugin.node.settings import Settings
+from deviceplugin.store import retention as files
+
+
+def before_rebinding(
+    settings: Settings, now: HostFacts, taken: Sequence[Device], given_back: Sequence[Device]
+) -> None:
+    """Notes what a change of driver would hide or bring about.
+
+    Once a drive is on VFIO, nothing shows that the host has used it. And the host may write to a
+    drive that it gets back.
+    """
+    uses = diskuse.of(settings.machine, (d for d in taken if d.is_storage and not d.vfio))
+    is_used = any(use != DiskUse() for use in uses.values())
+    drives = [device for device in given_back if device.is_storage]
+    standings = filter(None, (now.record(device.id).standing for device in (*uses, *drives)))
+    if not (is_used or drives) or not any(map(orders.may_change_with_host, standings)):
+        return
+
+    def with_drives_given_back(node: NodeRecords) -> NodeRecords:
+        for drive in drives:
+            node = matching.with_event(node, drive, Happening(Trigger.GIVEN_BACK, time.time()))
+        return node
+
+    retention.edit(settings, now.situation, with_drives_given_back)  # which notes the uses too
+
+
+def retained_vfs(now: HostFacts, pf: Device) -> list[int]:
+    """The indexes of the PF's VFs that hold a tenant's data, whether or not they exist just now."""
+    own = now.record(pf.id).standing
+    return list(own.vfs_with_data) if own and pf.is_storage else []
+
+
+def note_serial(settings: Settings, now: HostFacts, device: Device, serial: str) -> None:
+    """Adds a serial that has just been read to the drive's record, in case `serve` does not run.
+
+    It leaves the first write of a boot to others, since `prepare` can run before all disks show.
+    """
+    host, (stored, _) = now.state.inventory, files.follow(settings.store)
+    if not (device.is_storage and stored and stored.ours.boot_id == host.boot_id):
+        return
+    host = replace(host, devices={**host.devices, device.id: replace(device, serial=serial)})
+    with suppress(Refused):  # `serve` will find it among the sightings
+        retention.edit(settings, replace(now.situation, host=host), lambda node: node)
