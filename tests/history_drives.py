@@ -143,9 +143,12 @@ class DriveHistory:
     @event(2)
     def half_a_file_is_seen(self):
         """It is valid, and lacks the `exclude`."""
-        self.rig.config_file.write_text(self.text().replace('"HOST"', '"HO"'))
-        self.run("status")
-        self.rig.configure(self.text())
+        # The writer keeps it open, so it does not count as whole however long `status` takes.
+        with open(self.rig.config_file, "w") as half:
+            half.write(self.text().replace('"HOST"', '"HO"'))
+            half.flush()
+            self.run("status")
+            self.rig.configure(self.text())
 
     @event(3)
     def the_hosts_serial_and_link_come_and_go(self):
@@ -160,7 +163,9 @@ class DriveHistory:
 
     @event(3)
     def a_file_is_lost(self):
-        name = self.random.choice(["retention.json", "state.json", "history.jsonl"])
+        name = self.random.choice(
+            ["retention.json", "retained-data.json", "state.json", "history.jsonl"]
+        )
         self.told.append(name)
         if is_down := self.random.random() < 0.5:
             self.rig.kill()

@@ -41,7 +41,12 @@ def planted(tmp_path, file, right, wrong):
     ("file", "right", "wrong", "caught"),
     [
         ("core/retention/states.py", "tenant.namespace == retention.namespace", "True", "a start"),
-        ("core/retention/policies.py", "    resource = config.res", "XX", "erased without"),
+        (
+            "core/retention/policies.py",
+            "resource.reclaim_policy if resource else None",
+            "XX",
+            "erased without",
+        ),
         (
             "core/resources.py",
             "None if excluded is None else not excluded and picked",
