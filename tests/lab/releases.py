@@ -9,7 +9,9 @@ import textwrap
 from deviceplugin import __version__
 from tests.support import TOP
 
-LAST_COMMIT, LAST_VERSION = "71acb35", "0.2.0"
+LAST_COMMIT, LAST_VERSION = "2b2d080", "0.3.0"
+BEFORE_RETENTION = "71acb35"
+"""The commit of 0.2.0."""
 
 
 def blocks(page, language="sh"):

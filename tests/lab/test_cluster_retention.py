@@ -1,6 +1,7 @@
 """A tenant's data on a real NVMe controller, on both APIs."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import pytest
 
 from tests.lab.conftest import DRIVE
 from tests.lab.guest import INSIDE, PYTHON, eventually
-from tests.lab.releases import LAST_COMMIT, LAST_VERSION
+from tests.lab.releases import BEFORE_RETENTION
 from tests.support import TOP, config, resource
 
 NAME, V1 = "example.com/drive", "resource.k8s.io/v1"
@@ -40,11 +41,18 @@ class Tenants:
         )
         return {"resource": None} | next((each for each in devices if each["id"] == DRIVE), {})
 
-    def pod(self, namespace, action):
+    def pod(self, namespace, *actions, restart="Never"):
         wants = {"claim": {"resourceClaimTemplateName": "own"}} if self._api == "dra" else {}
-        use = f"exec 3>&-; /usr/bin/{PYTHON} {INSIDE}/disk.py {DRIVE} {action}"
+        uses = (f"/usr/bin/{PYTHON} {INSIDE}/disk.py {DRIVE} {action}" for action in actions)
         return self._cluster.pod(
-            action, {NAME: 1}, then=use, namespace=namespace, grace=1, shares=True, **wants
+            actions[0],
+            {NAME: 1},
+            then=f"exec 3>&-; {'; '.join(uses)}",
+            namespace=namespace,
+            restart=restart,
+            grace=1,
+            shares=True,
+            **wants,
         )
 
     def visit(self, namespace, action):
@@ -112,13 +120,13 @@ def test_no_restart_lets_a_stranger_in_and_the_history_outlasts_a_reboot(bare_cl
 def test_under_erase_tenants_take_turns_and_the_eraser_may_be_killed(bare_cluster, api):
     cluster, tenants = bare_cluster, Tenants(bare_cluster, api, reclaimPolicy="erase")
     first = tenants.pod("team-a", "write").started()
-    record = "/var/lib/vfio-device-plugin/retention.json"
+    record = "/var/lib/vfio-device-plugin/retained-data.json"
     eraser = cluster.sh("pgrep -f '^/opt/venv/bin/python.* prepare'").strip()
-    script = f"until grep -q progress {record}; do :; done; kill -9 {eraser}; cp {record} killed"
+    script = f"until grep -q hasBegun {record}; do :; done; kill -9 {eraser}; cp {record} killed"
     cluster.spawn(f"bash -c '{script}'", "/run/killer.log")
     assert WRITTEN in first.output
     first.delete()
-    assert "progress" in eventually(lambda: cluster.read("/root/killed"))
+    assert "hasBegun" in eventually(lambda: cluster.read("/root/killed"))
     assert BLANK in tenants.visit("team-b", "read")
     assert WRITTEN in tenants.visit("team-b", "write")
     assert BLANK in tenants.visit("team-a", "read")
@@ -126,11 +134,41 @@ def test_under_erase_tenants_take_turns_and_the_eraser_may_be_killed(bare_cluste
 
 
 @slow
-def test_an_upgrade_keeps_a_stopped_vms_drive_for_it(bare_cluster):
+def test_a_borrower_keeps_its_data_without_a_sandbox_and_loses_it_after_a_reboot(bare_cluster, api):
+    cluster, tenants = bare_cluster, Tenants(bare_cluster, api, reclaimPolicy="erase")
+    pod = tenants.pod("team-a", "read", "write", restart="Always").started()
+    assert WRITTEN in pod.output
+    eventually(lambda: tenants.drive["dataState"] == "lent")
+
+    # With the runtime stopped, the cgroup stays empty while kubelet goes on listing the pod.
+    cgroup = f"$(find /sys/fs/cgroup -type d -name '*pod{pod.uid.replace('-', '_')}.slice')"
+    runtime = cluster.sh("systemctl show --property MainPID --value containerd").strip()
+    cluster.sh(f"kill -STOP {runtime}; echo 1 > {cgroup}/cgroup.kill")
+    try:
+        eventually(lambda: "populated 0" in cluster.sh(f"cat {cgroup}/cgroup.events"))
+        if api == "device-plugin":  # a prepared claim holds on for its pod
+            eventually(lambda: not tenants.drive.get("pod"))
+        assert tenants.drive["dataState"] == "lent"
+    finally:
+        cluster.sh(f"kill -CONT {runtime}")
+    eventually(lambda: pod.output.count("started") == 2, 400)
+    _, _, read_after_restart, _ = re.findall("secrets: .*", pod.output)
+    assert KEPT in read_after_restart
+    assert "erasing" not in cluster.log
+
+    cluster.reboot()
+    eventually(lambda: pod.status["phase"] == "Failed", 400)
+    eventually(lambda: "has been erased by" in cluster.log, 600)
+    eventually(lambda: (tenants.drive["dataState"], tenants.drive["state"]) == ("free", "free"))
+    assert BLANK in tenants.visit("team-b", "read")
+
+
+@slow
+def test_an_upgrade_from_0_2_0_keeps_a_stopped_vms_drive_for_it(bare_cluster):
     cluster, declared = bare_cluster, resource(NAME, {"address": DRIVE})
     cluster.stop_plugin()
     source = f"{cluster.shared}/last.zip"
-    subprocess.run(["git", "-C", TOP, "archive", "-o", source, LAST_COMMIT], check=True)
+    subprocess.run(["git", "-C", TOP, "archive", "-o", source, BEFORE_RETENTION], check=True)
     cluster.sh(f"rm -rf /var/{{lib,run}}/vfio-device-plugin; lab-bind vfio-pci {DRIVE}")
     cluster.write("config.yaml", config(declared))
     serve = f"env PYTHONPATH={source} {sys.executable} -m deviceplugin serve --config config.yaml"
@@ -142,7 +180,7 @@ def test_an_upgrade_keeps_a_stopped_vms_drive_for_it(bare_cluster):
         eventually(lambda: not cluster.exists(pod))
 
     visit()
-    assert f"{LAST_VERSION} is starting" in cluster.read("/run/last.log")
+    assert "0.2.0 is starting" in cluster.read("/run/last.log")
     cluster.end(last)
     cluster.install({"resources": [declared]})
     (stranger := cluster.pod("stranger", {NAME: 1}, grace=1).waits()).delete()
