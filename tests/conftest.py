@@ -1,3 +1,4 @@
+import functools
 import os
 import random
 import signal
@@ -11,8 +12,9 @@ from tests.apiserver import ApiServer
 from tests.controlplane import ControlPlane
 from tests.fleet import Fleet, install
 from tests.kernel import SteppedKernel
+from tests.lab.releases import LAST_COMMIT
 from tests.nvme import Drive
-from tests.support import Holders, logged
+from tests.support import TOP, Holders, logged
 
 pytest_plugins = ["tests.resume"]
 collect_ignore = ["lab/inside"]
@@ -164,3 +166,22 @@ def drives(rig):
     yield make
     for drive in made:
         drive.close()
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    """Gives the command that runs the release with some commit, from the repository's history."""
+
+    @functools.cache
+    def unpacked(commit):
+        directory = tmp_path_factory.mktemp(commit)
+        unpack = f"git -C {TOP} archive {commit} deviceplugin | tar -x"
+        subprocess.run(["bash", "-ec", unpack], cwd=directory, check=True)
+        return "env", "-C", str(directory), *COMMAND
+
+    return unpacked
+
+
+@pytest.fixture
+def last(release):
+    return release(LAST_COMMIT)

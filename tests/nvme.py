@@ -11,6 +11,7 @@ IOVA, BAR0, BUFFER, CONFIG = 1 << 24, REGION, 3 * REGION, 8 * REGION
 BLOCK, BLOCKS, BUFFER_BYTES = 512, 40_000, 8192
 SECRET = b"a tenant's secret".ljust(BLOCK, b".")
 INVALID_FIELD, SANITIZE_FAILED, SANITIZING, WRITE_PROTECTED = 0x2, 0x1C, 0x1D, 0x20
+READY, FATAL = 1, 2
 METHODS = ("crypto sanitize", "block sanitize", "format 2", "format 1", "write zeroes")
 
 
@@ -23,7 +24,7 @@ class Drive:
         self.has_buffer = self.is_write_protected = False
         self.erases, self.violations = [], []
         self.behaviour = None
-        """How it takes an erase: "refuses", "hangs", "lies" or "fails"."""
+        """How it takes an erase: "refuses", "dies", "lies" or "fails"."""
         self.may_finish = threading.Event()
         self.may_finish.set()
         self.sanitize_status, self._sanitizing, self._thread = 0, False, None
@@ -156,6 +157,8 @@ class Drive:
         self._expect(method in self.methods, method)
         if self.behaviour == "refuses":
             return INVALID_FIELD
+        if self.behaviour == "dies":  # it sets its fatal status, and yet completes the command
+            struct.pack_into("<I", self.memory, BAR0 + 0x1C, READY | FATAL)
         if namespace and not self.may_finish.is_set():
             time.sleep(0.01)
             return "later"

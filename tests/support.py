@@ -53,6 +53,13 @@ def report(rig, command="list", *options):
     return {device["id"]: device for device in json.loads(result.stdout)["devices"]}
 
 
+def run(rig, command, *arguments, check=True):
+    """As `rig.run`, for another release's command. Returns its output."""
+    return subprocess.run(
+        [*command, *arguments], env=rig.environment, stdout=subprocess.PIPE, check=check
+    ).stdout
+
+
 def flat(text):
     return " ".join(text.split())
 

@@ -54,6 +54,7 @@ def test_the_strongest_method_covers_detached_namespaces_and_the_buffer(rig, hos
         ({"behaviour": "lies", "methods": ["write zeroes"]}, "of our marks are left"),
         ({"behaviour": "refuses"}, "has refused crypto sanitize"),
         ({"behaviour": "fails"}, "has not succeeded"),
+        ({"behaviour": "dies"}, "the drive has failed, or gone, during crypto sanitize"),
         ({"is_write_protected": True}, "has refused to take our marks"),
         ({"controllers": [1, 2]}, "share its storage with another controller"),
         ({"methods": []}, "has neither"),

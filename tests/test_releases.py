@@ -1,29 +1,14 @@
-"""The last release, taken from the repository's history, on the same host and state as this one."""
+"""Earlier releases, taken from the repository's history, on the same host and state as this one."""
 
 import json
-import subprocess
 
 import pytest
 
 from deviceplugin.sim.rig import COMMAND
-from tests.lab.releases import LAST_COMMIT
-from tests.support import GPUS, TOP, admit, config, refusal, resource, run_pod
+from tests.lab.releases import BEFORE_RETENTION, LAST_COMMIT
+from tests.support import GPUS, admit, config, refusal, resource, run, run_pod
 
 A, B, C = (f"0000:0{n}:00.0" for n in (1, 2, 3))
-
-
-@pytest.fixture(scope="session")
-def last(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("last")
-    unpack = f"git -C {TOP} archive {LAST_COMMIT} deviceplugin | tar -x"
-    subprocess.run(["bash", "-ec", unpack], cwd=directory, check=True)
-    return "env", "-C", str(directory), *COMMAND
-
-
-def run(rig, command, *arguments):
-    return subprocess.run(
-        [*command, *arguments], env=rig.environment, stdout=subprocess.PIPE, check=True
-    ).stdout
 
 
 def states(rig, command, *options):
@@ -32,8 +17,11 @@ def states(rig, command, *options):
 
 
 @pytest.mark.parametrize("upgrade", [True, False], ids=["upgrade", "rollback"])
-def test_owners_quarantines_and_notes_are_found_by_the_other(rig, host, stepped, last, upgrade):
-    writer, reader = (last, COMMAND) if upgrade else (COMMAND, last)
+@pytest.mark.parametrize("commit", [LAST_COMMIT, BEFORE_RETENTION])
+def test_owners_quarantines_and_notes_are_found_by_the_other(
+    rig, host, stepped, release, commit, upgrade
+):
+    writer, reader = (release(commit), COMMAND) if upgrade else (COMMAND, release(commit))
     for group, address in enumerate([A, B, C]):
         host.add(address, group=group, driver="nouveau")
     rig.configure(config(resource(GPUS, {"id": "10de:2236"}, prepare=True)))

@@ -2,7 +2,7 @@
 
 Either the children exist or the parent is passed whole, and whoever has the parent reads and writes
 its children. The promise is that no namespace gets to what another has written. What is on a child
-that no tenant has used is not the world's concern, since such a child does not count for its parent.
+that no tenant has used is not the world's concern: such a child does not count for its parent.
 """
 
 from functools import cached_property, partial
