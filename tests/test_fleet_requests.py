@@ -85,6 +85,15 @@ def test_one_that_has_been_applied_is_not_applied_again(fleet, rig):
     assert rig.plugin(GPUS).health == {A: True, B: True}
 
 
+def test_a_late_one_does_not_hit_the_card_that_has_taken_its_address(fleet, rig):
+    rig.kill()
+    fleet.kubectl("quarantine", "one", A, "--reason=fan", "--timeout=0")
+    rig.host.remove(A)
+    rig.host.add(A, group=1, under=["00:09.0"])
+    fleet.serve(rig)
+    assert rig.plugin(GPUS).health == {A: True, B: True}
+
+
 def test_several_devices_or_a_whole_node(fleet, rig):
     for command in ("one", A, B), ("one", "--all"):
         assert fleet.kubectl("quarantine", *command, "--reason=move").returncode == 0

@@ -4,11 +4,23 @@ import json
 
 import pytest
 
+from deviceplugin.node import facts, retention
+from deviceplugin.node.settings import Settings
 from deviceplugin.sim.rig import until
 from deviceplugin.store import locks
 from tests import usb
 from tests.nvme import plug
-from tests.support import config, flat, health_becomes, logged, report, resource, start, store_of
+from tests.support import (
+    config,
+    flat,
+    health_becomes,
+    logged,
+    machine_of,
+    report,
+    resource,
+    start,
+    store_of,
+)
 from tests.tenants import DRIVES, A, B, Tenants, declare
 
 PORTS = {A: "00:01.0", B: "00:02.0"}
@@ -109,6 +121,18 @@ def test_an_order_drops_the_leftover_of_a_replug_and_says_so(rig, drives):
     assert "(team-a) is dropped too" in flat(asked.stdout)
     reboot(rig, {A: drive})
     assert status(rig, "retainedFor") == [("team-a",)]
+
+
+def test_a_look_that_is_out_of_date_is_not_stored(rig, drives):
+    """It would take the drive that another process has just seen for one that has left."""
+    declare(rig)
+    settings = Settings(machine_of(rig.host.root), store_of(rig), None, "node")
+    earlier = facts.look(settings)
+    insert(rig, A, drives("S1"))
+    rig.run("release", A, "--keep-data", "-y")
+    with pytest.raises(retention.OutdatedLook):
+        retention.edit(settings, earlier.situation, lambda node: node)
+    assert status(rig, "dataState") == [("free",)]
 
 
 class TestAFreeDrive:

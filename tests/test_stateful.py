@@ -42,9 +42,9 @@ def planted(tmp_path, file, right, wrong):
     [
         ("core/retention/states.py", "tenant.namespace == retention.namespace", "True", "a start"),
         (
-            "core/retention/policies.py",
-            "resource.reclaim_policy if resource else None",
-            "XX",
+            "core/retention/states.py",
+            "RETAINED: {**_FROM_ANY_STATE, Trigger.POD_TOOK: RETAINED,",
+            "RETAINED: {**_FROM_ANY_STATE, Trigger.POD_TOOK: ERASING,",
             "erased without",
         ),
         (

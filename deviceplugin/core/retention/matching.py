@@ -123,7 +123,10 @@ def _with_shared_serials(node: NodeRecords, host: Inventory) -> NodeRecords:
 def _follow_present(node: NodeRecords, host: Inventory, now: float) -> NodeRecords:
     """Row 1. A record stays with the device that has stayed, and learns its serial."""
     leaving = [r for r in node.by_address.values() if not _has_stayed(r, host)]
-    for record in leaving:
+    # A drive that leaves becomes a candidate, which must not cast doubt on a guess that is in use.
+    models = {record.identity.model for record in leaving}
+    in_use = [r for r in node.by_address.values() if r.identity.model in models and _is_used(r)]
+    for record in (*leaving, *in_use):
         node = settle(node, record.address)
     for record in leaving:
         node = _after_leaving(node, node.by_address[record.address], now)
@@ -133,6 +136,10 @@ def _follow_present(node: NodeRecords, host: Inventory, now: float) -> NodeRecor
         if record.identity.serial is None and serial is not None:
             node = _with_serial(node, record, serial, now)
     return node
+
+
+def _is_used(record: Record) -> bool:
+    return any(each.accounted for _, each in record.parts())
 
 
 def _with_serial(node: NodeRecords, record: Record, serial: str, now: float) -> NodeRecords:
@@ -308,8 +315,8 @@ def _revise_guesses(node: NodeRecords, now: float) -> NodeRecords:
     unread_models = {g.stand_in.identity.model for g in current if _is_unread(g.stand_in)}
     revised, due = [], []
     for guess in current:
-        stand_in = _revised(guess, now)
-        revised.append(stand_in)
+        stand_in = guess.stand_in
+        revised.append(_revised(guess, now))
         is_disproved = any(
             each.accounted and states.gist(each) != states.gist(_answer(guess, vf))
             for vf, each in stand_in.parts()

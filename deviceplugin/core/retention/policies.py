@@ -46,7 +46,7 @@ def rules_for(device: Device, resource: Resource, host: Inventory, config: Confi
     found = {}
     for drive in host.members(device):
         if drive.is_storage and drive.vfio and drive.id != device.id:
-            own = config.resource_for(drive) or Resource(resource.name, api=resource.api)
+            own = config.resource_for(drive) or Resource(resource.name)
             found[drive.id] = Rule(own.reclaim_policy or Policy.RETAIN, own)
     if device.has_vfs:
         return found  # it was offered before it got them, and its VFs have rules of their own

@@ -1,0 +1,1 @@
+"""The pure decisions of retention, called directly."""

@@ -1,0 +1,225 @@
+"""Faults that `scripts/mutate` plants one at a time, each with the test that has to notice it.
+
+They are in code that mutmut cannot reach, because its tests run the plugin as a process of its own.
+The last few show that the search of retention can fail.
+"""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.support import TOP
+
+
+class Fault(NamedTuple):
+    name: str
+    file: str
+    right: str
+    wrong: str
+    test: str
+    """A module under tests/, and after a space, an expression for pytest's -k."""
+
+
+SEARCH = "decisions/retention/test_worlds.py"
+FAULTS = [
+    Fault(
+        "the eraser's result applies to every record",
+        "core/retention/erasing.py",
+        "node.with_records([record.with_part(None, change(retention))])",
+        "node.with_records(r.with_part(None, change(retention)) for r in node.records)",
+        "test_erase_consent.py and_no_other",
+    ),
+    Fault(
+        "the eraser does not note that it has begun",
+        "provision/erase.py",
+        "            self._mark_begun(text)",
+        "            pass",
+        "test_erase_consent.py half_erased",
+    ),
+    Fault(
+        "a failed erase is not stored",
+        "provision/erase.py",
+        "self._update(lambda node: erasing.with_failure(node, self._consent, why, time.time()))",
+        "pass",
+        "test_erase.py a_failure_leaves",
+    ),
+    Fault(
+        "the eraser does not compare the serial",
+        "provision/wipe.py",
+        "if about.serial != serial:",
+        "if False:",
+        "test_erase.py another_drive",
+    ),
+    Fault(
+        "marks that are left are ignored",
+        "provision/wipe.py",
+        "if left := sum(_survives(drive, *mark) for mark in marks):",
+        "if left := 0:",
+        "test_erase.py a_failure_leaves",
+    ),
+    Fault(
+        "a detached namespace is passed over",
+        "provision/wipe.py",
+        "sorted(active + detached)",
+        "sorted(active)",
+        "test_erase.py strongest",
+    ),
+    Fault(
+        "the memory buffer is passed over",
+        "provision/wipe.py",
+        "    _clear_memory_buffer(drive)\n",
+        "",
+        "test_erase.py strongest",
+    ),
+    Fault(
+        "a failed sanitize passes",
+        "provision/wipe.py",
+        "if _await_sanitize(drive, method, tell, patience) not in _DONE:",
+        "if not _await_sanitize(drive, method, tell, patience):",
+        "test_erase.py a_failure_leaves",
+    ),
+    Fault(
+        "shared storage is erased",
+        "provision/wipe.py",
+        "if about.sharing & _IS_VF or not is_alone:",
+        "if about.sharing & _IS_VF:",
+        "test_erase.py a_failure_leaves",
+    ),
+    Fault(
+        "a fatal status of the controller is ignored",
+        "provision/nvme.py",
+        "if self.register(_CSTS) & _FATAL:",
+        "if False:",
+        "test_erase.py a_failure_leaves",
+    ),
+    Fault(
+        "free outlasts reuse",
+        "core/retention/assessment.py",
+        "    node = evidence.with_policies(node, situation.host, situation.config, now)\n",
+        "",
+        "test_retention_matching.py under_reuse",
+    ),
+    Fault(
+        "a claim's end ends a loan that something else reserves",
+        "node/gate.py",
+        "if not (claim.devices and claim.consumers):",
+        "if True:",
+        "test_erase_consent.py dra",
+    ),
+    Fault(
+        "a stale look is stored",
+        "node/retention.py",
+        "        _check_comings_and_goings(settings, stored.ours, node)\n",
+        "",
+        "test_retention_matching.py out_of_date",
+    ),
+    Fault(
+        "a request's version is ignored",
+        "cluster/requests.py",
+        'frozenset(request.version.split(","))',
+        "None",
+        "test_fleet_retention.py late",
+    ),
+    Fault(
+        "a late request to clear lifts a newer hold",
+        "cluster/requests.py",
+        "if request.version not in (None, holds_version(holds)):",
+        "if False:",
+        "test_fleet_requests.py clock",
+    ),
+    Fault(
+        "a late request hits the device that now has the address",
+        "cluster/requests.py",
+        "if request.path and address in host.devices:",
+        "if False:",
+        "test_fleet_requests.py has_taken_its_address",
+    ),
+    Fault(
+        "applied requests are replayed",
+        "cluster/requests.py",
+        "if key in self._known.applied:",
+        "if False:",
+        "test_fleet_requests.py not_applied_again",
+    ),
+    Fault(
+        "refused requests are replayed",
+        "cluster/requests.py",
+        'if f"{key} refused" in self._known.applied:',
+        "if False:",
+        "test_fleet_retention.py never_comes_back",
+    ),
+    Fault(
+        "a departure takes a drive with a stranger's data",
+        "fleet/targets.py",
+        'if described["dataOf"] != namespace:',
+        "if False:",
+        "test_fleet_retention.py a_stranger_has_used",
+    ),
+    Fault(
+        "a USB stick inherits the last one's serial",
+        "host/usb.py",
+        "if not known or known[0] != inode or",
+        "if not known or",
+        "test_retention_matching.py inherit",
+    ),
+    Fault(
+        "a guess carries consent",
+        "core/retention/states.py",
+        "    elif state in (ERASING, FAILED):",
+        "    elif state is FAILED:",
+        f"{SEARCH} promises",
+    ),
+    Fault(
+        "a shared serial finds a record",
+        "core/retention/records.py",
+        " and record.identity.serial not in self.shared_serials",
+        "",
+        f"{SEARCH} promises",
+    ),
+    Fault(
+        "a free drive stays free when it leaves",
+        "core/retention/states.py",
+        "        Trigger.POD_BORROWED: LENT,\n        Trigger.LEFT: UNKNOWN,\n",
+        "        Trigger.POD_BORROWED: LENT,\n",
+        f"{SEARCH} promises",
+    ),
+    Fault(
+        "a pod with an empty cgroup has ended, whatever kubelet says",
+        "core/retention/evidence.py",
+        "is not Presence.MISSING):\n        return False\n",
+        "is not Presence.MISSING):\n        return seen.cgroups[pod].presence is Presence.EMPTY\n",
+        f"{SEARCH} promises",
+    ),
+    Fault(
+        "0.3.0 is not told of a guess that waits for its serial",
+        "core/retention/older.py",
+        "        return standing.needs_serial\n",
+        "        return None\n",
+        f"{SEARCH} 0_3_0",
+    ),
+]
+
+
+def is_noticed(fault):
+    with tempfile.TemporaryDirectory() as directory:
+        copy = Path(directory)
+        for name in "deviceplugin", "deploy", "tests":
+            shutil.copytree(TOP / name, copy / name)
+        for name in ".git", "setup.cfg":
+            (copy / name).symlink_to(TOP / name)
+        source = copy / "deviceplugin" / fault.file
+        source.write_text(source.read_text().replace(fault.right, fault.wrong))
+        module, _, expression = fault.test.partition(" ")
+        command = [sys.executable, "-m", "pytest", "-x", f"tests/{module}", "-k", expression]
+        result = subprocess.run(command, cwd=copy, capture_output=True, text=True)
+        return "1 failed" in result.stdout  # and not an error, as from a fault that cannot run
+
+
+if __name__ == "__main__":
+    survivors = [fault.name for fault in FAULTS if not is_noticed(fault)]
+    print(*(f"not noticed: {name}" for name in survivors), sep="\n")
+    print(f"{len(FAULTS) - len(survivors)} of {len(FAULTS)} planted faults were noticed")
+    sys.exit(bool(survivors))
