@@ -193,6 +193,10 @@ class Inventory(Struct, frozen=True, dict=True):
                 found.setdefault(device.serial, []).append(device)
         return found
 
+    def showing(self, serial: str | None) -> list[Device]:
+        """The cards and drives that show this serial. VFs, which show their PF's, are left out."""
+        return self.by_serial.get(serial, []) if serial else []
+
     @cached_property
     def storage(self) -> list[Device]:
         # `is_storage` is slow for thousands of devices, so a cheaper test comes first.

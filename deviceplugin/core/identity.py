@@ -73,15 +73,14 @@ def of(device: Device, host: Inventory) -> Identity:
 
 
 def _has_own_serial(card: Device, host: Inventory) -> bool:
-    showing_it = host.by_serial.get(card.serial or "", ())
-    own = as_shown(card)
+    own, showing_it = as_shown(card), host.showing(card.serial)
     twins = [d for d in showing_it if compare(own, as_shown(d)) is Likeness.SAME_SERIAL]
     return len(twins) == 1
 
 
 def find(known: Identity, host: Inventory) -> Device | None:
     """The device that has this serial, or else whatever is in its place, even another device."""
-    for card in host.by_serial.get(known.serial or "", ()):
+    for card in host.showing(known.serial):
         for device in host.children(card.id) if known.is_vf else [card]:
             if compare(known, of(device, host)) is Likeness.SAME_SERIAL:
                 return device

@@ -63,8 +63,8 @@ def ready_to_store(
 def assess(node: NodeRecords | None, situation: Situation) -> Assessment:
     """What records that have been matched to the host say. None stands for unreadable ones."""
     if node is None:
-        standings, absent = standing.while_unreadable(situation.host, situation.rules), ()
-        return Assessment(standings, _holds(standings), absent)
+        standings = standing.while_unreadable(situation.host, situation.rules)
+        return Assessment(standings, _holds(standings))
     standings = read_standings(node, situation)
     return Assessment(
         standings, _holds(standings), tuple(standing.absent_devices(node, situation.host))

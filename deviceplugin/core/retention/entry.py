@@ -46,7 +46,7 @@ def why_barred(tenant: Tenant, device_id: str, standing: Standing) -> Reason | N
     if retention.state is DataState.LENT:
         return datareasons.to_be_erased(device_id)
     hold = datareasons.hold(device_id, replace(standing, retention=retention))
-    assert hold, "only a device that any pod may have is without a hold"
+    assert hold  # only a device that any pod may have is without one
     return datareasons.on_hold(hold)
 
 
@@ -71,7 +71,7 @@ def entered(
         tenant.namespace,
         tenant.namespace_uid or None,
         tenant.pod,
-        accounts_for=[tenant.pod] if tenant.pod else [],
+        accounts_for=[tenant.pod],
         until_reboot=bool(rule and rule.until_reboot),
     )
     can_be_erased = policy is Policy.ERASE and not datareasons.why_not_erasable(device)

@@ -56,7 +56,7 @@ class Visit(Struct, frozen=True):
     """A pod that is seen to have had a device."""
 
     tenant: Tenant
-    is_owner: bool
+    is_owner: bool = False
     """If not, it only has the device open, as under Kata while it waits at the gate."""
 
 
@@ -99,7 +99,7 @@ def _visits(device_ids: Set[str], host: Inventory, users: Users) -> Iterator[tup
     for i in sorted(device_ids & users.processes.keys()):
         for pod in sorted({p.pod for p in users.processes[i] if p.pod and _is_a_user(p)}):
             if (i, pod) not in seen:
-                yield i, Visit(Tenant(pod, users.pod_names.get(pod)), is_owner=False)
+                yield i, Visit(Tenant(pod, users.pod_names.get(pod)))
 
 
 def _has_run(owner: Owner, users: Users) -> bool:
@@ -162,13 +162,12 @@ def _after_visit(
 
     if _is_noted_already(retention, visit):
         return retention
-    is_accounted_for = visit.is_owner and tenant.namespace and tenant.pod
     stranger = Happening(
         Trigger.STRANGER_SEEN,
         now,
         tenant.namespace,
         pod=tenant.pod if visit.is_owner else None,
-        accounts_for=[tenant.pod] if is_accounted_for and tenant.pod else [],
+        accounts_for=[tenant.pod] if visit.is_owner and tenant.namespace else [],
         until_reboot=bool(rule and rule.until_reboot),
         detail=tenant.namespace or tenant.pod,
     )
@@ -217,7 +216,7 @@ def with_policies(node: NodeRecords, host: Inventory, config: Config, now: float
                 after = states.after(after, Happening(Trigger.POLICY_IS_REUSE, now))
             if after != before:
                 changed.append(record := record.with_part(vf, after))
-    return matching.match(node.with_records(changed), host, now) if changed else node
+    return matching.revise_guesses(node.with_records(changed), now)
 
 
 def _policy_of(

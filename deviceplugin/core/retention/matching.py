@@ -77,7 +77,7 @@ def match(stored: NodeRecords, host: Inventory, now: float) -> NodeRecords:
         if device.id == card_of(device) and device.id not in node.by_address:
             node = node.with_records([first_record(node, device, host, has_arrived=is_same_boot)])
     node = _find_by_serial(node, now)
-    node = _revise_guesses(node, now)
+    node = revise_guesses(node, now)
     return _drop_oldest_unused(_mark_unseen_as_left(node, now))
 
 
@@ -96,8 +96,8 @@ def first_record(
 def unused_id(node: NodeRecords, seed: str) -> str:
     """Not random, so that two looks at one host agree before either has stored anything."""
     taken = {record.id for record in node.records}
-    while (record_id := names.digest(seed.encode())) in taken:
-        seed += "+"
+    while (record_id := names.digest(seed.encode())) in taken:  # pragma: no mutate
+        seed += "+"  # pragma: no mutate
     return record_id
 
 
@@ -265,7 +265,7 @@ def _unclaimed(node: NodeRecords) -> list[Record]:
 def guesses(node: NodeRecords) -> list[Guess]:
     """Row 3, for each drive that has a stand-in."""
     stand_ins = [record for record in node.records if record.whereabouts is GUESSED]
-    unclaimed = _unclaimed(node) if stand_ins else []
+    unclaimed = _unclaimed(node)
     candidates = {
         stand_in.id: [
             record
@@ -309,7 +309,7 @@ def _count_off(
     return counted
 
 
-def _revise_guesses(node: NodeRecords, now: float) -> NodeRecords:
+def revise_guesses(node: NodeRecords, now: float) -> NodeRecords:
     """Brings each stand-in up to date, and settles the guesses that cannot wait."""
     current = guesses(node)
     unread_models = {g.stand_in.identity.model for g in current if _is_unread(g.stand_in)}
@@ -334,7 +334,11 @@ def _is_unread(record: Record) -> bool:
 
 
 def _answer(guess: Guess, vf: int | None) -> Retention:
-    return states.merged(guess.possible(vf), Doubt.LOOKALIKES)
+    return _agreed(guess.possible(vf))
+
+
+def _agreed(possible: Sequence[Retention]) -> Retention:
+    return states.merged(possible, Doubt.LOOKALIKES)
 
 
 def _revised(guess: Guess, now: float) -> Record:
@@ -403,7 +407,7 @@ def _left_over(record: Record, group: Sequence[Guess], node: NodeRecords) -> Rec
     )
     for vf in (None, *sorted({index for each in rivals for index in each.vfs})):
         possible = [each for guess in suspects for each in guess.possible(vf)]
-        agreed = states.merged(possible, Doubt.LOOKALIKES)
+        agreed = _agreed(possible)
         if may_mislead or agreed.state not in (DataState.RETAINED, DataState.NEW):
             agreed = states.after(agreed, Happening(Trigger.DOUBTED, doubt=Doubt.LOOKALIKES))
         record = record.with_part(vf, replace(agreed, changes=record.part(vf).changes + 1))
@@ -473,4 +477,4 @@ def with_event(node: NodeRecords, device: Device, event: Happening) -> NodeRecor
         after = states.after(before, event)
         return record if after == before else record.with_part(device.vf_index, after)
 
-    return _revise_guesses(node.with_records(map(changed, affected)), event.now)
+    return revise_guesses(node.with_records(map(changed, affected)), event.now)

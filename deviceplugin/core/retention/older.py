@@ -205,7 +205,7 @@ def _is_about(tenancy: Tenancy, record: Record) -> bool:
 
 
 def _is_of_this_boot(tenancy: Tenancy, host: Inventory) -> bool:
-    return tenancy.instance.rpartition("/")[0] == host.boot_id
+    return tenancy.instance.startswith(f"{host.boot_id}/")
 
 
 def _with_tenancy(
@@ -213,7 +213,7 @@ def _with_tenancy(
 ) -> NodeRecords:
     card, vf, record = _card_identity(tenancy), None, None
     if tenancy.identity.is_vf:
-        vf = int(tenancy.identity.place.rpartition("virtfn")[2])
+        vf = int(tenancy.identity.place.removeprefix(f"{card.place}/virtfn"))
         cards = (r for r in node.records if identity.passes_for(r.identity, card))
         record = next((r for r in cards if r.is_here or not _is_of_this_boot(tenancy, host)), None)
     record = record or _record_for(node, tenancy, host)
@@ -233,7 +233,7 @@ def _record_for(node: NodeRecords, tenancy: Tenancy, host: Inventory) -> Record:
     card = _card_identity(tenancy)
     there = host.by_place.get(card.place)
     if card.model is None:
-        pf = next(iter(host.by_serial.get(card.serial or "", ())), there)
+        pf = next(iter(host.showing(card.serial)), there)
         card = replace(card, model=pf.model if pf else tenancy.identity.model)
     alike = [device for device in host.devices.values() if device.model == card.model]
     # 0.3.0 stored no class. Without a like device to ask, a drive is the strictest reading.
@@ -253,18 +253,14 @@ def _record_for(node: NodeRecords, tenancy: Tenancy, host: Inventory) -> Record:
 
 def as_shown_by_snapshot(tenancy: Tenancy) -> Standing:
     """A snapshot of 0.3.0 has only the consent that was in force, so none of it has lapsed."""
-    host = Inventory({}, {})
-    retention = _retention_of(replace(tenancy, erasure=None), None, host, Predecessor())
+    retention = _without_erasure(tenancy)
     if erasure := tenancy.erasure:
         state = DataState.ERASING if erasure.due else DataState.LENT
         retention = replace(retention, state=DataState.FAILED if erasure.failure else state)
     return Standing(retention, record="")
 
 
-def _retention_of(
-    tenancy: Tenancy, device: Device | None, host: Inventory, predecessor: Predecessor
-) -> Retention:
-    """What a tenancy says. `device` is set if that has stayed on the bus since."""
+def _without_erasure(tenancy: Tenancy) -> Retention:
     retained = Retention(
         DataState.RETAINED if tenancy.namespace else DataState.FREE,
         tenancy.namespace,
@@ -283,7 +279,15 @@ def _retention_of(
         )
         unknown = states.after(retained, doubted)
         return replace(unknown, detail=tenancy.doubt, until_reboot=tenancy.until_reboot)
-    if not (erasure := tenancy.erasure):
+    return retained
+
+
+def _retention_of(
+    tenancy: Tenancy, device: Device | None, host: Inventory, predecessor: Predecessor
+) -> Retention:
+    """What a tenancy says. `device` is set if that has stayed on the bus since."""
+    retained, erasure = _without_erasure(tenancy), tenancy.erasure
+    if tenancy.doubt or not erasure:
         return retained
 
     is_current = device is not None and erasure.binding == f"{host.boot_id}/{device.link}"

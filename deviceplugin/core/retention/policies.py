@@ -34,8 +34,9 @@ def rules(host: Inventory, config: Config, pools: Pools) -> Rules:
     found: dict[str, Rule] = {}
     for pool in pools.values():
         offers = pool.offers.keys()
+        # Only for speed: of thousands of offers, most have no rule.
         is_declared = pool.resource.reclaim_policy in (Policy.RETAIN, Policy.ERASE)
-        for i in offers if is_declared else offers & around:
+        for i in offers if is_declared else offers & around:  # pragma: no mutate
             if device := host.devices.get(i):
                 found.update(rules_for(device, pool.resource, host, config))
     return found

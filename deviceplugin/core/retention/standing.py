@@ -45,7 +45,7 @@ class StandingReader:
         """The standing of each device that is storage, or has a rule, a record or children."""
         ids = {*(device.id for device in self._host.storage), *self._rules}
         for address, record in self._node.by_address.items():
-            vfs = self._host.children(address) if record.vfs else ()
+            vfs = self._host.children(address)
             ids.update([address], (vf.id for vf in vfs if vf.vf_index in record.vfs))
         for record in self._node.records:
             if record.identity.is_usb and record.retention.holds_data:
@@ -81,7 +81,7 @@ class StandingReader:
             place = _controller_place(device.usb.place)
             controller = self._host.by_place.get(place)
             if controller and (above := self._node.retention_of(controller)).holds_data:
-                return replace(states.merged([above], Doubt.CHILDREN), changes=own.changes)
+                return replace(states.without_consent(above), changes=own.changes)
         return own
 
     def _can_be_placed(self, device: Device) -> bool:
@@ -138,16 +138,15 @@ def usb_children(node: NodeRecords, controller: Device) -> list[Record]:
 
 
 def _controller_place(usb_place: str) -> str:
-    return usb_place.rpartition("/usb")[0]
+    return usb_place.rpartition("/")[0]
 
 
 def children_with_data(node: NodeRecords, device: Device) -> list[Retention]:
     if not is_passed_whole(device):
         return []
     own = node.of(device)
-    children = [*own.vfs.values()] if own else []
-    if not device.is_storage:
-        children += (record.retention for record in usb_children(node, device))
+    vfs = own.vfs.values() if own else ()
+    children = [*vfs, *(record.retention for record in usb_children(node, device))]
     return [each for each in children if each.holds_data]
 
 
@@ -155,13 +154,10 @@ def _with_children(standing: Standing, children: list[Retention]) -> Standing:
     """The children only ever narrow who may have their parent."""
     if not children:
         return standing
-    own, theirs = standing.retention, states.merged(children, Doubt.CHILDREN)
-    is_theirs_anyway = standing.kept_for is not None and standing.kept_for == theirs.namespace
-    together = theirs
-    if not (standing.is_open or is_theirs_anyway):
-        together = states.merged([own, theirs], Doubt.CHILDREN)
-    if together.state is DataState.UNKNOWN and own.state is not DataState.UNKNOWN:
-        together = replace(together, doubt=Doubt.CHILDREN, detail=None)
+    own = standing.retention
+    is_theirs_anyway = all(standing.kept_for in each.namespaces for each in children)
+    counted = children if standing.is_open or is_theirs_anyway else [own, *children]
+    together = states.merged(counted, Doubt.CHILDREN)
     changes = own.changes + sum(each.changes for each in children)
     return Standing(
         replace(together, pod=own.pod, accounted=own.accounted, changes=changes), standing.record

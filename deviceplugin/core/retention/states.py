@@ -113,7 +113,7 @@ class Happening(Struct, frozen=True):
     namespace_uid: str | None = None
     pod: str | None = None
     """The pod that has the device from now on."""
-    accounts_for: Sequence[str] = ()
+    accounts_for: Sequence[str | None] = ()
     """Pods that have had the device, and that are not to be taken for strangers later."""
     loan: Loan | None = None
     until_reboot: bool = False
@@ -157,8 +157,7 @@ def admits(retention: Retention, tenant: Tenant, kept_for: str | None) -> bool:
         case DataState.LENT:
             loan = retention.loan
             return loan is not None and loan.claim is not None and tenant.claim == loan.claim
-        case _:
-            return False
+    return False
 
 
 def next_state(before: Retention, trigger: Trigger) -> DataState | None:
@@ -252,7 +251,7 @@ def merged(candidates: Sequence[Retention], doubt: Doubt) -> Retention:
     Free ones beside those of one namespace give "retained". Any other difference gives "unknown",
     with `doubt` as the reason.
     """
-    plain = [_without_consent(each) for each in candidates]
+    plain = [without_consent(each) for each in candidates]
     first = next((each for each in plain if each.state is not FREE), plain[0])
     others = [each for each in plain if each.state is not FREE or first.state is not RETAINED]
     uids = {each.namespace_uid for each in plain} - {None}
@@ -262,8 +261,9 @@ def merged(candidates: Sequence[Retention], doubt: Doubt) -> Retention:
     return Retention(UNKNOWN, mixed=names, doubt=doubt)
 
 
-def _without_consent(retention: Retention) -> Retention:
-    """Also without any pod's right to restart, which belongs to one device alone."""
+def without_consent(retention: Retention) -> Retention:
+    """The retention without consent to an erase, and without a pod's right to restart. Both belong
+    to one device alone."""
     state, doubt, detail = retention.state, retention.doubt, retention.detail
     if state is LENT:
         state = RETAINED

@@ -277,6 +277,12 @@ class TestPolicies:
             *[("unknown", 0)] * 2,
         ]
 
+    def test_a_guess_in_use_is_unknown_once_a_candidate_becomes_new(self):
+        node = rebooted(known((S1, OF_A), (S2, FREE)), drive(1))
+        node = node.with_records([node.of(S1).with_part(None, replace(OF_A, **HAS_POD))])
+        after = under(node, [drive(1)], selecting(S1, reclaim_policy=REUSE), boot="two")
+        assert (after.retention_of(S1).state, after.retention_of(S1).since) == ("unknown", NOW)
+
     def test_and_by_its_own_serial_where_a_selector_hangs_on_that(self):
         node = rebooted(known((S1, LENT)), drive(1))
         by_serial = Resource("a.io/x", ({"serial": frozenset(["s1"])},), reclaim_policy=ERASE)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from deviceplugin.core import handoff, reasons
 from deviceplugin.core.handoff import Awaited, Pass, Refuse, Wait
 from deviceplugin.core.resources import Guard, Policy
-from deviceplugin.core.retention import datareasons
+from deviceplugin.core.retention import datareasons, entry
 from deviceplugin.core.retention.policies import Rule
 from deviceplugin.core.retention.records import DataState, Doubt, Loan, Retention, Standing
 from deviceplugin.core.usage import UNSEEN
@@ -154,6 +154,30 @@ def test_only_a_pod_that_takes_a_free_drive_under_erase_consents(known, consents
     entered = handoff.decide(OURS, known).retentions[SOLO]
     expected = (DataState.LENT, Loan("a/vm", "")) if consents else (DataState.RETAINED, None)
     assert (entered.state, entered.loan) == expected
+
+
+@pytest.mark.parametrize(
+    "before", [{}, {"namespace": "a"}, {"state": DataState.LENT, "loan": LENT["loan"], **KNOWN}]
+)
+def test_the_api_servers_silence_matters_only_for_a_namespace_that_it_has_told_of(before):
+    request = replace(OURS, namespace_uid="", claim=claim("c", SOLO))
+    assert isinstance(handoff.decide(request, on_drive(**before)), Pass)
+
+
+def test_a_new_drive_goes_to_the_namespace_that_it_is_kept_for():
+    known = replace(on_drive(), standings={SOLO: Standing(Retention(), "id", kept_for="a")})
+    assert handoff.decide(OURS, known).retentions[SOLO].namespace == "a"
+
+
+def test_a_device_that_nothing_resets_is_retained_until_a_reboot():
+    known = replace(on_drive(), rules={SOLO: Rule(Policy.RETAIN, resource(), until_reboot=True)})
+    assert handoff.decide(OURS, known).retentions[SOLO].until_reboot
+
+
+def test_a_pod_that_gets_past_anothers_loan_does_not_take_it_over():
+    rule, lent = Rule(Policy.ERASE, resource()), record(**LENT)
+    after = entry.entered(OURS.tenant, DRIVE.devices[SOLO], DRIVE, lent, rule, 0, may_borrow=True)
+    assert (after.state, after.loan) == ("retained", None)
 
 
 def test_the_next_pod_of_the_claim_that_has_borrowed_a_drive_takes_the_loan_over():

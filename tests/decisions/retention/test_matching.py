@@ -59,6 +59,9 @@ class TestFirstSight:
             Record("", DeviceKind.CONTROLLER, Identity(S2.path, "1000:0097"), at(2), "one/2"),
         ]
 
+    def test_a_drive_has_not_arrived_unless_that_is_said(self):
+        assert not matching.first_record(NodeRecords(), S1, host(S1)).has_arrived
+
     def test_no_two_records_have_one_id(self):
         node = known((S1, OF_A))
         for serial in "S2", "S3":  # in the very same directory of sysfs
@@ -198,6 +201,12 @@ class TestAGuess:
             (2, "unseen", "S2", "retained a"),
         ]
         assert matching.with_event(node, card(5), Happening(Trigger.HOST_USED)) == node
+
+    def test_an_event_that_disproves_a_guess_in_use_leaves_it_unknown(self):
+        node = changed(rebooted(ONE_TENANT, drive(1), drive(2)), drive(1), IN_USE)
+        node = matching.with_event(node, drive(2), Happening(Trigger.NAMESPACE_DELETED, NOW))
+        own = node.retention_of(drive(1))
+        assert (own.state, own.pod, own.since) == ("unknown", "vm", NOW)
 
     def test_a_guess_in_use_is_settled_as_soon_as_it_is_disproved(self):
         node = rebooted(known((drive(1), OF_A), (S2, OF_A), (drive(3, "S3"), OF_A)), *UNREAD)
@@ -372,6 +381,9 @@ class TestVfs:
         (record,) = rebooted(look(self.BEFORE, self.PF), drive(2, "S1")).records
         assert (record.vfs, record.vf_model) == ({0: OF_A, 1: FREE}, "144d:00ff")
 
+    def test_keep_their_model_when_their_pf_changes(self):
+        assert changed(self.BEFORE, self.PF, OF_A, "one").records[0].vf_model == "144d:00ff"
+
     def test_leave_with_their_pf(self):
         assert look(self.BEFORE).records[0].vfs == {0: OF_A, 1: HAS_LEFT}
 
@@ -390,6 +402,8 @@ class TestVfs:
         there = host(pf, vf(pf, 0), vf(pf, 1), boot="two")
 
         used = matching.with_retention(node, vf(pf, 0), there, IN_USE)
+        assert rebooted(used, pf) == used
+        assert [r.vfs[0].namespace for r in used.records] == ["a"] * 3
         assert [(r.retention, r.vfs[0].changes) for r in used.records] == [(NEW, 2)] * 3
         disproved = rebooted(used, drive(1, "S9")).by_address[at(1)]
         assert (disproved.vfs[0].state, disproved.vfs[0].pod) == (DataState.UNKNOWN, "vm")

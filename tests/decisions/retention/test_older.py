@@ -193,6 +193,16 @@ class TestImport:
         theirs = tenancy(S1, "a", erasure=CONSENT, **WITH_POD)
         assert opened([theirs], S1, predecessor=predecessor).retention_of(S1).loan == loan
 
+    def test_consent_needs_the_very_drive_that_it_was_given_for(self):
+        theirs = tenancy(drive(1, "S1", inode=9), "a", erasure=replace(CONSENT, by="ada"))
+        node = older.imported(NodeRecords(), [theirs], host(S1), UNDER_ERASE)
+        assert (node.records[0].retention.state, node.records[0].retention.changes) == (
+            "unknown",
+            2,
+        )
+        earlier_boot = replace(theirs, instance="zero/1")
+        assert opened([earlier_boot], S1).retention_of(S1).state == "unknown"
+
     def test_records_of_an_earlier_boot_go_through_the_rows(self):
         theirs = [
             tenancy(S1, "a", boot="zero"),
@@ -273,6 +283,10 @@ class TestComingBack:
 
     def test_what_it_has_not_changed_stays_as_we_had_it(self):
         assert opened(older.exported(self.OURS), *self.DEVICES, ours=self.OURS) == self.OURS
+
+    def test_also_where_no_serial_would_find_it_again(self):
+        ours = known((drive(1), OF_A), (drive(2), OF_B))
+        assert opened(older.exported(ours), drive(1), drive(2), ours=ours) == ours
 
     def test_what_it_has_changed_dropped_or_added_wins(self):
         theirs = [tenancy(S1, "b"), tenancy(drive(3), "c")]

@@ -213,7 +213,7 @@ class TestParents:
                 NEW,
                 [unknown("stranger", detail="b")],
                 {"reclaim_policy": REUSE},
-                unknown("children"),
+                unknown("stranger", detail="b"),
             ),
         ],
     )
