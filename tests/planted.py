@@ -188,14 +188,14 @@ FAULTS = [
     ),
     Fault(
         "a pod with an empty cgroup has ended, whatever kubelet says",
-        "core/retention/evidence.py",
+        "core/retention/loans.py",
         "is not Presence.MISSING):\n        return False\n",
         "is not Presence.MISSING):\n        return seen.cgroups[pod].presence is Presence.EMPTY\n",
         f"{SEARCH} promises",
     ),
     Fault(
         "0.3.0 is not told of a guess that waits for its serial",
-        "core/retention/older.py",
+        "core/retention/export.py",
         "        return standing.needs_serial\n",
         "        return None\n",
         f"{SEARCH} 0_3_0",

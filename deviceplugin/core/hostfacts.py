@@ -13,7 +13,7 @@ from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.records import NO_RECORD, DeviceRecord
 from deviceplugin.core.resources import Api
 from deviceplugin.core.retention.assessment import Situation
-from deviceplugin.core.retention.evidence import Users
+from deviceplugin.core.retention.visits import Users
 from deviceplugin.core.usage import Usage
 
 

@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from deviceplugin.core.devices import Device
-from deviceplugin.core.retention.evidence import PROBES, DiskUse
+from deviceplugin.core.retention.evidence import DiskUse
+from deviceplugin.core.retention.visits import PROBES
 from deviceplugin.host import hostuse
 from deviceplugin.host.clients import Clients
 from deviceplugin.host.files import attribute, integer, readable

@@ -11,7 +11,7 @@ from deviceplugin.core.devices import Inventory
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.records import with_holds
-from deviceplugin.core.retention.evidence import Users
+from deviceplugin.core.retention.visits import Users
 from deviceplugin.core.usage import Assignment, Owner, PodScan, Processes, RivalClaim, Usage
 from deviceplugin.host import cdi, cgroups, files, kubelet
 from deviceplugin.host.paths import Paths

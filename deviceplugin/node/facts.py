@@ -14,10 +14,10 @@ from deviceplugin.core.hostfacts import HostFacts, PodCgroups, UsageScan
 from deviceplugin.core.nodestate import NodeState, compose
 from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.resources import Config, Guard
-from deviceplugin.core.retention import assessment, evidence, policies
+from deviceplugin.core.retention import assessment, policies, visits
 from deviceplugin.core.retention.assessment import Assessment, Situation
-from deviceplugin.core.retention.evidence import Users
 from deviceplugin.core.retention.policies import Rules
+from deviceplugin.core.retention.visits import Users
 from deviceplugin.core.usage import Assignment, Presence, Usage
 from deviceplugin.host import (
     cgroups,
@@ -108,7 +108,7 @@ def _assess(settings: Settings, stored: StoredRetention | None, situation: Situa
         return assessment.assess(None, situation)
     node = retention.opened(stored, situation, retention.read_predecessor(settings, stored), 0)
     node = retention.with_host_use(settings, node, situation, 0)
-    node = evidence.with_users(node, situation.host, situation.rules, situation.users, 0)
+    node = visits.with_users(node, situation.host, situation.rules, situation.users, 0)
     return assessment.assess(node, situation)
 
 

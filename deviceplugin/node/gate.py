@@ -22,12 +22,12 @@ from deviceplugin.core.handoff import (
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Cause, Refused
 from deviceplugin.core.resources import Guard, Resource
-from deviceplugin.core.retention import assessment, matching, policies
+from deviceplugin.core.retention import assessment, policies, updates
 from deviceplugin.core.retention.assessment import Situation
-from deviceplugin.core.retention.evidence import Users
 from deviceplugin.core.retention.policies import Rule, Rules
 from deviceplugin.core.retention.records import NodeRecords
 from deviceplugin.core.retention.standing import StandingReader
+from deviceplugin.core.retention.visits import Users
 from deviceplugin.core.usage import Owner, Presence
 from deviceplugin.host import enabled, inventory
 from deviceplugin.host.files import Shortage
@@ -235,7 +235,7 @@ class Gate:
                 if reader.of(host.devices[i]).version != facts.standings[i].version:
                     changed.append(i)
             for i, retention in () if changed else verdict.retentions.items():
-                node = matching.with_retention(node, host.devices[i], host, retention)
+                node = updates.with_retention(node, host.devices[i], host, retention)
             return node
 
         await self._retention.write(entered, situation)

@@ -13,7 +13,7 @@ from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.records import HoldKind
-from deviceplugin.core.retention import datareasons, evidence, orders, standing
+from deviceplugin.core.retention import datareasons, orders, standing, visits
 from deviceplugin.core.retention.evidence import DiskUse
 from deviceplugin.core.retention.orders import Action, Order
 from deviceplugin.core.retention.records import AbsentDevice, NodeRecords
@@ -64,7 +64,7 @@ def record(settings: Settings, now: HostFacts, address: str, order: Order) -> No
         moment = time.time()
         uses = diskuse.of(settings.machine, (d for d in devices if d.is_storage and not d.vfio))
         # The person has seen the records with the owners taken in, but only `serve` stores those.
-        as_seen = evidence.with_users(node, host, situation.rules, situation.users, moment)
+        as_seen = visits.with_users(node, host, situation.rules, situation.users, moment)
         reader = StandingReader(as_seen, host, situation.rules)
         for device in devices:
             before, use = reader.of(device), uses.get(device, DiskUse())

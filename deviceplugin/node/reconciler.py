@@ -20,8 +20,8 @@ from deviceplugin.core.records import HoldKind
 from deviceplugin.core.resources import Api, Config, Resource
 from deviceplugin.core.retention import assessment, policies
 from deviceplugin.core.retention.assessment import Situation
-from deviceplugin.core.retention.evidence import Users
 from deviceplugin.core.retention.policies import Rules
+from deviceplugin.core.retention.visits import Users
 from deviceplugin.core.usage import OpenGrant, Usage
 from deviceplugin.host import inventory
 from deviceplugin.host.files import Shortage

@@ -11,9 +11,9 @@ from contextlib import suppress
 
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Refused
-from deviceplugin.core.retention import assessment, evidence
+from deviceplugin.core.retention import assessment, evidence, loans
 from deviceplugin.core.retention.assessment import Assessment, Situation
-from deviceplugin.core.retention.evidence import PodListing
+from deviceplugin.core.retention.loans import PodListing
 from deviceplugin.core.retention.older import Predecessor
 from deviceplugin.core.retention.records import Loan, NodeRecords
 from deviceplugin.host import kubelet
@@ -115,8 +115,8 @@ class RetentionTracker:
 
     async def end_loans(self, borrowers: set[str]) -> None:
         """For pods that have ended for good, and claims that are being released."""
-        if evidence.with_ended(self.records, borrowers, 0) != self.records:
-            await self.write(lambda node: evidence.with_ended(node, borrowers, time.time()))
+        if loans.with_ended(self.records, borrowers, 0) != self.records:
+            await self.write(lambda node: loans.with_ended(node, borrowers, time.time()))
 
     async def _follow_files(self) -> None:
         while True:
@@ -126,24 +126,25 @@ class RetentionTracker:
     async def _follow_borrowers(self) -> None:
         pause = _FIRST_POLL_SECONDS
         while True:
-            state, loans = self._states.value, evidence.pod_loans(self.records)
-            running = {owner.pod for owner in state.usage.owners} if loans else set()
-            if not (loans := {pod: loan for pod, loan in loans.items() if pod not in running}):
+            state, by_pod = self._states.value, loans.pod_loans(self.records)
+            running = {owner.pod for owner in state.usage.owners} if by_pod else set()
+            gone = {pod: loan for pod, loan in by_pod.items() if pod not in running}
+            if not gone:
                 pause = _FIRST_POLL_SECONDS
                 await self._states.replaced(state)
                 continue
             with suppress(Refused):
-                await self.end_loans(await in_thread(self._ended, loans))
+                await self.end_loans(await in_thread(self._ended, gone))
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_POLL_SECONDS)
 
-    def _ended(self, loans: Mapping[str, Loan]) -> set[str]:
+    def _ended(self, by_pod: Mapping[str, Loan]) -> set[str]:
         machine, listing = self._settings.machine, None
         if listed := kubelet.list_pod_resources(machine, _LISTING_SECONDS):
             with_devices = listed.contested.union(listed.pods.values())
             listing = PodListing(listed.names, with_devices, self._settings.node_name)
-        seen = accounts.scan_pods(machine, loans, ())
-        return {pod for pod, loan in loans.items() if evidence.has_ended(pod, loan, seen, listing)}
+        seen = accounts.scan_pods(machine, by_pod, ())
+        return {pod for pod, loan in by_pod.items() if loans.has_ended(pod, loan, seen, listing)}
 
     async def _follow_host(self) -> None:
         thorough_at = 0.0

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from deviceplugin.core import units
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.retention.evidence import PROBES
+from deviceplugin.core.retention.visits import PROBES
 from deviceplugin.node import facts
 from deviceplugin.node.settings import Settings
 from deviceplugin.plans import cards

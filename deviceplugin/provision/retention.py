@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.reasons import Refused
-from deviceplugin.core.retention import matching, orders
+from deviceplugin.core.retention import orders, updates
 from deviceplugin.core.retention.evidence import DiskUse
 from deviceplugin.core.retention.records import NodeRecords
 from deviceplugin.core.retention.states import Happening, Trigger
@@ -36,7 +36,7 @@ def before_rebinding(
 
     def with_drives_given_back(node: NodeRecords) -> NodeRecords:
         for drive in drives:
-            node = matching.with_event(node, drive, Happening(Trigger.GIVEN_BACK, time.time()))
+            node = updates.with_event(node, drive, Happening(Trigger.GIVEN_BACK, time.time()))
         return node
 
     retention.edit(settings, now.situation, with_drives_given_back)  # which notes the uses too

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from deviceplugin.core.hostfacts import UsageScan
 from deviceplugin.core.records import Hold, HoldKind, with_holds
 from deviceplugin.core.retention import older
-from deviceplugin.core.retention.older import Tenancy
+from deviceplugin.core.retention.export import Tenancy
 from deviceplugin.core.usage import Fault
 from deviceplugin.store.directory import UNREADABLE, Header, decode
 from deviceplugin.store.documents import VERSION

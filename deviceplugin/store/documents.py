@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from deviceplugin.core.identity import Identity
 from deviceplugin.core.records import Binding, Hold, Profile, Serial, VfCount
-from deviceplugin.core.retention.older import Tenancy
+from deviceplugin.core.retention.export import Tenancy
 from deviceplugin.core.retention.records import NodeRecords
 from deviceplugin.core.usage import Fault, GateWait, OpenGrant, Owner, PendingChange
 

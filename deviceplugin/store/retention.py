@@ -9,8 +9,8 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.retention import older
-from deviceplugin.core.retention.older import Tenancy
+from deviceplugin.core.retention import export
+from deviceplugin.core.retention.export import Tenancy
 from deviceplugin.core.retention.records import NodeRecords
 from deviceplugin.store.directory import Store
 from deviceplugin.store.documents import RetainedData, Tenancies
@@ -44,9 +44,9 @@ class StoredRetention(Struct, frozen=True):
 def follow(store: Store) -> tuple[StoredRetention | None, Reason | None]:
     """What is stored, or None if that has never been readable; and any trouble with the files."""
     # The export is written last, so reading it first never finds it ahead of our records.
-    export, with_export = store.follow(Tenancies)
+    tenancies, with_export = store.follow(Tenancies)
     ours, with_ours = store.follow(RetainedData)
-    stored = StoredRetention(ours.node, export) if ours and export else None
+    stored = StoredRetention(ours.node, tenancies) if ours and tenancies else None
     return stored, with_ours or with_export
 
 
@@ -55,12 +55,12 @@ def edit(
 ) -> None:
     """Stores what `change` returns, under the lock that 0.3.0 takes too. Raises Refused."""
 
-    def with_both_changed(export: Tenancies) -> Tenancies:
+    def with_both_changed(tenancies: Tenancies) -> Tenancies:
         changed = NodeRecords()
 
         def with_ours_changed(ours: RetainedData) -> RetainedData:
             nonlocal changed
-            changed = change(StoredRetention(ours.node, export))
+            changed = change(StoredRetention(ours.node, tenancies))
             return RetainedData(changed)
 
         store.edit(RetainedData, with_ours_changed, by_serve=by_serve)
@@ -70,4 +70,4 @@ def edit(
 
 
 def _export_of(node: NodeRecords) -> Tenancies:
-    return Tenancies(older.exported(node), is_export=True)
+    return Tenancies(export.exported(node), is_export=True)

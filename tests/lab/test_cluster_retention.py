@@ -134,7 +134,9 @@ def test_under_erase_tenants_take_turns_and_the_eraser_may_be_killed(bare_cluste
 
 
 @slow
-def test_a_borrower_keeps_its_data_without_a_sandbox_and_loses_it_after_a_reboot(bare_cluster, api):
+def test_a_borrower_keeps_its_data_without_a_sandbox_and_its_pool_comes_clean_after_a_reboot(
+    bare_cluster, api
+):
     cluster, tenants = bare_cluster, Tenants(bare_cluster, api, reclaimPolicy="erase")
     pod = tenants.pod("team-a", "read", "write", restart="Always").started()
     assert WRITTEN in pod.output
@@ -157,7 +159,9 @@ def test_a_borrower_keeps_its_data_without_a_sandbox_and_loses_it_after_a_reboot
     assert "erasing" not in cluster.log
 
     cluster.reboot()
-    eventually(lambda: pod.status["phase"] == "Failed", 400)
+    if api == "dra":  # there the pod comes back, with its UID and its claim
+        assert KEPT in re.findall("secrets: .*", pod.started().output)[0]
+        pod.delete()
     eventually(lambda: "has been erased by" in cluster.log, 600)
     eventually(lambda: (tenants.drive["dataState"], tenants.drive["state"]) == ("free", "free"))
     assert BLANK in tenants.visit("team-b", "read")

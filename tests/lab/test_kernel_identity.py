@@ -107,11 +107,10 @@ def test_without_seeing_processes_an_open_device_shows_and_a_stale_count_does_no
 @pytest.mark.parametrize("is_written", [False, True], ids=["untouched", "written"])
 def test_a_free_drive_is_unknown_once_the_host_has_written_to_it(guest, is_written):
     """No plugin runs meanwhile, so only the kernel's count of written sectors tells."""
-    disk = eventually(lambda: guest.run(f"ls /sys/bus/pci/devices/{DISK}/nvme/*/ | grep ^nvme")[1])
+    disk = f"/dev/$(ls /sys/bus/pci/devices/{DISK}/nvme)n1"
+    eventually(lambda: guest.run(f"udevadm settle; test -e {disk}")[0] == 0)
     guest.sh(f"vfio-device-plugin release {DISK} --keep-data -y")
     if is_written:
-        guest.sh(
-            f"mount /dev/{disk.strip()} /mnt; touch /mnt/written; rm /mnt/written; umount /mnt"
-        )
+        guest.sh(f"mount {disk} /mnt; touch /mnt/written; rm /mnt/written; umount /mnt")
     guest.sh(f"vfio-device-plugin bind -y {DISK}")
     assert guest.report("status")[DISK]["dataState"] == ("unknown" if is_written else "free")

@@ -20,11 +20,20 @@ from msgspec.structs import replace
 
 from deviceplugin.core.devices import Device, Usb
 from deviceplugin.core.resources import Config, Policy, Resource
-from deviceplugin.core.retention import erasing, evidence, matching, orders, standing
-from deviceplugin.core.retention.evidence import DiskUse, PodListing, Users
+from deviceplugin.core.retention import (
+    erasing,
+    evidence,
+    loans,
+    orders,
+    standing,
+    updates,
+)
+from deviceplugin.core.retention.evidence import DiskUse
+from deviceplugin.core.retention.loans import PodListing
 from deviceplugin.core.retention.orders import Action
 from deviceplugin.core.retention.records import DataState, NodeRecords
 from deviceplugin.core.retention.states import Happening, Tenant, Trigger
+from deviceplugin.core.retention.visits import Users
 from deviceplugin.core.usage import Assignment, Cgroup, Owner, PodScan, Presence, Process
 from tests.worlds.plugin import TENANTS, Plugin, inventory
 
@@ -154,9 +163,9 @@ class World(Struct, frozen=True, dict=True):
         """`serve` after its look, and after it has asked whether the borrowers have ended."""
         look = partial(Plugin, host=self.host, config=self.config, owners=self.owners)
         plugin = look(self.stored, watches=self.setting.watches)
-        loans = evidence.pod_loans(plugin.records).items()
-        if ended := [pod for pod, loan in loans if evidence.has_ended(pod, loan, *self._of(pod))]:
-            records = evidence.with_ended(plugin.records, ended, 0)
+        lent = loans.pod_loans(plugin.records).items()
+        if ended := [pod for pod, loan in lent if loans.has_ended(pod, loan, *self._of(pod))]:
+            records = loans.with_ended(plugin.records, ended, 0)
             return look(records, watches=self.setting.watches)
         return plugin
 
@@ -417,7 +426,7 @@ class World(Struct, frozen=True, dict=True):
     def release_claim(self, bay):
         claim = self.pods[bay].claim
         drives = tuple(_after_end_of(claim, each) for each in self.drives)
-        stored = evidence.with_ended(self.plugin.records, [claim], 0)
+        stored = loans.with_ended(self.plugin.records, [claim], 0)
         return replace(self._with_pod(bay, claim=None), drives=drives, stored=stored)
 
     def read(self, bay):
@@ -519,7 +528,7 @@ class World(Struct, frozen=True, dict=True):
         index, device = self.in_bay[bay], self.host.devices[self.address(bay)]
         if (drive := self.drives[index]).readers != EVERYBODY or drive.consent:
             return None
-        stored = matching.with_event(self.plugin.records, device, Happening(Trigger.GIVEN_BACK))
+        stored = updates.with_event(self.plugin.records, device, Happening(Trigger.GIVEN_BACK))
         return self._with_drive(index, self._written_by_others(bay), stored=stored)
 
     def retain(self, bay, namespace):

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from deviceplugin.core.devices import Device, Usb
 from deviceplugin.core.resources import Config, Policy, Resource
-from deviceplugin.core.retention.evidence import Users
 from deviceplugin.core.retention.orders import Action
 from deviceplugin.core.retention.records import NodeRecords
 from deviceplugin.core.retention.states import Tenant
+from deviceplugin.core.retention.visits import Users
 from deviceplugin.core.usage import Process
 from tests.worlds.plugin import TENANTS, Plugin, inventory
 

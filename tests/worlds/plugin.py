@@ -4,12 +4,19 @@ from functools import cached_property
 
 from deviceplugin.core import pools
 from deviceplugin.core.devices import Group, Inventory
-from deviceplugin.core.retention import assessment, entry, erasing, matching, orders, policies
+from deviceplugin.core.retention import (
+    assessment,
+    entry,
+    erasing,
+    orders,
+    policies,
+    updates,
+)
 from deviceplugin.core.retention.assessment import Situation
-from deviceplugin.core.retention.evidence import Users
 from deviceplugin.core.retention.orders import Action, Order
 from deviceplugin.core.retention.records import DeviceKind
 from deviceplugin.core.retention.states import Tenant
+from deviceplugin.core.retention.visits import Users
 
 TENANTS = "a", "b"
 
@@ -56,7 +63,7 @@ class Plugin:
             device, before = self.host.devices[i], self.standings[i].retention
             rule = self.situation.rules.get(i)
             after = entry.entered(tenant, device, self.host, before, rule, 0, may_borrow=True)
-            records = matching.with_retention(records, device, self.host, after)
+            records = updates.with_retention(records, device, self.host, after)
         return records
 
     def order(self, action, address, namespace=None):

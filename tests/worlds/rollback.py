@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import msgspec
 from msgspec.structs import replace
 
-from deviceplugin.core.retention import assessment, older
+from deviceplugin.core.retention import assessment, export, older
 from tests.support import TOP
 from tests.worlds.plugin import TENANTS
 
@@ -32,7 +32,7 @@ class OldRelease:
         """Our records as they are stored, and what 0.3.0 makes of their export."""
         old, plugin = self._old, world.plugin
         ours = assessment.ready_to_store(plugin.records, plugin.situation)
-        exported = msgspec.json.encode(older.exported(ours))
+        exported = msgspec.json.encode(export.exported(ours))
         stored = msgspec.json.decode(exported, type=tuple[old.records.Tenancy, ...])
         policy = old.resources.Policy(world.policy)
         selectors = world.config.resources[0].selectors
@@ -57,7 +57,7 @@ class OldRelease:
         """0.3.0 writes the file as it sees it, and then we come back."""
         ours, found = self._assess(world)
         written = msgspec.json.encode(found.records())
-        theirs = msgspec.json.decode(written, type=tuple[older.Tenancy, ...])
+        theirs = msgspec.json.decode(written, type=tuple[export.Tenancy, ...])
         after = replace(world, stored=older.imported(ours, theirs, world.host, older.Predecessor()))
         for address in world.host.devices:
             if namespace := world.plugin.standings[address].retention.namespace:

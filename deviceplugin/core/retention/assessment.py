@@ -8,11 +8,18 @@ from msgspec.structs import replace
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.records import NO_RECORD, Hold
 from deviceplugin.core.resources import Config
-from deviceplugin.core.retention import datareasons, evidence, matching, older, standing
-from deviceplugin.core.retention.evidence import Users
+from deviceplugin.core.retention import (
+    datareasons,
+    evidence,
+    export,
+    matching,
+    standing,
+    visits,
+)
 from deviceplugin.core.retention.policies import Rules
 from deviceplugin.core.retention.records import AbsentDevice, NodeRecords
 from deviceplugin.core.retention.standing import StandingReader, Standings
+from deviceplugin.core.retention.visits import Users
 from deviceplugin.core.usage import PendingChange, Usage
 
 
@@ -46,7 +53,7 @@ def followed(node: NodeRecords, situation: Situation, now: float) -> NodeRecords
     command may have been given another configuration than the one in force."""
     node = matching.match(node, situation.host, now)
     node = evidence.with_policies(node, situation.host, situation.config, now)
-    return evidence.with_users(node, situation.host, situation.rules, situation.users, now)
+    return visits.with_users(node, situation.host, situation.rules, situation.users, now)
 
 
 def read_standings(node: NodeRecords, situation: Situation) -> Standings:
@@ -57,7 +64,7 @@ def ready_to_store(
     node: NodeRecords, situation: Situation, standings: Standings | None = None
 ) -> NodeRecords:
     """The records with what a rollback needs. `standings` are theirs, if those are at hand."""
-    return older.with_cautions(node, situation.host, standings or read_standings(node, situation))
+    return export.with_cautions(node, situation.host, standings or read_standings(node, situation))
 
 
 def assess(node: NodeRecords | None, situation: Situation) -> Assessment:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.reasons import Reason, changed_since
-from deviceplugin.core.retention import datareasons, matching, standing, states
+from deviceplugin.core.retention import datareasons, guessing, standing, states, updates
 from deviceplugin.core.retention.records import (
     AbsentDevice,
     DataState,
@@ -78,8 +78,8 @@ def carried_out(
         host_writes=host_writes,
     )
     if card_of(device) in node.by_address:
-        node = matching.settle(node, card_of(device))
-    node = matching.with_retention(node, device, host, states.after(before.retention, event))
+        node = guessing.settle(node, card_of(device))
+    node = updates.with_retention(node, device, host, states.after(before.retention, event))
     if device.vf_index is None:  # the person speaks of this drive, whichever it turns out to be
         node = node.with_records([replace(node.by_address[device.id], expected_serials=())])
     if standing.is_passed_whole(device):
@@ -123,10 +123,10 @@ def is_called(typed: str, record_id: str, serial: str | None) -> bool:
 def forgotten(node: NodeRecords, part_id: str) -> NodeRecords:
     """The records without that of an absent device, or of a VF that does not exist."""
     record_id, _, vf = part_id.partition(".")
-    for guess in matching.guesses(node):
+    for guess in guessing.guesses(node):
         # Without a serial, the person cannot know that the record is no present drive's.
         if any(r.id == record_id and not node.has_telling_serial(r) for r in guess.candidates):
-            node = matching.settle(node, guess.stand_in.address)
+            node = guessing.settle(node, guess.stand_in.address)
     if not vf:
         return node.without([record_id])
     return node.with_records(

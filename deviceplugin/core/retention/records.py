@@ -226,6 +226,10 @@ class NodeRecords(_Stored, frozen=True, dict=True):
     def retentions(self) -> Iterator[Retention]:
         return (retention for record in self.records for _, retention in record.parts())
 
+    def unclaimed(self) -> list[Record]:
+        """The records of drives that no present drive is known to have."""
+        return [r for r in self.records if r.kind is DeviceKind.DRIVE and not r.is_here]
+
     def has_telling_serial(self, record: Record) -> bool:
         return bool(record.identity.serial) and record.identity.serial not in self.shared_serials
 

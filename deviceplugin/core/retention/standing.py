@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.identity import Identity
 from deviceplugin.core.resources import Policy
-from deviceplugin.core.retention import datareasons, matching, states
-from deviceplugin.core.retention.matching import Guess
+from deviceplugin.core.retention import datareasons, guessing, matching, states
+from deviceplugin.core.retention.guessing import Guess
 from deviceplugin.core.retention.policies import Rule, Rules
 from deviceplugin.core.retention.records import (
     AbsentDevice,
@@ -38,7 +38,7 @@ class StandingReader:
     ) -> None:
         """`to_be_read` has the drives whose serial `prepare --watch` has yet to try."""
         self._node, self._host, self._rules, self._to_be_read = node, host, rules, to_be_read
-        self._guesses = {guess.stand_in.address: guess for guess in matching.guesses(node)}
+        self._guesses = {guess.stand_in.address: guess for guess in guessing.guesses(node)}
         self._leftovers = _leftovers_by_suspect(node)
 
     def all(self) -> Standings:
@@ -170,7 +170,7 @@ def _leftovers_by_suspect(node: NodeRecords) -> dict[str, dict[str, tuple[str, .
     An order settles a guess, so this looks at the records as they would be by then.
     """
     for address in list(node.by_address):
-        node = matching.settle(node, address)
+        node = guessing.settle(node, address)
     found: dict[str, dict[str, tuple[str, ...]]] = {}
     for record in node.records:
         if not record.is_here and len(record.may_be) == 1 and not node.has_telling_serial(record):

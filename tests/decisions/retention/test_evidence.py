@@ -5,9 +5,11 @@ from msgspec.structs import replace
 
 from deviceplugin.core.devices import Device
 from deviceplugin.core.resources import Config, Policy, Resource
-from deviceplugin.core.retention import evidence
-from deviceplugin.core.retention.evidence import DiskUse, PodListing, Users
+from deviceplugin.core.retention import evidence, loans, visits
+from deviceplugin.core.retention.evidence import DiskUse
+from deviceplugin.core.retention.loans import PodListing
 from deviceplugin.core.retention.records import DataState, Doubt, Loan, Retention
+from deviceplugin.core.retention.visits import Users
 from deviceplugin.core.usage import (
     UNSEEN,
     Assignment,
@@ -66,8 +68,8 @@ def after(node, users, *devices, boot="one", **settings):
     """A second look at the same users must change nothing more."""
     there = host(*devices, boot=boot)
     rules = rules_of(there, selecting(devices[0], **settings))
-    once = evidence.with_users(node, there, rules, users, NOW)
-    assert evidence.with_users(once, there, rules, users, NOW + 1) == once
+    once = visits.with_users(node, there, rules, users, NOW)
+    assert visits.with_users(once, there, rules, users, NOW + 1) == once
     return once
 
 
@@ -339,14 +341,14 @@ ENDINGS = {
 def test_when_a_pod_has_ended_for_good(case):
     boot, presence, checkpoint, listed, expected = ENDINGS[case]
     seen = PodScan({"vm": Cgroup(presence)}, checkpoint, boot)
-    assert evidence.has_ended("vm", LOAN, seen, listed) is expected
+    assert loans.has_ended("vm", LOAN, seen, listed) is expected
 
 
 def test_a_loan_ends_with_its_pod_or_under_dra_with_its_claim():
     by_claim = replace(LENT, pod="other", loan=Loan("a/other", "one", "claim"))
     node = known((S1, LENT), (S2, by_claim), (hba(3), replace(OF_A, pod="vm")))
-    assert evidence.pod_loans(node) == {"vm": LOAN}
+    assert loans.pod_loans(node) == {"vm": LOAN}
     for borrowers, states in (["vm", "other"], "erasing lent"), (["claim"], "lent erasing"):
-        after = list(evidence.with_ended(node, borrowers, NOW).retentions())
+        after = list(loans.with_ended(node, borrowers, NOW).retentions())
         assert [each.state for each in after] == [*states.split(), "retained"]
         assert sorted(each.since for each in after) == [0, 0, NOW]

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from deviceplugin.core.devices import Device, MdevType
 from deviceplugin.core.identity import Identity
-from deviceplugin.core.retention import matching
+from deviceplugin.core.retention import guessing, matching, updates
 from deviceplugin.core.retention.records import (
     DataState,
     DeviceKind,
@@ -47,7 +47,7 @@ IN_USE = replace(OF_A, pod="vm", accounted=("vm",), changes=2)
 
 
 def changed(node, device, retention, boot="two"):
-    return matching.with_retention(node, device, host(device, boot=boot), retention)
+    return updates.with_retention(node, device, host(device, boot=boot), retention)
 
 
 class TestFirstSight:
@@ -121,7 +121,10 @@ class TestBySerial:
         assert node.shared_serials == ("0",)
         assert rebooted(node, drive(1, "0", inode=9)).by_address[at(1)].retention.state == "unknown"
 
-    def test_a_vf_does_not_share_the_serial_of_its_pf(self):
+    def test_the_functions_and_vfs_of_one_card_do_not_share_its_serial(self):
+        second = replace(hba(4, "H"), id="0000:04:00.1")
+        assert look(NodeRecords(), hba(4, "H"), second).shared_serials == ()
+        assert look(NodeRecords(), vf(S1, 0), vf(drive(2, "S1"), 0)).shared_serials == ()
         assert look(NodeRecords(), S1, vf(S1, 0), drive(2, ""), drive(3, "")).shared_serials == ()
 
 
@@ -194,17 +197,17 @@ class TestAGuess:
 
     def test_an_event_happens_to_each_record_that_the_drive_might_be(self):
         node = rebooted(known((S1, FREE), (S2, LENT)), drive(1))
-        node = matching.with_event(node, drive(1), Happening(Trigger.HOST_USED, NOW))
+        node = updates.with_event(node, drive(1), Happening(Trigger.HOST_USED, NOW))
         assert summary(node) == [
             (1, "guessed", None, "unknown a"),
             (1, "unseen", "S1", "unknown"),
             (2, "unseen", "S2", "retained a"),
         ]
-        assert matching.with_event(node, card(5), Happening(Trigger.HOST_USED)) == node
+        assert updates.with_event(node, card(5), Happening(Trigger.HOST_USED)) == node
 
     def test_an_event_that_disproves_a_guess_in_use_leaves_it_unknown(self):
         node = changed(rebooted(ONE_TENANT, drive(1), drive(2)), drive(1), IN_USE)
-        node = matching.with_event(node, drive(2), Happening(Trigger.NAMESPACE_DELETED, NOW))
+        node = updates.with_event(node, drive(2), Happening(Trigger.NAMESPACE_DELETED, NOW))
         own = node.retention_of(drive(1))
         assert (own.state, own.pod, own.since) == ("unknown", "vm", NOW)
 
@@ -254,7 +257,7 @@ class TestSettling:
 
     @pytest.mark.parametrize(("serial", "state"), [("S2", "retained"), ("S9", "unknown")])
     def test_the_serial_is_still_checked_when_it_comes(self, serial, state):
-        node = matching.settle(rebooted(ONE_TENANT, drive(1), drive(2)), at(1))
+        node = guessing.settle(rebooted(ONE_TENANT, drive(1), drive(2)), at(1))
         own = rebooted(node, drive(1, serial), drive(2)).by_address[at(1)]
         assert (own.retention.state, own.retention.namespaces) == (state, ("a",))
         assert (own.expected_serials, own.retention.since) == ((), NOW * (state == "unknown"))
@@ -269,7 +272,7 @@ class TestSettling:
         ids=["a candidate has none", "it may be new", "it has been read"],
     )
     def test_unless_any_serial_would_do(self, before, devices):
-        node = matching.settle(rebooted(before, *devices), at(1))
+        node = guessing.settle(rebooted(before, *devices), at(1))
         assert node.by_address[at(1)].expected_serials == ()
 
     @pytest.mark.parametrize(
@@ -401,14 +404,14 @@ class TestVfs:
         assert (guessed.retention, guessed.vf_model) == (NEW, "144d:00ff")
         there = host(pf, vf(pf, 0), vf(pf, 1), boot="two")
 
-        used = matching.with_retention(node, vf(pf, 0), there, IN_USE)
+        used = updates.with_retention(node, vf(pf, 0), there, IN_USE)
         assert rebooted(used, pf) == used
         assert [r.vfs[0].namespace for r in used.records] == ["a"] * 3
         assert [(r.retention, r.vfs[0].changes) for r in used.records] == [(NEW, 2)] * 3
         disproved = rebooted(used, drive(1, "S9")).by_address[at(1)]
         assert (disproved.vfs[0].state, disproved.vfs[0].pod) == (DataState.UNKNOWN, "vm")
 
-        settled = matching.with_retention(node, vf(pf, 1), there, OF_A)
+        settled = updates.with_retention(node, vf(pf, 1), there, OF_A)
         leftovers = [record.vfs for record in settled.records if not record.is_here]
         assert [{i: each.namespaces for i, each in vfs.items()} for vfs in leftovers] == [
             {0: ("a",), 1: ("b",)}
@@ -417,6 +420,6 @@ class TestVfs:
 
     def test_an_event_is_about_one_vf(self):
         event = Happening(Trigger.LEFT, NOW)
-        assert matching.with_event(self.BEFORE, vf(self.PF, 2), event) == self.BEFORE
-        after = matching.with_event(self.BEFORE, vf(self.PF, 1), event)
+        assert updates.with_event(self.BEFORE, vf(self.PF, 2), event) == self.BEFORE
+        after = updates.with_event(self.BEFORE, vf(self.PF, 1), event)
         assert after.records[0] == self.BEFORE.records[0].with_part(1, HAS_LEFT)

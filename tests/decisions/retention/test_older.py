@@ -5,8 +5,9 @@ from msgspec.structs import replace
 
 from deviceplugin.core import adoption, identity
 from deviceplugin.core.resources import Api, Config, Policy
-from deviceplugin.core.retention import datareasons, matching, older
-from deviceplugin.core.retention.older import Erasure, Predecessor, Tenancy
+from deviceplugin.core.retention import datareasons, export, matching, older
+from deviceplugin.core.retention.export import Erasure, Tenancy
+from deviceplugin.core.retention.older import Predecessor
 from deviceplugin.core.retention.records import (
     DataState,
     DeviceKind,
@@ -61,7 +62,7 @@ def exported(node, *devices, boot="one", offered=(), **settings):
     found = standings(node, there, *([selecting(*offered, **settings)] if offered else []))
     return [
         replace(t, served=not t.served)
-        for t in older.exported(older.with_cautions(node, there, found))
+        for t in export.exported(export.with_cautions(node, there, found))
     ]
 
 
@@ -282,11 +283,11 @@ class TestComingBack:
     DEVICES = S1, S2, drive(3, "S3")
 
     def test_what_it_has_not_changed_stays_as_we_had_it(self):
-        assert opened(older.exported(self.OURS), *self.DEVICES, ours=self.OURS) == self.OURS
+        assert opened(export.exported(self.OURS), *self.DEVICES, ours=self.OURS) == self.OURS
 
     def test_also_where_no_serial_would_find_it_again(self):
         ours = known((drive(1), OF_A), (drive(2), OF_B))
-        assert opened(older.exported(ours), drive(1), drive(2), ours=ours) == ours
+        assert opened(export.exported(ours), drive(1), drive(2), ours=ours) == ours
 
     def test_what_it_has_changed_dropped_or_added_wins(self):
         theirs = [tenancy(S1, "b"), tenancy(drive(3), "c")]
@@ -297,7 +298,7 @@ class TestComingBack:
         ]
 
     def test_also_after_a_reboot(self):
-        theirs = [*older.exported(self.OURS), tenancy(drive(4, "S3"), "c", boot="two")]
+        theirs = [*export.exported(self.OURS), tenancy(drive(4, "S3"), "c", boot="two")]
         node = opened(theirs, drive(1, "S2"), drive(4, "S3"), ours=self.OURS, boot="two")
         assert summary(node) == [
             (1, "absent", "S1", "retained a"),
@@ -311,20 +312,20 @@ class TestComingBack:
 
     def test_a_pf_keeps_its_own_retention_when_a_vf_is_added(self):
         ours = known((PF, OF_A))
-        node = opened([*older.exported(ours), of_vf(0, "b")], PF, ours=ours)
+        node = opened([*export.exported(ours), of_vf(0, "b")], PF, ours=ours)
         assert [each.namespace for each in node.retentions()] == ["a", "b"]
 
     def test_a_guess_that_it_has_acted_on_leaves_no_candidate_to_be_found_later(self):
         ours = rebooted(known((S1, OF_A)), drive(1))
-        theirs = [older.exported(ours)[0], tenancy(drive(1), "b", boot="two")]
+        theirs = [export.exported(ours)[0], tenancy(drive(1), "b", boot="two")]
         assert summary(opened(theirs, drive(1), ours=ours, boot="two")) == [
             (1, "present", None, "retained b")
         ]
 
     def test_a_caution_is_no_news(self):
         ours = look(known((stick(xhci(1), 1, "U"), OF_A)), xhci(1))
-        ours = older.with_cautions(ours, host(xhci(1)), standings(ours, host(xhci(1))))
-        assert opened(older.exported(ours), xhci(1), ours=ours) == ours
+        ours = export.with_cautions(ours, host(xhci(1)), standings(ours, host(xhci(1))))
+        assert opened(export.exported(ours), xhci(1), ours=ours) == ours
 
 
 def earlier(namespace, boot, members=(), given="a.io/other", pod="x"):

@@ -9,9 +9,9 @@ from deviceplugin.core.records import NO_RECORD, Hold, HoldKind
 from deviceplugin.core.resources import Api, Config, Policy, Resource, Unit
 from deviceplugin.core.retention import assessment, datareasons, policies, standing
 from deviceplugin.core.retention.assessment import Assessment, Situation
-from deviceplugin.core.retention.evidence import Users
 from deviceplugin.core.retention.policies import Rule
 from deviceplugin.core.retention.records import AbsentDevice, DataState, Doubt, Retention, Standing
+from deviceplugin.core.retention.visits import Users
 from deviceplugin.core.usage import Owner, PendingChange, Usage
 from tests.decisions.retention.values import (
     FREE,

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from deviceplugin.core import pools
 from deviceplugin.core.devices import Device, Usb
 from deviceplugin.core.resources import Config, Resource, Unit
-from deviceplugin.core.retention import matching, policies
+from deviceplugin.core.retention import matching, policies, updates
 from deviceplugin.core.retention.records import DataState, Doubt, Loan, NodeRecords, Retention
 from deviceplugin.core.retention.standing import StandingReader
 from tests.decisions import hosts
@@ -77,7 +77,7 @@ def known(*pairs):
     node = matching.match(NodeRecords(), there, 0)
     for device, retention in pairs:
         if retention != NEW:
-            node = matching.with_retention(node, device, there, retention)
+            node = updates.with_retention(node, device, there, retention)
     return node
 
 

@@ -1,0 +1,62 @@
+"""Puts a change of a present device's retention into the records, also where that is a guess."""
+
+from msgspec.structs import replace
+
+from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.retention import guessing, matching, states
+from deviceplugin.core.retention.guessing import Guess
+from deviceplugin.core.retention.records import (
+    NodeRecords,
+    Record,
+    Retention,
+    card_of,
+)
+from deviceplugin.core.retention.states import Happening
+
+
+def with_retention(
+    node: NodeRecords, device: Device, host: Inventory, retention: Retention
+) -> NodeRecords:
+    """The records once that present device has this retention."""
+    vf, card = device.vf_index, host.devices[card_of(device)]
+    if card.id not in node.by_address:
+        node = node.with_records([matching.first_record(node, card, host)])
+    node = settle_unless_agreed(node, device, retention)
+    if guess := _guess_about(node, device):
+        # The candidates still tell the truth, but a request from before this is out of date.
+        node = node.with_records(_with_new_version(each, vf) for each in guess.candidates)
+    record = node.by_address[card.id].with_part(vf, retention)
+    return node.with_records([record if vf is None else replace(record, vf_model=device.model)])
+
+
+def settle_unless_agreed(node: NodeRecords, device: Device, retention: Retention) -> NodeRecords:
+    """Settles the guess about a device, unless each record that it might be says as much."""
+    guess = _guess_about(node, device)
+    possible = guess.possible(device.vf_index) if guess else []
+    is_agreed = all(states.gist(each) == states.gist(retention) for each in possible)
+    return node if is_agreed else guessing.settle(node, card_of(device))
+
+
+def _guess_about(node: NodeRecords, device: Device) -> Guess | None:
+    return next(
+        (each for each in guessing.guesses(node) if each.stand_in.address == card_of(device)), None
+    )
+
+
+def _with_new_version(record: Record, vf: int | None) -> Record:
+    return record.with_part(vf, replace(record.part(vf), changes=record.part(vf).changes + 1))
+
+
+def with_event(node: NodeRecords, device: Device, event: Happening) -> NodeRecords:
+    """The records once that has happened to the device: to each record that it might be."""
+    if not (own := node.of(device)):
+        return node
+    guess = _guess_about(node, device)
+    affected = guess.candidates if guess else [own]
+
+    def changed(record: Record) -> Record:
+        before = record.part(device.vf_index)
+        after = states.after(before, event)
+        return record if after == before else record.with_part(device.vf_index, after)
+
+    return guessing.revise_guesses(node.with_records(map(changed, affected)), event.now)
