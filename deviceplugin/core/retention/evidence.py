@@ -4,7 +4,7 @@ Each function here turns an observation into events for the table in `states`. A
 repeat: the same observation a second time changes nothing.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,9 +13,11 @@ from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.resources import Config, Policy
 from deviceplugin.core.retention import guessing, policies, standing, states, updates
 from deviceplugin.core.retention.records import (
+    DataState,
     NodeRecords,
     Record,
     Retention,
+    Whereabouts,
 )
 from deviceplugin.core.retention.states import Happening, Trigger
 
@@ -23,27 +25,28 @@ from deviceplugin.core.retention.states import Happening, Trigger
 def with_policies(node: NodeRecords, host: Inventory, config: Config, now: float) -> NodeRecords:
     """Ends each loan whose policy is no longer `erase`, and each "free" under `reuse`."""
     # A record that is only a candidate goes by all the devices that it might be.
-    cards = {record.id: [record.address] for record in node.by_address.values()}
+    here = (each for each in node.records if each.whereabouts is Whereabouts.PRESENT)
+    addresses = {record.id: [record.address] for record in here}
     for guess in guessing.guesses(node):
-        del cards[guess.stand_in.id]
+        guessed = [stand_in.address for stand_in in guess.stand_ins]
         for candidate in guess.candidates:
-            cards.setdefault(candidate.id, []).append(guess.stand_in.address)
+            addresses.setdefault(candidate.id, []).extend(guessed)
 
     changed = []
-    for record in (each for each in node.records if each.id in cards):
+    for record in (each for each in node.records if each.id in addresses):
         for vf, before in record.parts():
-            triggers = [Trigger.POLICY_IS_REUSE, Trigger.POLICY_IS_NOT_ERASE]
-            if not any(states.next_state(before, trigger) for trigger in triggers):
-                continue
-            declared = {_policy_of(record, vf, host, config, card) for card in cards[record.id]}
-            after = before
-            if Policy.ERASE not in declared:
-                after = states.after(after, Happening(Trigger.POLICY_IS_NOT_ERASE, now))
-            if declared == {Policy.REUSE}:
-                after = states.after(after, Happening(Trigger.POLICY_IS_REUSE, now))
-            if after != before:
+            declared = (_policy_of(record, vf, host, config, i) for i in addresses[record.id])
+            if (after := _after_policies(before, declared, now)) != before:
                 changed.append(record := record.with_part(vf, after))
     return guessing.revise_guesses(node.with_records(changed), now)
+
+
+def _after_policies(before: Retention, declared: Iterable[Policy | None], now: float) -> Retention:
+    if states.next_state(before, Trigger.POLICY_IS_NOT_ERASE) and Policy.ERASE not in declared:
+        return states.after(before, Happening(Trigger.POLICY_IS_NOT_ERASE, now))
+    if before.state is DataState.FREE and all(each is Policy.REUSE for each in declared):
+        return states.after(before, Happening(Trigger.POLICY_IS_REUSE, now))
+    return before
 
 
 def _policy_of(
@@ -65,11 +68,11 @@ def _policy_of(
 
 def at_risk_from_the_host(node: NodeRecords, host: Inventory) -> list[Device]:
     """The drives on a host driver whose record would change if the host used them."""
-    possible = {guess.stand_in.id: guess for guess in guessing.guesses(node)}
+    possible = guessing.by_address(guessing.guesses(node))
     found = []
     for device in (each for each in host.storage if not each.vfio):
         if record := node.of(device):
-            guess, vf = possible.get(record.id), device.vf_index
+            guess, vf = possible.get(record.address), device.vf_index
             retentions = guess.possible(vf) if guess else [record.part(vf)]
             if any(states.next_state(each, Trigger.HOST_USED) for each in retentions):
                 found.append(device)

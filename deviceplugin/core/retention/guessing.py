@@ -15,7 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.core import identity
-from deviceplugin.core.identity import Likeness
+from deviceplugin.core.identity import Identity, Likeness
 from deviceplugin.core.retention import states
 from deviceplugin.core.retention.records import (
     NEW,
@@ -31,112 +31,126 @@ from deviceplugin.core.retention.states import Happening, Trigger
 PRESENT, GUESSED, ABSENT = Whereabouts.PRESENT, Whereabouts.GUESSED, Whereabouts.ABSENT
 
 
-class Guess(Struct, frozen=True):
-    """Row 3, for one drive."""
+class Lookalikes(Struct, frozen=True):
+    """Guessed drives that nothing tells apart: they have one model, and show one serial or none.
 
-    stand_in: Record
+    They share their candidates, so a node with hundreds of like drives weighs those only once.
+    """
+
+    stand_ins: Sequence[Record]
     candidates: Sequence[Record]
-    counted_as: Record | None
-    """The candidate that this drive uses up, when drives are counted against records."""
+    counted_as: Mapping[str, Record]
+    """By stand-in, the candidate that it uses up when drives are counted against records."""
     may_be_new: bool
 
+    @property
+    def identity(self) -> Identity:
+        return self.stand_ins[0].identity
+
     def possible(self, vf: int | None) -> list[Retention]:
-        """Each retention that the drive, or that VF of it, might have."""
+        """Each retention that such a drive, or that VF of it, might have."""
         found = [candidate.part(vf) for candidate in self.candidates]
         return [*found, NEW] if self.may_be_new else found
 
 
-def guesses(node: NodeRecords) -> list[Guess]:
-    """Row 3, for each drive that has a stand-in."""
-    stand_ins = [record for record in node.records if record.whereabouts is GUESSED]
-    unclaimed = node.unclaimed()
-    candidates = {
-        stand_in.id: [
+def guesses(node: NodeRecords) -> list[Lookalikes]:
+    """Row 3, for all the drives that have a stand-in."""
+    by_look: dict[object, list[Record]] = {}
+    for record in (each for each in node.records if each.whereabouts is GUESSED):
+        look = record.identity.model, record.identity.serial, record.has_arrived
+        by_look.setdefault(look, []).append(record)
+
+    # A drive with an unread serial can take any record, so it gets its turn last.
+    in_turn = sorted(by_look.values(), key=lambda drives: _is_unread(drives[0]))
+    found, unclaimed, taken = [], node.unclaimed(), set[str]()
+    for stand_ins in in_turn:
+        candidates = [
             record
             for record in unclaimed
-            if identity.compare(record.identity, stand_in.identity) is not Likeness.DIFFERENT
+            if identity.compare(record.identity, stand_ins[0].identity) is not Likeness.DIFFERENT
         ]
-        for stand_in in stand_ins
-    }
-    from_boot = [stand_in for stand_in in stand_ins if not stand_in.has_arrived]
-    counted = _count_off(from_boot, candidates)
+        left = [record for record in candidates if record.id not in taken]
+        counted = {} if stand_ins[0].has_arrived else _count_off(stand_ins, left)
+        taken |= _ids(counted.values())
+        found.append(Lookalikes(stand_ins, candidates, counted, len(counted) < len(stand_ins)))
+
     # Where the records do not go round, any of the drives that share them may be the stranger.
-    too_few = {r.id for each in from_boot if each.id not in counted for r in candidates[each.id]}
+    short = (each for each in found if each.may_be_new and not each.stand_ins[0].has_arrived)
+    too_few = {record.id for each in short for record in each.candidates}
     return [
-        Guess(
-            stand_in,
-            candidates[stand_in.id],
-            counted.get(stand_in.id),
-            may_be_new=stand_in.id not in counted
-            or any(record.id in too_few for record in candidates[stand_in.id]),
-        )
-        for stand_in in stand_ins
+        replace(each, may_be_new=True) if too_few & _ids(each.candidates) else each
+        for each in found
     ]
 
 
-def _count_off(
-    stand_ins: Iterable[Record], candidates: Mapping[str, Sequence[Record]]
-) -> dict[str, Record]:
-    """Gives as many drives as possible a candidate of their own.
+def guess_about(node: NodeRecords, address: str) -> Lookalikes | None:
+    """The guess that the drive at this address is part of, unless it has a record of its own."""
+    return by_address(guesses(node)).get(address)
 
-    A drive with an unread serial can take any record, so it comes last. A record with none can go
-    to any drive, so it is taken last. So is one whose drive has left.
+
+def by_address(current: Iterable[Lookalikes]) -> dict[str, Lookalikes]:
+    return {stand_in.address: guess for guess in current for stand_in in guess.stand_ins}
+
+
+def _count_off(stand_ins: Sequence[Record], left: Iterable[Record]) -> dict[str, Record]:
+    """Gives as many of these drives as possible a record of their own.
+
+    A record with no serial can go to any drive, so it is taken last. So is that of an absent one.
     """
-    counted: dict[str, Record] = {}
-    taken: set[str] = set()
-    for stand_in in sorted(stand_ins, key=lambda each: each.identity.serial is None):
-        left = [record for record in candidates[stand_in.id] if record.id not in taken]
-        if left:
-            best = min(left, key=lambda r: (r.identity.serial is None, r.whereabouts is ABSENT))
-            counted[stand_in.id] = best
-            taken.add(best.id)
-    return counted
+    best_first = sorted(left, key=lambda each: (_is_unread(each), each.whereabouts is ABSENT))
+    return {stand_ins[i].id: record for i, record in enumerate(best_first[: len(stand_ins)])}
 
 
-def revise_guesses(node: NodeRecords, now: float) -> NodeRecords:
-    """Brings each stand-in up to date, and settles the guesses that cannot wait."""
-    current = guesses(node)
-    unread_models = {g.stand_in.identity.model for g in current if _is_unread(g.stand_in)}
-    revised, due = [], []
-    for guess in current:
-        stand_in = guess.stand_in
-        revised.append(_revised(guess, now))
-        is_disproved = any(
-            each.accounted and states.gist(each) != states.gist(_answer(guess, vf))
-            for vf, each in stand_in.parts()
-        )
-        if is_disproved or not guess.candidates or stand_in.identity.model not in unread_models:
-            due.append(stand_in.address)
-    node = node.with_records(revised)
-    for address in due:
-        node = settle(node, address)
-    return node
+def _ids(records: Iterable[Record]) -> set[str]:
+    return {record.id for record in records}
 
 
 def _is_unread(record: Record) -> bool:
     return record.identity.serial is None
 
 
-def _answer(guess: Guess, vf: int | None) -> Retention:
-    return _agreed(guess.possible(vf))
+def _parts(records: Iterable[Record]) -> list[int | None]:
+    """None for the drive itself, and then the index of each VF that any of these records has."""
+    return [None, *sorted({index for record in records for index in record.vfs})]
 
 
 def _agreed(possible: Sequence[Retention]) -> Retention:
     return states.merged(possible, Doubt.LOOKALIKES)
 
 
-def _revised(guess: Guess, now: float) -> Record:
-    stand_in = guess.stand_in
-    indexes = {index for record in (stand_in, *guess.candidates) for index in record.vfs}
-    for vf in (None, *sorted(indexes)):
-        before, answer = stand_in.part(vf), _answer(guess, vf)
-        if states.gist(before) == states.gist(answer):
-            continue
+def revise_guesses(node: NodeRecords, now: float) -> NodeRecords:
+    """Brings each stand-in up to date, and settles the guesses that cannot wait."""
+    current = guesses(node)
+    unread_models = {guess.identity.model for guess in current if guess.identity.serial is None}
+    revised, due = [], []
+    for guess in current:
+        records = *guess.stand_ins, *guess.candidates
+        answers = {vf: _agreed(guess.possible(vf)) for vf in _parts(records)}
+        vf_model = next(filter(None, (record.vf_model for record in records)), None)
+        # A drive that no record fits is simply new, and has its own record at once.
+        for stand_in in guess.stand_ins if guess.candidates else _own_records(guess):
+            outdated = {
+                vf: answer
+                for vf, answer in answers.items()
+                if states.gist(answer) != states.gist(stand_in.part(vf))
+            }
+            revised.append(_revised(replace(stand_in, vf_model=vf_model), outdated, now))
+            is_disproved = any(stand_in.part(vf).accounted for vf in outdated)
+            if is_disproved or guess.identity.model not in unread_models:
+                due.append(stand_in.address)
+    node = node.with_records(revised)
+    for address in due:
+        node = settle(node, address)
+    return node
+
+
+def _revised(stand_in: Record, answers: Mapping[int | None, Retention], now: float) -> Record:
+    for vf, answer in answers.items():
+        before = stand_in.part(vf)
         if before.accounted:  # a pod has used the drive on a guess that no longer holds
             answer = disproved(before, answer, now)
         stand_in = stand_in.with_part(vf, replace(answer, changes=before.changes + 1))
-    vf_models = (record.vf_model for record in (stand_in, *guess.candidates))
-    return replace(stand_in, vf_model=next(filter(None, vf_models), None))
+    return stand_in
 
 
 def disproved(guessed: Retention, found: Retention, now: float) -> Retention:
@@ -154,59 +168,54 @@ def disproved(guessed: Retention, found: Retention, now: float) -> Retention:
 
 def settle(node: NodeRecords, address: str) -> NodeRecords:
     """Makes the stand-in at that address the drive's own record, and so for the drives like it."""
-    record = node.by_address[address]
-    if record.whereabouts is not GUESSED:
+    if node.by_address[address].whereabouts is not GUESSED:
         return node
-    current = guesses(node)
-    group = [guess for guess in current if guess.stand_in.id == record.id]
-    if group[0].candidates:
-        model = record.identity.model
-        group = [g for g in current if g.candidates and g.stand_in.identity.model == model]
+    model = node.by_address[address].identity.model
+    group = [guess for guess in guesses(node) if guess.identity.model == model]
     used_up = _used_up(group)
     candidates = {record.id: record for guess in group for record in guess.candidates}
     leftovers = [_left_over(r, group, node) for r in candidates.values() if r.id not in used_up]
-    return node.without(used_up).with_records([*map(_own_record, group), *leftovers])
+    settled = [record for guess in group for record in _own_records(guess)]
+    return node.without(used_up).with_records([*settled, *leftovers])
 
 
-def _own_record(guess: Guess) -> Record:
-    own = replace(guess.stand_in, whereabouts=PRESENT, has_arrived=False)
+def _own_records(guess: Lookalikes) -> list[Record]:
     serials = [each.identity.serial for each in guess.candidates]
-    if not _is_unread(own) or guess.may_be_new or None in serials:
-        return own
-    return replace(own, expected_serials=tuple(each for each in serials if each is not None))
+    expected: tuple[str, ...] = ()
+    if guess.identity.serial is None and not guess.may_be_new and None not in serials:
+        expected = tuple(each for each in serials if each is not None)
+    return [
+        replace(stand_in, whereabouts=PRESENT, has_arrived=False, expected_serials=expected)
+        for stand_in in guess.stand_ins
+    ]
 
 
-def _used_up(group: Sequence[Guess]) -> set[str]:
+def _used_up(group: Sequence[Lookalikes]) -> set[str]:
     """The IDs of the candidates that the drives' own records replace.
 
     A record must stay while its drive may be the absent one, unless a leftover can stand for it.
     Otherwise that drive would pass for a new one when it returns and shows its serial.
     """
-    counted = {guess.counted_as.id for guess in group if guess.counted_as}
-    return {
-        guess.counted_as.id
-        for guess in group
-        if guess.counted_as
-        and all(
-            other.id in counted or other.identity.serial == guess.counted_as.identity.serial
-            for other in guess.candidates
-        )
-    }
+    counted = _ids(record for guess in group for record in guess.counted_as.values())
+    used_up: set[str] = set()
+    for guess in group:
+        serials_left = {r.identity.serial for r in guess.candidates if r.id not in counted}
+        used_up |= _ids(r for r in guess.counted_as.values() if serials_left <= {r.identity.serial})
+    return used_up
 
 
-def _left_over(record: Record, group: Sequence[Guess], node: NodeRecords) -> Record:
+def _left_over(record: Record, group: Sequence[Lookalikes], node: NodeRecords) -> Record:
     """A candidate that stays as the record of an absent drive, though it may be a present one's."""
-    suspects = [g for g in group if any(each.id == record.id for each in g.candidates)]
+    suspects = [guess for guess in group if record.id in _ids(guess.candidates)]
     rivals = [each for guess in suspects for each in guess.candidates]
     # Row 2 would trust this record, though the drive may since have been used under its own.
     may_mislead = node.has_telling_serial(record) or any(
         each.identity.serial != record.identity.serial for each in rivals
     )
-    for vf in (None, *sorted({index for each in rivals for index in each.vfs})):
-        possible = [each for guess in suspects for each in guess.possible(vf)]
-        agreed = _agreed(possible)
+    for vf in _parts(rivals):
+        agreed = _agreed([each for guess in suspects for each in guess.possible(vf)])
         if may_mislead or agreed.state not in (DataState.RETAINED, DataState.NEW):
             agreed = states.after(agreed, Happening(Trigger.DOUBTED, doubt=Doubt.LOOKALIKES))
         record = record.with_part(vf, replace(agreed, changes=record.part(vf).changes + 1))
-    may_be = tuple(guess.stand_in.id for guess in suspects)
+    may_be = tuple(stand_in.id for guess in suspects for stand_in in guess.stand_ins)
     return replace(record, whereabouts=ABSENT, may_be=may_be)

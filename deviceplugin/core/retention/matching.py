@@ -79,7 +79,7 @@ def unused_id(node: NodeRecords, seed: str) -> str:
 
 def after_reboot(node: NodeRecords, boot_id: str) -> NodeRecords:
     """Row 1 ends with the boot. So do guesses, whose candidates are still as they were."""
-    explained = [each.stand_in.id for each in guessing.guesses(node) if each.counted_as]
+    explained = [stand_in for guess in guessing.guesses(node) for stand_in in guess.counted_as]
     records = []
     for record in node.without(explained).records:
         if record.whereabouts is GUESSED:

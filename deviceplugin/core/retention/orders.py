@@ -126,7 +126,7 @@ def forgotten(node: NodeRecords, part_id: str) -> NodeRecords:
     for guess in guessing.guesses(node):
         # Without a serial, the person cannot know that the record is no present drive's.
         if any(r.id == record_id and not node.has_telling_serial(r) for r in guess.candidates):
-            node = guessing.settle(node, guess.stand_in.address)
+            node = guessing.settle(node, guess.stand_ins[0].address)
     if not vf:
         return node.without([record_id])
     return node.with_records(

@@ -203,6 +203,10 @@ class NodeRecords(_Stored, frozen=True, dict=True):
         """The records of the devices that are present."""
         return {record.address: record for record in self.records if record.is_here}
 
+    @cached_property
+    def usb(self) -> list[Record]:
+        return [record for record in self.records if record.identity.is_usb]
+
     def of(self, device: Device) -> Record | None:
         return self.by_address.get(card_of(device))
 

@@ -12,7 +12,7 @@ from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.identity import Identity
 from deviceplugin.core.resources import Policy
 from deviceplugin.core.retention import datareasons, guessing, matching, states
-from deviceplugin.core.retention.guessing import Guess
+from deviceplugin.core.retention.guessing import Lookalikes
 from deviceplugin.core.retention.policies import Rule, Rules
 from deviceplugin.core.retention.records import (
     AbsentDevice,
@@ -38,7 +38,7 @@ class StandingReader:
     ) -> None:
         """`to_be_read` has the drives whose serial `prepare --watch` has yet to try."""
         self._node, self._host, self._rules, self._to_be_read = node, host, rules, to_be_read
-        self._guesses = {guess.stand_in.address: guess for guess in guessing.guesses(node)}
+        self._guesses = guessing.by_address(guessing.guesses(node))
         self._leftovers = _leftovers_by_suspect(node)
 
     def all(self) -> Standings:
@@ -47,8 +47,8 @@ class StandingReader:
         for address, record in self._node.by_address.items():
             vfs = self._host.children(address)
             ids.update([address], (vf.id for vf in vfs if vf.vf_index in record.vfs))
-        for record in self._node.records:
-            if record.identity.is_usb and record.retention.holds_data:
+        for record in self._node.usb:
+            if record.retention.holds_data:
                 controller = self._host.by_place.get(_controller_place(record.identity.place))
                 ids.update([controller.id] if controller and controller.vfio else [])
         return {i: self.of(self._host.devices[i]) for i in sorted(ids)}
@@ -109,7 +109,7 @@ class StandingReader:
         is_to_be_lent = state is DataState.FREE and rule and rule.policy is Policy.ERASE
         return datareasons.NEEDED_TO_ERASE if is_to_be_lent and not device.parent else None
 
-    def _could_be_resolved(self, guess: Guess) -> bool:
+    def _could_be_resolved(self, guess: Lookalikes) -> bool:
         return any(map(self._node.has_telling_serial, guess.candidates))
 
 
@@ -133,8 +133,9 @@ def is_passed_whole(device: Device) -> bool:
 
 def usb_children(node: NodeRecords, controller: Device) -> list[Record]:
     """The records of the USB devices that were last seen behind it."""
-    usb = (record for record in node.records if record.identity.is_usb)
-    return [record for record in usb if _controller_place(record.identity.place) == controller.path]
+    return [
+        record for record in node.usb if _controller_place(record.identity.place) == controller.path
+    ]
 
 
 def _controller_place(usb_place: str) -> str:
@@ -169,8 +170,9 @@ def _leftovers_by_suspect(node: NodeRecords) -> dict[str, dict[str, tuple[str, .
 
     An order settles a guess, so this looks at the records as they would be by then.
     """
-    for address in list(node.by_address):
-        node = guessing.settle(node, address)
+    for guess in guessing.guesses(node):
+        if len(guess.stand_ins) == 1:  # pragma: no mutate (only for speed)
+            node = guessing.settle(node, guess.stand_ins[0].address)
     found: dict[str, dict[str, tuple[str, ...]]] = {}
     for record in node.records:
         if not record.is_here and len(record.may_be) == 1 and not node.has_telling_serial(record):

@@ -4,7 +4,6 @@ from msgspec.structs import replace
 
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.retention import guessing, matching, states
-from deviceplugin.core.retention.guessing import Guess
 from deviceplugin.core.retention.records import (
     NodeRecords,
     Record,
@@ -22,7 +21,7 @@ def with_retention(
     if card.id not in node.by_address:
         node = node.with_records([matching.first_record(node, card, host)])
     node = settle_unless_agreed(node, device, retention)
-    if guess := _guess_about(node, device):
+    if guess := guessing.guess_about(node, card_of(device)):
         # The candidates still tell the truth, but a request from before this is out of date.
         node = node.with_records(_with_new_version(each, vf) for each in guess.candidates)
     record = node.by_address[card.id].with_part(vf, retention)
@@ -31,16 +30,10 @@ def with_retention(
 
 def settle_unless_agreed(node: NodeRecords, device: Device, retention: Retention) -> NodeRecords:
     """Settles the guess about a device, unless each record that it might be says as much."""
-    guess = _guess_about(node, device)
+    guess = guessing.guess_about(node, card_of(device))
     possible = guess.possible(device.vf_index) if guess else []
     is_agreed = all(states.gist(each) == states.gist(retention) for each in possible)
     return node if is_agreed else guessing.settle(node, card_of(device))
-
-
-def _guess_about(node: NodeRecords, device: Device) -> Guess | None:
-    return next(
-        (each for each in guessing.guesses(node) if each.stand_in.address == card_of(device)), None
-    )
 
 
 def _with_new_version(record: Record, vf: int | None) -> Record:
@@ -51,7 +44,7 @@ def with_event(node: NodeRecords, device: Device, event: Happening) -> NodeRecor
     """The records once that has happened to the device: to each record that it might be."""
     if not (own := node.of(device)):
         return node
-    guess = _guess_about(node, device)
+    guess = guessing.guess_about(node, card_of(device))
     affected = guess.candidates if guess else [own]
 
     def changed(record: Record) -> Record:
