@@ -158,6 +158,12 @@ class TestAGuess:
         assert [row[3] for row in summary(node) if row[1] == "guessed"] == states
         assert rebooted(node, *devices) == node
 
+    def test_no_record_counts_for_two_drives(self):
+        before = known((drive(1, ""), OF_A), (drive(2, "0"), OF_A))
+        node = replace(before, shared_serials=("0",))
+        node = rebooted(node, drive(1, ""), drive(2, "0"), drive(3))
+        assert node.retention_of(drive(3)).state == "unknown"
+
     def test_a_drive_that_arrives_may_be_new_and_casts_no_doubt_on_the_others(self):
         node = rebooted(rebooted(known((S1, OF_A)), drive(1)), drive(1), drive(2))
         assert node.by_address[at(1)].retention == OF_A
@@ -417,6 +423,12 @@ class TestVfs:
             {0: ("a",), 1: ("b",)}
         ] * 2
         assert [vfs[1].changes for vfs in leftovers] == [1, 2]
+
+    def test_a_guess_is_settled_when_it_is_disproved_for_a_vf_in_use(self):
+        node = rebooted(self.BEFORE, pf := drive(1, has_vfs=True))
+        node = updates.with_retention(node, vf(pf, 0), host(pf, boot="two"), IN_USE)
+        node = updates.with_event(node, vf(pf, 0), Happening(Trigger.NAMESPACE_DELETED))
+        assert node.of(pf).whereabouts == "present"
 
     def test_an_event_is_about_one_vf(self):
         event = Happening(Trigger.LEFT, NOW)
