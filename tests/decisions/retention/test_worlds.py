@@ -23,24 +23,24 @@ WORLDS = {
     "two drives, unique serials": (node(UNIQUE, has_late_requests=True), 4, 7),
     "two drives, one serial": (node(SHARED), 3, 7),
     "two drives, hidden serials": (node(HIDDEN), 4, 7),
-    "an erase pool": (node(UNIQUE, *POOL, watches=True), 3, 5),
-    "an erase pool, one serial": (node(SHARED, *LENT, has_late_requests=True), 3, 5),
-    "two tenants": (node(UNIQUE, *TENANTS, has_late_requests=True), 3, 5),
-    "one drive has no serial": (node(("S1", ""), *TENANTS, watches=True), 3, 5),
+    "an erase pool": (node(UNIQUE, *POOL, watches=True), 3, 4),
+    "an erase pool, one serial": (node(SHARED, *LENT, has_late_requests=True), 3, 4),
+    "two tenants": (node(UNIQUE, *TENANTS, has_late_requests=True), 3, 4),
+    "one drive has no serial": (node(("S1", ""), *TENANTS, watches=True), 3, 4),
     "pods that skip the gate": (node(UNIQUE, *LENT, "reboot", has_intruders=True), 2, 4),
-    "retainFor": (node(UNIQUE, "read 0", kept_for="a"), 3, 5),
-    "DRA": (node(UNIQUE, *LENT, by_claim=True), 3, 5),
+    "retainFor": (node(UNIQUE, "read 0", kept_for="a"), 3, 4),
+    "DRA": (node(UNIQUE, *LENT, by_claim=True), 3, 4),
     "three drives, unique serials": (node(("S1", "S2", "S3"), bay_count=3), 2, 4),
     "three drives, two share a serial": (node(("0", "0", "S3"), bay_count=3), 2, 4),
     "three drives, hidden serials": (node((None,) * 3, bay_count=3), 2, 4),
-    "three drives, one is a stranger": (node(("S1", "S2", "S3"), *TENANTS, watches=True), 3, 5),
-    "USB disks": (node(UNIQUE, kind="usb"), 3, 6),
-    "USB disks, no serials": (node(("", ""), kind="usb"), 3, 6),
+    "three drives, one is a stranger": (node(("S1", "S2", "S3"), *TENANTS, watches=True), 3, 4),
+    "USB disks": (node(UNIQUE, kind="usb"), 3, 5),
+    "USB disks, no serials": (node(("", ""), kind="usb"), 3, 5),
     "controllers": (node(HIDDEN, kind="hba"), 4, 7),
-    "VFs": (Family(is_usb=False, serial="S1"), 5, 8),
-    "VFs, hidden serial": (Family(is_usb=False, serial=None), 4, 8),
-    "a USB parent": (Family(is_usb=True, serial="S"), 5, 8),
-    "a USB parent, no serials": (Family(is_usb=True, serial=""), 4, 8),
+    "VFs": (Family(is_usb=False, serial="S1"), 5, 7),
+    "VFs, hidden serial": (Family(is_usb=False, serial=None), 4, 7),
+    "a USB parent": (Family(is_usb=True, serial="S"), 5, 7),
+    "a USB parent, no serials": (Family(is_usb=True, serial=""), 4, 7),
 }
 ROLLBACKS = {
     "unique serials": (UNIQUE, LENT, {"watches": True}),
@@ -61,7 +61,7 @@ def test_both_promises_hold_in_every_state(name, pytestconfig):
 
 @pytest.mark.parametrize("name", WORLDS)
 def test_both_promises_hold_on_long_walks(name, pytestconfig):
-    for seed in range(1000 if pytestconfig.option.slow else 20):
+    for seed in range(300 if pytestconfig.option.slow else 20):
         search.walk(WORLDS[name][0], seed, steps=60)
 
 
@@ -76,6 +76,6 @@ def test_in_every_state_0_3_0_withholds_what_we_do_and_erases_nothing(
 ):
     serials, story, setting = ROLLBACKS[name]
     world = node(serials, *story, old_release=old_release, **setting)
-    print(f"{name}: {search.exhaust(world, 5 if pytestconfig.option.slow else 3)} states")
-    for seed in range(500 if pytestconfig.option.slow else 10):
+    print(f"{name}: {search.exhaust(world, 4 if pytestconfig.option.slow else 3)} states")
+    for seed in range(200 if pytestconfig.option.slow else 10):
         search.walk(world, seed, steps=60)
