@@ -155,6 +155,17 @@ def test_no_pod_starts_unless_its_record_is_on_disk(rig, tenants):
     assert retained(rig) == "team-a"
 
 
+def test_records_that_cannot_be_written_are_one_lasting_problem(rig, host, drives):
+    plug(host, A, drives("S1"), group=1, driver="nvme")
+    (blocker := rig.state_dir / "retained-data.json.copy/in-the-way").mkdir(parents=True)
+    host.add(B, group=2)
+    start(rig, GPUS, "--rescan-interval=1")
+    Tenants(rig, GPUS, B).visit("team-a")
+    assert "cannot write" in rig.log and "in order again" not in rig.log
+    shutil.rmtree(blocker.parent)
+    logged(rig, "retained devices is in order again")
+
+
 def test_a_record_that_is_lost_comes_back_or_else_withholds(rig, tenants):
     tenants.visit("team-a")
     (rig.state_dir / "retention.json").unlink()

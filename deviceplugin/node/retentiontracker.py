@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from deviceplugin.core.nodestate import NodeState
-from deviceplugin.core.reasons import Refused
+from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.retention import assessment, evidence, loans
 from deviceplugin.core.retention.assessment import Assessment, Situation
 from deviceplugin.core.retention.loans import PodListing
@@ -45,6 +45,8 @@ class RetentionTracker:
         self._assessment = Assessment()
         self._assessed: tuple[StoredRetention | None, Situation] | None = None
         """All that went into that assessment, once nothing of it is left to store."""
+        self._unwritable: Reason | None = None
+        """Why the last write failed. A read that works does not end that trouble."""
         self.changed = Wakeup()
         self.problems = ProblemLog("the record of retained devices is in order again")
 
@@ -65,7 +67,7 @@ class RetentionTracker:
     async def read(self) -> None:
         async with self._reading:
             stored, problem = await in_thread(files.follow, self._settings.store)
-            self.problems.report(problem)
+            self.problems.report(problem or self._unwritable)
             if stored != self._stored:
                 self._stored = stored
                 self._hardware.keep_reading_usb(bool(stored and stored.has_usb))
@@ -109,8 +111,10 @@ class RetentionTracker:
             self._hardware.changed.set()
             raise
         except Refused as refusal:
-            self.problems.report(refusal.reasons[0])
+            self._unwritable = refusal.reasons[0]
+            self.problems.report(self._unwritable)
             raise
+        self._unwritable = None
         await self.read()
 
     async def end_loans(self, borrowers: set[str]) -> None:
@@ -122,6 +126,9 @@ class RetentionTracker:
         while True:
             await self.changed.wait(self._settings.rescan_interval)
             await self.read()
+            if self._unwritable:
+                with suppress(Refused):
+                    await self.write(lambda node: node)
 
     async def _follow_borrowers(self) -> None:
         pause = _FIRST_POLL_SECONDS
