@@ -147,8 +147,8 @@ class TestAFreeDrive:
         assert rig.run("release", A, "--keep-data", "-y").returncode == 0
         return drive
 
-    def write(self, rig, sectors):
-        rig.host.set(A, "nvme/nvme0/nvme0n1/stat", f"1 0 8 0 1 0 {sectors} 0 0 0 0")
+    def write(self, rig, sectors, disk="nvme0n1"):
+        rig.host.set(A, f"nvme/nvme0/{disk}/stat", f"1 0 8 0 1 0 {sectors} 0 0 0 0")
 
     def mount(self, rig, row="30 1 259:0 / /mnt rw - ext4 /dev/nvme0n1 rw"):
         rig.host.write("proc/1/mountinfo", row)
@@ -177,8 +177,9 @@ class TestAFreeDrive:
         assert "would not stay free" in flat(rig.run("release", A, "--keep-data", "-y").stderr)
         assert not self.is_healthy_once_bound(rig, "--force")
 
-    def test_is_unknown_after_a_write_that_nobody_has_watched(self, rig, drive):
-        self.write(rig, sectors=16)
+    @pytest.mark.parametrize("disk", ["nvme0n1", "nvme0c0n2"], ids=["plain", "multipath"])
+    def test_is_unknown_after_a_write_that_nobody_has_watched(self, rig, drive, disk):
+        self.write(rig, 16, disk)
         assert not self.is_healthy_once_bound(rig)
 
     def test_is_unknown_once_it_has_been_given_back(self, rig, drive):

@@ -9,7 +9,7 @@ from deviceplugin.core.retention.evidence import DiskUse
 from deviceplugin.core.retention.visits import PROBES
 from deviceplugin.host import hostuse
 from deviceplugin.host.clients import Clients
-from deviceplugin.host.files import attribute, integer, readable
+from deviceplugin.host.files import attribute, integer, matching, readable
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import PCI_DEVICES, USB_DEVICES
 
@@ -30,7 +30,9 @@ def of(machine: Machine, drives: Iterable[Device], *, quick: bool = False) -> di
         if not (uses or quick):
             uses += (client for client in clients.of(drive) if not PROBES.search(client))
         use = readable(uses[0]) if uses else None
-        found[drive] = DiskUse(use, sum(map(_sectors_written, disks)))
+        # With NVMe multipath, Linux 6.1 counts only on the hidden disk of the path.
+        counting = *disks, *matching(home, "nvme/nvme*/nvme*c*n*")
+        found[drive] = DiskUse(use, sum(map(_sectors_written, counting)))
     return found
 
 
