@@ -78,7 +78,7 @@ class AsOf(_Part, frozen=True):
     holds: float = 0
     """The time of the latest."""
     versions: Mapping[str, str] | None = None
-    """For each device that has any, and for `all`. None if there are too many."""
+    """The version of each device's holds, and of `all`. None if there are too many."""
 
 
 class Preview(_Part, frozen=True, omit_defaults=True):

@@ -94,7 +94,7 @@ class Wanted(Struct, frozen=True):
         return list(filter(self._is_met_by, node.devices()))
 
     def records(self, node: Reported) -> list[Described]:
-        """These belong to no resource and no pod, so only the namespace can ask for them."""
+        """The wanted records. A record has no resource or pod, so only a namespace selects it."""
         if self != Wanted(namespace=self.namespace):
             return []
         return [r for r in node.records() if not self.namespace or has_data_of(r, self.namespace)]

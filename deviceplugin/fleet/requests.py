@@ -20,7 +20,7 @@ class NodeRequest(_Asked, frozen=True):
     by: str | None = None
     """The chart's admission policy holds it to whom the API server has authenticated."""
     seen: float | None = None
-    """For a quarantine: the report's `asOf.holds` that its author saw."""
+    """The report's `asOf.holds` that the author of a quarantine saw."""
     version: str | None = None
     """Names the state that its author saw, so that the request does nothing to a newer one.
 

@@ -118,7 +118,7 @@ class RetentionTracker:
         await self.read()
 
     async def end_loans(self, borrowers: set[str]) -> None:
-        """For pods that have ended for good, and claims that are being released."""
+        """Ends the loans of pods that have ended for good, or of claims that are being released."""
         if loans.with_ended(self.records, borrowers, 0) != self.records:
             await self.write(lambda node: loans.with_ended(node, borrowers, time.time()))
 

@@ -40,7 +40,7 @@ class Lookalikes(Struct, frozen=True):
     stand_ins: Sequence[Record]
     candidates: Sequence[Record]
     counted_as: Mapping[str, Record]
-    """By stand-in, the candidate that it uses up when drives are counted against records."""
+    """The candidate that each stand-in uses up, when drives are counted against records."""
     may_be_new: bool
 
     @property

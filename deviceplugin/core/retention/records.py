@@ -71,7 +71,7 @@ class Retention(_Stored, frozen=True):
     """Otherwise, the namespaces whose data it may hold."""
     doubt: str | None = None
     detail: str | None = None
-    """For people: an erase's progress or failure, or who or what has caused the doubt."""
+    """An erase's progress or failure, or who or what has caused the doubt."""
     pod: str | None = None
     """The UID of the pod that has the device by right, and so may restart on it."""
     accounted: tuple[str, ...] = ()
@@ -82,11 +82,11 @@ class Retention(_Stored, frozen=True):
     by: str | None = None
     """The person whose order led to this state."""
     since: float = 0
-    """For display only. No decision rests on a clock."""
+    """When this state began. It is only shown: no decision rests on a clock."""
     changes: int = 0
     """Counts the changes, so that a late request can be told from a current one."""
     until_reboot: bool = False
-    """It is retained only since nothing resets the device, which a reboot or a replug does."""
+    """Whether the device is retained only since nothing but a reboot or a replug resets it."""
     host_writes: int = 0
     """How many sectors the host had written to the drive when a person last gave an order."""
     unless_named: "Retention | None" = None
@@ -149,14 +149,14 @@ class Record(_Stored, frozen=True):
     whereabouts: Whereabouts = Whereabouts.PRESENT
     retention: Retention = NEW
     vfs: Mapping[int, Retention] = {}
-    """By index. A VF that is not here is new."""
+    """The retention of each VF, by its index. A VF that is not here is new."""
     vf_model: str | None = None
     has_arrived: bool = False
-    """For a guess: whether the device was seen to come while the node was running."""
+    """Whether a guessed drive was seen to come while the node was running."""
     expected_serials: tuple[str, ...] = ()
-    """For a guess that had to be settled before its serial was read: its candidates' serials."""
+    """The candidates' serials, where a guess was settled before the drive's own was read."""
     may_be: tuple[str, ...] = ()
-    """For a record that a guess has left over: the records of the devices that might be it."""
+    """The IDs of the drives that might be this one, where a guess has left this record over."""
 
     @property
     def is_here(self) -> bool:
@@ -252,9 +252,9 @@ class Standing(_Stored, frozen=True):
     is_open: bool = False
     """Any pod may have it, and nothing is noted of that pod."""
     kept_for: str | None = None
-    """For a new drive: the namespace of a `retainFor` that names this very drive."""
+    """The namespace of a `retainFor` that names this very drive, while the drive is new."""
     is_named_singly: bool = False
-    """For a new drive: whether a `retainFor` on its resource is, or would be, enough."""
+    """Whether a selector names this new drive singly, so that a `retainFor` would be enough."""
     needs_serial: str | None = None
     """Why no new pod may have it before its serial has been read."""
     leftovers: Mapping[str, tuple[str, ...]] = {}

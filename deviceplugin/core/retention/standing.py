@@ -166,7 +166,7 @@ def _with_children(standing: Standing, children: list[Retention]) -> Standing:
 
 
 def _leftovers_by_suspect(node: NodeRecords) -> dict[str, dict[str, tuple[str, ...]]]:
-    """For each record, the leftovers without a serial that only its device might be.
+    """The leftovers without a serial that only one device might be, by that device's record.
 
     An order settles a guess, so this looks at the records as they would be by then.
     """

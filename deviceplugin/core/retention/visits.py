@@ -190,7 +190,7 @@ def _has_met_no_strangers_data(retention: Retention, kept_for: str | None, visit
 
 
 def _is_noted_already(retention: Retention, visit: Visit) -> bool:
-    """For the visits that `accounted` does not cover, since they may go on or come again."""
+    """Whether the record shows this visit. `accounted` leaves out those that may come again."""
     if retention.state is not DataState.UNKNOWN or retention.unless_named:
         return False
     if visit.tenant.namespace is None:
