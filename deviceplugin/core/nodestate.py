@@ -41,7 +41,7 @@ class DeviceStatus(Struct, frozen=True):
     granted_to: str | None = None
     """A pod that kubelet has given it to, and that has yet to pass the gate."""
     standing: Standing | None = None
-    """Whose data is on it."""
+    """Which namespace's data the device holds. None for a device that keeps no data."""
 
     @property
     def is_broken(self) -> bool:

@@ -87,7 +87,7 @@ class DeviceRecord(Struct, frozen=True, rename="camel", omit_defaults=True):
     host_use: str | None = None
     """What the host was once seen to do with it. Only `bind` ends that."""
     standing: Standing | None = None
-    """Whose data is on it."""
+    """Which namespace's data the device holds. None for a device that keeps no data."""
 
 
 Records = Mapping[str, DeviceRecord]

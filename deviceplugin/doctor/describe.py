@@ -67,7 +67,7 @@ def holders(status: DeviceStatus) -> dict[str, Any]:
 
 
 def data(standing: Standing | None) -> dict[str, Any]:
-    """Whose data is on a device. All is empty for one that keeps none."""
+    """The JSON fields about a device's retained data. They are empty if it keeps none."""
     return {
         "dataState": standing and standing.retention.state,
         "dataOf": standing and standing.data_of,

@@ -38,7 +38,7 @@ class Ledger(Document, frozen=True):
 
 
 class RetainedData(Document, frozen=True):
-    """Whose data is on which device. No release before 0.4.0 touches it."""
+    """The file with the node's records of retention. No release before 0.4.0 touches it."""
 
     FILE = "retained-data.json"
     node: NodeRecords = NodeRecords()

@@ -1,4 +1,7 @@
-"""One whole look at retention, which `serve`, the gate and the commands all take in this way."""
+"""Works out, from the stored records, whose data each device holds and which ones to withhold.
+
+`serve`, the gate and the commands all come to their answers through this module.
+"""
 
 from collections.abc import Iterable, Mapping
 

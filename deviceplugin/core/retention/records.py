@@ -61,7 +61,7 @@ class Loan(_Stored, frozen=True):
 
 
 class Retention(_Stored, frozen=True):
-    """Whose data is on one device."""
+    """The state of one device's data: which namespace it belongs to, and how it came to that."""
 
     state: DataState = DataState.NEW
     namespace: str | None = None
@@ -138,7 +138,10 @@ class Whereabouts(StrEnum):
 
 
 class Record(_Stored, frozen=True):
-    """One device, together with its VFs. A VF is its PF and its index, so it is found with that."""
+    """The stored entry for one device: its identity, where it was last seen, and its retention.
+
+    A VF has no record of its own. It is known by its PF and its index, so the PF's record has it.
+    """
 
     id: str
     kind: DeviceKind

@@ -104,7 +104,10 @@ _DOUBTS = {
 
 
 class Happening(Struct, frozen=True):
-    """One event. Each trigger has a use for only some of the fields."""
+    """An event that may change a device's retention, such as a pod's start or a person's order.
+
+    `trigger` says which kind of event it is. Each kind uses only some of the other fields.
+    """
 
     trigger: Trigger
     now: float = 0

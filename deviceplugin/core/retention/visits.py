@@ -34,7 +34,7 @@ from deviceplugin.core.retention.states import Happening, Tenant, Trigger
 from deviceplugin.core.usage import Evidence, Owner, Process, Processes
 
 PROBES = re.compile(r"udev|blkid")
-"""These programs open each disk for a moment when it appears."""
+"""Matches the programs that probe each new disk for a moment. That is no use by the host."""
 
 
 class Users(Struct, frozen=True):
