@@ -56,8 +56,7 @@ def plan(order: Order, described: Mapping[str, Any]) -> str:
         Action.ERASE: "is erased, which cannot be undone, and then freed",
         Action.FORGET: "is dropped. If that drive ever returns, it passes for a new one",
     }[order.action]
-    subject = described["id"] or f"the record {described['record']}"
-    text = f"{subject} ({facts}) {outcome}"
+    text = f"{describe.subject(described)} ({facts}) {outcome}"
     for record, namespaces in (described.get("leftoverRecords") or {}).items():
         of_whom = f" ({', '.join(namespaces)})" if namespaces else ""
         text += f". The record {record}{of_whom} is dropped too: only this drive might be that one"

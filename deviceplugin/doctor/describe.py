@@ -102,6 +102,11 @@ def record(present: Device | None, known: Identity, standing: Standing) -> dict[
     }
 
 
+def subject(described: Mapping[str, Any]) -> str:
+    """What a message calls a device: its address, or for an absent one, its record."""
+    return str(described["id"] or f"the record {described['record']}")
+
+
 def whose(described: Mapping[str, Any]) -> str | None:
     """The namespaces whose data a device holds, or may hold."""
     perhaps = described.get("mayHoldDataOf")

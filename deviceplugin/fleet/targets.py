@@ -79,9 +79,8 @@ def _target(node: Reported, described: Described, reported: Sequence[Described])
 
 
 def _name(node: Reported, described: Described) -> str:
-    subject = described["id"] or f"the record {described['record']}"
     serial = f" ({described['serial']})" if described["serial"] else ""
-    return f"{subject}{serial} on {node.node}"
+    return f"{describe.subject(described)}{serial} on {node.node}"
 
 
 def _why_left_out(
