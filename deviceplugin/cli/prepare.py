@@ -7,9 +7,10 @@ from contextlib import suppress
 import click
 from msgspec.structs import replace
 
-from deviceplugin.cli import logs, options, output
+from deviceplugin.cli import options, output
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.reasons import Refused
+from deviceplugin.node import logs
 from deviceplugin.node.settings import Settings
 from deviceplugin.plans import phases
 from deviceplugin.plans.steps import Change

@@ -6,7 +6,8 @@ import re
 import click
 from msgspec.structs import replace
 
-from deviceplugin.cli import logs, options
+from deviceplugin.cli import options
+from deviceplugin.node import logs
 from deviceplugin.node.settings import Settings
 
 
