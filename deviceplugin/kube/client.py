@@ -5,7 +5,6 @@ import random
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager, suppress
-from functools import cached_property
 from typing import Any
 from urllib.parse import quote
 
@@ -100,12 +99,17 @@ def translated() -> Iterator[None]:
 class ApiClient:
     def __init__(self, connect: Callable[[], httpx2.AsyncClient]) -> None:
         self._connect = connect
+        self._client: httpx2.AsyncClient | None = None
 
-    @cached_property
-    def _http(self) -> httpx2.AsyncClient:
-        client = self._connect()
-        client.headers["User-Agent"] = f"{PROGRAM}/{__version__}"
-        return client
+    async def _http(self) -> httpx2.AsyncClient:
+        if self._client is None:
+            try:
+                client = await asyncio.to_thread(self._connect)  # which reads the credentials
+            except RuntimeError as error:  # there is no thread to spare
+                raise OSError(error) from error
+            client.headers["User-Agent"] = f"{PROGRAM}/{__version__}"
+            self._client = self._client or client
+        return self._client
 
     async def call(
         self,
@@ -137,7 +141,8 @@ class ApiClient:
         deadline, backoff = time.monotonic() + _THROTTLED_SECONDS, Backoff()
         while True:
             with translated():
-                response = await self._http.request(
+                http = await self._http()
+                response = await http.request(
                     method, path, params=query, headers=headers, content=content
                 )
                 if response.is_success:
@@ -209,7 +214,8 @@ class ApiClient:
         timeout = httpx2.Timeout(_CALL_SECONDS, read=seconds + _CALL_SECONDS)
         query = {**query, "timeoutSeconds": str(seconds)}
         with translated(), suppress(httpx2.ReadTimeout, httpx2.RemoteProtocolError):
-            async with self._http.stream(
+            http = await self._http()
+            async with http.stream(
                 "GET", path, params=query, headers={"Accept": kind}, timeout=timeout
             ) as response:
                 if not response.is_success:
