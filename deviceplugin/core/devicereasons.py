@@ -1,6 +1,6 @@
 """Each "no" that is about the host, or about how a device is wired and bound."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.reasons import Cause, Reason, run
@@ -149,11 +149,19 @@ def replaced(now: Device, resource: str) -> Reason:
 
 def unreadable(device: Device, member: Device) -> Reason:
     problem = f"{member.id} cannot be read ({member.problem})"
+    cause, remedy = Cause.UNREADABLE, "it is offered again once that can be read; see `dmesg`"
+    if card := member.unresponsive:
+        who = member.id if card == member.id else f"{member.id} is made of {card}, which"
+        problem = f"{who} does not answer ({member.problem})"
+        cause, remedy = Cause.UNRESPONSIVE, "it is offered again once it answers; see `dmesg`"
     if member.id != device.id:
         problem = f"{device.id} is in IOMMU group {device.group}, whose member {problem}"
-    return Reason(
-        Cause.UNREADABLE, problem, "it is offered again once that can be read; see `dmesg`"
-    )
+    return Reason(cause, problem, remedy)
+
+
+def why_unread(devices: Iterable[Device]) -> Reason | None:
+    """Why the first of these devices that could not be read afresh is left alone."""
+    return next((unreadable(device, device) for device in devices if device.problem), None)
 
 
 def blocked(device: Device, blockers: Sequence[Device]) -> Reason:

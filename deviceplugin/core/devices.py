@@ -86,7 +86,9 @@ class Device(Struct, frozen=True, gc=False):
     responds: bool | None = None
     """None where asking could wake the device."""
     problem: str | None = None
-    """Why it could not be read. The other fields are then incomplete."""
+    """Why it could not be read. The other fields are then as last read, or else incomplete."""
+    unresponsive: str | None = None
+    """Its card, if the problem is that a read of that card has missed its deadline."""
     kind: str = "vfio"
     usb: Usb | None = None
 
@@ -97,6 +99,11 @@ class Device(Struct, frozen=True, gc=False):
     @property
     def model(self) -> str | None:
         return self.pci_id or self.usb_id
+
+    @property
+    def is_described(self) -> bool:
+        """Whether more than its links has ever been read."""
+        return bool(self.model or self.mdev)
 
     @property
     def is_passed(self) -> bool:
@@ -264,6 +271,15 @@ class Inventory(Struct, frozen=True, dict=True):
             found.append(device_id := device.parent)
         return found
 
+    def card_of(self, device_id: str) -> str:
+        """The PCI function that it is made of, or else the device itself."""
+        return (device_id, *self.parents(device_id))[-1]
+
+    @cached_property
+    def unresponsive(self) -> frozenset[str]:
+        """The cards of which a read has missed its deadline."""
+        return frozenset(d.unresponsive for d in self.devices.values() if d.unresponsive)
+
     def behind(self, nodes: Collection[str]) -> set[str]:
         """The members of the units that these nodes open."""
         numbers = (re.fullmatch(r"/dev/vfio/(?:noiommu-)?([0-9]{1,9})", node) for node in nodes)
@@ -280,6 +296,15 @@ class Inventory(Struct, frozen=True, dict=True):
                 rest = tuple(member for member in group.members if member != device.id)
                 groups.update({group.number: replace(group, members=rest)} if rest else {})
         return replace(self, devices=devices, groups=groups)
+
+    def as_last_read(self) -> "Inventory":
+        """This host as if no card hung, for a decision that the gate will make again."""
+        answering = {
+            device.id: replace(device, problem=None, unresponsive=None)
+            for device in self.devices.values()
+            if device.unresponsive and device.is_described and device.is_passed
+        }
+        return replace(self, devices={**self.devices, **answering})
 
     def members(self, device: Device) -> list[Device]:
         return [self.devices.get(i) or self.other_members[i] for i in self.member_ids(device.id)]

@@ -1,4 +1,4 @@
-"""What one container gets: a pure function of its own request and the host as it is now."""
+"""What one container gets: a pure function of its own request and one look at the host."""
 
 from collections.abc import Collection, Iterable, Mapping
 

@@ -14,6 +14,9 @@ and `release` ends a claim. All that can stop a pod is an input, so it is judged
 What was not seen to be gone is there. A pod never waits for itself, and takes all of its units at
 once or none. What it owns or was granted it may start with, whatever has been configured since.
 And it never starts on another namespace's data, of which `retention` is the judge.
+
+A fact that could not be read afresh is unknown, and is never taken for "nothing new". That stops a
+new pod. It never stops a *restart*: a start that the stored record of an owner covers already.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -85,6 +88,8 @@ class OwnerRecords(Struct, frozen=True):
     """Pods that have a grant of ours, and have yet to pass."""
     unreadable: Reason | None = None
     """Set while the stored owners are unknown."""
+    unstored: frozenset[str] = frozenset()
+    """Adopted pods that are owners in memory only. They may be new, and would be forgotten."""
 
 
 class HolderScan(Struct, frozen=True):
@@ -113,6 +118,10 @@ class Facts(Struct, frozen=True):
     now: float = 0
     enabled: Processes = {}
     """Those of the units under `handoffGuard: pods` that sysfs shows to be open."""
+    unknown: Reason | None = None
+    """Set while one of these facts could not be read afresh, and so is only as last read."""
+    is_scan_overdue: bool = False
+    """The scan of the processes has missed its deadline, so a restart goes without it."""
 
 
 class Awaited(Enum):
@@ -122,6 +131,7 @@ class Awaited(Enum):
     HARDWARE_SCAN = auto()
     HOLDER_SCAN = auto()
     LOCK = auto()
+    UNKNOWN = auto()
 
 
 class Pass(Struct, frozen=True):
@@ -214,8 +224,13 @@ def decide(request: Request, facts: Facts) -> Pass | Wait | Refuse:
     records, host = facts.records, facts.inventory
     had = owned_by(request.pod, records)
     wanted = {i: r for i, r in request.others.items() if i not in had} | dict(request.starting)
+    is_restart = _is_restart(request, [had.get(i) for i in wanted], records)
     if reason := _why_not_startable(request, had, facts):
         return Refuse(reason)
+    if records.unreadable and not is_restart:
+        return Refuse(records.unreadable)
+    if facts.unknown and not is_restart:
+        return Wait(Awaited.UNKNOWN, facts.unknown)
     if not _same_units(request.starting, facts.current, host):
         return Wait(Awaited.HARDWARE_SCAN)
     # A pod that has its grant passes while a device is drained, and the change waits for it.
@@ -227,6 +242,9 @@ def decide(request: Request, facts: Facts) -> Pass | Wait | Refuse:
 
     around = {each for device_id in wanted for each in scope(device_id, host)}
     entering = entry.concerned(request.tenant, around, facts.standings)
+    if is_restart and not any(owner.adopted for owner in had.values()):
+        # It has passed this check before, so records that cannot be read need not stop it.
+        entering = [i for i in entering if not facts.standings[i].is_unread]
     if verdict := _by_namespace(
         request, {i: r for i, r in wanted.items() if i not in had}, entering, facts
     ):
@@ -250,11 +268,13 @@ def decide(request: Request, facts: Facts) -> Pass | Wait | Refuse:
     new = (i for i in by_pods if not (request.is_restart or _reaches(request.pod, i, records)))
     if reason := _first_holder(new, Usage(processes=facts.enabled), host):
         return Wait(Awaited.PROCESS, reason)
-    if full:
-        if not (facts.scan and _same_units(full, facts.scan.inventory, host)):
-            return Wait(Awaited.HOLDER_SCAN)
+    if facts.scan and _same_units(full, facts.scan.inventory, host):
         if reason := _first_holder(full, _foreign(facts.scan.processes, request.pod), host):
             return Wait(Awaited.PROCESS, reason)
+    elif full and not facts.is_scan_overdue:
+        return Wait(Awaited.HOLDER_SCAN)
+    elif full and not is_restart:
+        return Wait(Awaited.HOLDER_SCAN, reasons.unfinished_look(full))
 
     owners = records.owners
     for pod in pods:
@@ -274,8 +294,7 @@ def decide(request: Request, facts: Facts) -> Pass | Wait | Refuse:
         )
         for i in entering
     }
-    renewal = all(_covers(had.get(i), request, records.seen) for i in wanted)
-    return Pass(owners, renewal, blind, entered)
+    return Pass(owners, is_restart, blind, entered)
 
 
 def _by_namespace(
@@ -395,6 +414,13 @@ def _reaches(pod: str | None, device_id: str, records: OwnerRecords) -> bool:
     return any(device_id in owner.members for owner in owned_by(pod, records).values())
 
 
+def _is_restart(request: Request, own: Iterable[Owner | None], records: OwnerRecords) -> bool:
+    """`own` has the asking pod's record for each device that it wants."""
+    if request.pod in records.unstored:
+        return False
+    return request.is_restart or all(_covers(record, request, records.seen) for record in own)
+
+
 def _covers(record: Owner | None, request: Request, seen: PodScan) -> bool:
     if record is None or record.claim != request.claim:
         return False
@@ -416,9 +442,7 @@ def _why_not_startable(request: Request, had: Mapping[str, Owner], facts: Facts)
             return reason
     if stale := grants.why_stale(request.nodes, request.starting, now):
         return stale
-    return (
-        why_superseded(request, facts.records.seen, facts.reallocated) or facts.records.unreadable
-    )
+    return why_superseded(request, facts.records.seen, facts.reallocated)
 
 
 def _same_units(device_ids: Iterable[str], one: Inventory, other: Inventory) -> bool:

@@ -71,6 +71,8 @@ class UsageScan(Struct, frozen=True, rename="camel"):
     """These four are in a snapshot only, which has no state directory and other inodes."""
     vgpu_types: Mapping[str, Mapping[int, str]] = {}
     """By model, the profiles that a card listed when it still had room."""
+    unresponsive: tuple[str, ...] = ()
+    """In a snapshot only: the cards that did not answer."""
 
     @property
     def kubelet_remedy(self) -> str:
@@ -106,6 +108,8 @@ class DeviceDetails(Struct, frozen=True):
     vfio_driver: str = "vfio-pci"
     total_vfs: int = 0
     creatable_profiles: tuple[tuple[int, str], ...] = ()
+    is_known: bool = True
+    """False if the device could not be read. The other fields then mean nothing."""
 
 
 class HostFacts(Struct, frozen=True):
@@ -128,9 +132,21 @@ class HostFacts(Struct, frozen=True):
     def record(self, device_id: str | None) -> DeviceRecord:
         return self.state.usage.records.get(device_id or "", NO_RECORD)
 
+    def why_unread(self, device: Device) -> Reason | None:
+        """Nothing is changed on a card of which a part could not be read: a write might hang, and
+        the plan might rest on what is missing."""
+        host = self.state.inventory
+        card = host.devices.get(host.card_of(device.id), device)
+        if reason := devicereasons.why_unread([device, card, *host.descendants(card.id)]):
+            return reason
+        unknown = (each for each in (device, card) if not self.details(each).is_known)
+        return devicereasons.why_unread(replace(d, problem="its details fail") for d in unknown)
+
     def why_held(self, device: Device) -> Iterator[Reason]:
         """Also counts its VFs, mdevs and USB devices, which go when it loses its driver."""
         host = self.state.inventory
+        if reason := self.why_unread(device):
+            yield reason
         for each in (device, *host.descendants(device.id), *host.behind_controller(device.id)):
             yield from self._why_held_through_vfio(each)
             if each.driver and not each.vfio:

@@ -1,6 +1,6 @@
 """One whole, immutable view of the node, from which every front end and command answers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
 from functools import cached_property
 
@@ -18,7 +18,14 @@ from deviceplugin.core.retention.records import Standing
 from deviceplugin.core.units import KINDS
 from deviceplugin.core.usage import Evidence, Owner, Process, Usage, by_value
 
-BROKEN_CAUSES = Cause.FAULT, Cause.GONE, Cause.NOT_BOUND, Cause.NO_NODE, Cause.UNREADABLE
+BROKEN_CAUSES = (
+    Cause.FAULT,
+    Cause.GONE,
+    Cause.NOT_BOUND,
+    Cause.NO_NODE,
+    Cause.UNREADABLE,
+    Cause.UNRESPONSIVE,
+)
 
 
 class State(StrEnum):
@@ -125,6 +132,13 @@ class NodeState(Struct, frozen=True, dict=True):
         found = (each for owner in self.usage.owners for each in owner.aliases.items())
         return by_value({i: a for i, a in found if i in offers and given.get(a) == resource})
 
+    def devices_behind(self, resource: str, their_ids: Sequence[str]) -> Sequence[str]:
+        """Our IDs for those that kubelet uses, of which some may be aliases."""
+        if all(map(self.offers_of(resource).__contains__, their_ids)):
+            return their_ids
+        aliases = self.aliases_of(resource)
+        return [i for each in their_ids for i in aliases.get(each, [each])]
+
     def pool_of(self, device_id: str) -> Pool | None:
         return self._offered_by.get(device_id)
 
@@ -150,6 +164,8 @@ class NodeState(Struct, frozen=True, dict=True):
     def concerns(self, device: Device) -> bool:
         """Whether somebody has meant it for passthrough."""
         if device.vfio or "vfio" in f"{device.override} {device.driver}":
+            return True
+        if device.unresponsive:  # there may be no telling, and the operator has to know
             return True
         config = self.config
         return not device.is_bridge and bool(

@@ -44,8 +44,9 @@ def pinned(usage: Usage, inventory: Inventory) -> frozenset[str]:
 def assign(inventory: Inventory, config: Config, previous: Pools, pinned: frozenset[str]) -> Pools:
     candidates: dict[str, list[_Candidate]] = {}
     for device in inventory.devices.values():
-        passable = device.id in pinned or not KINDS[device.kind].why_not_passable(device, inventory)
-        if passable and (resource := config.resource_for(device)):
+        if (device.id in pinned or _is_listed(device, inventory)) and (
+            resource := config.resource_for(device)
+        ):
             candidates.setdefault(inventory.member_ids(device.id)[0], []).append((device, resource))
 
     resources = {resource.name: resource for resource in config.resources}
@@ -64,6 +65,27 @@ def assign(inventory: Inventory, config: Config, previous: Pools, pinned: frozen
         reason = why_changed(device.id, inventory, resource, config)
         offers.setdefault(resource.name, {})[device.id] = Offer(device, reason)
     return {name: Pool(resource, offers[name]) for name, resource in resources.items()}
+
+
+def _is_listed(device: Device, inventory: Inventory) -> bool:
+    """Whether it could be passed. One that hangs is listed too, as Unhealthy, if it looks so."""
+    if device.unresponsive and (device.vfio or device.parent):
+        group = inventory.group_of(device)
+        return bool(group and group.node)
+    return not KINDS[device.kind].why_not_passable(device, inventory)
+
+
+def lost_mdevs(pools: Pools, inventory: Inventory) -> frozenset[str]:
+    """The listed mediated devices that are gone.
+
+    Other tools make them anew under other UUIDs, so unlike addresses, these would pile up.
+    """
+    return frozenset(
+        device_id
+        for pool in pools.values()
+        for device_id in pool.offers.keys() - inventory.devices.keys()
+        if pool.offers[device_id].device.mdev
+    )
 
 
 def reassign(
@@ -154,6 +176,8 @@ def why_not_kept(
     """Why its owner cannot start with it again. Only the hardware counts, not the configuration."""
     if not (device := now.devices.get(device_id)):
         return reasons.gone(device_id)
+    if any(member.problem for member in now.members(device)):
+        return None  # what is unknown never stops an owner
     granted = Resource(resource, interface=settings.interface, allow_no_iommu=True)
     if reason := KINDS[device.kind].why_not_usable(device, now, granted):
         return reason
@@ -166,7 +190,10 @@ def why_not_as_granted(
     device_id: str, granted: OpenGrant, pools: Pools, now: Inventory
 ) -> Reason | None:
     """For a device that the configuration has let go of since Allocate."""
-    if (device := now.devices.get(device_id)) and device.model != granted.pci_id:
+    device = now.devices.get(device_id)
+    if device and (reason := devicereasons.why_unread(now.members(device))):
+        return reason
+    if device and device.model != granted.pci_id:
         return devicereasons.replaced(device, granted.resource)
     return why_not_kept(device_id, granted.resource, granted.settings, pools, now)
 

@@ -22,6 +22,7 @@ class Cause(StrEnum):
     COMPANION = "companion"
     GONE = "gone"
     UNREADABLE = "unreadable"
+    UNRESPONSIVE = "unresponsive"
     BLOCKED = "blocked"
     NO_NODE = "no-node"
     UNWRITABLE = "unwritable"
@@ -218,6 +219,17 @@ def held(device_id: str, processes: Sequence[Process]) -> Reason:
 def could_not_tell(device_ids: Iterable[str], why: object) -> Reason:
     problem = f"cannot tell whether {', '.join(device_ids)} is free: {why}"
     return Reason(Cause.HELD, problem, "kubelet will ask again")
+
+
+def unfinished_look(device_ids: Iterable[str]) -> Reason:
+    why = "reading the host's processes and pods takes too long, as when a file system hangs"
+    return could_not_tell(device_ids, why)
+
+
+def not_known(what: str, why: object, remedy: str) -> Reason:
+    """For a fact that the gate needs, and that could not be read afresh."""
+    problem = f"cannot tell {what} ({why}), so new pods wait"
+    return Reason(Cause.UNREADABLE, problem, f"{remedy}; no restart is needed")
 
 
 def unknown_id(device_id: str, resource: str) -> Reason:

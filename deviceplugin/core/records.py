@@ -64,6 +64,8 @@ class VfCount(Note, frozen=True):
     """The indexes of a drive's VFs that were not the host's, and so must not become that."""
     unreachable: tuple[int, str, str] | None = None
     """A count that was tried in vain, with the problem and its remedy."""
+    unfinished: bool = False
+    """We had begun to change the count, so whatever VFs it has now are ours."""
 
 
 class Profile(Note, frozen=True):

@@ -196,6 +196,8 @@ class Config(Struct, frozen=True):
 def default_name(device: Device) -> str | None:
     """Made from IDs, never from pci.ids, whose wording changes between releases."""
     if device.mdev:
+        if device.problem and not device.mdev.name:
+            return None  # its type's name has yet to be read
         spellings = (device.mdev.name or "", device.mdev.directory, "mdev")
         cleaned = (re.sub(r"[^A-Za-z0-9-]", "_", text)[:63].strip("_-") for text in spellings)
         return f"{names.DOMAIN}/{next(filter(None, cleaned))}"

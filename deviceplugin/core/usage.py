@@ -149,6 +149,14 @@ class Fault(Struct, frozen=True, rename="camel"):
         return Hold(HoldKind.FAULT, device_id, what, "serve", self.seen_at)
 
 
+class ErrorCounts(Struct, frozen=True, rename="camel"):
+    """The counts of fatal PCIe errors at the last look, so that none is missed over a restart."""
+
+    boot_id: str = ""
+    by_device: Mapping[str, int] = {}
+    """Those that are not zero."""
+
+
 class Assignment(Struct, frozen=True):
     """One container's devices of one resource, as kubelet's checkpoint has them."""
 
@@ -232,6 +240,10 @@ class Usage(Struct, frozen=True, rename="camel", dict=True):
     """Resources with `extendedResource: true` whose DeviceClass does not say so."""
     absent: tuple[AbsentDevice, ...] = ()
     """The devices that have a record of retention, and are not there."""
+
+    def is_taken(self, device_id: str) -> bool:
+        """Whether a pod has the device, or kubelet has given it to one."""
+        return device_id in self.given or device_id in self.owners_by_device
 
     @cached_property
     def holds(self) -> Mapping[str, tuple[Hold, ...]]:

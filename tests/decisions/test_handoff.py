@@ -206,7 +206,7 @@ DECISIONS = {
     "an unknown asker is the owner where nothing was allocated since": (
         asks(GPU, pod=None, is_restart=True),
         facts(OLD),
-        Pass((OLD,), warning=reasons.no_cgroup("the pod that asks", by_processes=True)),
+        Pass((OLD,), True, reasons.no_cgroup("the pod that asks", by_processes=True)),
     ),
     "an unknown asker has no process of its own": (
         asks(GPU, pod=None),

@@ -266,6 +266,11 @@ class Standing(_Stored, frozen=True):
     """The indexes of its VFs that hold data, whether or not they exist just now."""
 
     @property
+    def is_unread(self) -> bool:
+        """Whether the node's records cannot be read, so that nothing is known of the device."""
+        return not self.record and self.retention.doubt is Doubt.UNREADABLE
+
+    @property
     def data_of(self) -> str | None:
         """The one namespace whose data it holds, also once that is gone or an erase has failed."""
         return self.retention.namespace or self.kept_for
