@@ -11,7 +11,9 @@ from deviceplugin import __version__
 from deviceplugin.core import devicereasons
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.resources import Api
+from deviceplugin.host import driverreads
 from deviceplugin.host.paths import socket_prefix
+from deviceplugin.node import sockets
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.settings import Settings
 from deviceplugin.node.tasks import first_of, in_thread
@@ -19,6 +21,7 @@ from deviceplugin.plugin import frontend
 
 log = logging.getLogger(__name__)
 _MAX_SOCKET_PATH = 107
+_STOP_SECONDS = 3
 
 
 async def serve(settings: Settings) -> None:
@@ -29,15 +32,24 @@ async def serve(settings: Settings) -> None:
     async def stopped() -> None:
         await stop.wait()
         log.info("stopping; running pods keep their devices")
+        asyncio.get_running_loop().call_later(_STOP_SECONDS, _exit_now)
 
     await first_of(stopped(), _run(settings))
 
 
+def _exit_now() -> None:
+    """Nothing that we store needs an orderly end, so a disk that hangs must not delay ours."""
+    driverreads.kill_children()
+    os._exit(0)
+
+
 async def _run(settings: Settings) -> None:
     _check_socket_room(settings.machine.device_plugins)
-    node = Node(settings)
+    node = await in_thread(Node, settings)  # which reads the configuration
+    await in_thread(node.claim)
     log.info("vfio-device-plugin %s is starting on %s", __version__, settings.node_name)
     with ExitStack() as stack:
+        stack.enter_context(sockets.grpc_kept_running())
         if settings.metrics_address:
             from deviceplugin.metrics import server
 
@@ -56,7 +68,8 @@ async def _front_ends(node: Node) -> None:
         await in_thread(__import__, "deviceplugin.cluster.frontend")
         from deviceplugin.cluster.frontend import Publisher
 
-        await (publisher := Publisher(node)).catch_up()
+        publisher = await in_thread(Publisher, node)
+        await publisher.catch_up()
         others.append(publisher.run())
     await first_of(frontend.run(node), _dra_when_needed(node), *others)
 

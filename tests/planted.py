@@ -161,8 +161,8 @@ FAULTS = [
     Fault(
         "a USB stick inherits the last one's serial",
         "host/usb.py",
-        "if not known or known[0] != inode or",
-        "if not known or",
+        " or _descriptions[directory][0] != inode",
+        "",
         "test_retention_matching.py inherit",
     ),
     Fault(

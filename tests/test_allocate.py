@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deviceplugin.sim.rig import Rig
-from tests.support import GPUS, config, health_becomes, nodes, refusal, resource, start
+from tests.support import GPUS, admit, config, health_becomes, nodes, refusal, resource, start
 
 CARDS = {"0000:31:00.0": 7, "0000:4b:00.0": 5, "0000:b1:00.0": 21, "0000:ca:00.0": 19}
 A, B = list(CARDS)[:2]
@@ -64,9 +64,19 @@ def test_one_bad_id_fails_the_whole_call(plugin, ids, cause):
     assert cause in refusal(plugin.allocate, [A], ids)
 
 
-def test_allocate_looks_again_without_waiting_for_an_event(rig, host):
+def test_allocate_answers_from_the_last_look_and_the_gate_looks_again(rig, host):
     add_cards(host)
     plugin = start(rig, GPUS, "--rescan-interval=3600")
+    host.bind("0000:31:00.1", "snd_hda_intel")  # which changes nothing in /dev/vfio
+    admit(rig, "pod", {GPUS: [A]})
+    assert "0000:31:00.1 is on driver snd_hda_intel" in refusal(plugin.pre_start, [A])
+    health_becomes(rig, GPUS, {address: address != A for address in CARDS})
+    assert "0000:31:00.1 is on driver snd_hda_intel" in refusal(plugin.allocate, [A])
+
+
+def test_where_there_is_no_gate_allocate_looks_again_itself(rig, host):
+    add_cards(host)
+    plugin = start(rig, GPUS, "--rescan-interval=3600", "--handoff-guard=false")
     host.bind("0000:31:00.1", "snd_hda_intel")  # which changes nothing in /dev/vfio
     assert "0000:31:00.1 is on driver snd_hda_intel" in refusal(plugin.allocate, [A])
     health_becomes(rig, GPUS, {address: address != A for address in CARDS})

@@ -5,7 +5,7 @@ import pytest
 from deviceplugin.core import faults
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.records import DeviceRecord
-from deviceplugin.core.usage import FaultKind
+from deviceplugin.core.usage import ErrorCounts, FaultKind
 from tests.support import GPUS, health_becomes, report, start
 
 A, B, PORT = "0000:01:00.0", "0000:02:00.0", "0000:00:01.0"
@@ -60,13 +60,12 @@ def test_a_device_off_the_bus_is_told_from_a_vf(rig, host):
 def test_a_fault_that_passes_takes_no_lasting_one_along(looks, kind):
     """As when the kernel resets the link after an error, and the device is silent meanwhile."""
     known, before = {}, Inventory({A: Device(A, vfio=True, responds=True)}, {})
+    counted = ErrorCounts("boot")
     for responds, errors, recovered in looks:
         now = Inventory({A: Device(A, vfio=True, responds=responds, fatal_errors=errors)}, {})
         recoveries = {} if recovered is None else {A: recovered}
-        known = faults.revise(
-            known, faults.HardwareChange(before, now, recoveries, {}, "boot", 1.0)
-        )
-        before = now
+        seen = faults.HardwareChange(before, now, recoveries, {}, "boot", 1.0, counted)
+        known, counted, before = faults.revise(known, seen), faults.counts(seen), now
     assert {i: fault.kind for i, fault in known.items()} == {A: kind}
 
 

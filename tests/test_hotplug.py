@@ -7,9 +7,9 @@ from itertools import count
 
 import pytest
 
-from deviceplugin.host import hostuse
+from deviceplugin.host import driverreads, hostuse
 from deviceplugin.host.clients import Clients
-from deviceplugin.host.files import Shortage, check_shortage
+from deviceplugin.host.failures import Shortage, check_shortage
 from deviceplugin.host.machine import Machine
 from deviceplugin.node import facts
 from deviceplugin.node.settings import Settings
@@ -151,5 +151,7 @@ def test_no_use_by_the_host_is_overlooked_for_want_of_a_descriptor(host, machine
 
 
 def test_nor_is_a_disk_called_unclaimed(host):
-    with Disturbed(OPENING, 1, run_out), pytest.raises(Shortage):
+    host.write("dev/sda", "")
+    driverreads.end_idle_children()
+    with Disturbed(["pipe"], 1, run_out), pytest.raises(Shortage):
         Machine(str(host.root), str(host.root)).is_claimed("/dev/sda")

@@ -1,6 +1,8 @@
 """VFs, variant drivers, mediated devices, vGPUs, iommufd, no-IOMMU and CDI."""
 
+import itertools
 import json
+import uuid
 
 import pytest
 
@@ -205,3 +207,21 @@ def test_a_cdi_spec_that_cannot_follow_its_group_is_removed(rig, host):
     spec.with_name(f".{spec.name}.tmp").mkdir()  # where each write begins
     host.renumber(1, 8)
     until(lambda: not spec.exists())
+
+
+def test_lost_mediated_devices_leave_the_list_once_nobody_owns_them(rig, host):
+    name, groups = "vfio.local/T", itertools.count(10)
+    host.add(A, group=1, driver="nvidia")
+
+    def make():
+        return host.add_mdev(str(uuid.uuid4()), A, "t", "T", group=next(groups))
+
+    owned, spare = make(), make()
+    start(rig, name)
+    run_pod(rig, "vm", {name: [owned]})
+    host.remove(owned)
+    for _ in range(3):
+        host.remove(spare)
+        health_becomes(rig, name, {owned: False, (spare := make()): True})
+    host.end_pod("vm")
+    health_becomes(rig, name, {spare: True})

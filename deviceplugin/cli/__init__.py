@@ -10,7 +10,7 @@ from deviceplugin import __version__
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.names import PROGRAM, printable
 from deviceplugin.core.reasons import Refused
-from deviceplugin.host.files import Shortage
+from deviceplugin.host.failures import CannotLook
 
 # Each command's module, imported only when it runs: `serve` should not pay for the others.
 _COMMANDS = {
@@ -72,7 +72,7 @@ def run(group: click.Group, name: str) -> None:
         _fail(2, *str(error).split("\n"))
     except Refused as refusal:
         _fail(1, *refusal.reasons)
-    except (OSError, Shortage) as error:
+    except (OSError, CannotLook) as error:
         _fail(1, error)
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.records import NO_RECORD, Records
-from deviceplugin.core.usage import Fault, FaultKind
+from deviceplugin.core.usage import ErrorCounts, Fault, FaultKind
 
 # From the one that ends most readily. A device keeps its most lasting fault, or that one would be
 # forgotten when a lesser one passes.
@@ -18,12 +18,14 @@ class HardwareChange(Struct, frozen=True):
     """What has happened since the last look."""
 
     before: Inventory | None
+    """None at the first look of a process."""
     now: Inventory
     recoveries: Mapping[str, bool]
     """Whether the kernel's last attempt to recover each of these devices succeeded."""
     records: Records
     boot_id: str
     time: float
+    counted: ErrorCounts = ErrorCounts()
 
     def cleared(self, device_id: str) -> float:
         return self.records.get(device_id, NO_RECORD).cleared or 0
@@ -49,6 +51,17 @@ def revise(faults: Mapping[str, Fault], seen: HardwareChange) -> dict[str, Fault
     return revised
 
 
+def counts(seen: HardwareChange) -> ErrorCounts:
+    """What the next look compares with. A device that cannot be read keeps its earlier count."""
+    earlier = seen.counted.by_device if seen.counted.boot_id == seen.boot_id else {}
+    found = {
+        device.id: device.fatal_errors if device.is_described else earlier.get(device.id, 0)
+        for device in seen.now.devices.values()
+        if device.fatal_errors or device.problem
+    }
+    return ErrorCounts(seen.boot_id, {i: count for i, count in found.items() if count})
+
+
 def _outlasts(kind: FaultKind, known: Fault | None) -> bool:
     return not known or _BY_PERSISTENCE.index(kind) > _BY_PERSISTENCE.index(known.kind)
 
@@ -64,16 +77,23 @@ def _new_fault(device: Device, seen: HardwareChange) -> FaultKind | None:
     # What happens above a VF or an mdev is its parent's fault, and withholds it through that.
     if device.parent in seen.now.devices:
         device = replace(device, upstream=())
-    # Counters only grow, so what they showed at first sight is history.
-    before = seen.before
-    earlier = before.devices.get(device.id) if before else None
-    if before and earlier and not earlier.problem and earlier.vfio == device.vfio:
-        earlier = replace(earlier, upstream=device.upstream)
-        if _errors(device, seen.now) > _errors(earlier, before):
+    if _was_counted(device, seen):
+        earlier = sum(seen.counted.by_device.get(i, 0) for i in (device.id, *device.upstream))
+        if _errors(device, seen.now) > earlier:
             return FaultKind.FATAL_ERROR
     if any(seen.recoveries.get(i) is False for i in (device.id, *device.upstream)):
         return FaultKind.FAILED_RECOVERY
     return FaultKind.OFF_THE_BUS if device.responds is False else None
+
+
+def _was_counted(device: Device, seen: HardwareChange) -> bool:
+    """Counters only grow, so what they show when a device is first seen or bound is history."""
+    if seen.counted.boot_id != seen.boot_id:
+        return False
+    if seen.before is None:
+        return True  # by the process before us
+    earlier = seen.before.devices.get(device.id)
+    return earlier is not None and (earlier.vfio == device.vfio or bool(earlier.problem))
 
 
 def _stands(device_id: str, fault: Fault, seen: HardwareChange) -> bool:
@@ -84,7 +104,8 @@ def _stands(device_id: str, fault: Fault, seen: HardwareChange) -> bool:
     cleared = seen.cleared(device_id)
     if cleared and (cleared > fault.seen_at if fault.cleared is None else cleared != fault.cleared):
         return False
-    if device.problem:
+    above = filter(None, map(seen.now.devices.get, device.upstream))
+    if any(each.problem for each in (device, *above)):
         return True
     if fault.kind is FaultKind.OFF_THE_BUS:
         return not device.responds

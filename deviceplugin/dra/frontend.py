@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Awaitable, Iterable
+from contextlib import AsyncExitStack
 from typing import Any
 
 import grpc
@@ -15,11 +16,12 @@ from deviceplugin.core.reasons import Refused
 from deviceplugin.dra import claimfiles, classes, health
 from deviceplugin.dra.claims import Claims
 from deviceplugin.dra.slices import Slices
-from deviceplugin.host import files
+from deviceplugin.host import rights
 from deviceplugin.kube.client import ClusterError, in_cluster
 from deviceplugin.kube.resource import ResourceApi
+from deviceplugin.node import sockets
 from deviceplugin.node.reconciler import Node
-from deviceplugin.node.tasks import ProblemLog, Wakeup, first_of
+from deviceplugin.node.tasks import ProblemLog, Wakeup, first_of, in_thread
 
 log = logging.getLogger(__name__)
 _GATE_SECONDS = 40
@@ -49,30 +51,34 @@ class _Driver:
 
     async def run(self) -> None:
         while True:
+            self._node.registrations.trying(DOMAIN)
+            await self._check_on_kubelet()
             try:
                 await self._serve()
-            except (OSError, RuntimeError) as error:
+            except (OSError, sockets.CannotListen) as error:
                 self._problems.report(f"cannot make the DRA driver's sockets: {error}")
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _serve(self) -> None:
-        sockets = self._endpoint, self._registration  # kubelet dials the first on seeing the second
-        servers = []
-        try:
-            for path, handlers in zip(sockets, self._handlers(), strict=True):
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                server = grpc.aio.server(handlers=handlers)
-                server.add_insecure_port(rpc.address(path))
-                servers.append(server)
-                await server.start()
-            while all(map(os.path.exists, sockets)):
+        paths = self._endpoint, self._registration  # kubelet dials the first on seeing the second
+        async with AsyncExitStack() as servers:
+            for path, handlers in zip(paths, self._handlers(), strict=True):
+                await in_thread(os.makedirs, os.path.dirname(path), exist_ok=True)
+                await servers.enter_async_context(sockets.serving(path, handlers))
+            servers.callback(self._node.registrations.trying, DOMAIN)
+            while await in_thread(lambda: all(map(os.path.exists, paths))):
                 if await self._rejected.wait(_POLL_SECONDS):
                     break
-        finally:
-            self._node.registered.discard(DOMAIN)
-            for server, path in reversed(list(zip(servers, sockets, strict=False))):
-                await server.stop(None)
-                files.remove(path)
+                await self._check_on_kubelet()
+
+    async def _check_on_kubelet(self) -> None:
+        """It is kubelet that calls us, so only its other socket tells whether it is there."""
+        registrations, socket = self._node.registrations, self._node.machine.kubelet_socket
+        if (
+            DOMAIN not in registrations.accepted
+            and await in_thread(rights.listener, socket) is None
+        ):
+            registrations.waiting_for_kubelet(DOMAIN)
 
     def _handlers(self) -> list[list[grpc.GenericRpcHandler]]:
         calls: dict[str, Any] = {
@@ -101,10 +107,11 @@ class _Driver:
         if request.plugin_registered:
             self._problems.report(None)
             log.info("the DRA driver %s is registered with kubelet", DOMAIN)
-            self._node.registered.add(DOMAIN)
+            self._node.registrations.succeeded(DOMAIN)
             self._node.meter.registered(DOMAIN)
         else:
             self._problems.report(f"kubelet refused the DRA driver: {request.error}")
+            self._node.registrations.waiting_for_kubelet(DOMAIN)  # so it can reach us
             self._rejected.set()  # only a new socket makes it ask again
         return pluginregistration_pb2.RegistrationStatusResponse()
 

@@ -4,6 +4,7 @@ import json
 import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -11,6 +12,8 @@ from msgspec import Struct
 
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.host import files
+from deviceplugin.host.deadlines import FILES
+from deviceplugin.host.failures import ReadFailed, check_failure
 from deviceplugin.host.paths import Paths
 
 DIRECTORY = "/var/run/cdi"
@@ -57,22 +60,32 @@ def is_foreign(name: str) -> bool:
 
 
 def vfio_nodes(paths: Paths) -> dict[str, frozenset[str]]:
-    """By CDI name, the nodes of the devices in others' specs that have to do with VFIO."""
+    """By CDI name, the nodes of the devices in others' specs that have to do with VFIO.
+
+    Raises ReadFailed if a spec cannot be read just now, since it may name any of ours.
+    """
     found = {}
     for directory in map(paths.host, ("/etc/cdi", DIRECTORY)):
         for name in filter(is_foreign, files.entries(directory)):
-            with suppress(OSError, ValueError, RecursionError, msgspec.DecodeError):
-                # The runtime passes over a spec that it cannot read, so that grants nothing.
-                if b"/dev/vfio/" in (data := files.read_bytes(f"{directory}/{name}", _MAX_SPEC)):
-                    theirs = msgspec.yaml.decode(data, type=_CdiSpec)
-                    for device in theirs.devices:
-                        edits = filter(None, (theirs.container_edits, device.container_edits))
-                        found[f"{theirs.kind}={device.name}"] = frozenset(
-                            node.host_path or node.path
-                            for e in edits
-                            for node in e.device_nodes or ()
-                        )
+            if theirs := _spec_with_vfio(f"{directory}/{name}"):
+                for device in theirs.devices:
+                    edits = filter(None, (theirs.container_edits, device.container_edits))
+                    found[f"{theirs.kind}={device.name}"] = frozenset(
+                        node.host_path or node.path for e in edits for node in e.device_nodes or ()
+                    )
     return found
+
+
+def _spec_with_vfio(path: str) -> _CdiSpec | None:
+    """The runtime passes over a spec that is not valid, so that grants nothing."""
+    try:
+        data = FILES.one(path, partial(files.read_bytes, path, _MAX_SPEC))
+        return msgspec.yaml.decode(data, type=_CdiSpec) if b"/dev/vfio/" in data else None
+    except OSError as error:
+        check_failure(error)
+        return None
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return None
 
 
 def publish(paths: Paths, nodes: Mapping[str, Mapping[str, Iterable[str]]]) -> dict[str, OSError]:
@@ -89,8 +102,9 @@ def publish(paths: Paths, nodes: Mapping[str, Mapping[str, Iterable[str]]]) -> d
                 wanted.add(name)
             except OSError as error:
                 failures[resource] = error  # and the old one goes: it may name another's group
-    for name in files.entries(directory):
-        if name.startswith(_RESOURCE_FILES) and name not in wanted:
-            with suppress(OSError):
-                files.remove(f"{directory}/{name}")
+    with suppress(ReadFailed):  # the next rescan tries again
+        for name in files.entries(directory):
+            if name.startswith(_RESOURCE_FILES) and name not in wanted:
+                with suppress(OSError):
+                    files.remove(f"{directory}/{name}")
     return failures

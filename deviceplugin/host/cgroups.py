@@ -8,7 +8,9 @@ from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 
 from deviceplugin.core.usage import Cgroup, Presence
-from deviceplugin.host.files import check_shortage, read_bytes
+from deviceplugin.host.deadlines import FILES
+from deviceplugin.host.failures import check_shortage
+from deviceplugin.host.files import read_bytes
 from deviceplugin.host.paths import Paths
 
 ROOT = "/sys/fs/cgroup"
@@ -27,6 +29,15 @@ def look(
     paths: Paths, pods: Mapping[str, str | None], known: Container[str] = ()
 ) -> dict[str, Cgroup]:
     """`pods` has, for each UID, the cgroup to try first. Only a process there spares the search."""
+    if not pods:
+        return {}
+    try:
+        return FILES.one("the pods' cgroups", lambda: _look(paths, pods, known))
+    except TimeoutError:
+        return dict.fromkeys(pods, Cgroup(Presence.UNREADABLE))
+
+
+def _look(paths: Paths, pods: Mapping[str, str | None], known: Container[str]) -> dict[str, Cgroup]:
     root, found = paths.host(ROOT), dict.fromkeys(pods, Cgroup(Presence.MISSING))
     for uid, path in pods.items():
         if path and _presence(root + path) is Presence.POPULATED:
@@ -50,8 +61,12 @@ def look(
 
 def pods(paths: Paths, known: Container[str] = ()) -> frozenset[str] | None:
     """Every pod that has a cgroup; None if they cannot be listed."""
-    try:
+
+    def listed() -> frozenset[str]:
         return frozenset(uid for uid, path in _pod_directories(paths, known) if "kubepods" in path)
+
+    try:
+        return FILES.one("the list of cgroups", listed)
     except OSError as error:
         check_shortage(error)
         return None

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from deviceplugin.core.devices import Device
-from deviceplugin.host import hostuse, nvidia, processes
+from deviceplugin.host import deadlines, hostuse, nvidia, processes
 from deviceplugin.host.files import NodeNumber, attribute, integer, matching
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import PCI_DEVICES
@@ -31,7 +31,10 @@ class Clients:
         self._machine = machine
 
     def of(self, device: Device) -> tuple[str, ...]:
-        nodes = self._nodes(device) if device.driver and not device.vfio else ()
+        """Raises TimeoutError if the device's card does not answer."""
+        if not device.driver or device.vfio:
+            return ()
+        nodes = deadlines.DRIVERS.one(device.parent or device.id, lambda: list(self._nodes(device)))
         found = {pid: node for node, number in nodes for pid in self._openers.get(number, ())}
         return tuple(f"{p} on {found[p.pid]}" for p in processes.describe(self._machine, found))
 

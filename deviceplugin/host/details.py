@@ -6,66 +6,93 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Device
+from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.hostfacts import DeviceDetails, HostFacts, HostUse, UsageScan
 from deviceplugin.core.nodestate import NodeState
-from deviceplugin.host import hostuse, mdevs, modules, nvidia, overrides, pciids, platform, sysfs
+from deviceplugin.host import (
+    cards,
+    deadlines,
+    hostuse,
+    mdevs,
+    modules,
+    nvidia,
+    overrides,
+    pciids,
+    platform,
+    sysfs,
+)
 from deviceplugin.host.clients import Clients
+from deviceplugin.host.failures import ReadFailed
 from deviceplugin.host.files import attribute, entries, integer, readable
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import GROUPS, PCI_DEVICES
 
+_UNKNOWN = DeviceDetails(is_known=False)
+
 
 def add_to(machine: Machine, state: NodeState, scan: UsageScan) -> HostFacts:
-    devices = state.inventory.devices
-    unbound = [d.id for d in devices.values() if not d.is_passed and not d.is_bridge]
-    noted = {
-        i: replace(devices[i], override=o) for i, o in overrides.read(machine, unbound).items()
-    }
+    devices = dict(state.inventory.devices)
+    unbound = (d for d in devices.values() if not (d.is_passed or d.is_bridge or d.unresponsive))
+    devices |= overrides.add_to(machine, unbound)
+    room, hung = mdevs.room(machine, state.inventory), deadlines.overdue_cards()
+    for device_id in devices if hung else ():
+        if (card := state.inventory.card_of(device_id)) in hung:
+            devices[device_id] = cards.unresponsive(devices[device_id], card)
+    host = replace(state.inventory, devices=devices)
     names = pciids.names(machine, (device.pci_id for device in devices.values()))
     return HostFacts(
-        replace(state, inventory=replace(state.inventory, devices={**devices, **noted})),
+        replace(state, inventory=host),
         scan,
-        _reader(machine, scan.host_uses),
+        _reader(machine, host, scan.host_uses),
         {device.id: pciids.model(device, names) for device in devices.values()},
         platform.read(machine),
-        mdev_room=mdevs.room(machine, devices.values()),
+        mdev_room=room,
     )
 
 
 def _reader(
-    machine: Machine, saved: Mapping[str, HostUse] | None
+    machine: Machine, host: Inventory, saved: Mapping[str, HostUse] | None
 ) -> Callable[[Device], DeviceDetails]:
     clients = Clients(machine)
 
-    def use_of(device: Device) -> HostUse:
-        if saved is not None:
-            return saved.get(device.id, HostUse())
-        return replace(hostuse.uses(machine, device), clients=clients.of(device))
+    def from_sysfs(device: Device) -> DeviceDetails:
+        use = hostuse.uses(machine, device) if saved is None else saved.get(device.id, HostUse())
+        return _read(machine, device, use)
 
     @cache
     def read(device: Device) -> DeviceDetails:
-        directory = machine.host(f"{PCI_DEVICES}/{device.id}")
-        regions = attribute(machine.host(f"{GROUPS}/{device.group}/reserved_regions")) or ""
-        return DeviceDetails(
-            boot_display=attribute(f"{directory}/boot_vga") == "1",
-            can_reset=bool(device.mdev) or _can_reset(directory),
-            has_rmrr="direct" in regions.split(),  # the kernel gives `direct-relaxable` up for a VM
-            interfaces=(interfaces := sysfs.interfaces(directory)),
-            interfaces_down=tuple(
-                readable(name)
-                for name in sorted(entries(f"{directory}/net"))
-                if readable(name) in interfaces and not hostuse.is_up(f"{directory}/net/{name}")
-            ),
-            host_uses=(use := use_of(device)).uses,
-            host_doubts=use.doubts,
-            vfio_driver=modules.vfio_driver(machine, device),
-            clients=use.clients,
-            total_vfs=integer(attribute(f"{directory}/sriov_totalvfs")) or 0,
-            creatable_profiles=tuple(nvidia.creatable(machine, device.id).items()),
-        )
+        if device.unresponsive:
+            return _UNKNOWN
+        try:
+            found = deadlines.DRIVERS.one(host.card_of(device.id), lambda: from_sysfs(device))
+            if saved is None:
+                found = replace(found, clients=clients.of(device))
+        except (TimeoutError, ReadFailed):
+            return _UNKNOWN
+        return replace(found, vfio_driver=modules.vfio_driver(machine, device))
 
     return read
+
+
+def _read(machine: Machine, device: Device, use: HostUse) -> DeviceDetails:
+    directory = machine.host(f"{PCI_DEVICES}/{device.id}")
+    regions = attribute(machine.host(f"{GROUPS}/{device.group}/reserved_regions")) or ""
+    return DeviceDetails(
+        boot_display=attribute(f"{directory}/boot_vga") == "1",
+        can_reset=bool(device.mdev) or _can_reset(directory),
+        has_rmrr="direct" in regions.split(),  # the kernel gives `direct-relaxable` up for a VM
+        interfaces=(interfaces := sysfs.interfaces(directory)),
+        interfaces_down=tuple(
+            readable(name)
+            for name in sorted(entries(f"{directory}/net"))
+            if readable(name) in interfaces and not hostuse.is_up(f"{directory}/net/{name}")
+        ),
+        host_uses=use.uses,
+        host_doubts=use.doubts,
+        clients=use.clients,
+        total_vfs=integer(attribute(f"{directory}/sriov_totalvfs")) or 0,
+        creatable_profiles=tuple(nvidia.creatable(machine, device.id).items()),
+    )
 
 
 def _can_reset(directory: str) -> bool:

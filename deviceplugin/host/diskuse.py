@@ -4,11 +4,14 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from deviceplugin.core.devices import Device
 from deviceplugin.core.retention.evidence import DiskUse
 from deviceplugin.core.retention.visits import PROBES
-from deviceplugin.host import hostuse
+from deviceplugin.host import deadlines, hostuse
 from deviceplugin.host.clients import Clients
+from deviceplugin.host.failures import ReadFailed
 from deviceplugin.host.files import attribute, integer, matching, readable
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import PCI_DEVICES, USB_DEVICES
@@ -18,22 +21,34 @@ _SECTORS_WRITTEN = 6
 
 
 def of(machine: Machine, drives: Iterable[Device], *, quick: bool = False) -> dict[Device, DiskUse]:
-    """`quick` neither opens a disk nor reads the processes, and so is fit for polling."""
-    clients, found = Clients(machine), {}
-    for drive in drives:
-        home = machine.host(f"{USB_DEVICES if drive.usb else PCI_DEVICES}/{drive.id}/")
-        disks = hostuse.made_of(machine, home)[1]
-        uses: list[str] = []
-        with suppress(OSError):  # without the right to see mounts, the count of writes has to do
-            for disk in disks:
-                uses += hostuse.disk_uses(machine, disk, may_open=not quick)
-        if not (uses or quick):
-            uses += (client for client in clients.of(drive) if not PROBES.search(client))
-        use = readable(uses[0]) if uses else None
-        # With NVMe multipath, Linux 6.1 counts only on the hidden disk of the path.
-        counting = *disks, *matching(home, "nvme/nvme*/nvme*c*n*")
-        found[drive] = DiskUse(use, sum(map(_sectors_written, counting)))
+    """The use of each drive that answers.
+
+    `quick` neither opens a disk nor reads the processes, and so is fit for polling.
+    """
+    asked = {drive: drive.parent or drive.id for drive in drives if not drive.unresponsive}
+    found = deadlines.DRIVERS.each(lambda drive: _by_the_kernel(machine, drive, quick), asked)
+    clients = Clients(machine)
+    for drive in [] if quick else [drive for drive, seen in found.items() if not seen.use]:
+        try:
+            lasting = [client for client in clients.of(drive) if not PROBES.search(client)]
+        except (TimeoutError, ReadFailed):
+            del found[drive]
+            continue
+        if lasting:
+            found[drive] = replace(found[drive], use=readable(lasting[0]))
     return found
+
+
+def _by_the_kernel(machine: Machine, drive: Device, quick: bool) -> DiskUse:
+    home = machine.host(f"{USB_DEVICES if drive.usb else PCI_DEVICES}/{drive.id}/")
+    disks = hostuse.made_of(machine, home)[1]
+    uses: list[str] = []
+    with suppress(OSError):  # without the right to see mounts, the count of writes has to do
+        for disk in disks:
+            uses += hostuse.disk_uses(machine, disk, may_open=not quick)
+    # With NVMe multipath, Linux 6.1 counts only on the hidden disk of the path.
+    counting = *disks, *matching(home, "nvme/nvme*/nvme*c*n*")
+    return DiskUse(readable(uses[0]) if uses else None, sum(map(_sectors_written, counting)))
 
 
 def _sectors_written(disk: Path) -> int:

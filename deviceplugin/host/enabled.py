@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.usage import UNSEEN, Processes
+from deviceplugin.host import deadlines
 from deviceplugin.host.files import attribute, entries, integer, link_name
 from deviceplugin.host.paths import PCI_DEVICES, USB_DEVICES, Paths
 
@@ -11,20 +12,19 @@ _NEVER_SLEEPS = "/sys/module/vfio_pci/parameters/disable_idle_d3"
 
 
 def scan(paths: Paths, host: Inventory, device_ids: Iterable[str]) -> Processes:
+    """The units of these devices that are open. One that cannot be read counts as open."""
+
+    def is_open(device_id: str) -> bool:
+        return (_is_claimed if host.devices[device_id].usb else _is_open)(paths, device_id)
+
     members = filter(
         None, map(host.devices.get, {m for i in device_ids for m in host.member_ids(i)})
     )
     # The vendor's driver keeps a vGPU's VF enabled, in use or not.
-    opened = (
-        d
-        for d in members
-        if (
-            _is_claimed(paths, d.id)
-            if d.usb
-            else d.vfio and not d.vgpu_type and _is_open(paths, d.id)
-        )
-    )
-    return {member: (UNSEEN,) for device in opened for member in host.member_ids(device.id)}
+    telling = {d.id: host.card_of(d.id) for d in members if d.usb or (d.vfio and not d.vgpu_type)}
+    answers = deadlines.KERNEL.each(is_open, telling)
+    opened = (i for i in telling if answers.get(i, True))
+    return {member: (UNSEEN,) for i in opened for member in host.member_ids(i)}
 
 
 def _is_claimed(paths: Paths, port: str) -> bool:

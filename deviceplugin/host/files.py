@@ -1,55 +1,57 @@
-"""Small reads that cannot block on a pipe, and writes that cannot be seen half done."""
+"""Reads that tell an absent file from a failure, and writes that cannot be seen half done.
 
-import errno
+`read_all`, `replace`, `ensure` and `remove` are for files on a disk, and have a deadline. The other
+reads are for sysfs and /proc, where the caller sets one for a whole device.
+"""
+
 import fnmatch
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
+from deviceplugin.host.deadlines import FILES
+from deviceplugin.host.failures import check_failure, check_shortage
 from deviceplugin.host.paths import BOOT_ID, Paths
 
 NodeNumber = int | tuple[int, int]
-_READ = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
-
-
-class Shortage(Exception):
-    """We are out of descriptors or memory. It says nothing of the file, so it is no OSError."""
-
-
-def check_shortage(error: OSError) -> None:
-    if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
-        raise Shortage(f"cannot look at the host just now ({error.strerror})") from error
+READ = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
 
 
 def read_bytes(path: str, size: int = 4096, directory: int | None = None) -> bytes:
     # Plain os calls: on 4,096 devices, open() and pathlib cost several times as much.
     try:
-        descriptor = os.open(path, _READ, dir_fd=directory)
+        descriptor = os.open(path, READ, dir_fd=directory)
         try:
             return os.read(descriptor, size)
         finally:
             os.close(descriptor)
     except OSError as error:
         check_shortage(error)
+        error.filename = path
         raise
 
 
 def read_all(path: str) -> bytes:
-    try:
+    def read() -> bytes:
         with open(path, "rb") as file:
             return file.read()
+
+    try:
+        return FILES.one(f"a read of {path}", read)
     except OSError as error:
         check_shortage(error)
         raise
 
 
 def attribute(path: str, directory: int | None = None) -> str | None:
-    """A sysfs attribute that the kernel may omit."""
+    """A sysfs attribute, or None where the kernel omits it. Raises ReadFailed if the read fails."""
     try:
         return read_bytes(path, 4096, directory).decode(errors="replace").strip()
-    except OSError:
+    except OSError as error:
+        check_failure(error)
         return None
 
 
@@ -70,12 +72,12 @@ def entries(path: str) -> list[str]:
     try:
         return os.listdir(path)
     except OSError as error:
-        check_shortage(error)
+        check_failure(error)
         return []
 
 
 def walk(top: Path | str) -> Iterator[tuple[str, list[str], list[str]]]:
-    return os.walk(top, onerror=check_shortage)
+    return os.walk(top, onerror=check_failure)
 
 
 def matching(directory: Path | str, pattern: str) -> list[Path]:
@@ -98,12 +100,25 @@ def integer(text: str | None) -> int | None:
 
 
 def boot_id(paths: Paths) -> str:
-    """A simulated host may have one of its own."""
-    return attribute(paths.host(BOOT_ID)) or attribute(BOOT_ID) or ""
+    """The ID of this boot. A simulated host may have one of its own."""
+    path = paths.host(BOOT_ID)
+    return (path != BOOT_ID and attribute(path)) or _own_boot_id()
+
+
+@cache
+def _own_boot_id() -> str:
+    return attribute(BOOT_ID) or ""
 
 
 def replace(path: str, data: bytes, *, durable: bool = False) -> None:
-    """Write atomically. `durable` also makes it outlast a power cut."""
+    """Write atomically. `durable` also makes it outlast a power cut.
+
+    A write that has missed its deadline may still take effect, but never after a later one.
+    """
+    FILES.one(path, lambda: _replace(path, data, durable))
+
+
+def _replace(path: str, data: bytes, durable: bool) -> None:
     directory, name = os.path.split(path)
     os.makedirs(directory, exist_ok=True)
     temporary = f"{directory}/.{name[:200]}.tmp"  # a suffix that CDI's readers pass over
@@ -130,15 +145,15 @@ def replace(path: str, data: bytes, *, durable: bool = False) -> None:
 
 def ensure(path: str, data: bytes) -> None:
     """Write only on change."""
-    with suppress(FileNotFoundError):
-        if read_bytes(path, len(data) + 1) == data:
+    with suppress(OSError):  # what cannot be read is written again
+        if read_all(path) == data:
             return
     replace(path, data)
 
 
 def remove(path: str) -> None:
     with suppress(FileNotFoundError):
-        os.unlink(path)
+        FILES.one(path, lambda: os.unlink(path))
 
 
 def node_number(status: os.stat_result) -> NodeNumber:

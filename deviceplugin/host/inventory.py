@@ -5,15 +5,16 @@ It never opens a node in /dev/vfio, since a real opener would then get EBUSY.
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Set
 
 from msgspec.structs import replace
 
 from deviceplugin.core import names
 from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, Group, Inventory
 from deviceplugin.core.resources import Config
-from deviceplugin.host import nvidia, sysfs
-from deviceplugin.host.files import attribute, boot_id, check_shortage, entries
+from deviceplugin.host import cards, deadlines, nvidia, sysfs
+from deviceplugin.host.failures import ReadFailed, check_failure
+from deviceplugin.host.files import attribute, boot_id, entries
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import GROUPS, MDEV_DEVICES, PCI_DEVICES, USB_DEVICES
 
@@ -26,17 +27,22 @@ def read(
     *,
     lean: bool = False,
     with_usb: bool = True,
+    last: Mapping[str, Device] = {},
+    hung: Collection[str] = (),
 ) -> Inventory:
-    """`serials` were noted down earlier. `lean` leaves out what only people want."""
+    """`serials` were noted down earlier. `lean` leaves out what only people want.
+
+    `last` has the devices as they were last read. The drivers of `hung` cards are not asked.
+    """
     reader = sysfs.Reader(
         machine,
         subsystems=not lean or config.selects_by("subsystem"),
         serials=not lean or config.selects_by("serial"),
     )
     addresses = filter(names.ADDRESS.fullmatch, entries(machine.host(PCI_DEVICES)))
-    devices = {a: reader.pci(a) for a in sorted(addresses, key=names.address_order)}
-    for uuid in sorted(filter(names.UUID.fullmatch, entries(machine.host(MDEV_DEVICES)))):
-        devices[uuid] = reader.mdev(uuid, devices)
+    uuids = filter(names.UUID.fullmatch, entries(machine.host(MDEV_DEVICES)))
+    listed = [*sorted(addresses, key=names.address_order), *sorted(uuids)]
+    devices = cards.read(reader, listed, last, hung)
     for address in serials.keys() & devices.keys():
         if (device := devices[address]).serial is None and _is_its_own(serials[address], device):
             devices[address] = replace(device, serial=serials[address])
@@ -48,7 +54,7 @@ def read(
     if with_usb:
         from deviceplugin.host import usb
 
-        devices |= usb.read_all(machine, devices)
+        devices |= usb.read(machine, usb.ports(machine), devices, last)
     nodes = {f"/dev/vfio/{name}" for name in entries(machine.host("/dev/vfio"))}
     host = replace(_with_groups(reader, devices, nodes.__contains__), boot_id=boot_id(machine))
     return (
@@ -63,28 +69,7 @@ def _is_its_own(serial: str, device: Device) -> bool:
 
 def look_again(machine: Machine, known: Inventory, device_ids: Iterable[str]) -> Inventory:
     """These devices and the rest of their groups as they are now, and nothing else."""
-    return _look_again(machine, sysfs.Reader(machine), known, device_ids)
-
-
-def still_there(machine: Machine, known: Inventory, device_ids: Iterable[str]) -> bool:
-    """The least that notices a swap or an unbind, for Allocate where the gate will look again.
-
-    Sysfs reuses no inode, and a group of one has a node only while that member is bound.
-    """
-    root = machine.host("")
-    for device in map(known.devices.get, device_ids):
-        group = device and known.group_of(device)
-        if not (device and group and group.node) or len(group.members) > 1 or device.vgpu_type:
-            return False
-        path = f"{root}{PCI_DEVICES}/{device.id}"
-        try:
-            if os.stat(path).st_ino != device.inode or not os.access(root + group.node, os.F_OK):
-                return False
-            if device.cdev:  # a rebind can change its number
-                os.stat(f"{path}/vfio-dev/{os.path.basename(device.cdev)}")
-        except OSError:
-            return False
-    return True
+    return _look_again(machine, sysfs.Reader(machine, quick=True), known, device_ids)
 
 
 def has_instance(machine: Machine, device_id: str, instance: str) -> bool:
@@ -95,7 +80,7 @@ def has_instance(machine: Machine, device_id: str, instance: str) -> bool:
     try:
         return f"{boot_id(machine)}/{os.stat(machine.host(path)).st_ino}" == instance
     except OSError as error:
-        check_shortage(error)
+        check_failure(error)
         return False
 
 
@@ -104,8 +89,22 @@ def is_quiet(machine: Machine, known: Inventory) -> bool:
     listed = (*entries(machine.host(PCI_DEVICES)), *entries(machine.host(MDEV_DEVICES)))
     if known.devices.keys() - {i for i, d in known.devices.items() if d.usb} != set(listed):
         return False
+    if any(device.problem or device.usb for device in known.devices.values()):
+        return False
     reader = sysfs.Reader(machine)
-    return all(map(reader.is_quiet, known.devices.values()))
+    functions = {i: device for i, device in known.devices.items() if not device.mdev}
+
+    def has_same_errors(address: str) -> bool:
+        file = f"{sysfs.directory_of(machine, address)}/aer_dev_fatal"
+        return sysfs.aer_total(file) == functions[address].fatal_errors
+
+    def has_same_answers(address: str) -> bool:
+        return reader.with_driver_answers(functions[address], None) == functions[address]
+
+    asked = {i: device.parent or i for i, device in functions.items()}
+    if sum(deadlines.KERNEL.each(has_same_errors, asked).values()) < len(asked):
+        return False
+    return sum(deadlines.DRIVERS.each(has_same_answers, asked).values()) == len(asked)
 
 
 def refresh(
@@ -116,9 +115,7 @@ def refresh(
     It is not where a device has come, gone or become another, which concerns its family too.
     Of such changes only a loss is taken in, since only that cannot wait for a read of everything.
     """
-    now = _look_again(
-        machine, sysfs.Reader(machine, subsystems=subsystems, thorough=True), known, device_ids
-    )
+    now = _look_again(machine, sysfs.Reader(machine, subsystems=subsystems), known, device_ids)
     same_nodes = now.has_control_node == known.has_control_node
     if not same_nodes or now.has_iommufd != known.has_iommufd or now.other_members:
         return known, False
@@ -135,21 +132,33 @@ def refresh(
 def _look_again(
     machine: Machine, reader: sysfs.Reader, known: Inventory, device_ids: Iterable[str]
 ) -> Inventory:
-    def again(device_id: str) -> Device | None:
-        if ":" in device_id or not names.USB_PORT.fullmatch(device_id):
-            return reader.again(device_id, known)
+    wanted = set(device_ids)
+    devices = _read_again(reader, known, wanted)
+    if ports := [i for i in wanted if ":" not in i and names.USB_PORT.fullmatch(i)]:
         from deviceplugin.host import usb
 
-        return usb.read(machine, device_id, known.devices)
-
-    devices = {i: device for i in device_ids if (device := again(i))}
+        devices |= usb.read(machine, ports, known.devices, known.devices)
     return _with_groups(reader, devices, reader.exists, known)
+
+
+def _read_again(
+    reader: sysfs.Reader, known: Inventory, device_ids: Iterable[str]
+) -> dict[str, Device]:
+    """Those of the devices that are there, with the names that only a whole read finds."""
+    present = [i for i in sorted(device_ids) if sysfs.is_present(reader.paths, i)]
+    devices = cards.read(reader, present, known.devices, known.unresponsive)
+    for device_id, now in devices.items():
+        was = known.devices.get(device_id)
+        if was and was.inode == now.inode:
+            name = was.vgpu_name if was.vgpu_type == now.vgpu_type else None
+            devices[device_id] = replace(now, serial=now.serial or was.serial, vgpu_name=name)
+    return devices
 
 
 def _identity(device: Device | None) -> object:
     return device and (
         *(device.inode, device.link, device.pci_id, device.serial, device.group),
-        *(device.has_vfs, device.vgpu_type, device.mdev),
+        *(device.has_vfs, device.vgpu_type, device.mdev, device.problem),
     )
 
 
@@ -177,10 +186,15 @@ def _with_groups(
     groups, other_members, home = {}, {}, reader.paths.host(GROUPS)
     for number, members in linked.items():
         directory = f"{home}/{number}/devices"
+        try:
+            listed: Collection[str] = entries(directory)
+        except ReadFailed as error:
+            listed = ()
+            devices |= {i: replace(devices[i], problem=f"its group's {error}") for i in members}
         # Recordings lack that directory, so the devices' own links count as well.
-        listed = entries(directory) or (known.member_ids(members[0]) if known else ())
+        listed = listed or (known.member_ids(members[0]) if known else ())
         for name in set(listed).difference(members):
-            member = devices.get(name) or (known and reader.again(name, known))
+            member = devices.get(name) or (known and _read_again(reader, known, [name]).get(name))
             if not member:
                 members.append(name)
                 other_members[name] = sysfs.other_member(name, f"{directory}/{name}")

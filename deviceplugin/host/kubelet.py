@@ -1,22 +1,28 @@
 """What kubelet knows: its checkpoint, and the PodResources API."""
 
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Collection, Mapping
 from functools import lru_cache
+from typing import Any
 
 import grpc
 import msgspec
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from msgspec import Struct
 
 from deviceplugin.api import deviceplugin_pb2, podresources_pb2, rpc
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.usage import Assignment, RivalClaim
+from deviceplugin.host.failures import ReadFailed, check_failure
 from deviceplugin.host.files import entries, read_all
 from deviceplugin.host.paths import Paths, socket_prefix
 
+LISTING_SECONDS = 5
+_THROTTLED_PAUSE_SECONDS = 0.05
+
 
 class CheckpointError(Exception):
-    pass
+    """Kubelet has no checkpoint that we understand."""
 
 
 class _PodDevices(Struct, rename="pascal"):
@@ -57,10 +63,15 @@ class Listing(Struct, frozen=True):
 
 
 def read_checkpoint(paths: Paths) -> Checkpoint:
-    """The only place that names the pod which is starting. It is no API, and may change."""
+    """The only place that names the pod which is starting. It is no API, and may change.
+
+    Raises ReadFailed if it cannot be read just now.
+    """
     try:
         return _parse(read_all(paths.checkpoint))
     except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        if isinstance(error, OSError):
+            check_failure(error)
         raise CheckpointError(f"cannot read kubelet's checkpoint ({error})") from error
 
 
@@ -90,22 +101,17 @@ def _assignment(content: bytes) -> Assignment:
     return Assignment(entry.pod, entry.resource_name, frozenset().union(*by_numa_node), nodes)
 
 
-def list_pod_resources(paths: Paths, timeout: float) -> Listing | None:
+def list_pod_resources(paths: Paths) -> Listing | None:
+    """None if there is no such socket. Raises ReadFailed if kubelet does not answer on it."""
     if "kubelet.sock" not in entries(f"{paths.kubelet_dir}/pod-resources"):
         return None
-    api = podresources_pb2
-    service = api.DESCRIPTOR.services_by_name["PodResourcesLister"]
+    api, deadline = podresources_pb2, time.monotonic() + LISTING_SECONDS
     with grpc.insecure_channel(
         rpc.address(paths.pod_resources_socket), rpc.CHANNEL_OPTIONS
     ) as channel:
-        try:
-            pods = rpc.call(channel, service, "List", api.ListPodResourcesRequest(), timeout)
-            request = api.AllocatableResourcesRequest()
-            offered = rpc.call(
-                channel, service, "GetAllocatableResources", request, timeout
-            ).devices
-        except grpc.RpcError:
-            return None
+        pods = _call(channel, "List", api.ListPodResourcesRequest(), deadline)
+        request = api.AllocatableResourcesRequest()
+        offered = _call(channel, "GetAllocatableResources", request, deadline).devices
     listed = [
         ((each.resource_name, device_id), f"{pod.namespace}/{pod.name}")
         for pod in pods.pod_resources
@@ -131,15 +137,28 @@ def list_pod_resources(paths: Paths, timeout: float) -> Listing | None:
     )
 
 
+def _call(channel: grpc.Channel, method: str, request: Message, deadline: float) -> Any:
+    """Kubelet limits the rate of these calls, which many pods at the gate can reach."""
+    service = podresources_pb2.DESCRIPTOR.services_by_name["PodResourcesLister"]
+    while True:
+        try:
+            return rpc.call(channel, service, method, request, deadline - time.monotonic())
+        except grpc.RpcError as error:
+            if error.code() is not grpc.StatusCode.RESOURCE_EXHAUSTED:
+                problem = f"kubelet's PodResources API does not answer: {error.code().name}"
+                raise ReadFailed(problem) from error
+        time.sleep(_THROTTLED_PAUSE_SECONDS)
+
+
 def served_by_us(paths: Paths, resources: set[str]) -> set[str]:
     """Going by the sockets, so that a command without the daemon's configuration knows too."""
-    sockets = entries(paths.device_plugins)
+    sockets = entries(paths.device_plugins) if resources else []
     return {r for r in resources if any(name.startswith(socket_prefix(r)) for name in sockets)}
 
 
-def served_by_kubevirt(paths: Paths, resources: Iterable[str]) -> frozenset[str]:
+def served_by_kubevirt(paths: Paths, resources: Collection[str]) -> frozenset[str]:
     """Its socket for PCI devices has the whole name, and that for mdevs only the last part."""
-    sockets = entries(paths.device_plugins)
+    sockets = entries(paths.device_plugins) if resources else []
     return frozenset(
         resource
         for resource in resources

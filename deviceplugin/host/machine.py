@@ -8,8 +8,9 @@ from contextlib import suppress
 
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.resources import Guard
-from deviceplugin.host import cgroups, rights
-from deviceplugin.host.files import NodeNumber, check_shortage, node_number
+from deviceplugin.host import cgroups, driverreads, rights
+from deviceplugin.host.failures import check_shortage
+from deviceplugin.host.files import READ, NodeNumber, node_number
 from deviceplugin.host.paths import MDEV_DEVICES, PCI_DEVICES, USB_DEVICES, Paths
 
 _MODPROBE_DIRECTORIES = ("/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib")
@@ -39,8 +40,9 @@ class Machine(Paths, frozen=True):
         return None
 
     def is_claimed(self, block_node: str) -> bool:
+        """Whether the disk is open exclusively. Opening a disk that is dying can hang."""
         try:
-            os.close(os.open(self.host(block_node), os.O_RDONLY | os.O_EXCL | os.O_NONBLOCK))
+            driverreads.read_bytes(self.host(block_node), 0, READ | os.O_EXCL)
         except OSError as error:
             check_shortage(error)
             return error.errno == errno.EBUSY

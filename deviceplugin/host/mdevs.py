@@ -1,10 +1,11 @@
 """The parents of mediated devices, which need not be PCI devices, and the room that they have."""
 
-from collections.abc import Iterable
+from functools import partial
 
 from deviceplugin.core import names
-from deviceplugin.core.devices import Device, MdevType
-from deviceplugin.host.files import attribute, entries, integer
+from deviceplugin.core.devices import Inventory, MdevType
+from deviceplugin.host import deadlines, driverreads
+from deviceplugin.host.files import entries, integer
 from deviceplugin.host.paths import PCI_DEVICES, Paths
 
 _PARENTS = "/sys/class/mdev_bus"
@@ -15,20 +16,29 @@ def types_directory(paths: Paths, parent: str) -> str:
     return paths.host(f"{home}/{parent}/mdev_supported_types")
 
 
+def described(path: str, directory: str) -> MdevType:
+    """The type whose directory has that name, and is at that path."""
+    name, api = (driverreads.attribute(f"{path}/{each}") for each in ("name", "device_api"))
+    return MdevType(directory, name, api)
+
+
 def available(paths: Paths, parent: str, kind: str) -> int:
-    return integer(attribute(f"{types_directory(paths, parent)}/{kind}/available_instances")) or 0
+    file = f"{types_directory(paths, parent)}/{kind}/available_instances"
+    return integer(driverreads.attribute(file)) or 0
 
 
-def room(paths: Paths, devices: Iterable[Device]) -> dict[str, dict[MdevType, int]]:
-    parents = {device.id for device in devices if device.has_mdev_types}
-    return {p: _types(paths, p) for p in sorted(parents.union(entries(paths.host(_PARENTS))))}
+def room(paths: Paths, host: Inventory) -> dict[str, dict[MdevType, int]]:
+    """For each parent that answers, how many more devices of each type would fit."""
+    parents = {device.id for device in host.devices.values() if device.has_mdev_types}
+    cards = {p: host.card_of(p) for p in sorted(parents.union(entries(paths.host(_PARENTS))))}
+    asked = {parent: card for parent, card in cards.items() if card not in host.unresponsive}
+    found = deadlines.DRIVERS.each(partial(_types, paths), asked)
+    return {parent: found[parent] for parent in asked if parent in found}
 
 
 def _types(paths: Paths, parent: str) -> dict[MdevType, int]:
     home = types_directory(paths, parent)
     return {
-        MdevType(
-            kind, attribute(f"{home}/{kind}/name"), attribute(f"{home}/{kind}/device_api")
-        ): available(paths, parent, kind)
+        described(f"{home}/{kind}", kind): available(paths, parent, kind)
         for kind in sorted(entries(home))
     }

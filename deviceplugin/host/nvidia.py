@@ -1,10 +1,10 @@
-"""What NVIDIA's driver shows of its cards and their vGPU profiles."""
+"""What NVIDIA's driver shows of its cards and their vGPU profiles. Any of it can hang."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
 
 from deviceplugin.core.devices import Device
-from deviceplugin.host import files
+from deviceplugin.host import deadlines, driverreads
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import PCI_DEVICES
 
@@ -17,7 +17,7 @@ def gpu_file(machine: Machine, address: str, name: str) -> str:
 
 
 def information(machine: Machine, address: str, field: str) -> str | None:
-    text = files.attribute(gpu_file(machine, address, "information")) or ""
+    text = driverreads.attribute(gpu_file(machine, address, "information")) or ""
     found = re.search(rf"^{field}:\s*(\S+)", text, re.MULTILINE)
     return found[1] if found else None
 
@@ -26,13 +26,16 @@ def is_card(machine: Machine, device: Device, their_id: str) -> bool:
     """NVIDIA's plugin for containers goes by UUID. That of a MIG instance hides its card."""
     if device.driver != DRIVER or device.parent or not their_id.startswith(("GPU-", "MIG-")):
         return False
-    uuid = information(machine, device.id, "GPU UUID")
+    asked = {} if device.unresponsive else {device.id: device.id}
+    answers = deadlines.DRIVERS.each(lambda i: information(machine, i, "GPU UUID"), asked)
+    uuid = answers.get(device.id)
     return "GPU-" not in their_id or not uuid or "?" in uuid or uuid in their_id
 
 
 def creatable(machine: Machine, address: str) -> dict[int, str]:
     """The profiles that still fit on this VF's card, by number."""
-    text = files.attribute(machine.host(f"{PCI_DEVICES}/{address}/nvidia/creatable_vgpu_types"))
+    file = machine.host(f"{PCI_DEVICES}/{address}/nvidia/creatable_vgpu_types")
+    text = driverreads.attribute(file)
     return {int(number): name for number, name in _PROFILE.findall(text or "")}
 
 
@@ -42,9 +45,10 @@ def profile_names(
     """Those of the profiles in use. A full card lists none, so they are kept in the state."""
     wanted = {device.vgpu_type for device in devices if device.vgpu_type}
     found = dict(stored)
-    for vf in _one_for_each_card(devices):
-        if not wanted <= found.keys():
-            found |= creatable(machine, vf.id)
+    if not wanted <= found.keys():
+        asked = {vf.id: vf.parent or vf.id for vf in _one_for_each_card(devices) if not vf.problem}
+        for listed in deadlines.DRIVERS.each(lambda vf: creatable(machine, vf), asked).values():
+            found |= listed
     return {number: found[number] for number in wanted & found.keys()}
 
 

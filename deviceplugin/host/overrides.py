@@ -1,31 +1,31 @@
 """Reads `driver_override`, which hangs in the kernel while the device's unbind is waiting."""
 
-import subprocess
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
+from deviceplugin.core.devices import Device
+from deviceplugin.host import deadlines, driverreads
 from deviceplugin.host.paths import PCI_DEVICES, Paths
 
-_TIMEOUT_SECONDS = 2
+_READS = deadlines.Deadlines(deadlines.DEVICE_SECONDS)
+"""By function, and apart from the card's other reads: the rest of the card still works."""
+_LOCKED = "the kernel keeps it locked, as while its unbind waits for a process to let go"
 
 
-def read(paths: Paths, addresses: Iterable[str]) -> dict[str, str]:
-    """Those that are set. A child reads them, since it can be left behind; a thread cannot."""
-    files = [f"{address}/driver_override" for address in addresses]
-    if not files:
-        return {}
-    child = subprocess.Popen(
-        ["grep", "--line-buffered", "-sHvx", "-Dskip", "-e(null)", "-e", "", "--", *files],
-        cwd=paths.host(PCI_DEVICES),
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-    )
-    try:
-        output = child.communicate(timeout=_TIMEOUT_SECONDS)[0]
-    except subprocess.TimeoutExpired as expired:
-        child.kill()
-        output = expired.output or b""
-    lines = (
-        line.partition("/driver_override:") for line in output.decode(errors="replace").split("\n")
-    )
-    return {address: driver.strip() for address, _, driver in lines if driver}
+def add_to(paths: Paths, devices: Iterable[Device]) -> dict[str, Device]:
+    """Those of the devices that have an override, or whose read of it hangs, with that noted."""
+
+    def read(address: str) -> str | None:
+        return driverreads.attribute(paths.host(f"{PCI_DEVICES}/{address}/driver_override"))
+
+    asked = {device.id: device for device in devices}
+    found = _READS.each(read, {address: address for address in asked})
+    noted = {
+        address: replace(asked[address], override=override)
+        for address, override in found.items()
+        if override and override != "(null)"
+    }
+    for address in _READS.overdue() & asked.keys():
+        noted[address] = replace(asked[address], problem=_LOCKED, unresponsive=address)
+    return noted

@@ -12,15 +12,9 @@ from itertools import chain
 from deviceplugin.core import units
 from deviceplugin.core.devices import Inventory, IsolationUnit
 from deviceplugin.core.usage import Evidence, Process, Processes, holders_among
-from deviceplugin.host import cgroups, procfs
-from deviceplugin.host.files import (
-    NodeNumber,
-    attribute,
-    check_shortage,
-    integer,
-    node_number,
-    readable,
-)
+from deviceplugin.host import cgroups, deadlines, procfs
+from deviceplugin.host.failures import check_failure, check_shortage
+from deviceplugin.host.files import NodeNumber, attribute, integer, node_number, readable
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import PCI_DEVICES
 
@@ -82,8 +76,8 @@ class _Scan:
             for node in () if unit.numbers else unit.nodes:
                 try:
                     self._nodes[node_number(os.stat(root + node))] = unit
-                except OSError:
-                    continue  # gone since the inventory was read
+                except OSError as error:
+                    check_failure(error)  # otherwise it has gone since the inventory was read
 
     def holders(self, pids: Iterable[int]) -> Processes:
         if not self._nodes:
@@ -137,16 +131,25 @@ class _Scan:
             candidates = self._candidates(readable, closed)
             if not candidates:
                 return set(), {}
-        enabled = set(filter(self._enabled, unopened))
+        enabled = self._enabled(unopened)
         return enabled, (candidates or self._candidates(readable, closed)) if enabled else {}
 
-    def _enabled(self, unit: IsolationUnit) -> bool:
-        return any(
-            integer(attribute(self._machine.host(f"{PCI_DEVICES}/{member.id}/enable")))
-            for member in filter(None, map(self._inventory.devices.get, unit.members))
+    def _enabled(self, among: Iterable[IsolationUnit]) -> set[IsolationUnit]:
+        """The units with a member that is enabled, or of which that cannot be read."""
+
+        def count(address: str) -> int | None:
+            return integer(attribute(self._machine.host(f"{PCI_DEVICES}/{address}/enable")))
+
+        host = self._inventory
+        telling = {
+            member.id: unit
+            for unit in among
+            for member in filter(None, map(host.devices.get, unit.members))
             # The vendor's driver keeps a vGPU's VF enabled, in use or not.
             if member.vfio and not member.vgpu_type
-        )
+        }
+        counts = deadlines.KERNEL.each(count, {i: host.card_of(i) for i in telling})
+        return {unit for i, unit in telling.items() if counts.get(i, 1)}
 
     def _candidates(
         self, readable: Collection[int], closed: Collection[int]

@@ -1,9 +1,10 @@
 """Serial numbers, as far as they show without waking or opening a device."""
 
 import struct
-from contextlib import suppress
 
-from deviceplugin.host.files import attribute, entries, read_bytes
+from deviceplugin.host import driverreads
+from deviceplugin.host.failures import check_failure
+from deviceplugin.host.files import attribute, entries
 
 _FIRST_CAPABILITY, _DEVICE_SERIAL_NUMBER, CONFIG_BYTES = 0x100, 3, 4096
 _POWERED = ("D0", "D3hot")
@@ -18,11 +19,13 @@ def of_drive(directory: str) -> str | None:
 def of_card(directory: str, *, from_config: bool) -> str | None:
     """Only newer kernels have `serial_number`. Reading `config` would wake a sleeping card."""
     state = attribute(f"{directory}/power_state")
-    if state in _POWERED and (shown := attribute(f"{directory}/serial_number")):
+    if state in _POWERED and (shown := driverreads.attribute(f"{directory}/serial_number")):
         return _meaningful(shown.lower())
     if from_config and state == "D0":
-        with suppress(OSError):
-            return in_config(read_bytes(f"{directory}/config", CONFIG_BYTES))
+        try:
+            return in_config(driverreads.read_bytes(f"{directory}/config", CONFIG_BYTES))
+        except OSError as error:
+            check_failure(error)
     return None
 
 

@@ -1,4 +1,4 @@
-"""Reads one device at a time from sysfs.
+"""Reads one device at a time from sysfs. `cards` puts deadlines on that.
 
 It never writes, and never reads `uevent` or `driver_override`, which hang while an unbind waits for
 a VM to let go.
@@ -6,19 +6,19 @@ a VM to let go.
 
 import os
 import re
-from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Mapping
+from functools import lru_cache
 from sys import intern
 
 from msgspec.structs import replace
 
 from deviceplugin.core import names
-from deviceplugin.core.devices import Device, Inventory, MdevType
-from deviceplugin.host import serials
+from deviceplugin.core.devices import Device, MdevType
+from deviceplugin.host import deadlines, driverreads, mdevs, serials
+from deviceplugin.host.failures import ReadFailed, check_failure, check_shortage
 from deviceplugin.host.files import (
     attribute,
     boot_id,
-    check_shortage,
     entries,
     integer,
     link_name,
@@ -27,6 +27,7 @@ from deviceplugin.host.files import (
 )
 from deviceplugin.host.paths import MDEV_DEVICES, PCI_DEVICES, SLOTS, Paths
 
+_VGPU_TYPE = "nvidia/current_vgpu_type"
 _AER_TOTAL = re.compile(r"TOTAL_ERR_\w+ (\d{1,18})")
 _UPSTREAM = re.compile(rf"/(pci[0-9a-f]+:[0-9a-f]+|{names.ADDRESS.pattern})")
 _REPRESENTOR = re.compile(r"(c\d+)?(pf\d+)?[vs]f\d+")
@@ -43,7 +44,8 @@ def driver_link(paths: Paths, address: str) -> int | None:
     """Its inode, which is another after each bind."""
     try:
         return os.lstat(paths.host(f"{PCI_DEVICES}/{address}/driver")).st_ino
-    except OSError:
+    except OSError as error:
+        check_failure(error)
         return None
 
 
@@ -60,13 +62,21 @@ def instance(paths: Paths, address: str, boot: str | None = None) -> str:
     """Changes with a reboot or a hot-swap, as sysfs does not reuse inode numbers."""
     try:
         return f"{boot or boot_id(paths)}/{os.stat(paths.host(f'{PCI_DEVICES}/{address}')).st_ino}"
-    except (OSError, ValueError):
+    except ValueError:
+        return ""
+    except OSError as error:
+        check_failure(error)
         return ""
 
 
+def directory_of(paths: Paths, device_id: str) -> str:
+    """The directory of a PCI function or a mediated device."""
+    return paths.host(f"{PCI_DEVICES if ':' in device_id else MDEV_DEVICES}/{device_id}")
+
+
 def is_present(paths: Paths, device_id: str) -> bool:
-    bus = MDEV_DEVICES if names.UUID.fullmatch(device_id) else PCI_DEVICES
-    return os.path.lexists(paths.host(f"{bus}/{device_id}"))
+    is_valid = names.ADDRESS.fullmatch(device_id) or names.UUID.fullmatch(device_id)
+    return bool(is_valid) and os.path.lexists(directory_of(paths, device_id))
 
 
 def other_member(name: str, path: str) -> Device:
@@ -76,36 +86,47 @@ def other_member(name: str, path: str) -> Device:
     try:
         driver = link_name(f"{path}/driver")
     except OSError as error:
-        return _unreadable(name, path, error)
+        return Device(name, problem=_problem(error))
     return Device(name, driver=driver, vfio=bool(driver and entries(f"{path}/vfio-dev")))
 
 
 class Reader:
     """One pass, in which what several devices share is read once.
 
-    `serials` also looks for those in the config space. A `thorough` one
-    takes no short cut in `again`.
+    `pci` and `mdev` read what the kernel knows by itself, and `with_driver_answers` adds the rest.
+    `serials` also looks for those in the config space. A `quick` pass is for the gate: it leaves
+    out whether the hardware responds, and what cannot change while the device stays.
     """
 
     def __init__(
-        self,
-        paths: Paths,
-        *,
-        subsystems: bool = True,
-        serials: bool = False,
-        thorough: bool = False,
+        self, paths: Paths, *, subsystems: bool = True, serials: bool = False, quick: bool = False
     ) -> None:
-        self._thorough = thorough
         self.paths = paths
         self._root = paths.host("")
         self._pci = self._root + PCI_DEVICES
-        self._subsystems = subsystems
-        self._serials = serials
+        self._subsystems, self._serials, self._quick = subsystems, serials, quick
         self._has_cdevs = self.exists("/dev/vfio/devices")
-        self._families: dict[str, tuple[Mapping[str | None, int], tuple[str, ...]]] = {}
+        self._slots = _slots(self._root + SLOTS)
+        self._vf_indexes: dict[str, Mapping[str | None, int]] = {}
+        self._interfaces: dict[str, tuple[str, ...]] = {}
+        self._mdev_types: dict[tuple[str, str], MdevType] = {}
 
     def exists(self, path: str) -> bool:
         return os.access(self._root + path, os.F_OK)
+
+    def card_of(self, device_id: str) -> str:
+        """As `Inventory.card_of`, from the links alone."""
+        parent = self._parent(device_id)
+        return (parent and ":" in parent and self._parent(parent)) or parent or device_id
+
+    def _parent(self, device_id: str) -> str | None:
+        try:
+            if ":" in device_id:
+                return link_name(f"{self._pci}/{device_id}/physfn")
+            target = os.readlink(directory_of(self.paths, device_id))
+        except OSError:
+            return None  # the read of the device will name the problem
+        return os.path.basename(os.path.dirname(target))
 
     def pci(self, address: str) -> Device:
         path = f"{self._pci}/{address}"
@@ -115,19 +136,16 @@ class Reader:
                 return self._read_pci(address, path, directory)
             finally:
                 os.close(directory)
-        except (OSError, ValueError) as error:
-            return _unreadable(address, path, error)
+        except (OSError, ValueError, ReadFailed) as error:
+            return self.links_only(address, _problem(error))
 
     def _read_pci(self, address: str, path: str, at: int) -> Device:
         driver = link_name("driver", at)
         parent = link_name("physfn", at) if _has("physfn", at) else None
-        vgpu_type = _vgpu_type(path) if parent else None
-        vfio = _is_vfio(driver, vgpu_type, at)
-        indexes, nics = self._family(parent) if parent else ({}, ())
-        upstream, has_vfs = _upstream(path), _has("virtfn0", at)
-        pci_class = _class(at)
+        # Whether a VF for vGPUs is passed depends on its type, which only its driver can say.
+        vfio = _is_vfio(driver, at) and not (parent and _has(_VGPU_TYPE, at))
+        upstream, pci_class = _upstream(path), _class(at)
         is_drive = pci_class.startswith("0108") and not parent
-        has_mdev_types = not vfio and _has("mdev_supported_types", at)
         return Device(
             id=address,
             pci_id=_pair("vendor", "device", at),
@@ -136,7 +154,6 @@ class Reader:
             numa_node=integer(attribute("numa_node", at)),
             upstream=upstream,
             slot=self._slot(address, upstream) if self._slots else None,
-            serial=None if parent else self._serial(path, pci_class, at),
             inode=os.fstat(at).st_ino,
             link=os.lstat("driver", dir_fd=at).st_ino if vfio and is_drive else None,
             resets_itself=not vfio or bool(parent) or _resets_itself(at),
@@ -145,34 +162,17 @@ class Reader:
             group=integer(link_name("iommu_group", at)),
             cdev=self._cdev(path),
             parent=parent,
-            parent_interfaces=nics,
-            vf_index=indexes.get(address),
-            has_vfs=has_vfs,
-            has_mdev_types=has_mdev_types,
-            vgpu_type=vgpu_type,
+            vf_index=self._vf_index(parent, address) if parent else None,
+            has_vfs=_has("virtfn0", at),
+            has_mdev_types=not vfio and _has("mdev_supported_types", at),
             fatal_errors=aer_total("aer_dev_fatal", at),
-            responds=_responds(at, is_vf=bool(parent))
-            if vfio or has_vfs or has_mdev_types
-            else None,
         )
 
-    def _serial(self, path: str, pci_class: str, at: int) -> str | None:
-        if pci_class.startswith("0108"):  # PCIe's own would give one drive two
-            return serials.of_drive(path)
-        if (self._serials and not pci_class.startswith("06")) or _has("serial_number", at):
-            return serials.of_card(path, from_config=self._serials)
-        return None
-
-    def mdev(self, uuid: str, pci: Mapping[str, Device]) -> Device:
-        path = f"{self._root}{MDEV_DEVICES}/{uuid}"
+    def mdev(self, uuid: str, find_parent: Callable[[str], Device | None]) -> Device:
+        path = directory_of(self.paths, uuid)
         try:
             parent_id = os.path.basename(os.path.dirname(os.readlink(path)))
-            parent = pci.get(parent_id) or Device(parent_id)
-            kind = MdevType(
-                os.path.basename(os.readlink(f"{path}/mdev_type")),
-                attribute(f"{path}/mdev_type/name"),
-                attribute(f"{path}/mdev_type/device_api"),
-            )
+            parent = find_parent(parent_id) or Device(parent_id)
             return Device(
                 id=uuid,
                 pci_id=parent.pci_id,
@@ -186,62 +186,69 @@ class Reader:
                 group=integer(link_name(f"{path}/iommu_group")),
                 cdev=self._cdev(path),
                 parent=parent_id,
-                mdev=kind,
+                mdev=MdevType(os.path.basename(os.readlink(f"{path}/mdev_type"))),
             )
-        except OSError as error:
-            return _unreadable(uuid, path, error)
+        except (OSError, ReadFailed) as error:
+            return self.links_only(uuid, _problem(error))
 
-    def again(self, device_id: str, known: Inventory) -> Device | None:
-        """The gate's hot path: what cannot change under the same IDs is not read twice."""
-        was = known.devices.get(device_id)
-        path = f"{self._pci}/{device_id}"
-        if was and was.pci_id and not was.mdev and not self._thorough:
-            try:
-                at = os.open(path, os.O_PATH)
-                try:
-                    if self._unchanged(was, path, at):
-                        return was
-                finally:
-                    os.close(at)
-            except (OSError, ValueError):
-                pass  # the full read below names the problem
-        if names.ADDRESS.fullmatch(device_id) and os.path.lexists(path):
-            now = self.pci(device_id)
-            if not was or was.inode != now.inode:
-                return now
-            name = was.vgpu_name if was.vgpu_type == now.vgpu_type else None
-            return replace(now, serial=now.serial or was.serial, vgpu_name=name)
-        if names.UUID.fullmatch(device_id) and is_present(self.paths, device_id):
-            return self.mdev(device_id, known.devices)
+    def links_only(self, device_id: str, problem: str) -> Device:
+        """Where a device is, whose files cannot be read. No link depends on its driver."""
+        path, parent = directory_of(self.paths, device_id), self._parent(device_id)
+        is_function = ":" in device_id
+        try:
+            return Device(
+                device_id,
+                upstream=_upstream(path),
+                inode=os.stat(path).st_ino if is_function else 0,
+                driver=link_name(f"{path}/driver"),
+                group=integer(link_name(f"{path}/iommu_group")),
+                cdev=self._cdev(path),
+                parent=parent,
+                vf_index=self._vf_index(parent, device_id) if parent and is_function else None,
+                problem=problem,
+            )
+        except (OSError, ReadFailed):
+            return Device(device_id, problem=problem)
+
+    def with_driver_answers(self, device: Device, was: Device | None) -> Device:
+        """Adds what the kernel has to ask the driver or the hardware. `was` is as last read."""
+        path = f"{self._pci}/{device.id}"
+        if device.mdev:
+            return replace(device, mdev=self._mdev_type(device, was))
+        if device.parent:
+            device = self._with_vf_answers(device, device.parent, path)
+        elif self._quick and was and was.inode == device.inode and was.serial is not None:
+            device = replace(device, serial=was.serial)
+        elif (serial := self._serial(device, path)) is not None:
+            device = replace(device, serial=serial)
+        is_asked = device.vfio or device.has_vfs or device.has_mdev_types
+        responds = _responds(path, bool(device.parent)) if is_asked and not self._quick else None
+        return device if responds == device.responds else replace(device, responds=responds)
+
+    def _with_vf_answers(self, vf: Device, pf: str, path: str) -> Device:
+        if pf not in self._interfaces:
+            self._interfaces[pf] = interfaces(f"{self._pci}/{pf}")
+        vgpu_type = integer(driverreads.attribute(f"{path}/{_VGPU_TYPE}"))
+        vfio = vf.vfio if vgpu_type is None else bool(vf.driver and vgpu_type)
+        return replace(vf, parent_interfaces=self._interfaces[pf], vgpu_type=vgpu_type, vfio=vfio)
+
+    def _mdev_type(self, device: Device, was: Device | None) -> MdevType:
+        assert device.mdev and device.parent
+        directory = device.mdev.directory
+        if self._quick and was and was.mdev and was.mdev.directory == directory and not was.problem:
+            return was.mdev
+        if (key := (device.parent, directory)) not in self._mdev_types:
+            link = f"{directory_of(self.paths, device.id)}/mdev_type"
+            self._mdev_types[key] = mdevs.described(link, directory)
+        return self._mdev_types[key]
+
+    def _serial(self, device: Device, path: str) -> str | None:
+        if device.is_nvme:  # PCIe's own would give one drive two
+            return serials.of_drive(path)
+        from_config = self._serials and not device.pci_class.startswith("06")
+        if from_config or os.access(f"{path}/serial_number", os.F_OK):
+            return serials.of_card(path, from_config=self._serials)
         return None
-
-    def is_quiet(self, was: Device) -> bool:
-        if was.mdev:
-            return True
-        is_unnamed = was.is_nvme and was.driver == "nvme" and not (was.serial or was.parent)
-        if was.problem or was.usb or is_unnamed:
-            return False
-        path = f"{self._pci}/{was.id}/"
-        if was.parent and self._family(was.parent)[1] != was.parent_interfaces:
-            return False
-        if was.vgpu_type is not None and _vgpu_type(path) != was.vgpu_type:
-            return False
-        is_asked = was.vfio or was.has_vfs or was.has_mdev_types
-        return aer_total(f"{path}aer_dev_fatal") == was.fatal_errors and (
-            not is_asked or _responds(None, bool(was.parent), path) == was.responds
-        )
-
-    def _unchanged(self, was: Device, path: str, at: int) -> bool:
-        return (
-            os.fstat(at).st_ino == was.inode
-            and link_name("driver", at) == was.driver
-            and link_name("iommu_group", at) == str(was.group)
-            and _pair("vendor", "device", at) == was.pci_id
-            and _has("virtfn0", at) == was.has_vfs
-            and (was.vgpu_type is None or _vgpu_type(path) == was.vgpu_type)
-            # A rebind can change the cdev's number, and hand the old one to another device.
-            and self._cdev(path) == was.cdev
-        )
 
     def _cdev(self, path: str) -> str | None:
         # vfio-dev/vfioN is there on kernels without cdevs too; only `dev` is not.
@@ -251,25 +258,28 @@ class Reader:
                 return node
         return None
 
-    def _family(self, parent: str) -> tuple[Mapping[str | None, int], tuple[str, ...]]:
-        if parent not in self._families:
-            path = f"{self._pci}/{parent}"
+    def _vf_index(self, pf: str, address: str) -> int | None:
+        if pf not in self._vf_indexes:
+            path = f"{self._pci}/{pf}"
             links = filter(None, (re.fullmatch(r"virtfn([0-9]+)", name) for name in entries(path)))
-            indexes = {link_name(f"{path}/{link[0]}"): int(link[1]) for link in links}
-            self._families[parent] = indexes, interfaces(path)
-        return self._families[parent]
-
-    @cached_property
-    def _slots(self) -> Mapping[str | None, str]:
-        slots = self._root + SLOTS
-        return {
-            attribute(f"{slots}/{name}/address"): readable(name) for name in sorted(entries(slots))
-        }
+            self._vf_indexes[pf] = {link_name(f"{path}/{link[0]}"): int(link[1]) for link in links}
+        return self._vf_indexes[pf].get(address)
 
     def _slot(self, address: str, upstream: tuple[str, ...]) -> str | None:
         """Its own slot, or that of the nearest bridge: a card may carry a switch."""
         found = (self._slots.get(names.slot_of(step)) for step in (address, *upstream[:0:-1]))
         return next(filter(None, found), None)
+
+
+def _slots(home: str) -> Mapping[str | None, str]:
+    """The name of each slot, by its address. A selector may hang on any of them."""
+    slots = sorted(entries(home))
+    addresses = deadlines.FILES.each(
+        lambda name: attribute(f"{home}/{name}/address"), dict.fromkeys(slots, home)
+    )
+    if len(addresses) < len(slots):
+        raise ReadFailed(f"cannot read the slots in {SLOTS}")
+    return {addresses[name]: readable(name) for name in slots}
 
 
 def _has(name: str, at: int) -> bool:
@@ -314,11 +324,9 @@ def _bridges_in(directory: str) -> tuple[str, ...]:
     return tuple(map(intern, _UPSTREAM.findall(directory)))
 
 
-def _is_vfio(driver: str | None, vgpu_type: int | None, at: int) -> bool:
+def _is_vfio(driver: str | None, at: int) -> bool:
     if driver is None:
         return False  # vfio-dev outlasts the link while an unbind waits
-    if vgpu_type is not None:
-        return vgpu_type != 0
     # Any variant driver shows vfio-dev. Before Linux 6.1 there is only the name to go by.
     return driver.endswith(("vfio-pci", "vfio_pci")) or _has("vfio-dev", at)
 
@@ -329,31 +337,23 @@ def _resets_itself(at: int) -> bool:
     return _has("reset", at) if methods is None else bool({*methods.split()} - {"bus", "cxl_bus"})
 
 
-def _vgpu_type(path: str) -> int | None:
-    return integer(attribute(f"{path}/nvidia/current_vgpu_type"))
-
-
-def _responds(at: int | None, is_vf: bool, path: str = "") -> bool | None:
+def _responds(path: str, is_vf: bool) -> bool | None:
     """Reading `config` wakes a sleeping device, so only one that is awake is asked."""
-    state = attribute(f"{path}power_state", at)
+    state = attribute(f"{path}/power_state")
     # The kernel also writes D3cold when a device that it holds to be awake stops answering.
-    lost = state == "D3cold" and attribute(f"{path}power/runtime_status", at) == "active"
+    lost = state == "D3cold" and attribute(f"{path}/power/runtime_status") == "active"
     if state != "D0" and not lost:
         return False if state == "error" else None
     size = 12 if is_vf else 4  # a VF's ID fields always read as ones
     try:
-        return read_bytes(f"{path}config", size, at) != b"\xff" * size
-    except OSError:
+        return driverreads.read_bytes(f"{path}/config", size) != b"\xff" * size
+    except OSError as error:
+        check_failure(error)
         return None
 
 
-def _unreadable(device_id: str, path: str, error: Exception) -> Device:
-    problem = str(error)
-    if isinstance(error, OSError):
-        check_shortage(error)
-        problem = f"{os.path.basename(error.filename or path)}: {error.strerror}"
-    try:
-        group, driver = integer(link_name(f"{path}/iommu_group")), link_name(f"{path}/driver")
-    except OSError:
-        group = driver = None
-    return Device(device_id, group=group, driver=driver, problem=problem)
+def _problem(error: Exception) -> str:
+    if not isinstance(error, OSError):
+        return str(error)
+    check_shortage(error)
+    return f"{os.path.basename(error.filename or 'its directory')}: {error.strerror}"

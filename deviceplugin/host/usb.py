@@ -2,32 +2,22 @@
 
 import os
 import re
-import threading
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deviceplugin.core import names
 from deviceplugin.core.devices import Device, Usb
-from deviceplugin.host import hostuse
-from deviceplugin.host.files import (
-    Shortage,
-    attribute,
-    boot_id,
-    check_shortage,
-    entries,
-    integer,
-    matching,
-    read_bytes,
-)
+from deviceplugin.host import cards, deadlines, hostuse
+from deviceplugin.host.failures import ReadFailed, check_failure, check_shortage
+from deviceplugin.host.files import attribute, boot_id, entries, integer, matching, read_bytes
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import USB_DEVICES
 
 _MAJOR, _INTERFACE, _STORAGE, _HUB = 189, 4, 0x08, 0x09
-_LOCK_SECONDS = 0.25
 _MAX_TEXT = 126
 _ROOT_HUB = re.compile(r"usb[0-9]+")
 
@@ -38,24 +28,56 @@ class _Described(Struct, frozen=True):
     classes: frozenset[int]
 
 
-_readers: dict[str, tuple[int, threading.Thread, list[_Described]]] = {}
+_descriptions: dict[str, tuple[int, _Described]] = {}
 """By directory. What a device says of itself is read once for each time that it is plugged in."""
 
 
-def read_all(machine: Machine, pci: Mapping[str, Device]) -> dict[str, Device]:
-    ports = sorted(
-        filter(names.USB_PORT.fullmatch, entries(machine.host(USB_DEVICES))),
-        key=names.address_order,
-    )
-    return {port: device for port in ports if (device := read(machine, port, pci))}
+def ports(machine: Machine) -> list[str]:
+    listed = filter(names.USB_PORT.fullmatch, entries(machine.host(USB_DEVICES)))
+    return sorted(listed, key=names.address_order)
 
 
-def read(machine: Machine, port: str, pci: Mapping[str, Device]) -> Device | None:
+def read(
+    machine: Machine, wanted: Iterable[str], pci: Mapping[str, Device], last: Mapping[str, Device]
+) -> dict[str, Device]:
+    """The devices in these ports, in the two steps of `cards`. `last` has them as last read."""
+
+    def from_kernel(port: str) -> Device | None:
+        try:
+            return _from_kernel(machine, port, pci)
+        except ReadFailed as error:
+            return replace(last.get(port) or Device(port), problem=str(error))
+
+    def from_device(port: str) -> Device:
+        try:
+            return _with_description(machine, present[port])
+        except OSError as error:
+            check_shortage(error)
+            return replace(present[port], problem=f"its description: {error.strerror}")
+        except ReadFailed as error:
+            return replace(present[port], problem=str(error))
+
+    asked = {port: port for port in wanted}
+    begun = deadlines.KERNEL.each(from_kernel, asked)
+    present = {port: device for port, device in begun.items() if device}
+    whole = deadlines.DRIVERS.each(from_device, {p: p for p, d in present.items() if not d.problem})
+
+    devices = {}
+    for port in asked:
+        if port not in begun:
+            devices[port] = cards.unresponsive(last.get(port) or Device(port), port)
+        elif device := whole.get(port) or present.get(port):
+            is_read = port in whole or device.problem
+            devices[port] = device if is_read else cards.unresponsive(device, port)
+    return devices
+
+
+def _from_kernel(machine: Machine, port: str, pci: Mapping[str, Device]) -> Device | None:
     directory = machine.host(f"{USB_DEVICES}/{port}")
     try:
         inode, home = os.stat(directory).st_ino, Path(directory).resolve()
     except OSError as error:
-        check_shortage(error)
+        check_failure(error)
         return None
     bus, number = (integer(attribute(f"{directory}/{name}")) for name in ("busnum", "devnum"))
     model = ":".join(attribute(f"{directory}/{name}") or "" for name in ("idVendor", "idProduct"))
@@ -63,9 +85,11 @@ def read(machine: Machine, port: str, pci: Mapping[str, Device]) -> Device | Non
     if not (bus and number and root_hub):
         return None  # it is just being removed
     controller = next(filter(None, (pci.get(each.name) for each in root_hub.parents)), None)
-    described = _described(directory, inode)
-    classes = described.classes if described else frozenset()
-    is_hub = _HUB in classes or attribute(f"{directory}/bDeviceClass") == "09"
+    is_hub = attribute(f"{directory}/bDeviceClass") == "09"
+    own_node = (
+        f"/dev/bus/usb/{bus:03}/{number:03}",
+        os.makedev(_MAJOR, (bus - 1) * 128 + number - 1),
+    )
     usb = Usb(
         model,
         bus,
@@ -74,27 +98,32 @@ def read(machine: Machine, port: str, pci: Mapping[str, Device]) -> Device | Non
         f"{zlib.crc32(boot_id(machine).encode()):08x}-{inode}",
         controller.id if controller else None,
         is_hub,
-        _STORAGE in classes,
-        described.product if described else None,
-        None if is_hub else hostuse.of_usb(machine, directory),
-        (
-            (
-                f"/dev/bus/usb/{bus:03}/{number:03}",
-                os.makedev(_MAJOR, (bus - 1) * 128 + number - 1),
-            ),
-            *([] if is_hub else _child_nodes(home)),
-        ),
+        numbers=(own_node, *([] if is_hub else _child_nodes(home))),
     )
     return Device(
         port,
         numa_node=controller.numa_node if controller else None,
         upstream=(*controller.upstream, controller.id) if controller else (),
-        serial=described.serial if described else None,
         inode=inode,
-        problem=None if described else "it does not answer just now, as during a reset",
         kind="usb",
         usb=usb,
     )
+
+
+def _with_description(machine: Machine, device: Device) -> Device:
+    """Adds what the device says of itself, and what the host's drivers do with it."""
+    assert device.usb
+    directory = machine.host(f"{USB_DEVICES}/{device.id}")
+    described = _described(directory, device.inode)
+    is_hub = device.usb.is_hub or _HUB in described.classes
+    usb = replace(
+        device.usb,
+        is_hub=is_hub,
+        has_storage=_STORAGE in described.classes,
+        product=described.product,
+        host_use=None if is_hub else hostuse.of_usb(machine, directory),
+    )
+    return replace(device, serial=described.serial, usb=usb)
 
 
 def _place(port: str, root_hub: Path, controller: Device | None) -> str:
@@ -105,29 +134,17 @@ def _place(port: str, root_hub: Path, controller: Device | None) -> str:
     return f"{above or root_hub.parent.name}/usb{rank}-{port.partition('-')[2]}"
 
 
-def _described(directory: str, inode: int) -> _Described | None:
-    """These reads take the device's lock, so each has a thread that we can leave behind."""
-
-    def work() -> None:
-        with suppress(OSError, Shortage):
-            serial, product = (_text(f"{directory}/{name}") for name in ("serial", "product"))
-            result.append(
-                _Described(
-                    serial or "", product, _classes(read_bytes(f"{directory}/descriptors", 1 << 16))
-                )
-            )
-
-    known = _readers.get(directory)
-    if not known or known[0] != inode or not (known[2] or known[1].is_alive()):
-        result: list[_Described] = []
-        known = _readers[directory] = inode, threading.Thread(target=work, daemon=True), result
-        known[1].start()
-        known[1].join(_LOCK_SECONDS)
-    return next(iter(known[2]), None)
+def _described(directory: str, inode: int) -> _Described:
+    """These reads wait for the device's lock, as during a reset. A signal ends that wait."""
+    if directory not in _descriptions or _descriptions[directory][0] != inode:
+        serial, product = (_text(f"{directory}/{name}") for name in ("serial", "product"))
+        classes = _classes(read_bytes(f"{directory}/descriptors", 1 << 16))
+        _descriptions[directory] = inode, _Described(serial or "", product, classes)
+    return _descriptions[directory][1]
 
 
 def _text(path: str) -> str | None:
-    """Not `attribute`: to wait is what this thread is for, and an error is not "none"."""
+    """Not `attribute`: a device that may not be asked does not have "none"."""
     try:
         with open(path, errors="replace", encoding="utf-8") as file:
             return names.printable(file.read(_MAX_TEXT).strip())

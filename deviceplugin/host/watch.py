@@ -3,7 +3,7 @@
 import asyncio
 import errno
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -40,32 +40,37 @@ class Watcher:
         self._failing = False
         self._arm()
 
-    async def run(self) -> None:
+    async def run(self, in_thread: Callable[[Callable[[], None]], Awaitable[None]]) -> None:
+        """`in_thread` keeps the event loop from waiting for a directory on a disk that hangs."""
         while True:
             if self._failing or not self._inotify:
                 await asyncio.sleep(_POLL_SECONDS)
-                self._arm()
-                for watch in self._watches:
-                    watch.tell()
+                reshaped = self._watches
             else:
-                self._dispatch(await self._inotify.get())
+                reshaped = self._dispatch(await self._inotify.get())
+            if reshaped:
+                await in_thread(self._arm)
+                for watch in reshaped:
+                    watch.tell()
 
-    def _dispatch(self, event: Event) -> None:
+    def _dispatch(self, event: Event) -> Sequence[Watch]:
+        """Returns the watches whose directories have come or gone, and so need arming again."""
         name = str(event.name or "")
         concerned = self._armed.get(event.watch, []) if event.watch else []
         if event.mask & Mask.Q_OVERFLOW:
             concerned = [(watch, None) for watch in self._watches]
         if event.mask & Mask.ISDIR and event.mask & OPENS:
-            return  # somebody has listed a directory, as we do ourselves
+            return []  # somebody has listed a directory, as we do ourselves
+        reshaped = []
         for watch, awaited in concerned:
             if event.mask & _RESHAPED or (name == awaited and event.mask & ENTRIES):
-                self._arm()
-                watch.tell()
+                reshaped.append(watch)
             elif awaited is None and event.mask & watch.events and watch.names(name):
                 if watch.tell_name:
                     watch.tell_name(name, bool(event.mask & (Mask.DELETE | Mask.MOVED_FROM)))
                 else:
                     watch.tell()
+        return reshaped
 
     def _arm(self) -> None:
         try:

@@ -16,7 +16,7 @@ from prometheus_client.exposition import ThreadingWSGIServer
 
 from deviceplugin.core.names import printable
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.host.files import Shortage
+from deviceplugin.host.failures import CannotLook
 from deviceplugin.metrics.events import CountingMeter
 from deviceplugin.metrics.states import NodeCollector
 from deviceplugin.node.reconciler import Node
@@ -45,7 +45,7 @@ def serving(node: Node, address: tuple[str, int]) -> Iterator[None]:
             return [f"{problem or 'ok'}\n".encode()]
         try:
             body: Iterable[bytes] = metrics(environ, respond)
-        except Shortage as error:
+        except CannotLook as error:
             respond("503 Service Unavailable", [("Content-Type", "text/plain")])
             return [f"{error}\n".encode()]
         return body
@@ -56,7 +56,7 @@ def serving(node: Node, address: tuple[str, int]) -> Iterator[None]:
         problem = f"cannot listen on {address[0]}:{address[1]} ({error.strerror})"
         raise Refused(Reason(Cause.IN_USE, problem, "choose another --metrics-address")) from error
     server.set_app(application)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    server.thread.start()
     try:
         yield
     finally:
@@ -65,6 +65,9 @@ def serving(node: Node, address: tuple[str, int]) -> Iterator[None]:
 
 
 def _why_not_alive(node: Node) -> str | None:
+    """Only what a restart may mend counts, so no card or disk that hangs, and no absent kubelet."""
+    if names := node.registrations.stuck():
+        return printable(f"cannot register {', '.join(names)} with kubelet, which is there")
     age = time.monotonic() - node.scanned_at
     stuck = age > 3 * node.settings.rescan_interval + _STUCK_SECONDS
     return f"the last scan was {age:.0f} s ago" if stuck else None
@@ -98,6 +101,7 @@ class _BoundedServer(ThreadingWSGIServer):
         super().__init__(address, handler)
         self._connections: dict[socket.socket, None] = {}
         self._room = threading.Semaphore(_MAX_CONNECTIONS)
+        self.thread = threading.Thread(target=self.serve_forever, daemon=True)
 
     def server_bind(self) -> None:
         if self._is_dual_stack:
@@ -125,7 +129,11 @@ class _BoundedServer(ThreadingWSGIServer):
         self._room.release()
 
     def handle_error(self, request: object, client_address: object) -> None:
-        if not isinstance(sys.exception(), OSError):  # a client that is slow or has left is no news
+        # A client that is slow or has left is no news. The loops tell of a shortage of threads.
+        if (
+            not isinstance(sys.exception(), OSError)
+            and threading.current_thread() is not self.thread
+        ):
             log.exception("a request for metrics failed")
 
 

@@ -13,9 +13,10 @@ from deviceplugin.core.names import printable
 from deviceplugin.core.nodestate import DeviceStatus, State
 from deviceplugin.core.reasons import Cause
 from deviceplugin.core.records import HoldKind
-from deviceplugin.host import pciids, sysfs
+from deviceplugin.host import deadlines, pciids, sysfs
 from deviceplugin.host.paths import PCI_DEVICES, Paths
 from deviceplugin.metrics import PREFIX
+from deviceplugin.node import logs
 from deviceplugin.node.reconciler import Node
 
 _HEALTH_CAUSES = sorted(
@@ -98,12 +99,18 @@ class NodeCollector(Collector):
             "PCIe errors that the hardware has corrected. They never count as a fault.",
             labels=["address"],
         )
-        for _, each in offered:
-            directory = node.machine.host(f"{PCI_DEVICES}/{each.device.id}")
-            correctable.add_metric(
-                [each.device.id], sysfs.aer_total(f"{directory}/aer_dev_correctable")
-            )
+        for address, count in _correctable_errors(node, [s.device.id for _, s in offered]).items():
+            correctable.add_metric([address], count)
         yield correctable
+        yield _gauge(
+            "card_unresponsive",
+            "Always 1, for each card of which a read has missed its deadline.",
+            ["address"],
+            (((card,), 1) for card in sorted(state.inventory.unresponsive)),
+        )
+        yield CounterMetricFamily(
+            PREFIX + "log_lines_dropped", "Lines that nobody read in time.", logs.dropped_lines()
+        )
         yield _gauge(
             "registered",
             "Whether kubelet is listening to the resource.",
@@ -149,6 +156,13 @@ class NodeCollector(Collector):
             ),
         ):
             yield GaugeMetricFamily(PREFIX + name, meaning, value)
+
+
+def _correctable_errors(node: Node, addresses: Iterable[str]) -> dict[str, int]:
+    def count(address: str) -> int:
+        return sysfs.aer_total(node.machine.host(f"{PCI_DEVICES}/{address}/aer_dev_correctable"))
+
+    return deadlines.KERNEL.each(count, {i: node.state.inventory.card_of(i) for i in addresses})
 
 
 def _gauge(

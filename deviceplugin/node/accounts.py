@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import adoption, handoff
+from deviceplugin.core import adoption, handoff, reasons
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Reason
@@ -14,11 +15,12 @@ from deviceplugin.core.records import with_holds
 from deviceplugin.core.retention.visits import Users
 from deviceplugin.core.usage import Assignment, Owner, PodScan, Processes, RivalClaim, Usage
 from deviceplugin.host import cdi, cgroups, files, kubelet
+from deviceplugin.host.failures import ReadFailed
 from deviceplugin.host.paths import Paths
 from deviceplugin.store.documents import Ledger
 from deviceplugin.store.records import StoredFacts
 
-_POD_RESOURCES_SECONDS = 0.5
+_SEE_KUBELET = "see kubelet's log, and the node's disks"
 
 
 class KubeletAccount(Struct, frozen=True):
@@ -35,6 +37,10 @@ class KubeletAccount(Struct, frozen=True):
     """Resources of KubeVirt's built-in plugin, whose IDs are group numbers."""
     claimed_nodes: Mapping[RivalClaim, frozenset[str]] = {}
     pod_count: int = 0
+    unknown: Reason | None = None
+    """Set if kubelet could not be asked, so that another plugin's or driver's pod is not seen."""
+    is_checkpoint_failing: bool = False
+    """The `problem` is a read that has failed, and not a format that we do not know."""
 
 
 class Observation(Struct, frozen=True):
@@ -51,10 +57,10 @@ class Observation(Struct, frozen=True):
 def scan_pods(paths: Paths, pods: Iterable[str], owners: Iterable[Owner]) -> PodScan:
     recorded = {owner.pod: owner.admission.cgroup for owner in owners if owner.admission}
     found = cgroups.look(paths, {pod: recorded.get(pod) for pod in pods}, recorded)
-    checkpoint, problem = _checkpoint(paths)
-    return PodScan(
-        found, None if problem else checkpoint.assignments, files.boot_id(paths), uptime()
-    )
+    assignments = None
+    with suppress(kubelet.CheckpointError, ReadFailed):
+        assignments = kubelet.read_checkpoint(paths).assignments
+    return PodScan(found, assignments, files.boot_id(paths), uptime())
 
 
 def uptime() -> float:
@@ -63,8 +69,14 @@ def uptime() -> float:
 
 def read_kubelet(paths: Paths, ours: Collection[str]) -> KubeletAccount:
     earlier, _ = _checkpoint(paths)
-    listing = kubelet.list_pod_resources(paths, _POD_RESOURCES_SECONDS)
+    listing, claimed, failure = None, {}, None
+    try:
+        listing = kubelet.list_pod_resources(paths)
+        claimed = _claimed_nodes(paths, listing)
+    except ReadFailed as error:
+        failure = error
     checkpoint, problem = _checkpoint(paths)
+    failure = problem if isinstance(problem, ReadFailed) else failure
     pods = listing.pods if listing else {}
     # The listing has no UIDs. It speaks of the checkpoint's pod only if that stood throughout.
     named: dict[str, set[str]] = {}
@@ -75,27 +87,42 @@ def read_kubelet(paths: Paths, ours: Collection[str]) -> KubeletAccount:
     pod_names = {p: min(n) for p, n in named.items() if len(n) == 1 and n.isdisjoint(contested)}
     offered = listing.offered if listing else checkpoint.offered
     others = {resource for resource, _ in (*offered, *pods)}.difference(ours)
-    others -= kubelet.served_by_us(paths, others)
+    by_group_number = frozenset[str]()
+    try:
+        others -= kubelet.served_by_us(paths, others)
+        by_group_number = kubelet.served_by_kubevirt(paths, others)
+    except ReadFailed as error:
+        failure = error
     return KubeletAccount(
         checkpoint.assignments,
-        problem,
+        str(problem) if problem else None,
         pod_names,
         listing.pods if listing else None,
         frozenset(each for each in offered if each[0] in others),
         frozenset(each for each in pods if each[0] in others),
-        kubelet.served_by_kubevirt(paths, others),
-        _claimed_nodes(paths, listing.rival_claims) if listing and listing.rival_claims else {},
+        by_group_number,
+        claimed,
         len(listing.names) if listing else 0,
+        reasons.not_known("which devices other pods have", failure, _SEE_KUBELET)
+        if failure
+        else None,
+        isinstance(problem, ReadFailed),
     )
 
 
 def _claimed_nodes(
-    paths: Paths, by_cdi_name: Mapping[str, RivalClaim]
+    paths: Paths, listing: kubelet.Listing | None
 ) -> dict[RivalClaim, frozenset[str]]:
+    """The nodes that the pods of other DRA drivers have. Only the listing tells of those."""
+    if listing is None and cdi.vfio_nodes(paths):
+        raise ReadFailed(
+            f"another driver passes VFIO devices, and {paths.pod_resources_socket} is missing"
+        )
     claimed: dict[RivalClaim, frozenset[str]] = {}
-    for name, nodes in cdi.vfio_nodes(paths).items():
-        if claim := by_cdi_name.get(name):
-            claimed[claim] = nodes.union(claimed.get(claim, ()))
+    if listing and listing.rival_claims:
+        for name, nodes in cdi.vfio_nodes(paths).items():
+            if claim := listing.rival_claims.get(name):
+                claimed[claim] = nodes.union(claimed.get(claim, ()))
     return claimed
 
 
@@ -105,11 +132,11 @@ def rival_claims(account: KubeletAccount, inventory: Inventory) -> dict[str, Riv
     }
 
 
-def _checkpoint(paths: Paths) -> tuple[kubelet.Checkpoint, str | None]:
+def _checkpoint(paths: Paths) -> tuple[kubelet.Checkpoint, Exception | None]:
     try:
         return kubelet.read_checkpoint(paths), None
-    except kubelet.CheckpointError as error:
-        return kubelet.Checkpoint(), str(error)
+    except (kubelet.CheckpointError, ReadFailed) as error:
+        return kubelet.Checkpoint(), error
 
 
 def with_names(owners: Iterable[Owner], account: KubeletAccount) -> tuple[Owner, ...]:

@@ -65,15 +65,21 @@ class Artifacts:
                 found = (kind := KINDS[device.kind]).nodes_for(
                     device, inventory, settings.interface
                 )
-                nodes.setdefault(name, {})[kind.cdi_name(device)] = found
+                if found:
+                    nodes.setdefault(name, {})[kind.cdi_name(device)] = found
 
         for name, pool in pools.items():
             by_name = pool.resource.api is Api.DEVICE_PLUGIN  # a claim has a CDI spec of its own
             for offer in pool.offers.values():
-                add(name, offer.device, pool.resource, by_name and offer.reason is None)
+                now = offer.reason and inventory.devices.get(offer.device.id)
+                # An owner can restart with a device that we cannot read, and needs its entry.
+                if now and any(member.problem for member in inventory.members(now)):
+                    add(name, now, pool.resource, by_name)
+                else:
+                    add(name, offer.device, pool.resource, by_name and offer.reason is None)
         for (name, device_id), settings in kept.items():
             if device := inventory.devices.get(device_id):
-                add(name, device, settings, device.is_passed)
+                add(name, device, settings, device.is_passed or bool(device.problem))
 
         try:
             devinfo.publish(self._paths, network, self._described)

@@ -10,7 +10,7 @@ from deviceplugin.node.holders import HolderWatch
 from deviceplugin.node.pods import Pods
 from deviceplugin.node.retentiontracker import RetentionTracker
 from deviceplugin.node.settings import Settings
-from deviceplugin.node.tasks import Latest, first_of
+from deviceplugin.node.tasks import Latest, first_of, in_thread
 from deviceplugin.store import history, records, retention
 
 
@@ -21,8 +21,8 @@ class EventRouter:
         self, hardware: Hardware, pods: Pods, holders: HolderWatch, tracker: RetentionTracker
     ) -> None:
         self._hardware = hardware
-        self.sockets = Latest(None)
-        """Set whenever a socket in kubelet's directories comes or goes."""
+        self.sockets = Latest(object())
+        """Replaced whenever a socket in kubelet's directories comes or goes."""
         self.history = Latest(None)
         others = records.watches(hardware.settings.store, tracker.changed.set, retention.DOCUMENTS)
         if hardware.settings.cluster:
@@ -31,14 +31,14 @@ class EventRouter:
         self._watcher = triggers.watcher(self._watches(hardware.settings, pods, holders) + others)
 
     async def run(self) -> None:
-        await first_of(self._watcher.run(), triggers.follow_uevents(self._on_uevent))
+        await first_of(self._watcher.run(in_thread), triggers.follow_uevents(self._on_uevent))
 
     def _watches(self, settings: Settings, pods: Pods, holders: HolderWatch) -> list[Watch]:
         paths, rescan = settings.machine, self._hardware.changed.set
         nodes = triggers.node_directories(paths)
 
         def sockets_changed() -> None:
-            self.sockets.set(None)
+            self.sockets.set(object())
 
         return [
             *records.watches(settings.store, rescan),
@@ -47,7 +47,10 @@ class EventRouter:
             Watch(paths.device_plugins, watch.ENTRIES, sockets_changed, _is_socket),
             Watch(nodes[0], watch.ENTRIES, rescan, tell_name=self._on_group_node),
             Watch(nodes[1], watch.ENTRIES, rescan, tell_name=self._on_cdev),
-            *(Watch(bus, watch.ENTRIES, rescan) for bus in paths.buses_without_uevents()),
+            *(
+                Watch(bus, watch.ENTRIES, self._hardware.reread)
+                for bus in paths.buses_without_uevents()
+            ),
             *(Watch(directory, watch.OPENS, holders.prompt) for directory in nodes),
             *triggers.config_watches(settings, rescan),
         ]
@@ -66,14 +69,14 @@ class EventRouter:
             hardware.recoveries[event.device] = event.recovered
         if event and event.is_usb:
             if hardware.reads_usb:
-                hardware.changed.set()
+                hardware.reread()
         elif event and event.action in ("bind", "unbind"):
             is_known = event.device in hardware.latest.inventory.devices
             hardware.reread({event.device} if is_known else set(), urgent=event.action == "unbind")
         elif event and event.device.isdigit():
             self._on_group_node(event.device, event.action == "remove")
         else:
-            hardware.changed.set()
+            hardware.reread()
 
 
 def _is_socket(name: str) -> bool:

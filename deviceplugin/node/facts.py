@@ -74,7 +74,7 @@ def look(
         config, broken = settings.config_in_force(error), reasons.last_good_config(error)
     if scan is None:
         return Builder(settings).build(_observe(settings, config, keep_up), broken)
-    host = inventory.read(machine, config, scan.serials, {})
+    host = inventory.read(machine, config, scan.serials, {}, hung=scan.unresponsive)
     originals = {i: replace(d, inode=scan.inodes.get(i, 0)) for i, d in host.devices.items()}
     host = replace(host, devices=originals | {each.id: each for each in scan.usb})
     config = exclusions.followed(config, scan.excluded, host)
@@ -169,11 +169,14 @@ def _survey(settings: Settings, seen: accounts.Observation) -> UsageScan:
     granted = {i: a.pod for a in grants or () for i in adoption.devices_of(a, host, numbered)}
     waiting = cgroups.look(machine, dict.fromkeys(sorted(account.pod_names.keys() & usage.waiting)))
     missing = tuple(pod for pod, each in waiting.items() if each.presence is Presence.MISSING)
+    # A kubelet that is stopped starts no pod, so its silence is no cause for doubt.
+    is_silent = account.unknown and rights.listener(machine.kubelet_socket) is not None
+    silence = [account.unknown] if account.unknown and is_silent else []
     return UsageScan(
         usage,
         machine.kubelet_socket,
         has_kubelet,
-        (*seen.state_problems, *machine.missing_rights(guards)),
+        (*seen.state_problems, *silence, *machine.missing_rights(guards)),
         None if grants is None else granted,
         PodCgroups(account.pod_count, len(cgroups.pods(machine) or ()), missing),
         locks.is_taken(store, locks.SERVE),

@@ -6,9 +6,11 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.core import handoff, reasons, units
+from deviceplugin.core.devices import Inventory
 from deviceplugin.core.handoff import (
     Awaited,
     ClaimStatus,
@@ -20,7 +22,7 @@ from deviceplugin.core.handoff import (
     Wait,
 )
 from deviceplugin.core.nodestate import NodeState
-from deviceplugin.core.reasons import Cause, Refused
+from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.resources import Guard, Resource
 from deviceplugin.core.retention import assessment, policies, updates
 from deviceplugin.core.retention.assessment import Situation
@@ -28,26 +30,37 @@ from deviceplugin.core.retention.policies import Rule, Rules
 from deviceplugin.core.retention.records import NodeRecords
 from deviceplugin.core.retention.standing import StandingReader
 from deviceplugin.core.retention.visits import Users
-from deviceplugin.core.usage import Owner, Presence
+from deviceplugin.core.usage import Owner, Presence, Processes
 from deviceplugin.host import enabled, inventory
-from deviceplugin.host.files import Shortage
+from deviceplugin.host.failures import ReadFailed
 from deviceplugin.node import accounts
 from deviceplugin.node.hardware import Hardware
-from deviceplugin.node.holders import HolderWatch
+from deviceplugin.node.holders import SCAN_SECONDS, HolderWatch
 from deviceplugin.node.meter import Meter
 from deviceplugin.node.namespaces import Namespaces
 from deviceplugin.node.ownership import Ownership
 from deviceplugin.node.pods import Pods
 from deviceplugin.node.retention import OutdatedLook
 from deviceplugin.node.retentiontracker import RetentionTracker
-from deviceplugin.node.tasks import Latest, first_of
+from deviceplugin.node.tasks import Latest, first_of, in_thread
 from deviceplugin.store import locks
 
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 _POLL_SECONDS = 0.1
 _RETRY_SECONDS = 3
-_UNFINISHED = "reading the host's processes and pods takes too long, as when a file system hangs"
+_UNKNOWN_POLL_SECONDS = 1
+_BEFORE_THE_HOLDER_SCAN = Awaited.OWNER, Awaited.DATA, Awaited.LOCK, Awaited.UNKNOWN
+"""A scan of the processes counts only if it begins after these have ended."""
+
+
+class _FreshLook(Struct, frozen=True):
+    """What the gate reads for itself, while it has the units' lock."""
+
+    current: Inventory
+    enabled: Processes = {}
+    failure: Reason | None = None
+    """Why there was no such look. `current` is then as last read."""
 
 
 class Gate:
@@ -84,26 +97,24 @@ class Gate:
         holder, scan_after = None, called
         try:
             async with asyncio.timeout_at(deadline), self._holders.awaited():
-                if (namespace := request.tenant.namespace) and self._goes_by_namespace(request):
-                    request = replace(request, namespace_uid=await self._namespaces.uid(namespace))
+                request = await self._with_namespace_uid(request)
                 while True:
+                    if name := self._late_name(request):
+                        request = await self._with_namespace_uid(replace(request, name=name))
                     before = self._states.value, self._holders.latest.value
                     if not isinstance(
                         verdict := await self._try(request, called, scan_after), Wait
                     ):
                         break
-                    if verdict.awaited in (Awaited.OWNER, Awaited.DATA, Awaited.LOCK):
+                    if verdict.awaited in _BEFORE_THE_HOLDER_SCAN:
                         scan_after = time.monotonic()
-                    elif verdict.awaited is Awaited.HOLDER_SCAN:
-                        self._holders.prompt(scan_after)
-                    elif verdict.awaited is Awaited.HARDWARE_SCAN:
-                        self._rescan.set()
+                    self._prompt(verdict.awaited, scan_after)
                     if verdict.reason and verdict.reason != holder:
                         log.info("%s waits: %s", who, holder := verdict.reason)
                         self._pods.kept_waiting(request, holder, refused=False)
                     await self._news(verdict.awaited, request, *before)
         except (TimeoutError, Refused) as error:
-            unsure = reasons.could_not_tell(request.starting, _UNFINISHED)
+            unsure = reasons.unfinished_look(request.starting)
             refusal = error if isinstance(error, Refused) else Refused(holder or unsure)
             log.warning("refused %s: %s", who, refusal, extra=about)
             self._pods.kept_waiting(request, refusal.reasons[0], refused=True)
@@ -116,11 +127,34 @@ class Gate:
         log.info("%s may start with %s", who, ", ".join(request.starting), extra=about)
         self.meter.handoff(resource, time.monotonic() - called if holder else None, refused=False)
 
+    async def _with_namespace_uid(self, request: Request) -> Request:
+        if (namespace := request.tenant.namespace) and self._goes_by_namespace(request):
+            return replace(request, namespace_uid=await self._namespaces.uid(namespace))
+        return request
+
+    def _late_name(self, request: Request) -> str | None:
+        """The name of a pod that came to the gate while kubelet did not answer."""
+        if request.name or request.is_disputed or not request.pod:
+            return None
+        name = self._pods.account.pod_names.get(request.pod)
+        return None if self.is_disputed(request.pod, name, _their_ids(request)) else name
+
+    def _prompt(self, awaited: Awaited, scan_after: float) -> None:
+        """Asks for the look that a pod is waiting for."""
+        if awaited is Awaited.HOLDER_SCAN:
+            self._holders.prompt(scan_after)
+        if awaited in (Awaited.HARDWARE_SCAN, Awaited.UNKNOWN):
+            self._rescan.set()
+        if awaited is Awaited.UNKNOWN:
+            self._pods.changed.set()
+
     async def _news(
         self, awaited: Awaited, request: Request, state: NodeState, scan: HolderScan
     ) -> None:
         """The loops watch the holders for all who wait. A try of our own is only the safety net."""
-        if state is self._states.value and scan is self._holders.latest.value:
+        if awaited is Awaited.UNKNOWN:
+            await asyncio.sleep(_UNKNOWN_POLL_SECONDS)
+        elif state is self._states.value and scan is self._holders.latest.value:
             is_watched = awaited in (Awaited.OWNER, Awaited.PROCESS, Awaited.DATA)
             within = _RETRY_SECONDS if is_watched else _POLL_SECONDS
             with self._pods.awaited(self._scope(request)):
@@ -129,17 +163,18 @@ class Gate:
     async def _try(self, request: Request, called: float, scan_after: float) -> Pass | Wait:
         ownership, around, asking = self._ownership, self._scope(request), _asking(request)
         async with ownership.checked(around, asking) as records:
-            if not self._scope(request) <= around:
-                return Wait(Awaited.HARDWARE_SCAN)  # a unit has grown while we took the lock
-            try:
-                wanted = locks.of_units(units.of_all(around, self._states.value.inventory))
-                with locks.Lock(self._store, wanted) as lock:
-                    if not lock.attempt():
-                        return await self._carry_out(self._locked_out(request), request, records)
-                    decided = await self._decide(request, records, called, scan_after)
-                    verdict = await self._carry_out(decided, request, records)
-            except (Shortage, OutdatedLook):
-                return Wait(Awaited.HARDWARE_SCAN)
+            state = self._states.value
+            wanted = locks.of_units(units.of_all(around, state.inventory))
+            with locks.Lock(self._store, wanted) as lock:
+                if not (fresh := await in_thread(self._lock_and_look, lock, request, state)):
+                    return await self._carry_out(self._locked_out(request), request, records)
+                if not self._scope(request) <= around:
+                    return Wait(Awaited.HARDWARE_SCAN)  # a unit has grown since we read its owners
+                try:
+                    decided = await self._decide(request, records, fresh, called, scan_after)
+                except OutdatedLook:
+                    return Wait(Awaited.HARDWARE_SCAN)
+                verdict = await self._carry_out(decided, request, records)
             if isinstance(verdict, Wait):
                 return verdict
         # The write has taken time, in which kubelet may have moved on. This look also ends the
@@ -150,6 +185,19 @@ class Gate:
                 raise Refused(reason)
         self._pods.passed(request.pod, {*_their_ids(request), *request.others})
         return verdict
+
+    def _lock_and_look(
+        self, lock: locks.Lock, request: Request, state: NodeState
+    ) -> _FreshLook | None:
+        """None if a command has the lock."""
+        host, is_guard_full = state.inventory, state.config.guards == {Guard.FULL}
+        try:
+            if not lock.attempt():
+                return None
+            opened = {} if is_guard_full else enabled.scan(self._paths, host, self._scope(request))
+            return _FreshLook(inventory.look_again(self._paths, host, request.starting), opened)
+        except ReadFailed as error:
+            return _FreshLook(host, failure=reasons.could_not_tell(request.starting, error))
 
     async def _carry_out(
         self, verdict: Pass | Wait | Refuse, request: Request, records: OwnerRecords
@@ -202,13 +250,18 @@ class Gate:
         }
 
     async def _decide(
-        self, request: Request, records: OwnerRecords, called: float, scan_after: float
+        self,
+        request: Request,
+        records: OwnerRecords,
+        fresh: _FreshLook,
+        called: float,
+        scan_after: float,
     ) -> Pass | Wait | Refuse:
         """The verdict. A pass is given only once what it means for retention is on disk."""
         if not self._goes_by_namespace(request):
-            return handoff.decide(request, self._facts(request, records, called, scan_after))
+            return handoff.decide(request, self._facts(request, records, fresh, called, scan_after))
         await self._retention.read()  # a command may have just written
-        facts = self._facts(request, records, called, scan_after)
+        facts = self._facts(request, records, fresh, called, scan_after)
         situation = self._situation(request, records)
         found, is_stored = self._retention.look(situation)
         facts = replace(facts, standings=found.standings, rules=situation.rules, now=time.time())
@@ -243,26 +296,38 @@ class Gate:
             raise OutdatedLook(reasons.changed_since(changed[0]))
 
     def _facts(
-        self, request: Request, records: OwnerRecords, called: float, scan_after: float
+        self,
+        request: Request,
+        records: OwnerRecords,
+        fresh: _FreshLook,
+        called: float,
+        scan_after: float,
     ) -> handoff.Facts:
         state, scan = self._states.value, self._holders.latest.value
-        facts = handoff.Facts(
+        return handoff.Facts(
             records,
             state.config,
             state.pools,
             state.withheld,
             state.inventory,
-            inventory.look_again(self._paths, state.inventory, request.starting),
+            fresh.current,
             scan if scan.began >= scan_after else None,
             accounts.rival_claims(self._pods.account, state.inventory),
             self._pods.allocations.since(called, _their_ids(request)),
             {} if request.claim else state.usage.grants,
+            enabled=fresh.enabled,
+            unknown=fresh.failure or self._unknown(request),
+            is_scan_overdue=time.monotonic() > scan_after + SCAN_SECONDS,
         )
-        if state.config.guards != {Guard.FULL}:
-            facts = replace(
-                facts, enabled=enabled.scan(self._paths, state.inventory, self._scope(request))
-            )
-        return facts
+
+    def _unknown(self, request: Request) -> Reason | None:
+        """Why the loops' facts are only as last read, if so."""
+        if reason := self._hardware.unknown or self._pods.account.unknown:
+            return reason
+        if reason := self._retention.outdated:
+            keeping_data = {device.id for device in self._states.value.inventory.keeping_data}
+            return reason if keeping_data & self._scope(request) else None
+        return None
 
     async def read_kubelet(self, deadline: float) -> accounts.KubeletAccount:
         """Before `enter`, so that other drivers' claims are known too."""
@@ -308,7 +373,8 @@ class Gate:
                     case Pass(owners) if not step:
                         if not (claim.devices and claim.consumers):
                             await self._retention.end_loans({claim.uid})
-                        await self._ownership.commit(owners=owners)
+                        if owners != records.owners:
+                            await self._ownership.commit(owners=owners)
             if step:
                 await step()
         return None
@@ -319,7 +385,7 @@ async def _by(deadline: float, look: Awaitable[_T]) -> _T:
         async with asyncio.timeout_at(deadline):
             return await look
     except TimeoutError:
-        raise Refused(reasons.could_not_tell(["the device"], _UNFINISHED)) from None
+        raise Refused(reasons.unfinished_look(["the device"])) from None
 
 
 def _asking(request: Request) -> frozenset[str]:

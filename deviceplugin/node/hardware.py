@@ -3,15 +3,17 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping, Set
+from contextlib import suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import faults, names
+from deviceplugin.core import faults, names, reasons
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.resources import Config, Resource
-from deviceplugin.host import inventory
+from deviceplugin.host import deadlines, driverreads, inventory
+from deviceplugin.host.failures import CannotLook, ReadFailed
 from deviceplugin.node.ownership import Ownership
 from deviceplugin.node.settings import LiveConfig, Settings
 from deviceplugin.node.tasks import SETTLE_SECONDS, ProblemLog, Wakeup, first_of, in_thread
@@ -19,6 +21,8 @@ from deviceplugin.store import locks, records
 
 _WHOLE_SHARE = 0.0005
 """The part of a core for reading everything unasked. In between, only what sends no event is."""
+_CATCH_UP_SECONDS = 1
+_RETURN_POLL_SECONDS, _OVERDUE_POLL_SECONDS = 0.25, 2
 
 
 class HardwareScan(Struct, frozen=True):
@@ -45,16 +49,33 @@ class Hardware:
         self.live_config = LiveConfig(settings)
         problem = "another instance is already running with the state directory"
         self._rival = Reason(Cause.IN_USE, f"{problem} {settings.store.directory}", "stop it first")
-        self._instance = locks.Lock(settings.store, [locks.SERVE]).take(self._rival)
+        self._instance = locks.Lock(settings.store, [locks.SERVE])
+        self._failure: Reason | None = None
+        self._has_read = False
         self.changed = Wakeup()
         self._lost, self._touched = Wakeup(), Wakeup()
-        self._whole_due = 0.0
+        self._whole_due = self._last_event = 0.0
         self._has_usb_records = False
         self._outdated: set[str] = set()
         self._reading = asyncio.Lock()
         self.recoveries: dict[str, bool] = {}
         """How the kernel's attempts to recover devices have ended since the last scan."""
         self.latest = HardwareScan(time.monotonic(), Inventory({}, {}), Config())
+
+    def claim(self) -> None:
+        """Takes the state directory for this instance, or raises Refused."""
+        with suppress(ReadFailed):  # nothing can be written there either
+            self._instance.take(self._rival)
+
+    @property
+    def unknown(self) -> Reason | None:
+        """Why `latest` may lack a fault or a hold, if so."""
+        return self._failure or self.latest.stored.outdated
+
+    @property
+    def may_be_behind(self) -> bool:
+        """Whether a device has just changed, so that the node's state may not show that yet."""
+        return time.monotonic() < self._last_event + _CATCH_UP_SECONDS
 
     @property
     def reads_usb(self) -> bool:
@@ -71,11 +92,12 @@ class Hardware:
             self.changed.set()
         self._has_usb_records = has_records
 
-    def reread(self, device_ids: Set[str], *, urgent: bool) -> None:
+    def reread(self, device_ids: Set[str] = frozenset(), *, urgent: bool = False) -> None:
         """Look at these devices' groups alone; with none, at everything.
 
         A pod that is given a device which has just died fails for good, so a loss is urgent.
         """
+        self._last_event = time.monotonic()
         if not device_ids:
             self.changed.set()
             return
@@ -83,7 +105,19 @@ class Hardware:
         (self._lost if urgent else self._touched).set()
 
     async def run(self) -> None:
-        await first_of(self._rescans(), self._follow_losses(), self._follow_others())
+        await first_of(
+            self._rescans(), self._follow_losses(), self._follow_others(), self._follow_hung_cards()
+        )
+
+    async def _follow_hung_cards(self) -> None:
+        """No event tells that a stuck read has returned, or that a report's read is stuck."""
+        before = set[str]()
+        while True:
+            await asyncio.sleep(_RETURN_POLL_SECONDS if before else _OVERDUE_POLL_SECONDS)
+            overdue = deadlines.overdue_cards()
+            if overdue != before or self.latest.inventory.unresponsive - overdue:
+                self.changed.set()
+            before = overdue
 
     async def _rescans(self) -> None:
         while True:
@@ -111,8 +145,9 @@ class Hardware:
             recoveries, self.recoveries = self.recoveries, {}
             async with self._ownership.checked():
                 await self._ownership.sync()
-            now = await in_thread(self._read_host, self.latest, is_routine)
+            now = await in_thread(self._try_to_read, self.latest, is_routine)
             await self._accept(now, recoveries)
+            self._failure = None
 
     async def _read_outdated(self) -> None:
         async with self._reading:
@@ -120,9 +155,7 @@ class Hardware:
             if not outdated:
                 return
             subsystems = self.settings.cluster or before.config.selects_by("subsystem")
-            host, is_whole = await in_thread(
-                inventory.refresh, self.settings.machine, before.inventory, outdated, subsystems
-            )
+            host, is_whole = await in_thread(self._refresh, before.inventory, outdated, subsystems)
             if not is_whole:
                 self.changed.set()
             if host is not before.inventory:
@@ -141,24 +174,44 @@ class Hardware:
                     replace(before, inventory=host, resources=resources, delta=delta), {}
                 )
 
+    def _refresh(self, known: Inventory, ids: Set[str], subsystems: bool) -> tuple[Inventory, bool]:
+        try:
+            return inventory.refresh(self.settings.machine, known, ids, subsystems)
+        except ReadFailed:
+            return known, False
+
     async def _accept(self, now: HardwareScan, recoveries: Mapping[str, bool]) -> None:
         before, ownership = self.latest, self._ownership
-        seen = faults.HardwareChange(
-            before.inventory,
-            now.inventory,
-            recoveries,
-            now.stored.records,
-            now.inventory.boot_id,
-            time.time(),
-        )
         async with ownership.checked():
-            await ownership.note(faults=faults.revise(ownership.ledger.faults, seen))
+            seen = faults.HardwareChange(
+                before.inventory if self._has_read else None,
+                now.inventory,
+                recoveries,
+                now.stored.records,
+                now.inventory.boot_id,
+                time.time(),
+                ownership.ledger.error_counts,
+            )
+            revised = faults.revise(ownership.ledger.faults, seen)
+            await ownership.note(faults=revised, error_counts=faults.counts(seen))
+        self._has_read = True
         self.latest = now
         self._on_read(now.inventory is not before.inventory or now.config is not before.config)
 
+    def _try_to_read(self, before: HardwareScan, is_routine: bool) -> HardwareScan:
+        try:
+            return self._read_host(before, is_routine)
+        except CannotLook as error:
+            self._failure = reasons.not_known(
+                "what has become of the devices", error, "see `dmesg`"
+            )
+            raise
+        finally:
+            driverreads.end_idle_children()
+
     def _read_host(self, before: HardwareScan, is_routine: bool) -> HardwareScan:
         began, settings = time.monotonic(), self.settings
-        self._instance.take(self._rival)  # before the holds are read: see `provision.change`
+        self.claim()  # before the holds are read: see `provision.change`
         config_before = self.live_config.config
         self.live_config.reload()
         may_spare = (
@@ -168,15 +221,16 @@ class Hardware:
             stored = records.read(settings.store, config_before, known=before.inventory)[2]
             if stored == before.stored:
                 return replace(before, began=began, delta=None)
-        spent = time.thread_time()
+        spent = time.process_time()
         host, config, stored = records.read(
             settings.store,
             self.live_config.config,
             lean=not settings.cluster,
             with_usb=self.reads_usb,
             keep_up=True,
+            last=before.inventory,
         )
-        self._whole_due = began + (time.thread_time() - spent) / _WHOLE_SHARE
+        self._whole_due = began + (time.process_time() - spent) / _WHOLE_SHARE
         self._record_problems.report(next(iter(stored.problems), None))
         return HardwareScan(
             began,

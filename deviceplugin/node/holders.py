@@ -1,5 +1,6 @@
 """Keeps track of the processes that hold groups, with as few scans of /proc as will do."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Set
 from contextlib import asynccontextmanager
@@ -17,6 +18,9 @@ _NOTHING = Inventory({}, {})
 _IDLE_POLL_SECONDS = 0.5
 _IDLE_SHARE = 0.003
 """The part of a core that unprompted looks may take."""
+SCAN_SECONDS = 5
+"""A scan of /proc can hang on a process whose file system does. After this, new pods go on waiting
+for it, but nothing else does."""
 
 
 class HolderWatch:
@@ -30,6 +34,7 @@ class HolderWatch:
         self._wanted_after = 0.0
         self._due = 0.0
         self._waiters = 0
+        self._first_scan: asyncio.Future[None] | None = None
         self.latest = Latest(HolderScan(0, _NOTHING, {}))
 
     def watch(self, host: Inventory, guards: Set[Guard]) -> None:
@@ -54,6 +59,10 @@ class HolderWatch:
         finally:
             self._waiters -= 1
 
+    async def start(self) -> None:
+        self._first_scan = asyncio.ensure_future(self.scan())
+        await asyncio.wait([self._first_scan], timeout=SCAN_SECONDS)
+
     async def scan(self) -> None:
         began, known = time.monotonic(), self.latest.value.processes
         found: Processes = {}
@@ -70,6 +79,8 @@ class HolderWatch:
             self._on_change()
 
     async def run(self) -> None:
+        if self._first_scan:
+            await self._first_scan
         poll_cost = 0.0
         while True:
             pause = self._due - time.monotonic()

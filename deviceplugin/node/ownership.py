@@ -3,14 +3,14 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Set
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 from msgspec.structs import replace
 
 from deviceplugin.core import adoption, handoff
 from deviceplugin.core.handoff import OwnerRecords
 from deviceplugin.core.reasons import Reason, Refused
-from deviceplugin.core.usage import PodScan
+from deviceplugin.core.usage import Owner, PodScan
 from deviceplugin.node import accounts
 from deviceplugin.node.tasks import ProblemLog, in_thread
 from deviceplugin.store.directory import Store
@@ -54,11 +54,19 @@ class Ownership:
             if gone != self.gone:
                 self.gone = gone
                 self._on_change()
-            yield OwnerRecords(owners, gone, seen, self.ledger.waiting, unreadable)
+            unstored = self._unstored(asked)
+            yield OwnerRecords(owners, gone, seen, self.ledger.waiting, unreadable, unstored)
+
+    def _unstored(self, pods: Set[str]) -> frozenset[str]:
+        """An owner that has passed the gate was stored before that. An adopted one may not be."""
+        adopted = frozenset(o.pod for o in self.ledger.owners if o.adopted and o.pod in pods)
+        if adopted and self._stored:
+            return adopted - {owner.pod for owner in self._stored.owners}
+        return adopted
 
     async def commit(self, **changes: object) -> None:
         """A promise: it counts only once it is on disk. Raises Refused otherwise."""
-        if (ledger := replace(self.ledger, **changes)) != self.ledger:
+        if (ledger := replace(self.ledger, **changes)) != self._stored:
             # Finish even if the caller is cancelled, so that memory and disk cannot part.
             saving = asyncio.ensure_future(self._save(ledger))
             try:
@@ -71,21 +79,23 @@ class Ownership:
         """An observation: it counts even if it cannot be stored yet."""
         ledger = replace(self.ledger, **changes)
         if self._stored and ledger != self.ledger:
-            with suppress(Refused):
+            try:
                 await self._save(ledger)  # first, so that a crash cannot undo what kubelet was told
+            except Refused:
+                await in_thread(self._store.keep_for_this_boot, ledger)
         self._set(ledger)
 
     async def sync(self) -> None:
         """Bring back a state file that was lost, and report one that is in trouble."""
         try:
             stored, damage = await in_thread(self._store.recover, Ledger)
-            is_missing = self._store.is_missing(stored)
+            is_missing = await in_thread(self._store.is_missing, stored)
             if self._stored and (stored != self.ledger or is_missing):
                 lost = stored != self._stored or is_missing
                 await self._save(self.ledger)
                 if lost:
                     log.warning("the state file was missing or behind, and has been written again")
-            elif not self._store.has_ledger_of_this_boot and stored.owners:
+            elif stored.owners and not await in_thread(self._store.ledger_of_this_boot):
                 await self._save(self.ledger)  # as after an upgrade
             self.problems.report(damage or await in_thread(self._store.why_unwritable))
         except Refused as refusal:
@@ -95,12 +105,17 @@ class Ownership:
         try:
             stored, _ = await in_thread(self._store.ledger)
         except Refused as refusal:
+            await self._load_for_restarts()
             return refusal.reasons[0]
-        owners = tuple(adoption.restored(owner, accounts.uptime()) for owner in stored.owners)
-        faults = {**stored.faults, **self.ledger.faults}
+        owners, faults = _restored(stored), {**stored.faults, **self.ledger.faults}
         self._set(replace(stored, owners=owners, faults=faults, heeds_retention=True))
         self._stored = stored
         return None
+
+    async def _load_for_restarts(self) -> None:
+        """While the ledger cannot be read whole, this lets at least the known owners restart."""
+        if not self.ledger.owners and (kept := await in_thread(self._store.either_ledger)):
+            self._set(replace(self.ledger, owners=_restored(kept)).with_warnings_of(kept))
 
     async def _save(self, ledger: Ledger) -> None:
         assert self._lock.locked()
@@ -116,3 +131,7 @@ class Ownership:
         if ledger != self.ledger:
             self.ledger = ledger
             self._on_change()
+
+
+def _restored(stored: Ledger) -> tuple[Owner, ...]:
+    return tuple(adoption.restored(owner, accounts.uptime()) for owner in stored.owners)

@@ -115,6 +115,7 @@ class Pods:
             leaving = min(self._ours.values(), default=math.inf) < math.inf
             if (
                 leaving
+                or self.account.unknown
                 or self.waits
                 or usage.grants
                 or usage.rival_offers
@@ -182,7 +183,8 @@ class Pods:
         await self._look_at_cgroups(pods)
         known = {owner.pod for owner in self._ownership.ledger.owners}
         self._existing = await in_thread(cgroups.pods, self._settings.machine, known)
-        self._end_waits(waiting - (self._existing or set()))
+        if self._existing is not None:
+            self._end_waits(waiting - self._existing)
 
     async def read_account(self) -> accounts.KubeletAccount:
         began = time.monotonic()
@@ -197,15 +199,17 @@ class Pods:
             account = replace(
                 account, pod_names={p: n for p, n in account.pod_names.items() if p not in behind}
             )
-        if account.listed is None:  # kubelet is away, and its pods run on
-            account = replace(account, claimed_nodes=self.account.claimed_nodes)
         if began > self._account_at:
-            if account.assignments != self.account.assignments:
-                self._expected_until = time.monotonic() + _STARTUP_SECONDS
-            if account != self.account:
-                self._on_change()
-            self.account, self._account_at = account, began
+            self._account_at = began
+            self._accept(_with_last_known(account, self.account))
         return account
+
+    def _accept(self, account: accounts.KubeletAccount) -> None:
+        if account.assignments != self.account.assignments:
+            self._expected_until = time.monotonic() + _STARTUP_SECONDS
+        if account != self.account:
+            self._on_change()
+        self.account = account
 
     async def _look_at_cgroups(self, pods: Set[str]) -> None:
         """See who is gone, and take in the pods that run without having met the gate."""
@@ -226,3 +230,14 @@ class Pods:
                 i for each in known.seen.checkpoint or () if each.pod in made for i in each.ids
             }
             self.allocations.handed_over(named & ownership.ledger.grants.keys())
+
+
+def _with_last_known(
+    now: accounts.KubeletAccount, last: accounts.KubeletAccount
+) -> accounts.KubeletAccount:
+    """Kubelet's pods run on while it is away, so what could not be read frees nothing."""
+    if now.listed is None or now.unknown:
+        now = replace(now, claimed_nodes={**last.claimed_nodes, **now.claimed_nodes})
+    if now.unknown:
+        now = replace(now, rival_grants=last.rival_grants | now.rival_grants)
+    return replace(now, assignments=last.assignments) if now.is_checkpoint_failing else now

@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from deviceplugin.core import pools, reasons
+from deviceplugin.core import grants, pools, reasons
 from deviceplugin.core.devices import Inventory
-from deviceplugin.core.grants import Grant, grant
+from deviceplugin.core.grants import Grant
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.nodestate import NodeState, compose
 from deviceplugin.core.reasons import Cause, Reason, Refused
@@ -24,7 +24,7 @@ from deviceplugin.core.retention.policies import Rules
 from deviceplugin.core.retention.visits import Users
 from deviceplugin.core.usage import OpenGrant, Usage
 from deviceplugin.host import inventory
-from deviceplugin.host.files import Shortage
+from deviceplugin.host.failures import CannotLook
 from deviceplugin.node import accounts, artifacts, history, journal, served
 from deviceplugin.node.events import EventRouter
 from deviceplugin.node.gate import Gate
@@ -34,9 +34,10 @@ from deviceplugin.node.meter import Meter
 from deviceplugin.node.namespaces import Namespaces
 from deviceplugin.node.ownership import Ownership
 from deviceplugin.node.pods import Pods
+from deviceplugin.node.registrations import Registrations
 from deviceplugin.node.retentiontracker import RetentionTracker
 from deviceplugin.node.settings import Settings
-from deviceplugin.node.tasks import Latest, Wakeup, first_of, in_thread
+from deviceplugin.node.tasks import Latest, Wakeup, first_of, in_thread, in_thread_once
 
 
 class Node:
@@ -67,17 +68,21 @@ class Node:
         self.scanned_at = self._hardware.latest.began
         """When the hardware in the current state was read."""
         self.started = False
-        self.registered: set[str] = set()
-        """The resources, and the DRA driver, that kubelet is listening to."""
+        self.registrations = Registrations()
         self.report_failures: dict[str, str] = {}
         """What keeps the node's VFIONode from being current."""
         self._publishing = asyncio.Lock()
 
         self._pinned: frozenset[str] = frozenset()
+        self._lost_mdevs: frozenset[str] = frozenset()
         self._artifacts = artifacts.Artifacts(self.machine)
         self._not_extended: tuple[str, ...] = ()
         self._kept: artifacts.Kept = {}
         self._unserved: Mapping[str, Reason] = {}
+
+    def claim(self) -> None:
+        """Takes the state directory for this instance, or raises Refused."""
+        self._hardware.claim()
 
     @property
     def state(self) -> NodeState:
@@ -113,13 +118,14 @@ class Node:
         return accounts.Observation(state, self._pods.account, state.vanished(), problems, stored)
 
     def is_registered(self, resource: Resource) -> bool:
-        return (DOMAIN if resource.api is Api.DRA else resource.name) in self.registered
+        name = DOMAIN if resource.api is Api.DRA else resource.name
+        return name in self.registrations.accepted
 
     async def start(self) -> None:
         """The first state is complete: kubelet fails pods on a list that is not."""
         await self._retention.start()
         await self._hardware.read()
-        await asyncio.gather(self._pods.read(), self._holders.scan())
+        await asyncio.gather(self._pods.read(), self._holders.start())
         await self._publish()
         self.started = True
 
@@ -158,14 +164,22 @@ class Node:
     def just_given(self, resource: str) -> set[str]:
         return self._pods.allocations.just_given(resource)
 
-    def allocate(self, resource: str, batch: Sequence[Sequence[str]]) -> list[Grant]:
-        """Never waits: kubelet admits no other pod meanwhile."""
-        granted = [self._grant(resource, their_ids) for their_ids in batch]
-        state, ids = self.state, [i for their_ids in batch for i in their_ids]
+    async def allocate(self, resource: str, batch: Sequence[Sequence[str]]) -> list[Grant]:
+        """Answers from what was last read, and leaves the fresh look to the gate.
+
+        Kubelet admits no other pod meanwhile, and never asks again. So it looks for itself only
+        where there is no gate, or where the last read would refuse or is known to be behind.
+        """
+        now, state, asked = None, self.state, [i for their_ids in batch for i in their_ids]
+        is_routine = pools.are_sound(asked, state.offers_of(resource)) and state.is_gated(resource)
+        if not is_routine or self._hardware.may_be_behind:
+            now = await self._look_again(state.devices_behind(resource, asked))
+        granted = [self._grant(resource, their_ids, now) for their_ids in batch]
+        state = self.state
         self._pods.allocated(
-            resource, self._open_grants(resource, granted), ids, gated=state.is_gated(resource)
+            resource, self._open_grants(resource, granted), asked, gated=state.is_gated(resource)
         )
-        if not state.inventory.grouped.isdisjoint(ids):
+        if not state.inventory.grouped.isdisjoint(asked):
             self._stale.set()  # only in a shared group can this change what is advertised
         return granted
 
@@ -173,33 +187,32 @@ class Node:
         pools, ids = self.state.pools, (i for each in granted for i in each.ids)
         return {i: pools[name].open_grant(i) for i in ids}
 
-    def _grant(self, resource: str, their_ids: Sequence[str]) -> Grant:
+    async def _look_again(self, ids: Sequence[str]) -> Inventory | None:
+        """None if the host cannot be read, which is no reason to fail a pod for good."""
+        try:
+            return await in_thread_once(
+                inventory.look_again, self.machine, self.state.inventory, ids
+            )
+        except CannotLook:
+            return None
+
+    def _grant(self, resource: str, their_ids: Sequence[str], fresh: Inventory | None) -> Grant:
         """It sees one container's request and nothing else, so nothing can carry over."""
-        state, device_ids = self.state, their_ids
+        state = self.state
         if not (offers := state.offers_of(resource)):
             raise Refused(reasons.unknown_id(",".join(their_ids), resource))
-        if not all(map(offers.__contains__, their_ids)):
-            aliases = state.aliases_of(resource)
-            device_ids = [i for each in their_ids for i in aliases.get(each, [each])]
-        now, are_sound = state.inventory, pools.are_sound(device_ids, offers)
-        try:
-            is_routine = are_sound and state.is_gated(resource)
-            if not (is_routine and inventory.still_there(self.machine, now, device_ids)):
-                now = inventory.look_again(self.machine, now, device_ids)
-        except Shortage as error:
-            if not state.is_gated(resource):
-                raise Refused(reasons.could_not_tell(device_ids, error)) from error
-            now = state.inventory  # a refusal would fail the pod for good, and the gate looks again
-        is_judged = are_sound and now is state.inventory
-        if not is_judged and (
-            reason := pools.why_not_grantable(resource, device_ids, state.pools, state.config, now)
-        ):
-            if reason.cause is not Cause.BAD_REQUEST:
-                self._hardware.changed.set()  # or kubelet would go on picking that device
-            raise Refused(reason)
+        device_ids, now = state.devices_behind(resource, their_ids), fresh or state.inventory
+        if fresh or not pools.are_sound(device_ids, offers):
+            if now.unresponsive and state.is_gated(resource):
+                now = now.as_last_read()  # the pod waits at the gate until the card answers
+            reason = pools.why_not_grantable(resource, device_ids, state.pools, state.config, now)
+            if reason:
+                if reason.cause is not Cause.BAD_REQUEST:
+                    self._hardware.changed.set()  # or kubelet would go on picking that device
+                raise Refused(reason)
         if reason := reasons.out_of_service(device_ids, state.withheld):
             raise Refused(reason)
-        return grant(state.pools[resource].resource, device_ids, now)
+        return grants.grant(state.pools[resource].resource, device_ids, now)
 
     def _hardware_was_read(self, changed: bool) -> None:
         if changed:
@@ -232,7 +245,10 @@ class Node:
             else:
                 touches_files = True
                 assigned = await in_thread(pools.assign, host, config, previous, pinned)
-            self._pinned = pinned
+            self._pinned, self._lost_mdevs = pinned, pools.lost_mdevs(assigned, host)
+        if forgotten := {i for i in self._lost_mdevs if not usage.is_taken(i)}:
+            assigned = pools.without(assigned, forgotten)
+            self._lost_mdevs -= forgotten
         kept = artifacts.kept_for(usage, assigned)
         awaited = touches_files or scan.began != self.scanned_at or kept != self._kept
         if awaited:

@@ -9,6 +9,9 @@ import time
 from collections.abc import Callable, Set
 from contextlib import suppress
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core import reasons
 from deviceplugin.core.reasons import Refused
@@ -28,6 +31,18 @@ Change = Callable[[NodeRecords], NodeRecords]
 
 class OutdatedLook(Refused):
     """A device has come or gone since the host was read."""
+
+
+class Unstored(Struct, frozen=True):
+    """What `serve` has learnt, and could not store. Its evidence, such as a mount, may not last."""
+
+    stored: NodeRecords
+    learnt: NodeRecords
+
+    def added_to(self, now: StoredRetention) -> StoredRetention:
+        """It counts until somebody stores other records, who will have had a look of their own."""
+        is_current = now.ours == self.stored and now.to_import is None
+        return replace(now, ours=self.learnt) if is_current else now
 
 
 def read_predecessor(settings: Settings, stored: StoredRetention | None) -> Predecessor:
@@ -71,10 +86,12 @@ def edit(
     situation: Situation,
     change: Change,
     predecessor_of_serve: Predecessor | None = None,
+    unstored: Unstored | None = None,
 ) -> None:
     """Stores the records after that change. Raises Refused unless they are on disk."""
 
     def changed(stored: StoredRetention) -> NodeRecords:
+        stored = unstored.added_to(stored) if unstored else stored
         now, predecessor = time.time(), predecessor_of_serve or read_predecessor(settings, stored)
         node = with_host_use(settings, opened(stored, situation, predecessor, now), situation, now)
         _check_comings_and_goings(settings, stored.ours, node)

@@ -17,14 +17,14 @@ from deviceplugin.core.retention.loans import PodListing
 from deviceplugin.core.retention.older import Predecessor
 from deviceplugin.core.retention.records import Loan, NodeRecords
 from deviceplugin.host import kubelet
+from deviceplugin.host.failures import ReadFailed
 from deviceplugin.node import accounts, retention
 from deviceplugin.node.hardware import Hardware
-from deviceplugin.node.retention import Change, OutdatedLook
+from deviceplugin.node.retention import Change, OutdatedLook, Unstored
 from deviceplugin.node.tasks import Latest, ProblemLog, Wakeup, first_of, in_thread
 from deviceplugin.store import retention as files
 from deviceplugin.store.retention import StoredRetention
 
-_LISTING_SECONDS = 5
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.1, 2
 """No event tells that kubelet has let go of a pod. It usually does within a second."""
 _HOST_POLL_SECONDS = 1
@@ -47,12 +47,25 @@ class RetentionTracker:
         """All that went into that assessment, once nothing of it is left to store."""
         self._unwritable: Reason | None = None
         """Why the last write failed. A read that works does not end that trouble."""
+        self._unstored: Unstored | None = None
         self.changed = Wakeup()
         self.problems = ProblemLog("the record of retained devices is in order again")
 
     @property
     def records(self) -> NodeRecords:
-        return self._stored.ours if self._stored else NodeRecords()
+        return self._with_unstored(self._stored).ours if self._stored else NodeRecords()
+
+    def _with_unstored(self, stored: StoredRetention) -> StoredRetention:
+        return self._unstored.added_to(stored) if self._unstored else stored
+
+    def _remember(self, learnt: NodeRecords) -> None:
+        if self._stored and self._unwritable:
+            self._unstored = Unstored(self._stored.ours, learnt)
+
+    @property
+    def outdated(self) -> Reason | None:
+        """Why the records are only as they were last read, if so."""
+        return self._settings.store.why_outdated(*files.DOCUMENTS)
 
     async def start(self) -> None:
         """Before `serve` writes anything, and before the hardware is first read."""
@@ -77,11 +90,14 @@ class RetentionTracker:
         """What holds in that situation, and whether all of that is stored."""
         if self._stored is None:
             return assessment.assess(None, situation), True
-        now = time.time()
-        node = retention.opened(self._stored, situation, self._predecessor, now)
-        node = assessment.followed(node, situation, now)
+        node = self._followed(self._stored, situation)
         found = assessment.assess(node, situation)
         return found, self._stored.has(assessment.ready_to_store(node, situation, found.standings))
+
+    def _followed(self, stored: StoredRetention, situation: Situation) -> NodeRecords:
+        now = time.time()
+        node = retention.opened(self._with_unstored(stored), situation, self._predecessor, now)
+        return assessment.followed(node, situation, now)
 
     async def assess(self, situation: Situation) -> Assessment:
         """As `look`, and stores what has been learnt, such as that a drive has left."""
@@ -92,6 +108,8 @@ class RetentionTracker:
                 with suppress(Refused):  # what it says holds all the same
                     await self.write(lambda node: node)
                     self._assessment, is_stored = self.look(situation)
+            if self._stored and not is_stored:
+                self._remember(self._followed(self._stored, situation))
             self._assessed = (self._stored, situation) if is_stored else None
             if is_stored and self._stored:
                 self._predecessor = Predecessor()
@@ -106,7 +124,9 @@ class RetentionTracker:
 
         await self.read()  # which brings a lost file back
         try:
-            await in_thread(retention.edit, self._settings, seen, changed, self._predecessor)
+            await in_thread(
+                retention.edit, self._settings, seen, changed, self._predecessor, self._unstored
+            )
         except OutdatedLook:
             self._hardware.changed.set()
             raise
@@ -116,6 +136,7 @@ class RetentionTracker:
             raise
         self._unwritable = None
         await self.read()
+        self._unstored = None
 
     async def end_loans(self, borrowers: set[str]) -> None:
         """Ends the loans of pods that have ended for good, or of claims that are being released."""
@@ -147,9 +168,10 @@ class RetentionTracker:
 
     def _ended(self, by_pod: Mapping[str, Loan]) -> set[str]:
         machine, listing = self._settings.machine, None
-        if listed := kubelet.list_pod_resources(machine, _LISTING_SECONDS):
-            with_devices = listed.contested.union(listed.pods.values())
-            listing = PodListing(listed.names, with_devices, self._settings.node_name)
+        with suppress(ReadFailed):
+            if listed := kubelet.list_pod_resources(machine):
+                with_devices = listed.contested.union(listed.pods.values())
+                listing = PodListing(listed.names, with_devices, self._settings.node_name)
         seen = accounts.scan_pods(machine, by_pod, ())
         return {pod for pod, loan in by_pod.items() if loans.has_ended(pod, loan, seen, listing)}
 
@@ -163,7 +185,12 @@ class RetentionTracker:
             began = time.monotonic()
             is_quick = began < thorough_at
             seen = await in_thread(
-                retention.with_host_use, self._settings, node, situation, 0, quick=is_quick
+                retention.with_host_use,
+                self._settings,
+                node,
+                situation,
+                time.time(),
+                quick=is_quick,
             )
             cost = time.monotonic() - began if is_quick else 0
             if not is_quick:
@@ -171,4 +198,8 @@ class RetentionTracker:
             if seen != node:
                 with suppress(Refused):
                     await self.write(lambda node: node)  # which looks again, under the lock
+                if self._unwritable and self.records == node:
+                    self._remember(seen)
+                    self._assessed = None
+                    self._on_change()
             await asyncio.sleep(max(_HOST_POLL_SECONDS, cost / _HOST_POLL_SHARE))

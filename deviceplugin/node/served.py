@@ -33,5 +33,6 @@ def _store(store: Store, now: NodeState, just_granted: Collection[str]) -> None:
         usage.not_extended,
         usage.changes,
         tuple(just_granted) if usage.changes else (),
+        tuple(sorted(now.inventory.unresponsive)),
     )
     store.offer(served)

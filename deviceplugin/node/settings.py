@@ -11,6 +11,7 @@ from deviceplugin.config.errors import ConfigError
 from deviceplugin.core import names, reasons
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.resources import Config, Guard, Resource
+from deviceplugin.host.deadlines import FILES
 from deviceplugin.host.machine import Machine
 from deviceplugin.node.tasks import ProblemLog
 from deviceplugin.store.directory import Store
@@ -95,7 +96,7 @@ class LiveConfig:
         self.whole_in = 0.0
         """How long an edit has yet to rest before it is applied."""
         try:
-            self.config = self._load(settings.read_config())
+            self.config = self._load(self._read())
         except (ConfigError, Refused) as error:
             self.config, self.never_accepted = self._permitted(self._stand_in(error)), True
 
@@ -111,13 +112,13 @@ class LiveConfig:
             if not settings.cluster:
                 raise
             # The stored labels may be what is wrong, and only a running `serve` gets new ones.
-            return settings.parse_config(settings.read_config(), None)
+            return settings.parse_config(self._read(), None)
 
     def reload(self) -> None:
         if self._settings.config_file is None:
             return
         try:
-            content = self._settings.read_config()
+            content = self._read()
             # After the read, so that a write in between is noticed.
             self.whole_in = content != self._content and self._settings.config_whole_in()
             if self.whole_in:
@@ -134,6 +135,13 @@ class LiveConfig:
         if self._content is not None:
             last = LastConfig(_stored_name(self._settings.config_file), self._content)
             self._settings.store.offer(last)
+
+    def _read(self) -> bytes | None:
+        file = self._settings.config_file
+        try:
+            return FILES.one(file, self._settings.read_config) if file else None
+        except TimeoutError as error:
+            raise ConfigError(f"{file}: cannot be read: {error.strerror}") from error
 
     def _load(self, content: bytes | None) -> Config:
         config = self._permitted(self._settings.parse_config(content, self.labels))

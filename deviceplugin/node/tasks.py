@@ -6,11 +6,10 @@ import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from deviceplugin.core.reasons import Reason
-from deviceplugin.host.files import Shortage, check_shortage
+from deviceplugin.host.failures import CannotLook, Shortage, check_shortage
 
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -90,13 +89,13 @@ class ProblemLog:
 async def in_thread(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
     """Unlike `asyncio.to_thread`: a read that hangs neither fills a pool nor delays the exit.
 
-    While we are out of descriptors or memory it tries again, so what we last knew stands.
+    While the host cannot be read, as for want of descriptors, it tries again.
     """
     warned = False
     while True:
         try:
-            return await _in_thread(partial(function, *args, **kwargs))
-        except (Shortage, MemoryError) as error:
+            return await in_thread_once(function, *args, **kwargs)
+        except (CannotLook, MemoryError) as error:
             if not warned:
                 log.warning(
                     "%s; the last known state stands until that works again",
@@ -106,20 +105,21 @@ async def in_thread(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwa
             await asyncio.sleep(_SHORTAGE_SECONDS)
 
 
-async def _in_thread(function: Callable[[], _T]) -> _T:
+async def in_thread_once(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
+    """As `in_thread`, for a caller that cannot wait. It raises CannotLook."""
     result: Future[_T] = Future()
 
     def work() -> None:
         if result.set_running_or_notify_cancel():
             try:
-                result.set_result(function())
+                result.set_result(function(*args, **kwargs))
             except Exception as error:
                 result.set_exception(error)
 
     try:
         threading.Thread(target=work, daemon=True).start()
     except RuntimeError as error:
-        raise Shortage(str(error)) from error
+        raise Shortage(f"cannot look at the host just now ({error})") from error
     try:
         return await asyncio.wrap_future(result)
     except OSError as error:

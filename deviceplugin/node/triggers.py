@@ -1,7 +1,6 @@
 """The events after which the devices, or what is declared of them, may have changed."""
 
 import asyncio
-import logging
 import os
 from collections.abc import Callable
 
@@ -11,9 +10,9 @@ from deviceplugin.host.watch import Watch
 from deviceplugin.node.settings import Settings
 from deviceplugin.node.tasks import ProblemLog, in_thread
 
-log = logging.getLogger(__name__)
-
 _REOPEN_SECONDS = 0.5
+_RELOAD_SECONDS = 300
+"""A shortage of descriptors makes libudev seem to be missing too."""
 
 
 def node_directories(paths: Paths) -> list[str]:
@@ -56,7 +55,7 @@ async def follow_uevents(tell: Callable[[uevents.Uevent | None], None]) -> None:
             async for event in monitor.events():
                 tell(event)
         except ImportError as error:
-            log.warning("no kernel uevents (%s); install libudev to see changes sooner", error)
-            await asyncio.Future()
+            problems.report(f"no kernel uevents ({error}); install libudev to see changes sooner")
+            await asyncio.sleep(_RELOAD_SECONDS)
         except OSError as error:
             problems.report(f"kernel uevents were lost ({error}); listening again")

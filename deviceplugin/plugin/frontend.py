@@ -2,14 +2,17 @@
 
 import asyncio
 import re
+from contextlib import suppress
 
 from deviceplugin.host import files, rights
+from deviceplugin.host.failures import ReadFailed
 from deviceplugin.node.reconciler import Node
+from deviceplugin.node.tasks import in_thread
 from deviceplugin.plugin.registration import Registration
 
 
 async def run(node: Node) -> None:
-    _remove_dead_sockets(node.machine.device_plugins)
+    await in_thread(_remove_dead_sockets, node.machine.device_plugins)
     running: dict[tuple[str, bool], asyncio.Task[None]] = {}
     async with asyncio.TaskGroup() as group:
         async for state in node.states.follow():
@@ -24,8 +27,9 @@ async def run(node: Node) -> None:
 
 
 def _remove_dead_sockets(directory: str) -> None:
-    """A killed instance leaves them behind."""
-    for name in files.entries(directory):
-        ours = re.fullmatch(r"vfio-[0-9a-f]{8}-[0-9a-f]{6}\.sock", name)
-        if ours and rights.listener(f"{directory}/{name}") is None:
-            files.remove(f"{directory}/{name}")
+    """A killed instance leaves them behind. They do no harm if they have to stay."""
+    with suppress(OSError, ReadFailed):
+        for name in files.entries(directory):
+            ours = re.fullmatch(r"vfio-[0-9a-f]{8}-[0-9a-f]{6}\.sock", name)
+            if ours and rights.listener(f"{directory}/{name}") is None:
+                files.remove(f"{directory}/{name}")

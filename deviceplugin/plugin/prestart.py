@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Sequence
 
-from deviceplugin.core import adoption
+from deviceplugin.core import adoption, reasons
 from deviceplugin.core.handoff import Request
 from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core.reasons import Refused
 from deviceplugin.node.reconciler import Node
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,12 @@ async def request(node: Node, resource: str, their_ids: Sequence[str], deadline:
     if len({assignment.pod for assignment in asking}) != 1:
         problem = account.problem or "kubelet's checkpoint does not name one pod for them"
         log.warning("cannot tell which pod starts with %s: %s", ", ".join(their_ids), problem)
-        return await node.gate.unnamed(Request(starting, None, aliases=aliases), deadline)
+        unnamed = await node.gate.unnamed(Request(starting, None, aliases=aliases), deadline)
+        if account.is_checkpoint_failing and not unnamed.is_restart:
+            raise Refused(
+                reasons.could_not_tell(starting, problem)
+            )  # it may name the pod next time
+        return unnamed
     pod = asking[0].pod
     others = {
         device_id: each.resource

@@ -11,10 +11,12 @@ import grpc
 
 from deviceplugin.api import deviceplugin_pb2 as api
 from deviceplugin.api import rpc
-from deviceplugin.host import files
+from deviceplugin.core.names import DOMAIN
+from deviceplugin.host import rights
 from deviceplugin.host.paths import socket_prefix
+from deviceplugin.node import sockets
 from deviceplugin.node.reconciler import Node
-from deviceplugin.node.tasks import ProblemLog, first_of
+from deviceplugin.node.tasks import ProblemLog, first_of, in_thread
 from deviceplugin.plugin.servicer import Servicer, options
 
 log = logging.getLogger(__name__)
@@ -31,51 +33,62 @@ class Registration:
         self._name, self._is_gated = name, is_gated
         self._problems = ProblemLog(f"{name} reaches kubelet again")
         self._silences = 0
+        self._registrations = node.registrations
 
     async def run(self) -> None:
-        loop = asyncio.get_running_loop()
-        while True:
-            began = loop.time()
-            if kubelet := _identity(self._node.machine.kubelet_socket):
-                await self._attempt(kubelet)
-                await asyncio.sleep(began + _RETRY_SECONDS - loop.time())
-            else:
-                self._complain(f"{self._node.machine.kubelet_socket} does not exist")
-                await self._node.sockets.changed(within=_POLL_SECONDS)
+        self._registrations.trying(self._name)
+        try:
+            while True:
+                await self._attempt_or_wait()
+        finally:
+            self._registrations.withdrawn(self._name)
+
+    async def _attempt_or_wait(self) -> None:
+        loop, socket = asyncio.get_running_loop(), self._node.machine.kubelet_socket
+        began, news = loop.time(), self._node.sockets.value
+        if kubelet := await in_thread(_identity, socket):
+            await self._attempt(kubelet)
+            await asyncio.sleep(began + _RETRY_SECONDS - loop.time())
+        else:
+            self._registrations.waiting_for_kubelet(self._name)
+            self._complain(f"{socket} does not exist")
+            await self._node.sockets.replaced(news, within=_POLL_SECONDS)
 
     def _complain(self, problem: str) -> None:
         self._problems.report(f"{self._name} is waiting for kubelet: {problem}")
 
     async def _attempt(self, kubelet: object) -> None:
+        """Its server has stopped on return: when an old stream ends, kubelet drops the newest."""
         # A new name each time: kubelet can go on refusing a path that it thinks is connected.
         endpoint = f"{socket_prefix(self._name)}{os.urandom(3).hex()}.sock"
         path = f"{self._node.machine.device_plugins}/{endpoint}"
         servicer = Servicer(self._node, self._name, self._is_gated)
-        server = grpc.aio.server(handlers=[servicer.handlers()])
         try:
-            server.add_insecure_port(rpc.address(path))
-        except RuntimeError:
+            async with sockets.serving(path, [servicer.handlers()]):
+                try:
+                    why = await first_of(
+                        self._disturbance(path, kubelet), self._serve(endpoint, servicer)
+                    )
+                    if self._name in self._registrations.accepted:
+                        log.info("%s will register again: %s", self._name, why)
+                finally:
+                    self._registrations.trying(self._name)
+        except sockets.CannotListen:
             self._complain(f"cannot make a socket in {self._node.machine.device_plugins}")
             await asyncio.sleep(_POLL_SECONDS)
-            return
-        try:
-            await server.start()
-            why = await first_of(self._disturbance(path, kubelet), self._serve(endpoint, servicer))
-            if self._name in self._node.registered:
-                log.info("%s will register again: %s", self._name, why)
-        finally:
-            self._node.registered.discard(self._name)
-            # Before any new registration: when an old stream ends, kubelet drops the newest client.
-            await server.stop(None)
-            files.remove(path)
 
     async def _disturbance(self, path: str, kubelet: object) -> str:
-        while True:
+        def look() -> str | None:
             if _identity(path) is None:
                 return "its socket was removed"
-            if _identity(self._node.machine.kubelet_socket) != kubelet:
-                return "kubelet.sock was replaced"
-            await self._node.sockets.changed(within=_POLL_SECONDS)
+            is_same = _identity(self._node.machine.kubelet_socket) == kubelet
+            return None if is_same else "kubelet.sock was replaced"
+
+        while True:
+            news = self._node.sockets.value
+            if disturbance := await in_thread(look):
+                return disturbance
+            await self._node.sockets.replaced(news, within=_POLL_SECONDS)
 
     async def _serve(self, endpoint: str, servicer: Servicer) -> str:
         name = self._name
@@ -93,7 +106,7 @@ class Registration:
         self._silences = 0
         self._problems.report(None)
         log.info("%s is registered with kubelet", name, extra={"resource": name})
-        self._node.registered.add(name)
+        self._registrations.succeeded(name)
         self._node.meter.registered(name)
         while servicer.streams.value:
             await servicer.streams.changed()
@@ -118,8 +131,15 @@ class Registration:
                 if error.code() is not grpc.StatusCode.UNAVAILABLE:
                     details = (error.details() or "").replace(endpoint, "our socket")
                     self._complain(f"Register failed: {details}")
+                    # Either kubelet hangs, or it has accepted other names and so minds this one.
+                    is_silent = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+                    if is_silent or self._registrations.accepted - {DOMAIN}:
+                        self._registrations.waiting_for_kubelet(self._name)
                     return False
             self._complain("nothing listens on its socket")
+            # gRPC says the same when it is we who cannot connect.
+            if await in_thread(rights.listener, self._node.machine.kubelet_socket) is None:
+                self._registrations.waiting_for_kubelet(self._name)
             await asyncio.sleep(_RETRY_SECONDS)
 
 

@@ -147,7 +147,7 @@ class Servicer:
     async def _allocate(self, request: api.AllocateRequest, context: rpc.Context) -> object:
         batch = [list(container.devices_ids) for container in request.container_requests]
         try:
-            responses = list(map(self._answer_one, self._node.allocate(self._name, batch)))
+            responses = list(map(self._answer_one, await self._node.allocate(self._name, batch)))
         except Refused as refusal:
             log.warning("refused to allocate %s: %s", self._name, refusal)
             raise Refused(*(reason.told_to(None) for reason in refusal.reasons)) from None

@@ -17,7 +17,7 @@ from deviceplugin.core.retention import datareasons, erasing, policies
 from deviceplugin.core.retention.erasing import Consent
 from deviceplugin.core.retention.orders import Order
 from deviceplugin.core.retention.records import NodeRecords
-from deviceplugin.host.files import Shortage
+from deviceplugin.host.failures import CannotLook
 from deviceplugin.node import facts, orders, retention
 from deviceplugin.node.settings import Settings
 from deviceplugin.plans.steps import Step
@@ -103,7 +103,7 @@ class Erasers:
                         self._settings, now, address, partial(log.info, "erasing %s: %s", address)
                     )
                     log.info("%s has been erased by %s, and is free", address, method)
-        except (Refused, ConfigError, OSError, Shortage) as error:
+        except (Refused, ConfigError, OSError, CannotLook) as error:
             log.warning("%s is not erased: %s", address, error)
 
 

@@ -13,11 +13,11 @@ from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import PendingChange
-from deviceplugin.host import watch
-from deviceplugin.host.files import Shortage
+from deviceplugin.host import driverreads, watch
+from deviceplugin.host.failures import CannotLook
 from deviceplugin.node import triggers
 from deviceplugin.node.settings import Settings
-from deviceplugin.node.tasks import ProblemLog, first_of
+from deviceplugin.node.tasks import ProblemLog, first_of, in_thread
 from deviceplugin.plans.steps import Change, Step
 from deviceplugin.provision import drivers, prepare, writes
 from deviceplugin.provision.change import StandingHolds
@@ -90,13 +90,16 @@ def run(settings: Settings, *, restore: bool) -> None:
         log.info("keeping the host as %s declares it", settings.config_file)
         while events.is_alive():
             changed.clear()
-            alone.take(prepare.BUSY, 2)
+            with suppress(CannotLook):  # the round will say so
+                alone.take(prepare.BUSY, 2)
             takes, pending = outcome = _one_round(
                 settings, restore, attempts, alone, erasers, outcome
             )
-            with suppress(Refused, Shortage):  # a change that needs its hold will say so
+            with suppress(Refused, CannotLook):  # a change that needs its hold will say so
                 standing.keep(takes, pending)
-            problems.report("; also, ".join(f"{p.problem}; {p.remedy}" for p in pending) or None)
+            said = dict.fromkeys(f"{p.problem}; {p.remedy}" for p in pending)
+            problems.report("; also, ".join(said) or None)
+            driverreads.end_idle_children()
             pause = _POLL_SECONDS if any(p.waiting for p in pending) else settings.rescan_interval
             if changed.wait(min(pause, attempts.next_retry() or pause)):
                 time.sleep(_SETTLE_SECONDS)
@@ -119,7 +122,7 @@ def _one_round(
         return prepare.taken_by(step for step in each.left if step.only_waits), _pending(each.left)
     except drivers.Interrupted:
         raise
-    except (ConfigError, Refused, OSError, Shortage) as error:
+    except (ConfigError, Refused, OSError, CannotLook) as error:
         problem = "nothing is changed: " + "; ".join(str(error).split("\n"))
         return last[0], (
             PendingChange("", problem, "correct that, which needs no restart", False, True),
@@ -166,7 +169,9 @@ def _follow(settings: Settings, changed: threading.Event, stop: Future[None]) ->
         watches += records.watches(settings.store, changed.set, [FromCluster, *retention.DOCUMENTS])
         watcher = triggers.watcher(watches + triggers.config_watches(settings, changed.set))
         changed.set()  # for what happened before the watches stood
-        await first_of(watcher.run(), triggers.follow_uevents(lambda _: changed.set()), stopped())
+        await first_of(
+            watcher.run(in_thread), triggers.follow_uevents(lambda _: changed.set()), stopped()
+        )
 
     signal.pthread_sigmask(signal.SIG_BLOCK, writes.INTERRUPTS)
     asyncio.run(follow())

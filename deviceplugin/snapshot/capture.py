@@ -4,33 +4,37 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import product
+from functools import partial
 
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device
+from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, MdevType
 from deviceplugin.core.hostfacts import HostFacts, HostUse, Platform, UsageScan
 from deviceplugin.core.identity import Identity
-from deviceplugin.host import hostuse, inventory, mdevs, modules, pciids, platform, sysfs
+from deviceplugin.host import deadlines, hostuse, inventory, mdevs, modules, pciids, platform, sysfs
 from deviceplugin.host.files import entries, read_bytes
 from deviceplugin.host.machine import Machine
-from deviceplugin.host.paths import DRIVERS, GROUPS, MDEV_DEVICES, PCI_DEVICES, SLOTS, Paths
+from deviceplugin.host.paths import DRIVERS, GROUPS, PCI_DEVICES, SLOTS, Paths
 from deviceplugin.snapshot.archive import FileTree
 
 _ATTRIBUTES = (
     *("vendor", "device", "subsystem_vendor", "subsystem_device", "class", "numa_node"),
     *("enable", "power_state", "boot_vga", "reset_method", "aer_dev_fatal", "aer_dev_correctable"),
-    *("sriov_numvfs", "sriov_totalvfs", "power/runtime_status", "nvidia/current_vgpu_type"),
-    *("mdev_type/name", "mdev_type/device_api"),
+    *("sriov_totalvfs", "power/runtime_status"),
 )
+"""The kernel answers these by itself. What it would ask a driver comes from our earlier look."""
 _LINKS = re.compile(r"driver|iommu_group|physfn|virtfn\d+|mdev_type")
 
 
 def tree(machine: Machine, seen: HostFacts, *, identifiers: bool) -> FileTree:
     copier, host = _Copier(machine, seen), seen.state.inventory
-    for device in (device for device in host.devices.values() if not device.usb):
+    cards = {i: host.card_of(i) for i, device in host.devices.items() if not device.usb}
+    for device_id in cards:
         with suppress(FileNotFoundError):  # it was removed just now
-            copier.device(device, host.children(device.parent or ""), identifiers)
+            copier.outline(host.devices[device_id])
+    deadlines.KERNEL.each(copier.attributes, cards)
+    answering = {i: card for i, card in cards.items() if card not in host.unresponsive}
+    deadlines.DRIVERS.each(partial(copier.interfaces, identifiers=identifiers), answering)
     for number, group in host.groups.items():
         copier.file(f"{GROUPS}/{number}/reserved_regions")
         for member in group.members:
@@ -47,8 +51,9 @@ def tree(machine: Machine, seen: HostFacts, *, identifiers: bool) -> FileTree:
         copier.directory(directory)
     for parent, kinds in seen.mdev_room.items():
         home = mdevs.types_directory(Paths(), parent)
-        for kind, name in product(kinds, ("name", "device_api", "available_instances")):
-            copier.file(f"{home}/{kind.directory}/{name}")
+        for kind, room in kinds.items():
+            copier.mdev_type(f"{home}/{kind.directory}", kind)
+            copier.known(f"{home}/{kind.directory}/available_instances", room)
         if parent not in host.devices:
             copier.link(os.path.dirname(home))
 
@@ -109,6 +114,7 @@ def usage(seen: HostFacts, *, identifiers: bool) -> UsageScan:
         ),
         excluded={name: Identity(host.devices[i].path or i) for name, i in moved},
         inodes={i: d.inode for i, d in host.devices.items() if d.vf_index == 0},
+        unresponsive=tuple(sorted(host.unresponsive)),
     )
 
 
@@ -149,40 +155,63 @@ class _Copier:
         self._resolved: dict[str, str] = {}
         self.tree = FileTree({}, {}, set())
 
-    def device(self, device: Device, siblings: Iterable[Device], identifiers: bool) -> None:
-        path = f"{MDEV_DEVICES if device.mdev else PCI_DEVICES}/{device.id}"
-        on_host, home = self._machine.host(path), self._real(path)
+    def outline(self, device: Device) -> None:
+        """The device's links and directories, and the files that would wake, reset or hang it."""
+        path, host = sysfs.directory_of(Paths(), device.id), self._seen.state.inventory
+        on_host = self._machine.host(path)
         self.link(path)
         self.directory(path)
         self.directory(f"{path}/mdev_supported_types")
         present = set(entries(on_host))
-        for name in (name for name in _ATTRIBUTES if name.partition("/")[0] in present):
-            self.file(f"{path}/{name}")
         for name in filter(_LINKS.fullmatch, sorted(present)):
             self.link(f"{path}/{name}")
         for name in entries(f"{on_host}/vfio-dev"):
             self.directory(f"{path}/vfio-dev/{name}")
+
+        if "reset" in present:
+            self.known(f"{path}/reset", "")
+        if "sriov_numvfs" in present:
+            self.known(f"{path}/sriov_numvfs", sum(not d.mdev for d in host.children(device.id)))
+        if device.responds is not None:
+            config = (b"\0" if device.responds else b"\xff") * 12
+            self.tree.files[self._beside(f"{path}/config")] = config
+        if device.mdev:
+            self.mdev_type(f"{path}/mdev_type", device.mdev)
+        if device.vgpu_type is not None:
+            siblings = host.children(device.parent or "")
+            names = {d.vgpu_type: d.vgpu_name for d in siblings if d.vgpu_name}
+            names.update(self._seen.details(device).creatable_profiles)
+            listed = sorted(f"{number} : {name}" for number, name in names.items())
+            self.known(f"{path}/nvidia/creatable_vgpu_types", "\n".join(listed))
+        self.known(f"{path}/nvidia/current_vgpu_type", device.vgpu_type)
+        self.known(f"{path}/driver_override", device.override)
+
+    def attributes(self, device_id: str) -> None:
+        path = sysfs.directory_of(Paths(), device_id)
+        present = set(entries(self._machine.host(path)))
+        for name in (name for name in _ATTRIBUTES if name.partition("/")[0] in present):
+            self.file(f"{path}/{name}")
+        for name in entries(self._machine.host(f"{path}/vfio-dev")):
             self.file(f"{path}/vfio-dev/{name}/dev")
+
+    def interfaces(self, device_id: str, *, identifiers: bool) -> None:
+        path = sysfs.directory_of(Paths(), device_id)
+        on_host = self._machine.host(path)
         for index, name in enumerate(sysfs.interfaces(on_host)):
             shown = name if identifiers else _without_mac(name, index)
             up = hostuse.is_up(f"{on_host}/net/{name}")
-            self.tree.files[f"{home}/net/{shown}/operstate"] = b"up" if up else b"down"
+            self.tree.files[f"{self._real(path)}/net/{shown}/operstate"] = b"up" if up else b"down"
             if identifiers:
                 self.file(f"{path}/net/{name}/address")
 
-        # These would wake, reset or hang the device, so they come from what is known already.
-        files = self.tree.files
-        if os.path.exists(f"{on_host}/reset"):
-            files[f"{home}/reset"] = b""
-        if device.responds is not None:
-            files[f"{home}/config"] = (b"\0" if device.responds else b"\xff") * 12
-        if device.vgpu_type is not None:
-            names = {d.vgpu_type: d.vgpu_name for d in siblings if d.vgpu_name}
-            names.update(self._seen.details(device).creatable_profiles)
-            listed = (f"{number} : {name}\n" for number, name in names.items())
-            files[f"{home}/nvidia/creatable_vgpu_types"] = "".join(sorted(set(listed))).encode()
-        if device.override:
-            files[f"{home}/driver_override"] = device.override.encode()
+    def mdev_type(self, path: str, kind: MdevType) -> None:
+        self.known(f"{path}/name", kind.name)
+        self.known(f"{path}/device_api", kind.device_api)
+
+    def known(self, path: str, value: object) -> None:
+        """Makes up a file from what we have read already. None stands for no file."""
+        if value is not None:
+            self.tree.files[self._beside(path)] = f"{value}\n".encode()
 
     def file(self, path: str) -> None:
         with suppress(OSError):

@@ -9,7 +9,7 @@ import msgspec
 
 from deviceplugin.host import files
 from deviceplugin.store import locks
-from deviceplugin.store.directory import UNREADABLE, Store, decode, writing
+from deviceplugin.store.directory import UNREADABLE, Store, read_document, writing
 from deviceplugin.store.documents import Announcement
 
 FILE = re.compile(r"change-([0-9a-f]{14})\.json")
@@ -36,10 +36,11 @@ def announced(store: Store, announcement: Announcement) -> Iterator[str]:
 
 
 def read(store: Store) -> dict[str, Announcement]:
+    """Raises ReadFailed if some could not be read just now."""
     found = {}
     for name in (name for name, live in _listed(store) if live):
         with suppress(*UNREADABLE):  # it is then not confirmed, so its command changes nothing
-            found[name] = decode(files.read_all(f"{store.directory}/{name}"), Announcement)
+            found[name] = read_document(f"{store.directory}/{name}", Announcement)
     return found
 
 

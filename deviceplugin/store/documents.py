@@ -10,7 +10,7 @@ from deviceplugin.core.identity import Identity
 from deviceplugin.core.records import Binding, Hold, Profile, Serial, VfCount
 from deviceplugin.core.retention.export import Tenancy
 from deviceplugin.core.retention.records import NodeRecords
-from deviceplugin.core.usage import Fault, GateWait, OpenGrant, Owner, PendingChange
+from deviceplugin.core.usage import ErrorCounts, Fault, GateWait, OpenGrant, Owner, PendingChange
 
 VERSION = 1
 
@@ -35,6 +35,18 @@ class Ledger(Document, frozen=True):
     grants: Mapping[str, OpenGrant] = {}
     heeds_retention: bool = False
     """An older release drops this when it writes the file."""
+    error_counts: ErrorCounts = ErrorCounts()
+
+    def with_warnings_of(self, other: "Ledger") -> Self:
+        """Adds all that withholds a device or holds a pod back in a ledger that may be newer."""
+        passed = {owner.pod for owner in self.owners if not owner.adopted}
+        waiting = tuple(sorted({*self.waiting, *(set(other.waiting) - passed)}))
+        ours, theirs = self.error_counts, other.error_counts
+        if ours.boot_id == theirs.boot_id:
+            higher = {i: n for i, n in ours.by_device.items() if n > theirs.by_device.get(i, 0)}
+            theirs = replace(theirs, by_device={**theirs.by_device, **higher})
+        faults = {**self.faults, **other.faults}
+        return replace(self, faults=faults, waiting=waiting, error_counts=theirs)
 
 
 class RetainedData(Document, frozen=True):
@@ -122,6 +134,8 @@ class Served(Document, frozen=True):
     """The changes whose devices we will grant to no further pod."""
     just_granted: tuple[str, ...] = ()
     """Those that we had granted by then, and that kubelet may not show yet."""
+    unresponsive: tuple[str, ...] = ()
+    """The cards that do not answer, so that no command gets stuck on them as well."""
 
 
 class FromCluster(Document, frozen=True):

@@ -13,7 +13,8 @@ from deviceplugin.core import history, reasons
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.history import Entry
 from deviceplugin.core.reasons import Refused
-from deviceplugin.host.files import Shortage, check_shortage
+from deviceplugin.host.deadlines import FILES
+from deviceplugin.host.failures import CannotLook, check_shortage
 from deviceplugin.store.directory import UNREADABLE, Store, writing
 
 log = logging.getLogger(__name__)
@@ -25,17 +26,21 @@ _MAX_DETAIL = 500
 
 def append(store: Store, entries: Sequence[Entry]) -> bool:
     """Returns whether it has begun a new file."""
+    with writing(path := f"{store.directory}/{FILE}"):
+        return FILES.one(path, lambda: _append(store, path, entries))
+
+
+def _append(store: Store, path: str, entries: Sequence[Entry]) -> bool:
     # The line break comes first, so that a line which was cut short spoils no other.
     data = b"".join(b"\n" + msgspec.json.encode(entry) for entry in entries)
-    with writing(path := f"{store.directory}/{FILE}"):
-        os.makedirs(store.directory, exist_ok=True)
-        with open(path, "ab") as file:
-            file.write(data)
-            if file.tell() < MAX_BYTES:
-                return False
-            fcntl.flock(file, fcntl.LOCK_EX)
-            if os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(file.fileno())):
-                os.replace(path, f"{store.directory}/{_OLDER}")
+    os.makedirs(store.directory, exist_ok=True)
+    with open(path, "ab") as file:
+        file.write(data)
+        if file.tell() < MAX_BYTES:
+            return False
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(file.fileno())):
+            os.replace(path, f"{store.directory}/{_OLDER}")
     return True
 
 
@@ -56,7 +61,7 @@ def note(
 def note_entries(store: Store, entries: Sequence[Entry]) -> None:
     try:
         append(store, entries)
-    except (Refused, Shortage) as error:
+    except (Refused, CannotLook) as error:
         log.warning("this is missing from the history: %s", error)
 
 

@@ -11,12 +11,12 @@ import struct
 import time
 import zlib
 from collections.abc import Collection, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Self
 
 from deviceplugin.core.devices import IsolationUnit
 from deviceplugin.core.reasons import Reason, Refused
-from deviceplugin.host.files import check_shortage
+from deviceplugin.host.failures import check_failure
 from deviceplugin.store.directory import Store
 
 SERVE, PREPARE, _FIRST_UNIT, FIRST_CHANGE = 0, 1, 16, 1 << 40
@@ -37,11 +37,12 @@ class Lock(AbstractContextManager["Lock"]):
 
     def attempt(self) -> bool:
         """Whether we have it to ourselves. Ask again in case the directory has been replaced."""
-        try:
+        with suppress(OSError):
             os.makedirs(self._directory, exist_ok=True)
+        try:
             opened = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
-            check_shortage(error)
+            check_failure(error)
             return True  # nobody else can have it, and the first write will tell what is wrong
         if self._held is not None and os.path.sameopenfile(self._held, opened):
             os.close(opened)
@@ -67,13 +68,17 @@ class Lock(AbstractContextManager["Lock"]):
             os.close(self._held)
             self._held = None
 
+    def __del__(self) -> None:
+        """For a lock that a thread has taken after its caller was cancelled."""
+        self.__exit__()
+
 
 def is_taken(store: Store, byte: int) -> bool | None:
     """None where we may not look."""
     try:
         directory = os.open(store.directory, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
-        check_shortage(error)
+        check_failure(error)
         return None if isinstance(error, PermissionError) else False
     try:
         return _another_has(directory, byte)

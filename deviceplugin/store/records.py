@@ -6,7 +6,7 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import exclusions
+from deviceplugin.core import exclusions, reasons
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.records import (
@@ -22,6 +22,7 @@ from deviceplugin.core.records import (
 from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import PendingChange
 from deviceplugin.host import files, inventory, sysfs, watch
+from deviceplugin.host.failures import ReadFailed
 from deviceplugin.store import announcements, locks, quarantine, sightings
 from deviceplugin.store.directory import Store
 from deviceplugin.store.documents import (
@@ -49,6 +50,8 @@ class StoredFacts(Struct, frozen=True):
     restores: bool = False
     """Whether `prepare --watch` runs with `--restore`."""
     is_preparing: bool = False
+    outdated: Reason | None = None
+    """Set while the holds cannot be read, so that there may be a new one."""
 
 
 def read(
@@ -59,26 +62,39 @@ def read(
     with_usb: bool = True,
     keep_up: bool = False,
     known: Inventory | None = None,
+    last: Inventory | None = None,
 ) -> tuple[Inventory, Config, StoredFacts]:
     """The devices and the configuration, completed from the records; and the rest of those.
 
     Faults are not among the holds: `serve` knows them even while it cannot store them. `keep_up`
-    also writes down what this look has shown.
+    also writes down what this look has shown. `known` stands in for a read of the devices, and
+    `last` only for those that cannot be read.
     """
     (held, with_held), (seen, with_seen) = store.follow(Quarantine), store.follow(Sightings)
     (bindings, with_bindings), (made, with_made) = store.follow(Bindings), store.follow(Prepared)
     unknown = None if held and seen else with_seen if held else with_held
     held, seen, made = held or Quarantine(), seen or Sightings(), made or Prepared()
-    bound, running = (
-        _current(store, bindings.devices if bindings else {}),
-        announcements.read(store),
-    )
+    bound = _current(store, bindings.devices if bindings else {})
+    outdated = store.why_outdated(Quarantine, Sightings)
+    try:
+        running, is_preparing = announcements.read(store), locks.is_taken(store, locks.PREPARE)
+        is_served = last is None and locks.is_taken(store, locks.SERVE)
+    except ReadFailed as error:
+        running, is_preparing, is_served = {}, False, False
+        outdated = reasons.unreadable_state(store.directory, error)
 
     serials = {i: note.serial for i, note in bound.items() if note.serial}
     serials |= {i: note.serial for i, note in _current(store, seen.serials).items()}
-    vgpu_names = {**store.peek(Served).vgpu_names, **made.vgpu_names}
+    served = store.peek(Served)
     host = known or inventory.read(
-        store.host, config, serials, vgpu_names, lean=lean, with_usb=with_usb
+        store.host,
+        config,
+        serials,
+        {**served.vgpu_names, **made.vgpu_names},
+        lean=lean,
+        with_usb=with_usb,
+        last=last.devices if last else {},
+        hung=served.unresponsive if is_served else (),
     )
     if keep_up:
         quarantine.keep_up(store, held, host)
@@ -104,7 +120,8 @@ def read(
         tuple(filter(None, (with_held, with_seen, with_bindings, with_made))),
         unknown,
         any(each.restores for each in running.values()),
-        bool(locks.is_taken(store, locks.PREPARE)),
+        bool(is_preparing),
+        outdated,
     )
     return host, exclusions.followed(config, seen.excluded, host), stored
 

@@ -150,3 +150,15 @@ tests:
       - expr: sum by (pod_namespace, resource) (sum_over_time(vfio_dp_device_info{pod_namespace!=""}[30d:1m])) / 60
         eval_time: 5h
         exp_samples: [{labels: '{pod_namespace="team", resource="a.io/gpu"}', value: 3}]
+  - interval: 1m
+    input_series:
+      - {series: 'vfio_dp_card_unresponsive{node="bad", address="a"}', values: 1x30}
+      - {series: 'vfio_dp_unhealthy_devices{node="bad", resource="a.io/gpu", cause="unresponsive"}', values: 2x30}
+    alert_rule_test:
+      - alertname: VfioCardUnresponsive
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: bad, address: a, severity: critical}
+            exp_annotations:
+              summary: a on bad does not answer, so its devices are withheld; see `dmesg`.
+      - {alertname: VfioDeviceUnhealthy, eval_time: 20m, exp_alerts: []}

@@ -27,7 +27,7 @@ groups:
           summary: "The plugin on {{ $labels.node }} keeps an older configuration; its log says why."
       - alert: VfioDeviceUnhealthy
         # These causes are somebody's intention, or have an alert of their own.
-        expr: vfio_dp_unhealthy_devices{cause!~"owned|held|quarantined|draining|erasing|unknown-data|failed-erase|fault|gone"} > 0
+        expr: vfio_dp_unhealthy_devices{cause!~"owned|held|quarantined|draining|erasing|unknown-data|failed-erase|fault|gone|unresponsive"} > 0
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -62,6 +62,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.address }} on {{ $labels.node }} has failed ({{ $labels.cause }}){{ if $labels.pod_name }} under pod {{ $labels.pod_namespace }}/{{ $labels.pod_name }}{{ end }}."
+      - alert: VfioCardUnresponsive
+        expr: vfio_dp_card_unresponsive
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.address }} on {{ $labels.node }} does not answer, so its devices are withheld; see `dmesg`."
       - alert: VfioQuarantineIsOld
         expr: time() - vfio_dp_quarantine_start_time_seconds > 3 * 86400
         labels: {severity: info}
