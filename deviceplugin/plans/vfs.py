@@ -36,7 +36,7 @@ def own_note(pf: Device, now: HostFacts) -> VfCount | None:
     """Its note, if its VFs are still the very ones that we left."""
     note = now.record(pf.id).vf_count
     first = (vf.inode for vf in now.state.inventory.children(pf.id) if vf.vf_index == 0)
-    return note if note and note.made == next(first, 0) else None
+    return note if note and (note.unfinished or note.made == next(first, 0)) else None
 
 
 def _noted(now: HostFacts) -> list[tuple[str, VfCount]]:
@@ -75,4 +75,4 @@ def plan_vfs(pf: Device, count: int, now: HostFacts, *, giving_back: bool = Fals
 
 
 def probes(now: HostFacts, restore: bool) -> Iterator[Step]:
-    return (Step(pf, VfProbe(pf)) for pf, note in _noted(now) if note.unprobed)
+    return (Step(pf, VfProbe(pf)) for pf, note in _noted(now) if note.unprobed or note.unfinished)

@@ -1,7 +1,6 @@
 """Moves devices between drivers. The way back is noted first, so a kill loses nothing."""
 
 import os
-import signal
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
@@ -13,7 +12,7 @@ from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.records import Binding
 from deviceplugin.host import modules, nvidia, sysfs
-from deviceplugin.host.files import attribute, link_name
+from deviceplugin.host.files import link_name
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import DRIVERS, PCI_DEVICES
 from deviceplugin.node import facts
@@ -22,13 +21,14 @@ from deviceplugin.plans.steps import Move
 from deviceplugin.provision import retention
 from deviceplugin.provision.change import CHANGED, change
 from deviceplugin.provision.writes import (
-    INTERRUPTS,
     WRITE_SECONDS,
     Hung,
     assign,
     expect,
     interruptible,
     run,
+    shown,
+    uninterrupted,
     write,
 )
 from deviceplugin.store import history, records, sightings
@@ -89,9 +89,11 @@ def apply(
             _move(machine, move)
     except (Refused, KeyboardInterrupt) as error:
         cause = error if isinstance(error, Refused) else Interrupted()
-        if not (problems := _roll_back(machine, begun, ours, cause)):
-            records.note_bindings(store, {i: now.record(i).binding for i in ours})
-        raise type(cause)(*_outcome(cause, problems)) from None
+        with uninterrupted() as signals:
+            if not (problems := _roll_back(machine, begun, ours, cause)):
+                with suppress(Refused):  # the notes then stay unfinished, for the next run
+                    records.note_bindings(store, {i: _as_before(machine, i, now) for i in ours})
+        raise (Interrupted if signals else type(cause))(*_outcome(cause, problems)) from None
     done = {
         i: replace(note, unfinished=False, link=sysfs.driver_link(machine, i))
         for i, note in ours.items()
@@ -126,11 +128,11 @@ def _with_driver(move: Move, loaded: Mapping[str, str]) -> Move:
 
 
 def _move(machine: Machine, move: Move) -> None:
-    address = move.device.id
+    address, card = move.device.id, move.device.parent or move.device.id
     override = machine.host(f"{PCI_DEVICES}/{address}/driver_override")
     if move.kernel_chooses or driver(machine, address) != move.driver:
         # Also on the way back: another driver, or vfio-pci by its `ids`, could match first.
-        assign(override, move.driver or "")
+        assign(card, override, move.driver or "")
         _unbind(machine, address)
         if move.driver or move.kernel_chooses:
             probe(machine, address)
@@ -141,7 +143,7 @@ def _move(machine: Machine, move: Move) -> None:
     elif left := move.device.driver:
         taken_back = f"{left} took {address} again, perhaps by its `ids` option"
         expect(lambda: driver(machine, address) != left, taken_back)
-    assign(override, move.override or "")
+    assign(card, override, move.override or "")
 
 
 def _unbind(machine: Machine, address: str) -> None:
@@ -152,7 +154,7 @@ def _unbind(machine: Machine, address: str) -> None:
     try:
         if locking:
             write(lock, "1")
-            if attribute(lock) != "1":
+            if shown(address, lock) != "1":
                 problem = f"NVIDIA's driver will not let go of {address}, which a program is using"
                 remedy = (
                     "stop whatever uses the GPU, such as nvidia-persistenced or a display server"
@@ -171,29 +173,27 @@ def _roll_back(
     machine: Machine, begun: Sequence[Move], notes: Mapping[str, Binding], cause: Refused
 ) -> list[Reason]:
     problems: list[Reason] = []
-    signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTS)
-    try:
-        for move in reversed(begun):
-            device, note = move.device, notes[move.device.id]
-            try:
-                if isinstance(cause, Hung) and move is begun[-1]:
-                    # The kernel holds that device's lock, so another write would hang too.
-                    problem = f"{device.id} is left half way"
-                    remedy = "once the write has ended, run `bind` or `unbind` for it again"
-                    raise Refused(Reason(Cause.IN_USE, problem, remedy))
-                if move.giving_back or device.vfio:
-                    _move(
-                        machine, Move(device, device.driver, device.driver if device.vfio else None)
-                    )
-                else:
-                    _move(machine, Move(device, note.driver, note.override))
-            except Refused as refusal:
-                problems += refusal.reasons
-    finally:
-        while signal.sigtimedwait(INTERRUPTS, 0):
-            pass  # an impatient second Ctrl-C must not cut the report short
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, INTERRUPTS)
+    for move in reversed(begun):
+        device, note = move.device, notes[move.device.id]
+        try:
+            if isinstance(cause, Hung) and move is begun[-1]:
+                # The kernel holds that device's lock, so another write would hang too.
+                problem = f"{device.id} is left half way"
+                remedy = "once the write has ended, run `bind` or `unbind` for it again"
+                raise Refused(Reason(Cause.IN_USE, problem, remedy))
+            if move.giving_back or device.vfio:
+                _move(machine, Move(device, device.driver, device.driver if device.vfio else None))
+            else:
+                _move(machine, Move(device, note.driver, note.override))
+        except Refused as refusal:
+            problems += refusal.reasons
     return problems
+
+
+def _as_before(machine: Machine, address: str, now: HostFacts) -> Binding | None:
+    """The note from before a roll-back, whose bind must not pass for somebody else's."""
+    note = now.record(address).binding
+    return note and replace(note, link=sysfs.driver_link(machine, address))
 
 
 def _outcome(error: Refused, problems: Sequence[Reason]) -> list[Reason]:

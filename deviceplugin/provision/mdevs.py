@@ -8,13 +8,13 @@ from deviceplugin.host.mdevs import available, types_directory
 from deviceplugin.host.paths import MDEV_DEVICES, Paths
 from deviceplugin.host.sysfs import is_present
 from deviceplugin.plans.cards import mdev_uuid
-from deviceplugin.provision.writes import expect, write
+from deviceplugin.provision.writes import asking, expect, write
 
 
-def make(paths: Paths, parent: str, kind: str) -> Iterator[str]:
+def make(paths: Paths, card: str, parent: str, kind: str) -> Iterator[str]:
     """One at each step. The room is read anew, since a card's types draw on one pool."""
     for uuid in (mdev_uuid(parent, kind, index) for index in range(MAX_VFS)):
-        if not available(paths, parent, kind):
+        if not asking(card, partial(available, paths, parent, kind)):
             return
         if not is_present(paths, uuid):
             write(f"{types_directory(paths, parent)}/{kind}/create", uuid)

@@ -28,6 +28,7 @@ from deviceplugin.provision import drivers, mdevs, serials, vfs, vgpus
 from deviceplugin.provision.change import CHANGED, change
 from deviceplugin.provision.writes import interruptible
 from deviceplugin.store import history, locks, sightings
+from deviceplugin.store.documents import Bindings, Prepared
 
 BUSY = Reason(
     Cause.IN_USE, "another `prepare` is running on this node", "leave the work to that one"
@@ -101,6 +102,8 @@ class Round:
             raise Refused(_EDITED)
         if now.scan.holds_unknown:
             raise Refused(now.scan.holds_unknown)
+        if outdated := self._settings.store.why_outdated(Bindings, Prepared):
+            raise Refused(outdated)  # a plan without those notes would forget what is ours
         return now
 
     def _ready(self, phase: Phase, now: HostFacts) -> list[Step]:
@@ -196,7 +199,9 @@ def _carry_out(settings: Settings, planned: Change, now: HostFacts) -> None:
                 made = (vf.id for vf in spare if vgpus.make(settings, vf, profile[0]))
             else:
                 made = (
-                    i for each in parents for i in mdevs.make(settings.machine, each, kind or "")
+                    i
+                    for each in parents
+                    for i in mdevs.make(settings.machine, card, each, kind or "")
                 )
             if (done := len(list(islice(made, count)))) < (count or 1):
                 raise Refused(

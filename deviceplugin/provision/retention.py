@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from deviceplugin.core import devicereasons
 from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.reasons import Refused
@@ -27,7 +28,11 @@ def before_rebinding(
     Once a drive is on VFIO, nothing shows that the host has used it. And the host may write to a
     drive that it gets back.
     """
-    uses = diskuse.of(settings.machine, (d for d in taken if d.is_storage and not d.vfio))
+    on_host = [device for device in taken if device.is_storage and not device.vfio]
+    uses = diskuse.of(settings.machine, on_host)
+    unread = (replace(d, problem="its disks do not answer") for d in on_host if d not in uses)
+    if reason := devicereasons.why_unread(unread):
+        raise Refused(reason)
     is_used = any(use != DiskUse() for use in uses.values())
     drives = [device for device in given_back if device.is_storage]
     standings = filter(None, (now.record(device.id).standing for device in (*uses, *drives)))

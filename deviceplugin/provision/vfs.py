@@ -9,14 +9,14 @@ from deviceplugin.core.names import address_order
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.records import VfCount
 from deviceplugin.host import sysfs
-from deviceplugin.host.files import attribute, entries, link_name
+from deviceplugin.host.files import entries, link_name
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.paths import PCI_DEVICES
 from deviceplugin.node.settings import Settings
 from deviceplugin.plans.steps import VfChange
 from deviceplugin.plans.vfs import own_note
 from deviceplugin.provision import drivers, retention
-from deviceplugin.provision.writes import Hung, assign, expect, run, write
+from deviceplugin.provision.writes import Hung, assign, expect, run, shown, write
 from deviceplugin.store import records
 
 _VF_SECONDS = 120
@@ -31,22 +31,25 @@ def set_count(settings: Settings, change: VfChange, now: HostFacts) -> None:
     known, own = now.record(pf).vf_count, own_note(now.state.inventory.devices[pf], now)
     retained = retention.retained_vfs(now, now.state.inventory.devices[pf])
     # Off for the while, or a host driver would claim the new VFs before we do.
-    pauses = not change.by_script and attribute(autoprobe) == "1"
+    pauses = not change.by_script and shown(pf, autoprobe) == "1"
     note = VfCount(
         sysfs.instance(machine, pf),
         known.before if known and (own or known.made is None) else change.before,
         unprobed=pauses or bool(known and known.unprobed),
         kept_off=tuple(sorted({*change.kept_off, *retained, *(known.kept_off if known else ())})),
+        unfinished=True,
     )
+    first_before = _first_inode(machine, pf)
     records.note_vf_count(settings.store, pf, note)
     if pauses:
-        assign(autoprobe, "0")
+        assign(pf, autoprobe, "0")
     failure = _reach(machine, change)
-    made = _vfs(machine, pf)
-    first = os.stat(machine.host(f"{PCI_DEVICES}/{made[0]}")).st_ino if made else 0
-    # Where there are none, another try destroys nothing.
-    futile = (change.after, failure.problem, failure.remedy) if failure and made else None
-    records.note_vf_count(settings.store, pf, note := replace(note, made=first, unreachable=futile))
+    first = _first_inode(machine, pf)
+    # Another try would only destroy the VFs again, if this one has, and they are still wanted.
+    is_costly = first not in (0, first_before) and not change.giving_back
+    futile = (change.after, failure.problem, failure.remedy) if failure and is_costly else None
+    note = replace(note, made=first, unreachable=futile, unfinished=False)
+    records.note_vf_count(settings.store, pf, note)
     if failure:
         raise Refused(failure)
     if change.giving_back:
@@ -78,13 +81,25 @@ def _reach(machine: Machine, change: VfChange) -> Reason | None:
 
 
 def probe(settings: Settings, pf: str, note: VfCount | None) -> None:
-    """Gives the host's drivers the turn that we owe them."""
-    if note and note.unprobed:
-        assign(settings.machine.host(f"{PCI_DEVICES}/{pf}/sriov_drivers_autoprobe"), "1")
-        for index, vf in enumerate(_vfs(settings.machine, pf)):
-            if index not in note.kept_off and not drivers.driver(settings.machine, vf):
-                drivers.probe(settings.machine, vf)
-        records.note_vf_count(settings.store, pf, replace(note, unprobed=False))
+    """Gives the host's drivers the turn that we owe them, and ends an interrupted change."""
+    machine = settings.machine
+    if not (note and (note.unprobed or note.unfinished)):
+        return
+    if note.unprobed:
+        assign(pf, machine.host(f"{PCI_DEVICES}/{pf}/sriov_drivers_autoprobe"), "1")
+        for index, vf in enumerate(_vfs(machine, pf)):
+            if index not in note.kept_off and not drivers.driver(machine, vf):
+                drivers.probe(machine, vf)
+    made = _first_inode(machine, pf) if note.unfinished else note.made
+    records.note_vf_count(
+        settings.store, pf, replace(note, made=made, unprobed=False, unfinished=False)
+    )
+
+
+def _first_inode(machine: Machine, pf: str) -> int:
+    """The inode of the PF's first VF, or 0 if it has none."""
+    vfs = _vfs(machine, pf)
+    return os.stat(machine.host(f"{PCI_DEVICES}/{vfs[0]}")).st_ino if vfs else 0
 
 
 def _vfs(machine: Machine, pf: str) -> list[str]:

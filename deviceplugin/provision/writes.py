@@ -4,11 +4,16 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
 
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.host.files import attribute
+from deviceplugin.host import deadlines, driverreads
+from deviceplugin.host.failures import ReadFailed, check_shortage
 from deviceplugin.provision import errnos
+
+_T = TypeVar("_T")
 
 WRITE_SECONDS = 15
 INTERRUPTS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
@@ -24,6 +29,35 @@ def interruptible() -> None:
     for number in signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) != signal.SIG_IGN:  # under `nohup` we are meant to go on
             signal.signal(number, signal.default_int_handler)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[list[int]]:
+    """For a roll-back, which has to run to its end. Yields the signals that arrive meanwhile."""
+    received: list[int] = []
+    heeded = (number for number in INTERRUPTS if signal.getsignal(number) != signal.SIG_IGN)
+    handlers = {n: signal.signal(n, lambda number, _: received.append(number)) for n in heeded}
+    try:
+        yield received
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def asking(card: str, read: Callable[[], _T]) -> _T:
+    """Reads from a card in the middle of a change, with a deadline."""
+    try:
+        return deadlines.DRIVERS.one(card, read)
+    except TimeoutError as error:
+        problem = f"{card} gives {error.strerror}"
+        raise Hung(Reason(Cause.UNRESPONSIVE, problem, "see `dmesg`")) from None
+    except ReadFailed as error:
+        problem = f"{card} cannot be read ({error})"
+        raise Refused(Reason(Cause.UNREADABLE, problem, "see `dmesg`")) from None
+
+
+def shown(card: str, path: str) -> str | None:
+    return asking(card, lambda: driverreads.attribute(path))
 
 
 def expect(condition: Callable[[], bool], problem: str) -> None:
@@ -42,10 +76,10 @@ def write(path: str, text: str, seconds: float = WRITE_SECONDS) -> None:
         raise Refused(errnos.why_write_failed(path, error, as_root=os.geteuid() == 0))
 
 
-def assign(path: str, text: str) -> None:
+def assign(card: str, path: str, text: str) -> None:
     """For an attribute that shows what was written to it."""
     write(path, text)
-    expect(lambda: attribute(path) in (text, text or "(null)"), f"{path} did not take {text!r}")
+    expect(lambda: shown(card, path) in (text, text or "(null)"), f"{path} did not take {text!r}")
 
 
 def run(command: Sequence[str], what: str, seconds: float) -> None:
@@ -66,6 +100,7 @@ def _failure(command: Sequence[str], text: str, what: str, seconds: float) -> st
             start_new_session=True,
         )
     except OSError as error:
+        check_shortage(error)
         raise Refused(
             Reason(Cause.UNWRITABLE, f"{what} failed ({error})", f"install {command[0]}")
         ) from error
