@@ -3,6 +3,7 @@ import os
 import random
 import signal
 import subprocess
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,10 +12,11 @@ from deviceplugin.sim.rig import COMMAND, Rig
 from tests.apiserver import ApiServer
 from tests.controlplane import ControlPlane
 from tests.fleet import Fleet, install
+from tests.injection.world import SickRig
 from tests.kernel import SteppedKernel
 from tests.lab.releases import LAST_COMMIT
 from tests.nvme import Drive
-from tests.support import TOP, Holders, logged
+from tests.support import TOP, Holders, watching
 
 pytest_plugins = ["tests.resume"]
 collect_ignore = ["lab/inside"]
@@ -65,6 +67,15 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def rig():
     with Rig() as rig:
+        yield rig
+        print(rig.log)
+        assert "Traceback" not in rig.log
+
+
+@pytest.fixture
+def sick_rig():
+    """A rig whose files, kubelet and kernel can be made to fail or hang."""
+    with SickRig() as rig:
         yield rig
         print(rig.log)
         assert "Traceback" not in rig.log
@@ -139,19 +150,8 @@ def scheduler(control_plane):
 @pytest.fixture
 def watch(rig, stepped):
     """Starts it. It logs beside `serve`."""
-    started = []
-
-    def begin(*options):
-        with open(rig.directory / "serve.log", "ab") as log:
-            command = [*COMMAND, "prepare", "--watch", *options]
-            started.append(subprocess.Popen(command, env=rig.environment, stderr=log))
-        logged(rig, "keeping the host as", len(started))
-        return started[-1]
-
-    yield begin
-    for process in started:
-        process.kill()
-        process.wait()
+    with ExitStack() as started:
+        yield lambda *options: started.enter_context(watching(rig, *options))
 
 
 @pytest.fixture

@@ -60,6 +60,8 @@ class SteppedKernel(Kernel):
     def __init__(self, rig, defaults):
         self.end_at = None
         """How many writes from now, whether that one still takes effect, and by which signal."""
+        self.writer = None
+        """The PID of the command whose write this is."""
         self.vf_answers = {}
         """For a count of VFs, the error with which it is refused, or how many are made instead."""
         self.path = rig.directory / "kernel"
@@ -79,14 +81,14 @@ class SteppedKernel(Kernel):
         self._server.serve_forever(0.02)
 
     def _answer(self, connection, _):
-        pid, path, text = json.loads(connection.makefile().readline())
+        self.writer, path, text = json.loads(connection.makefile().readline())
         count, takes_effect, number = self.end_at or (None, True, signal.SIGKILL)
         self.end_at = (count - 1, takes_effect, number) if count else None
         if count != 0 or takes_effect:
             self.writes.append((Path(path).name, text.strip()))
             connection.sendall((self._write(Path(path), text.strip()) or "").encode())
         if count == 0:
-            os.kill(pid, number)
+            os.kill(self.writer, number)
 
     def _write(self, file, text):
         host, device = self._host, file.parent.name

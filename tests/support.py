@@ -9,7 +9,7 @@ import sys
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import grpc
@@ -19,7 +19,7 @@ import yaml
 from deviceplugin.core.resources import Config
 from deviceplugin.host import inventory
 from deviceplugin.host.machine import SimulatedMachine
-from deviceplugin.sim.rig import until
+from deviceplugin.sim.rig import COMMAND, until
 from deviceplugin.store.directory import Store
 
 TOP = Path(__file__).parent.parent
@@ -79,6 +79,22 @@ def health_becomes(rig, name, expected):
 
 def logged(rig, text, times=1, seconds=20):
     until(lambda: rig.log.count(text) >= times, seconds)
+
+
+@contextmanager
+def watching(rig, *options):
+    """Runs `prepare --watch`, which logs beside `serve`."""
+    greeting = "keeping the host as"
+    earlier = rig.log.count(greeting)
+    with open(rig.directory / "serve.log", "ab") as log:
+        command = [*COMMAND, "prepare", "--watch", *options]
+        process = subprocess.Popen(command, env=rig.environment, stderr=log)
+    try:
+        logged(rig, greeting, earlier + 1)
+        yield process
+    finally:
+        process.kill()
+        process.wait()
 
 
 def refusal(call, *arguments, **keywords):

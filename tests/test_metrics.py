@@ -1,5 +1,4 @@
 import json
-import os
 import re
 import socket
 import subprocess
@@ -8,6 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from deviceplugin.sim.rig import until
+from tests.injection.site.steps import ANY, HANG, Step
 from tests.support import (
     CHART,
     GPUS,
@@ -110,11 +110,11 @@ def test_a_node_with_no_iommu_is_ready_and_idle(rig, host, address):
     assert get(address, "/readyz") == (200, "ok\n")
 
 
-def test_liveness_fails_when_the_loop_is_stuck(rig, address):
-    rig.configure(config(resource(GPUS, {"vendor": "10de"})))
+def test_liveness_fails_when_the_scans_have_stopped(sick_rig, address):
+    rig = sick_rig
+    rig.host.add(A, group=1)
     start(rig, GPUS, f"--metrics-address={address}", "--rescan-interval=0.1")
-    os.mkfifo(rig.directory / "stuck")
-    (rig.directory / "stuck").rename(rig.config_file)
+    rig.injector.arm(Step(ANY, ANY, "list", "sys/bus/pci/devices"), HANG)
     until(lambda: get(address, "/healthz")[0] == 503, 60)
     rig.process.terminate()
     assert rig.process.wait(20) == 0
