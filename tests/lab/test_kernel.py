@@ -91,6 +91,33 @@ def test_nothing_hangs_while_an_unbind_waits_for_a_holder(guest):
     guest.end(pid)
 
 
+def test_a_read_that_no_signal_ends_costs_only_its_card(guest):
+    """While an unbind waits, so does a read of `driver_override`. Here it is SPARE's `config`."""
+    devices = "/sys/bus/pci/devices"
+    guest.sh(f"lab-bind vfio-pci {EDU} {SPARE} {GPU} {AUDIO}")
+    holder = guest.hold("all", EDU)
+    guest.spawn(f"lab-bind none {EDU}", "/dev/null")
+    eventually(lambda: not guest.driver(EDU))
+    guest.sh(f"echo on > {devices}/{SPARE}/power/control")  # only a card that is awake is asked
+    guest.sh(f"mount --bind {devices}/{EDU}/driver_override {devices}/{SPARE}/config")
+    try:
+        found = guest.report("status")
+        assert (found[SPARE]["cause"], found[GPU]["cause"]) == ("unresponsive", None)
+        for run in "first", "second":
+            log = f"/run/{run}.log"
+            serve = guest.spawn("vfio-device-plugin serve --state-dir=/root/state", log)
+            eventually(lambda log=log: f"{SPARE} does not answer" in guest.read(log))
+            assert "D" in guest.sh(f"ps -o stat= --ppid {serve}")
+            if run == "first":
+                guest.sh(f"kill {serve}; while [ -e /proc/{serve} ]; do sleep 0.1; done", 30)
+        guest.sh(f"umount --lazy {devices}/{SPARE}/config")
+        guest.end(holder)
+        eventually(lambda: f"{SPARE} is Healthy" in guest.read(log))
+    finally:
+        guest.run(f"umount --lazy {devices}/{SPARE}/config")
+        guest.sh(f"echo auto > {devices}/{SPARE}/power/control")
+
+
 def test_bind_refuses_what_the_host_uses_and_unbind_gives_it_back(guest):
     disk = f"/dev/$(ls /sys/bus/pci/devices/{DISK}/nvme)n1"
     guest.sh(f"mount {disk} /mnt; ip link set eth0 up")
