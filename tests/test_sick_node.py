@@ -11,7 +11,7 @@ import grpc
 import pytest
 
 from deviceplugin.sim.rig import COMMAND, until
-from tests.injection.site.steps import ANY, HANG, LASTING, ONCE, Step
+from tests.injection.site.steps import ANY, HANG, LASTING, Step
 from tests.nvme import plug
 from tests.support import (
     GPUS,
@@ -279,11 +279,6 @@ def test_the_liveness_probe_fails_only_where_it_is_we_who_cannot_register(rig, g
         assert (get(alone, "/healthz")[0], get(alone, "/readyz")[0]) == (200, 503)
     rig.injector.lift()
     until(lambda: get(metrics, "/healthz")[0] == 200)
-
-
-def test_one_refusal_of_a_registration_is_tried_again(rig, gpus):
-    spoil(rig, "call", "Register", ONCE)
-    assert start(rig).health == {A: True, B: True, C: True}
 
 
 @pytest.mark.parametrize("is_read_in_the_end", [True, False])

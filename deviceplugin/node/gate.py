@@ -136,7 +136,7 @@ class Gate:
         """The name of a pod that came to the gate while kubelet did not answer."""
         if request.name or request.is_disputed or not request.pod:
             return None
-        name = self._pods.account.pod_names.get(request.pod)
+        name = self._pods.account.pod_names.get(request.pod) or self._stored_name(request.pod)
         return None if self.is_disputed(request.pod, name, _their_ids(request)) else name
 
     def _prompt(self, awaited: Awaited, scan_after: float) -> None:
@@ -343,9 +343,12 @@ class Gate:
 
     def is_disputed(self, pod: str, name: str | None, their_ids: Sequence[str]) -> bool:
         """Kubelet names a pod by its UID in one place, and by its name in another."""
-        owners = (owner for owner in self._ownership.ledger.owners if owner.pod == pod)
-        known = next((owner.name for owner in owners if owner.name), None)
+        known = self._stored_name(pod)
         return known != name if known and name else self._pods.allocations.predates(pod, their_ids)
+
+    def _stored_name(self, pod: str) -> str | None:
+        owners = (owner for owner in self._ownership.ledger.owners if owner.pod == pod)
+        return next((owner.name for owner in owners if owner.name), None)
 
     async def is_gone(self, pod: str) -> bool:
         async with self._ownership.checked(pods=[pod]) as records:

@@ -98,7 +98,8 @@ class Step(Struct, frozen=True):
 
     @property
     def only_waits(self) -> bool:
-        return all(r.is_holder or r.cause is Cause.UNIDENTIFIED for r in self.obstacles)
+        passing = Cause.UNIDENTIFIED, Cause.UNRESPONSIVE
+        return all(reason.is_holder or reason.cause in passing for reason in self.obstacles)
 
     @property
     def failed(self) -> bool:
