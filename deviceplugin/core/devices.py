@@ -298,11 +298,11 @@ class Inventory(Struct, frozen=True, dict=True):
         return replace(self, devices=devices, groups=groups)
 
     def as_last_read(self) -> "Inventory":
-        """This host as if no card hung, for a decision that the gate will make again."""
+        """This host as if no read had failed, for a decision that the gate will make again."""
         answering = {
             device.id: replace(device, problem=None, unresponsive=None)
             for device in self.devices.values()
-            if device.unresponsive and device.is_described and device.is_passed
+            if device.problem and device.is_described and device.is_passed
         }
         return replace(self, devices={**self.devices, **answering})
 

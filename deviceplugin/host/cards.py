@@ -3,8 +3,8 @@
 A card is a PCI function with the VFs and mediated devices that are made of it. They share a driver,
 and so the lock that hangs. Each card is read in two steps, each under its own `deadlines`:
 
-1. What the kernel knows by itself: the IDs, the links and the error counts.
-2. What it has to ask the driver or the hardware, such as a vGPU's type.
+1. What the kernel knows by itself (`sysfs`): the IDs, the links and the error counts.
+2. What it has to ask the driver or the hardware (`driveranswers`), such as a vGPU's type.
 
 A device that cannot be read has not left. It keeps what is known of it, and gets a `problem`.
 """
@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from deviceplugin.core.devices import Device
 from deviceplugin.host import deadlines
+from deviceplugin.host.driveranswers import DriverAnswers
 from deviceplugin.host.failures import ReadFailed
 from deviceplugin.host.sysfs import Reader
 
@@ -23,6 +24,7 @@ _NO_ANSWER = f"a read of it has taken over {deadlines.DEVICE_SECONDS} s"
 
 def read(
     reader: Reader,
+    answers: DriverAnswers,
     device_ids: Collection[str],
     known: Mapping[str, Device],
     hung: Collection[str] = (),
@@ -42,21 +44,21 @@ def read(
 
     def from_driver(device_id: str) -> Device:
         try:
-            return reader.with_driver_answers(begun[device_id], known.get(device_id))
+            return answers.add_to(begun[device_id], known.get(device_id))
         except ReadFailed as error:
             return replace(begun[device_id], problem=str(error))
 
     begun = deadlines.KERNEL.each(from_kernel, cards)
-    sound = (i for i, device in begun.items() if not device.problem)
-    whole = deadlines.DRIVERS.each(
-        from_driver, {i: cards[i] for i in sound if cards[i] not in hung}
-    )
+    to_ask = {i: cards[i] for i, d in begun.items() if not d.problem and cards[i] not in hung}
+    whole = deadlines.DRIVERS.each(from_driver, to_ask)
 
     devices = {}
     for device_id, card in cards.items():
         device = whole.get(device_id) or begun.get(device_id)
-        if not device or card in hung or not (device.problem or device_id in whole):
-            device = unresponsive(device or reader.links_only(device_id, _NO_ANSWER), card)
+        if not device:
+            device = unresponsive(reader.links_only(device_id, _NO_ANSWER), card)
+        elif card in hung or (device_id in to_ask and device_id not in whole):
+            device = unresponsive(device, card)
         devices[device_id] = _as_last_read(device, known) if device.problem else device
     return devices
 

@@ -6,6 +6,7 @@ It never opens a node in /dev/vfio, since a real opener would then get EBUSY.
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -13,6 +14,7 @@ from deviceplugin.core import names
 from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, Group, Inventory
 from deviceplugin.core.resources import Config
 from deviceplugin.host import cards, deadlines, nvidia, sysfs
+from deviceplugin.host.driveranswers import DriverAnswers
 from deviceplugin.host.failures import ReadFailed, check_failure
 from deviceplugin.host.files import attribute, boot_id, entries
 from deviceplugin.host.machine import Machine
@@ -34,15 +36,12 @@ def read(
 
     `last` has the devices as they were last read. The drivers of `hung` cards are not asked.
     """
-    reader = sysfs.Reader(
-        machine,
-        subsystems=not lean or config.selects_by("subsystem"),
-        serials=not lean or config.selects_by("serial"),
-    )
+    reader = sysfs.Reader(machine, subsystems=not lean or config.selects_by("subsystem"))
+    answers = DriverAnswers(machine, serials=not lean or config.selects_by("serial"))
     addresses = filter(names.ADDRESS.fullmatch, entries(machine.host(PCI_DEVICES)))
     uuids = filter(names.UUID.fullmatch, entries(machine.host(MDEV_DEVICES)))
     listed = [*sorted(addresses, key=names.address_order), *sorted(uuids)]
-    devices = cards.read(reader, listed, last, hung)
+    devices = cards.read(reader, answers, listed, last, hung)
     for address in serials.keys() & devices.keys():
         if (device := devices[address]).serial is None and _is_its_own(serials[address], device):
             devices[address] = replace(device, serial=serials[address])
@@ -69,7 +68,8 @@ def _is_its_own(serial: str, device: Device) -> bool:
 
 def look_again(machine: Machine, known: Inventory, device_ids: Iterable[str]) -> Inventory:
     """These devices and the rest of their groups as they are now, and nothing else."""
-    return _look_again(machine, sysfs.Reader(machine, quick=True), known, device_ids)
+    answers = DriverAnswers(machine, quick=True)
+    return _look_again(machine, sysfs.Reader(machine), answers, known, device_ids)
 
 
 def has_instance(machine: Machine, device_id: str, instance: str) -> bool:
@@ -91,7 +91,7 @@ def is_quiet(machine: Machine, known: Inventory) -> bool:
         return False
     if any(device.problem or device.usb for device in known.devices.values()):
         return False
-    reader = sysfs.Reader(machine)
+    answers = DriverAnswers(machine)
     functions = {i: device for i, device in known.devices.items() if not device.mdev}
 
     def has_same_errors(address: str) -> bool:
@@ -99,7 +99,7 @@ def is_quiet(machine: Machine, known: Inventory) -> bool:
         return sysfs.aer_total(file) == functions[address].fatal_errors
 
     def has_same_answers(address: str) -> bool:
-        return reader.with_driver_answers(functions[address], None) == functions[address]
+        return answers.add_to(functions[address], None) == functions[address]
 
     asked = {i: device.parent or i for i, device in functions.items()}
     if sum(deadlines.KERNEL.each(has_same_errors, asked).values()) < len(asked):
@@ -115,7 +115,8 @@ def refresh(
     It is not where a device has come, gone or become another, which concerns its family too.
     Of such changes only a loss is taken in, since only that cannot wait for a read of everything.
     """
-    now = _look_again(machine, sysfs.Reader(machine, subsystems=subsystems), known, device_ids)
+    reader = sysfs.Reader(machine, subsystems=subsystems)
+    now = _look_again(machine, reader, DriverAnswers(machine), known, device_ids)
     same_nodes = now.has_control_node == known.has_control_node
     if not same_nodes or now.has_iommufd != known.has_iommufd or now.other_members:
         return known, False
@@ -130,23 +131,28 @@ def refresh(
 
 
 def _look_again(
-    machine: Machine, reader: sysfs.Reader, known: Inventory, device_ids: Iterable[str]
+    machine: Machine,
+    reader: sysfs.Reader,
+    answers: DriverAnswers,
+    known: Inventory,
+    device_ids: Iterable[str],
 ) -> Inventory:
     wanted = set(device_ids)
-    devices = _read_again(reader, known, wanted)
+    read_again = partial(_read_again, reader, answers, known)
+    devices = read_again(wanted)
     if ports := [i for i in wanted if ":" not in i and names.USB_PORT.fullmatch(i)]:
         from deviceplugin.host import usb
 
         devices |= usb.read(machine, ports, known.devices, known.devices)
-    return _with_groups(reader, devices, reader.exists, known)
+    return _with_groups(reader, devices, reader.exists, known, read_again)
 
 
 def _read_again(
-    reader: sysfs.Reader, known: Inventory, device_ids: Iterable[str]
+    reader: sysfs.Reader, answers: DriverAnswers, known: Inventory, device_ids: Iterable[str]
 ) -> dict[str, Device]:
     """Those of the devices that are there, with the names that only a whole read finds."""
     present = [i for i in sorted(device_ids) if sysfs.is_present(reader.paths, i)]
-    devices = cards.read(reader, present, known.devices, known.unresponsive)
+    devices = cards.read(reader, answers, present, known.devices, known.unresponsive)
     for device_id, now in devices.items():
         was = known.devices.get(device_id)
         if was and was.inode == now.inode:
@@ -177,6 +183,7 @@ def _with_groups(
     devices: dict[str, Device],
     has_node: Callable[[str], bool],
     known: Inventory | None = None,
+    read_again: Callable[[Iterable[str]], Mapping[str, Device]] = lambda _: {},
 ) -> Inventory:
     """Adds the groups, and any of their members that `devices` lacks."""
     linked: dict[int, list[str]] = {}
@@ -194,7 +201,7 @@ def _with_groups(
         # Recordings lack that directory, so the devices' own links count as well.
         listed = listed or (known.member_ids(members[0]) if known else ())
         for name in set(listed).difference(members):
-            member = devices.get(name) or (known and _read_again(reader, known, [name]).get(name))
+            member = devices.get(name) or read_again([name]).get(name)
             if not member:
                 members.append(name)
                 other_members[name] = sysfs.other_member(name, f"{directory}/{name}")

@@ -1,4 +1,4 @@
-"""Reads one device at a time from sysfs. `cards` puts deadlines on that.
+"""Reads what the kernel knows of a device by itself. `cards` puts deadlines on that.
 
 It never writes, and never reads `uevent` or `driver_override`, which hang while an unbind waits for
 a VM to let go.
@@ -10,11 +10,9 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from sys import intern
 
-from msgspec.structs import replace
-
 from deviceplugin.core import names
 from deviceplugin.core.devices import Device, MdevType
-from deviceplugin.host import deadlines, driverreads, mdevs, serials
+from deviceplugin.host import deadlines
 from deviceplugin.host.failures import ReadFailed, check_failure, check_shortage
 from deviceplugin.host.files import (
     attribute,
@@ -27,7 +25,7 @@ from deviceplugin.host.files import (
 )
 from deviceplugin.host.paths import MDEV_DEVICES, PCI_DEVICES, SLOTS, Paths
 
-_VGPU_TYPE = "nvidia/current_vgpu_type"
+VGPU_TYPE = "nvidia/current_vgpu_type"
 _AER_TOTAL = re.compile(r"TOTAL_ERR_\w+ (\d{1,18})")
 _UPSTREAM = re.compile(rf"/(pci[0-9a-f]+:[0-9a-f]+|{names.ADDRESS.pattern})")
 _REPRESENTOR = re.compile(r"(c\d+)?(pf\d+)?[vs]f\d+")
@@ -91,25 +89,16 @@ def other_member(name: str, path: str) -> Device:
 
 
 class Reader:
-    """One pass, in which what several devices share is read once.
+    """One pass, in which what several devices share is read once."""
 
-    `pci` and `mdev` read what the kernel knows by itself, and `with_driver_answers` adds the rest.
-    `serials` also looks for those in the config space. A `quick` pass is for the gate: it leaves
-    out whether the hardware responds, and what cannot change while the device stays.
-    """
-
-    def __init__(
-        self, paths: Paths, *, subsystems: bool = True, serials: bool = False, quick: bool = False
-    ) -> None:
+    def __init__(self, paths: Paths, *, subsystems: bool = True) -> None:
         self.paths = paths
         self._root = paths.host("")
         self._pci = self._root + PCI_DEVICES
-        self._subsystems, self._serials, self._quick = subsystems, serials, quick
+        self._subsystems = subsystems
         self._has_cdevs = self.exists("/dev/vfio/devices")
         self._slots = _slots(self._root + SLOTS)
         self._vf_indexes: dict[str, Mapping[str | None, int]] = {}
-        self._interfaces: dict[str, tuple[str, ...]] = {}
-        self._mdev_types: dict[tuple[str, str], MdevType] = {}
 
     def exists(self, path: str) -> bool:
         return os.access(self._root + path, os.F_OK)
@@ -143,7 +132,7 @@ class Reader:
         driver = link_name("driver", at)
         parent = link_name("physfn", at) if _has("physfn", at) else None
         # Whether a VF for vGPUs is passed depends on its type, which only its driver can say.
-        vfio = _is_vfio(driver, at) and not (parent and _has(_VGPU_TYPE, at))
+        vfio = _is_vfio(driver, at) and not (parent and _has(VGPU_TYPE, at))
         upstream, pci_class = _upstream(path), _class(at)
         is_drive = pci_class.startswith("0108") and not parent
         return Device(
@@ -187,6 +176,7 @@ class Reader:
                 cdev=self._cdev(path),
                 parent=parent_id,
                 mdev=MdevType(os.path.basename(os.readlink(f"{path}/mdev_type"))),
+                problem=None if parent.is_described else parent.problem,
             )
         except (OSError, ReadFailed) as error:
             return self.links_only(uuid, _problem(error))
@@ -209,46 +199,6 @@ class Reader:
             )
         except (OSError, ReadFailed):
             return Device(device_id, problem=problem)
-
-    def with_driver_answers(self, device: Device, was: Device | None) -> Device:
-        """Adds what the kernel has to ask the driver or the hardware. `was` is as last read."""
-        path = f"{self._pci}/{device.id}"
-        if device.mdev:
-            return replace(device, mdev=self._mdev_type(device, was))
-        if device.parent:
-            device = self._with_vf_answers(device, device.parent, path)
-        elif self._quick and was and was.inode == device.inode and was.serial is not None:
-            device = replace(device, serial=was.serial)
-        elif (serial := self._serial(device, path)) is not None:
-            device = replace(device, serial=serial)
-        is_asked = device.vfio or device.has_vfs or device.has_mdev_types
-        responds = _responds(path, bool(device.parent)) if is_asked and not self._quick else None
-        return device if responds == device.responds else replace(device, responds=responds)
-
-    def _with_vf_answers(self, vf: Device, pf: str, path: str) -> Device:
-        if pf not in self._interfaces:
-            self._interfaces[pf] = interfaces(f"{self._pci}/{pf}")
-        vgpu_type = integer(driverreads.attribute(f"{path}/{_VGPU_TYPE}"))
-        vfio = vf.vfio if vgpu_type is None else bool(vf.driver and vgpu_type)
-        return replace(vf, parent_interfaces=self._interfaces[pf], vgpu_type=vgpu_type, vfio=vfio)
-
-    def _mdev_type(self, device: Device, was: Device | None) -> MdevType:
-        assert device.mdev and device.parent
-        directory = device.mdev.directory
-        if self._quick and was and was.mdev and was.mdev.directory == directory and not was.problem:
-            return was.mdev
-        if (key := (device.parent, directory)) not in self._mdev_types:
-            link = f"{directory_of(self.paths, device.id)}/mdev_type"
-            self._mdev_types[key] = mdevs.described(link, directory)
-        return self._mdev_types[key]
-
-    def _serial(self, device: Device, path: str) -> str | None:
-        if device.is_nvme:  # PCIe's own would give one drive two
-            return serials.of_drive(path)
-        from_config = self._serials and not device.pci_class.startswith("06")
-        if from_config or os.access(f"{path}/serial_number", os.F_OK):
-            return serials.of_card(path, from_config=self._serials)
-        return None
 
     def _cdev(self, path: str) -> str | None:
         # vfio-dev/vfioN is there on kernels without cdevs too; only `dev` is not.
@@ -335,21 +285,6 @@ def _resets_itself(at: int) -> bool:
     """`bus` stays listed once the device has got neighbours, and then no longer works."""
     methods = attribute("reset_method", at)
     return _has("reset", at) if methods is None else bool({*methods.split()} - {"bus", "cxl_bus"})
-
-
-def _responds(path: str, is_vf: bool) -> bool | None:
-    """Reading `config` wakes a sleeping device, so only one that is awake is asked."""
-    state = attribute(f"{path}/power_state")
-    # The kernel also writes D3cold when a device that it holds to be awake stops answering.
-    lost = state == "D3cold" and attribute(f"{path}/power/runtime_status") == "active"
-    if state != "D0" and not lost:
-        return False if state == "error" else None
-    size = 12 if is_vf else 4  # a VF's ID fields always read as ones
-    try:
-        return driverreads.read_bytes(f"{path}/config", size) != b"\xff" * size
-    except OSError as error:
-        check_failure(error)
-        return None
 
 
 def _problem(error: Exception) -> str:

@@ -6,11 +6,9 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.core import handoff, reasons, units
-from deviceplugin.core.devices import Inventory
 from deviceplugin.core.handoff import (
     Awaited,
     ClaimStatus,
@@ -23,17 +21,16 @@ from deviceplugin.core.handoff import (
 )
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.resources import Guard, Resource
+from deviceplugin.core.resources import Resource
 from deviceplugin.core.retention import assessment, policies, updates
 from deviceplugin.core.retention.assessment import Situation
 from deviceplugin.core.retention.policies import Rule, Rules
 from deviceplugin.core.retention.records import NodeRecords
 from deviceplugin.core.retention.standing import StandingReader
 from deviceplugin.core.retention.visits import Users
-from deviceplugin.core.usage import Owner, Presence, Processes
-from deviceplugin.host import enabled, inventory
-from deviceplugin.host.failures import ReadFailed
-from deviceplugin.node import accounts
+from deviceplugin.core.usage import Owner, Presence
+from deviceplugin.node import accounts, freshlook
+from deviceplugin.node.freshlook import FreshLook
 from deviceplugin.node.hardware import Hardware
 from deviceplugin.node.holders import SCAN_SECONDS, HolderWatch
 from deviceplugin.node.meter import Meter
@@ -52,15 +49,6 @@ _RETRY_SECONDS = 3
 _UNKNOWN_POLL_SECONDS = 1
 _BEFORE_THE_HOLDER_SCAN = Awaited.OWNER, Awaited.DATA, Awaited.LOCK, Awaited.UNKNOWN
 """A scan of the processes counts only if it begins after these have ended."""
-
-
-class _FreshLook(Struct, frozen=True):
-    """What the gate reads for itself, while it has the units' lock."""
-
-    current: Inventory
-    enabled: Processes = {}
-    failure: Reason | None = None
-    """Why there was no such look. `current` is then as last read."""
 
 
 class Gate:
@@ -166,7 +154,10 @@ class Gate:
             state = self._states.value
             wanted = locks.of_units(units.of_all(around, state.inventory))
             with locks.Lock(self._store, wanted) as lock:
-                if not (fresh := await in_thread(self._lock_and_look, lock, request, state)):
+                fresh = await in_thread(
+                    freshlook.under_lock, lock, self._paths, state, request.starting, around
+                )
+                if not fresh:
                     return await self._carry_out(self._locked_out(request), request, records)
                 if not self._scope(request) <= around:
                     return Wait(Awaited.HARDWARE_SCAN)  # a unit has grown since we read its owners
@@ -185,19 +176,6 @@ class Gate:
                 raise Refused(reason)
         self._pods.passed(request.pod, {*_their_ids(request), *request.others})
         return verdict
-
-    def _lock_and_look(
-        self, lock: locks.Lock, request: Request, state: NodeState
-    ) -> _FreshLook | None:
-        """None if a command has the lock."""
-        host, is_guard_full = state.inventory, state.config.guards == {Guard.FULL}
-        try:
-            if not lock.attempt():
-                return None
-            opened = {} if is_guard_full else enabled.scan(self._paths, host, self._scope(request))
-            return _FreshLook(inventory.look_again(self._paths, host, request.starting), opened)
-        except ReadFailed as error:
-            return _FreshLook(host, failure=reasons.could_not_tell(request.starting, error))
 
     async def _carry_out(
         self, verdict: Pass | Wait | Refuse, request: Request, records: OwnerRecords
@@ -253,7 +231,7 @@ class Gate:
         self,
         request: Request,
         records: OwnerRecords,
-        fresh: _FreshLook,
+        fresh: FreshLook,
         called: float,
         scan_after: float,
     ) -> Pass | Wait | Refuse:
@@ -299,7 +277,7 @@ class Gate:
         self,
         request: Request,
         records: OwnerRecords,
-        fresh: _FreshLook,
+        fresh: FreshLook,
         called: float,
         scan_after: float,
     ) -> handoff.Facts:

@@ -203,8 +203,8 @@ class Node:
             raise Refused(reasons.unknown_id(",".join(their_ids), resource))
         device_ids, now = state.devices_behind(resource, their_ids), fresh or state.inventory
         if fresh or not pools.are_sound(device_ids, offers):
-            if now.unresponsive and state.is_gated(resource):
-                now = now.as_last_read()  # the pod waits at the gate until the card answers
+            if state.is_gated(resource):
+                now = now.as_last_read()  # the pod waits at the gate until its device can be read
             reason = pools.why_not_grantable(resource, device_ids, state.pools, state.config, now)
             if reason:
                 if reason.cause is not Cause.BAD_REQUEST:

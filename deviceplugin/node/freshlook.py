@@ -1,0 +1,44 @@
+"""What the gate reads of a pod's devices for itself, since the node's state may be behind."""
+
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from deviceplugin.core import reasons
+from deviceplugin.core.devices import Inventory
+from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core.reasons import Reason
+from deviceplugin.core.resources import Guard
+from deviceplugin.core.usage import Processes
+from deviceplugin.host import enabled, inventory
+from deviceplugin.host.failures import ReadFailed
+from deviceplugin.host.machine import Machine
+from deviceplugin.store.locks import Lock
+
+
+class FreshLook(Struct, frozen=True):
+    current: Inventory
+    enabled: Processes = {}
+    failure: Reason | None = None
+    """Why there was no such look. `current` is then as last read."""
+
+
+def under_lock(
+    lock: Lock,
+    machine: Machine,
+    state: NodeState,
+    starting: Collection[str],
+    scope: Collection[str],
+) -> FreshLook | None:
+    """Takes the units' lock and reads the starting devices. None if a command has that lock.
+
+    `scope` has all the devices through which somebody could hold those.
+    """
+    host, sees_processes = state.inventory, state.config.guards == {Guard.FULL}
+    try:
+        if not lock.attempt():
+            return None
+        opened = {} if sees_processes else enabled.scan(machine, host, scope)
+        return FreshLook(inventory.look_again(machine, host, starting), opened)
+    except ReadFailed as error:
+        return FreshLook(host, failure=reasons.could_not_tell(starting, error))
