@@ -1,6 +1,6 @@
 """Answers writes to a simulated sysfs as the PCI core would."""
 
-import json
+import ast
 import os
 import signal
 import socketserver
@@ -9,11 +9,11 @@ import threading
 from pathlib import Path
 
 DD = f"""#!{sys.executable} -S
-import json, os, socket, sys
-with socket.socket(socket.AF_UNIX) as kernel:
-    kernel.connect(os.path.dirname(sys.argv[0]) + "/socket")
-    kernel.sendall(json.dumps([os.getppid(), sys.argv[1][3:], sys.stdin.read()]).encode() + b"\\n")
-    sys.exit(kernel.recv(99).decode() or None)
+import _socket, posix, sys  # these load in a third of the time of `socket` and `os`
+kernel = _socket.socket(_socket.AF_UNIX)
+kernel.connect(sys.argv[0].removesuffix("dd") + "socket")
+kernel.sendall(repr([posix.getppid(), sys.argv[1][3:], sys.stdin.read()]).encode() + b"\\n")
+sys.exit(kernel.recv(99).decode() or None)
 """
 PORTS = {"mtty-1": 1, "mtty-2": 2}
 PROFILES = {1150: ("NVIDIA L40S-24Q", 2), 1151: ("NVIDIA L40S-12Q", 4)}
@@ -81,7 +81,7 @@ class SteppedKernel(Kernel):
         self._server.serve_forever(0.02)
 
     def _answer(self, connection, _):
-        self.writer, path, text = json.loads(connection.makefile().readline())
+        self.writer, path, text = ast.literal_eval(connection.makefile().readline())
         count, takes_effect, number = self.end_at or (None, True, signal.SIGKILL)
         self.end_at = (count - 1, takes_effect, number) if count else None
         if count != 0 or takes_effect:

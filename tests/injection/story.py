@@ -14,7 +14,8 @@ from functools import partial
 
 import grpc
 
-from deviceplugin.sim.rig import until
+from deviceplugin.sim.rig import COMMAND, until
+from tests.injection.forked import Forked
 from tests.injection.site.steps import HANG, LASTING
 from tests.injection.world import SickRig
 from tests.support import GPUS, config, resource
@@ -230,7 +231,15 @@ class Story:
         if process and process.returncode != -9 and self._fault.step.path != "config.yaml":
             raise Broken(f"`serve` has exited with {process.returncode}")
         self._rig.kill()
-        self._rig.serve("--rescan-interval=1.5", command=self._command)
+        self._rig.process = self._spawn("serve", "--rescan-interval=1.5")
+
+    def _spawn(self, *arguments):
+        environment, path = self._rig.environment, self._rig.directory / "serve.log"
+        if self._command == COMMAND:
+            return Forked(arguments, environment, path)
+        with open(path, "ab") as log:
+            command = [*self._command, *arguments]
+            return subprocess.Popen(command, env=environment, stdout=log, stderr=log)
 
     def _await_list(self):
         self._await("a list of devices", lambda: self._health, _NOTHING_IS_OFFERED)
@@ -245,10 +254,7 @@ class Story:
         """Waits for the command, unless it hangs on something other than a read of a card."""
         if (earlier := self._unfinished.get(arguments)) and earlier.poll() is None:
             return False
-        with open(self._rig.directory / "serve.log", "ab") as log:
-            process = self._unfinished[arguments] = subprocess.Popen(
-                [*self._command, *arguments], env=self._rig.environment, stdout=log, stderr=log
-            )
+        process = self._unfinished[arguments] = self._spawn(*arguments)
         may_hang = re.compile(r".* < .*|config.yaml")
         while process.poll() is None:
             if self._fault and self._fault.mode == HANG and self._is_excused(may_hang):
