@@ -6,6 +6,8 @@ import psutil
 import pytest
 
 from deviceplugin.sim.rig import until
+from tests import usb
+from tests.drakubelet import Driver
 from tests.injection.site.steps import ANY, HANG, LASTING, Step
 from tests.nvme import plug
 from tests.support import (
@@ -156,6 +158,33 @@ def test_nor_for_retention(rig, host, drives, file, mode):
     health_becomes(rig, DRIVES, {GPU: True})
     assert report(rig, "status")[GPU]["dataState"] == "free"
     Tenants(rig).run("team-a")
+
+
+def test_a_claim_on_a_hung_card_waits_and_its_owner_keeps_its_files(rig, host, api, cards):
+    rig.configure(config(resource(VGPUS, {"parent": CARD}, api="dra")))
+    rig.kubelet.start()
+    rig.serve(OFTEN, f"--kubeconfig={api.kubeconfig}")
+    driver = Driver(rig)
+    until(lambda: len(api.devices) == 2)
+    for claim, device in ("old", VGPU), ("new", SIBLING):
+        api.allocate(claim, [device], claim)
+        host.empty_pod(claim)
+    edits = driver.edits(driver.prepare("old"))
+    hang_the_card(rig)
+    until(lambda: not api.devices)
+    assert "does not answer" in driver.prepare("new").error
+    assert driver.edits(driver.prepare("old")) == edits
+    rig.injector.lift()
+    until(lambda: len(api.devices) == 2)
+    assert not driver.prepare("new").error
+
+
+def test_a_usb_device_that_hangs_is_withheld_and_keeps_its_controller_on_the_host(rig, host):
+    usb.plug(host, "1-1", 2)
+    rig.configure(config(resource("a.io/usb", {"usbId": usb.DONGLE})))
+    spoil(rig, "sys/bus/usb/devices/1-1/descriptors")
+    assert report(rig)["1-1"]["cause"] == "unresponsive"
+    assert "1-1 does not answer" in rig.run("bind", "--yes", usb.CONTROLLER).stderr
 
 
 def test_a_fault_is_not_forgotten_while_its_counter_cannot_be_read(rig, host, cards):

@@ -168,6 +168,22 @@ def test_a_use_by_the_host_is_remembered_until_it_can_be_stored(rig, host, free_
     until(lambda: report(rig, "status")[A]["dataState"] == "unknown")
 
 
+def test_a_scan_of_the_processes_that_hangs_stops_only_new_pods(rig, host, gpus, holders):
+    start(rig)
+    run_pod(rig, "owner", {GPUS: [B]})
+    # On a simulated host, the scan reads this file to learn the pod of a holder.
+    spoil(rig, "read", "sys/fs/cgroup/kubepods/burstable/podowner/container/cgroup.procs", HANG)
+    holders.hold(host.node(3))
+    plugin = restart(rig)
+    admit(rig, "new", {GPUS: [A]})
+    waiting = background(plugin.pre_start, [A], 60)
+    plugin.pre_start([B])
+    logged(rig, "waits: cannot tell whether")
+    assert not waiting.done()
+    rig.injector.lift()
+    waiting.result()
+
+
 def test_a_slow_kubelet_is_waited_for(rig, gpus):
     plugin = start(rig)
     for pod, device in ("ours", A), ("other", B):

@@ -137,10 +137,13 @@ class HostFacts(Struct, frozen=True):
         the plan might rest on what is missing."""
         host = self.state.inventory
         card = host.devices.get(host.card_of(device.id), device)
-        if reason := devicereasons.why_unread([device, card, *host.descendants(card.id)]):
+        parts = (device, card, *host.descendants(card.id), *host.behind_controller(card.id))
+        if reason := devicereasons.why_unread(parts):
             return reason
         unknown = (each for each in (device, card) if not self.details(each).is_known)
-        return devicereasons.why_unread(replace(d, problem="its details fail") for d in unknown)
+        return devicereasons.why_unread(
+            replace(d, problem="a read of its details has failed") for d in unknown
+        )
 
     def why_held(self, device: Device) -> Iterator[Reason]:
         """Also counts its VFs, mdevs and USB devices, which go when it loses its driver."""

@@ -72,12 +72,13 @@ class _Driver:
                 await self._check_on_kubelet()
 
     async def _check_on_kubelet(self) -> None:
-        """It is kubelet that calls us, so only its other socket tells whether it is there."""
-        registrations, socket = self._node.registrations, self._node.machine.kubelet_socket
-        if (
-            DOMAIN not in registrations.accepted
-            and await in_thread(rights.listener, socket) is None
-        ):
+        """It is kubelet that has to call us. Its silence is our fault only if it is at work, and
+        has not shown with another name that it can reach us."""
+        node, registrations = self._node, self._node.registrations
+        if DOMAIN in registrations.accepted:
+            return
+        is_away = await in_thread(rights.listener, node.machine.kubelet_socket) is None
+        if is_away or node.observation().account.unknown or registrations.accepted:
             registrations.waiting_for_kubelet(DOMAIN)
 
     def _handlers(self) -> list[list[grpc.GenericRpcHandler]]:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Set
 
 from deviceplugin.host import files
+from deviceplugin.host.deadlines import FILES
 from deviceplugin.host.paths import Paths
 
 DIRECTORY = "/var/run/k8s.cni.cncf.io/devinfo/dp"
@@ -11,6 +12,11 @@ DIRECTORY = "/var/run/k8s.cni.cncf.io/devinfo/dp"
 
 def publish(paths: Paths, wanted: Set[tuple[str, str]], before: Set[tuple[str, str]]) -> None:
     """Each is a resource and an address. Other plugins' files share the directory."""
+    if wanted or before:  # one thread for all, since there may be thousands
+        FILES.one(paths.host(DIRECTORY), lambda: _publish(paths, wanted, before))
+
+
+def _publish(paths: Paths, wanted: Set[tuple[str, str]], before: Set[tuple[str, str]]) -> None:
     for resource, address in before - wanted:
         files.remove(_path(paths, resource, address))
     for resource, address in wanted:

@@ -20,8 +20,6 @@ from deviceplugin.host.paths import Paths
 from deviceplugin.store.documents import Ledger
 from deviceplugin.store.records import StoredFacts
 
-_SEE_KUBELET = "see kubelet's log, and the node's disks"
-
 
 class KubeletAccount(Struct, frozen=True):
     assignments: tuple[Assignment, ...] = ()
@@ -103,11 +101,14 @@ def read_kubelet(paths: Paths, ours: Collection[str]) -> KubeletAccount:
         by_group_number,
         claimed,
         len(listing.names) if listing else 0,
-        reasons.not_known("which devices other pods have", failure, _SEE_KUBELET)
-        if failure
-        else None,
+        _why_unknown(failure) if failure else None,
         isinstance(problem, ReadFailed),
     )
+
+
+def _why_unknown(failure: ReadFailed) -> Reason:
+    remedy = "see kubelet's log, and the node's disks"
+    return reasons.not_known("which devices other pods have", failure, remedy)
 
 
 def _claimed_nodes(

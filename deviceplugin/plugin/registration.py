@@ -58,7 +58,8 @@ class Registration:
         self._problems.report(f"{self._name} is waiting for kubelet: {problem}")
 
     async def _attempt(self, kubelet: object) -> None:
-        """Its server has stopped on return: when an old stream ends, kubelet drops the newest."""
+        """One attempt, whose server has stopped on return. That has to come before the next one:
+        when an old stream ends, kubelet drops the newest client."""
         # A new name each time: kubelet can go on refusing a path that it thinks is connected.
         endpoint = f"{socket_prefix(self._name)}{os.urandom(3).hex()}.sock"
         path = f"{self._node.machine.device_plugins}/{endpoint}"
