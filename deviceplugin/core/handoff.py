@@ -222,7 +222,7 @@ def holds(owner: Owner, gone: Collection[str]) -> bool:
 
 def decide(request: Request, facts: Facts) -> Pass | Wait | Refuse:
     records, host = facts.records, facts.inventory
-    had = owned_by(request.pod, records)
+    had = _had(request, records)
     wanted = {i: r for i, r in request.others.items() if i not in had} | dict(request.starting)
     is_restart = _is_restart(request, [had.get(i) for i in wanted], records)
     if reason := _why_not_startable(request, had, facts):
@@ -408,6 +408,14 @@ def owned_by(pod: str | None, records: OwnerRecords) -> dict[str, Owner]:
     """A pod that was only adopted while it waited has never been let onto its devices."""
     own = (o for o in records.owners if o.pod == pod and pod not in records.waiting)
     return {device_id: owner for owner in own for device_id in owner.given}
+
+
+def _had(request: Request, records: OwnerRecords) -> dict[str, Owner]:
+    """The asking pod's record for each device that it owns."""
+    if not request.is_restart:
+        return owned_by(request.pod, records)
+    # Nothing names the pod, but it can only be the one that last passed with its devices.
+    return {i: owner for owner in records.owners for i in owner.given}
 
 
 def _reaches(pod: str | None, device_id: str, records: OwnerRecords) -> bool:

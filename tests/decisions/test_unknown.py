@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from deviceplugin.core import devicereasons, handoff, reasons
 from deviceplugin.core.handoff import Awaited, HolderScan, Pass, Refuse, Wait
+from deviceplugin.core.records import Hold, HoldKind
 from deviceplugin.core.resources import Guard
 from deviceplugin.core.retention.records import DataState, Doubt, Retention, Standing
 from tests.decisions.facts import GRANTED, NEW, NOTHING, asks, facts, owner
@@ -57,6 +58,13 @@ def test_it_stops_a_new_pod_and_no_restart(trouble):
 )
 def test_only_a_stored_pass_of_this_boot_makes_a_restart(known):
     assert handoff.decide(asks(GPU), known) == Wait(Awaited.UNKNOWN, SILENCE)
+
+
+def test_an_owner_that_kubelet_does_not_name_restarts_under_a_quarantine():
+    quarantined = reasons.on_hold(Hold(HoldKind.QUARANTINE, GPU, "fan"))
+    known = facts(NEW, withheld={GPU: quarantined}, unknown=SILENCE)
+    verdict = handoff.decide(asks(GPU, pod=None, is_restart=True), known)
+    assert (verdict.owners, verdict.renewal) == ((NEW,), True)
 
 
 def test_a_restart_waits_for_a_scan_that_is_not_overdue():
