@@ -32,13 +32,16 @@ def test_every_fault():
 
 @pytest.mark.slow
 def test_it_finds_what_0_3_0_gets_wrong(last):
+    """It tries each call that fails once, and each write that fails through two restarts."""
     failures = [
         fault
         for fault in search.faults(last)
-        if fault.step.kind in ("write", "call") and fault.mode in (ONCE, LASTING)
+        if (fault.step.kind, fault.mode) == ("call", ONCE)
+        or (fault.step.kind, fault.mode, fault.restarts) == ("write", LASTING, 2)
     ]
     sought = {"has two owners", "'driver': 'vfio-pci'"}
-    for _, outcome in search.outcomes(failures, last):
+    for fault, outcome in search.outcomes(failures, last):
+        print(fault, outcome.partition("\n")[0])
         if not (sought := {each for each in sought if each not in outcome}):
             break
     assert not sought

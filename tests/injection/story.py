@@ -76,7 +76,8 @@ class Story:
                 for stage in self._STAGES:
                     self._injector.begin(stage.__name__.strip("_"))
                     stage(self)
-                steps = self._injector.steps
+                if not self._fault:
+                    return self._injector.steps
                 self._check_the_others_are_served()
                 self._lift()
                 self._check_the_end()
@@ -87,7 +88,7 @@ class Story:
                 for process in self._unfinished.values():
                     process.kill()
                     process.wait()
-            return self._injector.has_struck if self._fault else steps
+            return self._injector.has_struck
 
     def _build_host(self):
         host = self._rig.host
