@@ -88,7 +88,7 @@ class Device(Struct, frozen=True, gc=False):
     problem: str | None = None
     """Why it could not be read. The other fields are then as last read, or else incomplete."""
     unresponsive: str | None = None
-    """Its card, if the problem is that a read of that card has missed its deadline."""
+    """The card whose read has missed its deadline, if that is the problem."""
     kind: str = "vfio"
     usb: Usb | None = None
 

@@ -227,7 +227,7 @@ def unfinished_look(device_ids: Iterable[str]) -> Reason:
 
 
 def not_known(what: str, why: object, remedy: str) -> Reason:
-    """For a fact that the gate needs, and that could not be read afresh."""
+    """Why new pods wait: a fact that the gate needs could not be read afresh."""
     problem = f"cannot tell {what} ({why}), so new pods wait"
     return Reason(Cause.UNREADABLE, problem, f"{remedy}; no restart is needed")
 

@@ -154,7 +154,7 @@ class ErrorCounts(Struct, frozen=True, rename="camel"):
 
     boot_id: str = ""
     by_device: Mapping[str, int] = {}
-    """Those that are not zero."""
+    """The count of each device that has had an error."""
 
 
 class Assignment(Struct, frozen=True):

@@ -72,8 +72,8 @@ class _Driver:
                 await self._check_on_kubelet()
 
     async def _check_on_kubelet(self) -> None:
-        """It is kubelet that has to call us. Its silence is our fault only if it is at work, and
-        has not shown with another name that it can reach us."""
+        """Kubelet has to call us. Its silence is our fault only if it is at work, and has not
+        shown with another name that it can reach us."""
         node, registrations = self._node, self._node.registrations
         if DOMAIN in registrations.accepted:
             return

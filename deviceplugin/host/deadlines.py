@@ -84,7 +84,7 @@ class Deadlines:
 
 
 class _Batch(Generic[_K, _T]):
-    """One caller's work. It takes one thread, and one more for each subject that is slow."""
+    """The work of one call of `each`. It takes one thread, and one more for each subject that is slow."""
 
     def __init__(
         self,
@@ -157,12 +157,12 @@ class _Batch(Generic[_K, _T]):
 
 
 KERNEL = Deadlines(DEVICE_SECONDS)
-"""By card: the attributes that the kernel answers from its own memory, such as `vendor`."""
+"""Reads, by card, of what the kernel answers from its own memory, such as `vendor`."""
 DRIVERS = Deadlines(DEVICE_SECONDS)
-"""By card: those for which it asks the driver or the hardware. These are the ones that hang, and
-the others can still be read meanwhile."""
+"""Reads, by card, of what the kernel asks the driver or the hardware. These are the ones that hang,
+and the others still work meanwhile."""
 FILES = Deadlines(FILE_SECONDS)
-"""By path: our own files and kubelet's, and the cgroups."""
+"""Reads and writes, by path, of our own files and kubelet's, and reads of the cgroups."""
 
 
 def overdue_cards() -> set[str]:

@@ -12,7 +12,7 @@ from deviceplugin.host.paths import Paths
 
 
 class DriverAnswers:
-    """One pass, in which what several devices share is asked once.
+    """Asks the drivers for one look at the host. What several devices share is asked once.
 
     `serials` also looks for those in the config space. A `quick` pass is for the gate: it leaves
     out whether the hardware responds, and what cannot change while the device stays.

@@ -150,7 +150,7 @@ def _look_again(
 def _read_again(
     reader: sysfs.Reader, answers: DriverAnswers, known: Inventory, device_ids: Iterable[str]
 ) -> dict[str, Device]:
-    """Those of the devices that are there, with the names that only a whole read finds."""
+    """Reads the devices that are still there. They keep the names that only a whole read finds."""
     present = [i for i in sorted(device_ids) if sysfs.is_present(reader.paths, i)]
     devices = cards.read(reader, answers, present, known.devices, known.unresponsive)
     for device_id, now in devices.items():

@@ -28,7 +28,7 @@ def available(paths: Paths, parent: str, kind: str) -> int:
 
 
 def room(paths: Paths, host: Inventory) -> dict[str, dict[MdevType, int]]:
-    """For each parent that answers, how many more devices of each type would fit."""
+    """How many more mediated devices of each type would fit on each parent that answers."""
     parents = {device.id for device in host.devices.values() if device.has_mdev_types}
     cards = {p: host.card_of(p) for p in sorted(parents.union(entries(paths.host(_PARENTS))))}
     asked = {parent: card for parent, card in cards.items() if card not in host.unresponsive}

@@ -9,12 +9,12 @@ from deviceplugin.host import deadlines, driverreads
 from deviceplugin.host.paths import PCI_DEVICES, Paths
 
 _READS = deadlines.Deadlines(deadlines.DEVICE_SECONDS)
-"""By function, and apart from the card's other reads: the rest of the card still works."""
+"""Deadlines for each function, apart from its card's, since the rest of the card still works."""
 _LOCKED = "the kernel keeps it locked, as while its unbind waits for a process to let go"
 
 
 def add_to(paths: Paths, devices: Iterable[Device]) -> dict[str, Device]:
-    """Those of the devices that have an override, or whose read of it hangs, with that noted."""
+    """The devices that have an override, or whose read of it hangs, each with that noted."""
 
     def read(address: str) -> str | None:
         return driverreads.attribute(paths.host(f"{PCI_DEVICES}/{address}/driver_override"))

@@ -89,7 +89,7 @@ def other_member(name: str, path: str) -> Device:
 
 
 class Reader:
-    """One pass, in which what several devices share is read once."""
+    """Reads devices for one look at the host. What several devices share is read once."""
 
     def __init__(self, paths: Paths, *, subsystems: bool = True) -> None:
         self.paths = paths

@@ -135,7 +135,7 @@ def _place(port: str, root_hub: Path, controller: Device | None) -> str:
 
 
 def _described(directory: str, inode: int) -> _Described:
-    """These reads wait for the device's lock, as during a reset. A signal ends that wait."""
+    """What the device says of itself. The reads wait for its lock, but a signal ends that wait."""
     if directory not in _descriptions or _descriptions[directory][0] != inode:
         serial, product = (_text(f"{directory}/{name}") for name in ("serial", "product"))
         classes = _classes(read_bytes(f"{directory}/descriptors", 1 << 16))

@@ -74,6 +74,7 @@ class Ownership:
             except asyncio.CancelledError:
                 await asyncio.wait([saving])
                 raise
+        self._set(ledger)
 
     async def note(self, **changes: object) -> None:
         """An observation: it counts even if it cannot be stored yet."""
@@ -95,11 +96,14 @@ class Ownership:
                 await self._save(self.ledger)
                 if lost:
                     log.warning("the state file was missing or behind, and has been written again")
-            elif stored.owners and not await in_thread(self._store.ledger_of_this_boot):
+            elif self._stored and stored.owners and await self._lacks_copy_of_this_boot():
                 await self._save(self.ledger)  # as after an upgrade
             self.problems.report(damage or await in_thread(self._store.why_unwritable))
         except Refused as refusal:
             self.problems.report(refusal.reasons[0])
+
+    async def _lacks_copy_of_this_boot(self) -> bool:
+        return await in_thread(self._store.ledger_of_this_boot) is None
 
     async def _load(self) -> Reason | None:
         try:

@@ -40,7 +40,7 @@ class Unstored(Struct, frozen=True):
     learnt: NodeRecords
 
     def added_to(self, now: StoredRetention) -> StoredRetention:
-        """It counts until somebody stores other records, who will have had a look of their own."""
+        """The records with what was learnt, unless somebody has stored a later look since."""
         is_current = now.ours == self.stored and now.to_import is None
         return replace(now, ours=self.learnt) if is_current else now
 

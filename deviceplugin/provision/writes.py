@@ -33,7 +33,7 @@ def interruptible() -> None:
 
 @contextmanager
 def uninterrupted() -> Iterator[list[int]]:
-    """For a roll-back, which has to run to its end. Yields the signals that arrive meanwhile."""
+    """Holds signals back, so that a roll-back runs to its end. Yields those that arrive."""
     received: list[int] = []
     heeded = (number for number in INTERRUPTS if signal.getsignal(number) != signal.SIG_IGN)
     handlers = {n: signal.signal(n, lambda number, _: received.append(number)) for n in heeded}

@@ -138,7 +138,7 @@ class Store:
         return stored.with_warnings_of(of_this_boot) if of_this_boot else stored, damage
 
     def either_ledger(self) -> Ledger | None:
-        """For when `ledger` refuses: whichever of the two can be read, though it may be behind."""
+        """The state file or this boot's copy, whichever can be read. It may be behind."""
         with suppress(Refused):
             return self.load(Ledger)
         with suppress(Refused):

@@ -69,7 +69,7 @@ class Lock(AbstractContextManager["Lock"]):
             self._held = None
 
     def __del__(self) -> None:
-        """For a lock that a thread has taken after its caller was cancelled."""
+        """Frees a lock that a thread has taken after its caller was cancelled."""
         self.__exit__()
 
 
