@@ -84,7 +84,7 @@ class Deadlines:
 
 
 class _Batch(Generic[_K, _T]):
-    """The work of one call of `each`. It takes one thread, and one more for each subject that is slow."""
+    """One call of `each`. It takes one thread, and one more for each subject that is slow."""
 
     def __init__(
         self,
