@@ -5,7 +5,7 @@ import warnings
 import pytest
 
 from tests.lab.cluster import Cluster
-from tests.lab.guest import Guest, GuestFailure
+from tests.lab.guest import Guest, GuestFailure, eventually
 from tests.support import TOP, resource
 
 EDU, SPARE, GPU, AUDIO = "0000:41:00.0", "0000:81:00.0", "0000:43:00.0", "0000:43:00.1"
@@ -81,5 +81,12 @@ def bare_cluster(guests):
 def cluster(bare_cluster):
     bare_cluster.sh(f"lab-bind vfio-pci {EDU} {GPU} {AUDIO}")
     bare_cluster.install(VALUES)
+    # The Node's count can still be the last test's, while the plugin has yet to see this bind.
+    eventually(lambda: not _is_withheld(bare_cluster, EDU))
     bare_cluster.allocatable("example.com/edu", 1)
     return bare_cluster
+
+
+def _is_withheld(cluster, address):
+    series = (line for line in cluster.metrics().splitlines() if f'address="{address}"' in line)
+    return any('state="withheld"' in line for line in series)
