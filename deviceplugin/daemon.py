@@ -11,8 +11,8 @@ from deviceplugin import __version__
 from deviceplugin.core import devicereasons
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.resources import Api
-from deviceplugin.host import driverreads
-from deviceplugin.host.paths import socket_prefix
+from deviceplugin.host.io import driverreads
+from deviceplugin.host.io.paths import socket_prefix
 from deviceplugin.node import sockets
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.settings import Settings

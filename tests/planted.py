@@ -160,7 +160,7 @@ FAULTS = [
     ),
     Fault(
         "a USB stick inherits the last one's serial",
-        "host/usb.py",
+        "host/devices/usb.py",
         " or _descriptions[directory][0] != inode",
         "",
         "test_retention_matching.py inherit",

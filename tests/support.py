@@ -17,7 +17,7 @@ import pytest
 import yaml
 
 from deviceplugin.core.resources import Config
-from deviceplugin.host import inventory
+from deviceplugin.host.devices import inventory
 from deviceplugin.host.machine import SimulatedMachine
 from deviceplugin.sim.rig import COMMAND, until
 from deviceplugin.store.directory import Store

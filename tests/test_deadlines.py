@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-from deviceplugin.host.deadlines import Deadlines
-from deviceplugin.host.failures import ReadFailed
+from deviceplugin.host.io.deadlines import Deadlines
+from deviceplugin.host.io.failures import ReadFailed
 from deviceplugin.sim.rig import until
 
 

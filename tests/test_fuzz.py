@@ -17,7 +17,8 @@ from deviceplugin.core import names
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import Usage
-from deviceplugin.host import cgroups, kubelet, pciids
+from deviceplugin.host.devices import pciids
+from deviceplugin.host.pods import cgroups, kubelet
 from deviceplugin.importers import drafts, plugins, sriovconfig
 from deviceplugin.kubevirt import permits, reader
 from deviceplugin.node import facts

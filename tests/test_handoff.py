@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from deviceplugin.api import deviceplugin_pb2 as api
-from deviceplugin.host import processes
+from deviceplugin.host.pods import processes
 from deviceplugin.sim.rig import until
 from tests.support import (
     GPUS,

@@ -7,9 +7,10 @@ from itertools import count
 
 import pytest
 
-from deviceplugin.host import driverreads, hostuse
-from deviceplugin.host.clients import Clients
-from deviceplugin.host.failures import Shortage, check_shortage
+from deviceplugin.host.devices import hostuse
+from deviceplugin.host.devices.clients import Clients
+from deviceplugin.host.io import driverreads
+from deviceplugin.host.io.failures import Shortage, check_shortage
 from deviceplugin.host.machine import Machine
 from deviceplugin.node import facts
 from deviceplugin.node.settings import Settings

@@ -5,7 +5,7 @@ import struct
 
 import pytest
 
-from deviceplugin.host import serials
+from deviceplugin.host.devices import serials
 from deviceplugin.sim.rig import until
 from tests import nvme
 from tests.support import (

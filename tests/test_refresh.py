@@ -3,7 +3,8 @@
 import pytest
 
 from deviceplugin.core.usage import Presence
-from deviceplugin.host import cgroups, inventory
+from deviceplugin.host.devices import inventory
+from deviceplugin.host.pods import cgroups
 from tests.support import machine_of, read_host
 
 GPU, AUDIO, OTHER = "0000:01:00.0", "0000:01:00.1", "0000:02:00.0"

@@ -10,7 +10,7 @@ from deviceplugin import __version__
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.names import PROGRAM, printable
 from deviceplugin.core.reasons import Refused
-from deviceplugin.host.failures import CannotLook
+from deviceplugin.host.io.failures import CannotLook
 
 # Each command's module, imported only when it runs: `serve` should not pay for the others.
 _COMMANDS = {

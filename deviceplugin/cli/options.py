@@ -10,8 +10,8 @@ import click
 from deviceplugin.core import names
 from deviceplugin.core.resources import Guard
 from deviceplugin.host import machine
-from deviceplugin.host.files import entries
-from deviceplugin.host.paths import PCI_DEVICES, Paths
+from deviceplugin.host.io.files import entries
+from deviceplugin.host.io.paths import PCI_DEVICES, Paths
 from deviceplugin.node.settings import Settings
 from deviceplugin.store import directory
 

@@ -12,8 +12,9 @@ from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.resources import Interface, Resource
 from deviceplugin.core.usage import Claim, Owner, by_value
 from deviceplugin.dra import describe
-from deviceplugin.host import cdi, files
-from deviceplugin.host.paths import Paths
+from deviceplugin.host.io import files
+from deviceplugin.host.io.paths import Paths
+from deviceplugin.host.pods import cdi
 
 _KIND = f"{DOMAIN}/claim"
 _WHOLE = "whole"

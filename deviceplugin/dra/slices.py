@@ -8,7 +8,7 @@ from deviceplugin.core.devices import Device
 from deviceplugin.core.names import DOMAIN, address_order
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.dra import describe
-from deviceplugin.host import pciids
+from deviceplugin.host.devices import pciids
 from deviceplugin.kube.client import Backoff, ClusterError, Json
 from deviceplugin.kube.resource import GROUP_VERSION, ResourceApi
 from deviceplugin.node.reconciler import Node

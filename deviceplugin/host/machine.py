@@ -8,10 +8,12 @@ from contextlib import suppress
 
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.resources import Guard
-from deviceplugin.host import cgroups, driverreads, rights
-from deviceplugin.host.failures import check_shortage
-from deviceplugin.host.files import READ, NodeNumber, node_number
-from deviceplugin.host.paths import MDEV_DEVICES, PCI_DEVICES, USB_DEVICES, Paths
+from deviceplugin.host import rights
+from deviceplugin.host.io import driverreads
+from deviceplugin.host.io.failures import check_shortage
+from deviceplugin.host.io.files import READ, NodeNumber, node_number
+from deviceplugin.host.io.paths import MDEV_DEVICES, PCI_DEVICES, USB_DEVICES, Paths
+from deviceplugin.host.pods import cgroups
 
 _MODPROBE_DIRECTORIES = ("/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib")
 

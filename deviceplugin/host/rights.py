@@ -8,9 +8,9 @@ from collections.abc import Collection
 
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.resources import Guard
-from deviceplugin.host import cgroups
-from deviceplugin.host.files import attribute
-from deviceplugin.host.paths import Paths
+from deviceplugin.host.io.files import attribute
+from deviceplugin.host.io.paths import Paths
+from deviceplugin.host.pods import cgroups
 
 _HOST_PID_NAMESPACE = 4026531836
 _CAPABILITIES = {"SYS_PTRACE": 19, "DAC_READ_SEARCH": 2}

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.hostfacts import HostFacts
-from deviceplugin.host import pciids
+from deviceplugin.host.devices import pciids
 from deviceplugin.importers.drafts import Draft, profiles_first
 from deviceplugin.importers.sriov import from_sriov
 from deviceplugin.importers.sriovconfig import SriovResource

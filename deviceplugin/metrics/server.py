@@ -16,7 +16,7 @@ from prometheus_client.exposition import ThreadingWSGIServer
 
 from deviceplugin.core.names import printable
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.host.failures import CannotLook
+from deviceplugin.host.io.failures import CannotLook
 from deviceplugin.metrics.events import CountingMeter
 from deviceplugin.metrics.states import NodeCollector
 from deviceplugin.node.reconciler import Node

@@ -13,8 +13,9 @@ from deviceplugin.core.names import printable
 from deviceplugin.core.nodestate import DeviceStatus, State
 from deviceplugin.core.reasons import Cause
 from deviceplugin.core.records import HoldKind
-from deviceplugin.host import deadlines, pciids, sysfs
-from deviceplugin.host.paths import PCI_DEVICES, Paths
+from deviceplugin.host.devices import pciids, sysfs
+from deviceplugin.host.io import deadlines
+from deviceplugin.host.io.paths import PCI_DEVICES, Paths
 from deviceplugin.metrics import PREFIX
 from deviceplugin.node import logs
 from deviceplugin.node.reconciler import Node

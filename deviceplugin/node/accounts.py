@@ -14,9 +14,10 @@ from deviceplugin.core.reasons import Reason
 from deviceplugin.core.records import with_holds
 from deviceplugin.core.retention.visits import Users
 from deviceplugin.core.usage import Assignment, Owner, PodScan, Processes, RivalClaim, Usage
-from deviceplugin.host import cdi, cgroups, files, kubelet
-from deviceplugin.host.failures import ReadFailed
-from deviceplugin.host.paths import Paths
+from deviceplugin.host.io import files
+from deviceplugin.host.io.failures import ReadFailed
+from deviceplugin.host.io.paths import Paths
+from deviceplugin.host.pods import cdi, cgroups, kubelet
 from deviceplugin.store.documents import Ledger
 from deviceplugin.store.records import StoredFacts
 

@@ -9,8 +9,8 @@ from deviceplugin.core.reasons import Reason
 from deviceplugin.core.resources import Api, GrantSettings, Resource
 from deviceplugin.core.units import KINDS
 from deviceplugin.core.usage import Usage
-from deviceplugin.host import cdi, devinfo
-from deviceplugin.host.paths import Paths
+from deviceplugin.host.io.paths import Paths
+from deviceplugin.host.pods import cdi, devinfo
 from deviceplugin.node.tasks import ProblemLog
 
 Kept = Mapping[tuple[str, str], GrantSettings]

@@ -2,8 +2,10 @@
 
 from functools import partial
 
-from deviceplugin.host import cdi, uevents, watch
-from deviceplugin.host.watch import Watch
+from deviceplugin.host.devices import uevents
+from deviceplugin.host.io import watch
+from deviceplugin.host.io.watch import Watch
+from deviceplugin.host.pods import cdi
 from deviceplugin.node import triggers
 from deviceplugin.node.hardware import Hardware
 from deviceplugin.node.holders import HolderWatch

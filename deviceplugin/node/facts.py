@@ -19,18 +19,11 @@ from deviceplugin.core.retention.assessment import Assessment, Situation
 from deviceplugin.core.retention.policies import Rules
 from deviceplugin.core.retention.visits import Users
 from deviceplugin.core.usage import Assignment, Presence, Usage
-from deviceplugin.host import (
-    cgroups,
-    details,
-    enabled,
-    files,
-    inventory,
-    kubelet,
-    nvidia,
-    processes,
-    rights,
-)
+from deviceplugin.host import rights
+from deviceplugin.host.devices import details, enabled, inventory, nvidia
+from deviceplugin.host.io import files
 from deviceplugin.host.machine import Machine
+from deviceplugin.host.pods import cgroups, kubelet, processes
 from deviceplugin.node import accounts, retention
 from deviceplugin.node.settings import Settings
 from deviceplugin.store import locks, records

@@ -10,8 +10,8 @@ from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.resources import Guard
 from deviceplugin.core.usage import Processes
-from deviceplugin.host import enabled, inventory
-from deviceplugin.host.failures import ReadFailed
+from deviceplugin.host.devices import enabled, inventory
+from deviceplugin.host.io.failures import ReadFailed
 from deviceplugin.host.machine import Machine
 from deviceplugin.store.locks import Lock
 

@@ -12,8 +12,9 @@ from deviceplugin.core import faults, names, reasons
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.resources import Config, Resource
-from deviceplugin.host import deadlines, driverreads, inventory
-from deviceplugin.host.failures import CannotLook, ReadFailed
+from deviceplugin.host.devices import inventory
+from deviceplugin.host.io import deadlines, driverreads
+from deviceplugin.host.io.failures import CannotLook, ReadFailed
 from deviceplugin.node.ownership import Ownership
 from deviceplugin.node.settings import LiveConfig, Settings
 from deviceplugin.node.tasks import SETTLE_SECONDS, ProblemLog, Wakeup, first_of, in_thread

@@ -9,8 +9,9 @@ from deviceplugin.core.devices import Inventory
 from deviceplugin.core.handoff import HolderScan
 from deviceplugin.core.resources import Guard
 from deviceplugin.core.usage import Processes
-from deviceplugin.host import enabled, processes
+from deviceplugin.host.devices import enabled
 from deviceplugin.host.machine import Machine
+from deviceplugin.host.pods import processes
 from deviceplugin.node.tasks import SETTLE_SECONDS, Latest, Wakeup, in_thread
 
 _URGENT_POLL_SECONDS = 0.1

@@ -18,7 +18,7 @@ from deviceplugin.core.retention.evidence import DiskUse
 from deviceplugin.core.retention.orders import Action, Order
 from deviceplugin.core.retention.records import AbsentDevice, NodeRecords
 from deviceplugin.core.retention.standing import StandingReader
-from deviceplugin.host import diskuse
+from deviceplugin.host.devices import diskuse
 from deviceplugin.node import facts, retention
 from deviceplugin.node.settings import Settings
 from deviceplugin.store import history, locks

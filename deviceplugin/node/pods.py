@@ -13,7 +13,7 @@ from deviceplugin.core.handoff import Request
 from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.usage import Assignment, GateWait, OpenGrant, Presence
-from deviceplugin.host import cgroups
+from deviceplugin.host.pods import cgroups
 from deviceplugin.node import accounts
 from deviceplugin.node.allocations import Allocations
 from deviceplugin.node.hardware import Hardware

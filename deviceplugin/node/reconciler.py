@@ -23,8 +23,8 @@ from deviceplugin.core.retention.assessment import Situation
 from deviceplugin.core.retention.policies import Rules
 from deviceplugin.core.retention.visits import Users
 from deviceplugin.core.usage import OpenGrant, Usage
-from deviceplugin.host import inventory
-from deviceplugin.host.failures import CannotLook
+from deviceplugin.host.devices import inventory
+from deviceplugin.host.io.failures import CannotLook
 from deviceplugin.node import accounts, artifacts, history, journal, served
 from deviceplugin.node.events import EventRouter
 from deviceplugin.node.gate import Gate

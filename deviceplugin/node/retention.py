@@ -20,7 +20,7 @@ from deviceplugin.core.retention import assessment, evidence, matching, older
 from deviceplugin.core.retention.assessment import Situation
 from deviceplugin.core.retention.older import Predecessor
 from deviceplugin.core.retention.records import NodeRecords
-from deviceplugin.host import diskuse, inventory
+from deviceplugin.host.devices import diskuse, inventory
 from deviceplugin.node.settings import Settings
 from deviceplugin.store import retention as files
 from deviceplugin.store.documents import Ledger

@@ -16,8 +16,8 @@ from deviceplugin.core.retention.assessment import Assessment, Situation
 from deviceplugin.core.retention.loans import PodListing
 from deviceplugin.core.retention.older import Predecessor
 from deviceplugin.core.retention.records import Loan, NodeRecords
-from deviceplugin.host import kubelet
-from deviceplugin.host.failures import ReadFailed
+from deviceplugin.host.io.failures import ReadFailed
+from deviceplugin.host.pods import kubelet
 from deviceplugin.node import accounts, retention
 from deviceplugin.node.hardware import Hardware
 from deviceplugin.node.retention import Change, OutdatedLook, Unstored

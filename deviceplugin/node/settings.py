@@ -11,7 +11,7 @@ from deviceplugin.config.errors import ConfigError
 from deviceplugin.core import names, reasons
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.resources import Config, Guard, Resource
-from deviceplugin.host.deadlines import FILES
+from deviceplugin.host.io.deadlines import FILES
 from deviceplugin.host.machine import Machine
 from deviceplugin.node.tasks import ProblemLog
 from deviceplugin.store.directory import Store

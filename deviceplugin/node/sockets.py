@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 import grpc
 
 from deviceplugin.api import rpc
-from deviceplugin.host import files
-from deviceplugin.host.failures import CannotLook
+from deviceplugin.host.io import files
+from deviceplugin.host.io.failures import CannotLook
 from deviceplugin.node.tasks import in_thread, in_thread_once
 
 

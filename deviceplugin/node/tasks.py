@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from deviceplugin.core.reasons import Reason
-from deviceplugin.host.failures import CannotLook, Shortage, check_shortage
+from deviceplugin.host.io.failures import CannotLook, Shortage, check_shortage
 
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")

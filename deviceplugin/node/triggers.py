@@ -4,9 +4,10 @@ import asyncio
 import os
 from collections.abc import Callable
 
-from deviceplugin.host import uevents, watch
-from deviceplugin.host.paths import Paths
-from deviceplugin.host.watch import Watch
+from deviceplugin.host.devices import uevents
+from deviceplugin.host.io import watch
+from deviceplugin.host.io.paths import Paths
+from deviceplugin.host.io.watch import Watch
 from deviceplugin.node.settings import Settings
 from deviceplugin.node.tasks import ProblemLog, in_thread
 

@@ -4,8 +4,9 @@ import asyncio
 import re
 from contextlib import suppress
 
-from deviceplugin.host import files, rights
-from deviceplugin.host.failures import ReadFailed
+from deviceplugin.host import rights
+from deviceplugin.host.io import files
+from deviceplugin.host.io.failures import ReadFailed
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import in_thread
 from deviceplugin.plugin.registration import Registration

@@ -13,7 +13,7 @@ from deviceplugin.api import deviceplugin_pb2 as api
 from deviceplugin.api import rpc
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.host import rights
-from deviceplugin.host.paths import socket_prefix
+from deviceplugin.host.io.paths import socket_prefix
 from deviceplugin.node import sockets
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import ProblemLog, first_of, in_thread

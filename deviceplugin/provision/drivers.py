@@ -11,10 +11,10 @@ from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.records import Binding
-from deviceplugin.host import modules, nvidia, sysfs
-from deviceplugin.host.files import link_name
+from deviceplugin.host.devices import modules, nvidia, sysfs
+from deviceplugin.host.io.files import link_name
+from deviceplugin.host.io.paths import DRIVERS, PCI_DEVICES
 from deviceplugin.host.machine import Machine
-from deviceplugin.host.paths import DRIVERS, PCI_DEVICES
 from deviceplugin.node import facts
 from deviceplugin.node.settings import Settings
 from deviceplugin.plans.steps import Move

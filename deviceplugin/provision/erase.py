@@ -17,7 +17,7 @@ from deviceplugin.core.retention import datareasons, erasing, policies
 from deviceplugin.core.retention.erasing import Consent
 from deviceplugin.core.retention.orders import Order
 from deviceplugin.core.retention.records import NodeRecords
-from deviceplugin.host.failures import CannotLook
+from deviceplugin.host.io.failures import CannotLook
 from deviceplugin.node import facts, orders, retention
 from deviceplugin.node.settings import Settings
 from deviceplugin.plans.steps import Step

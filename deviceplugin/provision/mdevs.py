@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 
 from deviceplugin.config.scalars import MAX_VFS
-from deviceplugin.host.mdevs import available, types_directory
-from deviceplugin.host.paths import MDEV_DEVICES, Paths
-from deviceplugin.host.sysfs import is_present
+from deviceplugin.host.devices.mdevs import available, types_directory
+from deviceplugin.host.devices.sysfs import is_present
+from deviceplugin.host.io.paths import MDEV_DEVICES, Paths
 from deviceplugin.plans.cards import mdev_uuid
 from deviceplugin.provision.writes import asking, expect, write
 

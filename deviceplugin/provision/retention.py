@@ -14,7 +14,7 @@ from deviceplugin.core.retention import orders, updates
 from deviceplugin.core.retention.evidence import DiskUse
 from deviceplugin.core.retention.records import NodeRecords
 from deviceplugin.core.retention.states import Happening, Trigger
-from deviceplugin.host import diskuse
+from deviceplugin.host.devices import diskuse
 from deviceplugin.node import retention
 from deviceplugin.node.settings import Settings
 from deviceplugin.store import retention as files

@@ -2,7 +2,7 @@
 
 from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import HostFacts
-from deviceplugin.host import serials
+from deviceplugin.host.devices import serials
 from deviceplugin.node.settings import Settings
 from deviceplugin.provision import retention
 from deviceplugin.provision.nvme import Controller

@@ -8,10 +8,10 @@ from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.names import address_order
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.records import VfCount
-from deviceplugin.host import sysfs
-from deviceplugin.host.files import entries, link_name
+from deviceplugin.host.devices import sysfs
+from deviceplugin.host.io.files import entries, link_name
+from deviceplugin.host.io.paths import PCI_DEVICES
 from deviceplugin.host.machine import Machine
-from deviceplugin.host.paths import PCI_DEVICES
 from deviceplugin.node.settings import Settings
 from deviceplugin.plans.steps import VfChange
 from deviceplugin.plans.vfs import own_note

@@ -1,9 +1,9 @@
 """Gives NVIDIA's VFs their vGPU profiles. A profile shows no maker, so ours are noted first."""
 
 from deviceplugin.core.devices import Device
-from deviceplugin.host import nvidia
+from deviceplugin.host.devices import nvidia
+from deviceplugin.host.io.paths import PCI_DEVICES
 from deviceplugin.host.machine import Machine
-from deviceplugin.host.paths import PCI_DEVICES
 from deviceplugin.node.settings import Settings
 from deviceplugin.provision.writes import asking, expect, shown, write
 from deviceplugin.store import records

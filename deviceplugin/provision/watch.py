@@ -13,8 +13,8 @@ from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import PendingChange
-from deviceplugin.host import driverreads, watch
-from deviceplugin.host.failures import CannotLook
+from deviceplugin.host.io import driverreads, watch
+from deviceplugin.host.io.failures import CannotLook
 from deviceplugin.node import triggers
 from deviceplugin.node.settings import Settings
 from deviceplugin.node.tasks import ProblemLog, first_of, in_thread

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.host import deadlines, driverreads
-from deviceplugin.host.failures import ReadFailed, check_shortage
+from deviceplugin.host.io import deadlines, driverreads
+from deviceplugin.host.io.failures import ReadFailed, check_shortage
 from deviceplugin.provision import errnos
 
 _T = TypeVar("_T")

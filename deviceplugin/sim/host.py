@@ -8,7 +8,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from deviceplugin.core import names
-from deviceplugin.host.files import integer, link_name
+from deviceplugin.host.io.files import integer, link_name
 
 
 class Host:

@@ -11,10 +11,11 @@ from msgspec.structs import replace
 from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, MdevType
 from deviceplugin.core.hostfacts import HostFacts, HostUse, Platform, UsageScan
 from deviceplugin.core.identity import Identity
-from deviceplugin.host import deadlines, hostuse, inventory, mdevs, modules, pciids, platform, sysfs
-from deviceplugin.host.files import entries, read_bytes
+from deviceplugin.host.devices import hostuse, inventory, mdevs, modules, pciids, platform, sysfs
+from deviceplugin.host.io import deadlines
+from deviceplugin.host.io.files import entries, read_bytes
+from deviceplugin.host.io.paths import DRIVERS, GROUPS, PCI_DEVICES, SLOTS, Paths
 from deviceplugin.host.machine import Machine
-from deviceplugin.host.paths import DRIVERS, GROUPS, PCI_DEVICES, SLOTS, Paths
 from deviceplugin.snapshot.archive import FileTree
 
 _ATTRIBUTES = (

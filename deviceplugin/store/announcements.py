@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 import msgspec
 
-from deviceplugin.host import files
+from deviceplugin.host.io import files
 from deviceplugin.store import locks
 from deviceplugin.store.directory import UNREADABLE, Store, read_document, writing
 from deviceplugin.store.documents import Announcement

@@ -20,9 +20,9 @@ from msgspec import Struct
 
 from deviceplugin.core import reasons
 from deviceplugin.core.reasons import Reason, Refused
-from deviceplugin.host import files
-from deviceplugin.host.deadlines import FILES
-from deviceplugin.host.failures import ReadFailed, check_failure, check_shortage
+from deviceplugin.host.io import files
+from deviceplugin.host.io.deadlines import FILES
+from deviceplugin.host.io.failures import ReadFailed, check_failure, check_shortage
 from deviceplugin.host.machine import Machine
 from deviceplugin.store.documents import VERSION, Document, Ledger
 

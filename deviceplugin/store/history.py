@@ -13,8 +13,8 @@ from deviceplugin.core import history, reasons
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.history import Entry
 from deviceplugin.core.reasons import Refused
-from deviceplugin.host.deadlines import FILES
-from deviceplugin.host.failures import CannotLook, check_shortage
+from deviceplugin.host.io.deadlines import FILES
+from deviceplugin.host.io.failures import CannotLook, check_shortage
 from deviceplugin.store.directory import UNREADABLE, Store, writing
 
 log = logging.getLogger(__name__)

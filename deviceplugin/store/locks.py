@@ -16,7 +16,7 @@ from typing import Self
 
 from deviceplugin.core.devices import IsolationUnit
 from deviceplugin.core.reasons import Reason, Refused
-from deviceplugin.host.failures import check_failure
+from deviceplugin.host.io.failures import check_failure
 from deviceplugin.store.directory import Store
 
 SERVE, PREPARE, _FIRST_UNIT, FIRST_CHANGE = 0, 1, 16, 1 << 40

@@ -21,8 +21,9 @@ from deviceplugin.core.records import (
 )
 from deviceplugin.core.resources import Config
 from deviceplugin.core.usage import PendingChange
-from deviceplugin.host import files, inventory, sysfs, watch
-from deviceplugin.host.failures import ReadFailed
+from deviceplugin.host.devices import inventory, sysfs
+from deviceplugin.host.io import files, watch
+from deviceplugin.host.io.failures import ReadFailed
 from deviceplugin.store import announcements, locks, quarantine, sightings
 from deviceplugin.store.directory import Store
 from deviceplugin.store.documents import (

@@ -4,9 +4,9 @@ from functools import partial
 
 from deviceplugin.core import names
 from deviceplugin.core.devices import Inventory, MdevType
-from deviceplugin.host import deadlines, driverreads
-from deviceplugin.host.files import entries, integer
-from deviceplugin.host.paths import PCI_DEVICES, Paths
+from deviceplugin.host.io import deadlines, driverreads
+from deviceplugin.host.io.files import entries, integer
+from deviceplugin.host.io.paths import PCI_DEVICES, Paths
 
 _PARENTS = "/sys/class/mdev_bus"
 

@@ -12,9 +12,9 @@ from sys import intern
 
 from deviceplugin.core import names
 from deviceplugin.core.devices import Device, MdevType
-from deviceplugin.host import deadlines
-from deviceplugin.host.failures import ReadFailed, check_failure, check_shortage
-from deviceplugin.host.files import (
+from deviceplugin.host.io import deadlines
+from deviceplugin.host.io.failures import ReadFailed, check_failure, check_shortage
+from deviceplugin.host.io.files import (
     attribute,
     boot_id,
     entries,
@@ -23,7 +23,7 @@ from deviceplugin.host.files import (
     read_bytes,
     readable,
 )
-from deviceplugin.host.paths import MDEV_DEVICES, PCI_DEVICES, SLOTS, Paths
+from deviceplugin.host.io.paths import MDEV_DEVICES, PCI_DEVICES, SLOTS, Paths
 
 VGPU_TYPE = "nvidia/current_vgpu_type"
 _AER_TOTAL = re.compile(r"TOTAL_ERR_\w+ (\d{1,18})")

@@ -2,9 +2,9 @@
 
 import struct
 
-from deviceplugin.host import driverreads
-from deviceplugin.host.failures import check_failure
-from deviceplugin.host.files import attribute, entries
+from deviceplugin.host.io import driverreads
+from deviceplugin.host.io.failures import check_failure
+from deviceplugin.host.io.files import attribute, entries
 
 _FIRST_CAPABILITY, _DEVICE_SERIAL_NUMBER, CONFIG_BYTES = 0x100, 3, 4096
 _POWERED = ("D0", "D3hot")

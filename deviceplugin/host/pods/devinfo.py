@@ -3,9 +3,9 @@
 import json
 from collections.abc import Set
 
-from deviceplugin.host import files
-from deviceplugin.host.deadlines import FILES
-from deviceplugin.host.paths import Paths
+from deviceplugin.host.io import files
+from deviceplugin.host.io.deadlines import FILES
+from deviceplugin.host.io.paths import Paths
 
 DIRECTORY = "/var/run/k8s.cni.cncf.io/devinfo/dp"
 

@@ -12,9 +12,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from deviceplugin.host.deadlines import FILES
-from deviceplugin.host.failures import check_failure, check_shortage
-from deviceplugin.host.paths import BOOT_ID, Paths
+from deviceplugin.host.io.deadlines import FILES
+from deviceplugin.host.io.failures import check_failure, check_shortage
+from deviceplugin.host.io.paths import BOOT_ID, Paths
 
 NodeNumber = int | tuple[int, int]
 READ = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC

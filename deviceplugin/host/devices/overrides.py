@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from deviceplugin.core.devices import Device
-from deviceplugin.host import deadlines, driverreads
-from deviceplugin.host.paths import PCI_DEVICES, Paths
+from deviceplugin.host.io import deadlines, driverreads
+from deviceplugin.host.io.paths import PCI_DEVICES, Paths
 
 _READS = deadlines.Deadlines(deadlines.DEVICE_SECONDS)
 """Deadlines for each function, apart from its card's, since the rest of the card still works."""

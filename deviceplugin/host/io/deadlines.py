@@ -20,7 +20,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-from deviceplugin.host.failures import ReadFailed, Shortage
+from deviceplugin.host.io.failures import ReadFailed, Shortage
 
 _K = TypeVar("_K")
 _T = TypeVar("_T")

@@ -5,10 +5,11 @@ import os
 from msgspec.structs import replace
 
 from deviceplugin.core.devices import Device, MdevType
-from deviceplugin.host import driverreads, mdevs, serials, sysfs
-from deviceplugin.host.failures import check_failure
-from deviceplugin.host.files import attribute, integer
-from deviceplugin.host.paths import Paths
+from deviceplugin.host.devices import mdevs, serials, sysfs
+from deviceplugin.host.io import driverreads
+from deviceplugin.host.io.failures import check_failure
+from deviceplugin.host.io.files import attribute, integer
+from deviceplugin.host.io.paths import Paths
 
 
 class DriverAnswers:

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from deviceplugin.host.failures import check_shortage
-from deviceplugin.host.files import attribute, entries
+from deviceplugin.host.io.failures import check_shortage
+from deviceplugin.host.io.files import attribute, entries
 
 _DEVICE_DESCRIPTOR = "anon_inode:[vfio-device]"
 _FLAGS, _START_TIME = 6, 19

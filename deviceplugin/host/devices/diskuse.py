@@ -9,12 +9,13 @@ from msgspec.structs import replace
 from deviceplugin.core.devices import Device
 from deviceplugin.core.retention.evidence import DiskUse
 from deviceplugin.core.retention.visits import PROBES
-from deviceplugin.host import deadlines, hostuse
-from deviceplugin.host.clients import Clients
-from deviceplugin.host.failures import ReadFailed
-from deviceplugin.host.files import attribute, integer, matching, readable
+from deviceplugin.host.devices import hostuse
+from deviceplugin.host.devices.clients import Clients
+from deviceplugin.host.io import deadlines
+from deviceplugin.host.io.failures import ReadFailed
+from deviceplugin.host.io.files import attribute, integer, matching, readable
+from deviceplugin.host.io.paths import PCI_DEVICES, USB_DEVICES
 from deviceplugin.host.machine import Machine
-from deviceplugin.host.paths import PCI_DEVICES, USB_DEVICES
 
 _SECTORS_WRITTEN = 6
 """The place of that field in a disk's `stat`; see the kernel's Documentation/block/stat.rst."""

@@ -12,11 +12,12 @@ from itertools import chain
 from deviceplugin.core import units
 from deviceplugin.core.devices import Inventory, IsolationUnit
 from deviceplugin.core.usage import Evidence, Process, Processes, holders_among
-from deviceplugin.host import cgroups, deadlines, procfs
-from deviceplugin.host.failures import check_failure, check_shortage
-from deviceplugin.host.files import NodeNumber, attribute, integer, node_number, readable
+from deviceplugin.host.io import deadlines
+from deviceplugin.host.io.failures import check_failure, check_shortage
+from deviceplugin.host.io.files import NodeNumber, attribute, integer, node_number, readable
+from deviceplugin.host.io.paths import PCI_DEVICES
 from deviceplugin.host.machine import Machine
-from deviceplugin.host.paths import PCI_DEVICES
+from deviceplugin.host.pods import cgroups, procfs
 
 _UNITS_PER_PROCESS = 10
 """That many `enable` files cost as much to read as one process's descriptors and mappings."""

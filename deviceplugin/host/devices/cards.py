@@ -14,10 +14,10 @@ from collections.abc import Collection, Mapping
 from msgspec.structs import replace
 
 from deviceplugin.core.devices import Device
-from deviceplugin.host import deadlines
-from deviceplugin.host.driveranswers import DriverAnswers
-from deviceplugin.host.failures import ReadFailed
-from deviceplugin.host.sysfs import Reader
+from deviceplugin.host.devices.driveranswers import DriverAnswers
+from deviceplugin.host.devices.sysfs import Reader
+from deviceplugin.host.io import deadlines
+from deviceplugin.host.io.failures import ReadFailed
 
 _NO_ANSWER = f"a read of it has taken over {deadlines.DEVICE_SECONDS} s"
 

@@ -12,8 +12,8 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from deviceplugin.host import deadlines, files, readerchild
-from deviceplugin.host.failures import Shortage, check_failure, check_shortage
+from deviceplugin.host.io import deadlines, files, readerchild
+from deviceplugin.host.io.failures import Shortage, check_failure, check_shortage
 
 _START_SECONDS = 20
 """A loaded node can be slow to start a child, which is not the card's fault."""

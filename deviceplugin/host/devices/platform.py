@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from deviceplugin.core import names
 from deviceplugin.core.hostfacts import Platform
-from deviceplugin.host.files import attribute, read_all
+from deviceplugin.host.io.files import attribute, read_all
+from deviceplugin.host.io.paths import DRIVERS
 from deviceplugin.host.machine import Machine
-from deviceplugin.host.paths import DRIVERS
 
 UNSAFE_INTERRUPTS = "/sys/module/{}/parameters/allow_unsafe_interrupts"
 CONTAINERD_FILES = (

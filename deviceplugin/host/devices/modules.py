@@ -5,9 +5,9 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from deviceplugin.core.devices import Device
-from deviceplugin.host.files import entries
+from deviceplugin.host.io.files import entries
+from deviceplugin.host.io.paths import DRIVERS
 from deviceplugin.host.machine import Machine
-from deviceplugin.host.paths import DRIVERS
 
 _PREFIX = "alias vfio_pci:"
 

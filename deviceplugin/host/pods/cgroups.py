@@ -8,10 +8,10 @@ from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 
 from deviceplugin.core.usage import Cgroup, Presence
-from deviceplugin.host.deadlines import FILES
-from deviceplugin.host.failures import check_shortage
-from deviceplugin.host.files import read_bytes
-from deviceplugin.host.paths import Paths
+from deviceplugin.host.io.deadlines import FILES
+from deviceplugin.host.io.failures import check_shortage
+from deviceplugin.host.io.files import read_bytes
+from deviceplugin.host.io.paths import Paths
 
 ROOT = "/sys/fs/cgroup"
 # containerd without SystemdCgroup calls a container's cgroup <pod's slice>:cri-containerd:<ID>.

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from deviceplugin.core.devices import Device
 from deviceplugin.core.hostfacts import HostUse
-from deviceplugin.host.files import attribute, entries, link_name, matching, readable, walk
+from deviceplugin.host.io.files import attribute, entries, link_name, matching, readable, walk
+from deviceplugin.host.io.paths import PCI_DEVICES
 from deviceplugin.host.machine import Machine
-from deviceplugin.host.paths import PCI_DEVICES
 
 _IFF_UP, _KEY_A = 0x1, 30
 _STARTING = {"new", "connecting", "resetting"}

@@ -13,12 +13,13 @@ from msgspec.structs import replace
 from deviceplugin.core import names
 from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, Group, Inventory
 from deviceplugin.core.resources import Config
-from deviceplugin.host import cards, deadlines, nvidia, sysfs
-from deviceplugin.host.driveranswers import DriverAnswers
-from deviceplugin.host.failures import ReadFailed, check_failure
-from deviceplugin.host.files import attribute, boot_id, entries
+from deviceplugin.host.devices import cards, nvidia, sysfs
+from deviceplugin.host.devices.driveranswers import DriverAnswers
+from deviceplugin.host.io import deadlines
+from deviceplugin.host.io.failures import ReadFailed, check_failure
+from deviceplugin.host.io.files import attribute, boot_id, entries
+from deviceplugin.host.io.paths import GROUPS, MDEV_DEVICES, PCI_DEVICES, USB_DEVICES
 from deviceplugin.host.machine import Machine
-from deviceplugin.host.paths import GROUPS, MDEV_DEVICES, PCI_DEVICES, USB_DEVICES
 
 
 def read(
@@ -51,7 +52,7 @@ def read(
     for vf in [d for d in devices.values() if d.vgpu_type in profiles] if profiles else ():
         devices[vf.id] = replace(vf, vgpu_name=profiles[vf.vgpu_type or 0])
     if with_usb:
-        from deviceplugin.host import usb
+        from deviceplugin.host.devices import usb
 
         devices |= usb.read(machine, usb.ports(machine), devices, last)
     nodes = {f"/dev/vfio/{name}" for name in entries(machine.host("/dev/vfio"))}
@@ -141,7 +142,7 @@ def _look_again(
     read_again = partial(_read_again, reader, answers, known)
     devices = read_again(wanted)
     if ports := [i for i in wanted if ":" not in i and names.USB_PORT.fullmatch(i)]:
-        from deviceplugin.host import usb
+        from deviceplugin.host.devices import usb
 
         devices |= usb.read(machine, ports, known.devices, known.devices)
     return _with_groups(reader, devices, reader.exists, known, read_again)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from deviceplugin.core.devices import Device
-from deviceplugin.host.paths import Paths
+from deviceplugin.host.io.paths import Paths
 
 LOCATIONS = ("/usr/share/misc/pci.ids", "/usr/share/hwdata/pci.ids", "/usr/share/pci.ids")
 _MAX_TEXT = 16 << 20

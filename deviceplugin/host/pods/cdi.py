@@ -11,10 +11,10 @@ import msgspec
 from msgspec import Struct
 
 from deviceplugin.core.names import DOMAIN
-from deviceplugin.host import files
-from deviceplugin.host.deadlines import FILES
-from deviceplugin.host.failures import ReadFailed, check_failure
-from deviceplugin.host.paths import Paths
+from deviceplugin.host.io import files
+from deviceplugin.host.io.deadlines import FILES
+from deviceplugin.host.io.failures import ReadFailed, check_failure
+from deviceplugin.host.io.paths import Paths
 
 DIRECTORY = "/var/run/cdi"
 _RESOURCE_FILES = "vfio-device-plugin_"

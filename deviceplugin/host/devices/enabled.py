@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from deviceplugin.core.devices import Inventory
 from deviceplugin.core.usage import UNSEEN, Processes
-from deviceplugin.host import deadlines
-from deviceplugin.host.files import attribute, entries, integer, link_name
-from deviceplugin.host.paths import PCI_DEVICES, USB_DEVICES, Paths
+from deviceplugin.host.io import deadlines
+from deviceplugin.host.io.files import attribute, entries, integer, link_name
+from deviceplugin.host.io.paths import PCI_DEVICES, USB_DEVICES, Paths
 
 _NEVER_SLEEPS = "/sys/module/vfio_pci/parameters/disable_idle_d3"
 

@@ -11,11 +11,12 @@ from msgspec.structs import replace
 
 from deviceplugin.core import names
 from deviceplugin.core.devices import Device, Usb
-from deviceplugin.host import cards, deadlines, hostuse
-from deviceplugin.host.failures import ReadFailed, check_failure, check_shortage
-from deviceplugin.host.files import attribute, boot_id, entries, integer, matching, read_bytes
+from deviceplugin.host.devices import cards, hostuse
+from deviceplugin.host.io import deadlines
+from deviceplugin.host.io.failures import ReadFailed, check_failure, check_shortage
+from deviceplugin.host.io.files import attribute, boot_id, entries, integer, matching, read_bytes
+from deviceplugin.host.io.paths import USB_DEVICES
 from deviceplugin.host.machine import Machine
-from deviceplugin.host.paths import USB_DEVICES
 
 _MAJOR, _INTERFACE, _STORAGE, _HUB = 189, 4, 0x08, 0x09
 _MAX_TEXT = 126

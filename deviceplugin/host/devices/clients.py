@@ -7,10 +7,12 @@ from functools import cached_property
 from pathlib import Path
 
 from deviceplugin.core.devices import Device
-from deviceplugin.host import deadlines, hostuse, nvidia, processes
-from deviceplugin.host.files import NodeNumber, attribute, integer, matching
+from deviceplugin.host.devices import hostuse, nvidia
+from deviceplugin.host.io import deadlines
+from deviceplugin.host.io.files import NodeNumber, attribute, integer, matching
+from deviceplugin.host.io.paths import PCI_DEVICES
 from deviceplugin.host.machine import Machine
-from deviceplugin.host.paths import PCI_DEVICES
+from deviceplugin.host.pods import processes
 
 # Where the kernel lists a device's nodes, and where they are under /dev.
 _NODES = {

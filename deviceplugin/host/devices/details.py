@@ -9,9 +9,8 @@ from msgspec.structs import replace
 from deviceplugin.core.devices import Device, Inventory
 from deviceplugin.core.hostfacts import DeviceDetails, HostFacts, HostUse, UsageScan
 from deviceplugin.core.nodestate import NodeState
-from deviceplugin.host import (
+from deviceplugin.host.devices import (
     cards,
-    deadlines,
     hostuse,
     mdevs,
     modules,
@@ -21,11 +20,12 @@ from deviceplugin.host import (
     platform,
     sysfs,
 )
-from deviceplugin.host.clients import Clients
-from deviceplugin.host.failures import ReadFailed
-from deviceplugin.host.files import attribute, entries, integer, readable
+from deviceplugin.host.devices.clients import Clients
+from deviceplugin.host.io import deadlines
+from deviceplugin.host.io.failures import ReadFailed
+from deviceplugin.host.io.files import attribute, entries, integer, readable
+from deviceplugin.host.io.paths import GROUPS, PCI_DEVICES
 from deviceplugin.host.machine import Machine
-from deviceplugin.host.paths import GROUPS, PCI_DEVICES
 
 _UNKNOWN = DeviceDetails(is_known=False)
 

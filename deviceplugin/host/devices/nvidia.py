@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 
 from deviceplugin.core.devices import Device
-from deviceplugin.host import deadlines, driverreads
+from deviceplugin.host.io import deadlines, driverreads
+from deviceplugin.host.io.paths import PCI_DEVICES
 from deviceplugin.host.machine import Machine
-from deviceplugin.host.paths import PCI_DEVICES
 
 DRIVER = "nvidia"
 _PROFILE = re.compile(r"^\s*([0-9]{1,9})\s*:\s*(\S.*?)\s*$", re.MULTILINE)
