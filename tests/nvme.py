@@ -5,7 +5,7 @@ import struct
 import threading
 import time
 
-from deviceplugin.provision.opening import STAND_IN_BYTES as REGION
+from deviceplugin.provision.vfio.opening import STAND_IN_BYTES as REGION
 
 IOVA, BAR0, BUFFER, CONFIG = 1 << 24, REGION, 3 * REGION, 8 * REGION
 BLOCK, BLOCKS, BUFFER_BYTES = 512, 40_000, 8192

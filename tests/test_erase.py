@@ -5,9 +5,9 @@ import pytest
 from deviceplugin.core.reasons import Refused
 from deviceplugin.node import facts
 from deviceplugin.node.settings import Settings
-from deviceplugin.provision.nvme import Controller
-from deviceplugin.provision.opening import OpenDevice
-from deviceplugin.provision.wipe import wipe
+from deviceplugin.provision.erase.wipe import wipe
+from deviceplugin.provision.vfio.nvme import Controller
+from deviceplugin.provision.vfio.opening import OpenDevice
 from deviceplugin.sim.rig import until
 from tests.nvme import BUFFER, METHODS, SECRET, plug
 from tests.support import (

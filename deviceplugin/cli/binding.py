@@ -11,7 +11,7 @@ from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.node.settings import Settings
 from deviceplugin.plans import drivers
 from deviceplugin.plans.steps import Move
-from deviceplugin.provision.drivers import carry_out
+from deviceplugin.provision.prepare.drivers import carry_out
 
 
 def _arguments(command: Callable[..., None]) -> Callable[..., None]:

@@ -14,8 +14,8 @@ from deviceplugin.node import logs
 from deviceplugin.node.settings import Settings
 from deviceplugin.plans import phases
 from deviceplugin.plans.steps import Change
-from deviceplugin.provision import drivers
-from deviceplugin.provision.prepare import once
+from deviceplugin.provision.prepare import drivers
+from deviceplugin.provision.prepare.rounds import once
 
 
 @click.command()
@@ -57,7 +57,7 @@ def prepare(
     if not (dry_run or os.path.isdir(settings.machine.host_root)):
         raise click.UsageError("a snapshot cannot be changed, so it needs --dry-run")
     if watch:
-        from deviceplugin.provision.watch import run
+        from deviceplugin.provision.prepare.watch import run
 
         logs.start(log_format)
         with suppress(KeyboardInterrupt, drivers.Interrupted):

@@ -125,7 +125,7 @@ def release(
         _record(settings, address, order, yes)
         click.echo(f"{address} is free")
         return
-    from deviceplugin.provision import erase as erasing
+    from deviceplugin.provision.erase import eraser as erasing
 
     order = _agreed(erasing.with_serial(settings, address), address, order, yes)
     method = erasing.on_order(settings, address, order, output.paragraph)

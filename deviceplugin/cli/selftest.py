@@ -5,7 +5,7 @@ import click
 from deviceplugin.cli import options, output
 from deviceplugin.core.resources import Interface
 from deviceplugin.node.settings import Settings
-from deviceplugin.provision.selftest import run
+from deviceplugin.provision.vfio.selftest import run
 
 
 @click.command()

@@ -1,1 +1,7 @@
-"""Changes the host. The only writer of sysfs, and never imported by `serve`."""
+"""Changes the hardware. Only this package writes to sysfs, and `serve` never imports it.
+
+- `change` is the one way in: it keeps pods off the devices while a command works on them.
+- `prepare/` binds devices to drivers, and makes VFs, mediated devices and vGPUs.
+- `erase/` erases NVMe drives.
+- `vfio/` opens a device as QEMU would, to test it or to read its serial.
+"""

@@ -9,7 +9,7 @@ import sys
 
 from holder import open_device
 
-from deviceplugin.provision.nvme import Controller
+from deviceplugin.provision.vfio.nvme import Controller
 
 SECRET = b"a tenant's secret".ljust(512, b".")
 MAP_DMA, REGION_BITS = 0x3B71, 40

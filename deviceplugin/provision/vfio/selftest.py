@@ -14,9 +14,9 @@ from deviceplugin.core.resources import Interface, Resource
 from deviceplugin.core.usage import Fault, FaultKind
 from deviceplugin.node import facts
 from deviceplugin.node.settings import Settings
-from deviceplugin.provision import serials
 from deviceplugin.provision.change import change
-from deviceplugin.provision.opening import CONFIG_REGION, OpenDevice, briefly, ioctl
+from deviceplugin.provision.vfio import serials
+from deviceplugin.provision.vfio.opening import CONFIG_REGION, OpenDevice, briefly, ioctl
 
 # From linux/vfio.h.
 _DEVICE_GET_INFO, _GET_IRQ_INFO, _SET_IRQS = 0x3B6B, 0x3B6D, 0x3B6E

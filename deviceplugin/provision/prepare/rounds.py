@@ -24,8 +24,9 @@ from deviceplugin.plans.steps import (
     VfChange,
     VfProbe,
 )
-from deviceplugin.provision import drivers, mdevs, serials, vfs, vgpus
 from deviceplugin.provision.change import CHANGED, change
+from deviceplugin.provision.prepare import drivers, mdevs, vfs, vgpus
+from deviceplugin.provision.vfio import serials
 from deviceplugin.provision.writes import interruptible
 from deviceplugin.store import history, locks, sightings
 from deviceplugin.store.documents import Bindings, Prepared

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from msgspec import Struct
 
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.provision.nvme import (
+from deviceplugin.provision.vfio.nvme import (
     DATA_BYTES,
     PAGE,
     CommandFailed,

@@ -12,7 +12,7 @@ from typing import Self
 from msgspec import Struct
 
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.provision.opening import CONFIG_REGION, OpenDevice
+from deviceplugin.provision.vfio.opening import CONFIG_REGION, OpenDevice
 
 PAGE = 4096
 DATA_BYTES = 2 * PAGE

@@ -5,8 +5,8 @@ from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.host.devices import serials
 from deviceplugin.node.settings import Settings
 from deviceplugin.provision import retention
-from deviceplugin.provision.nvme import Controller
-from deviceplugin.provision.opening import CONFIG_REGION, OpenDevice, briefly
+from deviceplugin.provision.vfio.nvme import Controller
+from deviceplugin.provision.vfio.opening import CONFIG_REGION, OpenDevice, briefly
 from deviceplugin.store import sightings
 
 

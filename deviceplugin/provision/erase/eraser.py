@@ -21,11 +21,11 @@ from deviceplugin.host.io.failures import CannotLook
 from deviceplugin.node import facts, orders, retention
 from deviceplugin.node.settings import Settings
 from deviceplugin.plans.steps import Step
-from deviceplugin.provision import serials
 from deviceplugin.provision.change import CHANGED, change
-from deviceplugin.provision.nvme import Controller
-from deviceplugin.provision.opening import OpenDevice, briefly
-from deviceplugin.provision.wipe import wipe
+from deviceplugin.provision.erase.wipe import wipe
+from deviceplugin.provision.vfio import serials
+from deviceplugin.provision.vfio.nvme import Controller
+from deviceplugin.provision.vfio.opening import OpenDevice, briefly
 from deviceplugin.provision.writes import INTERRUPTS
 from deviceplugin.store import history
 from deviceplugin.store import retention as files

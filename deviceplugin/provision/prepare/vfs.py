@@ -15,7 +15,8 @@ from deviceplugin.host.machine import Machine
 from deviceplugin.node.settings import Settings
 from deviceplugin.plans.steps import VfChange
 from deviceplugin.plans.vfs import own_note
-from deviceplugin.provision import drivers, retention
+from deviceplugin.provision import retention
+from deviceplugin.provision.prepare import drivers
 from deviceplugin.provision.writes import Hung, assign, expect, run, shown, write
 from deviceplugin.store import records
 

@@ -19,9 +19,10 @@ from deviceplugin.node import triggers
 from deviceplugin.node.settings import Settings
 from deviceplugin.node.tasks import ProblemLog, first_of, in_thread
 from deviceplugin.plans.steps import Change, Step
-from deviceplugin.provision import drivers, prepare, writes
+from deviceplugin.provision import writes
 from deviceplugin.provision.change import StandingHolds
-from deviceplugin.provision.erase import Erasers
+from deviceplugin.provision.erase.eraser import Erasers
+from deviceplugin.provision.prepare import drivers, rounds
 from deviceplugin.store import locks, records, retention
 from deviceplugin.store.documents import FromCluster
 
@@ -35,7 +36,7 @@ _Outcome = tuple[Mapping[str, str], tuple[PendingChange, ...]]
 """The devices that it waits to take, and all that is left to do."""
 
 
-class SpacedAttempts(prepare.Attempts):
+class SpacedAttempts(rounds.Attempts):
     """A change that is needed again is put off, even if it worked: something is undoing it."""
 
     def __init__(self) -> None:
@@ -83,7 +84,7 @@ def run(settings: Settings, *, restore: bool) -> None:
     erasers = Erasers(settings)
     writes.interruptible()
     with (
-        locks.Lock(settings.store, [locks.PREPARE]).take(prepare.BUSY, 2) as alone,
+        locks.Lock(settings.store, [locks.PREPARE]).take(rounds.BUSY, 2) as alone,
         StandingHolds(settings.store, "prepare", restore) as standing,
         _events(settings, changed) as events,
     ):
@@ -91,7 +92,7 @@ def run(settings: Settings, *, restore: bool) -> None:
         while events.is_alive():
             changed.clear()
             with suppress(CannotLook):  # the round will say so
-                alone.take(prepare.BUSY, 2)
+                alone.take(rounds.BUSY, 2)
             takes, pending = outcome = _one_round(
                 settings, restore, attempts, alone, erasers, outcome
             )
@@ -115,11 +116,11 @@ def _one_round(
     last: _Outcome,
 ) -> _Outcome:
     try:
-        each = prepare.Round(settings, restore, _log, attempts, alone)
+        each = rounds.Round(settings, restore, _log, attempts, alone)
         attempts.follow(each.now.state.config)
         each.run()
         each.left += erasers.follow(each.now)
-        return prepare.taken_by(step for step in each.left if step.only_waits), _pending(each.left)
+        return rounds.taken_by(step for step in each.left if step.only_waits), _pending(each.left)
     except drivers.Interrupted:
         raise
     except (ConfigError, Refused, OSError, CannotLook) as error:

@@ -1,0 +1,4 @@
+"""Erases NVMe drives.
+
+`eraser` checks the consent and keeps the drive's record. `wipe` sends the commands to the drive.
+"""

@@ -1,0 +1,4 @@
+"""Carries out `bind`, `unbind` and `prepare`: drivers, VFs, mediated devices and vGPUs.
+
+What is to be done is decided in `plans/`. Begin with `rounds`, which works through those plans.
+"""
