@@ -69,7 +69,7 @@ def _withdrawal(rig: Rig, command: Sequence[str], size: int) -> list[float]:
             lists, began = len(subject.plugin.lists), time.monotonic()
             host.node(group).unlink()
             time.sleep(_BETWEEN_EVENTS)
-            until(lambda: len(subject.plugin.lists) > lists)
+            until(lambda: len(subject.plugin.lists) > lists)  # noqa: B023
             delays.append((subject.plugin.listed_at[lists] - began) * 1000)
     for group in range(_REMOVALS):
         host.node(group).touch()

@@ -8,9 +8,9 @@ import signal
 from contextlib import ExitStack
 
 from deviceplugin import __version__
-from deviceplugin.core import devicereasons
+from deviceplugin.core.devices import devicereasons
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.resources import Api
+from deviceplugin.core.selection.resources import Api
 from deviceplugin.host.io import driverreads
 from deviceplugin.host.io.paths import socket_prefix
 from deviceplugin.node import sockets

@@ -16,7 +16,7 @@ import grpc
 import pytest
 import yaml
 
-from deviceplugin.core.resources import Config
+from deviceplugin.core.selection.resources import Config
 from deviceplugin.host.devices import inventory
 from deviceplugin.host.machine import SimulatedMachine
 from deviceplugin.sim.rig import COMMAND, until

@@ -6,10 +6,10 @@ import signal
 
 import pytest
 
-from deviceplugin.core import units
+from deviceplugin.core.holds import PendingChange
+from deviceplugin.core.offers import units
 from deviceplugin.core.reasons import Refused
-from deviceplugin.core.resources import Guard
-from deviceplugin.core.usage import PendingChange
+from deviceplugin.core.selection.resources import Guard
 from deviceplugin.node.settings import Settings
 from deviceplugin.provision import change as changing
 from deviceplugin.sim.rig import until

@@ -6,7 +6,7 @@ import yaml
 
 from deviceplugin.config import schema, wrappers
 from deviceplugin.config.errors import ConfigError
-from deviceplugin.core.resources import Config, Guard
+from deviceplugin.core.selection.resources import Config, Guard
 from tests.support import CHART, TOP, config, resource
 
 CLEAN = """\

@@ -15,8 +15,8 @@ from deviceplugin.config import scalars, schema
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core import names
 from deviceplugin.core.reasons import Refused
-from deviceplugin.core.resources import Config
-from deviceplugin.core.usage import Usage
+from deviceplugin.core.selection.resources import Config
+from deviceplugin.core.state.usage import Usage
 from deviceplugin.host.devices import pciids
 from deviceplugin.host.pods import cgroups, kubelet
 from deviceplugin.importers import drafts, plugins, sriovconfig

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from deviceplugin.core.history import is_pod, parse_since
+from deviceplugin.core.state.history import is_pod, parse_since
 from deviceplugin.sim.rig import until
 from deviceplugin.store import history
 from tests.support import GPUS, logged, machine_of, read_host, start, store_of

@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from deviceplugin.core.devices import Device, MdevType
+from deviceplugin.core.devices.device import Device, MdevType
 from deviceplugin.importers.plugins import nvidia_name
 from tests.support import GPUS, config, flat, render, report
 

@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deviceplugin.core.devices import Device, Group, Inventory
-from deviceplugin.core.placement import PlacementRequest, Tree
-from deviceplugin.core.pools import Offer, Pool
-from deviceplugin.core.resources import Resource
+from deviceplugin.core.devices.device import Device, Group
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.offers.placement import PlacementRequest, Tree
+from deviceplugin.core.offers.pools import Offer, Pool
+from deviceplugin.core.selection.resources import Resource
 from tests.support import start
 
 DGX2 = [(n // 8, n // 4, n // 2) for n in range(16)]

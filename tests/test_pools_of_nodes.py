@@ -5,11 +5,12 @@ import json
 import msgspec
 import pytest
 
-from deviceplugin.core import history
-from deviceplugin.core.hostfacts import DeviceDetails, HostFacts, UsageScan
-from deviceplugin.core.records import Hold, HoldKind, with_holds
-from deviceplugin.core.resources import Config
-from deviceplugin.core.usage import Usage
+from deviceplugin.core.holds import Hold, HoldKind
+from deviceplugin.core.selection.resources import Config
+from deviceplugin.core.state import history
+from deviceplugin.core.state.devicenotes import with_holds
+from deviceplugin.core.state.hostfacts import DeviceDetails, HostFacts, UsageScan
+from deviceplugin.core.state.usage import Usage
 from deviceplugin.fleet import nodereport
 from deviceplugin.node.facts import node_state
 from deviceplugin.sim.rig import until

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from google.protobuf.empty_pb2 import Empty
 
-from deviceplugin.core import units
+from deviceplugin.core.offers import units
 from deviceplugin.sim.rig import COMMAND
 from deviceplugin.store import locks
 from tests.support import (

@@ -2,7 +2,7 @@
 
 import pytest
 
-from deviceplugin.core.usage import Presence
+from deviceplugin.core.pods.scans import Presence
 from deviceplugin.host.devices import inventory
 from deviceplugin.host.pods import cgroups
 from tests.support import machine_of, read_host

@@ -48,7 +48,7 @@ def planted(tmp_path, file, right, wrong):
             "erased without",
         ),
         (
-            "core/resources.py",
+            "core/selection/resources.py",
             "None if excluded is None else not excluded and picked",
             "not excluded and picked",
             "a write",
@@ -72,10 +72,10 @@ def test_the_drives_histories_catch_a_fault_too(tmp_path, file, right, wrong, ca
             "[r.envs.update(responses[0].envs) for r in responses]; return api.AllocateResponse(",
             "a wrong grant",
         ),
-        ("core/hostfacts.py", "elif granted:", "elif False:", "a write to a granted device"),
-        ("core/handoff.py", "if owner.pod != request.pod", "if False", "two owners"),
+        ("core/state/hostfacts.py", "elif granted:", "elif False:", "a write to a granted device"),
+        ("core/handoff/rule.py", "if owner.pod != request.pod", "if False", "two owners"),
         (
-            "core/handoff.py",
+            "core/handoff/rule.py",
             "if pod is None or each.pod != pod",
             "if each.pod and each.pod != pod",
             "two owners",

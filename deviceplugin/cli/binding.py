@@ -7,7 +7,7 @@ import click
 
 from deviceplugin.cli import options, output
 from deviceplugin.core import names, reasons
-from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.node.settings import Settings
 from deviceplugin.plans import drivers
 from deviceplugin.plans.steps import Move

@@ -7,9 +7,10 @@ from typing import Any
 import click
 
 from deviceplugin.cli import options, output
-from deviceplugin.core import identity, names
-from deviceplugin.core.history import Entry, Filter, parse_since
-from deviceplugin.core.resources import Config
+from deviceplugin.core import names
+from deviceplugin.core.devices import identity
+from deviceplugin.core.selection.resources import Config
+from deviceplugin.core.state.history import Entry, Filter, parse_since
 from deviceplugin.doctor import describe
 from deviceplugin.node.settings import Settings
 from deviceplugin.store import history as file

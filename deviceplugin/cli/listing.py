@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import click
 
 from deviceplugin.cli import options, output, tree
-from deviceplugin.core.nodestate import DeviceStatus
-from deviceplugin.core.resources import Api
+from deviceplugin.core.selection.resources import Api
+from deviceplugin.core.state.nodestate import DeviceStatus
 from deviceplugin.doctor import describe, remedies
 from deviceplugin.node.settings import Settings
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from deviceplugin.core import names
-from deviceplugin.core.resources import Guard
+from deviceplugin.core.selection.resources import Guard
 from deviceplugin.host import machine
 from deviceplugin.host.io.files import entries
 from deviceplugin.host.io.paths import PCI_DEVICES, Paths
@@ -16,7 +16,7 @@ from deviceplugin.node.settings import Settings
 from deviceplugin.store import directory
 
 if TYPE_CHECKING:
-    from deviceplugin.core.hostfacts import HostFacts
+    from deviceplugin.core.state.hostfacts import HostFacts
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _DEFAULTS = Paths()

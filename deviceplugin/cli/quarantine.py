@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from deviceplugin.cli import options
-from deviceplugin.core.resources import Config
+from deviceplugin.core.selection.resources import Config
 from deviceplugin.node import facts, orders
 from deviceplugin.node.settings import Settings
 from deviceplugin.store import records

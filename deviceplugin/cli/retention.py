@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from deviceplugin.cli import options, output
 from deviceplugin.core import names
-from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.reasons import Refused
-from deviceplugin.core.retention import datareasons
+from deviceplugin.core.retention import retentionreasons
 from deviceplugin.core.retention.orders import Action, Order, absent_by_name
 from deviceplugin.core.retention.records import DataState
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.doctor import describe
 from deviceplugin.node import facts, orders
 from deviceplugin.node.settings import Settings
@@ -149,9 +149,11 @@ def _forget(settings: Settings, name: str, order: Order, yes: bool) -> None:
     now = facts.look(settings, as_served=True)
     found = absent_by_name(now.state.usage.absent, name)
     if not found:
-        raise Refused(datareasons.not_absent(name))
+        raise Refused(retentionreasons.not_absent(name))
     if len(found) > 1:
-        raise Refused(datareasons.several_absent(name, (each.standing.record for each in found)))
+        raise Refused(
+            retentionreasons.several_absent(name, (each.standing.record for each in found))
+        )
     (absent,) = found
     output.paragraph(plan(order, describe.record(None, absent.identity, absent.standing)), "  ")
     _confirm(yes)

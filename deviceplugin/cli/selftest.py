@@ -3,7 +3,7 @@
 import click
 
 from deviceplugin.cli import options, output
-from deviceplugin.core.resources import Interface
+from deviceplugin.core.selection.resources import Interface
 from deviceplugin.node.settings import Settings
 from deviceplugin.provision.vfio.selftest import run
 

@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from deviceplugin.cli import listing, options, output, retention
-from deviceplugin.core.nodestate import DeviceStatus
+from deviceplugin.core.state.nodestate import DeviceStatus
 from deviceplugin.doctor import describe, remedies
 from deviceplugin.node.settings import Settings
 

@@ -6,7 +6,7 @@ import click
 
 from deviceplugin.cli import output
 from deviceplugin.core.names import address_order, printable
-from deviceplugin.core.nodestate import DeviceStatus, NodeState
+from deviceplugin.core.state.nodestate import DeviceStatus, NodeState
 
 _Branches = dict[str, "_Branches"]
 

@@ -5,7 +5,7 @@ import click
 from deviceplugin.cli import options, output
 from deviceplugin.config import chart, document, schema, wrappers
 from deviceplugin.config.errors import ConfigError
-from deviceplugin.core import overlaps
+from deviceplugin.core.selection import overlaps
 
 
 @click.command()

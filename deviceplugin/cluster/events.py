@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 
 from deviceplugin.core.names import PROGRAM, printable, timestamp
-from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Cause, Reason
+from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.doctor.findings import some
 from deviceplugin.fleet.nodereport import BROKEN, WAITING
 from deviceplugin.kube.client import ApiClient, ClusterError, Json

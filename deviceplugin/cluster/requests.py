@@ -14,9 +14,10 @@ from msgspec.structs import replace
 
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core import names, reasons
-from deviceplugin.core.devices import Inventory
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.handoff import holderreasons
+from deviceplugin.core.holds import HoldKind
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.records import HoldKind
 from deviceplugin.core.retention.orders import Action, Order
 from deviceplugin.fleet.nodereport import Acknowledgement, AsOf, Progress
 from deviceplugin.fleet.requests import EVERY_DEVICE, KINDS, NodeRequest, NodeSpec, holds_version
@@ -163,7 +164,7 @@ def _author(request: NodeRequest) -> str:
 
 
 def _will_pass(reason: Reason, device: str) -> bool:
-    return reason.cause in _PASSING or reason == reasons.being_changed([device])
+    return reason.cause in _PASSING or reason == holderreasons.being_changed([device])
 
 
 def _address(device: str, request: NodeRequest, host: Inventory) -> str:

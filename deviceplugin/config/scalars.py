@@ -8,7 +8,8 @@ from sys import intern
 from typing import TypeVar
 
 from deviceplugin.core import names
-from deviceplugin.core.resources import Guard, mdev_spelling
+from deviceplugin.core.selection.resources import Guard
+from deviceplugin.core.selection.selectors import mdev_spelling
 
 MAX_VFS = 4096
 _E = TypeVar("_E", bound=Enum)

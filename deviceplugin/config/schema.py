@@ -12,7 +12,7 @@ from deviceplugin.config import document, scalars, wrappers
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.config.walker import Walker, items
 from deviceplugin.core import names
-from deviceplugin.core.resources import (
+from deviceplugin.core.selection.resources import (
     Api,
     Config,
     Creation,
@@ -21,11 +21,9 @@ from deviceplugin.core.resources import (
     Policy,
     Preparation,
     Resource,
-    Selector,
     Unit,
-    wants_mdev,
-    wants_usb,
 )
+from deviceplugin.core.selection.selectors import Selector, wants_mdev, wants_usb
 
 # Key in the file: field of Resource, and how to read it.
 _SETTINGS: Mapping[str, tuple[str, Callable[[str], object]]] = {

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from deviceplugin.core import overlaps
-from deviceplugin.core.hostfacts import HostFacts
 from deviceplugin.core.reasons import run
-from deviceplugin.core.resources import Resource, Selector, matches, picks
+from deviceplugin.core.selection import overlaps
+from deviceplugin.core.selection.resources import Resource
+from deviceplugin.core.selection.selectors import Selector, matches, picks
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.doctor.findings import Finding, Severity
 from deviceplugin.plans import phases
 from deviceplugin.plans.steps import Identification, Step

@@ -5,12 +5,13 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from deviceplugin.core import identity, names
-from deviceplugin.core.devices import Device
-from deviceplugin.core.history import Entry
-from deviceplugin.core.identity import Identity
-from deviceplugin.core.nodestate import DeviceStatus, NodeState
+from deviceplugin.core import names
+from deviceplugin.core.devices import identity
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.identity import Identity
 from deviceplugin.core.retention.records import Retention, Standing
+from deviceplugin.core.state.history import Entry
+from deviceplugin.core.state.nodestate import DeviceStatus, NodeState
 
 
 def device(status: DeviceStatus, models: Mapping[str, str | None]) -> dict[str, Any]:

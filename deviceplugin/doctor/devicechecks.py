@@ -3,12 +3,13 @@
 import shlex
 from collections.abc import Callable, Iterator
 
-from deviceplugin.core import devicereasons, reasons
-from deviceplugin.core.devices import Device
-from deviceplugin.core.hostfacts import HostFacts
-from deviceplugin.core.nodestate import DeviceStatus
+from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.handoff import holderreasons
+from deviceplugin.core.offers.units import KINDS
 from deviceplugin.core.reasons import Cause
-from deviceplugin.core.units import KINDS
+from deviceplugin.core.state.hostfacts import HostFacts
+from deviceplugin.core.state.nodestate import DeviceStatus
 from deviceplugin.doctor import remedies
 from deviceplugin.doctor.findings import Finding, Severity, quote
 from deviceplugin.plans import pfs
@@ -43,9 +44,13 @@ def _offer(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
         severity = Severity.WARNING if reason.cause in _DELIBERATE else Severity.FAULT
         yield quote(severity, reason, device.id)
     elif status.owner and status.owner.claim and not status.owner.claim.prepared:
-        yield quote(Severity.WARNING, reasons.owned(device.id, status.owner), device.id)
+        yield quote(Severity.WARNING, holderreasons.owned(device.id, status.owner), device.id)
     elif status.processes and not status.owner:
-        yield quote(Severity.WARNING, reasons.held(device.id, status.processes), device.id)
+        yield quote(
+            Severity.WARNING,
+            holderreasons.held_by_processes(device.id, status.processes),
+            device.id,
+        )
 
 
 def _shared_group(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:

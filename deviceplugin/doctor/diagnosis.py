@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable
 
-from deviceplugin.core.hostfacts import HostFacts
-from deviceplugin.core.nodestate import DeviceStatus
 from deviceplugin.core.reasons import Cause
+from deviceplugin.core.state.hostfacts import HostFacts
+from deviceplugin.core.state.nodestate import DeviceStatus
 from deviceplugin.doctor import (
-    datachecks,
     declaration,
     devicechecks,
     findings,
     hostchecks,
     remedies,
+    retentionchecks,
 )
 from deviceplugin.doctor.findings import Finding, Severity
 
@@ -37,7 +37,7 @@ def examine(host: HostFacts, others: Iterable[Finding] = ()) -> list[Finding]:
             if not devicechecks.is_bystander(status.device, host):
                 checks = devicechecks.USB_CHECKS if status.device.usb else devicechecks.CHECKS
                 found += (each for check in checks for each in check(status, host))
-    found += datachecks.examine(host)
+    found += retentionchecks.examine(host)
     found += declaration.selectors(host, planned)  # last: a trouble above may explain it
     return findings.merged([*found, *others])
 

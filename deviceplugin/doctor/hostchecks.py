@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
-from deviceplugin.core import devicereasons, reasons
-from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.handoff import holderreasons
 from deviceplugin.core.reasons import run
-from deviceplugin.core.resources import Api, Guard
+from deviceplugin.core.selection.resources import Api, Guard
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.doctor import remedies
 from deviceplugin.doctor.findings import Finding, Severity, quote, some
 
@@ -87,7 +88,7 @@ def _serve(host: HostFacts) -> Iterator[Finding]:
 
 def _vanished(host: HostFacts) -> Iterator[Finding]:
     for device_id in host.scan.vanished:
-        yield quote(FAULT, reasons.gone(device_id), device_id)
+        yield quote(FAULT, devicereasons.gone(device_id), device_id)
 
 
 def _expected(host: HostFacts) -> Iterator[Finding]:
@@ -156,7 +157,7 @@ def _cgroups(host: HostFacts) -> Iterator[Finding]:
     if guards and (pods.missing or (pods.listed and not pods.seen)):
         by_processes = guards == {Guard.FULL}
         who = f"pod {pods.missing[0]}" if pods.missing else "any pod"
-        blind = reasons.no_cgroup(who, by_processes=by_processes)
+        blind = holderreasons.no_cgroup(who, by_processes=by_processes)
         yield Finding(WARNING if by_processes else FAULT, "cgroups", blind.problem, blind.remedy)
 
 

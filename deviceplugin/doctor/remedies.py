@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from deviceplugin.core import devicereasons, vfio
-from deviceplugin.core.devices import Device
-from deviceplugin.core.hostfacts import HostFacts
-from deviceplugin.core.nodestate import DeviceStatus
+from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.offers import vfio
 from deviceplugin.core.reasons import Cause, Reason, Refused, run
+from deviceplugin.core.state.hostfacts import HostFacts
+from deviceplugin.core.state.nodestate import DeviceStatus
 from deviceplugin.plans import drivers, pfs
 
 _USUAL_CLASSES = ("03", "12", "02", "0108")

@@ -5,12 +5,12 @@ import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 
-from deviceplugin.core import grants
-from deviceplugin.core.devices import CONTROL_NODE
+from deviceplugin.core.devices.device import CONTROL_NODE
 from deviceplugin.core.names import DOMAIN
-from deviceplugin.core.nodestate import NodeState
-from deviceplugin.core.resources import Interface, Resource
-from deviceplugin.core.usage import Claim, Owner, by_value
+from deviceplugin.core.offers import grants
+from deviceplugin.core.pods.owners import Claim, Owner, by_value
+from deviceplugin.core.selection.resources import Interface, Resource
+from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.dra import describe
 from deviceplugin.host.io import files
 from deviceplugin.host.io.paths import Paths

@@ -13,11 +13,12 @@ from weakref import WeakValueDictionary
 
 from deviceplugin.api import dra_pb2 as api
 from deviceplugin.core import reasons
-from deviceplugin.core.handoff import ClaimStatus, Request, Wait
+from deviceplugin.core.handoff import holderreasons
+from deviceplugin.core.handoff.rule import ClaimStatus, Request, Wait
 from deviceplugin.core.names import DOMAIN
+from deviceplugin.core.pods.owners import Claim, Owner
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.resources import Api
-from deviceplugin.core.usage import Claim, Owner
+from deviceplugin.core.selection.resources import Api
 from deviceplugin.dra import claimfiles, describe
 from deviceplugin.kube.client import ClusterError, Json
 from deviceplugin.kube.resource import Consumer, ResourceApi, ResourceClaim
@@ -54,7 +55,7 @@ class Claims:
                 or now.pod != request.pod
                 or now.starting.keys() != request.starting.keys()
             ):
-                raise Refused(reasons.superseded(request.starting))
+                raise Refused(holderreasons.superseded(request.starting))
             await self._write_files(owner)
             await self._cluster.apply_status(stored, _status_entries(stored))
         devices = [

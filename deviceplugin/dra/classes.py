@@ -3,7 +3,7 @@
 import asyncio
 
 from deviceplugin.core.names import device_class
-from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.kube.client import ClusterError
 from deviceplugin.kube.resource import ResourceApi
 from deviceplugin.node.reconciler import Node

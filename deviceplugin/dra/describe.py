@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 
 from deviceplugin.core import names
-from deviceplugin.core.devices import Device
-from deviceplugin.core.nodestate import NodeState
-from deviceplugin.core.pools import Offer
-from deviceplugin.core.resources import Api
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.offers.pools import Offer
+from deviceplugin.core.selection.resources import Api
+from deviceplugin.core.state.nodestate import NodeState
 
 Attributes = dict[str, dict[str, str | int]]
 

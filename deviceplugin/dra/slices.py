@@ -4,9 +4,9 @@ import asyncio
 import logging
 import time
 
-from deviceplugin.core.devices import Device
+from deviceplugin.core.devices.device import Device
 from deviceplugin.core.names import DOMAIN, address_order
-from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.dra import describe
 from deviceplugin.host.devices import pciids
 from deviceplugin.kube.client import Backoff, ClusterError, Json

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from deviceplugin.core.resources import Api, Resource
+from deviceplugin.core.selection.resources import Api, Resource
 from deviceplugin.doctor import findings
 from deviceplugin.doctor.findings import Finding, Severity
 from deviceplugin.fleet.reported import Fleet, Reported

@@ -9,14 +9,15 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from deviceplugin import __version__
-from deviceplugin.core import overlaps
-from deviceplugin.core.history import Entry
-from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.holds import Hold
 from deviceplugin.core.names import DOMAIN, printable
-from deviceplugin.core.nodestate import DeviceStatus, State
-from deviceplugin.core.records import Hold
-from deviceplugin.core.resources import Api, Resource, picks
-from deviceplugin.core.usage import GateWait
+from deviceplugin.core.pods.owners import GateWait
+from deviceplugin.core.selection import overlaps
+from deviceplugin.core.selection.resources import Api, Resource
+from deviceplugin.core.selection.selectors import picks
+from deviceplugin.core.state.history import Entry
+from deviceplugin.core.state.hostfacts import HostFacts
+from deviceplugin.core.state.nodestate import DeviceStatus, State
 from deviceplugin.doctor import describe, diagnosis, remedies
 from deviceplugin.doctor.findings import Finding, Severity
 from deviceplugin.fleet.requests import EVERY_DEVICE, holds_version, lifted_by_clear

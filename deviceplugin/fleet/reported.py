@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from deviceplugin.core import history
-from deviceplugin.core.history import Entry
-from deviceplugin.core.nodestate import State
+from deviceplugin.core.state import history
+from deviceplugin.core.state.history import Entry
+from deviceplugin.core.state.nodestate import State
 from deviceplugin.doctor import describe
 from deviceplugin.doctor.findings import some
 from deviceplugin.fleet.nodereport import NodeReport

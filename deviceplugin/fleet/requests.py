@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from deviceplugin.core import names
-from deviceplugin.core.records import Hold, HoldKind
+from deviceplugin.core.holds import Hold, HoldKind
 
 EVERY_DEVICE = "all"
 MAX_CONFIG = 256 << 10

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.retention import datareasons
+from deviceplugin.core.retention import retentionreasons
 from deviceplugin.core.retention.orders import Action, is_called
 from deviceplugin.doctor import describe
 from deviceplugin.fleet.reported import Described, Fleet, Reported, has_data_of
@@ -48,9 +48,11 @@ def absent(fleet: Fleet, serials_or_ids: Sequence[str]) -> Choice:
             if is_called(name, each["record"], each["serial"])
         ]
         if not found:
-            raise Refused(datareasons.not_absent(name))
+            raise Refused(retentionreasons.not_absent(name))
         if len(found) > 1:
-            raise Refused(datareasons.several_absent(name, (f"{t.node} {t.key}" for t in found)))
+            raise Refused(
+                retentionreasons.several_absent(name, (f"{t.node} {t.key}" for t in found))
+            )
         targets += found
     return Choice(targets)
 

@@ -9,8 +9,8 @@ from enum import StrEnum
 from msgspec import Struct
 
 from deviceplugin.core.names import DOMAIN, device_class
-from deviceplugin.core.nodestate import BROKEN_CAUSES
-from deviceplugin.core.resources import Api
+from deviceplugin.core.selection.resources import Api
+from deviceplugin.core.state.nodestate import BROKEN_CAUSES
 from deviceplugin.doctor import describe
 from deviceplugin.doctor.findings import some
 from deviceplugin.fleet.nodereport import BROKEN, WAITING, ResourceReport

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.resources import Guard
+from deviceplugin.core.selection.resources import Guard
 from deviceplugin.host import rights
 from deviceplugin.host.io import driverreads
 from deviceplugin.host.io.failures import check_shortage

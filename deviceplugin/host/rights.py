@@ -7,7 +7,7 @@ import struct
 from collections.abc import Collection
 
 from deviceplugin.core.reasons import Cause, Reason
-from deviceplugin.core.resources import Guard
+from deviceplugin.core.selection.resources import Guard
 from deviceplugin.host.io.files import attribute
 from deviceplugin.host.io.paths import Paths
 from deviceplugin.host.pods import cgroups

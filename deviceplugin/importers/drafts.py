@@ -7,14 +7,17 @@ from typing import Any
 
 from deviceplugin.config import document, schema
 from deviceplugin.config.errors import ConfigError
-from deviceplugin.core import pools, reasons
-from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core import reasons
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.names import DOMAIN, printable, variable
-from deviceplugin.core.resources import Config, Selector, default_name
+from deviceplugin.core.offers import pools
+from deviceplugin.core.selection.resources import Config, default_name
+from deviceplugin.core.selection.selectors import Selector
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.doctor import remedies
-from deviceplugin.doctor.datachecks import lasting_selector, own_name
 from deviceplugin.doctor.findings import some
+from deviceplugin.doctor.retentionchecks import lasting_selector, own_name
 
 _HEADER = """\
 # {what} for vfio-device-plugin. The first resource that selects a device gets it.

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.host.devices import pciids
 from deviceplugin.importers.drafts import Draft, profiles_first
 from deviceplugin.importers.sriov import from_sriov

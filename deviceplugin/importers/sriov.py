@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from deviceplugin.config.errors import ConfigError
-from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.resources import picks
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.selection.selectors import picks
 from deviceplugin.doctor.findings import some
 from deviceplugin.importers.drafts import Draft, parse_selector
 from deviceplugin.importers.sriovconfig import SriovResource

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import run
-from deviceplugin.core.resources import Resource, mdev_spelling
+from deviceplugin.core.selection.resources import Resource
+from deviceplugin.core.selection.selectors import mdev_spelling
+from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.doctor.findings import Finding, Severity
 from deviceplugin.kubevirt import permits
 from deviceplugin.kubevirt.permits import MDEV, PCI, KubeVirtSettings, is_external

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from deviceplugin.core.names import DOMAIN, device_class
-from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Cause, Reason, Refused, run
+from deviceplugin.core.state.nodestate import NodeState
 
 Manifest = dict[str, Any]
 _NAME = "vfio-example"

@@ -11,9 +11,10 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import MdevType
-from deviceplugin.core.nodestate import NodeState
-from deviceplugin.core.resources import Resource, Selector, wants_mdev
+from deviceplugin.core.devices.device import MdevType
+from deviceplugin.core.selection.resources import Resource
+from deviceplugin.core.selection.selectors import Selector, wants_mdev
+from deviceplugin.core.state.nodestate import NodeState
 
 Entry = Mapping[str, Any]
 PCI, MDEV = "pciHostDevices", "mediatedDevices"

@@ -9,10 +9,10 @@ from functools import lru_cache
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from deviceplugin.core.holds import HoldKind
 from deviceplugin.core.names import printable
-from deviceplugin.core.nodestate import DeviceStatus, State
 from deviceplugin.core.reasons import Cause
-from deviceplugin.core.records import HoldKind
+from deviceplugin.core.state.nodestate import DeviceStatus, State
 from deviceplugin.host.devices import pciids, sysfs
 from deviceplugin.host.io import deadlines
 from deviceplugin.host.io.paths import PCI_DEVICES, Paths

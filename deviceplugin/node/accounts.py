@@ -7,13 +7,17 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import adoption, handoff, reasons
-from deviceplugin.core.devices import Inventory
-from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core import reasons
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.handoff import adoption, ownership
+from deviceplugin.core.pods.owners import Owner
+from deviceplugin.core.pods.processes import Processes
+from deviceplugin.core.pods.scans import Assignment, PodScan, RivalClaim
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.records import with_holds
 from deviceplugin.core.retention.visits import Users
-from deviceplugin.core.usage import Assignment, Owner, PodScan, Processes, RivalClaim, Usage
+from deviceplugin.core.state.devicenotes import with_holds
+from deviceplugin.core.state.nodestate import NodeState
+from deviceplugin.core.state.usage import Usage
 from deviceplugin.host.io import files
 from deviceplugin.host.io.failures import ReadFailed
 from deviceplugin.host.io.paths import Paths
@@ -167,7 +171,7 @@ def usage(
     listed = account.listed or {}
     faults = [fault.hold(device_id) for device_id, fault in ledger.faults.items()]
     return Usage(
-        owners=tuple(owner for owner in ledger.owners if handoff.holds(owner, gone)),
+        owners=tuple(owner for owner in ledger.owners if ownership.is_holder(owner, gone)),
         processes=processes,
         given={i: a.resource for a in account.assignments if a.pod not in ended for i in a.ids},
         rival_offers=devices(account.rival_offers),

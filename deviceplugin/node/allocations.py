@@ -3,7 +3,8 @@
 import time
 from collections.abc import Collection, Iterable, Mapping, Set
 
-from deviceplugin.core.usage import Assignment, OpenGrant
+from deviceplugin.core.pods.owners import OpenGrant
+from deviceplugin.core.pods.scans import Assignment
 
 _HINT_SECONDS = 5
 _PENDING_SECONDS = 60

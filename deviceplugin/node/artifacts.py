@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Mapping
 
 from deviceplugin.core import reasons
-from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.pools import Pools
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.offers.pools import Pools
+from deviceplugin.core.offers.units import KINDS
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.resources import Api, GrantSettings, Resource
-from deviceplugin.core.units import KINDS
-from deviceplugin.core.usage import Usage
+from deviceplugin.core.selection.resources import Api, GrantSettings, Resource
+from deviceplugin.core.state.usage import Usage
 from deviceplugin.host.io.paths import Paths
 from deviceplugin.host.pods import cdi, devinfo
 from deviceplugin.node.tasks import ProblemLog

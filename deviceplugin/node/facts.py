@@ -7,18 +7,24 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from deviceplugin.config.errors import ConfigError
-from deviceplugin.core import adoption, exclusions, faults, handoff, pools, reasons
-from deviceplugin.core.devices import CONTROL_NODE, Inventory
-from deviceplugin.core.handoff import OwnerRecords
-from deviceplugin.core.hostfacts import HostFacts, PodCgroups, UsageScan
-from deviceplugin.core.nodestate import NodeState, compose
+from deviceplugin.core import reasons
+from deviceplugin.core.devices import faults
+from deviceplugin.core.devices.device import CONTROL_NODE
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.handoff import adoption, ownership
+from deviceplugin.core.handoff.ownership import OwnerFacts
+from deviceplugin.core.offers import pools
+from deviceplugin.core.pods.scans import Assignment, Presence
 from deviceplugin.core.reasons import Reason, Refused
-from deviceplugin.core.resources import Config, Guard
 from deviceplugin.core.retention import assessment, policies, visits
 from deviceplugin.core.retention.assessment import Assessment, Situation
 from deviceplugin.core.retention.policies import Rules
 from deviceplugin.core.retention.visits import Users
-from deviceplugin.core.usage import Assignment, Presence, Usage
+from deviceplugin.core.selection import exclusions
+from deviceplugin.core.selection.resources import Config, Guard
+from deviceplugin.core.state.hostfacts import HostFacts, PodCgroups, UsageScan
+from deviceplugin.core.state.nodestate import NodeState, compose
+from deviceplugin.core.state.usage import Usage
 from deviceplugin.host import rights
 from deviceplugin.host.devices import details, enabled, inventory, nvidia
 from deviceplugin.host.io import files
@@ -119,9 +125,9 @@ def _observe(settings: Settings, config: Config, keep_up: bool) -> accounts.Obse
     assignments = [each for each in account.assignments if adoption.devices_of(each, host, ours)]
     pods = {owner.pod for owner in ledger.owners} | {each.pod for each in assignments}
     found = accounts.scan_pods(machine, pods, ledger.owners)
-    gone = handoff.gone(ledger.owners, found)
+    gone = ownership.gone(ledger.owners, found)
     owners = adoption.adopt(
-        assignments, OwnerRecords(ledger.owners, gone, found, ledger.waiting), host, ours
+        assignments, OwnerFacts(ledger.owners, gone, found, ledger.waiting), host, ours
     )
     seen = faults.HardwareChange(None, host, {}, stored.records, found.boot_id, time.time())
     ledger = replace(

@@ -4,12 +4,12 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
-from deviceplugin.core import reasons
-from deviceplugin.core.devices import Inventory
-from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.handoff import holderreasons
+from deviceplugin.core.pods.processes import Processes
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.resources import Guard
-from deviceplugin.core.usage import Processes
+from deviceplugin.core.selection.resources import Guard
+from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.host.devices import enabled, inventory
 from deviceplugin.host.io.failures import ReadFailed
 from deviceplugin.host.machine import Machine
@@ -41,4 +41,4 @@ def under_lock(
         opened = {} if sees_processes else enabled.scan(machine, host, scope)
         return FreshLook(inventory.look_again(machine, host, starting), opened)
     except ReadFailed as error:
-        return FreshLook(host, failure=reasons.could_not_tell(starting, error))
+        return FreshLook(host, failure=holderreasons.could_not_tell(starting, error))

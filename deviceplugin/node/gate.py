@@ -8,27 +8,23 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from deviceplugin.core import handoff, reasons, units
-from deviceplugin.core.handoff import (
-    Awaited,
-    ClaimStatus,
-    HolderScan,
-    OwnerRecords,
-    Pass,
-    Refuse,
-    Request,
-    Wait,
-)
-from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core import reasons
+from deviceplugin.core.handoff import holderreasons, holders, rule
+from deviceplugin.core.handoff.holders import HolderScan
+from deviceplugin.core.handoff.ownership import OwnerFacts
+from deviceplugin.core.handoff.rule import Awaited, ClaimStatus, Pass, Refuse, Request, Wait
+from deviceplugin.core.offers import units
+from deviceplugin.core.pods.owners import Owner
+from deviceplugin.core.pods.scans import Presence
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.resources import Resource
 from deviceplugin.core.retention import assessment, policies, updates
 from deviceplugin.core.retention.assessment import Situation
 from deviceplugin.core.retention.policies import Rule, Rules
 from deviceplugin.core.retention.records import NodeRecords
 from deviceplugin.core.retention.standing import StandingReader
 from deviceplugin.core.retention.visits import Users
-from deviceplugin.core.usage import Owner, Presence
+from deviceplugin.core.selection.resources import Resource
+from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.node import accounts, freshlook
 from deviceplugin.node.freshlook import FreshLook
 from deviceplugin.node.hardware import Hardware
@@ -102,7 +98,7 @@ class Gate:
                         self._pods.kept_waiting(request, holder, refused=False)
                     await self._news(verdict.awaited, request, *before)
         except (TimeoutError, Refused) as error:
-            unsure = reasons.unfinished_look(request.starting)
+            unsure = holderreasons.unfinished_look(request.starting)
             refusal = error if isinstance(error, Refused) else Refused(holder or unsure)
             log.warning("refused %s: %s", who, refusal, extra=about)
             self._pods.kept_waiting(request, refusal.reasons[0], refused=True)
@@ -172,13 +168,13 @@ class Gate:
         # verdict of any earlier one that the pod was gone.
         async with ownership.checked(around, asking) as records:
             again = self._pods.allocations.since(called, _their_ids(request))
-            if reason := handoff.why_superseded(request, records.seen, again):
+            if reason := rule.why_superseded(request, records.seen, again):
                 raise Refused(reason)
         self._pods.passed(request.pod, {*_their_ids(request), *request.others})
         return verdict
 
     async def _carry_out(
-        self, verdict: Pass | Wait | Refuse, request: Request, records: OwnerRecords
+        self, verdict: Pass | Wait | Refuse, request: Request, records: OwnerFacts
     ) -> Pass | Wait:
         ownership, grants = self._ownership, self._pods.open_grants()
         if isinstance(verdict, Pass):
@@ -205,7 +201,7 @@ class Gate:
         withheld = filter(None, map(self._states.value.withheld.get, request.starting))
         if erasing := next((why for why in withheld if why.cause is Cause.ERASING), None):
             return Wait(Awaited.DATA, erasing)
-        return Wait(Awaited.LOCK, reasons.being_changed(request.starting))
+        return Wait(Awaited.LOCK, holderreasons.being_changed(request.starting))
 
     def _goes_by_namespace(self, request: Request) -> bool:
         state = self._states.value
@@ -224,31 +220,31 @@ class Gate:
     def _scope(self, request: Request) -> set[str]:
         host = self._states.value.inventory
         return {
-            each for i in (*request.starting, *request.others) for each in handoff.scope(i, host)
+            each for i in (*request.starting, *request.others) for each in holders.scope(i, host)
         }
 
     async def _decide(
         self,
         request: Request,
-        records: OwnerRecords,
+        records: OwnerFacts,
         fresh: FreshLook,
         called: float,
         scan_after: float,
     ) -> Pass | Wait | Refuse:
         """The verdict. A pass is given only once what it means for retention is on disk."""
         if not self._goes_by_namespace(request):
-            return handoff.decide(request, self._facts(request, records, fresh, called, scan_after))
+            return rule.decide(request, self._facts(request, records, fresh, called, scan_after))
         await self._retention.read()  # a command may have just written
         facts = self._facts(request, records, fresh, called, scan_after)
         situation = self._situation(request, records)
         found, is_stored = self._retention.look(situation)
         facts = replace(facts, standings=found.standings, rules=situation.rules, now=time.time())
-        verdict = handoff.decide(request, facts)
+        verdict = rule.decide(request, facts)
         if isinstance(verdict, Pass) and (verdict.retentions or not (is_stored or verdict.renewal)):
             await self._store_entry(verdict, facts, situation)
         return verdict
 
-    def _situation(self, request: Request, records: OwnerRecords) -> Situation:
+    def _situation(self, request: Request, records: OwnerFacts) -> Situation:
         state = self._states.value
         host, processes = state.inventory, self._holders.latest.value.processes
         users = Users(records.owners, records.waiting, processes, self._pods.account.pod_names)
@@ -256,7 +252,7 @@ class Gate:
         unread = assessment.to_be_read(host, is_preparing, state.usage.pending)
         return Situation(host, state.config, {**state.rules, **self._rules(request)}, users, unread)
 
-    async def _store_entry(self, verdict: Pass, facts: handoff.Facts, situation: Situation) -> None:
+    async def _store_entry(self, verdict: Pass, facts: rule.Facts, situation: Situation) -> None:
         """Raises OutdatedLook if a record has changed since the verdict, as by the host's use."""
         host, changed = situation.host, list[str]()
 
@@ -276,13 +272,13 @@ class Gate:
     def _facts(
         self,
         request: Request,
-        records: OwnerRecords,
+        records: OwnerFacts,
         fresh: FreshLook,
         called: float,
         scan_after: float,
-    ) -> handoff.Facts:
+    ) -> rule.Facts:
         state, scan = self._states.value, self._holders.latest.value
-        return handoff.Facts(
+        return rule.Facts(
             records,
             state.config,
             state.pools,
@@ -346,7 +342,7 @@ class Gate:
         """The verdict is renewed after each step of `undo`, and the record outlasts them all."""
         for step in (*undo, None):
             async with self._ownership.checked(claim=claim.uid) as records:
-                match handoff.release(claim, records, unprepared=unprepared):
+                match rule.release(claim, records, unprepared=unprepared):
                     case Refuse(reason):
                         raise Refused(reason)
                     case Wait() as wait:
@@ -366,7 +362,7 @@ async def _by(deadline: float, look: Awaitable[_T]) -> _T:
         async with asyncio.timeout_at(deadline):
             return await look
     except TimeoutError:
-        raise Refused(reasons.unfinished_look(["the device"])) from None
+        raise Refused(holderreasons.unfinished_look(["the device"])) from None
 
 
 def _asking(request: Request) -> frozenset[str]:
@@ -377,7 +373,7 @@ def _their_ids(request: Request) -> list[str]:
     return [request.aliases.get(device_id, device_id) for device_id in request.starting]
 
 
-def _is_on_record(pod: str, records: OwnerRecords, is_barred: bool) -> bool:
+def _is_on_record(pod: str, records: OwnerFacts, is_barred: bool) -> bool:
     """One that was only adopted, and may not have the data, is known not to have started."""
     own = (owner for owner in records.owners if owner.pod == pod)
     return bool(records.unreadable) or any(not (is_barred and owner.adopted) for owner in own)

@@ -8,10 +8,11 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import faults, names, reasons
-from deviceplugin.core.devices import Inventory
+from deviceplugin.core import names, reasons
+from deviceplugin.core.devices import faults
+from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.reasons import Cause, Reason
-from deviceplugin.core.resources import Config, Resource
+from deviceplugin.core.selection.resources import Config, Resource
 from deviceplugin.host.devices import inventory
 from deviceplugin.host.io import deadlines, driverreads
 from deviceplugin.host.io.failures import CannotLook, ReadFailed

@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from deviceplugin.core import history
-from deviceplugin.core.history import Entry
-from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Refused
-from deviceplugin.core.usage import Usage
+from deviceplugin.core.state import history
+from deviceplugin.core.state.history import Entry
+from deviceplugin.core.state.nodestate import NodeState
+from deviceplugin.core.state.usage import Usage
 from deviceplugin.node.tasks import Latest, ProblemLog, in_thread
 from deviceplugin.store import history as file
 from deviceplugin.store.directory import Store

@@ -5,10 +5,10 @@ import time
 from collections.abc import AsyncIterator, Callable, Set
 from contextlib import asynccontextmanager
 
-from deviceplugin.core.devices import Inventory
-from deviceplugin.core.handoff import HolderScan
-from deviceplugin.core.resources import Guard
-from deviceplugin.core.usage import Processes
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.handoff.holders import HolderScan
+from deviceplugin.core.pods.processes import Processes
+from deviceplugin.core.selection.resources import Guard
 from deviceplugin.host.devices import enabled
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.pods import processes

@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Iterable
 
-from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Cause, Reason
+from deviceplugin.core.state.nodestate import NodeState
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Refused
-from deviceplugin.core.resources import Api
 from deviceplugin.core.retention import evidence
 from deviceplugin.core.retention.records import DataState, NodeRecords, Retention
+from deviceplugin.core.selection.resources import Api
+from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.node.retentiontracker import RetentionTracker
 from deviceplugin.node.settings import Settings
 from deviceplugin.node.tasks import Latest, first_of, in_thread

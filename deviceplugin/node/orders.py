@@ -6,18 +6,21 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from deviceplugin.core import reasons, units
-from deviceplugin.core.devices import Device
-from deviceplugin.core.history import Entry
-from deviceplugin.core.hostfacts import HostFacts
-from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core import reasons
+from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.handoff import holderreasons
+from deviceplugin.core.holds import HoldKind
+from deviceplugin.core.offers import units
 from deviceplugin.core.reasons import Refused
-from deviceplugin.core.records import HoldKind
-from deviceplugin.core.retention import datareasons, orders, standing, visits
+from deviceplugin.core.retention import orders, retentionreasons, standing, visits
 from deviceplugin.core.retention.evidence import DiskUse
 from deviceplugin.core.retention.orders import Action, Order
 from deviceplugin.core.retention.records import AbsentDevice, NodeRecords
 from deviceplugin.core.retention.standing import StandingReader
+from deviceplugin.core.state.history import Entry
+from deviceplugin.core.state.hostfacts import HostFacts
+from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.host.devices import diskuse
 from deviceplugin.node import facts, retention
 from deviceplugin.node.settings import Settings
@@ -35,7 +38,7 @@ def targets(now: HostFacts, address: str, order: Order) -> list[Device]:
     """The devices that the order would change. Raises Refused if it cannot be carried out."""
     host, state = now.state.inventory, now.state
     if not (device := host.devices.get(address)):
-        raise Refused(reasons.no_such_device(address))
+        raise Refused(devicereasons.no_such_device(address))
     keeping = [m for m in host.members(device) if m.id in state.guarded_for_data]
     found = [device] if order.action is Action.ERASE or device.is_storage else keeping or [device]
     problems = list(now.why_in_use(device)) if device.is_passed else []
@@ -52,7 +55,7 @@ def locked(settings: Settings, address: str) -> Iterator[HostFacts]:
     """An order changes no hardware, so the unit's lock will do: the gate takes that too."""
     host = facts.look(settings, as_served=True).state.inventory
     lock = locks.Lock(settings.store, locks.of_units(units.of_all([address], host)))
-    with lock.take(reasons.being_changed([address]), _LOCK_SECONDS):
+    with lock.take(holderreasons.being_changed([address]), _LOCK_SECONDS):
         yield facts.look(settings, as_served=True)
 
 
@@ -71,9 +74,9 @@ def record(settings: Settings, now: HostFacts, address: str, order: Order) -> No
             if now.record(device.id).standing and orders.is_outdated(order, before):
                 raise Refused(reasons.changed_since(device.id))
             if not before.record:
-                raise Refused(reasons.could_not_tell([device.id], "its PF cannot be read"))
+                raise Refused(holderreasons.could_not_tell([device.id], "its PF cannot be read"))
             if use.use and order.action is Action.KEEP_DATA:
-                raise Refused(datareasons.used_by_the_host(device.id, use.use))
+                raise Refused(retentionreasons.used_by_the_host(device.id, use.use))
             owners = [o.pod for o in situation.users.owners if device.id in o.members]
             node = orders.carried_out(
                 order, node, device, host, before, owners=owners, host_writes=use.writes, now=moment

@@ -7,10 +7,11 @@ from contextlib import asynccontextmanager
 
 from msgspec.structs import replace
 
-from deviceplugin.core import adoption, handoff
-from deviceplugin.core.handoff import OwnerRecords
+from deviceplugin.core.handoff import adoption, ownership
+from deviceplugin.core.handoff.ownership import OwnerFacts
+from deviceplugin.core.pods.owners import Owner
+from deviceplugin.core.pods.scans import PodScan
 from deviceplugin.core.reasons import Reason, Refused
-from deviceplugin.core.usage import Owner, PodScan
 from deviceplugin.node import accounts
 from deviceplugin.node.tasks import ProblemLog, in_thread
 from deviceplugin.store.directory import Store
@@ -37,7 +38,7 @@ class Ownership:
     @asynccontextmanager
     async def checked(
         self, devices: Set[str] = frozenset(), pods: Iterable[str] = (), claim: str | None = None
-    ) -> AsyncIterator[OwnerRecords]:
+    ) -> AsyncIterator[OwnerFacts]:
         """Reads the cgroups of these pods, and of the owners of these devices and this claim."""
         async with self._lock:
             unreadable = None if self._stored else await self._load()
@@ -50,12 +51,12 @@ class Ownership:
             if asked or devices:
                 seen = await in_thread(accounts.scan_pods, self._store.host, asked, owners)
                 await self.note(owners=(owners := adoption.observe(owners, seen)))
-            gone = (self.gone & {o.pod for o in owners}) - asked | handoff.gone(owners, seen)
+            gone = (self.gone & {o.pod for o in owners}) - asked | ownership.gone(owners, seen)
             if gone != self.gone:
                 self.gone = gone
                 self._on_change()
             unstored = self._unstored(asked)
-            yield OwnerRecords(owners, gone, seen, self.ledger.waiting, unreadable, unstored)
+            yield OwnerFacts(owners, gone, seen, self.ledger.waiting, unreadable, unstored)
 
     def _unstored(self, pods: Set[str]) -> frozenset[str]:
         """An owner that has passed the gate was stored before that. An adopted one may not be."""

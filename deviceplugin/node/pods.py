@@ -8,11 +8,12 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from deviceplugin.core import adoption
-from deviceplugin.core.handoff import Request
-from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core.handoff import adoption
+from deviceplugin.core.handoff.rule import Request
+from deviceplugin.core.pods.owners import GateWait, OpenGrant
+from deviceplugin.core.pods.scans import Assignment, Presence
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.usage import Assignment, GateWait, OpenGrant, Presence
+from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.host.pods import cgroups
 from deviceplugin.node import accounts
 from deviceplugin.node.allocations import Allocations

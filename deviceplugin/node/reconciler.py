@@ -10,19 +10,21 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from deviceplugin.core import grants, pools, reasons
-from deviceplugin.core.devices import Inventory
-from deviceplugin.core.grants import Grant
+from deviceplugin.core import reasons
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.holds import HoldKind
 from deviceplugin.core.names import DOMAIN
-from deviceplugin.core.nodestate import NodeState, compose
+from deviceplugin.core.offers import grants, pools
+from deviceplugin.core.offers.grants import Grant
+from deviceplugin.core.pods.owners import OpenGrant
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.records import HoldKind
-from deviceplugin.core.resources import Api, Config, Resource
 from deviceplugin.core.retention import assessment, policies
 from deviceplugin.core.retention.assessment import Situation
 from deviceplugin.core.retention.policies import Rules
 from deviceplugin.core.retention.visits import Users
-from deviceplugin.core.usage import OpenGrant, Usage
+from deviceplugin.core.selection.resources import Api, Config, Resource
+from deviceplugin.core.state.nodestate import NodeState, compose
+from deviceplugin.core.state.usage import Usage
 from deviceplugin.host.devices import inventory
 from deviceplugin.host.io.failures import CannotLook
 from deviceplugin.node import accounts, artifacts, history, journal, served

@@ -15,11 +15,11 @@ from msgspec.structs import replace
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core import reasons
 from deviceplugin.core.reasons import Refused
-from deviceplugin.core.resources import Config
 from deviceplugin.core.retention import assessment, evidence, matching, older
 from deviceplugin.core.retention.assessment import Situation
 from deviceplugin.core.retention.older import Predecessor
 from deviceplugin.core.retention.records import NodeRecords
+from deviceplugin.core.selection.resources import Config
 from deviceplugin.host.devices import diskuse, inventory
 from deviceplugin.node.settings import Settings
 from deviceplugin.store import retention as files

@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.retention import assessment, evidence, loans
 from deviceplugin.core.retention.assessment import Assessment, Situation
 from deviceplugin.core.retention.loans import PodListing
 from deviceplugin.core.retention.older import Predecessor
 from deviceplugin.core.retention.records import Loan, NodeRecords
+from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.host.io.failures import ReadFailed
 from deviceplugin.host.pods import kubelet
 from deviceplugin.node import accounts, retention

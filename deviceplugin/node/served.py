@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Collection
 
-from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.node.settings import Settings
 from deviceplugin.node.tasks import Latest, in_thread
 from deviceplugin.store.directory import Store

@@ -10,7 +10,7 @@ from msgspec import Struct
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core import names, reasons
 from deviceplugin.core.reasons import Refused
-from deviceplugin.core.resources import Config, Guard, Resource
+from deviceplugin.core.selection.resources import Config, Guard, Resource
 from deviceplugin.host.io.deadlines import FILES
 from deviceplugin.host.machine import Machine
 from deviceplugin.node.tasks import ProblemLog

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from deviceplugin.core import names, reasons
-from deviceplugin.core.devices import Device
-from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.devices.device import Device
 from deviceplugin.core.reasons import Cause, Reason
-from deviceplugin.core.resources import Config, Resource, mdev_spelling, mdev_spellings, wants_mdev
+from deviceplugin.core.selection.resources import Config, Resource
+from deviceplugin.core.selection.selectors import mdev_spelling, mdev_spellings, wants_mdev
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.plans.steps import CreationPlan, Removal, Step, type_of
 
 _NAMESPACE = uuid.uuid5(uuid.NAMESPACE_DNS, names.DOMAIN)

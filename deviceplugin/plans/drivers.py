@@ -4,13 +4,17 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from deviceplugin.core import devicereasons, reasons, vfio
-from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.hostfacts import HostFacts
-from deviceplugin.core.pools import why_unidentified
+from deviceplugin.core import reasons
+from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.devices.notes import Binding
+from deviceplugin.core.offers import vfio
+from deviceplugin.core.offers.pools import why_unidentified
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.records import Binding
-from deviceplugin.core.resources import Config, Resource, picks
+from deviceplugin.core.selection.resources import Config, Resource
+from deviceplugin.core.selection.selectors import picks
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.plans import pfs
 from deviceplugin.plans.steps import Move, Rebinding, Step
 
@@ -44,7 +48,7 @@ def plan_bind(
                     moves[member.id] = Move(member, None)
             elif member not in named and (by := _excluded_by(member, device, now.state.config)):
                 if vfio.blocks_group(member):
-                    problems.append(reasons.excluded(device, member, by))
+                    problems.append(devicereasons.excluded(device, member, by))
             elif any(each.same_card(member) for each in named):
                 driver = chosen.get(member.id) or now.details(member).vfio_driver
                 moves[member.id] = Move(member, driver, override=driver)
@@ -110,7 +114,7 @@ def _excluded_by(member: Device, named: Device, config: Config) -> str | None:
 
 
 def _devices(addresses: Sequence[str], inventory: Inventory) -> list[Device]:
-    _refuse([reasons.no_such_device(a) for a in addresses if a not in inventory.devices])
+    _refuse([devicereasons.no_such_device(a) for a in addresses if a not in inventory.devices])
     devices = [inventory.devices[address] for address in addresses]
     remedy = "it needs no binding; its card's driver makes and removes it"
     mdevs = (device.id for device in devices if device.mdev)

@@ -2,10 +2,10 @@
 
 import difflib
 
-from deviceplugin.core import reasons
-from deviceplugin.core.devices import Device
-from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.devices.device import Device
 from deviceplugin.core.reasons import Cause, Reason
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.plans import cards
 
 
@@ -36,7 +36,7 @@ def is_parent(device: Device, now: HostFacts) -> bool:
 
 def why_unknown(name: str, now: HostFacts) -> Reason:
     if ":" in name:
-        return reasons.no_such_device(name)
+        return devicereasons.no_such_device(name)
     present = {n: pf for n, pf in _by_interface(now).items() if now.details(pf).total_vfs}
     remedy = "no card with SR-IOV shows an interface; check that its driver is loaded"
     if near := difflib.get_close_matches(name, present, n=1, cutoff=0):

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from deviceplugin.core import devicereasons
-from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.plans import cards, drivers, serials, vfs
 from deviceplugin.plans.steps import Step
 

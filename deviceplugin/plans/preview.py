@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from deviceplugin.core.hostfacts import HostFacts
-from deviceplugin.core.nodestate import NodeState
-from deviceplugin.core.resources import Resource
+from deviceplugin.core.selection.resources import Resource
+from deviceplugin.core.state.hostfacts import HostFacts
+from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.plans import phases
 from deviceplugin.plans.steps import CreationPlan, Move, Rebinding, Removal, Step
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from deviceplugin.core import vfio
-from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.offers import vfio
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.plans.steps import Identification, Step
 
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from deviceplugin.core.devices import Device
+from deviceplugin.core.devices.device import Device
 from deviceplugin.core.reasons import Cause, Reason
 
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from deviceplugin.core import devicereasons, reasons
-from deviceplugin.core.devices import Device
-from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core import reasons
+from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.notes import VfCount
 from deviceplugin.core.reasons import Cause, Reason
-from deviceplugin.core.records import VfCount
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.plans import cards, pfs
 from deviceplugin.plans.drivers import may_be_wanted
 from deviceplugin.plans.steps import Step, VfChange, VfProbe

@@ -7,8 +7,8 @@ stays Healthy at first, and while a pod has its grant. That pod waits at the gat
 
 from collections.abc import Iterable, Set
 
-from deviceplugin.core.nodestate import NodeState
 from deviceplugin.core.reasons import Cause
+from deviceplugin.core.state.nodestate import NodeState
 
 _SECONDS = 60
 """After that, new pods had better go to another node: an erase can take an hour."""

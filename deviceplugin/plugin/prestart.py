@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Sequence
 
-from deviceplugin.core import adoption, reasons
-from deviceplugin.core.handoff import Request
-from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core.handoff import adoption, holderreasons
+from deviceplugin.core.handoff.rule import Request
 from deviceplugin.core.reasons import Refused
+from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.node.reconciler import Node
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ async def request(node: Node, resource: str, their_ids: Sequence[str], deadline:
         unnamed = await node.gate.unnamed(Request(starting, None, aliases=aliases), deadline)
         if account.is_checkpoint_failing and not unnamed.is_restart:
             raise Refused(
-                reasons.could_not_tell(starting, problem)
+                holderreasons.could_not_tell(starting, problem)
             )  # it may name the pod next time
         return unnamed
     pod = asking[0].pod

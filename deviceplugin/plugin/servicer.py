@@ -12,10 +12,11 @@ import grpc
 
 from deviceplugin.api import deviceplugin_pb2 as api
 from deviceplugin.api import rpc
-from deviceplugin.core import grants, names, placement
-from deviceplugin.core.nodestate import NodeState
-from deviceplugin.core.pools import Pool
+from deviceplugin.core import names
+from deviceplugin.core.offers import grants, placement
+from deviceplugin.core.offers.pools import Pool
 from deviceplugin.core.reasons import Cause, Refused
+from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import Latest
 from deviceplugin.plugin import prestart

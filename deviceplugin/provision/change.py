@@ -10,12 +10,12 @@ from contextlib import ExitStack, contextmanager
 
 from msgspec.structs import replace
 
-from deviceplugin.core import reasons, units
-from deviceplugin.core.devices import IsolationUnit
-from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.devices.device import IsolationUnit
+from deviceplugin.core.handoff import holderreasons
+from deviceplugin.core.holds import Hold, HoldKind, PendingChange
+from deviceplugin.core.offers import units
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.records import Hold, HoldKind
-from deviceplugin.core.usage import PendingChange
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.node import facts
 from deviceplugin.node.settings import Settings
 from deviceplugin.store import announcements, locks
@@ -43,7 +43,7 @@ def change(
     with announcements.announced(store, Announcement(_holds(by, takes))) as name:
         just_granted = _confirmation(store, name)
         lock = locks.Lock(store, locks.of_units(touched))
-        with lock.take(reasons.being_changed(members), _LOCK_SECONDS):
+        with lock.take(holderreasons.being_changed(members), _LOCK_SECONDS):
             now = facts.look(settings)
             if locks.of_units(units.of_all(members, now.state.inventory)) - locks.of_units(touched):
                 raise Refused(CHANGED)

@@ -6,14 +6,14 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from deviceplugin.core import devicereasons
-from deviceplugin.core.devices import Device
-from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.devices.device import Device
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.retention import orders, updates
 from deviceplugin.core.retention.evidence import DiskUse
 from deviceplugin.core.retention.records import NodeRecords
 from deviceplugin.core.retention.states import Happening, Trigger
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.host.devices import diskuse
 from deviceplugin.node import retention
 from deviceplugin.node.settings import Settings

@@ -12,11 +12,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core.hostfacts import UsageScan
-from deviceplugin.core.records import Hold, HoldKind, with_holds
+from deviceplugin.core.devices.faults import Fault
+from deviceplugin.core.holds import Hold, HoldKind
 from deviceplugin.core.retention import older
 from deviceplugin.core.retention.export import Tenancy
-from deviceplugin.core.usage import Fault
+from deviceplugin.core.state.devicenotes import with_holds
+from deviceplugin.core.state.hostfacts import UsageScan
 from deviceplugin.store.directory import UNREADABLE, Header, decode
 from deviceplugin.store.documents import VERSION
 

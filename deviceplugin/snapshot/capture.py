@@ -8,9 +8,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, MdevType
-from deviceplugin.core.hostfacts import HostFacts, HostUse, Platform, UsageScan
-from deviceplugin.core.identity import Identity
+from deviceplugin.core.devices.device import CONTROL_NODE, IOMMUFD_NODE, Device, MdevType
+from deviceplugin.core.devices.identity import Identity
+from deviceplugin.core.state.hostfacts import HostFacts, HostUse, Platform, UsageScan
 from deviceplugin.host.devices import hostuse, inventory, mdevs, modules, pciids, platform, sysfs
 from deviceplugin.host.io import deadlines
 from deviceplugin.host.io.files import entries, read_bytes

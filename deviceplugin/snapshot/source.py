@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from deviceplugin.config.errors import ConfigError
-from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.host.machine import SimulatedMachine
 from deviceplugin.node import facts
 from deviceplugin.node.settings import Settings

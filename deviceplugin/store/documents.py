@@ -6,11 +6,13 @@ from typing import ClassVar, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core.identity import Identity
-from deviceplugin.core.records import Binding, Hold, Profile, Serial, VfCount
+from deviceplugin.core.devices.faults import ErrorCounts, Fault
+from deviceplugin.core.devices.identity import Identity
+from deviceplugin.core.devices.notes import Binding, Profile, Serial, VfCount
+from deviceplugin.core.holds import Hold, PendingChange
+from deviceplugin.core.pods.owners import GateWait, OpenGrant, Owner
 from deviceplugin.core.retention.export import Tenancy
 from deviceplugin.core.retention.records import NodeRecords
-from deviceplugin.core.usage import ErrorCounts, Fault, GateWait, OpenGrant, Owner, PendingChange
 
 VERSION = 1
 

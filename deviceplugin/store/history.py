@@ -9,10 +9,11 @@ from contextlib import suppress
 
 import msgspec
 
-from deviceplugin.core import history, reasons
-from deviceplugin.core.devices import Inventory
-from deviceplugin.core.history import Entry
+from deviceplugin.core import reasons
+from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.reasons import Refused
+from deviceplugin.core.state import history
+from deviceplugin.core.state.history import Entry
 from deviceplugin.host.io.deadlines import FILES
 from deviceplugin.host.io.failures import CannotLook, check_shortage
 from deviceplugin.store.directory import UNREADABLE, Store, writing

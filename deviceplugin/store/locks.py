@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, suppress
 from typing import Self
 
-from deviceplugin.core.devices import IsolationUnit
+from deviceplugin.core.devices.device import IsolationUnit
 from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.host.io.failures import check_failure
 from deviceplugin.store.directory import Store

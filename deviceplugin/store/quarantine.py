@@ -6,10 +6,11 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from deviceplugin.core import identity, reasons
-from deviceplugin.core.devices import Inventory
+from deviceplugin.core import reasons
+from deviceplugin.core.devices import devicereasons, identity
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.holds import Hold, HoldKind
 from deviceplugin.core.reasons import Refused
-from deviceplugin.core.records import Hold, HoldKind
 from deviceplugin.store import history
 from deviceplugin.store.directory import Store
 from deviceplugin.store.documents import Quarantine
@@ -101,7 +102,7 @@ def _without(current: Quarantine, host: Inventory, address: str) -> Quarantine:
 def _knowing(stored: Quarantine, host: Inventory, addresses: Sequence[str]) -> Quarantine:
     current = followed(stored, host)
     if unknown := [i for i in addresses if i not in current.devices and i not in host.devices]:
-        raise Refused(*map(reasons.no_such_device, unknown))
+        raise Refused(*map(devicereasons.no_such_device, unknown))
     return current
 
 

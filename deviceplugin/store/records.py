@@ -6,21 +6,15 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import exclusions, reasons
-from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core import reasons
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.devices.notes import Binding, Note, Profile, VfCount
+from deviceplugin.core.holds import PendingChange
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.records import (
-    NO_RECORD,
-    Binding,
-    DeviceRecord,
-    Note,
-    Profile,
-    Records,
-    VfCount,
-    with_holds,
-)
-from deviceplugin.core.resources import Config
-from deviceplugin.core.usage import PendingChange
+from deviceplugin.core.selection import exclusions
+from deviceplugin.core.selection.resources import Config
+from deviceplugin.core.state.devicenotes import NO_NOTES, DeviceNotes, Notes, with_holds
 from deviceplugin.host.devices import inventory, sysfs
 from deviceplugin.host.io import files, watch
 from deviceplugin.host.io.failures import ReadFailed
@@ -41,7 +35,7 @@ _N = TypeVar("_N", bound=Note)
 
 
 class StoredFacts(Struct, frozen=True):
-    records: Records = {}
+    records: Notes = {}
     vgpu_types: Mapping[str, Mapping[int, str]] = {}
     changes: tuple[str, ...] = ()
     pending: tuple[PendingChange, ...] = ()
@@ -108,10 +102,10 @@ def read(
         "profile": _current(store, made.profiles),
         "host_use": sightings.host_uses(seen, host),
     }
-    records: dict[str, DeviceRecord] = {}
+    records: dict[str, DeviceNotes] = {}
     for field, by_device in parts.items():
         for i, value in by_device.items():
-            records[i] = replace(records.get(i, NO_RECORD), **{field: value})
+            records[i] = replace(records.get(i, NO_NOTES), **{field: value})
     holds = quarantine.holds(quarantine.followed(held, host))
     stored = StoredFacts(
         with_holds(records, holds + [hold for each in running.values() for hold in each.holds]),

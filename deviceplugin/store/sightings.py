@@ -5,12 +5,14 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from deviceplugin.core import exclusions, identity
-from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.identity import Identity
+from deviceplugin.core.devices import identity
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.identity import Identity
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.devices.notes import Serial
 from deviceplugin.core.reasons import Refused
-from deviceplugin.core.records import Serial
-from deviceplugin.core.resources import Config
+from deviceplugin.core.selection import exclusions
+from deviceplugin.core.selection.resources import Config
 from deviceplugin.store.directory import Store
 from deviceplugin.store.documents import Sightings
 

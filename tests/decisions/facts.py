@@ -2,21 +2,14 @@
 
 from msgspec.structs import replace
 
-from deviceplugin.core import handoff, pools
-from deviceplugin.core.handoff import (
-    HolderScan,
-    OwnerRecords,
-    Request,
-)
-from deviceplugin.core.resources import Config, GrantSettings, Guard, Interface
-from deviceplugin.core.usage import (
-    Admission,
-    Assignment,
-    Cgroup,
-    OpenGrant,
-    PodScan,
-    Presence,
-)
+from deviceplugin.core.handoff import rule
+from deviceplugin.core.handoff.holders import HolderScan
+from deviceplugin.core.handoff.ownership import OwnerFacts
+from deviceplugin.core.handoff.rule import Request
+from deviceplugin.core.offers import pools
+from deviceplugin.core.pods.owners import Admission, OpenGrant
+from deviceplugin.core.pods.scans import Assignment, Cgroup, PodScan, Presence
+from deviceplugin.core.selection.resources import Config, GrantSettings, Guard, Interface
 from tests.decisions import hosts
 from tests.decisions.hosts import (
     GPU,
@@ -64,8 +57,8 @@ def facts(
     **fields,
 ):
     configured = config(guard=guard, **dict(settings))
-    usual = handoff.Facts(
-        OwnerRecords(owners, frozenset(gone), pods or seen(), waiting, unreadable),
+    usual = rule.Facts(
+        OwnerFacts(owners, frozenset(gone), pods or seen(), waiting, unreadable),
         configured,
         pools.assign(HOST, configured, {}, frozenset()),
         withheld={},

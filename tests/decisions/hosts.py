@@ -2,9 +2,11 @@
 
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Device, Group, Inventory
-from deviceplugin.core.resources import Config, Resource, Unit
-from deviceplugin.core.usage import Claim, Owner, Process
+from deviceplugin.core.devices.device import Device, Group
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.pods.owners import Claim, Owner
+from deviceplugin.core.pods.processes import Process
+from deviceplugin.core.selection.resources import Config, Resource, Unit
 
 GPU, AUDIO, SOLO, PF, VF = (
     f"0000:{a}" for a in ("01:00.0", "01:00.1", "02:00.0", "03:00.0", "03:00.1")

@@ -1,11 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.core import adoption
-from deviceplugin.core.handoff import (
-    OwnerRecords,
-)
-from deviceplugin.core.resources import Api
+from deviceplugin.core.handoff import adoption
+from deviceplugin.core.handoff.ownership import OwnerFacts
+from deviceplugin.core.selection.resources import Api
 from tests.decisions import hosts
 from tests.decisions.facts import (
     EMPTY,
@@ -60,7 +58,7 @@ def adopted(pod, *given, **fields):
     ],
 )
 def test_adopt(ungated, before, gone, after):
-    known = OwnerRecords(tuple(before), frozenset(gone), seen(empty=EMPTY, ended=MISSING))
+    known = OwnerFacts(tuple(before), frozenset(gone), seen(empty=EMPTY, ended=MISSING))
     ours = {NAME: resource(), "a.io/dra": resource("a.io/dra", api=Api.DRA)}
     known_pods = {each.pod for each in before}
     marked = tuple(replace(each, adopted=each.pod not in known_pods) for each in after)
@@ -84,5 +82,5 @@ def test_only_the_record_of_an_ended_pod_with_vanished_devices_is_forgotten():
     ],
 )
 def test_a_grant_is_open_until_its_pod_passes_or_is_gone(checkpoint, owners, presence, stays):
-    known = OwnerRecords(tuple(owners), seen=seen(checkpoint, new=presence))
+    known = OwnerFacts(tuple(owners), seen=seen(checkpoint, new=presence))
     assert adoption.still_open({GPU: GRANTED}, known) == ({GPU: GRANTED} if stays else {})

@@ -1,15 +1,15 @@
 """How long kubelet sees a drive as Healthy once its erase has begun."""
 
-from deviceplugin.core import reasons
-from deviceplugin.core.nodestate import NodeState
-from deviceplugin.core.resources import Config
-from deviceplugin.core.retention import datareasons
-from deviceplugin.core.usage import Usage
+from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.retention import retentionreasons
+from deviceplugin.core.selection.resources import Config
+from deviceplugin.core.state.nodestate import NodeState
+from deviceplugin.core.state.usage import Usage
 from deviceplugin.plugin.erasing import GracePeriods
 from tests.decisions.facts import GRANTED
 from tests.decisions.hosts import GPU, HOST, SOLO
 
-WITHHELD = {SOLO: datareasons.to_be_erased(SOLO), GPU: reasons.gone(GPU)}
+WITHHELD = {SOLO: retentionreasons.to_be_erased(SOLO), GPU: devicereasons.gone(GPU)}
 ERASING = NodeState(HOST, Config(), {}, Usage(), WITHHELD)
 
 

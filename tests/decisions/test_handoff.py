@@ -1,23 +1,17 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.core import devicereasons, handoff, pools, reasons
-from deviceplugin.core.handoff import (
-    Awaited,
-    ClaimStatus,
-    HolderScan,
-    OwnerRecords,
-    Pass,
-    Refuse,
-    Wait,
-)
-from deviceplugin.core.records import Hold, HoldKind
-from deviceplugin.core.resources import Config, GrantSettings, Guard, Interface
-from deviceplugin.core.usage import (
-    Presence,
-    RivalClaim,
-    Usage,
-)
+from deviceplugin.core import reasons
+from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.handoff import holderreasons, holders, ownership, rule
+from deviceplugin.core.handoff.holders import HolderScan
+from deviceplugin.core.handoff.ownership import OwnerFacts
+from deviceplugin.core.handoff.rule import Awaited, ClaimStatus, Pass, Refuse, Wait
+from deviceplugin.core.holds import Hold, HoldKind
+from deviceplugin.core.offers import pools
+from deviceplugin.core.pods.scans import Presence, RivalClaim
+from deviceplugin.core.selection.resources import Config, GrantSettings, Guard, Interface
+from deviceplugin.core.state.usage import Usage
 from tests.decisions import hosts
 from tests.decisions.facts import (
     EMPTY,
@@ -65,11 +59,11 @@ def renews(*owners):
 
 
 def waits_for(holder, device=GPU):
-    return Wait(Awaited.OWNER, reasons.owned(device, holder))
+    return Wait(Awaited.OWNER, holderreasons.owned(device, holder))
 
 
 def waits_for_process(*held):
-    return Wait(Awaited.PROCESS, reasons.held(GPU, held))
+    return Wait(Awaited.PROCESS, holderreasons.held_by_processes(GPU, held))
 
 
 DECISIONS = {
@@ -139,7 +133,7 @@ DECISIONS = {
     ),
     "a holder is waited for, though it withholds": (
         asks(GPU),
-        facts(OLD, withheld={GPU: reasons.owned(GPU, OLD)}),
+        facts(OLD, withheld={GPU: holderreasons.owned(GPU, OLD)}),
         waits_for(OLD),
     ),
     "unknown owners": (asks(GPU), facts(unreadable=UNREADABLE), Refuse(UNREADABLE)),
@@ -147,7 +141,7 @@ DECISIONS = {
     "a device that has just gone": (
         asks(SOLO),
         facts(current=without(SOLO)),
-        Refuse(reasons.gone(SOLO)),
+        Refuse(devicereasons.gone(SOLO)),
     ),
     "a device that has just come back": (
         asks(SOLO),
@@ -165,12 +159,16 @@ DECISIONS = {
         facts(),
         Refuse(reasons.stale_grant([GPU], ["/dev/vfio/2"])),
     ),
-    "allocated again": (asks(GPU), facts(reallocated=[GPU]), Refuse(reasons.superseded([GPU]))),
+    "allocated again": (
+        asks(GPU),
+        facts(reallocated=[GPU]),
+        Refuse(holderreasons.superseded([GPU])),
+    ),
     "still in the checkpoint": (asks(GPU), facts(pods=seen([assigned("new", GPU)])), passes(NEW)),
     "dropped from the checkpoint": (
         asks(GPU),
         facts(pods=seen([assigned("next", GPU)])),
-        Refuse(reasons.not_in_checkpoint([GPU])),
+        Refuse(holderreasons.not_in_checkpoint([GPU])),
     ),
     "an unknown asker waits for the owner": (asks(GPU, pod=None), facts(OLD), waits_for(OLD)),
     "a granted pod starts after its resource has gone, as it was granted": (
@@ -191,7 +189,7 @@ DECISIONS = {
     "nor with one that is gone": (
         asks(GPU),
         facts(**NOTHING, grants={GPU: GRANTED}, current=without(GPU)),
-        Refuse(reasons.gone(GPU)),
+        Refuse(devicereasons.gone(GPU)),
     ),
     "nor by the grant of another resource": (
         asks(GPU),
@@ -206,7 +204,7 @@ DECISIONS = {
     "an unknown asker is the owner where nothing was allocated since": (
         asks(GPU, pod=None, is_restart=True),
         facts(OLD),
-        Pass((OLD,), True, reasons.no_cgroup("the pod that asks", by_processes=True)),
+        Pass((OLD,), True, holderreasons.no_cgroup("the pod that asks", by_processes=True)),
     ),
     "an unknown asker has no process of its own": (
         asks(GPU, pod=None),
@@ -260,18 +258,18 @@ DECISIONS = {
         facts(pods=seen(new=MISSING)),
         Pass(
             (owner("new", GPU, was_empty=True),),
-            warning=reasons.no_cgroup("pod new", by_processes=True),
+            warning=holderreasons.no_cgroup("pod new", by_processes=True),
         ),
     ),
     "no cgroup, under the guard for pods": (
         asks(GPU),
         facts(pods=seen(new=MISSING), guard=Guard.PODS),
-        Refuse(reasons.no_cgroup("pod new", by_processes=False)),
+        Refuse(holderreasons.no_cgroup("pod new", by_processes=False)),
     ),
     "a checkpoint that names nobody": (
         asks(GPU, pod=None),
         facts(pods=seen([])),
-        Refuse(reasons.not_in_checkpoint([GPU])),
+        Refuse(holderreasons.not_in_checkpoint([GPU])),
     ),
     "the candidates all become owners": (
         asks(GPU, pod=None, candidates=frozenset(["new", "other"])),
@@ -361,12 +359,12 @@ DECISIONS = {
     "a process that has the PF": (
         asks(VF),
         facts(processes={PF: (process(),)}),
-        Wait(Awaited.PROCESS, reasons.held(VF, [process()])),
+        Wait(Awaited.PROCESS, holderreasons.held_by_processes(VF, [process()])),
     ),
     "a pod of another DRA driver": (
         asks(GPU),
         facts(rival_claims={AUDIO: RIVAL}),
-        Wait(Awaited.OWNER, reasons.claimed_elsewhere(GPU, RIVAL)),
+        Wait(Awaited.OWNER, holderreasons.claimed_elsewhere(GPU, RIVAL)),
     ),
     "unless that is the pod that asks": (
         asks(GPU, name=RIVAL.pod),
@@ -379,7 +377,7 @@ DECISIONS = {
 @pytest.mark.parametrize("case", DECISIONS)
 def test_decide(case):
     request, known, verdict = DECISIONS[case]
-    assert handoff.decide(request, known) == verdict
+    assert rule.decide(request, known) == verdict
 
 
 LISTED, DROPPED = [assigned("old", GPU)], [assigned("new", GPU)]
@@ -409,12 +407,12 @@ NO_SANDBOX, HAS_RUN = owner("old", GPU, was_empty=True), owner("old", GPU, was_e
     ],
 )
 def test_when_a_pod_is_gone(record, presence, checkpoint, gone):
-    assert handoff.is_gone(record, seen(checkpoint, old=presence)) == gone
+    assert ownership.is_gone(record, seen(checkpoint, old=presence)) == gone
 
 
 def test_a_pod_is_gone_only_by_each_of_its_records_and_only_if_it_was_looked_at():
     owners = [OLD, OLD_CLAIM, NEW, owner("unseen", SOLO)]
-    assert handoff.gone(owners, seen(old=EMPTY, new=EMPTY)) == {"new"}
+    assert ownership.gone(owners, seen(old=EMPTY, new=EMPTY)) == {"new"}
 
 
 OTHER = owner("other", SOLO, claim=claim("d", SOLO))
@@ -443,43 +441,41 @@ FOR_A_VM = replace(ALLOCATED, consumers=("vm",))
     ],
 )
 def test_release(record, status, presence, unprepared, verdict):
-    known = OwnerRecords((record, OTHER), seen=seen(old=presence))
-    assert handoff.release(status, known, unprepared=unprepared) == verdict
+    known = OwnerFacts((record, OTHER), seen=seen(old=presence))
+    assert rule.release(status, known, unprepared=unprepared) == verdict
 
 
 def test_nothing_is_released_while_the_owners_are_unknown():
-    known = OwnerRecords(unreadable=UNREADABLE)
-    assert handoff.release(ALLOCATED, known, unprepared=True) == Refuse(UNREADABLE)
+    known = OwnerFacts(unreadable=UNREADABLE)
+    assert rule.release(ALLOCATED, known, unprepared=True) == Refuse(UNREADABLE)
 
 
 def test_an_owner_of_several_members_holds_once():
-    found = handoff.holders(AUDIO, Usage((OLD,), dict.fromkeys([GPU, AUDIO], (process(),))), HOST)
+    found = holders.of(AUDIO, Usage((OLD,), dict.fromkeys([GPU, AUDIO], (process(),))), HOST)
     assert (found.owners, found.processes) == ((OLD,), (process(),))
-    assert found.reason == reasons.owned(AUDIO, OLD)
+    assert found.reason == holderreasons.owned(AUDIO, OLD)
 
 
 def test_every_holder_is_listed():
     other = owner("other", AUDIO)
-    assert handoff.holders(GPU, Usage((OLD, other)), HOST).owners == (OLD, other)
-    found = handoff.holders(
-        GPU, Usage(processes={GPU: (process(),)}, rival_claims={GPU: RIVAL}), HOST
-    )
+    assert holders.of(GPU, Usage((OLD, other)), HOST).owners == (OLD, other)
+    found = holders.of(GPU, Usage(processes={GPU: (process(),)}, rival_claims={GPU: RIVAL}), HOST)
     assert (found.owners, found.processes) == ((), (process(),))
 
 
 def test_a_restart_keeps_the_records_that_come_after_its_own():
     later = owner("other", SOLO)
-    assert handoff.admit(NEW, [NEW, later], ()) == (later, NEW)
+    assert ownership.admit(NEW, [NEW, later], ()) == (later, NEW)
 
 
 def test_a_resource_has_its_own_guard_beside_a_stricter_one():
     mixed = Config((resource(NAME, GPU, guard=Guard.PODS), resource("a.io/strict", SOLO)))
     served = pools.assign(HOST, mixed, {}, frozenset())
     known = replace(facts(), config=mixed, pools=served, scan=None)
-    assert isinstance(handoff.decide(asks(GPU), known), Pass)
+    assert isinstance(rule.decide(asks(GPU), known), Pass)
 
 
 def test_a_pod_that_has_its_grant_passes_while_the_device_is_drained():
     drained = reasons.on_hold(Hold(HoldKind.CHANGE, GPU, "removing it", "prepare"))
     known = replace(facts(), withheld={GPU: drained})
-    assert isinstance(handoff.decide(asks(GPU), known), Pass)
+    assert isinstance(rule.decide(asks(GPU), known), Pass)

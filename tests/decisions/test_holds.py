@@ -2,8 +2,9 @@
 
 import pytest
 
-from deviceplugin.core.records import NO_RECORD, DeviceRecord, Hold, HoldKind, with_holds
-from deviceplugin.core.usage import Usage
+from deviceplugin.core.holds import Hold, HoldKind
+from deviceplugin.core.state.devicenotes import NO_NOTES, DeviceNotes, with_holds
+from deviceplugin.core.state.usage import Usage
 from deviceplugin.node.facts import node_state
 from tests.decisions.hosts import AUDIO, GPU, HOST, PF, SOLO, VF, config, process
 
@@ -39,5 +40,5 @@ def test_a_change_is_named_only_where_nothing_else_stands_in_the_way():
 
 def test_a_hold_is_added_to_what_else_is_known():
     first, second = Hold(HoldKind.FAULT, GPU, "one"), Hold(HoldKind.FAULT, GPU, "two")
-    before = {GPU: DeviceRecord((first,), cleared=5), SOLO: NO_RECORD}
-    assert with_holds(before, [second]) == {**before, GPU: DeviceRecord((first, second), cleared=5)}
+    before = {GPU: DeviceNotes((first,), cleared=5), SOLO: NO_NOTES}
+    assert with_holds(before, [second]) == {**before, GPU: DeviceNotes((first, second), cleared=5)}

@@ -1,8 +1,12 @@
 import pytest
 
-from deviceplugin.core.records import Hold, HoldKind, with_holds
-from deviceplugin.core.resources import Api, Guard
-from deviceplugin.core.usage import Evidence, Fault, FaultKind, Owner, Process, Usage, holders_among
+from deviceplugin.core.devices.faults import Fault, FaultKind
+from deviceplugin.core.holds import Hold, HoldKind
+from deviceplugin.core.pods.owners import Owner
+from deviceplugin.core.pods.processes import Evidence, Process, holders_among
+from deviceplugin.core.selection.resources import Api, Guard
+from deviceplugin.core.state.devicenotes import with_holds
+from deviceplugin.core.state.usage import Usage
 from deviceplugin.node.facts import node_state
 from tests.decisions.hosts import (
     AUDIO,

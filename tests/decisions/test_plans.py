@@ -1,10 +1,11 @@
 import pytest
 
-from deviceplugin.core.hostfacts import DeviceDetails, HostFacts, UsageScan
+from deviceplugin.core.devices.notes import Binding
 from deviceplugin.core.reasons import Refused
-from deviceplugin.core.records import Binding, DeviceRecord
-from deviceplugin.core.resources import Config
-from deviceplugin.core.usage import Usage
+from deviceplugin.core.selection.resources import Config
+from deviceplugin.core.state.devicenotes import DeviceNotes
+from deviceplugin.core.state.hostfacts import DeviceDetails, HostFacts, UsageScan
+from deviceplugin.core.state.usage import Usage
 from deviceplugin.node.facts import node_state
 from deviceplugin.plans import drivers, vfs
 from deviceplugin.plans.steps import VfChange
@@ -79,9 +80,7 @@ def test_bind(addresses, now, plain, forced):
             facts(
                 HOST,
                 Usage(
-                    records=dict.fromkeys(
-                        BOTH, DeviceRecord(binding=Binding("", "old", None, None))
-                    )
+                    records=dict.fromkeys(BOTH, DeviceNotes(binding=Binding("", "old", None, None)))
                 ),
             ),
             {GPU: "old", AUDIO: "old"},

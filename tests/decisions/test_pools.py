@@ -1,7 +1,7 @@
 import pytest
 
-from deviceplugin.core import pools
-from deviceplugin.core.resources import Api, Config, Unit
+from deviceplugin.core.offers import pools
+from deviceplugin.core.selection.resources import Api, Config, Unit
 from tests.decisions.hosts import AUDIO, GPU, HOST, NAME, SOLO, VF, changed, resource, without
 
 WHOLE, PARTS = resource(NAME, GPU, AUDIO, unit=Unit.GROUP), resource(NAME, GPU, AUDIO)

@@ -3,11 +3,14 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.core import devicereasons, handoff, reasons
-from deviceplugin.core.handoff import Awaited, HolderScan, Pass, Refuse, Wait
-from deviceplugin.core.records import Hold, HoldKind
-from deviceplugin.core.resources import Guard
+from deviceplugin.core import reasons
+from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.handoff import holderreasons, rule
+from deviceplugin.core.handoff.holders import HolderScan
+from deviceplugin.core.handoff.rule import Awaited, Pass, Refuse, Wait
+from deviceplugin.core.holds import Hold, HoldKind
 from deviceplugin.core.retention.records import DataState, Doubt, Retention, Standing
+from deviceplugin.core.selection.resources import Guard
 from tests.decisions.facts import GRANTED, NEW, NOTHING, asks, facts, owner
 from tests.decisions.hosts import AUDIO, GPU, HOST, changed, process, without
 
@@ -30,7 +33,7 @@ TROUBLES = {
     "the stored owners cannot be read": ({"unreadable": UNREADABLE}, Refuse(UNREADABLE)),
     "the scan of the processes hangs": (
         {"scan": None, "is_scan_overdue": True},
-        Wait(Awaited.HOLDER_SCAN, reasons.unfinished_look([GPU])),
+        Wait(Awaited.HOLDER_SCAN, holderreasons.unfinished_look([GPU])),
     ),
     "the device hangs": ({"current": hung(GPU)}, Refuse(why_hung(GPU))),
     "another member of its group hangs": ({"current": hung(AUDIO)}, Refuse(why_hung(AUDIO))),
@@ -40,8 +43,8 @@ TROUBLES = {
 @pytest.mark.parametrize("trouble", TROUBLES)
 def test_it_stops_a_new_pod_and_no_restart(trouble):
     fields, verdict = TROUBLES[trouble]
-    assert handoff.decide(asks(GPU), facts(**fields)) == verdict
-    assert handoff.decide(asks(GPU), facts(NEW, **fields)) == RESTARTS
+    assert rule.decide(asks(GPU), facts(**fields)) == verdict
+    assert rule.decide(asks(GPU), facts(NEW, **fields)) == RESTARTS
 
 
 @pytest.mark.parametrize(
@@ -57,40 +60,43 @@ def test_it_stops_a_new_pod_and_no_restart(trouble):
     ids=["still waiting", "back after a reboot", "an owner in memory only"],
 )
 def test_only_a_stored_pass_of_this_boot_makes_a_restart(known):
-    assert handoff.decide(asks(GPU), known) == Wait(Awaited.UNKNOWN, SILENCE)
+    assert rule.decide(asks(GPU), known) == Wait(Awaited.UNKNOWN, SILENCE)
 
 
 def test_an_owner_that_kubelet_does_not_name_restarts_under_a_quarantine():
     quarantined = reasons.on_hold(Hold(HoldKind.QUARANTINE, GPU, "fan"))
     known = facts(NEW, withheld={GPU: quarantined}, unknown=SILENCE)
-    verdict = handoff.decide(asks(GPU, pod=None, is_restart=True), known)
+    verdict = rule.decide(asks(GPU, pod=None, is_restart=True), known)
     assert (verdict.owners, verdict.renewal) == ((NEW,), True)
 
 
 def test_a_restart_waits_for_a_scan_that_is_not_overdue():
-    assert handoff.decide(asks(GPU), facts(NEW, scan=None)) == Wait(Awaited.HOLDER_SCAN)
+    assert rule.decide(asks(GPU), facts(NEW, scan=None)) == Wait(Awaited.HOLDER_SCAN)
 
 
 def test_a_late_scan_still_counts():
-    scan, held = HolderScan(0, HOST, {GPU: (process(),)}), reasons.held(GPU, [process()])
+    scan, held = (
+        HolderScan(0, HOST, {GPU: (process(),)}),
+        holderreasons.held_by_processes(GPU, [process()]),
+    )
     known = facts(NEW, scan=scan, is_scan_overdue=True)
-    assert handoff.decide(asks(GPU), known) == Wait(Awaited.PROCESS, held)
+    assert rule.decide(asks(GPU), known) == Wait(Awaited.PROCESS, held)
 
 
 @pytest.mark.parametrize("is_overdue", [False, True])
 def test_a_guard_that_needs_no_scan_waits_for_none(is_overdue):
     known = facts(guard=Guard.PODS, scan=None, is_scan_overdue=is_overdue)
-    assert handoff.decide(asks(GPU), known) == Pass((NEW,))
+    assert rule.decide(asks(GPU), known) == Pass((NEW,))
 
 
 def test_a_device_that_is_seen_to_be_gone_is_not_unknown():
     known = facts(NEW, current=without(GPU), unknown=SILENCE)
-    assert handoff.decide(asks(GPU), known) == Refuse(reasons.gone(GPU))
+    assert rule.decide(asks(GPU), known) == Refuse(devicereasons.gone(GPU))
 
 
 def test_a_grant_that_outlives_its_resource_is_no_restart():
     known = facts(grants={GPU: GRANTED}, current=hung(GPU), **NOTHING)
-    assert handoff.decide(asks(GPU), known) == Refuse(why_hung(GPU))
+    assert rule.decide(asks(GPU), known) == Refuse(why_hung(GPU))
 
 
 @pytest.mark.parametrize(
@@ -105,5 +111,5 @@ def test_a_grant_that_outlives_its_resource_is_no_restart():
     ids=["its owner", "a new pod", "a pod that never passed", "one lost record", "another doubt"],
 )
 def test_unreadable_records_of_retention(owners, standing, passes):
-    verdict = handoff.decide(asks(GPU, name="a/b"), facts(*owners, standings={GPU: standing}))
+    verdict = rule.decide(asks(GPU, name="a/b"), facts(*owners, standings={GPU: standing}))
     assert isinstance(verdict, Pass) == passes

@@ -18,8 +18,10 @@ from itertools import combinations
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Device, Usb
-from deviceplugin.core.resources import Config, Policy, Resource
+from deviceplugin.core.devices.device import Device, Usb
+from deviceplugin.core.pods.owners import Owner
+from deviceplugin.core.pods.processes import Process
+from deviceplugin.core.pods.scans import Assignment, Cgroup, PodScan, Presence
 from deviceplugin.core.retention import (
     erasing,
     evidence,
@@ -34,7 +36,7 @@ from deviceplugin.core.retention.orders import Action
 from deviceplugin.core.retention.records import DataState, NodeRecords
 from deviceplugin.core.retention.states import Happening, Tenant, Trigger
 from deviceplugin.core.retention.visits import Users
-from deviceplugin.core.usage import Assignment, Cgroup, Owner, PodScan, Presence, Process
+from deviceplugin.core.selection.resources import Config, Policy, Resource
 from tests.worlds.plugin import TENANTS, Plugin, inventory
 
 EVERYBODY, NOBODY = frozenset(TENANTS), frozenset()

@@ -10,13 +10,13 @@ from functools import cached_property, partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Device, Usb
-from deviceplugin.core.resources import Config, Policy, Resource
+from deviceplugin.core.devices.device import Device, Usb
+from deviceplugin.core.pods.processes import Process
 from deviceplugin.core.retention.orders import Action
 from deviceplugin.core.retention.records import NodeRecords
 from deviceplugin.core.retention.states import Tenant
 from deviceplugin.core.retention.visits import Users
-from deviceplugin.core.usage import Process
+from deviceplugin.core.selection.resources import Config, Policy, Resource
 from tests.worlds.plugin import TENANTS, Plugin, inventory
 
 PARENT, CHILDREN = "0000:01:00.0", (0, 1)

@@ -2,8 +2,9 @@
 
 from functools import cached_property
 
-from deviceplugin.core import pools
-from deviceplugin.core.devices import Group, Inventory
+from deviceplugin.core.devices.device import Group
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.offers import pools
 from deviceplugin.core.retention import (
     assessment,
     entry,

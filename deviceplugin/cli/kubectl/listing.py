@@ -7,9 +7,9 @@ import click
 from deviceplugin.cli import history as on_node
 from deviceplugin.cli import options, output, retention
 from deviceplugin.cli.kubectl import flags
-from deviceplugin.core import history as entries
-from deviceplugin.core.identity import Identity
-from deviceplugin.core.nodestate import State
+from deviceplugin.core.devices.identity import Identity
+from deviceplugin.core.state import history as entries
+from deviceplugin.core.state.nodestate import State
 from deviceplugin.doctor import describe
 from deviceplugin.fleet import asking, reported, reports
 from deviceplugin.fleet.reported import Described, Fleet, Wanted

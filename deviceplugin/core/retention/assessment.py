@@ -8,14 +8,13 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Inventory
-from deviceplugin.core.records import NO_RECORD, Hold
-from deviceplugin.core.resources import Config
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.holds import Hold, PendingChange
 from deviceplugin.core.retention import (
-    datareasons,
     evidence,
     export,
     matching,
+    retentionreasons,
     standing,
     visits,
 )
@@ -23,7 +22,9 @@ from deviceplugin.core.retention.policies import Rules
 from deviceplugin.core.retention.records import AbsentDevice, NodeRecords
 from deviceplugin.core.retention.standing import StandingReader, Standings
 from deviceplugin.core.retention.visits import Users
-from deviceplugin.core.usage import PendingChange, Usage
+from deviceplugin.core.selection.resources import Config
+from deviceplugin.core.state.devicenotes import NO_NOTES
+from deviceplugin.core.state.usage import Usage
 
 
 class Situation(Struct, frozen=True):
@@ -82,7 +83,7 @@ def assess(node: NodeRecords | None, situation: Situation) -> Assessment:
 
 
 def _holds(standings: Standings) -> dict[str, Hold | None]:
-    return {i: datareasons.hold(i, each) for i, each in standings.items()}
+    return {i: retentionreasons.hold(i, each) for i, each in standings.items()}
 
 
 def added_to(usage: Usage, found: Assessment) -> Usage:
@@ -90,7 +91,7 @@ def added_to(usage: Usage, found: Assessment) -> Usage:
         return usage
     records = dict(usage.records)
     for i, each in found.standings.items():
-        record, hold = records.get(i, NO_RECORD), found.holds[i]
+        record, hold = records.get(i, NO_NOTES), found.holds[i]
         holds = (*record.holds, hold) if hold else record.holds
         records[i] = replace(record, standing=each, holds=holds)
     return replace(usage, records=records, absent=found.absent)

@@ -4,14 +4,15 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.resources import Policy
-from deviceplugin.core.retention import datareasons, states
+from deviceplugin.core.retention import retentionreasons, states
 from deviceplugin.core.retention.policies import Rule
 from deviceplugin.core.retention.records import DataState, Loan, Retention, Standing
 from deviceplugin.core.retention.standing import Standings
 from deviceplugin.core.retention.states import Happening, Tenant, Trigger
+from deviceplugin.core.selection.resources import Policy
 
 
 def concerned(tenant: Tenant, device_ids: Iterable[str], standings: Standings) -> list[str]:
@@ -44,10 +45,10 @@ def why_barred(tenant: Tenant, device_id: str, standing: Standing) -> Reason | N
     if states.admits(retention, tenant, standing.kept_for) and not standing.needs_serial:
         return None
     if retention.state is DataState.LENT:
-        return datareasons.to_be_erased(device_id)
-    hold = datareasons.hold(device_id, replace(standing, retention=retention))
+        return retentionreasons.to_be_erased(device_id)
+    hold = retentionreasons.hold(device_id, replace(standing, retention=retention))
     assert hold  # only a device that any pod may have is without one
-    return datareasons.on_hold(hold)
+    return retentionreasons.on_hold(hold)
 
 
 def entered(
@@ -74,7 +75,7 @@ def entered(
         accounts_for=[tenant.pod],
         until_reboot=bool(rule and rule.until_reboot),
     )
-    can_be_erased = policy is Policy.ERASE and not datareasons.why_not_erasable(device)
+    can_be_erased = policy is Policy.ERASE and not retentionreasons.why_not_erasable(device)
     is_blank = before.state is DataState.FREE
     is_same_claim = before.state is DataState.LENT and states.admits(before, tenant, None)
     if may_borrow and tenant.name and can_be_erased and (is_blank or is_same_claim):

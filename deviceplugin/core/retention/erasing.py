@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from deviceplugin.core.resources import Policy
 from deviceplugin.core.retention import states
 from deviceplugin.core.retention.records import (
     DataState,
@@ -14,6 +13,7 @@ from deviceplugin.core.retention.records import (
     Whereabouts,
 )
 from deviceplugin.core.retention.states import Happening, Trigger
+from deviceplugin.core.selection.resources import Policy
 
 
 class Consent(Struct, frozen=True):

@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.resources import Config, Policy
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.retention import guessing, policies, standing, states, updates
 from deviceplugin.core.retention.records import (
     DataState,
@@ -20,6 +20,7 @@ from deviceplugin.core.retention.records import (
     Whereabouts,
 )
 from deviceplugin.core.retention.states import Happening, Trigger
+from deviceplugin.core.selection.resources import Config, Policy
 
 
 def with_policies(node: NodeRecords, host: Inventory, config: Config, now: float) -> NodeRecords:

@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.identity import Identity
-from deviceplugin.core.retention import datareasons, states
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.identity import Identity
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.retention import retentionreasons, states
 from deviceplugin.core.retention.records import (
     Caution,
     DataState,
@@ -76,7 +77,7 @@ def _caution_about(
         return standing.needs_serial
     own, effective = node.retention_of(device), standing.retention
     if effective.holds_data and states.gist(effective) != states.gist(own):
-        return datareasons.why_unknown(Retention(doubt=Doubt.CHILDREN))
+        return retentionreasons.why_unknown(Retention(doubt=Doubt.CHILDREN))
     if effective.state is not DataState.NEW or standing.is_open or standing.kept_for:
         return None
     # 0.3.0 withholds a drive with no record too, unless one of these three misleads it.
@@ -84,7 +85,7 @@ def _caution_about(
     has_shared_serial = device.serial in node.shared_serials
     has_former_owner = bool(own.accounted)
     if has_neighbours_policy or has_shared_serial or has_former_owner:
-        return datareasons.why_unknown(effective)
+        return retentionreasons.why_unknown(effective)
     return None
 
 
@@ -126,7 +127,7 @@ def _tenancies_of(record: Record, node: NodeRecords) -> Iterator[Tenancy]:
             record.instance,
             retention.namespace,
             retention.namespace_uid,
-            doubt=None if is_plain else datareasons.why_unknown(retention),
+            doubt=None if is_plain else retentionreasons.why_unknown(retention),
             pod=retention.pod,
             accounted=retention.accounted,
             left=not record.is_here,

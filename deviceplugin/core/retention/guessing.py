@@ -14,8 +14,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import identity
-from deviceplugin.core.identity import Identity, Likeness
+from deviceplugin.core.devices import identity
+from deviceplugin.core.devices.identity import Identity, Likeness
 from deviceplugin.core.retention import states
 from deviceplugin.core.retention.records import (
     NEW,

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from deviceplugin.core.pods.scans import PodScan, Presence
 from deviceplugin.core.retention import states
 from deviceplugin.core.retention.records import (
     DataState,
@@ -12,7 +13,6 @@ from deviceplugin.core.retention.records import (
     Retention,
 )
 from deviceplugin.core.retention.states import Happening, Trigger
-from deviceplugin.core.usage import PodScan, Presence
 
 
 class PodListing(Struct, frozen=True):

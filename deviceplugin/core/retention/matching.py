@@ -21,9 +21,11 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from deviceplugin.core import identity, names
-from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.identity import Likeness
+from deviceplugin.core import names
+from deviceplugin.core.devices import identity
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.identity import Likeness
+from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.retention import guessing, states
 from deviceplugin.core.retention.records import (
     DataState,

@@ -11,16 +11,18 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import identity, names
-from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.identity import Identity, Likeness
-from deviceplugin.core.resources import Api, Config, Policy
+from deviceplugin.core import names
+from deviceplugin.core.devices import identity
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.identity import Identity, Likeness
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.pods.owners import Owner
 from deviceplugin.core.retention import (
-    datareasons,
     export,
     guessing,
     matching,
     policies,
+    retentionreasons,
     states,
     updates,
 )
@@ -38,7 +40,7 @@ from deviceplugin.core.retention.records import (
     card_of,
 )
 from deviceplugin.core.retention.states import Happening, Trigger
-from deviceplugin.core.usage import Owner
+from deviceplugin.core.selection.resources import Api, Config, Policy
 
 
 class Predecessor(Struct, frozen=True):
@@ -166,7 +168,7 @@ def _without_erasure(tenancy: Tenancy) -> Retention:
         until_reboot=tenancy.until_reboot,
     )
     if tenancy.doubt:
-        if tenancy.namespace and tenancy.doubt == datareasons.orphaned(tenancy.namespace):
+        if tenancy.namespace and tenancy.doubt == retentionreasons.orphaned(tenancy.namespace):
             return states.after(retained, Happening(Trigger.NAMESPACE_DELETED, tenancy.changed))
         doubted = Happening(
             Trigger.DOUBTED, tenancy.changed, pod=tenancy.pod, doubt=Doubt.OLDER_RELEASE

@@ -6,9 +6,10 @@ from enum import StrEnum
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.reasons import Reason, changed_since
-from deviceplugin.core.retention import datareasons, guessing, standing, states, updates
+from deviceplugin.core.retention import guessing, retentionreasons, standing, states, updates
 from deviceplugin.core.retention.records import (
     AbsentDevice,
     DataState,
@@ -53,7 +54,7 @@ def is_outdated(order: Order, before: Standing | None) -> bool:
 def why_not_ordered(order: Order, device: Device, before: Standing | None) -> Reason | None:
     if is_outdated(order, before) or order.serial not in (None, device.serial):
         return changed_since(device.id)
-    return datareasons.why_not_erasable(device) if order.action is Action.ERASE else None
+    return retentionreasons.why_not_erasable(device) if order.action is Action.ERASE else None
 
 
 def carried_out(

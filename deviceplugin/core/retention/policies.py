@@ -9,10 +9,11 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.pools import Pools
-from deviceplugin.core.resources import Config, Policy, Resource
-from deviceplugin.core.units import KINDS
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.offers.pools import Pools
+from deviceplugin.core.offers.units import KINDS
+from deviceplugin.core.selection.resources import Config, Policy, Resource
 
 
 class Rule(Struct, frozen=True):

@@ -13,8 +13,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.core import names
-from deviceplugin.core.devices import Device
-from deviceplugin.core.identity import Identity
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.identity import Identity
 
 
 class DataState(StrEnum):

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping, Set
 
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.identity import Identity
-from deviceplugin.core.resources import Policy
-from deviceplugin.core.retention import datareasons, guessing, matching, states
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.identity import Identity
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.retention import guessing, matching, retentionreasons, states
 from deviceplugin.core.retention.guessing import Lookalikes
 from deviceplugin.core.retention.policies import Rule, Rules
 from deviceplugin.core.retention.records import (
@@ -25,6 +25,7 @@ from deviceplugin.core.retention.records import (
     Whereabouts,
     card_of,
 )
+from deviceplugin.core.selection.resources import Policy
 
 Standings = Mapping[str, Standing]
 _UNREADABLE = Standing(Retention(DataState.UNKNOWN, doubt=Doubt.UNREADABLE), record="")
@@ -102,12 +103,12 @@ class StandingReader:
         state, rule = standing.retention.state, self._rules.get(device.id)
         guess, record = self._guesses.get(card_of(device)), self._node.of(device)
         if guess and state is DataState.UNKNOWN and self._could_be_resolved(guess):
-            return datareasons.MAY_BE_SWAPPED
+            return retentionreasons.MAY_BE_SWAPPED
         is_unproved = guess or (record and record.expected_serials)
         if is_unproved and rule and device.id in self._to_be_read:
-            return datareasons.BEING_READ
+            return retentionreasons.BEING_READ
         is_to_be_lent = state is DataState.FREE and rule and rule.policy is Policy.ERASE
-        return datareasons.NEEDED_TO_ERASE if is_to_be_lent and not device.parent else None
+        return retentionreasons.NEEDED_TO_ERASE if is_to_be_lent and not device.parent else None
 
     def _could_be_resolved(self, guess: Lookalikes) -> bool:
         return any(map(self._node.has_telling_serial, guess.candidates))

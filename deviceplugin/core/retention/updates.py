@@ -2,7 +2,8 @@
 
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.retention import guessing, matching, states
 from deviceplugin.core.retention.records import (
     NodeRecords,

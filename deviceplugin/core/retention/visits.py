@@ -13,7 +13,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.core import names
-from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.pods.owners import Owner
+from deviceplugin.core.pods.processes import Evidence, Process, Processes
 from deviceplugin.core.retention import (
     entry,
     guessing,
@@ -31,7 +34,6 @@ from deviceplugin.core.retention.records import (
 )
 from deviceplugin.core.retention.standing import StandingReader
 from deviceplugin.core.retention.states import Happening, Tenant, Trigger
-from deviceplugin.core.usage import Evidence, Owner, Process, Processes
 
 PROBES = re.compile(r"udev|blkid")
 """Matches the programs that probe each new disk for a moment. That is no use by the host."""

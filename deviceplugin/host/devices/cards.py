@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Device
+from deviceplugin.core.devices.device import Device
 from deviceplugin.host.devices.driveranswers import DriverAnswers
 from deviceplugin.host.devices.sysfs import Reader
 from deviceplugin.host.io import deadlines

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
-from deviceplugin.core.devices import Device
+from deviceplugin.core.devices.device import Device
 from deviceplugin.host.devices import hostuse, nvidia
 from deviceplugin.host.io import deadlines
 from deviceplugin.host.io.files import NodeNumber, attribute, integer, matching

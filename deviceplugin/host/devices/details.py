@@ -6,9 +6,10 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.hostfacts import DeviceDetails, HostFacts, HostUse, UsageScan
-from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.state.hostfacts import DeviceDetails, HostFacts, HostUse, UsageScan
+from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.host.devices import (
     cards,
     hostuse,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Device
+from deviceplugin.core.devices.device import Device
 from deviceplugin.core.retention.evidence import DiskUse
 from deviceplugin.core.retention.visits import PROBES
 from deviceplugin.host.devices import hostuse

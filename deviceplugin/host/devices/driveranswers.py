@@ -4,7 +4,7 @@ import os
 
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Device, MdevType
+from deviceplugin.core.devices.device import Device, MdevType
 from deviceplugin.host.devices import mdevs, serials, sysfs
 from deviceplugin.host.io import driverreads
 from deviceplugin.host.io.failures import check_failure

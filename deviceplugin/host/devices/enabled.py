@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from deviceplugin.core.devices import Inventory
-from deviceplugin.core.usage import UNSEEN, Processes
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.pods.processes import UNSEEN, Processes
 from deviceplugin.host.io import deadlines
 from deviceplugin.host.io.files import attribute, entries, integer, link_name
 from deviceplugin.host.io.paths import PCI_DEVICES, USB_DEVICES, Paths

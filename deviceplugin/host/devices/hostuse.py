@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
-from deviceplugin.core.devices import Device
-from deviceplugin.core.hostfacts import HostUse
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.state.hostfacts import HostUse
 from deviceplugin.host.io.files import attribute, entries, link_name, matching, readable, walk
 from deviceplugin.host.io.paths import PCI_DEVICES
 from deviceplugin.host.machine import Machine

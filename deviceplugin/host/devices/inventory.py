@@ -11,8 +11,9 @@ from functools import partial
 from msgspec.structs import replace
 
 from deviceplugin.core import names
-from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, Group, Inventory
-from deviceplugin.core.resources import Config
+from deviceplugin.core.devices.device import CONTROL_NODE, IOMMUFD_NODE, Device, Group
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.selection.resources import Config
 from deviceplugin.host.devices import cards, nvidia, sysfs
 from deviceplugin.host.devices.driveranswers import DriverAnswers
 from deviceplugin.host.io import deadlines

@@ -3,7 +3,8 @@
 from functools import partial
 
 from deviceplugin.core import names
-from deviceplugin.core.devices import Inventory, MdevType
+from deviceplugin.core.devices.device import MdevType
+from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.host.io import deadlines, driverreads
 from deviceplugin.host.io.files import entries, integer
 from deviceplugin.host.io.paths import PCI_DEVICES, Paths

@@ -4,7 +4,7 @@ import glob
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
-from deviceplugin.core.devices import Device
+from deviceplugin.core.devices.device import Device
 from deviceplugin.host.io.files import entries
 from deviceplugin.host.io.paths import DRIVERS
 from deviceplugin.host.machine import Machine

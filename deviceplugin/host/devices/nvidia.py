@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 
-from deviceplugin.core.devices import Device
+from deviceplugin.core.devices.device import Device
 from deviceplugin.host.io import deadlines, driverreads
 from deviceplugin.host.io.paths import PCI_DEVICES
 from deviceplugin.host.machine import Machine

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Device
+from deviceplugin.core.devices.device import Device
 from deviceplugin.host.io import deadlines, driverreads
 from deviceplugin.host.io.paths import PCI_DEVICES, Paths
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from deviceplugin.core.devices import Device
+from deviceplugin.core.devices.device import Device
 from deviceplugin.host.io.paths import Paths
 
 LOCATIONS = ("/usr/share/misc/pci.ids", "/usr/share/hwdata/pci.ids", "/usr/share/pci.ids")

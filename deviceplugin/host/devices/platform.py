@@ -6,7 +6,7 @@ import tomllib
 from contextlib import suppress
 
 from deviceplugin.core import names
-from deviceplugin.core.hostfacts import Platform
+from deviceplugin.core.state.hostfacts import Platform
 from deviceplugin.host.io.files import attribute, read_all
 from deviceplugin.host.io.paths import DRIVERS
 from deviceplugin.host.machine import Machine

@@ -11,7 +11,7 @@ from functools import lru_cache
 from sys import intern
 
 from deviceplugin.core import names
-from deviceplugin.core.devices import Device, MdevType
+from deviceplugin.core.devices.device import Device, MdevType
 from deviceplugin.host.io import deadlines
 from deviceplugin.host.io.failures import ReadFailed, check_failure, check_shortage
 from deviceplugin.host.io.files import (

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.core import names
-from deviceplugin.core.devices import Device, Usb
+from deviceplugin.core.devices.device import Device, Usb
 from deviceplugin.host.devices import cards, hostuse
 from deviceplugin.host.io import deadlines
 from deviceplugin.host.io.failures import ReadFailed, check_failure, check_shortage

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 
-from deviceplugin.core.usage import Cgroup, Presence
+from deviceplugin.core.pods.scans import Cgroup, Presence
 from deviceplugin.host.io.deadlines import FILES
 from deviceplugin.host.io.failures import check_shortage
 from deviceplugin.host.io.files import read_bytes

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from deviceplugin.api import deviceplugin_pb2, podresources_pb2, rpc
 from deviceplugin.core.names import DOMAIN
-from deviceplugin.core.usage import Assignment, RivalClaim
+from deviceplugin.core.pods.scans import Assignment, RivalClaim
 from deviceplugin.host.io.failures import ReadFailed, check_failure
 from deviceplugin.host.io.files import entries, read_all
 from deviceplugin.host.io.paths import Paths, socket_prefix

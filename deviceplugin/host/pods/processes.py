@@ -9,9 +9,10 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import chain
 
-from deviceplugin.core import units
-from deviceplugin.core.devices import Inventory, IsolationUnit
-from deviceplugin.core.usage import Evidence, Process, Processes, holders_among
+from deviceplugin.core.devices.device import IsolationUnit
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.offers import units
+from deviceplugin.core.pods.processes import Evidence, Process, Processes, holders_among
 from deviceplugin.host.io import deadlines
 from deviceplugin.host.io.failures import check_failure, check_shortage
 from deviceplugin.host.io.files import NodeNumber, attribute, integer, node_number, readable

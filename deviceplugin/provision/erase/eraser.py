@@ -9,14 +9,14 @@ from contextlib import suppress
 from functools import partial
 
 from deviceplugin.config.errors import ConfigError
-from deviceplugin.core import units
-from deviceplugin.core.devices import IsolationUnit
-from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.devices.device import IsolationUnit
+from deviceplugin.core.offers import units
 from deviceplugin.core.reasons import Reason, Refused
-from deviceplugin.core.retention import datareasons, erasing, policies
+from deviceplugin.core.retention import erasing, policies, retentionreasons
 from deviceplugin.core.retention.erasing import Consent
 from deviceplugin.core.retention.orders import Order
 from deviceplugin.core.retention.records import NodeRecords
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.host.io.failures import CannotLook
 from deviceplugin.node import facts, orders, retention
 from deviceplugin.node.settings import Settings
@@ -70,7 +70,7 @@ def due(now: HostFacts) -> dict[str, Consent]:
 def _obstacles(now: HostFacts, address: str) -> tuple[Reason, ...]:
     """Consent outlasts a reboot, so a drive that is due may be on the host's driver."""
     drive = now.state.inventory.devices[address]
-    unfit = datareasons.why_not_erasable(drive)
+    unfit = retentionreasons.why_not_erasable(drive)
     return (unfit,) if unfit else tuple(now.why_in_use(drive))
 
 

@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from deviceplugin.core import units
-from deviceplugin.core.devices import Device
-from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.notes import Binding
+from deviceplugin.core.offers import units
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.records import Binding
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.host.devices import modules, nvidia, sysfs
 from deviceplugin.host.io.files import link_name
 from deviceplugin.host.io.paths import DRIVERS, PCI_DEVICES

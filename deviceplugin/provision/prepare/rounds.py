@@ -6,10 +6,10 @@ from itertools import chain, islice
 
 from msgspec.structs import replace
 
-from deviceplugin.core import units
-from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.offers import units
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.retention.visits import PROBES
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.node import facts
 from deviceplugin.node.settings import Settings
 from deviceplugin.plans import cards

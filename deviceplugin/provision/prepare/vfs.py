@@ -4,10 +4,10 @@ import os
 
 from msgspec.structs import replace
 
-from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.devices.notes import VfCount
 from deviceplugin.core.names import address_order
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.records import VfCount
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.host.devices import sysfs
 from deviceplugin.host.io.files import entries, link_name
 from deviceplugin.host.io.paths import PCI_DEVICES

@@ -1,6 +1,6 @@
 """Gives NVIDIA's VFs their vGPU profiles. A profile shows no maker, so ours are noted first."""
 
-from deviceplugin.core.devices import Device
+from deviceplugin.core.devices.device import Device
 from deviceplugin.host.devices import nvidia
 from deviceplugin.host.io.paths import PCI_DEVICES
 from deviceplugin.host.machine import Machine

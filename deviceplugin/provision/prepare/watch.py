@@ -10,9 +10,9 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 
 from deviceplugin.config.errors import ConfigError
+from deviceplugin.core.holds import PendingChange
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.resources import Config
-from deviceplugin.core.usage import PendingChange
+from deviceplugin.core.selection.resources import Config
 from deviceplugin.host.io import driverreads, watch
 from deviceplugin.host.io.failures import CannotLook
 from deviceplugin.node import triggers

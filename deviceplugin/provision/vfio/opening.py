@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from deviceplugin.core import devicereasons, names, vfio
-from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device
-from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core import names
+from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.devices.device import CONTROL_NODE, IOMMUFD_NODE, Device
+from deviceplugin.core.offers import vfio
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.resources import Interface
+from deviceplugin.core.selection.resources import Interface
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.host.machine import Machine
 
 # From linux/vfio.h and linux/iommufd.h.

@@ -6,12 +6,14 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from deviceplugin.core import devicereasons, reasons, units, vfio
-from deviceplugin.core.devices import Device
-from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core import reasons
+from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.faults import Fault, FaultKind
+from deviceplugin.core.offers import units, vfio
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.resources import Interface, Resource
-from deviceplugin.core.usage import Fault, FaultKind
+from deviceplugin.core.selection.resources import Interface, Resource
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.node import facts
 from deviceplugin.node.settings import Settings
 from deviceplugin.provision.change import change
@@ -49,7 +51,7 @@ def run(
 def _check(address: str, host: HostFacts) -> Device:
     inventory = host.state.inventory
     if not (device := inventory.devices.get(address)):
-        raise Refused(reasons.no_such_device(address))
+        raise Refused(devicereasons.no_such_device(address))
     if device.usb:
         raise Refused(Reason(Cause.UNSUPPORTED, f"{address} is a USB device", "it has no test"))
     if reason := vfio.why_not_passable(device, inventory):

@@ -1,7 +1,7 @@
 """Reads the serial of a device that is on VFIO, and notes it down."""
 
-from deviceplugin.core.devices import Device
-from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.host.devices import serials
 from deviceplugin.node.settings import Settings
 from deviceplugin.provision import retention

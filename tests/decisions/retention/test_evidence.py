@@ -3,23 +3,16 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Device
-from deviceplugin.core.resources import Config, Policy, Resource
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.pods.owners import Owner
+from deviceplugin.core.pods.processes import UNSEEN, Evidence, Process
+from deviceplugin.core.pods.scans import Assignment, Cgroup, PodScan, Presence
 from deviceplugin.core.retention import evidence, loans, visits
 from deviceplugin.core.retention.evidence import DiskUse
 from deviceplugin.core.retention.loans import PodListing
 from deviceplugin.core.retention.records import DataState, Doubt, Loan, Retention
 from deviceplugin.core.retention.visits import Users
-from deviceplugin.core.usage import (
-    UNSEEN,
-    Assignment,
-    Cgroup,
-    Evidence,
-    Owner,
-    PodScan,
-    Presence,
-    Process,
-)
+from deviceplugin.core.selection.resources import Config, Policy, Resource
 from tests.decisions.retention.values import (
     DUE,
     FREE,

@@ -3,19 +3,19 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.core import handoff, reasons
-from deviceplugin.core.handoff import Awaited, Pass, Refuse, Wait
-from deviceplugin.core.resources import Guard, Policy
-from deviceplugin.core.retention import datareasons, entry
+from deviceplugin.core.handoff import holderreasons, ownership, rule
+from deviceplugin.core.handoff.rule import Awaited, Pass, Refuse, Wait
+from deviceplugin.core.pods.processes import UNSEEN
+from deviceplugin.core.retention import entry, retentionreasons
 from deviceplugin.core.retention.policies import Rule
 from deviceplugin.core.retention.records import DataState, Doubt, Loan, Retention, Standing
-from deviceplugin.core.usage import UNSEEN
+from deviceplugin.core.selection.resources import Guard, Policy
 from tests.decisions.facts import GRANTED, MISSING, NEW, NOTHING, asks, facts, owner, seen
 from tests.decisions.hosts import AUDIO, GPU, HOST, NAME, SOLO, changed, claim, resource
 
 DRIVE = changed(SOLO, pci_class="010802", serial="S1", inode=5)
 OURS, THEIRS = asks(SOLO, name="a/vm"), asks(SOLO, name="b/vm")
-KEPT = datareasons.kept_for_another(NAME, "a")
+KEPT = retentionreasons.kept_for_another(NAME, "a")
 
 
 def record(**fields):
@@ -34,8 +34,8 @@ def on_drive(*owners, policy=Policy.RETAIN, pods=None, **fields):
 
 
 def waits(**fields):
-    hold = datareasons.hold(SOLO, Standing(record(**fields), "id"))
-    return Wait(Awaited.DATA, datareasons.on_hold(hold))
+    hold = retentionreasons.hold(SOLO, Standing(record(**fields), "id"))
+    return Wait(Awaited.DATA, retentionreasons.on_hold(hold))
 
 
 ORPHANED = {"namespace": "a", "doubt": Doubt.NAMESPACE_DELETED}
@@ -51,20 +51,20 @@ BARRED = {
     "another pod than the borrower": (
         OURS,
         on_drive(**LENT),
-        Wait(Awaited.DATA, datareasons.to_be_erased(SOLO)),
+        Wait(Awaited.DATA, retentionreasons.to_be_erased(SOLO)),
     ),
     "a doubt": (OURS, on_drive(doubt="why"), waits(doubt="why")),
-    "no name": (asks(SOLO), on_drive(), Refuse(datareasons.no_namespace(SOLO))),
+    "no name": (asks(SOLO), on_drive(), Refuse(retentionreasons.no_namespace(SOLO))),
     "a disputed name": (
         replace(OURS, is_disputed=True),
         on_drive(namespace="a"),
-        Refuse(datareasons.no_namespace(SOLO)),
+        Refuse(retentionreasons.no_namespace(SOLO)),
     ),
     "a later namespace": (replace(OURS, namespace_uid="2"), on_drive(**KNOWN), waits(**ORPHANED)),
     "no answer from the server": (
         replace(OURS, namespace_uid=""),
         on_drive(**KNOWN),
-        Refuse(datareasons.unchecked_namespace(SOLO)),
+        Refuse(retentionreasons.unchecked_namespace(SOLO)),
     ),
     "another of its devices": (
         asks(GPU, others=[SOLO], name="b/vm"),
@@ -75,7 +75,7 @@ BARRED = {
     "retainFor, and no name": (
         asks(SOLO),
         facts(settings={"retain_for": "a"}),
-        Refuse(datareasons.no_namespace(SOLO)),
+        Refuse(retentionreasons.no_namespace(SOLO)),
     ),
     "retainFor, as granted": (
         THEIRS,
@@ -85,7 +85,7 @@ BARRED = {
     "an open device": (
         asks(GPU),
         facts(guard=Guard.PODS, enabled={AUDIO: (UNSEEN,)}),
-        Wait(Awaited.PROCESS, reasons.held(GPU, [UNSEEN])),
+        Wait(Awaited.PROCESS, holderreasons.held_by_processes(GPU, [UNSEEN])),
     ),
 }
 
@@ -93,7 +93,7 @@ BARRED = {
 @pytest.mark.parametrize("case", BARRED)
 def test_it_does_not_start(case):
     request, known, verdict = BARRED[case]
-    assert handoff.decide(request, known) == verdict
+    assert rule.decide(request, known) == verdict
 
 
 OPEN = {"guard": Guard.PODS, "enabled": {GPU: (UNSEEN,)}}
@@ -125,12 +125,12 @@ LET_IN = {
 
 @pytest.mark.parametrize("case", LET_IN)
 def test_it_starts_with_no_new_record(case):
-    verdict = handoff.decide(*LET_IN[case])
+    verdict = rule.decide(*LET_IN[case])
     assert isinstance(verdict, Pass) and not verdict.retentions
 
 
 def test_a_pass_says_what_has_to_be_on_disk_first():
-    verdict = handoff.decide(replace(OURS, namespace_uid="1"), on_drive())
+    verdict = rule.decide(replace(OURS, namespace_uid="1"), on_drive())
     entered = record(**KNOWN, pod="new", accounted=("new",), since=7, changes=1)
     assert verdict.retentions == {SOLO: entered}
     assert (
@@ -151,7 +151,7 @@ def test_a_pass_says_what_has_to_be_on_disk_first():
     ids=["a free drive", "under retain", "a retained one", "a pod whose end could not be seen"],
 )
 def test_only_a_pod_that_takes_a_free_drive_under_erase_consents(known, consents):
-    entered = handoff.decide(OURS, known).retentions[SOLO]
+    entered = rule.decide(OURS, known).retentions[SOLO]
     expected = (DataState.LENT, Loan("a/vm", "")) if consents else (DataState.RETAINED, None)
     assert (entered.state, entered.loan) == expected
 
@@ -161,17 +161,17 @@ def test_only_a_pod_that_takes_a_free_drive_under_erase_consents(known, consents
 )
 def test_the_api_servers_silence_matters_only_for_a_namespace_that_it_has_told_of(before):
     request = replace(OURS, namespace_uid="", claim=claim("c", SOLO))
-    assert isinstance(handoff.decide(request, on_drive(**before)), Pass)
+    assert isinstance(rule.decide(request, on_drive(**before)), Pass)
 
 
 def test_a_new_drive_goes_to_the_namespace_that_it_is_kept_for():
     known = replace(on_drive(), standings={SOLO: Standing(Retention(), "id", kept_for="a")})
-    assert handoff.decide(OURS, known).retentions[SOLO].namespace == "a"
+    assert rule.decide(OURS, known).retentions[SOLO].namespace == "a"
 
 
 def test_a_device_that_nothing_resets_is_retained_until_a_reboot():
     known = replace(on_drive(), rules={SOLO: Rule(Policy.RETAIN, resource(), until_reboot=True)})
-    assert handoff.decide(OURS, known).retentions[SOLO].until_reboot
+    assert rule.decide(OURS, known).retentions[SOLO].until_reboot
 
 
 def test_a_pod_that_gets_past_anothers_loan_does_not_take_it_over():
@@ -182,7 +182,7 @@ def test_a_pod_that_gets_past_anothers_loan_does_not_take_it_over():
 
 def test_the_next_pod_of_the_claim_that_has_borrowed_a_drive_takes_the_loan_over():
     request = replace(OURS, claim=claim("c", SOLO))
-    entered = handoff.decide(request, on_drive(policy=Policy.ERASE, **LENT)).retentions[SOLO]
+    entered = rule.decide(request, on_drive(policy=Policy.ERASE, **LENT)).retentions[SOLO]
     assert (entered.state, entered.pod, entered.loan) == ("lent", "new", Loan("a/vm", "", "c"))
 
 
@@ -191,6 +191,6 @@ def test_the_next_pod_of_the_claim_that_has_borrowed_a_drive_takes_the_loan_over
 def test_a_pod_that_has_passed_once_is_no_longer_only_adopted(earlier, now):
     first = owner("vm", GPU, adopted=earlier, instances={GPU: "boot/1"})
     second = owner("vm", SOLO, adopted=now, instances={SOLO: "boot/2"})
-    (merged,) = handoff.admit(second, [first], ())
+    (merged,) = ownership.admit(second, [first], ())
     assert merged.adopted == (earlier and now)
     assert merged.instances == {GPU: "boot/1", SOLO: "boot/2"}

@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.core import identity
-from deviceplugin.core.devices import Device, MdevType
-from deviceplugin.core.identity import Identity, Likeness
+from deviceplugin.core.devices import identity
+from deviceplugin.core.devices.device import Device, MdevType
+from deviceplugin.core.devices.identity import Identity, Likeness
 from tests.decisions.retention.values import card, hba, host, stick, vf, xhci
 
 HERE, THERE = "pci0000:00/01.0/00.0", "pci0000:00/02.0/00.0"

@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Device, MdevType
-from deviceplugin.core.identity import Identity
+from deviceplugin.core.devices.device import Device, MdevType
+from deviceplugin.core.devices.identity import Identity
 from deviceplugin.core.retention import guessing, matching, updates
 from deviceplugin.core.retention.records import (
     DataState,

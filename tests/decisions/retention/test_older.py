@@ -3,9 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.core import adoption, identity
-from deviceplugin.core.resources import Api, Config, Policy
-from deviceplugin.core.retention import datareasons, export, matching, older
+from deviceplugin.core.devices import identity
+from deviceplugin.core.handoff import adoption
+from deviceplugin.core.pods.owners import Admission, Owner
+from deviceplugin.core.retention import export, matching, older, retentionreasons
 from deviceplugin.core.retention.export import Erasure, Tenancy
 from deviceplugin.core.retention.older import Predecessor
 from deviceplugin.core.retention.records import (
@@ -17,7 +18,7 @@ from deviceplugin.core.retention.records import (
     Retention,
     Standing,
 )
-from deviceplugin.core.usage import Admission, Owner
+from deviceplugin.core.selection.resources import Api, Config, Policy
 from tests.decisions.hosts import claim
 from tests.decisions.retention.values import (
     DUE,
@@ -77,12 +78,12 @@ class TestExport:
 
     def test_all_else_that_we_withhold_has_a_doubt_and_no_consent(self):
         (found,) = exported(known((S1, DUE)), S1)
-        assert found == tenancy(S1, "a", doubt=datareasons.why_unknown(DUE))
+        assert found == tenancy(S1, "a", doubt=retentionreasons.why_unknown(DUE))
 
     def test_a_vf_has_its_own_and_a_whole_pf_is_in_doubt(self):
         node = known((PF, NEW), (vf(PF, 1), OF_A))
         assert exported(node, PF) == [of_vf(1, "a")]
-        why = datareasons.why_unknown(unknown(Doubt.CHILDREN))
+        why = retentionreasons.why_unknown(unknown(Doubt.CHILDREN))
         assert exported(node, S1) == [of_vf(1, "a"), tenancy(drive(1), doubt=why)]
         assert exported(known((PF, FREE), (vf(PF, 1), OF_A)), S1)[0] == tenancy(S1, doubt=why)
 
@@ -91,7 +92,7 @@ class TestExport:
         found = exported(node, drive(1), boot="two", offered=[S1], reclaim_policy=Policy.ERASE)
         assert found == [
             tenancy(drive(1), left=True),
-            tenancy(drive(1), boot="two", doubt=datareasons.NEEDED_TO_ERASE),
+            tenancy(drive(1), boot="two", doubt=retentionreasons.NEEDED_TO_ERASE),
         ]
 
     def test_a_shared_serial_is_left_out(self):
@@ -116,7 +117,7 @@ class TestExport:
     ):
         node = known((S1, retention), *((each, NEW) for each in devices[1:]))
         found = exported(node, *devices, offered=[S1], **settings)
-        assert found == [tenancy(drive(1), doubt=datareasons.why_unknown(NEW))] * is_doubted
+        assert found == [tenancy(drive(1), doubt=retentionreasons.why_unknown(NEW))] * is_doubted
 
 
 def opened(theirs, *devices, ours=None, boot="one", predecessor=None):

@@ -4,13 +4,13 @@ import pytest
 from msgspec.structs import replace
 
 from deviceplugin.core import reasons
-from deviceplugin.core.identity import Identity
-from deviceplugin.core.resources import Policy
-from deviceplugin.core.retention import datareasons, erasing, orders
+from deviceplugin.core.devices.identity import Identity
+from deviceplugin.core.retention import erasing, orders, retentionreasons
 from deviceplugin.core.retention.erasing import Consent
 from deviceplugin.core.retention.orders import Action, Order
 from deviceplugin.core.retention.records import AbsentDevice, DataState, Retention, Standing
 from deviceplugin.core.retention.standing import StandingReader
+from deviceplugin.core.selection.resources import Policy
 from tests.decisions.retention.values import (
     DUE,
     FREE,
@@ -72,7 +72,9 @@ def test_nor_to_another_drive_and_only_an_nvme_drive_is_erased():
     erase = Order(Action.ERASE, "ada", serial="S1")
     assert orders.why_not_ordered(erase, S1, SEEN) is None
     assert orders.why_not_ordered(erase, S2, SEEN) == reasons.changed_since(at(2))
-    assert orders.why_not_ordered(erase, hba(1, "S1"), SEEN) == datareasons.why_not_erasable(hba(1))
+    assert orders.why_not_ordered(erase, hba(1, "S1"), SEEN) == retentionreasons.why_not_erasable(
+        hba(1)
+    )
 
 
 def test_an_order_takes_the_past_into_account():

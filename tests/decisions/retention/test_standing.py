@@ -3,16 +3,18 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Device
-from deviceplugin.core.identity import Identity
-from deviceplugin.core.records import NO_RECORD, Hold, HoldKind
-from deviceplugin.core.resources import Api, Config, Policy, Resource, Unit
-from deviceplugin.core.retention import assessment, datareasons, policies, standing
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.identity import Identity
+from deviceplugin.core.holds import Hold, HoldKind, PendingChange
+from deviceplugin.core.pods.owners import Owner
+from deviceplugin.core.retention import assessment, policies, retentionreasons, standing
 from deviceplugin.core.retention.assessment import Assessment, Situation
 from deviceplugin.core.retention.policies import Rule
 from deviceplugin.core.retention.records import AbsentDevice, DataState, Doubt, Retention, Standing
 from deviceplugin.core.retention.visits import Users
-from deviceplugin.core.usage import Owner, PendingChange, Usage
+from deviceplugin.core.selection.resources import Api, Config, Policy, Resource, Unit
+from deviceplugin.core.state.devicenotes import NO_NOTES
+from deviceplugin.core.state.usage import Usage
 from tests.decisions.retention.values import (
     FREE,
     HAS_LEFT,
@@ -143,11 +145,11 @@ class TestSerials:
     @pytest.mark.parametrize(
         ("before", "is_watched", "why"),
         [
-            ([(S1, OF_A), (S2, OF_B)], False, datareasons.MAY_BE_SWAPPED),
+            ([(S1, OF_A), (S2, OF_B)], False, retentionreasons.MAY_BE_SWAPPED),
             ([(drive(1), OF_A), (drive(2), OF_B)], False, None),
-            ([(drive(1), OF_A), (drive(2), OF_B)], True, datareasons.BEING_READ),
+            ([(drive(1), OF_A), (drive(2), OF_B)], True, retentionreasons.BEING_READ),
             ([(S1, OF_A)], False, None),
-            ([(S1, OF_A)], True, datareasons.BEING_READ),
+            ([(S1, OF_A)], True, retentionreasons.BEING_READ),
             ([], True, None),
         ],
     )
@@ -170,7 +172,7 @@ class TestSerials:
     @pytest.mark.parametrize(
         ("device", "retention", "policy", "why"),
         [
-            (drive(1), FREE, ERASE, datareasons.NEEDED_TO_ERASE),
+            (drive(1), FREE, ERASE, retentionreasons.NEEDED_TO_ERASE),
             (drive(1), FREE, RETAIN, None),
             (drive(1), OF_A, ERASE, None),
             (drive(1, ""), FREE, ERASE, None),
@@ -306,7 +308,7 @@ class TestAssessment:
         node = rebooted(known((S1, OF_A), (hba(2), NEW), (hba(3), NEW)), drive(1), hba(2))
         situation = Situation(there, Config(), rules_of(there, selecting(S1)), to_be_read={at(1)})
         found = assessment.assess(node, situation)
-        earlier = replace(NO_RECORD, holds=(Hold(HoldKind.QUARANTINE, at(1), "worn"),))
+        earlier = replace(NO_NOTES, holds=(Hold(HoldKind.QUARANTINE, at(1), "worn"),))
         usage = assessment.added_to(Usage(records={at(1): earlier, at(2): earlier}), found)
         assert [[hold.kind for hold in each.holds] for each in usage.records.values()] == [
             ["quarantine", "unidentified"],

@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
-from deviceplugin.core import pools
-from deviceplugin.core.devices import Device, Usb
-from deviceplugin.core.resources import Config, Resource, Unit
+from deviceplugin.core.devices.device import Device, Usb
+from deviceplugin.core.offers import pools
 from deviceplugin.core.retention import matching, policies, updates
 from deviceplugin.core.retention.records import DataState, Doubt, Loan, NodeRecords, Retention
 from deviceplugin.core.retention.standing import StandingReader
+from deviceplugin.core.selection.resources import Config, Resource, Unit
 from tests.decisions import hosts
 
 NOW, MODEL = 7, "144d:a808"

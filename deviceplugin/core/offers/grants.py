@@ -4,11 +4,12 @@ from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct
 
-from deviceplugin.core import names, units
-from deviceplugin.core.devices import Inventory
+from deviceplugin.core import names
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.offers import units
+from deviceplugin.core.offers.units import KINDS
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.resources import Resource
-from deviceplugin.core.units import KINDS
+from deviceplugin.core.selection.resources import Resource
 
 
 class Grant(Struct, frozen=True):

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from deviceplugin.core import identity
-from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.identity import Identity
-from deviceplugin.core.resources import Config, Selector, has_address, matches
+from deviceplugin.core.devices import identity
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.identity import Identity
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.selection.resources import Config
+from deviceplugin.core.selection.selectors import Selector, has_address, matches
 
 Meanings = Mapping[str, Identity]
 """By address, or by the name of an interface."""

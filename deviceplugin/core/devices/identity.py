@@ -10,7 +10,8 @@ from enum import Enum, auto
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.inventory import Inventory
 
 
 class Identity(Struct, frozen=True, omit_defaults=True):

@@ -1,7 +1,7 @@
 """What the operator asked for, and which devices that selects."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from enum import Enum, StrEnum
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -10,12 +10,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.core import names
-from deviceplugin.core.devices import Device, MdevType
-
-Selector = Mapping[str, frozenset[str]]
-"""Each key's allowed values, normalised. Every key must match."""
-Answer = bool | None
-"""None for "cannot tell"."""
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.selection.selectors import (
+    Answer,
+    Selector,
+    any_of,
+    is_unknown,
+    matches,
+    picks,
+    wants_usb,
+)
 
 
 class Guard(Enum):
@@ -110,7 +114,7 @@ class Resource(Struct, frozen=True):
         return {value for s in self.selectors for key in keys for value in s.get(key, ())}
 
     def selects(self, device: Device) -> Answer:
-        if (picked := _any(picks(selector, device) for selector in self.selectors)) is False:
+        if (picked := any_of(picks(selector, device) for selector in self.selectors)) is False:
             return False
         excluded = self.excludes(device)
         return None if excluded is None else not excluded and picked
@@ -130,12 +134,12 @@ class Resource(Struct, frozen=True):
         if not (self.prepare and self.prepare.create):
             return False
         both = replace(card, parent=None), replace(card, parent=card.id)
-        named = _any(matches(s, each) for s in self.prepare.create.cards for each in both)
-        excluded = _any(map(self.excludes, both))
+        named = any_of(matches(s, each) for s in self.prepare.create.cards for each in both)
+        excluded = any_of(map(self.excludes, both))
         return named is not False and (None if excluded is None else not excluded and named)
 
     def excludes(self, device: Device) -> Answer:
-        return _any(matches(selector, device) for selector in self.exclude)
+        return any_of(matches(selector, device) for selector in self.exclude)
 
 
 class Config(Struct, frozen=True):
@@ -178,7 +182,7 @@ class Config(Struct, frozen=True):
             if answer is None:
                 selectors = (*resource.selectors, *resource.exclude)
                 unsure = next(s for s in selectors if matches(s, device) is None)
-                return resource, next(k for k, v in unsure.items() if _is_unknown(k, v, device))
+                return resource, next(k for k, v in unsure.items() if is_unknown(k, v, device))
         return None
 
     def by_name(self, devices: Iterable[Device]) -> dict[str, Resource]:
@@ -210,98 +214,3 @@ def default_name(device: Device) -> str | None:
 @lru_cache(maxsize=1024)
 def _default_resource(name: str, guard: Guard) -> Resource:
     return Resource(name, guard=guard)
-
-
-def mdev_spelling(name: str) -> str:
-    return re.sub(r"\s", "_", name.strip().lower())
-
-
-def wants_mdev(selector: Selector) -> bool:
-    return "mdevType" in selector or any(map(names.UUID.fullmatch, selector.get("address", ())))
-
-
-def wants_usb(selector: Selector) -> bool:
-    return "usbId" in selector or "usbPort" in selector
-
-
-def picks(selector: Selector, device: Device) -> Answer:
-    # A mediated device carries its parent's IDs, so the kinds are told apart as well.
-    answer = matches(selector, device)
-    if answer is False or wants_usb(selector) != bool(device.usb):
-        return False
-    return wants_mdev(selector) == (device.mdev is not None) and answer
-
-
-def matches(selector: Selector, device: Device) -> Answer:
-    answer: Answer = True
-    for key, allowed in selector.items():
-        if allowed.isdisjoint(_SPELLINGS[key](device)) and not (
-            key == "address" and has_address(allowed, device.id)
-        ):
-            if not _is_unknown(key, allowed, device):
-                return False
-            answer = None
-    return answer
-
-
-def has_address(allowed: frozenset[str], address: str) -> bool:
-    return address in allowed or any(fnmatchcase(address, glob) for glob in _globs(allowed))
-
-
-def _any(answers: Iterable[Answer]) -> Answer:
-    result: Answer = False
-    for answer in answers:
-        if answer:
-            return True
-        if answer is None:
-            result = None
-    return result
-
-
-def _is_unknown(key: str, allowed: frozenset[str], device: Device) -> bool:
-    """Whether the device does not show just now what the key is about, and it could be that."""
-    if key == "serial" and device.serial is None:
-        if device.usb:
-            return True
-        is_card = not (device.is_nvme or device.parent or device.is_bridge)
-        return any(is_card if names.PCIE_SERIAL.fullmatch(s) else device.is_nvme for s in allowed)
-    if key == "parent" and device.parent and device.is_network and not device.parent_interfaces:
-        return any(":" not in name for name in allowed)
-    if key == "vgpuType" and device.vgpu_type and not device.vgpu_name:
-        return not all(map(str.isdigit, allowed))
-    return False
-
-
-@lru_cache(maxsize=1024)
-def _globs(addresses: frozenset[str]) -> Collection[str]:
-    return [address for address in addresses if not set(address).isdisjoint("*?[")]
-
-
-def _folded(*values: object) -> list[str]:
-    return [str(value).lower() for value in values if value is not None]
-
-
-def mdev_spellings(kind: MdevType | None) -> list[str]:
-    return [mdev_spelling(text) for text in (kind.directory, kind.name) if text] if kind else []
-
-
-# For each selector key, the values by which a device answers to it.
-_SPELLINGS: Mapping[str, Callable[[Device], Iterable[str | None]]] = {
-    "id": lambda d: (d.pci_id,),
-    "vendor": lambda d: (d.pci_id and d.pci_id[:4],),
-    "device": lambda d: (d.pci_id and d.pci_id[5:],),
-    "subsystem": lambda d: (d.subsystem,),
-    "class": lambda d: (d.pci_class[:2], d.pci_class[:4], d.pci_class),
-    "address": lambda d: (d.id,),
-    "driver": lambda d: (d.driver and d.driver.lower().replace("_", "-"),),
-    "numaNode": lambda d: _folded(d.numa_node),
-    "parent": lambda d: _folded(d.parent, *d.parent_interfaces),
-    "vfIndex": lambda d: _folded(d.vf_index),
-    "path": lambda d: (d.path,),
-    "slot": lambda d: _folded(d.slot),
-    "serial": lambda d: _folded(d.serial),
-    "usbId": lambda d: (d.usb_id,),
-    "usbPort": lambda d: (d.id,),
-    "mdevType": lambda d: mdev_spellings(d.mdev),
-    "vgpuType": lambda d: (*_folded(d.vgpu_type), d.vgpu_name and mdev_spelling(d.vgpu_name)),
-}

@@ -5,13 +5,16 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import devicereasons, reasons
-from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core import reasons
+from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.names import address_order
+from deviceplugin.core.offers.units import KINDS
+from deviceplugin.core.pods.owners import OpenGrant
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.resources import Config, GrantSettings, Resource, Unit
-from deviceplugin.core.units import KINDS
-from deviceplugin.core.usage import OpenGrant, Usage
+from deviceplugin.core.selection.resources import Config, GrantSettings, Resource, Unit
+from deviceplugin.core.state.usage import Usage
 
 
 class Offer(Struct, frozen=True, gc=False):
@@ -175,7 +178,7 @@ def why_not_kept(
 ) -> Reason | None:
     """Why its owner cannot start with it again. Only the hardware counts, not the configuration."""
     if not (device := now.devices.get(device_id)):
-        return reasons.gone(device_id)
+        return devicereasons.gone(device_id)
     if any(member.problem for member in now.members(device)):
         return None  # what is unknown never stops an owner
     granted = Resource(resource, interface=settings.interface, allow_no_iommu=True)
@@ -204,7 +207,7 @@ def why_changed(
     """Why a device that `resource` has advertised is no longer usable, if it is not."""
     device = inventory.devices.get(device_id)
     if device is None:
-        return reasons.gone(device_id)
+        return devicereasons.gone(device_id)
     if reason := KINDS[device.kind].why_not_usable(device, inventory, resource):
         return reason
     if reason := why_unidentified(device, inventory, config):

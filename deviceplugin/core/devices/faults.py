@@ -1,13 +1,47 @@
 """Hardware faults: when one begins, and what ends it."""
 
 from collections.abc import Mapping
+from enum import StrEnum
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.records import NO_RECORD, Records
-from deviceplugin.core.usage import ErrorCounts, Fault, FaultKind
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.holds import Hold, HoldKind
+from deviceplugin.core.state.devicenotes import NO_NOTES, Notes
+
+
+class FaultKind(StrEnum):
+    FATAL_ERROR = "fatal-error"
+    FAILED_RECOVERY = "failed-recovery"
+    OFF_THE_BUS = "off-the-bus"
+
+
+class Fault(Struct, frozen=True, rename="camel"):
+    kind: FaultKind
+    boot_id: str
+    seen_at: float
+    fatal_errors: int = 0
+    cleared: float | None = None
+    """The device's last `quarantine --clear` before the fault. None in a record of 0.1.0."""
+
+    def hold(self, device_id: str) -> Hold:
+        what = {
+            FaultKind.FATAL_ERROR: "had a fatal PCIe error (AER)",
+            FaultKind.FAILED_RECOVERY: "failed to recover from a PCIe error",
+            FaultKind.OFF_THE_BUS: "has fallen off the bus",
+        }[self.kind]
+        return Hold(HoldKind.FAULT, device_id, what, "serve", self.seen_at)
+
+
+class ErrorCounts(Struct, frozen=True, rename="camel"):
+    """The counts of fatal PCIe errors at the last look, so that none is missed over a restart."""
+
+    boot_id: str = ""
+    by_device: Mapping[str, int] = {}
+    """The count of each device that has had an error."""
+
 
 # From the one that ends most readily. A device keeps its most lasting fault, or that one would be
 # forgotten when a lesser one passes.
@@ -22,13 +56,13 @@ class HardwareChange(Struct, frozen=True):
     now: Inventory
     recoveries: Mapping[str, bool]
     """Whether the kernel's last attempt to recover each of these devices succeeded."""
-    records: Records
+    records: Notes
     boot_id: str
     time: float
     counted: ErrorCounts = ErrorCounts()
 
     def cleared(self, device_id: str) -> float:
-        return self.records.get(device_id, NO_RECORD).cleared or 0
+        return self.records.get(device_id, NO_NOTES).cleared or 0
 
 
 def revise(faults: Mapping[str, Fault], seen: HardwareChange) -> dict[str, Fault]:

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from deviceplugin.core.devices import Device, Inventory
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.names import USB_PORT
 from deviceplugin.core.reasons import Cause, Reason, run
 
 
@@ -188,3 +190,27 @@ def no_cdev(device: Device) -> Reason:
     problem = f"{device.id} has no node in /dev/vfio/devices"
     remedy = "use a kernel with CONFIG_VFIO_DEVICE_CDEV, or set `interface: auto`"
     return Reason(Cause.NO_NODE, problem, remedy)
+
+
+def gone(device_id: str) -> Reason:
+    remedy = "plug it in again, or run `echo 1 > /sys/bus/pci/rescan`"
+    if USB_PORT.fullmatch(device_id):
+        remedy = "plug it in again; a VM that had it then needs a restart"
+    return Reason(Cause.GONE, f"{device_id} is gone from the host", remedy)
+
+
+def replugged(device_id: str) -> Reason:
+    problem = f"{device_id} has been replugged, or its node rebooted, so its pod has lost it"
+    return Reason(Cause.GONE, problem, "the VM needs a restart, which gives it a new pod")
+
+
+def no_such_device(device_id: str) -> Reason:
+    return Reason(Cause.GONE, f"this host has no device {device_id}", run("list --all"))
+
+
+def excluded(device: Device, member: Device, resource: str) -> Reason:
+    return Reason(
+        Cause.IN_USE,
+        f"{device.id} can only be bound together with {member.id}, which {resource} excludes",
+        f"take {member.id} out of `exclude`, or exclude both",
+    )

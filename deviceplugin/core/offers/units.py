@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Protocol
 
-from deviceplugin.core import usb, vfio
-from deviceplugin.core.devices import Device, Inventory, IsolationUnit
+from deviceplugin.core.devices.device import Device, IsolationUnit
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.offers import usb, vfio
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.resources import Interface, Resource
+from deviceplugin.core.selection.resources import Interface, Resource
 
 
 class Kind(Protocol):

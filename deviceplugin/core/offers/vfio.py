@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 
-from deviceplugin.core import devicereasons, reasons
-from deviceplugin.core.devices import CONTROL_NODE, IOMMUFD_NODE, Device, Inventory, IsolationUnit
+from deviceplugin.core import reasons
+from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.devices.device import CONTROL_NODE, IOMMUFD_NODE, Device, IsolationUnit
+from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.resources import Interface, Resource
+from deviceplugin.core.selection.resources import Interface, Resource
 
 GRANT_PREFIXES: tuple[str, ...] = ("/dev/vfio/",)
 # Drivers with the kernel's `driver_managed_dma` flag, which sysfs does not show.

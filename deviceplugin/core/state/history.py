@@ -7,11 +7,11 @@ from datetime import datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import identity
-from deviceplugin.core.devices import Inventory
-from deviceplugin.core.identity import Identity
-from deviceplugin.core.records import HoldKind
-from deviceplugin.core.usage import Usage
+from deviceplugin.core.devices import identity
+from deviceplugin.core.devices.identity import Identity
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.holds import HoldKind
+from deviceplugin.core.state.usage import Usage
 
 OWNER = "owner"
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}

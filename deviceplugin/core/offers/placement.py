@@ -21,8 +21,8 @@ from operator import itemgetter
 from msgspec import Struct
 
 from deviceplugin.core import names
-from deviceplugin.core.devices import Inventory
-from deviceplugin.core.pools import Pool
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.offers.pools import Pool
 
 _DIGIT = 24
 """Bits for each term. A cost is one integer, so that adding and comparing are single steps."""

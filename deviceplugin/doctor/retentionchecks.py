@@ -4,13 +4,14 @@ import json
 import re
 from collections.abc import Iterator
 
-from deviceplugin.core import identity
-from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.hostfacts import HostFacts
+from deviceplugin.core.devices import identity
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.reasons import run
-from deviceplugin.core.resources import Api, Policy
-from deviceplugin.core.retention import datareasons
+from deviceplugin.core.retention import retentionreasons
 from deviceplugin.core.retention.records import DataState
+from deviceplugin.core.selection.resources import Api, Policy
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.doctor.findings import Finding, Severity, some
 
 FAULT, WARNING = Severity.FAULT, Severity.WARNING
@@ -83,7 +84,9 @@ def _erasing(host: HostFacts) -> Iterator[Finding]:
     erased = {i: rule for i, rule in host.state.rules.items() if rule.policy is Policy.ERASE}
     for i, rule in erased.items():
         device = host.state.inventory.devices[i]
-        if (not device.is_nvme or device.parent) and (why := datareasons.why_not_erasable(device)):
+        if (not device.is_nvme or device.parent) and (
+            why := retentionreasons.why_not_erasable(device)
+        ):
             problem = f"{rule.resource.name} is to be erased, but {why.problem}; it is retained"
             yield Finding(FAULT, "erase", problem, "take `reclaimPolicy: erase` out", i)
     standings = filter(None, (record.standing for record in host.state.usage.records.values()))

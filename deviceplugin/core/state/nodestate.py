@@ -6,17 +6,23 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from deviceplugin.core import devicereasons, handoff, names, reasons
-from deviceplugin.core.devices import Device, Inventory
-from deviceplugin.core.pools import Offer, Pool, Pools, why_unidentified
+from deviceplugin.core import names, reasons
+from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.handoff import holderreasons, holders
+from deviceplugin.core.holds import Hold, HoldKind
+from deviceplugin.core.offers.pools import Offer, Pool, Pools, why_unidentified
+from deviceplugin.core.offers.units import KINDS
+from deviceplugin.core.pods.owners import Owner, by_value
+from deviceplugin.core.pods.processes import Evidence, Process
 from deviceplugin.core.reasons import Cause, Reason
-from deviceplugin.core.records import NO_RECORD, Hold, HoldKind
-from deviceplugin.core.resources import Api, Config, Guard, Resource
-from deviceplugin.core.retention import datareasons
+from deviceplugin.core.retention import retentionreasons
 from deviceplugin.core.retention.policies import Rules
 from deviceplugin.core.retention.records import Standing
-from deviceplugin.core.units import KINDS
-from deviceplugin.core.usage import Evidence, Owner, Process, Usage, by_value
+from deviceplugin.core.selection.resources import Api, Config, Guard, Resource
+from deviceplugin.core.state.devicenotes import NO_NOTES
+from deviceplugin.core.state.usage import Usage
 
 BROKEN_CAUSES = (
     Cause.FAULT,
@@ -180,10 +186,10 @@ class NodeState(Struct, frozen=True, dict=True):
     def why_broken(self, device_id: str, owner: Owner) -> Reason | None:
         """What has gone wrong with it under that owner."""
         if not (device := self.inventory.devices.get(device_id)):
-            return reasons.gone(device_id)
+            return devicereasons.gone(device_id)
         had, now = owner.instances.get(device_id), self.inventory.instance(device)
         if had and had != now and had.startswith(self.inventory.boot_id) and device.inode:
-            return reasons.replugged(device_id)
+            return devicereasons.replugged(device_id)
         faults = (
             h for h in _holds(device_id, self.inventory, self.usage) if h.kind is HoldKind.FAULT
         )
@@ -202,11 +208,11 @@ class NodeState(Struct, frozen=True, dict=True):
         return self._status(device, None, self._why_not_advertised(device))
 
     def _status(self, device: Device, by: Resource | None, reason: Reason | None) -> DeviceStatus:
-        held = handoff.holders(device.id, self.usage, self.inventory)
+        held = holders.of(device.id, self.usage, self.inventory)
         owner, holds = next(iter(held.owners), None), _holds(device.id, self.inventory, self.usage)
         processes = tuple(each for each in held.processes if each.pid or not owner)
         granted_to = self.usage.granted_to.get(device.id)
-        standing = self.usage.records.get(device.id, NO_RECORD).standing
+        standing = self.usage.records.get(device.id, NO_NOTES).standing
         return DeviceStatus(device, by, reason, owner, processes, holds, granted_to, standing)
 
     def _why_not_advertised(self, device: Device) -> Reason:
@@ -306,11 +312,11 @@ def _why_withheld(
             return reasons.on_hold(lasting[0])
     for member in _family(device_id, inventory):
         if member in usage.rival_offers:
-            return reasons.other_plugin(member, usage.rival_offers[member])
+            return holderreasons.other_plugin(member, usage.rival_offers[member])
     changes = [hold for hold in holds if hold.kind is HoldKind.CHANGE]
     # A retained device stays Healthy, since its own VM must be able to come back.
     if data := [h for h in holds if h.kind not in (HoldKind.CHANGE, HoldKind.RETENTION)]:
-        return datareasons.on_hold(data[0])
+        return retentionreasons.on_hold(data[0])
     taken = _why_taken(device_id, pool.resource, inventory, usage) if pool else None
     return taken or next(map(reasons.on_hold, changes), None)
 
@@ -323,7 +329,7 @@ def _why_taken(
     A pod's own device stays Healthy: the pod must survive a kubelet restart, and its successor
     should wait at the gate, not fail.
     """
-    held = handoff.holders(device_id, usage, inventory)
+    held = holders.of(device_id, usage, inventory)
     # Only `enable` points at an unreadable process, and an owner is explanation enough for that.
     # Our own commands are done in a moment, or have a hold of their own. The gate waits for them.
     outsiders = [
@@ -334,16 +340,16 @@ def _why_taken(
         and not (held.owners and process.evidence in (Evidence.UNREADABLE, Evidence.ENABLED))
     ]
     if outsiders and resource.guard is not Guard.OFF:
-        return reasons.held(device_id, outsiders)
+        return holderreasons.held_by_processes(device_id, outsiders)
     given = usage.given.get(device_id) == resource.name and resource.api is Api.DEVICE_PLUGIN
     for owner in held.owners:
         counted = _is_counted(device_id, owner, resource)
         outlives_pod = owner.claim and owner.claim.consumers and not _same_api(owner, resource)
         if outlives_pod or device_id in owner.aliases or not (counted or given):
-            return reasons.owned(device_id, owner)
-    for member in sorted(handoff.scope(device_id, inventory)):
+            return holderreasons.owned(device_id, owner)
+    for member in sorted(holders.scope(device_id, inventory)):
         if member in usage.rival_claims:
-            return reasons.claimed_elsewhere(device_id, usage.rival_claims[member])
+            return holderreasons.claimed_elsewhere(device_id, usage.rival_claims[member])
         if member in usage.rival_grants:
-            return reasons.granted_elsewhere(member, usage.rival_grants[member])
+            return holderreasons.granted_elsewhere(member, usage.rival_grants[member])
     return None

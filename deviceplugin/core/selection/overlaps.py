@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from deviceplugin.core.resources import Resource, Selector, wants_mdev, wants_usb
+from deviceplugin.core.selection.resources import Resource
+from deviceplugin.core.selection.selectors import Selector, wants_mdev, wants_usb
 
 _MOST_TELLING_FIRST = ("serial", "path", "address", "parent", "mdevType", "vgpuType", "id")
 _MAX_COMPARED = 64

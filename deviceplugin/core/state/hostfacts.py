@@ -5,16 +5,19 @@ from collections.abc import Callable, Iterator, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import devicereasons, handoff, reasons, vfio
-from deviceplugin.core.devices import Device, MdevType
-from deviceplugin.core.identity import Identity
-from deviceplugin.core.nodestate import NodeState
+from deviceplugin.core import reasons
+from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.devices.device import Device, MdevType
+from deviceplugin.core.devices.identity import Identity
+from deviceplugin.core.handoff import holderreasons, holders
+from deviceplugin.core.offers import vfio
 from deviceplugin.core.reasons import Cause, Reason
-from deviceplugin.core.records import NO_RECORD, DeviceRecord
-from deviceplugin.core.resources import Api
 from deviceplugin.core.retention.assessment import Situation
 from deviceplugin.core.retention.visits import Users
-from deviceplugin.core.usage import Usage
+from deviceplugin.core.selection.resources import Api
+from deviceplugin.core.state.devicenotes import NO_NOTES, DeviceNotes
+from deviceplugin.core.state.nodestate import NodeState
+from deviceplugin.core.state.usage import Usage
 
 
 class PodCgroups(Struct, frozen=True, rename="camel"):
@@ -129,8 +132,8 @@ class HostFacts(Struct, frozen=True):
     def situation(self) -> Situation:
         return Situation(self.state.inventory, self.state.config, self.state.rules, self.users)
 
-    def record(self, device_id: str | None) -> DeviceRecord:
-        return self.state.usage.records.get(device_id or "", NO_RECORD)
+    def record(self, device_id: str | None) -> DeviceNotes:
+        return self.state.usage.records.get(device_id or "", NO_NOTES)
 
     def why_unread(self, device: Device) -> Reason | None:
         """Nothing is changed on a card of which a part could not be read: a write might hang, and
@@ -192,10 +195,12 @@ class HostFacts(Struct, frozen=True):
                 o for o in usage.owners if not o.admission or o.admission.boot_id == scan.boot_id
             )
             usage, granted = replace(usage, owners=tuple(running) if opens else ()), []
-        if reason := handoff.holders(device.id, usage, inventory).reason:
+        if reason := holders.of(device.id, usage, inventory).reason:
             yield reason
         elif granted:
-            problem = f"kubelet has granted {reasons.unit_name(device.id)} to pod {granted[0]}"
+            problem = (
+                f"kubelet has granted {holderreasons.unit_name(device.id)} to pod {granted[0]}"
+            )
             yield Reason(Cause.OWNED, problem, "delete that pod first")
         else:
             doubt = f"cannot tell whether {device.id} is in use"

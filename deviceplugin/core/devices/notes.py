@@ -1,34 +1,6 @@
 """What is known of a device beyond what sysfs shows just now."""
 
-from collections.abc import Iterable, Mapping
-from enum import StrEnum
-
 from msgspec import Struct
-from msgspec.structs import replace
-
-from deviceplugin.core.retention.records import Standing
-
-
-class HoldKind(StrEnum):
-    QUARANTINE = "quarantine"
-    FAULT = "fault"
-    CHANGE = "change"
-    RETENTION = "retention"
-    """Keeps off only other namespaces' pods. Its reason is the namespace."""
-    UNKNOWN_DATA = "unknown-data"
-    UNIDENTIFIED = "unidentified"
-    ERASE = "erase"
-    FAILED_ERASE = "failed-erase"
-
-
-class Hold(Struct, frozen=True):
-    """Keeps a device's unit from new pods, and with it the VFs and mdevs that are made of it."""
-
-    kind: HoldKind
-    device: str
-    reason: str
-    by: str | None = None
-    since: float | None = None
 
 
 class Note(Struct, frozen=True, rename="camel"):
@@ -76,29 +48,3 @@ class Serial(Note, frozen=True):
     """Kept, since a drive hides it on VFIO, and a card while it sleeps."""
 
     serial: str
-
-
-class DeviceRecord(Struct, frozen=True, rename="camel", omit_defaults=True):
-    holds: tuple[Hold, ...] = ()
-    cleared: float | None = None
-    """When an operator last declared it sound, which ends the faults seen before."""
-    binding: Binding | None = None
-    vf_count: VfCount | None = None
-    profile: Profile | None = None
-    """Set where we have given it a vGPU profile."""
-    host_use: str | None = None
-    """What the host was once seen to do with it. Only `bind` ends that."""
-    standing: Standing | None = None
-    """Which namespace's data the device holds. None for a device that keeps no data."""
-
-
-Records = Mapping[str, DeviceRecord]
-NO_RECORD = DeviceRecord()
-
-
-def with_holds(records: Records, holds: Iterable[Hold]) -> dict[str, DeviceRecord]:
-    merged = dict(records)
-    for hold in holds:
-        record = merged.get(hold.device, NO_RECORD)
-        merged[hold.device] = replace(record, holds=(*record.holds, hold))
-    return merged

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from deviceplugin.core.devices import Device
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.holds import Hold, HoldKind
 from deviceplugin.core.reasons import ASK_THE_OPERATOR, Cause, Reason, run
-from deviceplugin.core.records import Hold, HoldKind
 from deviceplugin.core.retention.records import DataState, Doubt, Retention, Standing
 
 # Why a drive's serial has to be read before a pod may have it.

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 
-from deviceplugin.core import devicereasons, reasons
-from deviceplugin.core.devices import Device, Inventory, IsolationUnit, Usb
+from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.devices.device import Device, IsolationUnit, Usb
+from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.reasons import Cause, Reason
-from deviceplugin.core.resources import Interface, Resource
+from deviceplugin.core.selection.resources import Interface, Resource
 
 GRANT_PREFIXES: tuple[str, ...] = "/dev/bus/usb/", "usb-"
 
@@ -35,7 +36,7 @@ def cdi_name(device: Device) -> str:
 
 
 def why_stale(device_ids: Iterable[str], nodes: Iterable[str]) -> Reason:
-    return reasons.replugged(", ".join(device_ids))
+    return devicereasons.replugged(", ".join(device_ids))
 
 
 def why_not_passable(device: Device, inventory: Inventory) -> Reason | None:

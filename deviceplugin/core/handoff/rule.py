@@ -19,38 +19,39 @@ A fact that could not be read afresh is unknown, and is never taken for "nothing
 new pod. It never stops a *restart*: a start that the stored record of an owner covers already.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import grants, pools, reasons, units
-from deviceplugin.core.devices import Inventory
-from deviceplugin.core.pools import Pools
+from deviceplugin.core import reasons
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.handoff import holderreasons
+from deviceplugin.core.handoff.holders import HolderScan, of, scope
+from deviceplugin.core.handoff.ownership import (
+    OwnerFacts,
+    SettingsByResource,
+    admit,
+    applicant,
+    is_gone,
+    is_holder,
+    owned_by,
+    same_claim,
+)
+from deviceplugin.core.offers import grants, pools, units
+from deviceplugin.core.offers.pools import Pools
+from deviceplugin.core.pods.owners import Claim, OpenGrant, Owner
+from deviceplugin.core.pods.processes import Processes
+from deviceplugin.core.pods.scans import PodScan, Presence, RivalClaim
 from deviceplugin.core.reasons import Cause, Reason
-from deviceplugin.core.resources import Config, GrantSettings, Guard
-from deviceplugin.core.retention import datareasons, entry
+from deviceplugin.core.retention import entry, retentionreasons
 from deviceplugin.core.retention.policies import Rules
 from deviceplugin.core.retention.records import Retention
 from deviceplugin.core.retention.standing import Standings
 from deviceplugin.core.retention.states import Tenant
-from deviceplugin.core.usage import (
-    Admission,
-    Claim,
-    OpenGrant,
-    Owner,
-    PodScan,
-    Presence,
-    Process,
-    Processes,
-    RivalClaim,
-    Usage,
-)
-
-_ByResource = Mapping[str, GrantSettings]
-CREATION_SECONDS = 300
-"""No container takes longer than this from the gate to its first process."""
+from deviceplugin.core.selection.resources import Config, GrantSettings, Guard
+from deviceplugin.core.state.usage import Usage
 
 
 class Request(Struct, frozen=True):
@@ -80,26 +81,8 @@ class Request(Struct, frozen=True):
         return Tenant() if self.is_disputed else certain
 
 
-class OwnerRecords(Struct, frozen=True):
-    owners: tuple[Owner, ...] = ()
-    gone: frozenset[str] = frozenset()
-    seen: PodScan = PodScan()
-    waiting: Collection[str] = ()
-    """Pods that have a grant of ours, and have yet to pass."""
-    unreadable: Reason | None = None
-    """Set while the stored owners are unknown."""
-    unstored: frozenset[str] = frozenset()
-    """Adopted pods that are owners in memory only. They may be new, and would be forgotten."""
-
-
-class HolderScan(Struct, frozen=True):
-    began: float
-    inventory: Inventory
-    processes: Processes
-
-
 class Facts(Struct, frozen=True):
-    records: OwnerRecords
+    records: OwnerFacts
     config: Config
     pools: Pools
     withheld: Mapping[str, Reason]
@@ -163,63 +146,6 @@ class ClaimStatus(Struct, frozen=True):
     """Whether it has our entry in `status.devices`."""
 
 
-class Holders(Struct, frozen=True):
-    device_id: str
-    owners: tuple[Owner, ...]
-    processes: tuple[Process, ...]
-    rival: RivalClaim | None
-
-    @property
-    def reason(self) -> Reason | None:
-        """None if the device is free."""
-        if self.owners:
-            return reasons.owned(self.device_id, self.owners[0])
-        if self.rival:
-            return reasons.claimed_elsewhere(self.device_id, self.rival)
-        return reasons.held(self.device_id, self.processes) if self.processes else None
-
-
-def holders(device_id: str, usage: Usage, inventory: Inventory) -> Holders:
-    around = sorted(scope(device_id, inventory))
-    owners = (*{id(o): o for i in around for o in usage.owners_by_device.get(i, ())}.values(),)
-    processes = (*dict.fromkeys(p for i in around for p in usage.processes.get(i, ())),)
-    rival = next(filter(None, map(usage.rival_claims.get, around)), None)
-    return Holders(device_id, owners, processes, rival)
-
-
-def scope(device_id: str, inventory: Inventory) -> set[str]:
-    """Whoever reaches one of these has the device: a PF controls the VFs made on it since."""
-    return {*inventory.reach(device_id), *inventory.parents(device_id)}
-
-
-def is_gone(owner: Owner, seen: PodScan) -> bool:
-    presence, admission = seen.cgroups[owner.pod].presence, owner.admission
-    if presence is Presence.POPULATED or presence is Presence.UNREADABLE:
-        return False
-    if presence is Presence.MISSING or (admission and admission.boot_id != seen.boot_id):
-        return True
-    if owner.claim:  # Prepare comes before the sandbox, so only Unprepare says that none will come
-        return not owner.claim.prepared
-    if not (admission and admission.was_empty):
-        return True  # it had a sandbox process, as on containerd, and that has ended
-    # As on CRI-O: a container may be in the making, or between restarts.
-    dropped = seen.checkpoint is not None and all(a.pod != owner.pod for a in seen.checkpoint)
-    return dropped and (admission.ran or seen.uptime - admission.uptime >= CREATION_SECONDS)
-
-
-def gone(owners: Iterable[Owner], seen: PodScan) -> frozenset[str]:
-    """Those of the pods seen that are on record, and are gone by each of their records."""
-    looked_at = [owner for owner in owners if owner.pod in seen.cgroups]
-    return frozenset(
-        {o.pod for o in looked_at} - {o.pod for o in looked_at if not is_gone(o, seen)}
-    )
-
-
-def holds(owner: Owner, gone: Collection[str]) -> bool:
-    claim = owner.claim
-    return owner.pod not in gone or (claim is not None and bool(claim.prepared or claim.consumers))
-
-
 def decide(request: Request, facts: Facts) -> Pass | Wait | Refuse:
     records, host = facts.records, facts.inventory
     had = _had(request, records)
@@ -261,7 +187,7 @@ def decide(request: Request, facts: Facts) -> Pass | Wait | Refuse:
     blind = None
     if all(records.seen.cgroups[pod].presence is Presence.MISSING for pod in pods):
         who = f"pod {request.pod}" if request.pod else "the pod that asks"
-        blind = reasons.no_cgroup(who, by_processes=not by_pods)
+        blind = holderreasons.no_cgroup(who, by_processes=not by_pods)
         if by_pods:
             return Refuse(blind)
     # What a pod has already, it may itself have open.
@@ -274,7 +200,7 @@ def decide(request: Request, facts: Facts) -> Pass | Wait | Refuse:
     elif full and not facts.is_scan_overdue:
         return Wait(Awaited.HOLDER_SCAN)
     elif full and not is_restart:
-        return Wait(Awaited.HOLDER_SCAN, reasons.unfinished_look(full))
+        return Wait(Awaited.HOLDER_SCAN, holderreasons.unfinished_look(full))
 
     owners = records.owners
     for pod in pods:
@@ -306,19 +232,21 @@ def _by_namespace(
         if by and by.retain_for:
             kept[i] = name, by.retain_for
     if (kept or entering) and not tenant.namespace:
-        return Refuse(datareasons.no_namespace(next(iter(entering or kept))))
+        return Refuse(retentionreasons.no_namespace(next(iter(entering or kept))))
     found = [
-        datareasons.kept_for_another(*each) for each in kept.values() if each[1] != tenant.namespace
+        retentionreasons.kept_for_another(*each)
+        for each in kept.values()
+        if each[1] != tenant.namespace
     ]
     found += filter(None, (entry.why_barred(tenant, i, facts.standings[i]) for i in entering))
     unchecked = [i for i in entering if entry.is_namespace_unchecked(tenant, facts.standings[i])]
     if unchecked and not found:
         # No wait would help: only kubelet's next call asks the API server again.
-        return Refuse(datareasons.unchecked_namespace(unchecked[0]))
+        return Refuse(retentionreasons.unchecked_namespace(unchecked[0]))
     return Wait(Awaited.DATA, found[0]) if found else None
 
 
-def release(claim: ClaimStatus, records: OwnerRecords, *, unprepared: bool) -> Pass | Wait | Refuse:
+def release(claim: ClaimStatus, records: OwnerFacts, *, unprepared: bool) -> Pass | Wait | Refuse:
     """`unprepared` says that kubelet is done with the claim. It does not always tell us."""
     if records.unreadable:
         return Refuse(records.unreadable)
@@ -331,7 +259,7 @@ def release(claim: ClaimStatus, records: OwnerRecords, *, unprepared: bool) -> P
         in_use = owner.claim.prepared and allocated and (claim.locked or owner.pod in claim.pods)
         left = replace(owner, claim=replace(owner.claim, prepared=False, consumers=claim.consumers))
         if not is_gone(left if unprepared else owner, records.seen) or (in_use and not unprepared):
-            return Wait(Awaited.OWNER, reasons.owned(next(iter(owner.given)), owner))
+            return Wait(Awaited.OWNER, holderreasons.owned(next(iter(owner.given)), owner))
         if allocated and claim.consumers:  # something that is not a pod keeps the device
             owners.append(left)
     return Pass(tuple(owners))
@@ -342,75 +270,11 @@ def why_superseded(request: Request, seen: PodScan, reallocated: Sequence[str]) 
     if request.claim:
         return None
     if seen.checkpoint is not None and all(a.pod != request.pod for a in seen.checkpoint):
-        return reasons.not_in_checkpoint(request.starting)
-    return reasons.superseded(reallocated) if reallocated else None
+        return holderreasons.not_in_checkpoint(request.starting)
+    return holderreasons.superseded(reallocated) if reallocated else None
 
 
-def applicant(
-    pod: str, given: Mapping[str, str], host: Inventory, seen: PodScan, ours: _ByResource
-) -> Owner:
-    """The owner that this pod will be once it is through the gate."""
-    members = {member for device_id in given for member in host.reach(device_id)}
-    cgroup = seen.cgroups[pod]
-    empty = cgroup.presence is not Presence.POPULATED
-    return Owner(
-        pod,
-        given,
-        tuple(sorted(members)),
-        admission=Admission(seen.boot_id, seen.uptime, cgroup.path, empty),
-        settings={r: ours[r] for r in given.values() if r in ours},
-        instances=instances(members, host),
-    )
-
-
-def instances(device_ids: Iterable[str], host: Inventory) -> dict[str, str]:
-    present = filter(None, map(host.devices.get, sorted(device_ids)))
-    return {device.id: host.instance(device) for device in present if device.inode}
-
-
-def admit(asker: Owner, owners: Sequence[Owner], gone: Collection[str]) -> tuple[Owner, ...]:
-    """The records once `asker` has passed."""
-    kept = []
-    for owner in owners:
-        same_claim = _same_claim(owner.claim, asker.claim)
-        if owner.pod == asker.pod and same_claim and not (owner.presumed or asker.presumed):
-            asker = _merged(owner, asker)
-            continue
-        if same_claim:
-            owner = replace(owner, claim=None)  # the claim has moved on; the pod may not have
-        if (
-            owner.pod == asker.pod
-            or holds(owner, gone)
-            or set(owner.members).isdisjoint(asker.members)
-        ):
-            kept.append(owner)
-    return (*kept, asker)
-
-
-def _merged(earlier: Owner, now: Owner) -> Owner:
-    admission = now.admission
-    if admission and earlier.admission and earlier.admission.was_empty:
-        admission = replace(admission, was_empty=True)
-    return replace(
-        now,
-        given={**earlier.given, **now.given},
-        members=tuple(sorted({*earlier.members, *now.members})),
-        name=now.name or earlier.name,
-        admission=admission,
-        settings={**now.settings, **earlier.settings},
-        aliases={**earlier.aliases, **now.aliases},
-        adopted=earlier.adopted and now.adopted,
-        instances={**earlier.instances, **now.instances},
-    )
-
-
-def owned_by(pod: str | None, records: OwnerRecords) -> dict[str, Owner]:
-    """A pod that was only adopted while it waited has never been let onto its devices."""
-    own = (o for o in records.owners if o.pod == pod and pod not in records.waiting)
-    return {device_id: owner for owner in own for device_id in owner.given}
-
-
-def _had(request: Request, records: OwnerRecords) -> dict[str, Owner]:
+def _had(request: Request, records: OwnerFacts) -> dict[str, Owner]:
     """The asking pod's record for each device that it owns."""
     if not request.is_restart:
         return owned_by(request.pod, records)
@@ -418,11 +282,11 @@ def _had(request: Request, records: OwnerRecords) -> dict[str, Owner]:
     return {i: owner for owner in records.owners for i in owner.given}
 
 
-def _reaches(pod: str | None, device_id: str, records: OwnerRecords) -> bool:
+def _reaches(pod: str | None, device_id: str, records: OwnerFacts) -> bool:
     return any(device_id in owner.members for owner in owned_by(pod, records).values())
 
 
-def _is_restart(request: Request, own: Iterable[Owner | None], records: OwnerRecords) -> bool:
+def _is_restart(request: Request, own: Iterable[Owner | None], records: OwnerFacts) -> bool:
     """`own` has the asking pod's record for each device that it wants."""
     if request.pod in records.unstored:
         return False
@@ -467,7 +331,7 @@ def _open_grant(device_id: str, resource: str, facts: Facts) -> OpenGrant | None
     return granted if granted and granted.resource == resource else None
 
 
-def _grant_settings(wanted: Mapping[str, str], facts: Facts) -> _ByResource:
+def _grant_settings(wanted: Mapping[str, str], facts: Facts) -> SettingsByResource:
     granted = filter(None, (_open_grant(i, name, facts) for i, name in wanted.items()))
     configured = {name: pool.resource.grant_settings for name, pool in facts.pools.items()}
     return configured | {each.resource: each.settings for each in granted}
@@ -480,7 +344,7 @@ def _guard(resource: str, facts: Facts) -> Guard:
 
 
 def _first_holder(device_ids: Iterable[str], usage: Usage, host: Inventory) -> Reason | None:
-    return next(filter(None, (holders(i, usage, host).reason for i in sorted(device_ids))), None)
+    return next(filter(None, (of(i, usage, host).reason for i in sorted(device_ids))), None)
 
 
 def _rivals(request: Request, facts: Facts) -> Usage:
@@ -491,7 +355,9 @@ def _rivals(request: Request, facts: Facts) -> Usage:
         for owner in facts.records.owners
         if owner.pod != request.pod
         and (
-            owner.pod not in gone if _same_claim(owner.claim, request.claim) else holds(owner, gone)
+            owner.pod not in gone
+            if same_claim(owner.claim, request.claim)
+            else is_holder(owner, gone)
         )
     )
     claims = {i: claim for i, claim in facts.rival_claims.items() if claim.pod != request.name}
@@ -505,7 +371,3 @@ def _foreign(processes: Processes, pod: str | None) -> Usage:
         for device_id, found in processes.items()
     }
     return Usage(processes=others)
-
-
-def _same_claim(one: Claim | None, other: Claim | None) -> bool:
-    return (one and one.uid) == (other and other.uid)

@@ -4,11 +4,14 @@ from collections.abc import Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
-from deviceplugin.core import handoff, names
-from deviceplugin.core.devices import Inventory
-from deviceplugin.core.handoff import OwnerRecords
-from deviceplugin.core.resources import Api, Resource
-from deviceplugin.core.usage import Assignment, OpenGrant, Owner, PodScan, Presence, Usage
+from deviceplugin.core import names
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.handoff import holders, ownership
+from deviceplugin.core.handoff.ownership import OwnerFacts
+from deviceplugin.core.pods.owners import OpenGrant, Owner
+from deviceplugin.core.pods.scans import Assignment, PodScan, Presence
+from deviceplugin.core.selection.resources import Api, Resource
+from deviceplugin.core.state.usage import Usage
 
 
 def devices_of(assignment: Assignment, inventory: Inventory, ours: Collection[str]) -> set[str]:
@@ -49,7 +52,7 @@ def restored(owner: Owner, uptime: float) -> Owner:
 
 def adopt(
     ungated: Iterable[Assignment],
-    records: OwnerRecords,
+    records: OwnerFacts,
     host: Inventory,
     ours: Mapping[str, Resource],
 ) -> tuple[Owner, ...]:
@@ -71,7 +74,7 @@ def adopt(
         pod, name = assignment.pod, assignment.resource
         their_ids = aliases(assignment.ids, host) if name in ours else {}
         for device_id in sorted(devices_of(assignment, host, ours)):
-            found = handoff.applicant(pod, {device_id: name}, host, seen, served)
+            found = ownership.applicant(pod, {device_id: name}, host, seen, served)
             if (
                 name in ours
                 and device_id not in assignment.ids
@@ -85,7 +88,7 @@ def adopt(
 
 
 def _adopt_one(
-    found: Owner, device_id: str, records: OwnerRecords, host: Inventory
+    found: Owner, device_id: str, records: OwnerFacts, host: Inventory
 ) -> tuple[Owner, ...]:
     owners = records.owners
     known = next((o for o in owners if o.pod == found.pod and device_id in o.given), None)
@@ -99,18 +102,18 @@ def _adopt_one(
         )
 
     rivals = Usage(
-        tuple(o for o in owners if o.pod != found.pod and handoff.holds(o, records.gone))
+        tuple(o for o in owners if o.pod != found.pod and ownership.is_holder(o, records.gone))
     )
     presence = records.seen.cgroups[found.pod].presence
-    if presence is Presence.MISSING or handoff.holders(device_id, rivals, host).owners:
+    if presence is Presence.MISSING or holders.of(device_id, rivals, host).owners:
         return owners
     assert found.admission
     # We did not see it start, so it may be without a sandbox process.
     found = replace(found, admission=replace(found.admission, was_empty=True), adopted=True)
     if not any(device.is_storage for device in filter(None, map(host.devices.get, found.members))):
-        return handoff.admit(found, owners, records.gone)
+        return ownership.admit(found, owners, records.gone)
     # A drive's last owner says whose data it holds, and a pod that waits for that does not have it.
-    return owners if found.pod in records.waiting else handoff.admit(found, owners, ())
+    return owners if found.pod in records.waiting else ownership.admit(found, owners, ())
 
 
 def pinned_down(
@@ -126,7 +129,7 @@ def pinned_down(
             is_certain = owner.admission.boot_id == host.boot_id
         else:  # 0.1.0 did not note the boot
             is_certain = owner.pod not in gone or len(host.storage) == 1
-        found = handoff.instances(owner.members, host)
+        found = ownership.instances(owner.members, host)
         return replace(owner, instances=found if is_certain else dict.fromkeys(found, "unknown"))
 
     return tuple(owner if owner.instances else pinned(owner) for owner in owners)
@@ -135,11 +138,13 @@ def pinned_down(
 def forget(owners: Iterable[Owner], gone: Collection[str], host: Inventory) -> tuple[Owner, ...]:
     """A record stays until the next pod replaces it, but for vanished devices none will come."""
     return tuple(
-        o for o in owners if handoff.holds(o, gone) or not host.devices.keys().isdisjoint(o.members)
+        o
+        for o in owners
+        if ownership.is_holder(o, gone) or not host.devices.keys().isdisjoint(o.members)
     )
 
 
-def still_waiting(gated: Iterable[Assignment], records: OwnerRecords) -> tuple[str, ...]:
+def still_waiting(gated: Iterable[Assignment], records: OwnerFacts) -> tuple[str, ...]:
     """Stored, since after a restart these pods would look like ones that are running."""
     alive = {pod for pod, c in records.seen.cgroups.items() if c.presence is not Presence.MISSING}
     pods = {each.pod for each in gated} & alive - {owner.pod for owner in records.owners}
@@ -149,7 +154,7 @@ def still_waiting(gated: Iterable[Assignment], records: OwnerRecords) -> tuple[s
     return tuple(sorted(pods))
 
 
-def still_open(grants: Mapping[str, OpenGrant], records: OwnerRecords) -> dict[str, OpenGrant]:
+def still_open(grants: Mapping[str, OpenGrant], records: OwnerFacts) -> dict[str, OpenGrant]:
     """Those whose pods are there, and have yet to pass. Without the checkpoint, that is all."""
     if (checkpoint := records.seen.checkpoint) is None or not grants:
         return dict(grants)
@@ -158,6 +163,6 @@ def still_open(grants: Mapping[str, OpenGrant], records: OwnerRecords) -> dict[s
         (each.resource, i)
         for each in checkpoint
         if each.pod not in missing and not each.ids.isdisjoint(grants)
-        for i in each.ids - handoff.owned_by(each.pod, records).keys()
+        for i in each.ids - ownership.owned_by(each.pod, records).keys()
     }
     return {i: grant for i, grant in grants.items() if (grant.resource, i) in awaited}

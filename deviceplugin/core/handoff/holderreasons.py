@@ -1,0 +1,107 @@
+"""Each "no" that is about who holds a device, or about not being able to tell."""
+
+from collections.abc import Iterable, Sequence
+
+from deviceplugin.core.names import USB_PORT
+from deviceplugin.core.pods.owners import Owner
+from deviceplugin.core.pods.processes import Evidence, Process
+from deviceplugin.core.pods.scans import RivalClaim
+from deviceplugin.core.reasons import Cause, Reason, run
+
+
+def being_changed(device_ids: Iterable[str]) -> Reason:
+    problem = f"`prepare`, `bind` or `selftest` is at work on {', '.join(device_ids)}"
+    return Reason(Cause.HELD, problem, "it is free when that has ended")
+
+
+def other_plugin(device_id: str, resource: str) -> Reason:
+    problem = f"another plugin offers {device_id} as {resource}"
+    return Reason(
+        Cause.OTHER_PLUGIN, problem, "stop that plugin, or exclude the device from one of the two"
+    )
+
+
+def granted_elsewhere(device_id: str, resource: str) -> Reason:
+    problem = f"kubelet has given {device_id} to a pod as {resource}"
+    return Reason(Cause.OWNED, problem, "it is free when that pod is gone")
+
+
+def claimed_elsewhere(device_id: str, claim: RivalClaim) -> Reason:
+    what = f"has the IOMMU group of {device_id} from the DRA driver {claim.driver}"
+    remedy, namespace = "it is free when that pod is gone", claim.pod.partition("/")[0]
+    public = f"another pod {what}", remedy
+    return Reason(Cause.OWNED, f"pod {claim.pod} {what}", remedy, public, namespace)
+
+
+def owned(device_id: str, owner: Owner) -> Reason:
+    cause, problem = Cause.OWNED, f"{unit_name(device_id)} belongs to {owner}"
+    if owner.claim and owner.claim.consumers:
+        cause, remedy = Cause.HELD, "it is free when that entry has left the claim's reservedFor"
+    elif owner.claim:
+        remedy = "it is free when that pod and its claim have let go"
+    else:
+        problem += f", which got it as {', '.join(sorted(set(owner.given.values())))}"
+        remedy = "it is free when that pod's last process has ended"
+    public = f"{unit_name(device_id)} belongs to another pod", "it is free when that has let go"
+    return Reason(cause, problem, remedy, public, owner.namespace)
+
+
+def unit_name(device_id: str) -> str:
+    return f"the {'USB device' if USB_PORT.fullmatch(device_id) else 'IOMMU group of'} {device_id}"
+
+
+def held_by_processes(device_id: str, processes: Sequence[Process]) -> Reason:
+    who = ", ".join(map(str, processes[:3]))
+    if len(processes) > 3:
+        who += f" and {len(processes) - 3} more"
+    public = None
+    if any(process.pod for process in processes):
+        public = (
+            f"{device_id} is in use by a process of another pod",
+            "it is free when that has ended",
+        )
+    if processes[0].evidence is Evidence.ENABLED:
+        problem = f"{device_id} is open, by a process that `handoffGuard: pods` cannot see"
+        return Reason(Cause.HELD, problem, f"{run('status')} as root on the node to see which")
+    if processes[0].evidence is Evidence.UNREADABLE:
+        problem = f"{device_id} is in use, perhaps by {who}, whose open files cannot be read"
+        return Reason(
+            Cause.HELD,
+            problem,
+            "end whatever uses it; `doctor` names any right that we lack",
+            public,
+        )
+    problem = f"{unit_name(device_id)} is held by {who}"
+    return Reason(Cause.HELD, problem, "it is free when that process closes it or exits", public)
+
+
+def could_not_tell(device_ids: Iterable[str], why: object) -> Reason:
+    problem = f"cannot tell whether {', '.join(device_ids)} is free: {why}"
+    return Reason(Cause.HELD, problem, "kubelet will ask again")
+
+
+def unfinished_look(device_ids: Iterable[str]) -> Reason:
+    why = "reading the host's processes and pods takes too long, as when a file system hangs"
+    return could_not_tell(device_ids, why)
+
+
+def superseded(device_ids: Iterable[str]) -> Reason:
+    problem = f"{', '.join(device_ids)} was allocated again while this pod waited for it"
+    return Reason(Cause.BAD_REQUEST, problem, "if the pod still exists, kubelet will ask again")
+
+
+def not_in_checkpoint(device_ids: Iterable[str]) -> Reason:
+    problem = f"kubelet's checkpoint no longer gives {', '.join(device_ids)} to the pod that asks"
+    return Reason(Cause.BAD_REQUEST, problem, "if the pod still exists, kubelet will ask again")
+
+
+def no_cgroup(who: str, *, by_processes: bool) -> Reason:
+    outcome = "goes by open files alone" if by_processes else "lets it have no device"
+    return Reason(
+        Cause.UNREADABLE,
+        f"the hand-off guard finds no cgroup for {who}, so it could not tell when that pod is "
+        f"gone, and {outcome}",
+        "check that kubelet has `cgroupsPerQOS: true`, that its checkpoint can be read, and that "
+        "the node's /sys/fs/cgroup is mounted here"
+        + ("" if by_processes else "; or use `handoffGuard: true`"),
+    )
