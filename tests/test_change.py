@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from deviceplugin.core.holds import PendingChange
-from deviceplugin.core.offers import units
+from deviceplugin.core.offers import kinds
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.selection.resources import Guard
 from deviceplugin.node.settings import Settings
@@ -55,7 +55,7 @@ def announced(rig):
 
 
 def unit_of(rig, address):
-    return units.of_all([address], read_host(machine_of(rig.host.root)))
+    return kinds.units_of([address], read_host(machine_of(rig.host.root)))
 
 
 def locked(rig, address):
@@ -147,7 +147,7 @@ class TestChange:
     def test_the_hold_and_the_lock_last_as_long_as_the_change(self, rig, settings):
         rival = locks.Lock(settings.store, locks.of_units(unit_of(rig, GPU)))
         with changing.change(settings, unit_of(rig, GPU), "unbind", {GPU: "what"}) as now:
-            (hold,) = now.record(GPU).holds
+            (hold,) = now.notes(GPU).holds
             assert (hold.kind, hold.device, hold.reason, hold.by) == (
                 "change",
                 GPU,

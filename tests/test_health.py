@@ -6,7 +6,6 @@ from deviceplugin.core.devices import faults
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.faults import ErrorCounts, FaultKind
 from deviceplugin.core.devices.inventory import Inventory
-from deviceplugin.core.state.devicenotes import DeviceNotes
 from tests.support import GPUS, health_becomes, report, start
 
 A, B, PORT = "0000:01:00.0", "0000:02:00.0", "0000:00:01.0"
@@ -118,8 +117,7 @@ def test_a_clock_that_is_set_back_hides_no_fault_and_undoes_no_clearing():
     host = Inventory({A: Device(A, vfio=True)}, {})
 
     def revise(known, recoveries, cleared, now):
-        records = {A: DeviceNotes(cleared=cleared)}
-        change = faults.HardwareChange(host, host, recoveries, records, "boot", now)
+        change = faults.HardwareChange(host, host, recoveries, {A: cleared}, "boot", now)
         return faults.revise(known, change)
 
     failed = revise({}, {A: False}, cleared=900, now=500)

@@ -94,7 +94,7 @@ def test_the_chart_refuses_a_node_selector_that_could_not_work(values, cause):
 def test_a_report_of_4096_devices_stays_small_and_says_what_it_leaves_out(quarantined):
     devices = [hosts.device(f"{n // 128:04x}:{n % 128:02x}:00.0", n) for n in range(4096)]
     holds = (Hold(HoldKind.QUARANTINE, d.id, f"<{d.group}>" * 70) for d in devices[:quarantined])
-    usage = Usage(records=with_holds({}, holds))
+    usage = Usage(notes=with_holds({}, holds))
     state = node_state(hosts.inventory(*devices), Config(serve_all=True), usage)
     past = [history.about("change", d.id, state.inventory, 1, detail="<" * 70) for d in devices]
     made = nodereport.make(

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from google.protobuf.empty_pb2 import Empty
 
-from deviceplugin.core.offers import units
+from deviceplugin.core.offers import kinds
 from deviceplugin.sim.rig import COMMAND
 from deviceplugin.store import locks
 from tests.support import (
@@ -217,7 +217,7 @@ def test_the_gate_waits_while_a_command_has_the_group(rig, host):
     rig.run("bind", "--yes", GPU)
     plugin = start(rig)
     admit(rig, "pod", {GPUS: [GPU]})
-    card = units.of_all([AUDIO], read_host(machine_of(host.root)))
+    card = kinds.units_of([AUDIO], read_host(machine_of(host.root)))
     with locks.Lock(store_of(rig), locks.of_units(card)) as lock:
         assert lock.attempt() and "is at work on" in refusal(plugin.pre_start, [GPU], 2)
     plugin.pre_start([GPU])

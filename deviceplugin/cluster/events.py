@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 
 from deviceplugin.core.names import PROGRAM, printable, timestamp
-from deviceplugin.core.reasons import Cause, Reason
+from deviceplugin.core.reasons import Reason
 from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.doctor.findings import some
 from deviceplugin.fleet.nodereport import BROKEN, WAITING
@@ -106,5 +106,5 @@ def _troubles(state: NodeState) -> dict[str, Reason]:
     return {
         o.device.id: why.told_to(None)
         for o in offers
-        if (why := state.reason(o)) and not (why.is_holder or why.cause is Cause.ERASING)
+        if (why := state.reason(o)) and not (why.is_about_holder or why.is_routine_hold)
     }

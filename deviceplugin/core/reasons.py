@@ -1,17 +1,26 @@
-"""What a "no" is made of, and those about holders, holds and requests. Each is worded once."""
+"""Reasons: why a device is withheld, a pod waits, or a command refuses.
+
+Every "no" is a `Reason`, and is worded once, so that logs, RPC errors and commands all say the
+same. Code tells reasons apart by their `cause` or their `hold`, never by their words.
+
+This module words the reasons about files and holds. Each subject has a module for its own:
+`devicereasons`, `grantreasons`, `holderreasons` and `retentionreasons`.
+"""
 
 import shlex
-from collections.abc import Iterable, Mapping
 from enum import StrEnum
 
 from msgspec import Struct
 
-from deviceplugin.core.holds import Hold, HoldKind
+from deviceplugin.core.holds import EFFECTS, AtGate, Health, Hold, HoldKind
 from deviceplugin.core.names import PROGRAM
+
+ASK_THE_OPERATOR = "ask the cluster's operator"
+"""The remedy for a tenant, who cannot run our commands."""
 
 
 class Cause(StrEnum):
-    """A fixed set: these are metric labels and JSON values."""
+    """The code of a reason. The values are metric labels and JSON values, so they never change."""
 
     NO_IOMMU = "no-iommu"
     NOT_BOUND = "not-bound"
@@ -40,47 +49,69 @@ class Cause(StrEnum):
 
 
 class Reason(Struct, frozen=True, omit_defaults=True):
+    """One "no": what is wrong, and what the reader can do about it."""
+
     cause: Cause
     problem: str
     remedy: str
     public: tuple[str, str] | None = None
-    """Both of those, where they could tell one tenant of another."""
+    """The problem and the remedy as any tenant may read them, if the full ones name a tenant."""
     namespace: str | None = None
-    """The one whose pods may read them all the same."""
-    is_about_data: bool = False
-    """The gate judges this by itself, from the records as they are just then."""
-
-    def told_to(self, namespace: str | None) -> "Reason":
-        is_own = namespace is not None and namespace == self.namespace
-        return Reason(self.cause, *self.public) if self.public and not is_own else self
+    """The namespace that the full words are about. Its own pods may read them."""
+    hold: HoldKind | None = None
+    """Set if the reason is a hold. `holds.EFFECTS` then says what follows from it."""
 
     def __str__(self) -> str:
         return f"{self.problem}; {self.remedy}"
 
+    def told_to(self, namespace: str | None) -> "Reason":
+        """The reason as that namespace may read it. None stands for any tenant."""
+        is_own = namespace is not None and namespace == self.namespace
+        return Reason(self.cause, *self.public) if self.public and not is_own else self
+
     @property
-    def is_holder(self) -> bool:
-        """A holder is waited for at the gate. Refusing it in Allocate would fail the pod."""
+    def is_about_holder(self) -> bool:
+        """Whether a pod or a process has the device, so that waiting may be all it takes."""
         return self.cause in (Cause.HELD, Cause.OWNED)
+
+    @property
+    def is_about_retention(self) -> bool:
+        """Whether this is a hold that stems from the device's record of retention."""
+        return self.hold is not None and EFFECTS[self.hold].gate is AtGate.RETENTION_DECIDES
+
+    @property
+    def is_routine_hold(self) -> bool:
+        """Whether this is a hold that is no cause for alarm, such as an erase between two pods."""
+        return self.hold is not None and EFFECTS[self.hold].is_routine
+
+    @property
+    def has_grace_period(self) -> bool:
+        """Whether kubelet goes on seeing the device as Healthy for a while."""
+        return self.hold is not None and EFFECTS[self.hold].health is Health.UNHEALTHY_AFTER_GRACE
+
+    @property
+    def refuses_allocate(self) -> bool:
+        """Whether Allocate fails a pod over this. Otherwise the pod gets its grant, and waits."""
+        return not (self.is_about_holder or self.is_about_retention)
+
+    @property
+    def refuses_at_gate(self) -> bool:
+        """Whether the gate turns away a new pod that has its grant already."""
+        if self.hold is None:
+            return not self.is_about_holder
+        return EFFECTS[self.hold].gate is AtGate.REFUSED
 
 
 class Refused(Exception):
+    """An operation was not carried out, for these reasons."""
+
     def __init__(self, *reasons: Reason) -> None:
         super().__init__("; also, ".join(map(str, reasons)))
         self.reasons = reasons
 
 
-def out_of_service(device_ids: Iterable[str], withheld: Mapping[str, Reason]) -> Reason | None:
-    """Why no new pod may have these, other than what the gate waits for."""
-    found = filter(None, map(withheld.get, sorted(device_ids)))
-    return next(
-        (reason for reason in found if not (reason.is_holder or reason.is_about_data)), None
-    )
-
-
-ASK_THE_OPERATOR = "ask the cluster's operator"
-
-
 def run(arguments: str) -> str:
+    """The words of a remedy that is one of our commands."""
     return f"run `{PROGRAM} {arguments}`"
 
 
@@ -105,22 +136,26 @@ def damaged_state(path: str, copy: str, error: object) -> Reason:
 
 
 def on_hold(hold: Hold) -> Reason:
-    device, clear = hold.device, run(f"quarantine --clear {hold.device}")
+    """The words for a quarantine, a fault or a change. `retentionreasons` has the other holds."""
+    device = hold.device
+    clear = run(f"quarantine --clear {device}")
     match hold.kind:
         case HoldKind.QUARANTINE:
             public = f"{device} is quarantined", ASK_THE_OPERATOR
-            return Reason(Cause.QUARANTINED, f"{public[0]}: {hold.reason}", clear, public)
+            problem = f"{device} is quarantined: {hold.reason}"
+            return Reason(Cause.QUARANTINED, problem, clear, public, hold=hold.kind)
         case HoldKind.FAULT:
             remedy = f"see `dmesg`; once it is repaired, {clear}"
-            return Reason(Cause.FAULT, f"{device} {hold.reason}", remedy)
+            return Reason(Cause.FAULT, f"{device} {hold.reason}", remedy, hold=hold.kind)
         case _:
             problem = f"{device} is kept from new pods, since `{hold.by}` has to change it"
             remedy = "that happens once no pod has it"
-            return Reason(Cause.DRAINING, f"{problem} ({hold.reason})", remedy)
+            return Reason(Cause.DRAINING, f"{problem} ({hold.reason})", remedy, hold=hold.kind)
 
 
-def changed_since(device_id: str) -> Reason:
-    problem = f"{device_id} has changed since this was asked for"
+def changed_since(subject: str) -> Reason:
+    """Why an order is not carried out on a device or record that its author has not seen so."""
+    problem = f"{subject} has changed since this was asked for"
     return Reason(Cause.BAD_REQUEST, problem, "look at it again, and ask anew")
 
 
@@ -128,25 +163,6 @@ def not_known(what: str, why: object, remedy: str) -> Reason:
     """Why new pods wait: a fact that the gate needs could not be read afresh."""
     problem = f"cannot tell {what} ({why}), so new pods wait"
     return Reason(Cause.UNREADABLE, problem, f"{remedy}; no restart is needed")
-
-
-def unknown_id(device_id: str, resource: str) -> Reason:
-    problem = f"{device_id[:80]!r} is not a device of {resource}"
-    return Reason(Cause.BAD_REQUEST, problem, f"{run('list')} to see those that are")
-
-
-def repeated_id(device_id: str) -> Reason:
-    problem = f"{device_id} is repeated within one container's request"
-    return Reason(Cause.BAD_REQUEST, problem, "ask for each device once")
-
-
-def stale_grant(device_ids: Iterable[str], nodes: Iterable[str]) -> Reason:
-    return Reason(
-        Cause.BAD_REQUEST,
-        f"kubelet replays an old grant of {', '.join(device_ids)} with {', '.join(nodes)}, "
-        "which may now be another device's, as IOMMU groups have been renumbered",
-        "re-create the pod (`cdi: true` avoids this)",
-    )
 
 
 def last_good_config(error: object) -> Reason:

@@ -82,7 +82,7 @@ def records(state: NodeState, listed: Collection[str]) -> list[dict[str, Any]]:
     """The records of retention that the listed devices leave out: those of absent devices, and of
     drives that no resource selects. The ones with somebody's data come first."""
     found = [record(None, each.identity, each.standing) for each in state.usage.absent]
-    for i, known in state.usage.records.items():
+    for i, known in state.usage.notes.items():
         drive, standing = state.inventory.devices.get(i), known.standing
         if not (drive and standing) or i in listed:
             continue

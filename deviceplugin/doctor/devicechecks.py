@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from deviceplugin.core.devices import devicereasons
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.handoff import holderreasons
-from deviceplugin.core.offers.units import KINDS
+from deviceplugin.core.offers import kinds
 from deviceplugin.core.reasons import Cause
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.core.state.nodestate import DeviceStatus
@@ -15,7 +15,6 @@ from deviceplugin.doctor.findings import Finding, Severity, quote
 from deviceplugin.plans import pfs
 
 _DELIBERATE = (
-    Cause.ERASING,
     Cause.HELD,
     Cause.OWNED,
     Cause.QUARANTINED,
@@ -41,7 +40,8 @@ def _warning(check: str, device: Device, problem: str, remedy: str) -> Finding:
 def _offer(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
     device, reason = status.device, status.reason
     if reason and reason.cause is not Cause.COMPANION:
-        severity = Severity.WARNING if reason.cause in _DELIBERATE else Severity.FAULT
+        is_deliberate = reason.cause in _DELIBERATE or reason.is_routine_hold
+        severity = Severity.WARNING if is_deliberate else Severity.FAULT
         yield quote(severity, reason, device.id)
     elif status.owner and status.owner.claim and not status.owner.claim.prepared:
         yield quote(Severity.WARNING, holderreasons.owned(device.id, status.owner), device.id)
@@ -80,7 +80,7 @@ def _rmrr(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
 
 def _reset(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
     device, inventory = status.device, host.state.inventory
-    is_reset = KINDS[device.kind].is_reset(device, inventory)
+    is_reset = kinds.of(device).is_reset(device, inventory)
     if not (is_reset if device.vfio else host.details(device).can_reset):
         problem = f"{device.id} has no reset method, so one VM's state may reach the next"
         remedy = "unless its resource says `reuse`, it stays with one namespace until a reboot"

@@ -44,4 +44,6 @@ def examine(host: HostFacts, others: Iterable[Finding] = ()) -> list[Finding]:
 
 def _lacks_binding(status: DeviceStatus) -> bool:
     causes = Cause.NOT_BOUND, Cause.BLOCKED, Cause.UNIDENTIFIED
-    return bool(status.reason and status.reason.cause in causes and not status.reason.is_about_data)
+    return bool(
+        status.reason and status.reason.cause in causes and not status.reason.is_about_retention
+    )

@@ -66,7 +66,7 @@ def _pools(host: HostFacts) -> Iterator[Finding]:
 def _like_drives(host: HostFacts) -> Iterator[Finding]:
     by_model: dict[str | None, dict[str, str | None]] = {}
     for i, rule in host.state.rules.items():
-        drive, standing = host.state.inventory.devices[i], host.record(i).standing
+        drive, standing = host.state.inventory.devices[i], host.notes(i).standing
         if drive.is_nvme and not (drive.parent or rule.resource.prepare) and standing:
             by_model.setdefault(drive.pci_id, {})[i] = standing.data_of
     for parties in by_model.values():
@@ -89,7 +89,7 @@ def _erasing(host: HostFacts) -> Iterator[Finding]:
         ):
             problem = f"{rule.resource.name} is to be erased, but {why.problem}; it is retained"
             yield Finding(FAULT, "erase", problem, "take `reclaimPolicy: erase` out", i)
-    standings = filter(None, (record.standing for record in host.state.usage.records.values()))
+    standings = filter(None, (record.standing for record in host.state.usage.notes.values()))
     is_asked = any(
         each.retention.state is DataState.ERASING and not each.retention.has_begun
         for each in standings
@@ -101,7 +101,7 @@ def _erasing(host: HostFacts) -> Iterator[Finding]:
 
 def _kept_for_another(host: HostFacts) -> Iterator[Finding]:
     for i, rule in host.state.rules.items():
-        standing, wanted = host.record(i).standing, rule.resource.retain_for
+        standing, wanted = host.notes(i).standing, rule.resource.retain_for
         if not (wanted and standing and standing.retention.state is DataState.RETAINED):
             continue
         if (whose := standing.retention.namespace) != wanted:

@@ -14,8 +14,10 @@ from weakref import WeakValueDictionary
 from deviceplugin.api import dra_pb2 as api
 from deviceplugin.core import reasons
 from deviceplugin.core.handoff import holderreasons
-from deviceplugin.core.handoff.rule import ClaimStatus, Request, Wait
+from deviceplugin.core.handoff.gatefacts import ClaimStatus, Request
+from deviceplugin.core.handoff.verdicts import Wait
 from deviceplugin.core.names import DOMAIN
+from deviceplugin.core.offers import grantreasons
 from deviceplugin.core.pods.owners import Claim, Owner
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.selection.resources import Api
@@ -168,7 +170,7 @@ class Claims:
             device_id = describe.device_id(result.device)
             name = self._resource_of(device_id, stored.uid)
             if not name or result.pool != self._node.settings.node_name:
-                raise Refused(reasons.unknown_id(f"{result.pool}/{result.device}", DOMAIN))
+                raise Refused(grantreasons.unknown_id(f"{result.pool}/{result.device}", DOMAIN))
             starting[device_id], requests[device_id] = name, _parent(result.request)
         _check_path_safe(stored.uid, stored.pod_claim_name or stored.uid, *requests.values())
         pod = _the_pod(stored, what)

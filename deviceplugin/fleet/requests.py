@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from deviceplugin.core import names
-from deviceplugin.core.holds import Hold, HoldKind
+from deviceplugin.core.holds import EFFECTS, Hold
 
 EVERY_DEVICE = "all"
 MAX_CONFIG = 256 << 10
@@ -58,7 +58,7 @@ KINDS = "quarantine", "retention", "erase"
 
 
 def lifted_by_clear(holds: Iterable[Hold]) -> list[Hold]:
-    return [hold for hold in holds if hold.kind in (HoldKind.QUARANTINE, HoldKind.FAULT)]
+    return [hold for hold in holds if EFFECTS[hold.kind].ends_by_clear]
 
 
 def holds_version(holds: Iterable[Hold]) -> str:

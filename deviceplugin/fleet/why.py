@@ -52,7 +52,7 @@ class Workload(Struct, frozen=True):
     unchecked: tuple[str, ...] = ()
 
 
-class Verdict(StrEnum):
+class Fit(StrEnum):
     CAUSE = "cause"
     NOT_THE_CAUSE = "not-the-cause"
     UNCHECKED = "unchecked"
@@ -64,7 +64,7 @@ class Explanation(Struct, rename="camel"):
     unchecked: list[str] = []
     devices: list[str] = []
     remarks: list[str] = []
-    verdict: Verdict = Verdict.CAUSE
+    verdict: Fit = Fit.CAUSE
 
 
 def explain(workload: Workload, fleet: Fleet | None) -> Explanation:
@@ -87,7 +87,7 @@ def explain(workload: Workload, fleet: Fleet | None) -> Explanation:
     if (more := len(found.devices) - _MAX_DEVICES) > 0:
         found.devices[_MAX_DEVICES:] = [f"and {more} more"]
     if not found.causes:
-        found.verdict = Verdict.UNCHECKED if found.unchecked else Verdict.NOT_THE_CAUSE
+        found.verdict = Fit.UNCHECKED if found.unchecked else Fit.NOT_THE_CAUSE
     return found
 
 

@@ -176,7 +176,7 @@ def usage(
         given={i: a.resource for a in account.assignments if a.pod not in ended for i in a.ids},
         rival_offers=devices(account.rival_offers),
         rival_grants=devices(account.rival_grants),
-        records=with_holds(stored.records, faults) if faults else stored.records,
+        notes=with_holds(stored.notes, faults) if faults else stored.notes,
         waiting=ledger.waiting,
         grants=ledger.grants,
         granted_to={

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from deviceplugin.core import reasons
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.offers import kinds
 from deviceplugin.core.offers.pools import Pools
-from deviceplugin.core.offers.units import KINDS
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.selection.resources import Api, GrantSettings, Resource
 from deviceplugin.core.state.usage import Usage
@@ -63,9 +63,7 @@ class Artifacts:
             if device.is_network:
                 network.add((name, device.id))
             if settings.cdi and usable:
-                found = (kind := KINDS[device.kind]).nodes_for(
-                    device, inventory, settings.interface
-                )
+                found = (kind := kinds.of(device)).nodes_for(device, inventory, settings.interface)
                 if found:
                     nodes.setdefault(name, {})[kind.cdi_name(device)] = found
 

@@ -18,7 +18,7 @@ from deviceplugin.core.pods.scans import Assignment, Presence
 from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.retention import assessment, policies, visits
 from deviceplugin.core.retention.assessment import Assessment, Situation
-from deviceplugin.core.retention.policies import Rules
+from deviceplugin.core.retention.policies import ReclaimRules
 from deviceplugin.core.retention.visits import Users
 from deviceplugin.core.selection import exclusions
 from deviceplugin.core.selection.resources import Config, Guard
@@ -90,13 +90,13 @@ def node_state(
     host: Inventory,
     config: Config,
     usage: Usage,
-    assess: Callable[[Rules], Assessment] | None = None,
+    assess: Callable[[ReclaimRules], Assessment] | None = None,
 ) -> NodeState:
     """Without `assess`, as for a snapshot, `usage` already says whose data is where."""
-    assigned = pools.assign(host, config, {}, pools.pinned(usage, host))
+    assigned = pools.assign(host, config, {}, usage.pinned(host))
     rules = policies.rules(host, config, assigned)
     if assess:
-        usage = assessment.added_to(usage, assess(rules))
+        usage = usage.with_retention(assess(rules))
     return compose(host, config, assigned, usage, {}, rules)
 
 
@@ -129,10 +129,10 @@ def _observe(settings: Settings, config: Config, keep_up: bool) -> accounts.Obse
     owners = adoption.adopt(
         assignments, OwnerFacts(ledger.owners, gone, found, ledger.waiting), host, ours
     )
-    seen = faults.HardwareChange(None, host, {}, stored.records, found.boot_id, time.time())
+    seen = faults.HardwareChange(None, host, {}, stored.cleared_at, found.boot_id, time.time())
     ledger = replace(
         ledger,
-        owners=accounts.with_names(adoption.pinned_down(owners, gone, host), account),
+        owners=accounts.with_names(adoption.with_instances(owners, gone, host), account),
         faults=faults.revise(ledger.faults, seen),
     )
     served = store.peek(Served) if locks.is_taken(store, locks.SERVE) else Served()
@@ -144,7 +144,7 @@ def _observe(settings: Settings, config: Config, keep_up: bool) -> accounts.Obse
     users = Users(ledger.owners, ledger.waiting, holders, account.pod_names)
     unread = assessment.to_be_read(host, stored.is_preparing, stored.pending)
 
-    def assess(rules: Rules) -> Assessment:
+    def assess(rules: ReclaimRules) -> Assessment:
         return _assess(settings, retained, Situation(host, config, rules, users, unread))
 
     return accounts.Observation(

@@ -9,17 +9,18 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from deviceplugin.core import reasons
-from deviceplugin.core.handoff import holderreasons, holders, rule
+from deviceplugin.core.handoff import gatefacts, holderreasons, holders, rule
+from deviceplugin.core.handoff.gatefacts import ClaimStatus, Request
 from deviceplugin.core.handoff.holders import HolderScan
 from deviceplugin.core.handoff.ownership import OwnerFacts
-from deviceplugin.core.handoff.rule import Awaited, ClaimStatus, Pass, Refuse, Request, Wait
-from deviceplugin.core.offers import units
+from deviceplugin.core.handoff.verdicts import Awaited, Pass, Refuse, Wait
+from deviceplugin.core.offers import kinds
 from deviceplugin.core.pods.owners import Owner
 from deviceplugin.core.pods.scans import Presence
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.retention import assessment, policies, updates
 from deviceplugin.core.retention.assessment import Situation
-from deviceplugin.core.retention.policies import Rule, Rules
+from deviceplugin.core.retention.policies import ReclaimRule, ReclaimRules
 from deviceplugin.core.retention.records import NodeRecords
 from deviceplugin.core.retention.standing import StandingReader
 from deviceplugin.core.retention.visits import Users
@@ -43,7 +44,7 @@ _T = TypeVar("_T")
 _POLL_SECONDS = 0.1
 _RETRY_SECONDS = 3
 _UNKNOWN_POLL_SECONDS = 1
-_BEFORE_THE_HOLDER_SCAN = Awaited.OWNER, Awaited.DATA, Awaited.LOCK, Awaited.UNKNOWN
+_BEFORE_THE_HOLDER_SCAN = Awaited.OWNER, Awaited.RETENTION, Awaited.LOCK, Awaited.UNKNOWN
 """A scan of the processes counts only if it begins after these have ended."""
 
 
@@ -139,7 +140,7 @@ class Gate:
         if awaited is Awaited.UNKNOWN:
             await asyncio.sleep(_UNKNOWN_POLL_SECONDS)
         elif state is self._states.value and scan is self._holders.latest.value:
-            is_watched = awaited in (Awaited.OWNER, Awaited.PROCESS, Awaited.DATA)
+            is_watched = awaited in (Awaited.OWNER, Awaited.PROCESS, Awaited.RETENTION)
             within = _RETRY_SECONDS if is_watched else _POLL_SECONDS
             with self._pods.awaited(self._scope(request)):
                 await first_of(self._states.changed(within), self._holders.latest.changed())
@@ -148,7 +149,7 @@ class Gate:
         ownership, around, asking = self._ownership, self._scope(request), _asking(request)
         async with ownership.checked(around, asking) as records:
             state = self._states.value
-            wanted = locks.of_units(units.of_all(around, state.inventory))
+            wanted = locks.of_units(kinds.units_of(around, state.inventory))
             with locks.Lock(self._store, wanted) as lock:
                 fresh = await in_thread(
                     freshlook.under_lock, lock, self._paths, state, request.starting, around
@@ -178,7 +179,7 @@ class Gate:
     ) -> Pass | Wait:
         ownership, grants = self._ownership, self._pods.open_grants()
         if isinstance(verdict, Pass):
-            store = ownership.note if verdict.renewal else ownership.commit
+            store = ownership.note if verdict.is_restart else ownership.commit
             waiting = tuple(pod for pod in records.waiting if pod not in _asking(request))
             others = {
                 i: g for i, g in grants.items() if i not in (*request.starting, *request.others)
@@ -186,7 +187,7 @@ class Gate:
             await store(owners=verdict.owners, waiting=waiting, grants=others)
             return verdict
         waiting = tuple(records.waiting)
-        is_barred = isinstance(verdict, Wait) and verdict.awaited is Awaited.DATA
+        is_barred = isinstance(verdict, Wait) and verdict.awaited is Awaited.RETENTION
         if request.pod and not request.claim and not _is_on_record(request.pod, records, is_barred):
             waiting = tuple(sorted({*waiting, request.pod}))
         self._pods.allocations.handed_over(request.starting if request.pod else ())
@@ -199,17 +200,17 @@ class Gate:
 
     def _locked_out(self, request: Request) -> Wait:
         withheld = filter(None, map(self._states.value.withheld.get, request.starting))
-        if erasing := next((why for why in withheld if why.cause is Cause.ERASING), None):
-            return Wait(Awaited.DATA, erasing)
+        if erasing := next((why for why in withheld if why.is_routine_hold), None):
+            return Wait(Awaited.RETENTION, erasing)
         return Wait(Awaited.LOCK, holderreasons.being_changed(request.starting))
 
     def _goes_by_namespace(self, request: Request) -> bool:
         state = self._states.value
         return not state.by_namespace.isdisjoint(self._scope(request)) or bool(self._rules(request))
 
-    def _rules(self, request: Request) -> Rules:
+    def _rules(self, request: Request) -> ReclaimRules:
         """Those of the devices that the configuration has let go of since they were granted."""
-        state, found = self._states.value, dict[str, Rule]()
+        state, found = self._states.value, dict[str, ReclaimRule]()
         for i in (*request.starting, *request.others):
             grant, device = state.usage.grants.get(i), state.inventory.devices.get(i)
             if grant and device and not state.pool_of(i):
@@ -218,10 +219,7 @@ class Gate:
         return found
 
     def _scope(self, request: Request) -> set[str]:
-        host = self._states.value.inventory
-        return {
-            each for i in (*request.starting, *request.others) for each in holders.scope(i, host)
-        }
+        return holders.scope([*request.starting, *request.others], self._states.value.inventory)
 
     async def _decide(
         self,
@@ -240,7 +238,9 @@ class Gate:
         found, is_stored = self._retention.look(situation)
         facts = replace(facts, standings=found.standings, rules=situation.rules, now=time.time())
         verdict = rule.decide(request, facts)
-        if isinstance(verdict, Pass) and (verdict.retentions or not (is_stored or verdict.renewal)):
+        if isinstance(verdict, Pass) and (
+            verdict.retentions or not (is_stored or verdict.is_restart)
+        ):
             await self._store_entry(verdict, facts, situation)
         return verdict
 
@@ -252,7 +252,9 @@ class Gate:
         unread = assessment.to_be_read(host, is_preparing, state.usage.pending)
         return Situation(host, state.config, {**state.rules, **self._rules(request)}, users, unread)
 
-    async def _store_entry(self, verdict: Pass, facts: rule.Facts, situation: Situation) -> None:
+    async def _store_entry(
+        self, verdict: Pass, facts: gatefacts.GateFacts, situation: Situation
+    ) -> None:
         """Raises OutdatedLook if a record has changed since the verdict, as by the host's use."""
         host, changed = situation.host, list[str]()
 
@@ -276,9 +278,9 @@ class Gate:
         fresh: FreshLook,
         called: float,
         scan_after: float,
-    ) -> rule.Facts:
+    ) -> gatefacts.GateFacts:
         state, scan = self._states.value, self._holders.latest.value
-        return rule.Facts(
+        return gatefacts.GateFacts(
             records,
             state.config,
             state.pools,
@@ -312,7 +314,9 @@ class Gate:
         ids = _their_ids(request)
         candidates = await _by(deadline, self._pods.candidates(ids[0]))
         return replace(
-            request, candidates=candidates, is_restart=self._pods.allocations.is_restart(ids)
+            request,
+            candidates=candidates,
+            is_unnamed_restart=self._pods.allocations.is_restart(ids),
         )
 
     def is_disputed(self, pod: str, name: str | None, their_ids: Sequence[str]) -> bool:

@@ -189,7 +189,7 @@ class Hardware:
                 before.inventory if self._has_read else None,
                 now.inventory,
                 recoveries,
-                now.stored.records,
+                now.stored.cleared_at,
                 now.inventory.boot_id,
                 time.time(),
                 ownership.ledger.error_counts,

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable
 
-from deviceplugin.core.reasons import Cause, Reason
+from deviceplugin.core.reasons import Reason
 from deviceplugin.core.state.nodestate import NodeState
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def log_changes(before: NodeState, after: NodeState) -> None:
         for device_id, reason in now.items():
             if reason == was.get(device_id, ...):
                 continue
-            if reason and reason.cause is Cause.ERASING:
+            if reason and reason.is_routine_hold:
                 _log(logging.INFO, name, device_id, f"withheld: {reason}")
             else:
                 level = logging.WARNING if reason else logging.INFO

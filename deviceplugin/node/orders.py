@@ -11,7 +11,7 @@ from deviceplugin.core.devices import devicereasons
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.handoff import holderreasons
 from deviceplugin.core.holds import HoldKind
-from deviceplugin.core.offers import units
+from deviceplugin.core.offers import kinds
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.retention import orders, retentionreasons, standing, visits
 from deviceplugin.core.retention.evidence import DiskUse
@@ -39,12 +39,12 @@ def targets(now: HostFacts, address: str, order: Order) -> list[Device]:
     host, state = now.state.inventory, now.state
     if not (device := host.devices.get(address)):
         raise Refused(devicereasons.no_such_device(address))
-    keeping = [m for m in host.members(device) if m.id in state.guarded_for_data]
+    keeping = [m for m in host.members(device) if m.id in state.under_retention]
     found = [device] if order.action is Action.ERASE or device.is_storage else keeping or [device]
     problems = list(now.why_in_use(device)) if device.is_passed else []
     for each in found:
         own = replace(order, serial=order.serial if each is device else None)
-        problems += filter(None, [orders.why_not_ordered(own, each, now.record(each.id).standing)])
+        problems += filter(None, [orders.why_not_ordered(own, each, now.notes(each.id).standing)])
     if problems:
         raise Refused(*problems)
     return found
@@ -54,7 +54,7 @@ def targets(now: HostFacts, address: str, order: Order) -> list[Device]:
 def locked(settings: Settings, address: str) -> Iterator[HostFacts]:
     """An order changes no hardware, so the unit's lock will do: the gate takes that too."""
     host = facts.look(settings, as_served=True).state.inventory
-    lock = locks.Lock(settings.store, locks.of_units(units.of_all([address], host)))
+    lock = locks.Lock(settings.store, locks.of_units(kinds.units_of([address], host)))
     with lock.take(holderreasons.being_changed([address]), _LOCK_SECONDS):
         yield facts.look(settings, as_served=True)
 
@@ -71,7 +71,7 @@ def record(settings: Settings, now: HostFacts, address: str, order: Order) -> No
         reader = StandingReader(as_seen, host, situation.rules)
         for device in devices:
             before, use = reader.of(device), uses.get(device, DiskUse())
-            if now.record(device.id).standing and orders.is_outdated(order, before):
+            if now.notes(device.id).standing and orders.is_outdated(order, before):
                 raise Refused(reasons.changed_since(device.id))
             if not before.record:
                 raise Refused(holderreasons.could_not_tell([device.id], "its PF cannot be read"))
@@ -85,7 +85,7 @@ def record(settings: Settings, now: HostFacts, address: str, order: Order) -> No
 
     retention.edit(settings, situation, ordered)
     for device in devices:
-        before = now.record(device.id).standing
+        before = now.notes(device.id).standing
         whose = order.namespace or (before.data_of if before else None)
         event, detail = _EVENTS[order.action]
         if before and before.leftovers:

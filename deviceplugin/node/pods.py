@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from deviceplugin.core.handoff import adoption
-from deviceplugin.core.handoff.rule import Request
+from deviceplugin.core.handoff.gatefacts import Request
 from deviceplugin.core.pods.owners import GateWait, OpenGrant
 from deviceplugin.core.pods.scans import Assignment, Presence
 from deviceplugin.core.reasons import Reason
@@ -220,7 +220,7 @@ class Pods:
         async with ownership.checked(pods=pods) as known:
             ungated = [a for a in assigned if a.pod in known.seen.cgroups and not is_gated(a)]
             owners = adoption.forget(adoption.adopt(ungated, known, host, ours), known.gone, host)
-            owners = adoption.pinned_down(owners, known.gone, host)
+            owners = adoption.with_instances(owners, known.gone, host)
             await ownership.note(
                 owners=accounts.with_names(owners, self.account),
                 waiting=adoption.still_waiting(filter(is_gated, assigned), known),

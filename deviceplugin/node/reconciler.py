@@ -10,17 +10,16 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from deviceplugin.core import reasons
 from deviceplugin.core.devices.inventory import Inventory
-from deviceplugin.core.holds import HoldKind
+from deviceplugin.core.holds import BY_PREPARE, HoldKind
 from deviceplugin.core.names import DOMAIN
-from deviceplugin.core.offers import grants, pools
+from deviceplugin.core.offers import grantreasons, grants, pools
 from deviceplugin.core.offers.grants import Grant
 from deviceplugin.core.pods.owners import OpenGrant
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.retention import assessment, policies
 from deviceplugin.core.retention.assessment import Situation
-from deviceplugin.core.retention.policies import Rules
+from deviceplugin.core.retention.policies import ReclaimRules
 from deviceplugin.core.retention.visits import Users
 from deviceplugin.core.selection.resources import Api, Config, Resource
 from deviceplugin.core.state.nodestate import NodeState, compose
@@ -202,7 +201,7 @@ class Node:
         """It sees one container's request and nothing else, so nothing can carry over."""
         state = self.state
         if not (offers := state.offers_of(resource)):
-            raise Refused(reasons.unknown_id(",".join(their_ids), resource))
+            raise Refused(grantreasons.unknown_id(",".join(their_ids), resource))
         device_ids, now = state.devices_behind(resource, their_ids), fresh or state.inventory
         if fresh or not pools.are_sound(device_ids, offers):
             if state.is_gated(resource):
@@ -212,8 +211,9 @@ class Node:
                 if reason.cause is not Cause.BAD_REQUEST:
                     self._hardware.changed.set()  # or kubelet would go on picking that device
                 raise Refused(reason)
-        if reason := reasons.out_of_service(device_ids, state.withheld):
-            raise Refused(reason)
+        for device_id in sorted(device_ids):
+            if (reason := state.withheld.get(device_id)) and reason.refuses_allocate:
+                raise Refused(reason)
         return grants.grant(state.pools[resource].resource, device_ids, now)
 
     def _hardware_was_read(self, changed: bool) -> None:
@@ -235,7 +235,7 @@ class Node:
         host, config, assigned = scan.inventory, scan.config, before.pools
         changed = host is not before.inventory or config is not before.config
         usage = self._usage(scan)
-        pinned = pools.pinned(usage, host)
+        pinned = usage.pinned(host)
         touches_files = False
         if changed or pinned != self._pinned:
             drained = _taken_by_prepare(before.usage) | _taken_by_prepare(usage)
@@ -264,17 +264,17 @@ class Node:
         rules = before.rules if is_same else policies.rules(host, config, assigned)
         usage = self._usage(scan) if awaited else usage
         found = await self._retention.assess(self._situation(scan, rules, usage))
-        usage = assessment.added_to(usage, found)
+        usage = usage.with_retention(found)
         state = compose(host, config, assigned, usage, unserved, rules)
         self.scanned_at = scan.began
         if changed or state != before:
             journal.log_changes(before, state)
             self.states.set(state)
 
-    def _situation(self, scan: HardwareScan, rules: Rules, usage: Usage) -> Situation:
+    def _situation(self, scan: HardwareScan, rules: ReclaimRules, usage: Usage) -> Situation:
         host, records = scan.inventory, self._retention.records
         # Most pods come and go with no bearing on any record, and must cost nothing here.
-        concerned = rules.keys() | records.by_address.keys() | self.state.guarded_for_data
+        concerned = rules.keys() | records.by_address.keys() | self.state.under_retention
         concerned.update(device.id for device in host.storage)
         users = Users(
             self._ownership.ledger.owners,
@@ -307,4 +307,4 @@ class Node:
 def _taken_by_prepare(usage: Usage) -> set[str]:
     """The configuration says that these are to go, so they are not to stay listed as lost."""
     holds = (hold for each in usage.holds.values() for hold in each)
-    return {hold.device for hold in holds if hold.kind is HoldKind.CHANGE and hold.by == "prepare"}
+    return {hold.device for hold in holds if hold.kind is HoldKind.CHANGE and hold.by == BY_PREPARE}

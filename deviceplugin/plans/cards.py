@@ -99,7 +99,7 @@ def _index(mdev: Device) -> int:
 def _is_ours(device: Device, now: HostFacts) -> bool:
     if device.mdev:
         return device.id == mdev_uuid(device.parent or "", device.mdev.directory, _index(device))
-    note = now.record(device.id).profile
+    note = now.notes(device.id).profile
     return note is not None and note.number in (None, device.vgpu_type)
 
 

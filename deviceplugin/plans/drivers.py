@@ -81,8 +81,8 @@ def ways_back(addresses: Sequence[str], now: HostFacts) -> list[Move]:
         members = inventory.members(device)
         if all(member.id in leaving for member in members if member.vfio):
             bridges = (m for m in members if m.is_bridge and not m.driver)
-            leaving |= {m.id: m for m in bridges if now.record(m.id).binding}
-    return [way_back(device, now.record(device.id).binding) for device in leaving.values()]
+            leaving |= {m.id: m for m in bridges if now.notes(m.id).binding}
+    return [way_back(device, now.notes(device.id).binding) for device in leaving.values()]
 
 
 def way_back(device: Device, note: Binding | None) -> Move:
@@ -98,7 +98,7 @@ def _is_on_another(device: Device, chosen: Mapping[str, str]) -> bool:
 
 
 def _is_unfinished(device: Device, now: HostFacts) -> bool:
-    return bool((note := now.record(device.id).binding) and note.unfinished)
+    return bool((note := now.notes(device.id).binding) and note.unfinished)
 
 
 def _excluded_by(member: Device, named: Device, config: Config) -> str | None:
@@ -176,7 +176,7 @@ def _groups_to_bind(now: HostFacts) -> list[list[Device]]:
 
 def wanted_by(device: Device, now: HostFacts) -> Resource | None:
     """Also as it was before we took it, or a selector by `driver` would have it flap."""
-    config, note = now.state.config, now.record(device.id).binding
+    config, note = now.state.config, now.notes(device.id).binding
     return config.resource_for(device) or (
         config.resource_for(replace(device, driver=note.driver)) if note else None
     )
@@ -190,7 +190,7 @@ def returns(now: HostFacts, restore: bool) -> Iterator[Step]:
     """What a killed run left half way goes back even without `restore`."""
     inventory, done = now.state.inventory, set[str]()
     to_bind = {wanted[0].group for wanted in _groups_to_bind(now)}
-    noted = {i: r.binding for i, r in now.state.usage.records.items() if r.binding}
+    noted = {i: r.binding for i, r in now.state.usage.notes.items() if r.binding}
     for address, note in sorted(noted.items()):
         device = inventory.devices.get(address)
         if not device or address in done or device.group in to_bind:

@@ -28,7 +28,7 @@ def differences(
 ) -> Iterator[str]:
     was, will = _offers(before), _offers(after.state)
     for i, name in sorted(was - will):
-        owner = next(iter(before.usage.owners_by_device.get(i, ())), None)
+        owner = next(iter(before.usage.holders.owners_by_device.get(i, ())), None)
         yield f"withdraw {i} from {name}" + (f"; {owner} keeps it" if owner else "")
     for i, name in sorted(will - was):
         why = after.state.reason(after.state.pools[name].offers[i])

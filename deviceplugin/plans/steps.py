@@ -99,7 +99,7 @@ class Step(Struct, frozen=True):
     @property
     def only_waits(self) -> bool:
         passing = Cause.UNIDENTIFIED, Cause.UNRESPONSIVE
-        return all(reason.is_holder or reason.cause in passing for reason in self.obstacles)
+        return all(reason.is_about_holder or reason.cause in passing for reason in self.obstacles)
 
     @property
     def failed(self) -> bool:

@@ -35,13 +35,13 @@ def vf_counts(now: HostFacts, restore: bool) -> Iterator[Step]:
 
 def own_note(pf: Device, now: HostFacts) -> VfCount | None:
     """Its note, if its VFs are still the very ones that we left."""
-    note = now.record(pf.id).vf_count
+    note = now.notes(pf.id).vf_count
     first = (vf.inode for vf in now.state.inventory.children(pf.id) if vf.vf_index == 0)
     return note if note and (note.unfinished or note.made == next(first, 0)) else None
 
 
 def _noted(now: HostFacts) -> list[tuple[str, VfCount]]:
-    return [(i, r.vf_count) for i, r in now.state.usage.records.items() if r.vf_count]
+    return [(i, r.vf_count) for i, r in now.state.usage.notes.items() if r.vf_count]
 
 
 def plan_vfs(pf: Device, count: int, now: HostFacts, *, giving_back: bool = False) -> Step | None:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from deviceplugin.core.handoff import adoption, holderreasons
-from deviceplugin.core.handoff.rule import Request
+from deviceplugin.core.handoff.gatefacts import Request
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.node.reconciler import Node
@@ -23,7 +23,7 @@ async def request(node: Node, resource: str, their_ids: Sequence[str], deadline:
         problem = account.problem or "kubelet's checkpoint does not name one pod for them"
         log.warning("cannot tell which pod starts with %s: %s", ", ".join(their_ids), problem)
         unnamed = await node.gate.unnamed(Request(starting, None, aliases=aliases), deadline)
-        if account.is_checkpoint_failing and not unnamed.is_restart:
+        if account.is_checkpoint_failing and not unnamed.is_unnamed_restart:
             raise Refused(
                 holderreasons.could_not_tell(starting, problem)
             )  # it may name the pod next time

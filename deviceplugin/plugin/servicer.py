@@ -20,7 +20,7 @@ from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.node.reconciler import Node
 from deviceplugin.node.tasks import Latest
 from deviceplugin.plugin import prestart
-from deviceplugin.plugin.erasing import GracePeriods
+from deviceplugin.plugin.grace import GracePeriods
 
 log = logging.getLogger(__name__)
 _GATE_SECONDS = 25
@@ -108,7 +108,7 @@ class Servicer:
         for alias, (device_id, *_) in state.aliases_of(self._name).items():
             reason = state.reason(offers[device_id])
             listed.append(
-                (alias, not reason or reason.is_holder, offers[device_id].device.numa_node)
+                (alias, not reason or reason.is_about_holder, offers[device_id].device.numa_node)
             )
         return sorted(listed)
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from deviceplugin.core.devices.device import IsolationUnit
 from deviceplugin.core.handoff import holderreasons
 from deviceplugin.core.holds import Hold, HoldKind, PendingChange
-from deviceplugin.core.offers import units
+from deviceplugin.core.offers import kinds
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.node import facts
@@ -45,7 +45,9 @@ def change(
         lock = locks.Lock(store, locks.of_units(touched))
         with lock.take(holderreasons.being_changed(members), _LOCK_SECONDS):
             now = facts.look(settings)
-            if locks.of_units(units.of_all(members, now.state.inventory)) - locks.of_units(touched):
+            if locks.of_units(kinds.units_of(members, now.state.inventory)) - locks.of_units(
+                touched
+            ):
                 raise Refused(CHANGED)
             if (granted := now.scan.granted) is not None:
                 granted = {**dict.fromkeys(just_granted, "(just being admitted)"), **granted}

@@ -35,7 +35,7 @@ def before_rebinding(
         raise Refused(reason)
     is_used = any(use != DiskUse() for use in uses.values())
     drives = [device for device in given_back if device.is_storage]
-    standings = filter(None, (now.record(device.id).standing for device in (*uses, *drives)))
+    standings = filter(None, (now.notes(device.id).standing for device in (*uses, *drives)))
     if not (is_used or drives) or not any(map(orders.may_change_with_host, standings)):
         return
 
@@ -49,7 +49,7 @@ def before_rebinding(
 
 def retained_vfs(now: HostFacts, pf: Device) -> list[int]:
     """The indexes of the PF's VFs that hold a tenant's data, whether or not they exist just now."""
-    own = now.record(pf.id).standing
+    own = now.notes(pf.id).standing
     return list(own.vfs_with_data) if own and pf.is_storage else []
 
 

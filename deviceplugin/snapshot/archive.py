@@ -13,9 +13,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.core.devices.faults import Fault
-from deviceplugin.core.holds import Hold, HoldKind
+from deviceplugin.core.holds import BY_PREPARE, Hold, HoldKind
 from deviceplugin.core.retention import older
-from deviceplugin.core.retention.export import Tenancy
+from deviceplugin.core.retention.export import ExportedRecord
 from deviceplugin.core.state.devicenotes import with_holds
 from deviceplugin.core.state.hostfacts import UsageScan
 from deviceplugin.store.directory import UNREADABLE, Header, decode
@@ -43,7 +43,7 @@ class _Manifest(Header):
 
 
 class _EarlierRecord(Struct):
-    tenancy: Tenancy | None = None
+    tenancy: ExportedRecord | None = None
 
 
 class _EarlierUsage(Struct):
@@ -95,12 +95,12 @@ def _survey(manifest: bytes) -> UsageScan:
     old = msgspec.convert(msgspec.json.decode(manifest)["survey"]["usage"], _EarlierUsage)
     holds = [Hold(HoldKind.QUARANTINE, i, why) for i, why in old.quarantined.items()]
     holds += (fault.hold(i) for i, fault in old.faults.items())
-    holds += (Hold(HoldKind.CHANGE, i, why, "prepare") for i, why in old.draining.items())
-    records = with_holds(survey.usage.records, holds)
+    holds += (Hold(HoldKind.CHANGE, i, why, BY_PREPARE) for i, why in old.draining.items())
+    records = with_holds(survey.usage.notes, holds)
     for i, record in old.records.items():
         if record.tenancy:
             records[i] = replace(records[i], standing=older.as_shown_by_snapshot(record.tenancy))
-    return replace(survey, usage=replace(survey.usage, records=records))
+    return replace(survey, usage=replace(survey.usage, notes=records))
 
 
 def _read(path: str) -> FileTree:

@@ -90,7 +90,7 @@ def usage(seen: HostFacts, *, identifiers: bool) -> UsageScan:
             binding=record.binding and replace(record.binding, serial=None),
             host_use=record.host_use and shown([record.host_use])[0],
         )
-        for i, record in seen.scan.usage.records.items()
+        for i, record in seen.scan.usage.notes.items()
     }
     absent = tuple(
         each if identifiers else replace(each, identity=replace(each.identity, serial=None))
@@ -99,7 +99,7 @@ def usage(seen: HostFacts, *, identifiers: bool) -> UsageScan:
     moved = seen.state.config.moved.items()
     return replace(
         seen.scan,
-        usage=replace(seen.scan.usage, records=records, absent=absent),
+        usage=replace(seen.scan.usage, notes=records, absent=absent),
         host_uses=uses,
         serials={
             i: d.serial for i, d in host.devices.items() if identifiers and d.serial is not None

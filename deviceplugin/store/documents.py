@@ -11,7 +11,7 @@ from deviceplugin.core.devices.identity import Identity
 from deviceplugin.core.devices.notes import Binding, Profile, Serial, VfCount
 from deviceplugin.core.holds import Hold, PendingChange
 from deviceplugin.core.pods.owners import GateWait, OpenGrant, Owner
-from deviceplugin.core.retention.export import Tenancy
+from deviceplugin.core.retention.export import ExportedRecord
 from deviceplugin.core.retention.records import NodeRecords
 
 VERSION = 1
@@ -51,18 +51,18 @@ class Ledger(Document, frozen=True):
         return replace(self, faults=faults, waiting=waiting, error_counts=theirs)
 
 
-class RetainedData(Document, frozen=True):
+class RetentionRecords(Document, frozen=True):
     """The file with the node's records of retention. No release before 0.4.0 touches it."""
 
     FILE = "retained-data.json"
     node: NodeRecords = NodeRecords()
 
 
-class Tenancies(Document, frozen=True):
+class RetentionExport(Document, frozen=True):
     """The same, as 0.3.0 reads and writes it."""
 
     FILE = "retention.json"
-    records: tuple[Tenancy, ...] | None = None
+    records: tuple[ExportedRecord, ...] | None = None
     """None where there is no such file."""
     is_export: bool = False
     """0.3.0 drops this when it writes the file."""

@@ -35,7 +35,7 @@ _N = TypeVar("_N", bound=Note)
 
 
 class StoredFacts(Struct, frozen=True):
-    records: Notes = {}
+    notes: Notes = {}
     vgpu_types: Mapping[str, Mapping[int, str]] = {}
     changes: tuple[str, ...] = ()
     pending: tuple[PendingChange, ...] = ()
@@ -47,6 +47,10 @@ class StoredFacts(Struct, frozen=True):
     is_preparing: bool = False
     outdated: Reason | None = None
     """Set while the holds cannot be read, so that there may be a new one."""
+
+    @property
+    def cleared_at(self) -> dict[str, float]:
+        return {i: notes.cleared for i, notes in self.notes.items() if notes.cleared}
 
 
 def read(

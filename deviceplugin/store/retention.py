@@ -10,27 +10,27 @@ from msgspec import Struct
 
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.retention import export
-from deviceplugin.core.retention.export import Tenancy
+from deviceplugin.core.retention.export import ExportedRecord
 from deviceplugin.core.retention.records import NodeRecords
 from deviceplugin.store.directory import Store
-from deviceplugin.store.documents import RetainedData, Tenancies
+from deviceplugin.store.documents import RetentionExport, RetentionRecords
 
-DOCUMENTS = RetainedData, Tenancies
+DOCUMENTS = RetentionRecords, RetentionExport
 
 
 class StoredRetention(Struct, frozen=True):
     ours: NodeRecords
-    export: Tenancies
+    export: RetentionExport
 
     @property
-    def to_import(self) -> tuple[Tenancy, ...] | None:
+    def to_import(self) -> tuple[ExportedRecord, ...] | None:
         """What 0.3.0 has written, or what is left after the loss of our own file."""
         is_ours_lost = self.ours.boot_id is None
         return self.export.records if is_ours_lost or not self.export.is_export else None
 
     @property
     def has_usb(self) -> bool:
-        records: tuple[Tenancy, ...] = self.export.records or ()
+        records: tuple[ExportedRecord, ...] = self.export.records or ()
         identities = [*(r.identity for r in self.ours.records), *(t.identity for t in records)]
         return any(each.is_usb for each in identities)
 
@@ -44,8 +44,8 @@ class StoredRetention(Struct, frozen=True):
 def follow(store: Store) -> tuple[StoredRetention | None, Reason | None]:
     """What is stored, or None if that has never been readable; and any trouble with the files."""
     # The export is written last, so reading it first never finds it ahead of our records.
-    tenancies, with_export = store.follow(Tenancies)
-    ours, with_ours = store.follow(RetainedData)
+    tenancies, with_export = store.follow(RetentionExport)
+    ours, with_ours = store.follow(RetentionRecords)
     stored = StoredRetention(ours.node, tenancies) if ours and tenancies else None
     return stored, with_ours or with_export
 
@@ -55,19 +55,19 @@ def edit(
 ) -> None:
     """Stores what `change` returns, under the lock that 0.3.0 takes too. Raises Refused."""
 
-    def with_both_changed(tenancies: Tenancies) -> Tenancies:
+    def with_both_changed(tenancies: RetentionExport) -> RetentionExport:
         changed = NodeRecords()
 
-        def with_ours_changed(ours: RetainedData) -> RetainedData:
+        def with_ours_changed(ours: RetentionRecords) -> RetentionRecords:
             nonlocal changed
             changed = change(StoredRetention(ours.node, tenancies))
-            return RetainedData(changed)
+            return RetentionRecords(changed)
 
-        store.edit(RetainedData, with_ours_changed, by_serve=by_serve)
+        store.edit(RetentionRecords, with_ours_changed, by_serve=by_serve)
         return _export_of(changed)
 
-    store.edit(Tenancies, with_both_changed, by_serve=by_serve)
+    store.edit(RetentionExport, with_both_changed, by_serve=by_serve)
 
 
-def _export_of(node: NodeRecords) -> Tenancies:
-    return Tenancies(export.exported(node), is_export=True)
+def _export_of(node: NodeRecords) -> RetentionExport:
+    return RetentionExport(export.exported(node), is_export=True)

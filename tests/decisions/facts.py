@@ -2,10 +2,10 @@
 
 from msgspec.structs import replace
 
-from deviceplugin.core.handoff import rule
+from deviceplugin.core.handoff import gatefacts
+from deviceplugin.core.handoff.gatefacts import Request
 from deviceplugin.core.handoff.holders import HolderScan
 from deviceplugin.core.handoff.ownership import OwnerFacts
-from deviceplugin.core.handoff.rule import Request
 from deviceplugin.core.offers import pools
 from deviceplugin.core.pods.owners import Admission, OpenGrant
 from deviceplugin.core.pods.scans import Assignment, Cgroup, PodScan, Presence
@@ -57,7 +57,7 @@ def facts(
     **fields,
 ):
     configured = config(guard=guard, **dict(settings))
-    usual = rule.Facts(
+    usual = gatefacts.GateFacts(
         OwnerFacts(owners, frozenset(gone), pods or seen(), waiting, unreadable),
         configured,
         pools.assign(HOST, configured, {}, frozenset()),

@@ -5,7 +5,7 @@ from deviceplugin.core.retention import retentionreasons
 from deviceplugin.core.selection.resources import Config
 from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.core.state.usage import Usage
-from deviceplugin.plugin.erasing import GracePeriods
+from deviceplugin.plugin.grace import GracePeriods
 from tests.decisions.facts import GRANTED
 from tests.decisions.hosts import GPU, HOST, SOLO
 

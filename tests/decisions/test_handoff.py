@@ -3,15 +3,15 @@ from msgspec.structs import replace
 
 from deviceplugin.core import reasons
 from deviceplugin.core.devices import devicereasons
-from deviceplugin.core.handoff import holderreasons, holders, ownership, rule
-from deviceplugin.core.handoff.holders import HolderScan
+from deviceplugin.core.handoff import holderreasons, ownership, rule
+from deviceplugin.core.handoff.gatefacts import ClaimStatus
+from deviceplugin.core.handoff.holders import HolderScan, KnownHolders
 from deviceplugin.core.handoff.ownership import OwnerFacts
-from deviceplugin.core.handoff.rule import Awaited, ClaimStatus, Pass, Refuse, Wait
+from deviceplugin.core.handoff.verdicts import Awaited, Pass, Refuse, Wait
 from deviceplugin.core.holds import Hold, HoldKind
-from deviceplugin.core.offers import pools
+from deviceplugin.core.offers import grantreasons, pools
 from deviceplugin.core.pods.scans import Presence, RivalClaim
 from deviceplugin.core.selection.resources import Config, GrantSettings, Guard, Interface
-from deviceplugin.core.state.usage import Usage
 from tests.decisions import hosts
 from tests.decisions.facts import (
     EMPTY,
@@ -55,7 +55,7 @@ def passes(*owners):
 
 
 def renews(*owners):
-    return Pass(owners, renewal=True)
+    return Pass(owners, is_restart=True)
 
 
 def waits_for(holder, device=GPU):
@@ -137,7 +137,7 @@ DECISIONS = {
         waits_for(OLD),
     ),
     "unknown owners": (asks(GPU), facts(unreadable=UNREADABLE), Refuse(UNREADABLE)),
-    "a device that is not offered": (asks(PF), facts(), Refuse(reasons.unknown_id(PF, NAME))),
+    "a device that is not offered": (asks(PF), facts(), Refuse(grantreasons.unknown_id(PF, NAME))),
     "a device that has just gone": (
         asks(SOLO),
         facts(current=without(SOLO)),
@@ -157,7 +157,7 @@ DECISIONS = {
     "a stale grant": (
         asks(GPU, nodes=frozenset(["/dev/vfio/2"])),
         facts(),
-        Refuse(reasons.stale_grant([GPU], ["/dev/vfio/2"])),
+        Refuse(grantreasons.stale_grant([GPU], ["/dev/vfio/2"])),
     ),
     "allocated again": (
         asks(GPU),
@@ -183,7 +183,7 @@ DECISIONS = {
     ),
     "but not with another card": (
         asks(GPU),
-        facts(**NOTHING, grants={GPU: replace(GRANTED, pci_id="1002:0001")}),
+        facts(**NOTHING, grants={GPU: replace(GRANTED, model="1002:0001")}),
         Refuse(devicereasons.replaced(HOST.devices[GPU], NAME)),
     ),
     "nor with one that is gone": (
@@ -194,17 +194,17 @@ DECISIONS = {
     "nor by the grant of another resource": (
         asks(GPU),
         facts(**NOTHING, grants={GPU: replace(GRANTED, resource="b.io/y")}),
-        Refuse(reasons.unknown_id(GPU, NAME)),
+        Refuse(grantreasons.unknown_id(GPU, NAME)),
     ),
     "a device that is still offered is judged as one": (
         asks(GPU),
-        facts(grants={GPU: replace(GRANTED, pci_id="1002:0001")}),
+        facts(grants={GPU: replace(GRANTED, model="1002:0001")}),
         passes(owner("new", GPU, settings={NAME: GRANTED.settings})),
     ),
     "an unknown asker is the owner where nothing was allocated since": (
-        asks(GPU, pod=None, is_restart=True),
+        asks(GPU, pod=None, is_unnamed_restart=True),
         facts(OLD),
-        Pass((OLD,), True, holderreasons.no_cgroup("the pod that asks", by_processes=True)),
+        Pass((OLD,), True, holderreasons.no_cgroup(None, by_processes=True)),
     ),
     "an unknown asker has no process of its own": (
         asks(GPU, pod=None),
@@ -212,7 +212,7 @@ DECISIONS = {
         waits_for_process(process()),
     ),
     "an unknown asker with only the guard for pods": (
-        asks(GPU, pod=None, is_restart=True),
+        asks(GPU, pod=None, is_unnamed_restart=True),
         facts(OLD, guard=Guard.PODS),
         waits_for(OLD),
     ),
@@ -258,13 +258,13 @@ DECISIONS = {
         facts(pods=seen(new=MISSING)),
         Pass(
             (owner("new", GPU, was_empty=True),),
-            warning=holderreasons.no_cgroup("pod new", by_processes=True),
+            warning=holderreasons.no_cgroup("new", by_processes=True),
         ),
     ),
     "no cgroup, under the guard for pods": (
         asks(GPU),
         facts(pods=seen(new=MISSING), guard=Guard.PODS),
-        Refuse(holderreasons.no_cgroup("pod new", by_processes=False)),
+        Refuse(holderreasons.no_cgroup("new", by_processes=False)),
     ),
     "a checkpoint that names nobody": (
         asks(GPU, pod=None),
@@ -451,15 +451,15 @@ def test_nothing_is_released_while_the_owners_are_unknown():
 
 
 def test_an_owner_of_several_members_holds_once():
-    found = holders.of(AUDIO, Usage((OLD,), dict.fromkeys([GPU, AUDIO], (process(),))), HOST)
+    found = KnownHolders((OLD,), dict.fromkeys([GPU, AUDIO], (process(),))).of(AUDIO, HOST)
     assert (found.owners, found.processes) == ((OLD,), (process(),))
     assert found.reason == holderreasons.owned(AUDIO, OLD)
 
 
 def test_every_holder_is_listed():
     other = owner("other", AUDIO)
-    assert holders.of(GPU, Usage((OLD, other)), HOST).owners == (OLD, other)
-    found = holders.of(GPU, Usage(processes={GPU: (process(),)}, rival_claims={GPU: RIVAL}), HOST)
+    assert KnownHolders((OLD, other)).of(GPU, HOST).owners == (OLD, other)
+    found = KnownHolders((), {GPU: (process(),)}, {GPU: RIVAL}).of(GPU, HOST)
     assert (found.owners, found.processes) == ((), (process(),))
 
 

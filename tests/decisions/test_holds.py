@@ -12,7 +12,7 @@ CAUSES = {HoldKind.QUARANTINE: "quarantined", HoldKind.FAULT: "fault", HoldKind.
 
 
 def state(*holds, **usage):
-    return node_state(HOST, config(), Usage(records=with_holds({}, holds), **usage))
+    return node_state(HOST, config(), Usage(notes=with_holds({}, holds), **usage))
 
 
 def causes(now):

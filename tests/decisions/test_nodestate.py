@@ -29,7 +29,7 @@ CARD = GPU, AUDIO
 
 
 def on_hold(*holds, **usage):
-    return Usage(records=with_holds({}, holds), **usage)
+    return Usage(notes=with_holds({}, holds), **usage)
 
 
 WITHHELD = {

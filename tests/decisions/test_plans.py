@@ -80,7 +80,7 @@ def test_bind(addresses, now, plain, forced):
             facts(
                 HOST,
                 Usage(
-                    records=dict.fromkeys(BOTH, DeviceNotes(binding=Binding("", "old", None, None)))
+                    notes=dict.fromkeys(BOTH, DeviceNotes(binding=Binding("", "old", None, None)))
                 ),
             ),
             {GPU: "old", AUDIO: "old"},

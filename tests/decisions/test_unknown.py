@@ -7,7 +7,7 @@ from deviceplugin.core import reasons
 from deviceplugin.core.devices import devicereasons
 from deviceplugin.core.handoff import holderreasons, rule
 from deviceplugin.core.handoff.holders import HolderScan
-from deviceplugin.core.handoff.rule import Awaited, Pass, Refuse, Wait
+from deviceplugin.core.handoff.verdicts import Awaited, Pass, Refuse, Wait
 from deviceplugin.core.holds import Hold, HoldKind
 from deviceplugin.core.retention.records import DataState, Doubt, Retention, Standing
 from deviceplugin.core.selection.resources import Guard
@@ -16,7 +16,7 @@ from tests.decisions.hosts import AUDIO, GPU, HOST, changed, process, without
 
 SILENCE = reasons.not_known("who has it", "no answer", "wait")
 UNREADABLE = reasons.unreadable_state("state.json", "cut short")
-RESTARTS = Pass((NEW,), renewal=True)
+RESTARTS = Pass((NEW,), is_restart=True)
 UNREAD = Standing(Retention(DataState.UNKNOWN, doubt=Doubt.UNREADABLE), record="")
 
 
@@ -54,7 +54,7 @@ def test_it_stops_a_new_pod_and_no_restart(trouble):
         facts(owner("new", GPU, boot="an earlier one"), unknown=SILENCE),
         replace(
             facts(NEW, unknown=SILENCE),
-            records=replace(facts(NEW).records, unstored=frozenset(["new"])),
+            ownership=replace(facts(NEW).ownership, unstored=frozenset(["new"])),
         ),
     ],
     ids=["still waiting", "back after a reboot", "an owner in memory only"],
@@ -66,8 +66,8 @@ def test_only_a_stored_pass_of_this_boot_makes_a_restart(known):
 def test_an_owner_that_kubelet_does_not_name_restarts_under_a_quarantine():
     quarantined = reasons.on_hold(Hold(HoldKind.QUARANTINE, GPU, "fan"))
     known = facts(NEW, withheld={GPU: quarantined}, unknown=SILENCE)
-    verdict = rule.decide(asks(GPU, pod=None, is_restart=True), known)
-    assert (verdict.owners, verdict.renewal) == ((NEW,), True)
+    verdict = rule.decide(asks(GPU, pod=None, is_unnamed_restart=True), known)
+    assert (verdict.owners, verdict.is_restart) == ((NEW,), True)
 
 
 def test_a_restart_waits_for_a_scan_that_is_not_overdue():

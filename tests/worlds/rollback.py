@@ -33,11 +33,11 @@ class OldRelease:
         old, plugin = self._old, world.plugin
         ours = assessment.ready_to_store(plugin.records, plugin.situation)
         exported = msgspec.json.encode(export.exported(ours))
-        stored = msgspec.json.decode(exported, type=tuple[old.records.Tenancy, ...])
+        stored = msgspec.json.decode(exported, type=tuple[old.records.ExportedRecord, ...])
         policy = old.resources.Policy(world.policy)
         selectors = world.config.resources[0].selectors
         resource = old.resources.Resource("", selectors, retain_for=world.setting.kept_for)
-        rules = dict.fromkeys(world.host.devices, old.tenancies.Rule(policy, resource))
+        rules = dict.fromkeys(world.host.devices, old.tenancies.ReclaimRule(policy, resource))
         past = old.tenancies.Past(stored, world.owners)
         return ours, old.tenancies.assess(past, world.host, rules, old.usage.Usage())
 
@@ -57,7 +57,7 @@ class OldRelease:
         """0.3.0 writes the file as it sees it, and then we come back."""
         ours, found = self._assess(world)
         written = msgspec.json.encode(found.records())
-        theirs = msgspec.json.decode(written, type=tuple[export.Tenancy, ...])
+        theirs = msgspec.json.decode(written, type=tuple[export.ExportedRecord, ...])
         after = replace(world, stored=older.imported(ours, theirs, world.host, older.Predecessor()))
         for address in world.host.devices:
             if namespace := world.plugin.standings[address].retention.namespace:

@@ -10,7 +10,7 @@ from deviceplugin.cli.kubectl import flags
 from deviceplugin.core.reasons import Refused
 from deviceplugin.doctor.findings import Severity, some
 from deviceplugin.fleet import asking, checks, proposals, reports, workloads
-from deviceplugin.fleet.why import Verdict, explain
+from deviceplugin.fleet.why import Fit, explain
 from deviceplugin.kube import kubectl
 from deviceplugin.kube.client import ApiClient, ClusterError
 from deviceplugin.kubevirt.permits import KubeVirtSettings
@@ -43,7 +43,7 @@ async def why(api: ApiClient, target: str, namespace: str | None, output_format:
     output.paragraph(
         f"{target} is {workload.phase}{where}. It asks for {asks or 'no device of ours'}."
     )
-    if found.verdict is Verdict.NOT_THE_CAUSE:
+    if found.verdict is Fit.NOT_THE_CAUSE:
         click.echo("Devices are not the cause.")
     for label, texts in (
         ("Cause: ", found.causes),

@@ -8,8 +8,7 @@ from msgspec.structs import replace
 
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.inventory import Inventory
-from deviceplugin.core.holds import Hold, HoldKind
-from deviceplugin.core.state.devicenotes import NO_NOTES, Notes
+from deviceplugin.core.holds import BY_SERVE, Hold, HoldKind
 
 
 class FaultKind(StrEnum):
@@ -32,7 +31,7 @@ class Fault(Struct, frozen=True, rename="camel"):
             FaultKind.FAILED_RECOVERY: "failed to recover from a PCIe error",
             FaultKind.OFF_THE_BUS: "has fallen off the bus",
         }[self.kind]
-        return Hold(HoldKind.FAULT, device_id, what, "serve", self.seen_at)
+        return Hold(HoldKind.FAULT, device_id, what, BY_SERVE, self.seen_at)
 
 
 class ErrorCounts(Struct, frozen=True, rename="camel"):
@@ -56,13 +55,14 @@ class HardwareChange(Struct, frozen=True):
     now: Inventory
     recoveries: Mapping[str, bool]
     """Whether the kernel's last attempt to recover each of these devices succeeded."""
-    records: Notes
+    cleared_at: Mapping[str, float]
+    """When an operator last ran `quarantine --clear` on each device."""
     boot_id: str
     time: float
     counted: ErrorCounts = ErrorCounts()
 
     def cleared(self, device_id: str) -> float:
-        return self.records.get(device_id, NO_NOTES).cleared or 0
+        return self.cleared_at.get(device_id, 0)
 
 
 def revise(faults: Mapping[str, Fault], seen: HardwareChange) -> dict[str, Fault]:

@@ -1,7 +1,7 @@
 """All the devices of a host at one moment, and how they are related."""
 
 import re
-from collections.abc import Collection, KeysView, Mapping
+from collections.abc import Collection, Iterable, KeysView, Mapping
 from functools import cached_property
 
 from msgspec import Struct
@@ -77,6 +77,10 @@ class Inventory(Struct, frozen=True, dict=True):
 
     def descendants(self, device_id: str) -> list[Device]:
         return [d for child in self.children(device_id) for d in (child, *self.children(child.id))]
+
+    def present(self, device_ids: Iterable[str]) -> list[Device]:
+        """The devices that have these IDs, in that order. An ID that no device has is skipped."""
+        return [self.devices[i] for i in device_ids if i in self.devices]
 
     def group_of(self, device: Device) -> Group | None:
         return None if device.group is None else self.groups.get(device.group)

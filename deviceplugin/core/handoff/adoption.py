@@ -1,130 +1,162 @@
-"""What is learnt of the owners away from the gate: from their cgroups, and from kubelet."""
+"""Keeps the ledger's owners true away from the gate, going by their cgroups and by kubelet.
+
+Most pods become owners at the gate. Some never meet it: the pods of the plugin that we have
+replaced, and those that start while we are not registered. `adopt` makes owners of those, so that
+the next pod waits for them too.
+"""
 
 from collections.abc import Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
-from deviceplugin.core import names
 from deviceplugin.core.devices.inventory import Inventory
-from deviceplugin.core.handoff import holders, ownership
+from deviceplugin.core.handoff import ownership
+from deviceplugin.core.handoff.holders import KnownHolders
 from deviceplugin.core.handoff.ownership import OwnerFacts
+from deviceplugin.core.offers import kinds
 from deviceplugin.core.pods.owners import OpenGrant, Owner
 from deviceplugin.core.pods.scans import Assignment, PodScan, Presence
 from deviceplugin.core.selection.resources import Api, Resource
-from deviceplugin.core.state.usage import Usage
 
 
 def devices_of(assignment: Assignment, inventory: Inventory, ours: Collection[str]) -> set[str]:
-    """The devices behind any plugin's IDs. KubeVirt's own plugin uses group numbers."""
+    """Our IDs for the devices of an assignment, whichever plugin has made it.
+
+    Under the resources in `ours`, an ID may also be the number of an IOMMU group, as KubeVirt's own
+    plugin has them. Under any other resource, "7" could be anything.
+    """
     found = set(assignment.ids & inventory.devices.keys())
-    if assignment.resource in ours:  # under a strange resource, "7" could be anything
+    if assignment.resource in ours:
         found.update(aliases(assignment.ids, inventory))
     return found or inventory.behind(assignment.nodes)
 
 
-def aliases(ids: Iterable[str], inventory: Inventory) -> dict[str, str]:
-    """For each member of the groups whose numbers are among these IDs, that ID."""
-    return {i: their for their in ids for i in inventory.behind([f"/dev/vfio/{their}"])}
+def aliases(their_ids: Iterable[str], inventory: Inventory) -> dict[str, str]:
+    """The members of each IOMMU group whose number is among these IDs, each with that ID."""
+    return {
+        member: their_id
+        for their_id in their_ids
+        for member in inventory.behind([f"/dev/vfio/{their_id}"])
+    }
 
 
 def observe(owners: Iterable[Owner], seen: PodScan) -> tuple[Owner, ...]:
-    """Note who has been seen with a process, and where, so that the next look is one read."""
+    """Notes which owners have a process, and in which cgroup, so that the next look is one read."""
 
     def observed(owner: Owner) -> Owner:
         cgroup, admission = seen.cgroups.get(owner.pod), owner.admission
         if not (cgroup and admission and cgroup.presence is Presence.POPULATED):
             return owner
-        if (admission.cgroup, admission.ran) == (cgroup.path, admission.was_empty):
+        has_run = admission.was_empty  # only a pod that passed with no process needs `ran`
+        if admission.cgroup == cgroup.path and admission.ran == has_run:
             return owner
-        return replace(
-            owner, admission=replace(admission, cgroup=cgroup.path, ran=admission.was_empty)
-        )
+        return replace(owner, admission=replace(admission, cgroup=cgroup.path, ran=has_run))
 
     return tuple(map(observed, owners))
 
 
 def restored(owner: Owner, uptime: float) -> Owner:
-    """A stored owner may have passed again since, when the disk was too full to say so."""
+    """An owner as read from disk, treated as if it had passed the gate just now.
+
+    It may indeed have passed again since it was stored, at a time when the disk was full.
+    """
     if not (owner.admission and owner.admission.was_empty):
         return owner
     return replace(owner, admission=replace(owner.admission, uptime=uptime, ran=False))
 
 
 def adopt(
-    ungated: Iterable[Assignment],
-    records: OwnerFacts,
-    host: Inventory,
-    ours: Mapping[str, Resource],
+    ungated: Iterable[Assignment], known: OwnerFacts, host: Inventory, ours: Mapping[str, Resource]
 ) -> tuple[Owner, ...]:
-    """Make owners of the pods that never met the gate, such as those of an earlier plugin.
+    """The owners, with the pods that have devices and never met the gate.
 
-    A group that has an owner keeps it: the pod in the checkpoint may be the one that waits.
+    A unit that has an owner keeps it, since the pod in the checkpoint may be the one that waits.
     """
-    owners, seen = records.owners, records.seen
     served = {name: r.grant_settings for name, r in ours.items() if r.api is not Api.DRA}
-    settled = {
-        (owner.pod, name, device_id)
-        for owner in owners
-        for device_id, name in owner.given.items()
-        if not owner.presumed and (name in owner.settings or name not in served)
-    }
-    ungated = (a for a in ungated if any((a.pod, a.resource, i) not in settled for i in a.ids))
+    owners = known.owners
     # Pod by pod, so that two pods with crossed functions never end up with one group each.
-    for assignment in sorted(ungated, key=lambda assignment: assignment.pod):
-        pod, name = assignment.pod, assignment.resource
-        their_ids = aliases(assignment.ids, host) if name in ours else {}
+    for assignment in sorted(_not_on_record(ungated, owners, served), key=lambda each: each.pod):
+        pod, resource = assignment.pod, assignment.resource
         for device_id in sorted(devices_of(assignment, host, ours)):
-            found = ownership.applicant(pod, {device_id: name}, host, seen, served)
-            if (
-                name in ours
-                and device_id not in assignment.ids
-                and names.USB_PORT.fullmatch(device_id)
-            ):
-                their_ids[device_id] = min(assignment.ids)  # KubeVirt's have a random part
-            if device_id in their_ids:
-                found = replace(found, aliases={device_id: their_ids[device_id]})
-            owners = _adopt_one(found, device_id, replace(records, owners=owners), host)
+            found = ownership.applicant(pod, {device_id: resource}, host, known.seen, served)
+            if resource in ours and (alias := _alias(device_id, assignment, host)):
+                found = replace(found, aliases={device_id: alias})
+            owners = _adopt_one(found, device_id, replace(known, owners=owners), host)
     return owners
 
 
-def _adopt_one(
-    found: Owner, device_id: str, records: OwnerFacts, host: Inventory
-) -> tuple[Owner, ...]:
-    owners = records.owners
-    known = next((o for o in owners if o.pod == found.pod and device_id in o.given), None)
-    if known:  # A record of release 0.1.0 lacks the settings and aliases.
-        settings, ids = {**found.settings, **known.settings}, {**found.aliases, **known.aliases}
-        confirmed = replace(known, settings=settings, aliases=ids, presumed=False)
-        owners = tuple(confirmed if owner is known else owner for owner in owners)
-        # Now that kubelet has named it, the other candidates are cleared.
-        return tuple(
-            o for o in owners if not (known.presumed and o.presumed and device_id in o.given)
-        )
+def _not_on_record(
+    assignments: Iterable[Assignment], owners: Iterable[Owner], served: Collection[str]
+) -> list[Assignment]:
+    """The assignments of which some device has no complete entry in the ledger."""
+    complete = {
+        (owner.pod, resource, device_id)
+        for owner in owners
+        for device_id, resource in owner.given.items()
+        if not owner.presumed and (resource in owner.settings or resource not in served)
+    }
+    return [a for a in assignments if any((a.pod, a.resource, i) not in complete for i in a.ids)]
 
-    rivals = Usage(
-        tuple(o for o in owners if o.pod != found.pod and ownership.is_holder(o, records.gone))
-    )
-    presence = records.seen.cgroups[found.pod].presence
-    if presence is Presence.MISSING or holders.of(device_id, rivals, host).owners:
+
+def _alias(device_id: str, assignment: Assignment, host: Inventory) -> str | None:
+    """The ID by which kubelet knows the device, if an earlier plugin has given it another one."""
+    if device_id not in assignment.ids and kinds.of_id(device_id).HAS_RANDOM_ALIASES:
+        return min(assignment.ids)  # nothing tells which of them it is, and any will do
+    return aliases(assignment.ids, host).get(device_id)
+
+
+def _adopt_one(
+    found: Owner, device_id: str, known: OwnerFacts, host: Inventory
+) -> tuple[Owner, ...]:
+    """The owners once `found` has been made the owner of one device, if it may be."""
+    owners = known.owners
+    for owner in owners:
+        if owner.pod == found.pod and device_id in owner.given:
+            return _confirmed(owner, found, device_id, owners)
+
+    if known.seen.cgroups[found.pod].presence is Presence.MISSING:
+        return owners
+    others = (o for o in owners if o.pod != found.pod and ownership.is_holder(o, known.gone))
+    if KnownHolders(tuple(others)).of(device_id, host).owners:
         return owners
     assert found.admission
-    # We did not see it start, so it may be without a sandbox process.
+    # We did not see the pod start, so it may be without a sandbox process.
     found = replace(found, admission=replace(found.admission, was_empty=True), adopted=True)
-    if not any(device.is_storage for device in filter(None, map(host.devices.get, found.members))):
-        return ownership.admit(found, owners, records.gone)
-    # A drive's last owner says whose data it holds, and a pod that waits for that does not have it.
-    return owners if found.pod in records.waiting else ownership.admit(found, owners, ())
+    if not any(device.is_storage for device in host.present(found.members)):
+        return ownership.admit(found, owners, known.gone)
+    # A drive's last owner says whose data it holds, so that one stays even if it is gone. And a
+    # pod that waits at the gate for the drive does not have it.
+    return owners if found.pod in known.waiting else ownership.admit(found, owners, gone=())
 
 
-def pinned_down(
+def _confirmed(
+    stored: Owner, found: Owner, device_id: str, owners: Iterable[Owner]
+) -> tuple[Owner, ...]:
+    """The owners once kubelet has named the pod of `stored` as the one that has the device."""
+    # An entry of release 0.1.0 lacks the settings and the aliases.
+    completed = replace(
+        stored,
+        settings={**found.settings, **stored.settings},
+        aliases={**found.aliases, **stored.aliases},
+        presumed=False,
+    )
+
+    def is_ruled_out(owner: Owner) -> bool:
+        return stored.presumed and owner.presumed and device_id in owner.given
+
+    updated = (completed if owner is stored else owner for owner in owners)
+    return tuple(owner for owner in updated if not is_ruled_out(owner))
+
+
+def with_instances(
     owners: Iterable[Owner], gone: Collection[str], host: Inventory
 ) -> tuple[Owner, ...]:
-    """An owner of 0.2.0 or earlier has only addresses. This notes which devices they mean.
+    """Adds `instances` to the owners that 0.2.0 or earlier has stored with addresses alone.
 
-    After a reboot an address may be another drive's, and then it means none that is here.
+    After a reboot an address may be another drive's. It then stands for no device that is here.
     """
 
-    def pinned(owner: Owner) -> Owner:
+    def completed(owner: Owner) -> Owner:
         if owner.admission:
             is_certain = owner.admission.boot_id == host.boot_id
         else:  # 0.1.0 did not note the boot
@@ -132,37 +164,43 @@ def pinned_down(
         found = ownership.instances(owner.members, host)
         return replace(owner, instances=found if is_certain else dict.fromkeys(found, "unknown"))
 
-    return tuple(owner if owner.instances else pinned(owner) for owner in owners)
+    return tuple(owner if owner.instances else completed(owner) for owner in owners)
 
 
 def forget(owners: Iterable[Owner], gone: Collection[str], host: Inventory) -> tuple[Owner, ...]:
-    """A record stays until the next pod replaces it, but for vanished devices none will come."""
+    """The owners, less those whose pod and devices are all gone: no next pod will replace them."""
     return tuple(
-        o
-        for o in owners
-        if ownership.is_holder(o, gone) or not host.devices.keys().isdisjoint(o.members)
+        owner
+        for owner in owners
+        if ownership.is_holder(owner, gone) or not host.devices.keys().isdisjoint(owner.members)
     )
 
 
-def still_waiting(gated: Iterable[Assignment], records: OwnerFacts) -> tuple[str, ...]:
-    """Stored, since after a restart these pods would look like ones that are running."""
-    alive = {pod for pod, c in records.seen.cgroups.items() if c.presence is not Presence.MISSING}
-    pods = {each.pod for each in gated} & alive - {owner.pod for owner in records.owners}
-    pods.update(records.waiting)
-    if records.seen.checkpoint is not None:
-        pods &= {each.pod for each in records.seen.checkpoint}
+def still_waiting(gated: Iterable[Assignment], known: OwnerFacts) -> tuple[str, ...]:
+    """The pods that have a grant of ours, and have yet to pass the gate.
+
+    The ledger stores them, since after our restart they would look like pods that are running.
+    """
+    cgroups, checkpoint = known.seen.cgroups, known.seen.checkpoint
+    existing = {pod for pod, cgroup in cgroups.items() if cgroup.presence is not Presence.MISSING}
+    pods = {each.pod for each in gated} & existing
+    pods -= {owner.pod for owner in known.owners}
+    pods.update(known.waiting)
+    if checkpoint is not None:
+        pods &= {each.pod for each in checkpoint}
     return tuple(sorted(pods))
 
 
-def still_open(grants: Mapping[str, OpenGrant], records: OwnerFacts) -> dict[str, OpenGrant]:
-    """Those whose pods are there, and have yet to pass. Without the checkpoint, that is all."""
-    if (checkpoint := records.seen.checkpoint) is None or not grants:
+def still_open(grants: Mapping[str, OpenGrant], known: OwnerFacts) -> dict[str, OpenGrant]:
+    """The grants whose pods still exist and have yet to pass. With no checkpoint, all of them."""
+    cgroups, checkpoint = known.seen.cgroups, known.seen.checkpoint
+    if checkpoint is None or not grants:
         return dict(grants)
-    missing = {pod for pod, c in records.seen.cgroups.items() if c.presence is Presence.MISSING}
+    missing = {pod for pod, cgroup in cgroups.items() if cgroup.presence is Presence.MISSING}
     awaited = {
-        (each.resource, i)
+        (each.resource, device_id)
         for each in checkpoint
         if each.pod not in missing and not each.ids.isdisjoint(grants)
-        for i in each.ids - ownership.owned_by(each.pod, records).keys()
+        for device_id in each.ids - known.owned_by(each.pod).keys()
     }
     return {i: grant for i, grant in grants.items() if (grant.resource, i) in awaited}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from deviceplugin.core.names import USB_PORT
+from deviceplugin.core.offers import kinds
 from deviceplugin.core.pods.owners import Owner
 from deviceplugin.core.pods.processes import Evidence, Process
 from deviceplugin.core.pods.scans import RivalClaim
@@ -47,7 +47,8 @@ def owned(device_id: str, owner: Owner) -> Reason:
 
 
 def unit_name(device_id: str) -> str:
-    return f"the {'USB device' if USB_PORT.fullmatch(device_id) else 'IOMMU group of'} {device_id}"
+    """What a sentence calls the device's unit, such as "the IOMMU group of 0000:3b:00.0"."""
+    return f"{kinds.of_id(device_id).UNIT_NAME} {device_id}"
 
 
 def held_by_processes(device_id: str, processes: Sequence[Process]) -> Reason:
@@ -95,7 +96,9 @@ def not_in_checkpoint(device_ids: Iterable[str]) -> Reason:
     return Reason(Cause.BAD_REQUEST, problem, "if the pod still exists, kubelet will ask again")
 
 
-def no_cgroup(who: str, *, by_processes: bool) -> Reason:
+def no_cgroup(pod: str | None, *, by_processes: bool) -> Reason:
+    """`by_processes` says that the guard can do without the cgroup, so this is only a warning."""
+    who = f"pod {pod}" if pod else "the pod that asks"
     outcome = "goes by open files alone" if by_processes else "lets it have no device"
     return Reason(
         Cause.UNREADABLE,

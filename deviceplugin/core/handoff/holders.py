@@ -1,4 +1,7 @@
-"""Holders."""
+"""Finds the holders of a device: the pods, claims and processes that have its unit."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 
 from msgspec import Struct
 
@@ -8,16 +11,20 @@ from deviceplugin.core.pods.owners import Owner
 from deviceplugin.core.pods.processes import Process, Processes
 from deviceplugin.core.pods.scans import RivalClaim
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.state.usage import Usage
 
 
 class HolderScan(Struct, frozen=True):
+    """One scan of the host's processes for open devices."""
+
     began: float
     inventory: Inventory
+    """The devices that the scan was looking for."""
     processes: Processes
 
 
 class Holders(Struct, frozen=True):
+    """Everyone who has one device."""
+
     device_id: str
     owners: tuple[Owner, ...]
     processes: tuple[Process, ...]
@@ -25,26 +32,56 @@ class Holders(Struct, frozen=True):
 
     @property
     def reason(self) -> Reason | None:
-        """None if the device is free."""
+        """The reason that names the device's first holder. None if the device is free."""
         if self.owners:
             return holderreasons.owned(self.device_id, self.owners[0])
         if self.rival:
             return holderreasons.claimed_elsewhere(self.device_id, self.rival)
-        return (
-            holderreasons.held_by_processes(self.device_id, self.processes)
-            if self.processes
-            else None
-        )
+        if self.processes:
+            return holderreasons.held_by_processes(self.device_id, self.processes)
+        return None
 
 
-def of(device_id: str, usage: Usage, inventory: Inventory) -> Holders:
-    around = sorted(scope(device_id, inventory))
-    owners = (*{id(o): o for i in around for o in usage.owners_by_device.get(i, ())}.values(),)
-    processes = (*dict.fromkeys(p for i in around for p in usage.processes.get(i, ())),)
-    rival = next(filter(None, map(usage.rival_claims.get, around)), None)
-    return Holders(device_id, owners, processes, rival)
+class KnownHolders(Struct, frozen=True, dict=True):
+    """The holders of a whole node, or those of them that matter to the caller."""
+
+    owners: tuple[Owner, ...] = ()
+    processes: Processes = {}
+    rival_claims: Mapping[str, RivalClaim] = {}
+
+    @cached_property
+    def owners_by_device(self) -> Mapping[str, list[Owner]]:
+        found: dict[str, list[Owner]] = {}
+        for owner in self.owners:
+            for device_id in owner.members:
+                found.setdefault(device_id, []).append(owner)
+        return found
+
+    def of(self, device_id: str, inventory: Inventory) -> Holders:
+        """The holders of this device, each named once."""
+        owners: list[Owner] = []
+        processes: list[Process] = []
+        rival = None
+        for reached in sorted(scope([device_id], inventory)):
+            owners += [o for o in self.owners_by_device.get(reached, ()) if o not in owners]
+            processes += [p for p in self.processes.get(reached, ()) if p not in processes]
+            rival = rival or self.rival_claims.get(reached)
+        return Holders(device_id, tuple(owners), tuple(processes), rival)
+
+    def why_taken(self, device_ids: Iterable[str], inventory: Inventory) -> Reason | None:
+        """The reason that names the first holder of any of these devices. None if all are free."""
+        for device_id in sorted(device_ids):
+            if reason := self.of(device_id, inventory).reason:
+                return reason
+        return None
 
 
-def scope(device_id: str, inventory: Inventory) -> set[str]:
-    """Whoever reaches one of these has the device: a PF controls the VFs made on it since."""
-    return {*inventory.reach(device_id), *inventory.parents(device_id)}
+def scope(device_ids: Iterable[str], inventory: Inventory) -> set[str]:
+    """All the devices through which somebody could hold one of these.
+
+    Those are the members of their units, and their parents: whoever has a PF controls its VFs.
+    """
+    found: set[str] = set()
+    for device_id in device_ids:
+        found.update(inventory.reach(device_id), inventory.parents(device_id))
+    return found

@@ -3,270 +3,123 @@
 Kubelet calls a device free once its pod has left the API, while the pod's processes may live on.
 So the gate (PreStartContainer, or DRA's Prepare) asks the host, which knows two kinds of holder:
 
-1. The owner: the last pod through the gate, until `is_gone` says so, whether or not it has opened
-   the unit. Under DRA its claim holds on for it, while the claim is prepared or is reserved for
-   something that is not a pod. A pod of another DRA driver counts too, while kubelet lists it.
+1. The owner: the last pod through the gate, until `ownership.is_gone` says so, whether or not it
+   has opened the unit. Under DRA its claim holds on for it, while the claim is prepared or is
+   reserved for something that is not a pod. A pod of another DRA driver counts too, while kubelet
+   lists it.
 2. Any process that has the unit open, in a pod or not.
 
-`holders` finds them, for the gate and for all else that asks. `decide` judges a pod at the gate,
-and `release` ends a claim. All that can stop a pod is an input, so it is judged anew on each try.
+`decide` judges a pod at the gate, and `release` ends a claim. All that can stop a pod is an input,
+so the pod is judged anew on each try.
 
-What was not seen to be gone is there. A pod never waits for itself, and takes all of its units at
-once or none. What it owns or was granted it may start with, whatever has been configured since.
-And it never starts on another namespace's data, of which `retention` is the judge.
+A holder that was not seen to be gone is there. A pod never waits for itself, and takes all of its
+units at once or none. It may start with what it owns or was granted, whatever has been configured
+since. And it never starts on another namespace's data, of which `core/retention/` is the judge.
 
 A fact that could not be read afresh is unknown, and is never taken for "nothing new". That stops a
-new pod. It never stops a *restart*: a start that the stored record of an owner covers already.
+new pod. It never stops a *restart*: a start that the stored entry of an owner covers already.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from enum import Enum, auto
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.core import reasons
 from deviceplugin.core.devices.inventory import Inventory
-from deviceplugin.core.handoff import holderreasons
-from deviceplugin.core.handoff.holders import HolderScan, of, scope
-from deviceplugin.core.handoff.ownership import (
-    OwnerFacts,
-    SettingsByResource,
-    admit,
-    applicant,
-    is_gone,
-    is_holder,
-    owned_by,
-    same_claim,
-)
-from deviceplugin.core.offers import grants, pools, units
-from deviceplugin.core.offers.pools import Pools
-from deviceplugin.core.pods.owners import Claim, OpenGrant, Owner
+from deviceplugin.core.handoff import holderreasons, holders, ownership
+from deviceplugin.core.handoff.gatefacts import ClaimStatus, GateFacts, Request
+from deviceplugin.core.handoff.holders import KnownHolders
+from deviceplugin.core.handoff.ownership import OwnerFacts, SettingsByResource
+from deviceplugin.core.handoff.verdicts import Awaited, Pass, Refuse, Verdict, Wait
+from deviceplugin.core.offers import grants, kinds, pools
+from deviceplugin.core.pods.owners import OpenGrant, Owner
 from deviceplugin.core.pods.processes import Processes
-from deviceplugin.core.pods.scans import PodScan, Presence, RivalClaim
-from deviceplugin.core.reasons import Cause, Reason
+from deviceplugin.core.pods.scans import PodScan, Presence
+from deviceplugin.core.reasons import Reason
 from deviceplugin.core.retention import entry, retentionreasons
-from deviceplugin.core.retention.policies import Rules
-from deviceplugin.core.retention.records import Retention
-from deviceplugin.core.retention.standing import Standings
-from deviceplugin.core.retention.states import Tenant
-from deviceplugin.core.selection.resources import Config, GrantSettings, Guard
-from deviceplugin.core.state.usage import Usage
+from deviceplugin.core.selection.resources import GrantSettings, Guard
 
 
-class Request(Struct, frozen=True):
-    starting: Mapping[str, str]
-    """The devices that this call is about, each with its resource."""
-    pod: str | None
-    """None where kubelet's checkpoint does not say who is asking."""
-    others: Mapping[str, str] = {}
-    """The pod's other devices. It takes them in the same step, so that no two pods deadlock."""
-    name: str | None = None
-    claim: Claim | None = None
-    nodes: frozenset[str] = frozenset()
-    """Those that kubelet has stored for the container, and will give to it."""
-    aliases: Mapping[str, str] = {}
-    candidates: frozenset[str] = frozenset()
-    """For a pod that is not named: those whose cgroups are newer than the allocation."""
-    is_restart: bool = False
-    """For a pod that is not named: nothing was allocated since we saw these devices pass."""
-    is_disputed: bool = False
-    """What else kubelet has told us does not fit that pod, so its checkpoint may be behind."""
-    namespace_uid: str | None = None
+class _Start(Struct, frozen=True):
+    """What a request comes to, given what its pod owns already."""
+
+    request: Request
+    owned: Mapping[str, Owner]
+    """For each device that the pod owns already, the pod's entry in the ledger."""
+    wanted: Mapping[str, str]
+    """The starting devices, and the pod's others that it does not own yet, with their resources."""
+    is_restart: bool
 
     @property
-    def tenant(self) -> Tenant:
-        claim = self.claim.uid if self.claim else None
-        certain = Tenant(self.pod, self.name, self.namespace_uid, claim, self.is_restart)
-        return Tenant() if self.is_disputed else certain
+    def new(self) -> dict[str, str]:
+        """The wanted devices that the pod does not own yet."""
+        return {i: resource for i, resource in self.wanted.items() if i not in self.owned}
 
 
-class Facts(Struct, frozen=True):
-    records: OwnerFacts
-    config: Config
-    pools: Pools
-    withheld: Mapping[str, Reason]
-    inventory: Inventory
-    """As of the last scan, for which CDI specs were written."""
-    current: Inventory
-    """The starting devices' units, read just now."""
-    scan: HolderScan | None
-    """None until one has begun since the last owner went: a holder may have forked."""
-    rival_claims: Mapping[str, RivalClaim] = {}
-    reallocated: Sequence[str] = ()
-    """The starting devices that kubelet has allocated again since it made this call."""
-    grants: Mapping[str, OpenGrant] = {}
-    standings: Standings = {}
-    rules: Rules = {}
-    now: float = 0
-    enabled: Processes = {}
-    """Those of the units under `handoffGuard: pods` that sysfs shows to be open."""
-    unknown: Reason | None = None
-    """Set while one of these facts could not be read afresh, and so is only as last read."""
-    is_scan_overdue: bool = False
-    """The scan of the processes has missed its deadline, so a restart goes without it."""
+def decide(request: Request, facts: GateFacts) -> Verdict:
+    """Whether the pod may start now. The first check that objects gives the verdict."""
+    start = _start_of(request, facts.ownership)
+    return (
+        _check_grant(start, facts)
+        or _check_facts_are_current(start, facts)
+        or _check_holds(start, facts)
+        or _check_retention(start, facts)
+        or _check_owners(start, facts)
+        or _check_open_in_sysfs(start, facts)
+        or _check_processes(start, facts)
+        or _let_pass(start, facts)
+    )
 
 
-class Awaited(Enum):
-    OWNER = auto()
-    PROCESS = auto()
-    DATA = auto()
-    HARDWARE_SCAN = auto()
-    HOLDER_SCAN = auto()
-    LOCK = auto()
-    UNKNOWN = auto()
+def _start_of(request: Request, known: OwnerFacts) -> _Start:
+    if request.is_unnamed_restart:
+        # Nothing names the pod, but it can only be the one that last passed with its devices.
+        owned = {i: owner for owner in known.owners for i in owner.given}
+    else:
+        owned = known.owned_by(request.pod)
+    wanted = {i: resource for i, resource in request.others.items() if i not in owned}
+    wanted.update(request.starting)
+    is_covered = request.is_unnamed_restart or all(
+        i in owned and _covers(owned[i], request, known.seen) for i in wanted
+    )
+    return _Start(request, owned, wanted, is_covered and request.pod not in known.unstored)
 
 
-class Pass(Struct, frozen=True):
-    owners: tuple[Owner, ...]
-    renewal: bool = False
-    """The stored record covers this start already, so a full disk need not stop it."""
-    warning: Reason | None = None
-    retentions: Mapping[str, Retention] = {}
-    """These have to be on disk first."""
+def _covers(owner: Owner, request: Request, seen: PodScan) -> bool:
+    """Whether the pod has passed the gate like this before: with this claim, and in this boot."""
+    is_of_this_boot = owner.admission is None or owner.admission.boot_id == seen.boot_id
+    return owner.claim == request.claim and is_of_this_boot
 
 
-class Wait(Struct, frozen=True):
-    awaited: Awaited
-    reason: Reason | None = None
+def _check_grant(start: _Start, facts: GateFacts) -> Refuse | None:
+    """The devices have to be usable, and what kubelet will pass on has to lead to them."""
+    request = start.request
+    for device_id, resource in request.starting.items():
+        if reason := _why_not_usable(device_id, resource, start.owned.get(device_id), facts):
+            return Refuse(reason)
+    reason = grants.why_stale(request.nodes, request.starting, facts.current)
+    reason = reason or why_superseded(request, facts.ownership.seen, facts.reallocated)
+    return Refuse(reason) if reason else None
 
 
-class Refuse(Struct, frozen=True):
-    reason: Reason
-
-
-class ClaimStatus(Struct, frozen=True):
-    """What the API server has of a claim. A deleted claim has nothing."""
-
-    uid: str
-    devices: frozenset[str] = frozenset()
-    pods: frozenset[str] = frozenset()
-    consumers: tuple[str, ...] = ()
-    locked: bool = False
-    """Whether it has our entry in `status.devices`."""
-
-
-def decide(request: Request, facts: Facts) -> Pass | Wait | Refuse:
-    records, host = facts.records, facts.inventory
-    had = _had(request, records)
-    wanted = {i: r for i, r in request.others.items() if i not in had} | dict(request.starting)
-    is_restart = _is_restart(request, [had.get(i) for i in wanted], records)
-    if reason := _why_not_startable(request, had, facts):
-        return Refuse(reason)
-    if records.unreadable and not is_restart:
-        return Refuse(records.unreadable)
-    if facts.unknown and not is_restart:
-        return Wait(Awaited.UNKNOWN, facts.unknown)
-    if not _same_units(request.starting, facts.current, host):
-        return Wait(Awaited.HARDWARE_SCAN)
-    # A pod that has its grant passes while a device is drained, and the change waits for it.
-    withheld = {
-        i: r for i in wanted if (r := facts.withheld.get(i)) and r.cause is not Cause.DRAINING
-    }
-    if reason := reasons.out_of_service(wanted.keys() - had.keys(), withheld):
-        return Refuse(reason)
-
-    around = {each for device_id in wanted for each in scope(device_id, host)}
-    entering = entry.concerned(request.tenant, around, facts.standings)
-    if is_restart and not any(owner.adopted for owner in had.values()):
-        # It has passed this check before, so records that cannot be read need not stop it.
-        entering = [i for i in entering if not facts.standings[i].is_unread]
-    if verdict := _by_namespace(
-        request, {i: r for i, r in wanted.items() if i not in had}, entering, facts
-    ):
-        return verdict
-
-    guards = {i: _guard(resource, facts) for i, resource in wanted.items()}
-    full = [i for i in wanted if guards[i] is Guard.FULL]
-    by_pods = [i for i in wanted if guards[i] is Guard.PODS]
-    pods = [request.pod] if request.pod else sorted(request.candidates)
-    # In a restart it is the owner that asks, though nothing names it. Then rule 2 stands alone.
-    contested = by_pods if request.is_restart else by_pods + full
-    if reason := _first_holder(contested, _rivals(request, facts), host):
-        return Wait(Awaited.OWNER, reason)
-    blind = None
-    if all(records.seen.cgroups[pod].presence is Presence.MISSING for pod in pods):
-        who = f"pod {request.pod}" if request.pod else "the pod that asks"
-        blind = holderreasons.no_cgroup(who, by_processes=not by_pods)
-        if by_pods:
-            return Refuse(blind)
-    # What a pod has already, it may itself have open.
-    new = (i for i in by_pods if not (request.is_restart or _reaches(request.pod, i, records)))
-    if reason := _first_holder(new, Usage(processes=facts.enabled), host):
-        return Wait(Awaited.PROCESS, reason)
-    if facts.scan and _same_units(full, facts.scan.inventory, host):
-        if reason := _first_holder(full, _foreign(facts.scan.processes, request.pod), host):
-            return Wait(Awaited.PROCESS, reason)
-    elif full and not facts.is_scan_overdue:
-        return Wait(Awaited.HOLDER_SCAN)
-    elif full and not is_restart:
-        return Wait(Awaited.HOLDER_SCAN, holderreasons.unfinished_look(full))
-
-    owners = records.owners
-    for pod in pods:
-        asker = applicant(pod, wanted, host, records.seen, _grant_settings(wanted, facts))
-        asker = replace(asker, name=request.name, claim=request.claim, aliases=request.aliases)
-        owners = admit(replace(asker, presumed=not request.pod), owners, records.gone)
-    entered = {
-        i: entry.entered(
-            request.tenant,
-            host.devices[i],
-            host,
-            facts.standings[i].retention,
-            facts.rules.get(i),
-            facts.now,
-            # With no cgroup to tell us when the pod has ended, its drive could be erased under it.
-            may_borrow=not blind,
-        )
-        for i in entering
-    }
-    return Pass(owners, is_restart, blind, entered)
-
-
-def _by_namespace(
-    request: Request, new: Mapping[str, str], entering: Sequence[str], facts: Facts
-) -> Wait | Refuse | None:
-    tenant, kept = request.tenant, {}
-    for i, name in () if tenant.is_restart else new.items():
-        by = facts.pools[name].resource if name in facts.pools else _open_grant(i, name, facts)
-        if by and by.retain_for:
-            kept[i] = name, by.retain_for
-    if (kept or entering) and not tenant.namespace:
-        return Refuse(retentionreasons.no_namespace(next(iter(entering or kept))))
-    found = [
-        retentionreasons.kept_for_another(*each)
-        for each in kept.values()
-        if each[1] != tenant.namespace
-    ]
-    found += filter(None, (entry.why_barred(tenant, i, facts.standings[i]) for i in entering))
-    unchecked = [i for i in entering if entry.is_namespace_unchecked(tenant, facts.standings[i])]
-    if unchecked and not found:
-        # No wait would help: only kubelet's next call asks the API server again.
-        return Refuse(retentionreasons.unchecked_namespace(unchecked[0]))
-    return Wait(Awaited.DATA, found[0]) if found else None
-
-
-def release(claim: ClaimStatus, records: OwnerFacts, *, unprepared: bool) -> Pass | Wait | Refuse:
-    """`unprepared` says that kubelet is done with the claim. It does not always tell us."""
-    if records.unreadable:
-        return Refuse(records.unreadable)
-    owners = []
-    for owner in records.owners:
-        if not owner.claim or owner.claim.uid != claim.uid:
-            owners.append(owner)
-            continue
-        allocated = not claim.devices.isdisjoint(owner.claim.requests)
-        in_use = owner.claim.prepared and allocated and (claim.locked or owner.pod in claim.pods)
-        left = replace(owner, claim=replace(owner.claim, prepared=False, consumers=claim.consumers))
-        if not is_gone(left if unprepared else owner, records.seen) or (in_use and not unprepared):
-            return Wait(Awaited.OWNER, holderreasons.owned(next(iter(owner.given)), owner))
-        if allocated and claim.consumers:  # something that is not a pod keeps the device
-            owners.append(left)
-    return Pass(tuple(owners))
+def _why_not_usable(
+    device_id: str, resource: str, owner: Owner | None, facts: GateFacts
+) -> Reason | None:
+    if owner:
+        settings = owner.settings.get(resource, GrantSettings())
+        return pools.why_not_kept(device_id, resource, settings, facts.pools, facts.current)
+    granted = _open_grant(device_id, resource, facts)
+    is_offered = resource in facts.pools and device_id in facts.pools[resource].offers
+    if granted and not is_offered:
+        return pools.why_not_as_granted(device_id, granted, facts.pools, facts.current)
+    return pools.why_not_grantable(resource, [device_id], facts.pools, facts.config, facts.current)
 
 
 def why_superseded(request: Request, seen: PodScan, reallocated: Sequence[str]) -> Reason | None:
-    """Kubelet does not cancel the PreStartContainer of a deleted pod, and would start it."""
+    """Why the call is for a pod from which kubelet has moved on, if it is.
+
+    Kubelet does not cancel the PreStartContainer of a deleted pod, and would start the container.
+    """
     if request.claim:
         return None
     if seen.checkpoint is not None and all(a.pod != request.pod for a in seen.checkpoint):
@@ -274,100 +127,224 @@ def why_superseded(request: Request, seen: PodScan, reallocated: Sequence[str]) 
     return holderreasons.superseded(reallocated) if reallocated else None
 
 
-def _had(request: Request, records: OwnerFacts) -> dict[str, Owner]:
-    """The asking pod's record for each device that it owns."""
-    if not request.is_restart:
-        return owned_by(request.pod, records)
-    # Nothing names the pod, but it can only be the one that last passed with its devices.
-    return {i: owner for owner in records.owners for i in owner.given}
+def _check_facts_are_current(start: _Start, facts: GateFacts) -> Wait | Refuse | None:
+    """A new pod needs every fact read afresh. Any pod needs a scan that shows its units as is."""
+    if facts.ownership.unreadable and not start.is_restart:
+        return Refuse(facts.ownership.unreadable)
+    if facts.unknown and not start.is_restart:
+        return Wait(Awaited.UNKNOWN, facts.unknown)
+    if not _same_units(start.request.starting, facts.current, facts.inventory):
+        return Wait(Awaited.HARDWARE_SCAN)
+    return None
 
 
-def _reaches(pod: str | None, device_id: str, records: OwnerFacts) -> bool:
-    return any(device_id in owner.members for owner in owned_by(pod, records).values())
+def _check_holds(start: _Start, facts: GateFacts) -> Refuse | None:
+    """A fault or a quarantine keeps a device from new pods, but not from its owner."""
+    for device_id in sorted(start.new):
+        reason = facts.withheld.get(device_id)
+        if reason and reason.refuses_at_gate:
+            return Refuse(reason)
+    return None
 
 
-def _is_restart(request: Request, own: Iterable[Owner | None], records: OwnerFacts) -> bool:
-    """`own` has the asking pod's record for each device that it wants."""
-    if request.pod in records.unstored:
-        return False
-    return request.is_restart or all(_covers(record, request, records.seen) for record in own)
+def _check_retention(start: _Start, facts: GateFacts) -> Wait | Refuse | None:
+    """No pod gets a device that holds another namespace's data, or is kept for another."""
+    tenant = start.request.tenant
+    kept, entering = _kept_by_retain_for(start, facts), _entering(start, facts)
+    if (entering or kept) and not tenant.namespace:
+        return Refuse(retentionreasons.no_namespace(next(iter(entering or kept))))
+    for resource, namespace in kept.values():
+        if namespace != tenant.namespace:
+            return Wait(Awaited.RETENTION, retentionreasons.kept_for_another(resource, namespace))
+    for device_id in entering:
+        if reason := entry.why_barred(tenant, device_id, facts.standings[device_id]):
+            return Wait(Awaited.RETENTION, reason)
+    for device_id in entering:
+        if entry.is_namespace_unchecked(tenant, facts.standings[device_id]):
+            # No wait would help: only kubelet's next call asks the API server again.
+            return Refuse(retentionreasons.unchecked_namespace(device_id))
+    return None
 
 
-def _covers(record: Owner | None, request: Request, seen: PodScan) -> bool:
-    if record is None or record.claim != request.claim:
-        return False
-    return record.admission is None or record.admission.boot_id == seen.boot_id
+def _kept_by_retain_for(start: _Start, facts: GateFacts) -> dict[str, tuple[str, str]]:
+    """The pod's new devices that are under a `retainFor`, each with its resource and namespace."""
+    if start.request.tenant.is_unnamed_restart:
+        return {}
+    kept = {}
+    for device_id, resource in start.new.items():
+        pool = facts.pools.get(resource)
+        terms = pool.resource if pool else _open_grant(device_id, resource, facts)
+        if terms and terms.retain_for:
+            kept[device_id] = resource, terms.retain_for
+    return kept
 
 
-def _why_not_startable(request: Request, had: Mapping[str, Owner], facts: Facts) -> Reason | None:
-    now = facts.current
-    for i, name in request.starting.items():
-        if owner := had.get(i):
-            reason = pools.why_not_kept(
-                i, name, owner.settings.get(name, GrantSettings()), facts.pools, now
-            )
-        elif (granted := _open_grant(i, name, facts)) and not _is_offered(i, name, facts.pools):
-            reason = pools.why_not_as_granted(i, granted, facts.pools, now)
+def _entering(start: _Start, facts: GateFacts) -> list[str]:
+    """The devices whose records of retention have a say in this start, and will note it."""
+    reached = holders.scope(start.wanted, facts.inventory)
+    entering = entry.concerned(start.request.tenant, reached, facts.standings)
+    if start.is_restart and not any(owner.adopted for owner in start.owned.values()):
+        # The pod has passed this check before, so records that cannot be read need not stop it.
+        return [i for i in entering if not facts.standings[i].is_unread]
+    return entering
+
+
+def _check_owners(start: _Start, facts: GateFacts) -> Wait | Refuse | None:
+    """Rule 1: no other pod or claim may still own one of the units."""
+    by_pods_alone = _guarded(start, facts, Guard.PODS)
+    contested = list(by_pods_alone)
+    # In an unnamed restart the owner would wait for itself. Rule 2 then stands alone.
+    if not start.request.is_unnamed_restart:
+        contested += _guarded(start, facts, Guard.FULL)
+    if reason := _rivals(start.request, facts).why_taken(contested, facts.inventory):
+        return Wait(Awaited.OWNER, reason)
+    if by_pods_alone and _has_no_cgroup(start.request, facts):
+        return Refuse(holderreasons.no_cgroup(start.request.pod, by_processes=False))
+    return None
+
+
+def _rivals(request: Request, facts: GateFacts) -> KnownHolders:
+    """The owners and other drivers' claims that the asking pod would have to wait for."""
+    gone = facts.ownership.gone
+
+    def is_rival(owner: Owner) -> bool:
+        if owner.pod == request.pod:
+            return False
+        if ownership.same_claim(owner.claim, request.claim):
+            return owner.pod not in gone  # a claim passes from a pod that is gone to its next one
+        return ownership.is_holder(owner, gone)
+
+    claims = {i: claim for i, claim in facts.rival_claims.items() if claim.pod != request.name}
+    return KnownHolders(tuple(filter(is_rival, facts.ownership.owners)), rival_claims=claims)
+
+
+def _check_open_in_sysfs(start: _Start, facts: GateFacts) -> Wait | None:
+    """Rule 2 under `handoffGuard: pods`, which can only tell that a unit is open, not by whom."""
+    if start.request.is_unnamed_restart:
+        return None
+    # What a pod has already, it may itself have open.
+    own = {member for owner in start.owned.values() for member in owner.members}
+    new = [i for i in _guarded(start, facts, Guard.PODS) if i not in own]
+    reason = KnownHolders(processes=facts.enabled).why_taken(new, facts.inventory)
+    return Wait(Awaited.PROCESS, reason) if reason else None
+
+
+def _check_processes(start: _Start, facts: GateFacts) -> Wait | None:
+    """Rule 2 under the full guard: no process but the pod's own may have one of the units open."""
+    guarded = _guarded(start, facts, Guard.FULL)
+    if not guarded:
+        return None
+    if facts.scan and _same_units(guarded, facts.scan.inventory, facts.inventory):
+        foreign = KnownHolders(processes=_foreign(facts.scan.processes, start.request.pod))
+        reason = foreign.why_taken(guarded, facts.inventory)
+        return Wait(Awaited.PROCESS, reason) if reason else None
+    if not facts.is_scan_overdue:
+        return Wait(Awaited.HOLDER_SCAN)
+    if not start.is_restart:
+        return Wait(Awaited.HOLDER_SCAN, holderreasons.unfinished_look(guarded))
+    return None
+
+
+def _foreign(processes: Processes, pod: str | None) -> Processes:
+    """The processes that are not the pod's own. An unnamed pod has none of its own."""
+    return {
+        device_id: tuple(process for process in found if pod is None or process.pod != pod)
+        for device_id, found in processes.items()
+    }
+
+
+def _let_pass(start: _Start, facts: GateFacts) -> Pass:
+    """What has to be stored for a pod to which nothing objects."""
+    request, host, known = start.request, facts.inventory, facts.ownership
+    owners, settings = known.owners, _grant_settings(start, facts)
+    for pod in sorted(request.possible_pods):
+        new = replace(
+            ownership.applicant(pod, start.wanted, host, known.seen, settings),
+            name=request.name,
+            claim=request.claim,
+            aliases=request.aliases,
+            presumed=not request.pod,
+        )
+        owners = ownership.admit(new, owners, known.gone)
+
+    has_no_cgroup = _has_no_cgroup(request, facts)
+    retentions = {
+        device_id: entry.entered(
+            request.tenant,
+            host.devices[device_id],
+            host,
+            facts.standings[device_id].retention,
+            facts.rules.get(device_id),
+            facts.now,
+            # With no cgroup to tell us when the pod has ended, its drive could be erased under it.
+            may_borrow=not has_no_cgroup,
+        )
+        for device_id in _entering(start, facts)
+    }
+    warning = holderreasons.no_cgroup(request.pod, by_processes=True) if has_no_cgroup else None
+    return Pass(owners, start.is_restart, warning, retentions)
+
+
+def release(claim: ClaimStatus, known: OwnerFacts, *, unprepared: bool) -> Verdict:
+    """Whether a claim may let go of its devices. A pass has the owners that then remain.
+
+    `unprepared` says that kubelet is done with the claim. Kubelet does not always tell us.
+    """
+    if known.unreadable:
+        return Refuse(known.unreadable)
+    owners = []
+    for owner in known.owners:
+        if not owner.claim or owner.claim.uid != claim.uid:
+            owners.append(owner)
+            continue
+        is_allocated = not claim.devices.isdisjoint(owner.claim.requests)
+        unprepared_claim = replace(owner.claim, prepared=False, consumers=claim.consumers)
+        afterwards = replace(owner, claim=unprepared_claim)
+        if unprepared:
+            is_in_use = not ownership.is_gone(afterwards, known.seen)
         else:
-            reason = pools.why_not_grantable(name, [i], facts.pools, facts.config, now)
-        if reason:
-            return reason
-    if stale := grants.why_stale(request.nodes, request.starting, now):
-        return stale
-    return why_superseded(request, facts.records.seen, facts.reallocated)
+            is_kept = is_allocated and (claim.locked or owner.pod in claim.pods)
+            may_yet_start = owner.claim.prepared and is_kept
+            is_in_use = may_yet_start or not ownership.is_gone(owner, known.seen)
+        if is_in_use:
+            return Wait(Awaited.OWNER, holderreasons.owned(next(iter(owner.given)), owner))
+        if is_allocated and claim.consumers:  # something that is not a pod keeps the device
+            owners.append(afterwards)
+    return Pass(tuple(owners))
 
 
 def _same_units(device_ids: Iterable[str], one: Inventory, other: Inventory) -> bool:
-    """Only these units are compared, so that changes elsewhere hold no pod up."""
-    return all(units.of(i, one) == units.of(i, other) for i in device_ids)
+    """Whether two looks agree on these devices' units. A change elsewhere holds no pod up."""
+    return all(kinds.unit_of(i, one) == kinds.unit_of(i, other) for i in device_ids)
 
 
-def _is_offered(device_id: str, resource: str, served: Pools) -> bool:
-    return resource in served and device_id in served[resource].offers
+def _has_no_cgroup(request: Request, facts: GateFacts) -> bool:
+    """Whether we could not tell when the pod is gone, since we cannot find its cgroup."""
+    cgroups = facts.ownership.seen.cgroups
+    return all(cgroups[pod].presence is Presence.MISSING for pod in request.possible_pods)
 
 
-def _open_grant(device_id: str, resource: str, facts: Facts) -> OpenGrant | None:
+def _open_grant(device_id: str, resource: str, facts: GateFacts) -> OpenGrant | None:
     granted = facts.grants.get(device_id)
     return granted if granted and granted.resource == resource else None
 
 
-def _grant_settings(wanted: Mapping[str, str], facts: Facts) -> SettingsByResource:
-    granted = filter(None, (_open_grant(i, name, facts) for i, name in wanted.items()))
-    configured = {name: pool.resource.grant_settings for name, pool in facts.pools.items()}
-    return configured | {each.resource: each.settings for each in granted}
+def _grant_settings(start: _Start, facts: GateFacts) -> SettingsByResource:
+    """The settings of each resource: those of the pod's open grants, or else the present ones."""
+    settings = {name: pool.resource.grant_settings for name, pool in facts.pools.items()}
+    for device_id, resource in start.wanted.items():
+        if granted := _open_grant(device_id, resource, facts):
+            settings[resource] = granted.settings
+    return settings
 
 
-def _guard(resource: str, facts: Facts) -> Guard:
+def _guarded(start: _Start, facts: GateFacts, guard: Guard) -> list[str]:
+    """The wanted devices whose resource has that `handoffGuard`."""
+    return [i for i, resource in start.wanted.items() if _guard_of(resource, facts) is guard]
+
+
+def _guard_of(resource: str, facts: GateFacts) -> Guard:
     if resource in facts.pools:
         return facts.pools[resource].resource.guard
+    # The resource has left the configuration, so it gets the best guard that we have rights for.
     return Guard.FULL if Guard.FULL in facts.config.guards else Guard.PODS
-
-
-def _first_holder(device_ids: Iterable[str], usage: Usage, host: Inventory) -> Reason | None:
-    return next(filter(None, (of(i, usage, host).reason for i in sorted(device_ids))), None)
-
-
-def _rivals(request: Request, facts: Facts) -> Usage:
-    """Rule 1. A claim passes from a pod that is gone to its next one."""
-    gone = facts.records.gone
-    owners = tuple(
-        owner
-        for owner in facts.records.owners
-        if owner.pod != request.pod
-        and (
-            owner.pod not in gone
-            if same_claim(owner.claim, request.claim)
-            else is_holder(owner, gone)
-        )
-    )
-    claims = {i: claim for i, claim in facts.rival_claims.items() if claim.pod != request.name}
-    return Usage(owners, rival_claims=claims)
-
-
-def _foreign(processes: Processes, pod: str | None) -> Usage:
-    """Rule 2. Where the asking pod is not known, no process can be taken for its own."""
-    others = {
-        device_id: tuple(each for each in found if pod is None or each.pod != pod)
-        for device_id, found in processes.items()
-    }
-    return Usage(processes=others)

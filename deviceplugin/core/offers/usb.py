@@ -1,4 +1,7 @@
-"""The kind of device that is its own isolation unit. The kernel lets any number of processes in."""
+"""USB devices as a `Kind`, which says what each function here is for.
+
+A USB device is a unit by itself. Unlike VFIO, the kernel lets any number of processes open it.
+"""
 
 from collections.abc import Iterable
 
@@ -8,7 +11,9 @@ from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.selection.resources import Interface, Resource
 
+UNIT_NAME = "the USB device"
 GRANT_PREFIXES: tuple[str, ...] = "/dev/bus/usb/", "usb-"
+HAS_RANDOM_ALIASES = True
 
 
 def _usb(device: Device) -> Usb:
@@ -18,7 +23,9 @@ def _usb(device: Device) -> Usb:
 
 def unit_of(device: Device, inventory: Inventory) -> IsolationUnit | None:
     usb = _usb(device)
-    return IsolationUnit(device.id, (device.id,), (usb.node,), (), (device.inode,), usb.numbers)
+    return IsolationUnit(
+        device.id, (device.id,), nodes=(usb.node,), inodes=(device.inode,), numbers=usb.numbers
+    )
 
 
 def variable_prefixes(device: Device) -> tuple[str, ...]:
@@ -26,12 +33,12 @@ def variable_prefixes(device: Device) -> tuple[str, ...]:
 
 
 def variable_item(device: Device) -> str:
-    """With no leading zero, which libvirt would take for octal."""
+    """The bus and the device's number, with no leading zero: libvirt would take that for octal."""
     return f"{_usb(device).bus}:{_usb(device).number}"
 
 
 def cdi_name(device: Device) -> str:
-    """Another after each replug, so that the runtime cannot resolve a grant from before that."""
+    """A name that changes with each replug, so that a grant from before it resolves to nothing."""
     return f"usb-{device.id}-{_usb(device).plug}"
 
 
@@ -48,7 +55,7 @@ def why_not_passable(device: Device, inventory: Inventory) -> Reason | None:
 
 
 def why_not_usable(device: Device, inventory: Inventory, resource: Resource) -> Reason | None:
-    """QEMU would take it from the host's drivers, whatever they are doing."""
+    """A device that the host uses is withheld, since QEMU would take it from the host's drivers."""
     if use := _usb(device).host_use:
         problem = f"the host uses {device.id}: {use}"
         return Reason(Cause.IN_USE, problem, "it is offered once that has ended")

@@ -1,26 +1,31 @@
-"""The kind of device whose isolation unit is the IOMMU group: PCI functions, VFs and mdevs."""
+"""PCI functions, VFs and mediated devices as a `Kind`, which says what each function here is for.
+
+Their unit is the IOMMU group: whoever opens one member can reach them all.
+"""
 
 from collections.abc import Iterable
 
-from deviceplugin.core import reasons
 from deviceplugin.core.devices import devicereasons
 from deviceplugin.core.devices.device import CONTROL_NODE, IOMMUFD_NODE, Device, IsolationUnit
 from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.offers import grantreasons
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.selection.resources import Interface, Resource
 
+UNIT_NAME = "the IOMMU group of"
 GRANT_PREFIXES: tuple[str, ...] = ("/dev/vfio/",)
+HAS_RANDOM_ALIASES = False
+
 # Drivers with the kernel's `driver_managed_dma` flag, which sysfs does not show.
 _HARMLESS_DRIVERS = (None, "pci-stub", "pcieport")
 
 
 def blocks_group(member: Device) -> bool:
-    """Bridges count too: one on shpchp spoils its group."""
+    """Whether this member's driver keeps VFIO from the group, as even shpchp on a bridge does."""
     return not (member.vfio or member.driver in _HARMLESS_DRIVERS or member.vgpu_type is not None)
 
 
 def why_not_passable(device: Device, inventory: Inventory) -> Reason | None:
-    """What keeps the device itself from being advertised at all."""
     if device.problem:
         return devicereasons.unreadable(device, device)
     if device.group is None:
@@ -35,11 +40,9 @@ def why_not_passable(device: Device, inventory: Inventory) -> Reason | None:
         return None
     if device.is_bridge:
         return devicereasons.bridge(device)
-    return (
-        devicereasons.no_vgpu_profile(device)
-        if device.vgpu_type == 0
-        else devicereasons.not_bound(device)
-    )
+    if device.vgpu_type == 0:
+        return devicereasons.no_vgpu_profile(device)
+    return devicereasons.not_bound(device)
 
 
 def why_not_usable(device: Device, inventory: Inventory, resource: Resource) -> Reason | None:
@@ -57,19 +60,15 @@ def why_not_usable(device: Device, inventory: Inventory, resource: Resource) -> 
         return devicereasons.unprotected(device)
     if nodes_for(device, inventory, resource.interface):
         return None
-    if resource.interface is Interface.CDEV:
-        return (
-            devicereasons.no_node(device, IOMMUFD_NODE)
-            if device.cdev
-            else devicereasons.no_cdev(device)
-        )
-    return devicereasons.no_node(
-        device, CONTROL_NODE if group.node else f"/dev/vfio/{group.number}"
-    )
+    if resource.interface is not Interface.CDEV:
+        missing = CONTROL_NODE if group.node else f"/dev/vfio/{group.number}"
+        return devicereasons.no_node(device, missing)
+    if device.cdev:
+        return devicereasons.no_node(device, IOMMUFD_NODE)
+    return devicereasons.no_cdev(device)
 
 
 def nodes_for(device: Device, inventory: Inventory, interface: Interface) -> tuple[str, ...]:
-    """The nodes through which the device can be opened; none if it cannot."""
     group = inventory.group_of(device)
     nodes: tuple[str, ...] = ()
     if interface is not Interface.CDEV and group and group.node and inventory.has_control_node:
@@ -85,11 +84,20 @@ def nodes_for(device: Device, inventory: Inventory, interface: Interface) -> tup
 def unit_of(device: Device, inventory: Inventory) -> IsolationUnit | None:
     if not (group := inventory.group_of(device)):
         return None
-    members = list(filter(None, map(inventory.devices.get, group.members)))
-    nodes = tuple(filter(None, (group.node, *(member.cdev for member in members))))
-    control = (CONTROL_NODE,) * inventory.has_control_node + (IOMMUFD_NODE,) * inventory.has_iommufd
-    inodes = tuple(member.inode for member in members)
-    return IsolationUnit(group.number, group.members, nodes, control, inodes)
+    members = inventory.present(group.members)
+    nodes = [group.node, *(member.cdev for member in members)]
+    control_nodes = []
+    if inventory.has_control_node:
+        control_nodes.append(CONTROL_NODE)
+    if inventory.has_iommufd:
+        control_nodes.append(IOMMUFD_NODE)
+    return IsolationUnit(
+        group.number,
+        group.members,
+        nodes=tuple(node for node in nodes if node),
+        control_nodes=tuple(control_nodes),
+        inodes=tuple(member.inode for member in members),
+    )
 
 
 def variable_prefixes(device: Device) -> tuple[str, ...]:
@@ -105,11 +113,11 @@ def cdi_name(device: Device) -> str:
 
 
 def why_stale(device_ids: Iterable[str], nodes: Iterable[str]) -> Reason:
-    return reasons.stale_grant(device_ids, nodes)
+    return grantreasons.stale_grant(device_ids, nodes)
 
 
 def is_reset(device: Device, inventory: Inventory) -> bool:
-    """Without a reset of its own, vfio-pci resets its bus, if all on that are the same VM's."""
+    """For a device with no reset of its own, vfio-pci resets the bus, if one VM has all on it."""
     if device.resets_itself:
         return True
     neighbours = (d for d in inventory.devices.values() if d.upstream == device.upstream)

@@ -1,4 +1,7 @@
-"""What the ledger stores about a pod: its open grants, and its ownership once it is through."""
+"""What the ledger stores about a pod: its open grants at first, and then its ownership.
+
+Devices are named by their IDs throughout, since the numbers of IOMMU groups change.
+"""
 
 from collections.abc import Mapping
 
@@ -7,67 +10,87 @@ from msgspec import Struct, field
 from deviceplugin.core.selection.resources import GrantSettings, Policy
 
 
+class OpenGrant(Struct, frozen=True, rename="camel"):
+    """The grant of one device, from Allocate until its pod has passed the gate or is gone.
+
+    It keeps the resource's settings, so that an edit in between does not change the pod's terms.
+    """
+
+    resource: str
+    settings: GrantSettings
+    model: str | None = field(name="pciId")
+    """The device's vendor and product, by which a swapped device is noticed."""
+    reclaim_policy: Policy | None = None
+    retain_for: str | None = None
+
+
+class GateWait(Struct, frozen=True, rename="camel"):
+    """A pod that the gate keeps from starting, and why."""
+
+    pod: str
+    name: str | None
+    devices: tuple[str, ...]
+    problem: str
+    remedy: str
+    refused: bool = False
+    """Whether a call for this pod has ended in a refusal, which a short wait never does."""
+    told: str = ""
+    """The problem and the remedy, as the pod's own namespace may read them."""
+
+
 class Claim(Struct, frozen=True, rename="camel"):
+    """The ResourceClaim through which a pod has its devices under DRA."""
+
     uid: str
     namespace: str
     name: str
     requests: Mapping[str, str] = {}
-    """For each device, the request that it was allocated for."""
+    """For each device, the name of the claim's request that it was allocated for."""
     pod_claim_name: str | None = None
     prepared: bool = True
     consumers: tuple[str, ...] = ()
-    """Entries of `reservedFor` that are not pods."""
+    """The entries of the claim's `reservedFor` that are not pods."""
 
     def __str__(self) -> str:
         return f"claim {self.namespace}/{self.name}"
 
 
 class Admission(Struct, frozen=True, rename="camel"):
-    """How a pod last passed the gate, which says what its empty cgroup means."""
+    """How a pod last passed the gate. That decides what it means when its cgroup is empty."""
 
     boot_id: str
     uptime: float
     cgroup: str | None
     was_empty: bool
-    """Whether it has ever passed without a process."""
+    """Whether the pod has ever passed with no process, as on CRI-O, which runs no sandbox."""
     ran: bool = False
-    """Whether, after that, a process has been seen since its last pass."""
-
-
-class OpenGrant(Struct, frozen=True, rename="camel"):
-    """Of one device, from Allocate until its pod has passed the gate or is gone."""
-
-    resource: str
-    settings: GrantSettings
-    pci_id: str | None
-    reclaim_policy: Policy | None = None
-    retain_for: str | None = None
+    """Whether such a pod has been seen with a process since it last passed."""
 
 
 class Owner(Struct, frozen=True, rename="camel"):
-    """A pod that passed the gate, or that had its devices before we came."""
+    """A pod that has passed the gate, or that had its devices before this plugin came."""
 
     pod: str
-    """The UID. A StatefulSet's replacement has the same name and is another pod."""
+    """The pod's UID. A StatefulSet's replacement has the same name, and is another pod."""
     given: Mapping[str, str]
-    """Each device that it was given, and under which resource."""
+    """Each device that the pod was given, with the resource that it asked for."""
     members: tuple[str, ...] = field(name="reach")
     """Every member of those devices' units."""
     name: str | None = None
-    """`namespace/name`, only ever for display."""
+    """`namespace/name`, once kubelet has told it. It decides whose data the pod's drives hold."""
     claim: Claim | None = None
     admission: Admission | None = field(default=None, name="passage")
-    """None in a record of release 0.1.0."""
+    """None for an owner that release 0.1.0 has stored."""
     settings: Mapping[str, GrantSettings] = field(default={}, name="terms")
-    """For each of its resources that is ours."""
+    """The settings that the pod was granted under, for each of its resources that is ours."""
     aliases: Mapping[str, str] = {}
     """For each device that kubelet knows by an earlier plugin's ID, that ID."""
     presumed: bool = False
-    """It is one of the pods that may have passed while kubelet's checkpoint was unreadable."""
+    """Somebody passed while kubelet's checkpoint was unreadable, and it may have been this pod."""
     adopted: bool = False
-    """It has not passed the gate, so it may never have started."""
+    """The pod has not passed the gate, so it may never have started."""
     instances: Mapping[str, str] = {}
-    """Those of its members, since an address can come to mean another device."""
+    """Each member's `Inventory.instance`, since an address can come to mean another device."""
 
     @property
     def namespace(self) -> str | None:
@@ -82,22 +105,8 @@ class Owner(Struct, frozen=True, rename="camel"):
         return f"{pod} through {self.claim}"
 
 
-class GateWait(Struct, frozen=True, rename="camel"):
-    """A pod that the gate keeps from starting."""
-
-    pod: str
-    name: str | None
-    devices: tuple[str, ...]
-    problem: str
-    remedy: str
-    refused: bool = False
-    """Whether it has had a refusal, which a short wait never comes to."""
-    told: str = ""
-    """The same, as its own namespace may read it."""
-
-
 def by_value(labelled: Mapping[str, str]) -> dict[str, list[str]]:
-    """From each device's resource, or request, to each one's devices."""
+    """Turns "each device's resource" into "each resource's devices", and likewise for any label."""
     grouped: dict[str, list[str]] = {}
     for device_id, label in labelled.items():
         grouped.setdefault(label, []).append(device_id)

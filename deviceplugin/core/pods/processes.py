@@ -7,16 +7,21 @@ from msgspec import Struct
 
 
 class Evidence(StrEnum):
+    """Why a process is taken for a holder."""
+
     OPEN = "open"
-    """It has the group's node, or a member's cdev, open."""
+    """The process has the group's node, or a member's cdev, open."""
     DEVICE = "device"
-    """It has a VFIO device descriptor or mapping, which does not say of which device."""
+    """The process has a VFIO device descriptor or mapping, which does not say of which device."""
     UNREADABLE = "unreadable"
+    """The device is open, and this process's descriptors cannot be read."""
     ENABLED = "enabled"
-    """Sysfs shows that the device is open."""
+    """Sysfs shows that the device is open, but not by whom."""
 
 
 class Process(Struct, frozen=True):
+    """A process that holds a unit."""
+
     pid: int
     started: int
     """Clock ticks after boot; with the PID, it tells this process from a later one."""
@@ -29,6 +34,7 @@ class Process(Struct, frozen=True):
 
 
 UNSEEN = Process(0, 0, "a process that cannot be seen", evidence=Evidence.ENABLED)
+"""Stands for whoever has a device open, where we have no right to look at processes."""
 
 
 Processes = Mapping[str, tuple[Process, ...]]
@@ -38,9 +44,11 @@ Processes = Mapping[str, tuple[Process, ...]]
 def holders_among(
     openers: Sequence[Process], candidates: Sequence[Process], enabled: bool
 ) -> tuple[Process, ...]:
-    """One group's holders. A candidate has a nameless device descriptor, or cannot be read.
+    """The processes that hold one IOMMU group.
 
-    `enable` can be stale and a candidate can be innocent, so neither counts without the other.
+    `openers` have one of its nodes open, which is proof. `candidates` have a device descriptor that
+    does not say of which device, or cannot be read. They count only if sysfs shows the group as
+    `enabled` too, since that can be stale, and a candidate can be innocent.
     """
     if openers or not enabled:
         return tuple(openers)

@@ -7,6 +7,8 @@ from msgspec import Struct
 
 
 class Presence(StrEnum):
+    """Whether a pod has a cgroup, and whether there is a process in it."""
+
     POPULATED = "populated"
     EMPTY = "empty"
     MISSING = "missing"
@@ -18,7 +20,7 @@ class Cgroup(Struct, frozen=True):
 
     presence: Presence
     path: str | None = None
-    """One of them, a populated one if there is any."""
+    """The path of one such cgroup, and of a populated one if there is any."""
 
 
 class Assignment(Struct, frozen=True):
@@ -35,15 +37,15 @@ class RivalClaim(Struct, frozen=True):
     """A claim of another DRA driver."""
 
     pod: str
-    """`namespace/name`: kubelet does not tell the UID."""
+    """The pod as `namespace/name`, since kubelet does not tell its UID."""
     driver: str
 
 
 class PodScan(Struct, frozen=True):
-    """One look at some pods."""
+    """One look at the cgroups of some pods, and at kubelet's checkpoint."""
 
     cgroups: Mapping[str, Cgroup] = {}
     checkpoint: tuple[Assignment, ...] | None = None
-    """None if it cannot be read."""
+    """None if the checkpoint cannot be read."""
     boot_id: str = ""
     uptime: float = 0

@@ -6,7 +6,6 @@
 from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.holds import Hold, PendingChange
@@ -18,13 +17,11 @@ from deviceplugin.core.retention import (
     standing,
     visits,
 )
-from deviceplugin.core.retention.policies import Rules
+from deviceplugin.core.retention.policies import ReclaimRules
 from deviceplugin.core.retention.records import AbsentDevice, NodeRecords
 from deviceplugin.core.retention.standing import StandingReader, Standings
 from deviceplugin.core.retention.visits import Users
 from deviceplugin.core.selection.resources import Config
-from deviceplugin.core.state.devicenotes import NO_NOTES
-from deviceplugin.core.state.usage import Usage
 
 
 class Situation(Struct, frozen=True):
@@ -32,7 +29,7 @@ class Situation(Struct, frozen=True):
 
     host: Inventory
     config: Config
-    rules: Rules
+    rules: ReclaimRules
     users: Users = Users()
     to_be_read: frozenset[str] = frozenset()
     """The drives whose serial `prepare --watch` has yet to try."""
@@ -84,14 +81,3 @@ def assess(node: NodeRecords | None, situation: Situation) -> Assessment:
 
 def _holds(standings: Standings) -> dict[str, Hold | None]:
     return {i: retentionreasons.hold(i, each) for i, each in standings.items()}
-
-
-def added_to(usage: Usage, found: Assessment) -> Usage:
-    if not (found.standings or found.absent):
-        return usage
-    records = dict(usage.records)
-    for i, each in found.standings.items():
-        record, hold = records.get(i, NO_NOTES), found.holds[i]
-        holds = (*record.holds, hold) if hold else record.holds
-        records[i] = replace(record, standing=each, holds=holds)
-    return replace(usage, records=records, absent=found.absent)

@@ -8,7 +8,7 @@ from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.retention import retentionreasons, states
-from deviceplugin.core.retention.policies import Rule
+from deviceplugin.core.retention.policies import ReclaimRule
 from deviceplugin.core.retention.records import DataState, Loan, Retention, Standing
 from deviceplugin.core.retention.standing import Standings
 from deviceplugin.core.retention.states import Happening, Tenant, Trigger
@@ -56,7 +56,7 @@ def entered(
     device: Device,
     host: Inventory,
     before: Retention,
-    rule: Rule | None,
+    rule: ReclaimRule | None,
     now: float,
     *,
     may_borrow: bool,

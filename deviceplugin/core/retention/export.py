@@ -1,6 +1,6 @@
 """The records as 0.3.0 reads them, so that a rollback keeps both promises.
 
-0.3.0 knows one list of `Tenancy` values. It takes one with no namespace and no doubt for free, and
+0.3.0 knows one list of records. It takes one with no namespace and no doubt for free, and
 it erases on weaker evidence than we do. So we keep our own records elsewhere, and export to that
 list what 0.3.0 needs in order to withhold all that we withhold, and to erase nothing. A loan is
 exported as a plain retention, and a new drive not at all. All else that we withhold gets a doubt.
@@ -40,7 +40,7 @@ class Erasure(Struct, frozen=True, omit_defaults=True):
     failure: str | None = None
 
 
-class Tenancy(Struct, frozen=True, rename="camel", omit_defaults=True):
+class ExportedRecord(Struct, frozen=True, rename="camel", omit_defaults=True):
     """0.3.0's record of one device or VF."""
 
     identity: Identity
@@ -89,14 +89,14 @@ def _caution_about(
     return None
 
 
-def exported(node: NodeRecords) -> tuple[Tenancy, ...]:
+def exported(node: NodeRecords) -> tuple[ExportedRecord, ...]:
     return tuple(each for tenancies in exported_by_id(node).values() for each in tenancies)
 
 
-def exported_by_id(node: NodeRecords) -> dict[str | None, list[Tenancy]]:
+def exported_by_id(node: NodeRecords) -> dict[str | None, list[ExportedRecord]]:
     """Under None are the cautions about devices that have no tenancy of their own."""
     cautions = {(each.identity.place, each.instance): each for each in node.cautions}
-    found: dict[str | None, list[Tenancy]] = {}
+    found: dict[str | None, list[ExportedRecord]] = {}
     for record in node.records:
         found[record.id] = []
         for tenancy in _tenancies_of(record, node):
@@ -105,13 +105,13 @@ def exported_by_id(node: NodeRecords) -> dict[str | None, list[Tenancy]]:
                 tenancy = replace(tenancy, doubt=tenancy.doubt or caution.why)
             found[record.id].append(tenancy)
     found[None] = [
-        Tenancy(each.identity, each.instance, doubt=each.why, served=True)
+        ExportedRecord(each.identity, each.instance, doubt=each.why, served=True)
         for each in cautions.values()
     ]
     return found
 
 
-def _tenancies_of(record: Record, node: NodeRecords) -> Iterator[Tenancy]:
+def _tenancies_of(record: Record, node: NodeRecords) -> Iterator[ExportedRecord]:
     # 0.3.0 follows any serial, so it gets only those that we would follow.
     is_followed = node.has_telling_serial(record) and record.kind is not DeviceKind.CONTROLLER
     card = replace(record.identity, serial=record.identity.serial if is_followed else None)
@@ -122,7 +122,7 @@ def _tenancies_of(record: Record, node: NodeRecords) -> Iterator[Tenancy]:
         if vf is not None:
             known = Identity(f"{card.place}/virtfn{vf}", record.vf_model, card.serial)
         is_plain = retention.state in (DataState.FREE, DataState.RETAINED, DataState.LENT)
-        yield Tenancy(
+        yield ExportedRecord(
             known,
             record.instance,
             retention.namespace,

@@ -26,7 +26,7 @@ from deviceplugin.core.retention import (
     states,
     updates,
 )
-from deviceplugin.core.retention.export import Tenancy
+from deviceplugin.core.retention.export import ExportedRecord
 from deviceplugin.core.retention.records import (
     DataState,
     DeviceKind,
@@ -53,7 +53,7 @@ class Predecessor(Struct, frozen=True):
 
 
 def imported(
-    ours: NodeRecords, theirs: Sequence[Tenancy], host: Inventory, predecessor: Predecessor
+    ours: NodeRecords, theirs: Sequence[ExportedRecord], host: Inventory, predecessor: Predecessor
 ) -> NodeRecords:
     """Our records, with all that 0.3.0 has stored or changed."""
     by_id = export.exported_by_id(ours)
@@ -88,24 +88,24 @@ def imported(
     return node
 
 
-def _card_identity(tenancy: Tenancy) -> Identity:
+def _card_identity(tenancy: ExportedRecord) -> Identity:
     """A VF's tenancy tells the place and the serial of its PF, but not its model."""
     known = tenancy.identity
     return Identity(known.place.rpartition("/")[0], None, known.serial) if known.is_vf else known
 
 
-def _is_about(tenancy: Tenancy, record: Record) -> bool:
+def _is_about(tenancy: ExportedRecord, record: Record) -> bool:
     likeness = identity.compare(record.identity, _card_identity(tenancy))
     is_same_instance = likeness is Likeness.SAME_PLACE and tenancy.instance == record.instance
     return likeness is Likeness.SAME_SERIAL or is_same_instance
 
 
-def _is_of_this_boot(tenancy: Tenancy, host: Inventory) -> bool:
+def _is_of_this_boot(tenancy: ExportedRecord, host: Inventory) -> bool:
     return tenancy.instance.startswith(f"{host.boot_id}/")
 
 
 def _with_tenancy(
-    node: NodeRecords, tenancy: Tenancy, host: Inventory, predecessor: Predecessor
+    node: NodeRecords, tenancy: ExportedRecord, host: Inventory, predecessor: Predecessor
 ) -> NodeRecords:
     card, vf, record = _card_identity(tenancy), None, None
     if tenancy.identity.is_vf:
@@ -125,7 +125,7 @@ def _with_tenancy(
     return node.with_records([record])
 
 
-def _record_for(node: NodeRecords, tenancy: Tenancy, host: Inventory) -> Record:
+def _record_for(node: NodeRecords, tenancy: ExportedRecord, host: Inventory) -> Record:
     card = _card_identity(tenancy)
     there = host.by_place.get(card.place)
     if card.model is None:
@@ -147,7 +147,7 @@ def _record_for(node: NodeRecords, tenancy: Tenancy, host: Inventory) -> Record:
     return Record(record_id, kind, card, address, tenancy.instance, whereabouts)
 
 
-def as_shown_by_snapshot(tenancy: Tenancy) -> Standing:
+def as_shown_by_snapshot(tenancy: ExportedRecord) -> Standing:
     """A snapshot of 0.3.0 has only the consent that was in force, so none of it has lapsed."""
     retention = _without_erasure(tenancy)
     if erasure := tenancy.erasure:
@@ -156,7 +156,7 @@ def as_shown_by_snapshot(tenancy: Tenancy) -> Standing:
     return Standing(retention, record="")
 
 
-def _without_erasure(tenancy: Tenancy) -> Retention:
+def _without_erasure(tenancy: ExportedRecord) -> Retention:
     retained = Retention(
         DataState.RETAINED if tenancy.namespace else DataState.FREE,
         tenancy.namespace,
@@ -179,7 +179,7 @@ def _without_erasure(tenancy: Tenancy) -> Retention:
 
 
 def _retention_of(
-    tenancy: Tenancy, device: Device | None, host: Inventory, predecessor: Predecessor
+    tenancy: ExportedRecord, device: Device | None, host: Inventory, predecessor: Predecessor
 ) -> Retention:
     """What a tenancy says. `device` is set if that has stayed on the bus since."""
     retained, erasure = _without_erasure(tenancy), tenancy.erasure

@@ -11,12 +11,12 @@ from msgspec import Struct
 
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.offers import kinds
 from deviceplugin.core.offers.pools import Pools
-from deviceplugin.core.offers.units import KINDS
 from deviceplugin.core.selection.resources import Config, Policy, Resource
 
 
-class Rule(Struct, frozen=True):
+class ReclaimRule(Struct, frozen=True):
     """The policy of one device that a pod can reach."""
 
     policy: Policy
@@ -26,13 +26,13 @@ class Rule(Struct, frozen=True):
     """The device is retained only because nothing resets it between two pods."""
 
 
-Rules = Mapping[str, Rule]
+ReclaimRules = Mapping[str, ReclaimRule]
 
 
-def rules(host: Inventory, config: Config, pools: Pools) -> Rules:
+def rules(host: Inventory, config: Config, pools: Pools) -> ReclaimRules:
     """A rule for each offered device that keeps something of one pod's, or is declared to."""
     around = {member for device in host.keeping_data for member in host.member_ids(device.id)}
-    found: dict[str, Rule] = {}
+    found: dict[str, ReclaimRule] = {}
     for pool in pools.values():
         offers = pool.offers.keys()
         # Only for speed: of thousands of offers, most have no rule.
@@ -43,20 +43,20 @@ def rules(host: Inventory, config: Config, pools: Pools) -> Rules:
     return found
 
 
-def rules_for(device: Device, resource: Resource, host: Inventory, config: Config) -> Rules:
+def rules_for(device: Device, resource: Resource, host: Inventory, config: Config) -> ReclaimRules:
     """The rules that apply to a pod which gets this device as that resource."""
     found = {}
     for drive in host.members(device):
         if drive.is_storage and drive.vfio and drive.id != device.id:
             own = config.resource_for(drive) or Resource(resource.name)
-            found[drive.id] = Rule(own.reclaim_policy or Policy.RETAIN, own)
+            found[drive.id] = ReclaimRule(own.reclaim_policy or Policy.RETAIN, own)
     if device.has_vfs:
         return found  # it was offered before it got them, and its VFs have rules of their own
     policy = resource.reclaim_policy
     if device.is_storage or policy in (Policy.RETAIN, Policy.ERASE):
-        found[device.id] = Rule(policy or Policy.RETAIN, resource)
-    elif policy is None and not KINDS[device.kind].is_reset(device, host):
-        found[device.id] = Rule(Policy.RETAIN, resource, until_reboot=True)
+        found[device.id] = ReclaimRule(policy or Policy.RETAIN, resource)
+    elif policy is None and not kinds.of(device).is_reset(device, host):
+        found[device.id] = ReclaimRule(Policy.RETAIN, resource, until_reboot=True)
     return found
 
 

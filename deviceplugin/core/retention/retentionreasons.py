@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from deviceplugin.core.devices.device import Device
-from deviceplugin.core.holds import Hold, HoldKind
+from deviceplugin.core.holds import BY_RETAIN_FOR, BY_SERVE, Hold, HoldKind
 from deviceplugin.core.reasons import ASK_THE_OPERATOR, Cause, Reason, run
 from deviceplugin.core.retention.records import DataState, Doubt, Retention, Standing
 
@@ -58,12 +58,12 @@ def hold(device_id: str, standing: Standing) -> Hold | None:
     if standing.is_open:
         return None
     if standing.needs_serial:
-        return Hold(HoldKind.UNIDENTIFIED, device_id, standing.needs_serial, "serve", since)
+        return Hold(HoldKind.UNIDENTIFIED, device_id, standing.needs_serial, BY_SERVE, since)
     match retention.state:
         case DataState.FREE:
             return None
         case DataState.NEW if standing.kept_for:
-            return Hold(HoldKind.RETENTION, device_id, standing.kept_for, "retainFor")
+            return Hold(HoldKind.RETENTION, device_id, standing.kept_for, BY_RETAIN_FOR)
         case DataState.RETAINED | DataState.LENT:
             namespace = retention.namespace or ""
             return Hold(HoldKind.RETENTION, device_id, namespace, retention.by, since)
@@ -71,7 +71,7 @@ def hold(device_id: str, standing: Standing) -> Hold | None:
             kind = HoldKind.ERASE if retention.state is DataState.ERASING else HoldKind.FAILED_ERASE
             what = retention.detail or "`prepare --watch` has yet to begin"
             return Hold(kind, device_id, what, retention.by or "reclaimPolicy", since)
-    return Hold(HoldKind.UNKNOWN_DATA, device_id, why_unknown(retention), "serve", since)
+    return Hold(HoldKind.UNKNOWN_DATA, device_id, why_unknown(retention), BY_SERVE, since)
 
 
 def on_hold(hold: Hold) -> Reason:
@@ -103,7 +103,7 @@ def on_hold(hold: Hold) -> Reason:
             cause = Cause.UNKNOWN_DATA
             problem = f"{device} may hold anybody's data: {hold.reason}"
             remedy = f"say whose it is: {ways_out}"
-    return Reason(cause, problem, remedy, (public, waits), is_about_data=True)
+    return Reason(cause, problem, remedy, (public, waits), hold=hold.kind)
 
 
 def to_be_erased(device_id: str) -> Reason:

@@ -13,7 +13,7 @@ from deviceplugin.core.devices.identity import Identity
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.retention import guessing, matching, retentionreasons, states
 from deviceplugin.core.retention.guessing import Lookalikes
-from deviceplugin.core.retention.policies import Rule, Rules
+from deviceplugin.core.retention.policies import ReclaimRule, ReclaimRules
 from deviceplugin.core.retention.records import (
     AbsentDevice,
     DataState,
@@ -35,7 +35,11 @@ class StandingReader:
     """Reads the standings of a host's devices from records that have been matched to it."""
 
     def __init__(
-        self, node: NodeRecords, host: Inventory, rules: Rules, to_be_read: Set[str] = frozenset()
+        self,
+        node: NodeRecords,
+        host: Inventory,
+        rules: ReclaimRules,
+        to_be_read: Set[str] = frozenset(),
     ) -> None:
         """`to_be_read` has the drives whose serial `prepare --watch` has yet to try."""
         self._node, self._host, self._rules, self._to_be_read = node, host, rules, to_be_read
@@ -114,13 +118,13 @@ class StandingReader:
         return any(map(self._node.has_telling_serial, guess.candidates))
 
 
-def while_unreadable(host: Inventory, rules: Rules) -> Standings:
+def while_unreadable(host: Inventory, rules: ReclaimRules) -> Standings:
     """The standings while the records cannot be read: any device could hold anybody's data."""
     keeping = (device.id for device in host.keeping_data if device.is_passed)
     return dict.fromkeys((*rules, *keeping), _UNREADABLE)
 
 
-def _is_open(own: Retention, rule: Rule | None) -> bool:
+def _is_open(own: Retention, rule: ReclaimRule | None) -> bool:
     if rule is None:
         return own.state in (DataState.NEW, DataState.FREE)
     # A free drive has to become new first, or it would still pass for blank after an edit.

@@ -135,7 +135,7 @@ class Tenant(Struct, frozen=True):
     namespace_uid: str | None = None
     """None where we cannot ask the API server. Empty if it should have told us, and has not."""
     claim: str | None = None
-    is_restart: bool = False
+    is_unnamed_restart: bool = False
     """Nothing names the pod, but it is whichever passed last."""
 
     @property
@@ -145,7 +145,7 @@ class Tenant(Struct, frozen=True):
 
 def is_back(tenant: Tenant, retention: Retention) -> bool:
     """Whether this very pod has the device by right already. It restarts in any state."""
-    return retention.pod is not None and (tenant.is_restart or tenant.pod == retention.pod)
+    return retention.pod is not None and (tenant.is_unnamed_restart or tenant.pod == retention.pod)
 
 
 def admits(retention: Retention, tenant: Tenant, kept_for: str | None) -> bool:

@@ -24,7 +24,7 @@ from deviceplugin.core.retention import (
     states,
     updates,
 )
-from deviceplugin.core.retention.policies import Rules
+from deviceplugin.core.retention.policies import ReclaimRules
 from deviceplugin.core.retention.records import (
     DataState,
     Doubt,
@@ -68,7 +68,7 @@ class Visit(Struct, frozen=True):
 
 
 def with_users(
-    node: NodeRecords, host: Inventory, rules: Rules, users: Users, now: float
+    node: NodeRecords, host: Inventory, rules: ReclaimRules, users: Users, now: float
 ) -> NodeRecords:
     """Takes in the pods and the host's processes that have had a device without the gate."""
     standings = StandingReader(node, host, rules).all()
@@ -118,7 +118,12 @@ def _has_run(owner: Owner, users: Users) -> bool:
 
 
 def _with_visit(
-    node: NodeRecords, device: Device, host: Inventory, rules: Rules, visit: Visit, now: float
+    node: NodeRecords,
+    device: Device,
+    host: Inventory,
+    rules: ReclaimRules,
+    visit: Visit,
+    now: float,
 ) -> NodeRecords:
     before = StandingReader(node, host, rules).of(device)
     if not before.record:
@@ -153,7 +158,7 @@ def _with_children_doubted(
 
 
 def _after_visit(
-    before: Standing, device: Device, host: Inventory, rules: Rules, visit: Visit, now: float
+    before: Standing, device: Device, host: Inventory, rules: ReclaimRules, visit: Visit, now: float
 ) -> Retention:
     retention, tenant, rule = before.retention, visit.tenant, rules.get(device.id)
     is_what_it_waited_for = retention.unless_named and retention.detail == tenant.pod

@@ -11,28 +11,29 @@ from deviceplugin.core.retention.records import Standing
 
 
 class DeviceNotes(Struct, frozen=True, rename="camel", omit_defaults=True):
+    """What the state files say of one device. `store/notes.py` puts it together."""
+
     holds: tuple[Hold, ...] = ()
     cleared: float | None = None
-    """When an operator last declared it sound, which ends the faults seen before."""
+    """When an operator last declared the device sound, which ends the faults seen before."""
     binding: Binding | None = None
     vf_count: VfCount | None = None
     profile: Profile | None = None
-    """Set where we have given it a vGPU profile."""
     host_use: str | None = None
-    """What the host was once seen to do with it. Only `bind` ends that."""
+    """What the host was once seen to do with the device. Only `bind` ends that."""
     standing: Standing | None = None
     """Which namespace's data the device holds. None for a device that keeps no data."""
 
 
 Notes = Mapping[str, DeviceNotes]
-
-
+"""The notes of each device that has any, by its ID."""
 NO_NOTES = DeviceNotes()
 
 
-def with_holds(records: Notes, holds: Iterable[Hold]) -> dict[str, DeviceNotes]:
-    merged = dict(records)
+def with_holds(notes: Notes, holds: Iterable[Hold]) -> dict[str, DeviceNotes]:
+    """The notes, with each of these holds added to its device's."""
+    merged = dict(notes)
     for hold in holds:
-        record = merged.get(hold.device, NO_NOTES)
-        merged[hold.device] = replace(record, holds=(*record.holds, hold))
+        known = merged.get(hold.device, NO_NOTES)
+        merged[hold.device] = replace(known, holds=(*known.holds, hold))
     return merged

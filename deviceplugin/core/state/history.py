@@ -10,12 +10,11 @@ from msgspec.structs import replace
 from deviceplugin.core.devices import identity
 from deviceplugin.core.devices.identity import Identity
 from deviceplugin.core.devices.inventory import Inventory
-from deviceplugin.core.holds import HoldKind
+from deviceplugin.core.holds import BY_RETAIN_FOR, EFFECTS, Hold, HoldKind
 from deviceplugin.core.state.usage import Usage
 
 OWNER = "owner"
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_FOUND_BY_SERVE = HoldKind.FAULT, HoldKind.UNKNOWN_DATA, HoldKind.UNIDENTIFIED
 
 
 class Entry(Struct, frozen=True, omit_defaults=True):
@@ -120,12 +119,15 @@ def _spans(usage: Usage) -> Iterator[tuple[tuple[str, ...], str, dict[str, str]]
         for i, resource in owner.given.items():
             detail = f"perhaps; as {resource}" if owner.presumed else f"as {resource}"
             yield (OWNER, i, owner.pod), i, {**who, "detail": detail}
-    for hold in (hold for holds in usage.holds.values() for hold in holds):
-        is_retention = hold.kind is HoldKind.RETENTION
-        if hold.kind in _FOUND_BY_SERVE or (is_retention and hold.by in (None, "retainFor")):
-            fields = {
-                "detail": hold.reason,
-                "by": hold.by or "",
-                "namespace": hold.reason * is_retention,
-            }
+    for holds in usage.holds.values():
+        for hold in filter(_is_not_ordered, holds):
+            namespace = hold.reason if hold.kind is HoldKind.RETENTION else ""
+            fields = {"detail": hold.reason, "by": hold.by or "", "namespace": namespace}
             yield (hold.kind, hold.device, hold.reason), hold.device, fields
+
+
+def _is_not_ordered(hold: Hold) -> bool:
+    """Whether the hold has come about with no command, which would have written it down itself."""
+    if hold.kind is HoldKind.RETENTION:
+        return hold.by in (None, BY_RETAIN_FOR)
+    return EFFECTS[hold.kind].is_found_by_serve

@@ -9,7 +9,7 @@ from deviceplugin.core import reasons
 from deviceplugin.core.devices import devicereasons
 from deviceplugin.core.devices.device import Device, MdevType
 from deviceplugin.core.devices.identity import Identity
-from deviceplugin.core.handoff import holderreasons, holders
+from deviceplugin.core.handoff import holderreasons
 from deviceplugin.core.offers import vfio
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.retention.assessment import Situation
@@ -132,8 +132,8 @@ class HostFacts(Struct, frozen=True):
     def situation(self) -> Situation:
         return Situation(self.state.inventory, self.state.config, self.state.rules, self.users)
 
-    def record(self, device_id: str | None) -> DeviceNotes:
-        return self.state.usage.records.get(device_id or "", NO_NOTES)
+    def notes(self, device_id: str | None) -> DeviceNotes:
+        return self.state.usage.notes.get(device_id or "", NO_NOTES)
 
     def why_unread(self, device: Device) -> Reason | None:
         """Nothing is changed on a card of which a part could not be read: a write might hang, and
@@ -195,7 +195,7 @@ class HostFacts(Struct, frozen=True):
                 o for o in usage.owners if not o.admission or o.admission.boot_id == scan.boot_id
             )
             usage, granted = replace(usage, owners=tuple(running) if opens else ()), []
-        if reason := holders.of(device.id, usage, inventory).reason:
+        if reason := usage.holders.of(device.id, inventory).reason:
             yield reason
         elif granted:
             problem = (
@@ -242,7 +242,7 @@ class HostFacts(Struct, frozen=True):
 
     def why_host_keeps(self, device: Device) -> Iterator[Reason]:
         """For `prepare`. A link that is down or a disk that is unmounted may soon be back."""
-        use, details = self.record(device.id).host_use, self.details(device)
+        use, details = self.notes(device.id).host_use, self.details(device)
         if use and not (details.host_uses or details.clients):
             problem = f"the host has been seen to use {device.id}: {use}"
             remedy = f"if it can spare that for good, {reasons.run(f'bind {device.id}')}"

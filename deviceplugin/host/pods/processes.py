@@ -11,7 +11,7 @@ from itertools import chain
 
 from deviceplugin.core.devices.device import IsolationUnit
 from deviceplugin.core.devices.inventory import Inventory
-from deviceplugin.core.offers import units
+from deviceplugin.core.offers import kinds
 from deviceplugin.core.pods.processes import Evidence, Process, Processes, holders_among
 from deviceplugin.host.io import deadlines
 from deviceplugin.host.io.failures import check_failure, check_shortage
@@ -68,7 +68,7 @@ class _Scan:
         self._machine = machine
         self._inventory = inventory
         self._known = known
-        self._units = [unit for unit in units.of_all(device_ids, inventory) if unit.nodes]
+        self._units = [unit for unit in kinds.units_of(device_ids, inventory) if unit.nodes]
         self._nodes: dict[NodeNumber, IsolationUnit] = {}
         root = machine.host("")
         for unit in self._units:

@@ -10,7 +10,8 @@ from functools import partial
 
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.devices.device import IsolationUnit
-from deviceplugin.core.offers import units
+from deviceplugin.core.holds import BY_PREPARE
+from deviceplugin.core.offers import kinds
 from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.retention import erasing, policies, retentionreasons
 from deviceplugin.core.retention.erasing import Consent
@@ -43,7 +44,7 @@ def with_serial(settings: Settings, address: str) -> HostFacts:
         device and device.vfio and device.is_nvme and device.serial is None and not device.parent
     ):
         return now
-    with change(settings, units.of_all([address], now.state.inventory), "release", {}) as now:
+    with change(settings, kinds.units_of([address], now.state.inventory), "release", {}) as now:
         if held := list(now.why_in_use(device)):
             raise Refused(*held)
         serials.identify(settings, device, now)
@@ -51,7 +52,7 @@ def with_serial(settings: Settings, address: str) -> HostFacts:
 
 
 def on_order(settings: Settings, address: str, order: Order, tell: Callable[[str], None]) -> str:
-    touched = units.of_all([address], facts.look(settings).state.inventory)
+    touched = kinds.units_of([address], facts.look(settings).state.inventory)
     with change(settings, touched, "release", {}) as now:
         orders.record(settings, now, address, order)
         return _erase(settings, facts.look(settings), address, tell)
@@ -62,7 +63,7 @@ def due(now: HostFacts) -> dict[str, Consent]:
     found = {}
     for drive in now.state.inventory.storage:
         policy = policies.declared_policy(drive, now.state.config)
-        if consent := erasing.consent(now.record(drive.id).standing, policy):
+        if consent := erasing.consent(now.notes(drive.id).standing, policy):
             found[drive.id] = consent
     return found
 
@@ -88,7 +89,7 @@ class Erasers:
             if obstacles := _obstacles(now, address):
                 yield Step(address, None, obstacles)
             else:
-                arguments = address, units.of_all([address], now.state.inventory)
+                arguments = address, kinds.units_of([address], now.state.inventory)
                 self._threads[address] = threading.Thread(
                     target=self._run, args=arguments, daemon=True
                 )
@@ -97,7 +98,7 @@ class Erasers:
     def _run(self, address: str, touched: set[IsolationUnit]) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTS)
         try:
-            with change(self._settings, touched, "prepare", {}) as now:
+            with change(self._settings, touched, BY_PREPARE, {}) as now:
                 if address in due(now):
                     method = _erase(
                         self._settings, now, address, partial(log.info, "erasing %s: %s", address)
@@ -182,7 +183,7 @@ class _Account:
         files.edit(self._settings.store, changed)
 
     def _note(self, event: str, detail: str) -> None:
-        standing, host = self._now.record(self._address).standing, self._now.state.inventory
+        standing, host = self._now.notes(self._address).standing, self._now.state.inventory
         assert standing
         by, namespace = standing.retention.by or "reclaimPolicy", standing.data_of
         history.note(self._settings.store, host, event, [self._address], by, detail, namespace)

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.notes import Binding
-from deviceplugin.core.offers import units
+from deviceplugin.core.holds import BY_PREPARE
+from deviceplugin.core.offers import kinds
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.host.devices import modules, nvidia, sysfs
@@ -50,11 +51,11 @@ def carry_out(
     if not agreed(moves := plan(before := facts.look(settings))):
         return False
     interruptible()
-    touched = units.of_all((move.device.id for move in moves), before.state.inventory)
+    touched = kinds.units_of((move.device.id for move in moves), before.state.inventory)
     takes = {m.device.id: str(m) for m in moves if m.takes}
     for move in moves:
         behind = [each.id for each in before.state.inventory.behind_controller(move.device.id)]
-        touched |= units.of_all(behind, before.state.inventory)
+        touched |= kinds.units_of(behind, before.state.inventory)
         takes |= dict.fromkeys(behind, str(move))
     with change(settings, touched, command, takes) as now:
         if list(map(_gist, plan(now))) != list(map(_gist, moves)):
@@ -99,7 +100,7 @@ def apply(
         for i, note in ours.items()
     }
     records.note_bindings(store, done | {m.device.id: None for m in moves if m.giving_back})
-    by = "prepare" if by_prepare else settings.user
+    by = BY_PREPARE if by_prepare else settings.user
     for move in moves:
         history.note(store, now.state.inventory, "change", [move.device.id], by, str(move))
 
@@ -192,7 +193,7 @@ def _roll_back(
 
 def _as_before(machine: Machine, address: str, now: HostFacts) -> Binding | None:
     """The note from before a roll-back, whose bind must not pass for somebody else's."""
-    note = now.record(address).binding
+    note = now.notes(address).binding
     return note and replace(note, link=sysfs.driver_link(machine, address))
 
 
@@ -206,11 +207,11 @@ def _outcome(error: Refused, problems: Sequence[Reason]) -> list[Reason]:
 
 
 def _note(machine: Machine, device: Device, now: HostFacts, by_prepare: bool) -> Binding:
-    known = now.record(device.id).binding
+    known = now.notes(device.id).binding
     if known and (device.vfio or not device.driver):  # it no longer shows where it came from
         return replace(known, by_prepare=known.by_prepare and by_prepare, unfinished=True)
     stale = "vfio" in (device.override or "")  # left by a bind that failed
-    pf = now.record(device.parent).vf_count
+    pf = now.notes(device.parent).vf_count
     return Binding(
         sysfs.instance(machine, device.id),
         None if device.vfio else device.driver,

@@ -6,7 +6,8 @@ from itertools import chain, islice
 
 from msgspec.structs import replace
 
-from deviceplugin.core.offers import units
+from deviceplugin.core.holds import BY_PREPARE
+from deviceplugin.core.offers import kinds
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.retention.visits import PROBES
 from deviceplugin.core.state.hostfacts import HostFacts
@@ -118,9 +119,9 @@ class Round:
 
     def _change(self, phase: Phase, ready: Sequence[Step], left_before: list[Step]) -> None:
         touched, takes = {each for step in ready for each in step.touches}, taken_by(ready)
-        wanted = units.of_all(touched, self.now.state.inventory)
+        wanted = kinds.units_of(touched, self.now.state.inventory)
         try:
-            with change(self._settings, wanted, "prepare", takes) as now:
+            with change(self._settings, wanted, BY_PREPARE, takes) as now:
                 self.left = left_before
                 for step in self._ready(phase, self._checked(now)):
                     if step.touches <= touched and takes.keys() >= {*step.takes}:
@@ -147,7 +148,7 @@ class Round:
             what = str(step.change).replace("\n", "; ") + "".join(f"; {r.problem}" for r in failure)
             event, subjects = "failed-change" if failure else "change", step.takes or [step.subject]
             history.note(
-                self._settings.store, now.state.inventory, event, subjects, "prepare", what
+                self._settings.store, now.state.inventory, event, subjects, BY_PREPARE, what
             )
         self._has_made_vfs |= isinstance(step.change, VfChange)
         self._attempts.made(step, failure)
@@ -166,7 +167,7 @@ def _new_host_uses(now: HostFacts) -> Iterator[tuple[str, str]]:
     """Of any NIC or drive, since an edit may select it just while it is idle."""
     for device in now.state.inventory.devices.values():
         on_host = device.driver and not device.vfio and (device.is_network or device.is_storage)
-        if on_host and not now.record(device.id).host_use:
+        if on_host and not now.notes(device.id).host_use:
             details = now.details(device)
             lasting = (c for c in details.clients if not PROBES.search(c))
             if use := next(chain(details.host_uses, lasting), None):
@@ -187,7 +188,7 @@ def _carry_out(settings: Settings, planned: Change, now: HostFacts) -> None:
         case VfChange():
             vfs.set_count(settings, planned, now)
         case VfProbe(parent):
-            vfs.probe(settings, parent, now.record(parent).vf_count)
+            vfs.probe(settings, parent, now.notes(parent).vf_count)
         case Removal(devices):
             for device in devices:
                 if device.mdev:

@@ -29,7 +29,7 @@ _DRIVER_ROOTS = ("", "/run/nvidia/driver")
 def set_count(settings: Settings, change: VfChange, now: HostFacts) -> None:
     machine, pf = settings.machine, change.parent
     autoprobe = machine.host(f"{PCI_DEVICES}/{pf}/sriov_drivers_autoprobe")
-    known, own = now.record(pf).vf_count, own_note(now.state.inventory.devices[pf], now)
+    known, own = now.notes(pf).vf_count, own_note(now.state.inventory.devices[pf], now)
     retained = retention.retained_vfs(now, now.state.inventory.devices[pf])
     # Off for the while, or a host driver would claim the new VFs before we do.
     pauses = not change.by_script and shown(pf, autoprobe) == "1"

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 
 from deviceplugin.config.errors import ConfigError
-from deviceplugin.core.holds import PendingChange
+from deviceplugin.core.holds import BY_PREPARE, PendingChange
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.selection.resources import Config
 from deviceplugin.host.io import driverreads, watch
@@ -85,7 +85,7 @@ def run(settings: Settings, *, restore: bool) -> None:
     writes.interruptible()
     with (
         locks.Lock(settings.store, [locks.PREPARE]).take(rounds.BUSY, 2) as alone,
-        StandingHolds(settings.store, "prepare", restore) as standing,
+        StandingHolds(settings.store, BY_PREPARE, restore) as standing,
         _events(settings, changed) as events,
     ):
         log.info("keeping the host as %s declares it", settings.config_file)

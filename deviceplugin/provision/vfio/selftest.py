@@ -10,7 +10,7 @@ from deviceplugin.core import reasons
 from deviceplugin.core.devices import devicereasons
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.faults import Fault, FaultKind
-from deviceplugin.core.offers import units, vfio
+from deviceplugin.core.offers import kinds, vfio
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.selection.resources import Interface, Resource
 from deviceplugin.core.state.hostfacts import HostFacts
@@ -32,7 +32,7 @@ def run(
 ) -> None:
     """Tells each step that has worked, and raises Refused with the one that has not."""
     _check(address, host := facts.look(settings))
-    with change(settings, units.of_all([address], host.state.inventory), "selftest", {}) as host:
+    with change(settings, kinds.units_of([address], host.state.inventory), "selftest", {}) as host:
         device = _check(address, host)
         resource = host.state.config.resource_for(device) or Resource("")
         with briefly(), OpenDevice(settings.machine, device, host, tell) as opened:

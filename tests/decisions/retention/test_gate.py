@@ -4,10 +4,10 @@ import pytest
 from msgspec.structs import replace
 
 from deviceplugin.core.handoff import holderreasons, ownership, rule
-from deviceplugin.core.handoff.rule import Awaited, Pass, Refuse, Wait
+from deviceplugin.core.handoff.verdicts import Awaited, Pass, Refuse, Wait
 from deviceplugin.core.pods.processes import UNSEEN
 from deviceplugin.core.retention import entry, retentionreasons
-from deviceplugin.core.retention.policies import Rule
+from deviceplugin.core.retention.policies import ReclaimRule
 from deviceplugin.core.retention.records import DataState, Doubt, Loan, Retention, Standing
 from deviceplugin.core.selection.resources import Guard, Policy
 from tests.decisions.facts import GRANTED, MISSING, NEW, NOTHING, asks, facts, owner, seen
@@ -28,14 +28,14 @@ def on_drive(*owners, policy=Policy.RETAIN, pods=None, **fields):
     return replace(
         known,
         scan=replace(known.scan, inventory=DRIVE),
-        rules={SOLO: Rule(policy, resource())},
+        rules={SOLO: ReclaimRule(policy, resource())},
         standings={SOLO: Standing(record(**fields), "id")},
     )
 
 
 def waits(**fields):
     hold = retentionreasons.hold(SOLO, Standing(record(**fields), "id"))
-    return Wait(Awaited.DATA, retentionreasons.on_hold(hold))
+    return Wait(Awaited.RETENTION, retentionreasons.on_hold(hold))
 
 
 ORPHANED = {"namespace": "a", "doubt": Doubt.NAMESPACE_DELETED}
@@ -51,7 +51,7 @@ BARRED = {
     "another pod than the borrower": (
         OURS,
         on_drive(**LENT),
-        Wait(Awaited.DATA, retentionreasons.to_be_erased(SOLO)),
+        Wait(Awaited.RETENTION, retentionreasons.to_be_erased(SOLO)),
     ),
     "a doubt": (OURS, on_drive(doubt="why"), waits(doubt="why")),
     "no name": (asks(SOLO), on_drive(), Refuse(retentionreasons.no_namespace(SOLO))),
@@ -71,7 +71,7 @@ BARRED = {
         on_drive(namespace="a"),
         waits(namespace="a"),
     ),
-    "retainFor": (THEIRS, facts(settings={"retain_for": "a"}), Wait(Awaited.DATA, KEPT)),
+    "retainFor": (THEIRS, facts(settings={"retain_for": "a"}), Wait(Awaited.RETENTION, KEPT)),
     "retainFor, and no name": (
         asks(SOLO),
         facts(settings={"retain_for": "a"}),
@@ -80,7 +80,7 @@ BARRED = {
     "retainFor, as granted": (
         THEIRS,
         facts(grants={SOLO: replace(GRANTED, retain_for="a")}, **NOTHING),
-        Wait(Awaited.DATA, KEPT),
+        Wait(Awaited.RETENTION, KEPT),
     ),
     "an open device": (
         asks(GPU),
@@ -103,7 +103,7 @@ LET_IN = {
         on_drive(namespace="a", pod="new"),
     ),
     "a restart": (
-        asks(SOLO, pod=None, is_restart=True, candidates=frozenset(["new"])),
+        asks(SOLO, pod=None, is_unnamed_restart=True, candidates=frozenset(["new"])),
         on_drive(namespace="a", pod="old"),
     ),
     "its retainFor": (OURS, facts(settings={"retain_for": "a"})),
@@ -112,12 +112,12 @@ LET_IN = {
         facts(NEW, settings={"retain_for": "a"}),
     ),
     "a restart under retainFor": (
-        asks(GPU, pod=None, is_restart=True),
+        asks(GPU, pod=None, is_unnamed_restart=True),
         facts(settings={"retain_for": "a"}),
     ),
     "what it has open itself": (asks(GPU), facts(NEW, **OPEN)),
     "the same, unnamed": (
-        asks(GPU, pod=None, is_restart=True, candidates=frozenset(["new"])),
+        asks(GPU, pod=None, is_unnamed_restart=True, candidates=frozenset(["new"])),
         facts(**OPEN),
     ),
 }
@@ -170,12 +170,14 @@ def test_a_new_drive_goes_to_the_namespace_that_it_is_kept_for():
 
 
 def test_a_device_that_nothing_resets_is_retained_until_a_reboot():
-    known = replace(on_drive(), rules={SOLO: Rule(Policy.RETAIN, resource(), until_reboot=True)})
+    known = replace(
+        on_drive(), rules={SOLO: ReclaimRule(Policy.RETAIN, resource(), until_reboot=True)}
+    )
     assert rule.decide(OURS, known).retentions[SOLO].until_reboot
 
 
 def test_a_pod_that_gets_past_anothers_loan_does_not_take_it_over():
-    rule, lent = Rule(Policy.ERASE, resource()), record(**LENT)
+    rule, lent = ReclaimRule(Policy.ERASE, resource()), record(**LENT)
     after = entry.entered(OURS.tenant, DRIVE.devices[SOLO], DRIVE, lent, rule, 0, may_borrow=True)
     assert (after.state, after.loan) == ("retained", None)
 

@@ -7,7 +7,7 @@ from deviceplugin.core.devices import identity
 from deviceplugin.core.handoff import adoption
 from deviceplugin.core.pods.owners import Admission, Owner
 from deviceplugin.core.retention import export, matching, older, retentionreasons
-from deviceplugin.core.retention.export import Erasure, Tenancy
+from deviceplugin.core.retention.export import Erasure, ExportedRecord
 from deviceplugin.core.retention.older import Predecessor
 from deviceplugin.core.retention.records import (
     DataState,
@@ -51,7 +51,7 @@ PF = drive(1, "S1", has_vfs=True)
 
 
 def tenancy(device, *whose, boot="one", **fields):
-    return Tenancy(identity.as_shown(device), f"{boot}/{device.inode}", *whose, **fields)
+    return ExportedRecord(identity.as_shown(device), f"{boot}/{device.inode}", *whose, **fields)
 
 
 def of_vf(index, *whose, pf=PF, boot="one", **fields):
@@ -382,6 +382,6 @@ class TestAfterAReleaseWithoutRetention:
         ],
     )
     def test_an_owners_address_counts_only_within_its_boot(self, boot, gone, others, instance):
-        (owner,) = adoption.pinned_down([earlier("a", boot, (at(1),))], gone, host(S1, *others))
+        (owner,) = adoption.with_instances([earlier("a", boot, (at(1),))], gone, host(S1, *others))
         assert owner.instances == {at(1): instance}
-        assert adoption.pinned_down([owner], [], host(S2)) == (owner,)
+        assert adoption.with_instances([owner], [], host(S2)) == (owner,)

@@ -9,7 +9,7 @@ from deviceplugin.core.holds import Hold, HoldKind, PendingChange
 from deviceplugin.core.pods.owners import Owner
 from deviceplugin.core.retention import assessment, policies, retentionreasons, standing
 from deviceplugin.core.retention.assessment import Assessment, Situation
-from deviceplugin.core.retention.policies import Rule
+from deviceplugin.core.retention.policies import ReclaimRule
 from deviceplugin.core.retention.records import AbsentDevice, DataState, Doubt, Retention, Standing
 from deviceplugin.core.retention.visits import Users
 from deviceplugin.core.selection.resources import Api, Config, Policy, Resource, Unit
@@ -63,7 +63,7 @@ class TestRules:
     )
     def test_of_one_device(self, device, declared, rule):
         resource = selecting(device, reclaim_policy=declared)
-        expected = {device.id: Rule(rule[0], resource, rule[1])} if rule else {}
+        expected = {device.id: ReclaimRule(rule[0], resource, rule[1])} if rule else {}
         assert policies.rules_for(device, resource, host(device), Config()) == expected
         assert rules_of(host(device), resource) == expected
 
@@ -72,8 +72,8 @@ class TestRules:
         first = selecting(members[0], reclaim_policy=REUSE, unit=Unit.GROUP, api=Api.DRA)
         second = selecting(members[1], name="a.io/second", reclaim_policy=ERASE)
         assert rules_of(host(*members, drive(5, group=1, driver=None)), first, second) == {
-            at(2): Rule(ERASE, second),
-            at(3): Rule(RETAIN, Resource(first.name)),
+            at(2): ReclaimRule(ERASE, second),
+            at(3): ReclaimRule(RETAIN, Resource(first.name)),
         }
 
     def test_a_drive_has_its_declared_policy_before_it_is_offered(self):
@@ -309,14 +309,14 @@ class TestAssessment:
         situation = Situation(there, Config(), rules_of(there, selecting(S1)), to_be_read={at(1)})
         found = assessment.assess(node, situation)
         earlier = replace(NO_NOTES, holds=(Hold(HoldKind.QUARANTINE, at(1), "worn"),))
-        usage = assessment.added_to(Usage(records={at(1): earlier, at(2): earlier}), found)
-        assert [[hold.kind for hold in each.holds] for each in usage.records.values()] == [
+        usage = assessment.added_to(Usage(notes={at(1): earlier, at(2): earlier}), found)
+        assert [[hold.kind for hold in each.holds] for each in usage.notes.values()] == [
             ["quarantine", "unidentified"],
             ["quarantine"],
         ]
         assert usage.holds[at(1)][1].device == at(1)
-        assert usage.records[at(2)].standing == found.standings[at(2)]
+        assert usage.notes[at(2)].standing == found.standings[at(2)]
         assert len(assessment.added_to(Usage(), replace(found, standings={})).absent) == 1
         assert len(assessment.added_to(Usage(), replace(found, absent=())).records) == 2
-        assert assessment.added_to(usage, Assessment()) is usage
+        assert usage.with_retention(Assessment()) is usage
         assert len(assessment.ready_to_store(node, situation).cautions) == 1

@@ -7,7 +7,6 @@ stays Healthy at first, and while a pod has its grant. That pod waits at the gat
 
 from collections.abc import Iterable, Set
 
-from deviceplugin.core.reasons import Cause
 from deviceplugin.core.state.nodestate import NodeState
 
 _SECONDS = 60
@@ -19,7 +18,7 @@ class GracePeriods:
         self._ends: dict[str, float] = {}
 
     def covered(self, state: NodeState, were_healthy: Iterable[str], now: float) -> Set[str]:
-        erasing = {i for i, why in state.withheld.items() if why.cause is Cause.ERASING}
+        erasing = {i for i, why in state.withheld.items() if why.has_grace_period}
         begun = erasing.intersection(were_healthy) if erasing else ()
         self._ends = {i: self._ends.get(i, now + _SECONDS if i in begun else now) for i in erasing}
         return {i for i, end in self._ends.items() if now < end or i in state.usage.grants}

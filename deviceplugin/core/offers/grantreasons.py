@@ -1,0 +1,24 @@
+"""Each "no" that is about the IDs in a request, or about a grant that has gone stale."""
+
+from collections.abc import Iterable
+
+from deviceplugin.core.reasons import Cause, Reason, run
+
+
+def unknown_id(device_id: str, resource: str) -> Reason:
+    problem = f"{device_id[:80]!r} is not a device of {resource}"
+    return Reason(Cause.BAD_REQUEST, problem, f"{run('list')} to see those that are")
+
+
+def repeated_id(device_id: str) -> Reason:
+    problem = f"{device_id} is repeated within one container's request"
+    return Reason(Cause.BAD_REQUEST, problem, "ask for each device once")
+
+
+def stale_grant(device_ids: Iterable[str], nodes: Iterable[str]) -> Reason:
+    return Reason(
+        Cause.BAD_REQUEST,
+        f"kubelet replays an old grant of {', '.join(device_ids)} with {', '.join(nodes)}, "
+        "which may now be another device's, as IOMMU groups have been renumbered",
+        "re-create the pod (`cdi: true` avoids this)",
+    )
