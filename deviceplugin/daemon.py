@@ -13,11 +13,12 @@ from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.selection.resources import Api
 from deviceplugin.host.io import driverreads
 from deviceplugin.host.io.paths import socket_prefix
+from deviceplugin.host.io.threads import in_thread
+from deviceplugin.look.settings import Settings
 from deviceplugin.node import sockets
-from deviceplugin.node.reconciler import Node
-from deviceplugin.node.settings import Settings
-from deviceplugin.node.tasks import first_of, in_thread
+from deviceplugin.node.node import Node
 from deviceplugin.plugin import frontend
+from deviceplugin.tasks import first_of
 
 log = logging.getLogger(__name__)
 _MAX_SOCKET_PATH = 107
@@ -46,7 +47,7 @@ def _exit_now() -> None:
 async def _run(settings: Settings) -> None:
     _check_socket_room(settings.machine.device_plugins)
     node = await in_thread(Node, settings)  # which reads the configuration
-    await in_thread(node.claim)
+    await in_thread(node.lock_instance)
     log.info("vfio-device-plugin %s is starting on %s", __version__, settings.node_name)
     with ExitStack() as stack:
         stack.enter_context(sockets.grpc_kept_running())

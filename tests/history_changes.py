@@ -33,7 +33,7 @@ class HistoryWithChanges(History):
         unbound = {address for file, address in self.kernel.writes if file == "unbind"}
         assert unbound.isdisjoint(taken), "a write to a granted device"
         # Kubelet would allocate nothing that is still listed as Unhealthy for this command.
-        until(lambda: not store_of(self.rig).peek(Served).confirmed, SECONDS)
+        until(lambda: not store_of(self.rig).load_or_empty(Served).confirmed, SECONDS)
         return result.returncode == 0
 
     def can_be_changed(self, device):

@@ -10,7 +10,7 @@ from deviceplugin.core.holds import PendingChange
 from deviceplugin.core.offers import kinds
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.selection.resources import Guard
-from deviceplugin.node.settings import Settings
+from deviceplugin.look.settings import Settings
 from deviceplugin.provision import change as changing
 from deviceplugin.sim.rig import until
 from deviceplugin.store import announcements, locks

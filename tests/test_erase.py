@@ -3,8 +3,8 @@
 import pytest
 
 from deviceplugin.core.reasons import Refused
-from deviceplugin.node import facts
-from deviceplugin.node.settings import Settings
+from deviceplugin.look import facts
+from deviceplugin.look.settings import Settings
 from deviceplugin.provision.erase.wipe import wipe
 from deviceplugin.provision.vfio.nvme import Controller
 from deviceplugin.provision.vfio.opening import OpenDevice

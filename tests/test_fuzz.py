@@ -21,7 +21,7 @@ from deviceplugin.host.devices import pciids
 from deviceplugin.host.pods import cgroups, kubelet
 from deviceplugin.importers import drafts, plugins, sriovconfig
 from deviceplugin.kubevirt import permits, reader
-from deviceplugin.node import facts
+from deviceplugin.look import facts
 from deviceplugin.sim.host import Host
 from deviceplugin.snapshot import archive
 from deviceplugin.store.directory import Store
@@ -122,7 +122,7 @@ def test_sysfs_values(name, data):
         host = Host(Path(root))
         (host.directory(host.add("01:00.0", group=1)) / name).write_bytes(data)
         sound = host.add("02:00.0", group=2)
-        node = facts.node_state(read_host(machine_of(root)), Config(serve_all=True), Usage())
+        node = facts.state_with(read_host(machine_of(root)), Config(serve_all=True), Usage())
     statuses = {i: node.status(device) for i, device in node.inventory.devices.items()}
     assert len(statuses) == 2 and statuses[sound].reason is None
 
@@ -208,7 +208,7 @@ def test_imports(paths, tmp_path, data):
         cluster = reader.read(str(file))
         plugins.from_kubevirt(draft, cluster, read_host(paths))
         json.dumps(
-            permits.patch(facts.node_state(read_host(paths), Config(), Usage()), (), cluster)
+            permits.patch(facts.state_with(read_host(paths), Config(), Usage()), (), cluster)
         )
     written = schema.parse(draft.render(as_values=False).encode(), "draft")
     assert len(written.resources) == len(draft.resources)

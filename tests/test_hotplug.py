@@ -12,8 +12,8 @@ from deviceplugin.host.devices.clients import Clients
 from deviceplugin.host.io import driverreads
 from deviceplugin.host.io.failures import Shortage, check_shortage
 from deviceplugin.host.machine import Machine
-from deviceplugin.node import facts
-from deviceplugin.node.settings import Settings
+from deviceplugin.look import facts
+from deviceplugin.look.settings import Settings
 from deviceplugin.snapshot import capture
 from tests import usb
 from tests.support import machine_of, read_host, store_of

@@ -12,7 +12,7 @@ from deviceplugin.core.state.devicenotes import with_holds
 from deviceplugin.core.state.hostfacts import DeviceDetails, HostFacts, UsageScan
 from deviceplugin.core.state.usage import Usage
 from deviceplugin.fleet import nodereport
-from deviceplugin.node.facts import node_state
+from deviceplugin.look.facts import state_with
 from deviceplugin.sim.rig import until
 from tests.decisions import hosts
 from tests.support import GPUS, TOP, config, flat, free_address, get, helm, report, resource, start
@@ -95,7 +95,7 @@ def test_a_report_of_4096_devices_stays_small_and_says_what_it_leaves_out(quaran
     devices = [hosts.device(f"{n // 128:04x}:{n % 128:02x}:00.0", n) for n in range(4096)]
     holds = (Hold(HoldKind.QUARANTINE, d.id, f"<{d.group}>" * 70) for d in devices[:quarantined])
     usage = Usage(notes=with_holds({}, holds))
-    state = node_state(hosts.inventory(*devices), Config(serve_all=True), usage)
+    state = state_with(hosts.inventory(*devices), Config(serve_all=True), usage)
     past = [history.about("change", d.id, state.inventory, 1, detail="<" * 70) for d in devices]
     made = nodereport.make(
         HostFacts(state, UsageScan(usage, "", True), lambda _: DeviceDetails()),

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from deviceplugin.node import facts, retention
-from deviceplugin.node.settings import Settings
+from deviceplugin.look import facts, retention
+from deviceplugin.look.settings import Settings
 from deviceplugin.sim.rig import until
 from deviceplugin.store import locks
 from tests import usb

@@ -8,7 +8,7 @@ import click
 from deviceplugin.cli import options, output
 from deviceplugin.core import names, reasons
 from deviceplugin.core.state.hostfacts import HostFacts
-from deviceplugin.node.settings import Settings
+from deviceplugin.look.settings import Settings
 from deviceplugin.plans import drivers
 from deviceplugin.plans.steps import Move
 from deviceplugin.provision.prepare.drivers import carry_out

@@ -9,7 +9,7 @@ from deviceplugin.cli import options, output
 from deviceplugin.doctor import diagnosis
 from deviceplugin.doctor.findings import Severity
 from deviceplugin.kubevirt import checks, reader
-from deviceplugin.node.settings import Settings
+from deviceplugin.look.settings import Settings
 
 
 @click.command()

@@ -9,12 +9,11 @@ import click
 from deviceplugin.cli import options, output
 from deviceplugin.core import names
 from deviceplugin.core.devices import identity
-from deviceplugin.core.selection.resources import Config
 from deviceplugin.core.state.history import Entry, Filter, parse_since
 from deviceplugin.doctor import describe
-from deviceplugin.node.settings import Settings
+from deviceplugin.look import facts
+from deviceplugin.look.settings import Settings
 from deviceplugin.store import history as file
-from deviceplugin.store import records
 
 
 def filters(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,7 +54,7 @@ def history(
     Example:
       vfio-device-plugin history 0000:3b:00.0 --since 7d
     """
-    host = records.read(settings.store, Config())[0]
+    host = facts.devices(settings)
     present = host.devices.get(address or "")
     wanted = Filter(identity.of(present, host) if present else address, pod, namespace, since or 0)
     entries, is_whole = file.read(settings.store)

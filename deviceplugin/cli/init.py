@@ -5,7 +5,7 @@ import click
 from deviceplugin.cli import options, output
 from deviceplugin.importers import drafts, plugins, sriovconfig
 from deviceplugin.kubevirt import reader
-from deviceplugin.node.settings import Settings
+from deviceplugin.look.settings import Settings
 
 _INPUT = click.Path(exists=True, dir_okay=False, allow_dash=True)
 

@@ -5,7 +5,7 @@ import click
 from deviceplugin.cli import options, output
 from deviceplugin.config import document
 from deviceplugin.kubevirt import checks, manifests, permits, reader
-from deviceplugin.node.settings import Settings
+from deviceplugin.look.settings import Settings
 
 
 @click.command("kubevirt")

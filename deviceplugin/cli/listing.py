@@ -8,7 +8,7 @@ from deviceplugin.cli import options, output, tree
 from deviceplugin.core.selection.resources import Api
 from deviceplugin.core.state.nodestate import DeviceStatus
 from deviceplugin.doctor import describe, remedies
-from deviceplugin.node.settings import Settings
+from deviceplugin.look.settings import Settings
 
 
 @click.command("list")

@@ -12,7 +12,7 @@ from deviceplugin.core.selection.resources import Guard
 from deviceplugin.host import machine
 from deviceplugin.host.io.files import entries
 from deviceplugin.host.io.paths import PCI_DEVICES, Paths
-from deviceplugin.node.settings import Settings
+from deviceplugin.look.settings import Settings
 from deviceplugin.store import directory
 
 if TYPE_CHECKING:

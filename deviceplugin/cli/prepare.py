@@ -7,11 +7,11 @@ from contextlib import suppress
 import click
 from msgspec.structs import replace
 
+from deviceplugin import logs
 from deviceplugin.cli import options, output
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.reasons import Refused
-from deviceplugin.node import logs
-from deviceplugin.node.settings import Settings
+from deviceplugin.look.settings import Settings
 from deviceplugin.plans import phases
 from deviceplugin.plans.steps import Change
 from deviceplugin.provision.prepare import drivers

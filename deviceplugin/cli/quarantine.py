@@ -6,10 +6,8 @@ from typing import Any
 import click
 
 from deviceplugin.cli import options
-from deviceplugin.core.selection.resources import Config
-from deviceplugin.node import facts, orders
-from deviceplugin.node.settings import Settings
-from deviceplugin.store import records
+from deviceplugin.look import facts, orders
+from deviceplugin.look.settings import Settings
 from deviceplugin.store.quarantine import impose, lift
 
 _MAX_REASON = 500
@@ -54,7 +52,7 @@ def quarantine(
         state = facts.look(settings, as_served=True).state
         host, addresses = state.inventory, orders.every_device(state, clear=clear)
     else:
-        host = records.read(settings.store, Config())[0]
+        host = facts.devices(settings)
     if text:
         impose(settings.store, host, addresses, text, settings.user)
     else:

@@ -14,8 +14,8 @@ from deviceplugin.core.retention.orders import Action, Order, absent_by_name
 from deviceplugin.core.retention.records import DataState
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.doctor import describe
-from deviceplugin.node import facts, orders
-from deviceplugin.node.settings import Settings
+from deviceplugin.look import facts, orders
+from deviceplugin.look.settings import Settings
 
 _address = click.argument(
     "address", callback=options.device_id, shell_complete=options.complete_address
@@ -133,9 +133,10 @@ def release(
 
 
 def _record(settings: Settings, address: str, order: Order, yes: bool) -> None:
-    order = _agreed(facts.look(settings, as_served=True), address, order, yes)
-    with orders.locked(settings, address) as now:
-        orders.record(settings, now, address, order)
+    shown = facts.look(settings, as_served=True)
+    order = _agreed(shown, address, order, yes)
+    with orders.locked(settings, [address], shown.state.inventory) as now:
+        orders.carry_out(settings, now, address, order)
 
 
 def parse_address(typed: str) -> str:

@@ -4,7 +4,7 @@ import click
 
 from deviceplugin.cli import options, output
 from deviceplugin.core.selection.resources import Interface
-from deviceplugin.node.settings import Settings
+from deviceplugin.look.settings import Settings
 from deviceplugin.provision.vfio.selftest import run
 
 

@@ -6,9 +6,9 @@ import re
 import click
 from msgspec.structs import replace
 
+from deviceplugin import logs
 from deviceplugin.cli import options
-from deviceplugin.node import logs
-from deviceplugin.node.settings import Settings
+from deviceplugin.look.settings import Settings
 
 
 def _listen_address(context: object, parameter: object, text: str | None) -> tuple[str, int] | None:

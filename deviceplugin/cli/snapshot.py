@@ -3,7 +3,7 @@
 import click
 
 from deviceplugin.cli import options, output
-from deviceplugin.node.settings import Settings
+from deviceplugin.look.settings import Settings
 from deviceplugin.snapshot import archive, capture
 
 

@@ -9,7 +9,7 @@ import msgspec
 from deviceplugin.cli import listing, options, output, retention
 from deviceplugin.core.state.nodestate import DeviceStatus
 from deviceplugin.doctor import describe, remedies
-from deviceplugin.node.settings import Settings
+from deviceplugin.look.settings import Settings
 
 
 @click.command()

@@ -10,7 +10,7 @@ from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.doctor.findings import some
 from deviceplugin.fleet.nodereport import BROKEN, WAITING
 from deviceplugin.kube.client import ApiClient, ClusterError, Json
-from deviceplugin.node.reconciler import Node
+from deviceplugin.node.node import Node
 
 _SETTLE_SECONDS = 0.5
 _PAUSE_SECONDS = 5

@@ -12,10 +12,13 @@ from msgspec.structs import replace
 from deviceplugin.cluster import previews
 from deviceplugin.cluster.events import Events
 from deviceplugin.cluster.requests import Requests
+from deviceplugin.cluster.servedfacts import ServedFacts
 from deviceplugin.core.reasons import Refused
+from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.fleet import nodereport
 from deviceplugin.fleet.nodereport import Preview
 from deviceplugin.fleet.requests import NodeSpec
+from deviceplugin.host.io.threads import in_thread
 from deviceplugin.kube.client import (
     JSON_PATCH,
     METADATA,
@@ -25,11 +28,11 @@ from deviceplugin.kube.client import (
     in_cluster,
     translated,
 )
-from deviceplugin.node import facts
-from deviceplugin.node.accounts import Observation
-from deviceplugin.node.reconciler import Node
-from deviceplugin.node.tasks import ProblemLog, Wakeup, first_of, in_thread
+from deviceplugin.logs import ProblemLog
+from deviceplugin.look.observations import Observations
+from deviceplugin.node.node import Node
 from deviceplugin.store import history
+from deviceplugin.tasks import Wakeup, first_of
 
 _SETTLE_SECONDS = 0.1
 _WRITE_SECONDS = 1
@@ -53,7 +56,7 @@ class Publisher:
         self._is_answered = asyncio.Event()
         self._written: tuple[object, object] = None, None
         """What we last sent, and what the server made of it."""
-        self._facts = facts.Builder(node.settings)
+        self._facts = ServedFacts(node.settings)
 
     async def catch_up(self) -> None:
         """Before any device is offered: one may have been quarantined while we were away."""
@@ -70,7 +73,7 @@ class Publisher:
             self._keep_trying("write this node's VFIONode", self._publish),
             self._keep_trying("write Events", Events(self._node, self._api).run, reports=False),
             self._follow(self._node.states.follow()),
-            self._follow(self._node.history.follow()),
+            self._follow(self._node.events.history.follow()),
         )
 
     async def _follow(self, changes: AsyncIterator[object]) -> None:
@@ -125,7 +128,9 @@ class Publisher:
                     **msgspec.structs.asdict(self._requests.progress),
                     "diff": self._previews,
                 }
-                status = await in_thread(self._status, self._node.observation(), answers)
+                status = await in_thread(
+                    self._status, self._node.observe(), self._node.state, answers
+                )
                 if self._object is None:
                     await self._create()
                 stored = (self._object or {}).get("status")
@@ -148,17 +153,17 @@ class Publisher:
         }
         self._object = await self._api.call("POST", nodereport.PATH, body)
 
-    def _status(self, seen: Observation, answers: Json) -> object:
+    def _status(self, seen: Observations, state: NodeState, answers: Json) -> object:
         node, environment = self._node, os.environ.get
         try:
             entries, is_whole = history.read(node.settings.store, 2 * nodereport.HISTORY_BYTES)
         except Refused:
             entries, is_whole = [], False
-        host = self._facts.build(seen, node.broken_config)
+        host = replace(self._facts.of(seen, state), broken_config=node.live_config.problems.reason)
         about = replace(
             nodereport.NodeReport(**answers),
             pod="/".join(filter(None, map(environment, ("POD_NAMESPACE", "POD_NAME")))),
-            config=node.config_digest,
+            config=node.live_config.digest,
             config_map=environment("CONFIG_MAP", ""),
         )
         return msgspec.json.decode(

@@ -7,9 +7,9 @@ from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.reasons import Refused
 from deviceplugin.fleet.nodereport import Preview
 from deviceplugin.fleet.requests import Proposal
-from deviceplugin.node import facts
-from deviceplugin.node.reconciler import Node
-from deviceplugin.node.tasks import in_thread
+from deviceplugin.host.io.threads import in_thread
+from deviceplugin.look import facts
+from deviceplugin.node.node import Node
 from deviceplugin.plans import preview
 
 _MAX_LINES = 200
@@ -22,10 +22,10 @@ async def answer(
 
 
 def _foresee(node: Node, proposal: Proposal) -> Preview:
-    settings, seen = node.settings, node.observation()
+    settings, seen = node.settings, node.observe()
     try:
         everywhere = schema.parse(proposal.config.encode(), "the file", settings.guard)
-        config = schema.on_node(everywhere, "the file", settings.node_name, node.labels)
+        config = schema.on_node(everywhere, "the file", settings.node_name, node.live_config.labels)
         if missing := settings.machine.missing_rights(config.guards):
             raise Refused(*missing)
         after = facts.under(settings, config)
@@ -33,6 +33,6 @@ def _foresee(node: Node, proposal: Proposal) -> Preview:
         return Preview(error="; ".join(str(error).split("\n"))[:2000])
     prepares = after.scan.preparing if proposal.prepares is None else proposal.prepares
     restores = seen.stored.restores if proposal.restores is None else proposal.restores
-    lines = list(preview.differences(seen.state, after, prepares=bool(prepares), restores=restores))
+    lines = list(preview.differences(node.state, after, prepares=bool(prepares), restores=restores))
     more = [f"and {len(lines) - _MAX_LINES} more"] * (len(lines) > _MAX_LINES)
     return Preview((*(line[:300] for line in lines[:_MAX_LINES]), *more))

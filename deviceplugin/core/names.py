@@ -43,6 +43,11 @@ def parse_device_id(text: str) -> str:
     return name if UUID.fullmatch(name) or USB_PORT.fullmatch(name) else parse_address(text)
 
 
+def is_usb_port(device_id: str) -> bool:
+    """Whether the ID is a USB device's. Most are PCI addresses, which the quick test rules out."""
+    return ":" not in device_id and USB_PORT.fullmatch(device_id) is not None
+
+
 def parse_path(text: str) -> str:
     path = text.strip().lower().strip("/")
     if len(path) > 256 or not PATH.fullmatch(path):

@@ -22,10 +22,11 @@ from deviceplugin.core.pods.owners import Claim, Owner
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.selection.resources import Api
 from deviceplugin.dra import claimfiles, describe
+from deviceplugin.host.io.threads import in_thread
 from deviceplugin.kube.client import ClusterError, Json
 from deviceplugin.kube.resource import Consumer, ResourceApi, ResourceClaim
-from deviceplugin.node.reconciler import Node
-from deviceplugin.node.tasks import ProblemLog, in_thread
+from deviceplugin.logs import ProblemLog
+from deviceplugin.node.node import Node
 
 _REVIEW_SECONDS = 2
 _LAST_PROCESS_SECONDS = 2
@@ -45,13 +46,15 @@ class Claims:
         return self._locks.setdefault(uid, asyncio.Lock())
 
     async def prepare(self, asked: api.Claim, deadline: float) -> list[api.Device]:
-        stored, _ = await asyncio.gather(self._fetch(asked), self._node.gate.read_kubelet(deadline))
+        stored, _ = await asyncio.gather(
+            self._fetch(asked), self._node.askers.read_kubelet(deadline)
+        )
         request = await self._pass_gate(stored, deadline)
         assert request.claim
         async with self._lock(asked.uid):
             # The pod may have been deleted while it waited. Its record then ends with the claim.
             now = self._request(stored := await self._fetch(asked))
-            owner = self._node.gate.claims.get(asked.uid)
+            owner = self._node.claims.by_uid.get(asked.uid)
             if (
                 not owner
                 or now.pod != request.pod
@@ -99,8 +102,8 @@ class Claims:
     async def unprepare(self, asked: api.Claim) -> None:
         _check_path_safe(asked.uid)
         async with self._lock(asked.uid):
-            if owner := self._node.gate.claims.get(asked.uid):
-                await self._node.gate.await_last_process(owner.pod, _LAST_PROCESS_SECONDS)
+            if owner := self._node.claims.by_uid.get(asked.uid):
+                await self._node.claims.await_last_process(owner.pod, _LAST_PROCESS_SECONDS)
             try:
                 stored = await self._cluster.claim(asked.namespace, asked.name, asked.uid)
             except ClusterError:
@@ -115,7 +118,7 @@ class Claims:
         problems = ProblemLog("the API server answers about the claims in use again")
         while True:
             problem = None
-            for uid in self._node.gate.claims:
+            for uid in self._node.claims.by_uid:
                 try:
                     await self._review(uid)
                 except (ClusterError, Refused) as error:
@@ -128,9 +131,9 @@ class Claims:
 
     async def _review(self, uid: str) -> None:
         async with self._lock(uid):
-            if not ((owner := self._node.gate.claims.get(uid)) and (claim := owner.claim)):
+            if not ((owner := self._node.claims.by_uid.get(uid)) and (claim := owner.claim)):
                 return
-            if await self._node.gate.is_gone(owner.pod):
+            if await self._node.claims.is_gone(owner.pod):
                 stored = await self._cluster.claim(claim.namespace, claim.name, uid)
                 await self._release(uid, stored, unprepared=False)
             elif claim.prepared:
@@ -151,7 +154,7 @@ class Claims:
 
         status = _status(stored) if stored else ClaimStatus(uid)
         # With the CDI spec gone before the last look, no container can be made in between.
-        return await self._node.gate.release(status, remove_files, unlock, unprepared=unprepared)
+        return await self._node.claims.release(status, remove_files, unlock, unprepared=unprepared)
 
     async def _fetch(self, asked: api.Claim) -> ResourceClaim:
         stored = await self._cluster.claim(asked.namespace, asked.name, asked.uid)
@@ -187,7 +190,7 @@ class Claims:
 
     def _resource_of(self, device_id: str, claim: str) -> str | None:
         """A prepared claim keeps its devices when they leave the configuration."""
-        pool, owner = self._node.state.pool_of(device_id), self._node.gate.claims.get(claim)
+        pool, owner = self._node.state.pool_of(device_id), self._node.claims.by_uid.get(claim)
         if pool and pool.resource.api is Api.DRA:
             return pool.resource.name
         return owner.given.get(device_id) if owner else None

@@ -6,8 +6,9 @@ from deviceplugin.core.names import device_class
 from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.kube.client import ClusterError
 from deviceplugin.kube.resource import ResourceApi
-from deviceplugin.node.reconciler import Node
-from deviceplugin.node.tasks import ProblemLog, first_of
+from deviceplugin.logs import ProblemLog
+from deviceplugin.node.node import Node
+from deviceplugin.tasks import first_of
 
 _RECHECK_SECONDS = 600
 _RETRY_SECONDS = 30
@@ -24,7 +25,7 @@ async def run(node: Node, cluster: ResourceApi) -> None:
             lacking = [
                 n for n, c in classes.items() if c.get("spec", {}).get("extendedResourceName") != n
             ]
-            node.lacks_extended_names(lacking)
+            node.set_not_extended(lacking)
             problems.report(
                 f"no DeviceClass serves {', '.join(lacking)} in `limits`" if lacking else None
             )

@@ -17,11 +17,13 @@ from deviceplugin.dra import claimfiles, classes, health
 from deviceplugin.dra.claims import Claims
 from deviceplugin.dra.slices import Slices
 from deviceplugin.host import rights
+from deviceplugin.host.io.threads import in_thread
 from deviceplugin.kube.client import ClusterError, in_cluster
 from deviceplugin.kube.resource import ResourceApi
+from deviceplugin.logs import ProblemLog
 from deviceplugin.node import sockets
-from deviceplugin.node.reconciler import Node
-from deviceplugin.node.tasks import ProblemLog, Wakeup, first_of, in_thread
+from deviceplugin.node.node import Node
+from deviceplugin.tasks import Wakeup, first_of
 
 log = logging.getLogger(__name__)
 _GATE_SECONDS = 40
@@ -78,7 +80,7 @@ class _Driver:
         if DOMAIN in registrations.accepted:
             return
         is_away = await in_thread(rights.listener, node.machine.kubelet_socket) is None
-        if is_away or node.observation().account.unknown or registrations.accepted:
+        if is_away or node.observe().kubelet.unknown or registrations.accepted:
             registrations.waiting_for_kubelet(DOMAIN)
 
     def _handlers(self) -> list[list[grpc.GenericRpcHandler]]:

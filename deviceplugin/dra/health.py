@@ -9,7 +9,7 @@ import grpc
 from deviceplugin.api import drahealth_pb2, rpc
 from deviceplugin.core.names import printable
 from deviceplugin.dra import describe
-from deviceplugin.node.reconciler import Node
+from deviceplugin.node.node import Node
 
 SERVICES = ("v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
 _HEALTH_SECONDS = 10

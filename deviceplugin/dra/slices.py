@@ -9,10 +9,12 @@ from deviceplugin.core.names import DOMAIN, address_order
 from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.dra import describe
 from deviceplugin.host.devices import pciids
+from deviceplugin.host.io.threads import in_thread
 from deviceplugin.kube.client import Backoff, ClusterError, Json
 from deviceplugin.kube.resource import GROUP_VERSION, ResourceApi
-from deviceplugin.node.reconciler import Node
-from deviceplugin.node.tasks import ProblemLog, first_of, in_thread
+from deviceplugin.logs import ProblemLog
+from deviceplugin.node.node import Node
+from deviceplugin.tasks import first_of
 
 log = logging.getLogger(__name__)
 _DEVICES_PER_SLICE = 128

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import prometheus_client as prometheus
 
 from deviceplugin.metrics import PREFIX
-from deviceplugin.node.meter import Meter
+from deviceplugin.node.reports.meter import Meter
 
 _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 25, 45)
 

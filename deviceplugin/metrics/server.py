@@ -19,7 +19,7 @@ from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.host.io.failures import CannotLook
 from deviceplugin.metrics.events import CountingMeter
 from deviceplugin.metrics.states import NodeCollector
-from deviceplugin.node.reconciler import Node
+from deviceplugin.node.node import Node
 
 log = logging.getLogger(__name__)
 _MAX_CONNECTIONS = 32
@@ -33,7 +33,7 @@ def serving(node: Node, address: tuple[str, int]) -> Iterator[None]:
     registry = prometheus.CollectorRegistry()
     prometheus.ProcessCollector(registry=registry)
     registry.register(NodeCollector(node))
-    node.gate.meter = CountingMeter(registry)
+    node.count_with(CountingMeter(registry))
     metrics = prometheus.make_wsgi_app(registry)
     probes = {"/healthz": _why_not_alive, "/readyz": _why_not_ready}
 
@@ -78,8 +78,8 @@ def _why_not_ready(node: Node) -> str | None:
         return "the first scan has not ended"
     # This halts a rollout. After a mere edit we stay ready, or Kubernetes would feel free to
     # replace the pods of all nodes at once.
-    if node.started_with_broken_config:
-        return printable(str(node.broken_config or "the configuration is broken"))
+    if node.live_config.never_accepted:
+        return printable(str(node.live_config.problems.reason or "the configuration is broken"))
     if failures := list(node.report_failures.values()):
         return printable(failures[0])
     waiting = [

@@ -9,6 +9,7 @@ from functools import lru_cache
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from deviceplugin import logs
 from deviceplugin.core.holds import HoldKind
 from deviceplugin.core.names import printable
 from deviceplugin.core.reasons import Cause
@@ -17,8 +18,7 @@ from deviceplugin.host.devices import pciids, sysfs
 from deviceplugin.host.io import deadlines
 from deviceplugin.host.io.paths import PCI_DEVICES, Paths
 from deviceplugin.metrics import PREFIX
-from deviceplugin.node import logs
-from deviceplugin.node.reconciler import Node
+from deviceplugin.node.node import Node
 
 _HEALTH_CAUSES = sorted(
     set(Cause) - {Cause.NOT_SELECTED, Cause.COMPANION, Cause.BAD_REQUEST, Cause.RETAINED}
@@ -148,12 +148,12 @@ class NodeCollector(Collector):
             (
                 "config_accepted",
                 "Whether the configuration file is in order.",
-                not node.broken_config,
+                not node.live_config.problems.reason,
             ),
             (
                 "state_usable",
                 "Whether the state file can be read and written.",
-                not node.ledger_problem,
+                not node.state_file_problem,
             ),
         ):
             yield GaugeMetricFamily(PREFIX + name, meaning, value)

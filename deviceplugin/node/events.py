@@ -1,81 +1,99 @@
-"""Which events prompt which look."""
+"""Which event prompts which look.
+
+No event carries a fact, apart from the result of the kernel's error recovery, which shows nowhere
+else. An event only wakes the loop that reads such facts.
+"""
 
 from functools import partial
 
 from deviceplugin.host.devices import uevents
 from deviceplugin.host.io import watch
 from deviceplugin.host.io.watch import Watch
+from deviceplugin.host.machine import Machine
 from deviceplugin.host.pods import cdi
-from deviceplugin.node import triggers
-from deviceplugin.node.hardware import Hardware
-from deviceplugin.node.holders import HolderWatch
-from deviceplugin.node.pods import Pods
-from deviceplugin.node.retentiontracker import RetentionTracker
-from deviceplugin.node.settings import Settings
-from deviceplugin.node.tasks import Latest, first_of, in_thread
-from deviceplugin.store import history, records, retention
+from deviceplugin.look.settings import Settings
+from deviceplugin.node.handoff.podwatch import PodWatch
+from deviceplugin.node.handoff.processwatch import ProcessWatch
+from deviceplugin.node.hardware import HardwareWatch
+from deviceplugin.node.retention.tracker import RetentionTracker
+from deviceplugin.store import history, notes
+from deviceplugin.store import retention as retention_files
+from deviceplugin.tasks import Latest, first_of
 
 
 class EventRouter:
-    """Make it before the node's first look, so that no change falls between the two."""
+    """Listens to inotify and to the kernel. Make it before the first look, to miss nothing."""
 
     def __init__(
-        self, hardware: Hardware, pods: Pods, holders: HolderWatch, tracker: RetentionTracker
+        self,
+        settings: Settings,
+        hardware: HardwareWatch,
+        pods: PodWatch,
+        processes: ProcessWatch,
+        retention: RetentionTracker,
     ) -> None:
         self._hardware = hardware
         self.sockets = Latest(object())
-        """Replaced whenever a socket in kubelet's directories comes or goes."""
+        """Replaced whenever a socket in kubelet's directory comes or goes."""
         self.history = Latest(None)
-        others = records.watches(hardware.settings.store, tracker.changed.set, retention.DOCUMENTS)
-        if hardware.settings.cluster:
-            tell, directory = partial(self.history.set, None), hardware.settings.store.directory
-            others.append(Watch(directory, watch.WRITES, tell, history.FILE.__eq__))
-        self._watcher = triggers.watcher(self._watches(hardware.settings, pods, holders) + others)
+        """Set whenever the history has grown. Only `serve --cluster` watches for that."""
 
-    async def run(self) -> None:
-        await first_of(self._watcher.run(in_thread), triggers.follow_uevents(self._on_uevent))
-
-    def _watches(self, settings: Settings, pods: Pods, holders: HolderWatch) -> list[Watch]:
-        paths, rescan = settings.machine, self._hardware.changed.set
-        nodes = triggers.node_directories(paths)
-
-        def sockets_changed() -> None:
-            self.sockets.set(object())
-
-        return [
-            *records.watches(settings.store, rescan),
+        paths, store = settings.machine, settings.store
+        watches = [
+            *self._device_watches(paths),
+            *settings.config_watches(hardware.changed.set),
+            *notes.watches(store, hardware.changed.set),
+            *notes.watches(store, retention.changed.set, retention_files.DOCUMENTS),
             Watch(paths.device_plugins, watch.WRITES, pods.changed.set),
             Watch(paths.host(cdi.DIRECTORY), watch.WRITES, pods.changed.set, cdi.is_foreign),
-            Watch(paths.device_plugins, watch.ENTRIES, sockets_changed, _is_socket),
-            Watch(nodes[0], watch.ENTRIES, rescan, tell_name=self._on_group_node),
-            Watch(nodes[1], watch.ENTRIES, rescan, tell_name=self._on_cdev),
-            *(
-                Watch(bus, watch.ENTRIES, self._hardware.reread)
-                for bus in paths.buses_without_uevents()
-            ),
-            *(Watch(directory, watch.OPENS, holders.prompt) for directory in nodes),
-            *triggers.config_watches(settings, rescan),
+            Watch(paths.device_plugins, watch.ENTRIES, self._on_socket, _is_socket),
+            Watch(paths.group_nodes, watch.OPENS, processes.prompt),
+            Watch(paths.cdev_nodes, watch.OPENS, processes.prompt),
+        ]
+        if settings.cluster:
+            on_history = partial(self.history.set, None)
+            watches.append(Watch(store.directory, watch.WRITES, on_history, _is_history))
+        self._watcher = watch.Watcher(watches)
+
+    async def run(self) -> None:
+        await first_of(self._watcher.run(), uevents.follow(self._on_uevent))
+
+    def _device_watches(self, paths: Machine) -> list[Watch]:
+        rescan, buses = self._hardware.changed.set, paths.buses_without_uevents()
+        return [
+            Watch(paths.group_nodes, watch.ENTRIES, rescan, tell_name=self._on_group_node),
+            Watch(paths.cdev_nodes, watch.ENTRIES, rescan, tell_name=self._on_cdev),
+            *(Watch(bus, watch.ENTRIES, self._hardware.reread) for bus in buses),
         ]
 
-    def _on_group_node(self, name: str, gone: bool) -> None:
-        members = self._hardware.latest.inventory.behind([f"/dev/vfio/{name}"])
-        self._hardware.reread(members, urgent=gone)
+    def _on_socket(self) -> None:
+        self.sockets.set(object())
 
-    def _on_cdev(self, name: str, gone: bool) -> None:
-        members = self._hardware.latest.inventory.behind([f"/dev/vfio/devices/{name}"])
-        self._hardware.reread(members, urgent=gone)
+    def _on_group_node(self, name: str, is_gone: bool) -> None:
+        self._on_node(f"/dev/vfio/{name}", is_gone)
+
+    def _on_cdev(self, name: str, is_gone: bool) -> None:
+        self._on_node(f"/dev/vfio/devices/{name}", is_gone)
+
+    def _on_node(self, node: str, is_gone: bool) -> None:
+        """Has the node's group read again, or everything if we know of no such node."""
+        self._hardware.reread(self._hardware.latest.inventory.behind([node]), urgent=is_gone)
 
     def _on_uevent(self, event: uevents.Uevent | None) -> None:
         hardware = self._hardware
-        if event and event.recovered is not None:
+        if event is None:  # events were lost
+            hardware.reread()
+            return
+        if event.recovered is not None:
             hardware.recoveries[event.device] = event.recovered
-        if event and event.is_usb:
+
+        is_known = event.device in hardware.latest.inventory.devices
+        if event.is_usb:
             if hardware.reads_usb:
                 hardware.reread()
-        elif event and event.action in ("bind", "unbind"):
-            is_known = event.device in hardware.latest.inventory.devices
-            hardware.reread({event.device} if is_known else set(), urgent=event.action == "unbind")
-        elif event and event.device.isdigit():
+        elif event.action in ("bind", "unbind") and is_known:
+            hardware.reread({event.device}, urgent=event.action == "unbind")
+        elif event.device.isdigit():  # the number of an IOMMU group
             self._on_group_node(event.device, event.action == "remove")
         else:
             hardware.reread()
@@ -83,3 +101,7 @@ class EventRouter:
 
 def _is_socket(name: str) -> bool:
     return name.endswith(".sock")
+
+
+def _is_history(name: str) -> bool:
+    return name == history.FILE

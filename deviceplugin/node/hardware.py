@@ -1,4 +1,13 @@
-"""Keeps track of the devices, their faults, and what the operator has said about them."""
+"""Keeps the devices, their faults, their notes and the configuration current.
+
+There are three kinds of read, from the cheapest:
+
+- After an event about one IOMMU group, only that group is read: a loss at once, and anything else
+  once its burst has settled. If a device has come, gone or become another, a whole read follows.
+- The timed rescan checks only what can change with no event, such as error counts.
+- A whole read takes in everything. It follows any other event, and any difference that the timed
+  rescan finds. Unasked, it runs as often as `_WHOLE_SHARE` allows.
+"""
 
 import asyncio
 import time
@@ -16,63 +25,88 @@ from deviceplugin.core.selection.resources import Config, Resource
 from deviceplugin.host.devices import inventory
 from deviceplugin.host.io import deadlines, driverreads
 from deviceplugin.host.io.failures import CannotLook, ReadFailed
-from deviceplugin.node.ownership import Ownership
-from deviceplugin.node.settings import LiveConfig, Settings
-from deviceplugin.node.tasks import SETTLE_SECONDS, ProblemLog, Wakeup, first_of, in_thread
-from deviceplugin.store import locks, records
+from deviceplugin.host.io.threads import in_thread
+from deviceplugin.logs import ProblemLog
+from deviceplugin.look.settings import Settings
+from deviceplugin.node.ledger import LiveLedger
+from deviceplugin.node.liveconfig import LiveConfig
+from deviceplugin.store import locks
+from deviceplugin.store.documents import Served
+from deviceplugin.store.notes import NoteFiles, StoredFacts
+from deviceplugin.tasks import SETTLE_SECONDS, Wakeup, first_of
 
 _WHOLE_SHARE = 0.0005
-"""The part of a core for reading everything unasked. In between, only what sends no event is."""
+"""The part of a core that whole reads may take when no event has asked for them."""
 _CATCH_UP_SECONDS = 1
-_RETURN_POLL_SECONDS, _OVERDUE_POLL_SECONDS = 0.25, 2
+"""How long after an event the node's state may still lack what the event was about."""
+_OVERDUE_POLL_SECONDS = 2
+_RETURN_POLL_SECONDS = 0.25
+"""The pause between two checks for hung cards while there is one, which may answer any moment."""
+
+
+class Delta(Struct, frozen=True):
+    """How an inventory differs from an earlier one, so that the rest needs no second look."""
+
+    since: Inventory
+    changed: frozenset[str]
+    """The only devices that differ. They make up whole units."""
 
 
 class HardwareScan(Struct, frozen=True):
-    """What has not changed since the last scan is the same object as in that."""
+    """The result of one read. A part that has not changed is the same object as in the last one."""
 
     began: float
     inventory: Inventory
     config: Config
     resources: Mapping[str, Resource] = {}
-    stored: records.StoredFacts = records.StoredFacts()
-    delta: tuple[Inventory, frozenset[str]] | None = None
-    """An earlier inventory, and the only devices in which this one differs from that."""
+    """Our resources, by name. With no configuration, they follow from the devices."""
+    stored: StoredFacts = StoredFacts()
+    delta: Delta | None = None
+    """Set if only some groups were read."""
 
 
-class Hardware:
+class HardwareWatch:
+    """The loops that read the hardware. `latest` has what they have last found."""
+
     def __init__(
-        self, settings: Settings, ownership: Ownership, on_read: Callable[[bool], None]
+        self, settings: Settings, ledger: LiveLedger, on_read: Callable[[bool], None]
     ) -> None:
-        """`on_read` is told whether the devices or the configuration have changed."""
-        self.settings = settings
-        self._ownership = ownership
+        """`on_read` is told after each read whether the devices or the configuration differ."""
+        self._settings = settings
+        self._ledger = ledger
         self._on_read = on_read
-        self._record_problems = ProblemLog("the devices' records are in order again")
         self.live_config = LiveConfig(settings)
-        problem = "another instance is already running with the state directory"
-        self._rival = Reason(Cause.IN_USE, f"{problem} {settings.store.directory}", "stop it first")
-        self._instance = locks.Lock(settings.store, [locks.SERVE])
-        self._failure: Reason | None = None
-        self._has_read = False
-        self.changed = Wakeup()
-        self._lost, self._touched = Wakeup(), Wakeup()
-        self._whole_due = self._last_event = 0.0
-        self._has_usb_records = False
-        self._outdated: set[str] = set()
-        self._reading = asyncio.Lock()
-        self.recoveries: dict[str, bool] = {}
-        """How the kernel's attempts to recover devices have ended since the last scan."""
         self.latest = HardwareScan(time.monotonic(), Inventory({}, {}), Config())
+        self.changed = Wakeup()
+        """Set this to ask for a whole read."""
+        self.recoveries: dict[str, bool] = {}
+        """For each device with an error since the last read, whether the kernel recovered it."""
 
-    def claim(self) -> None:
-        """Takes the state directory for this instance, or raises Refused."""
+        self._instance_lock = locks.Lock(settings.store, [locks.SERVE])
+        self._note_problems = ProblemLog("the devices' records are in order again")
+        self._reading = asyncio.Lock()
+        self._has_read = False
+        self._failure: Reason | None = None
+        self._whole_read_due = 0.0
+        self._last_event = 0.0
+        self._has_usb_records = False
+
+        self._outdated: set[str] = set()
+        """The devices whose groups are to be read again. `_lost` or `_touched` wakes a loop."""
+        self._lost = Wakeup()
+        self._touched = Wakeup()
+
+    def lock_instance(self) -> None:
+        """Takes the state directory for this `serve`, or raises Refused if another one has it."""
+        directory = self._settings.store.directory
+        problem = f"another instance is already running with the state directory {directory}"
         with suppress(ReadFailed):  # nothing can be written there either
-            self._instance.take(self._rival)
+            self._instance_lock.take(Reason(Cause.IN_USE, problem, "stop it first"))
 
     @property
     def unknown(self) -> Reason | None:
-        """Why `latest` may lack a fault or a hold, if so."""
-        return self._failure or self.latest.stored.outdated
+        """Why `latest` may lack a fault or a hold, if it may."""
+        return self._failure or self.latest.stored.holds_outdated
 
     @property
     def may_be_behind(self) -> bool:
@@ -81,38 +115,60 @@ class Hardware:
 
     @property
     def reads_usb(self) -> bool:
-        """Only where it is configured, a pod still has some, or some has a record of retention."""
-        if self._has_usb_records:
+        """Whether USB devices matter: one is configured, is still with a pod, or has a record."""
+        if self._has_usb_records or any(r.is_usb for r in self.live_config.config.resources):
             return True
-        ledger = self._ownership.ledger
-        given = (*ledger.grants, *(i for owner in ledger.owners for i in owner.given))
-        is_configured = any(resource.is_usb for resource in self.live_config.config.resources)
-        return is_configured or any(":" not in i and names.USB_PORT.fullmatch(i) for i in given)
+        ledger = self._ledger.current
+        with_pods = (*ledger.grants, *(i for owner in ledger.owners for i in owner.given))
+        return any(map(names.is_usb_port, with_pods))
 
     def keep_reading_usb(self, has_records: bool) -> None:
+        """Says whether a USB disk has a record of retention. Unread, it would seem to have left."""
         if has_records and not self.reads_usb:
             self.changed.set()
         self._has_usb_records = has_records
 
     def reread(self, device_ids: Set[str] = frozenset(), *, urgent: bool = False) -> None:
-        """Look at these devices' groups alone; with none, at everything.
+        """Asks for a read of these devices' groups after an event, or with none, of everything.
 
-        A pod that is given a device which has just died fails for good, so a loss is urgent.
+        A pod that is given a device which has just died fails for good, so a loss is `urgent`.
         """
         self._last_event = time.monotonic()
+        self._outdated |= device_ids
         if not device_ids:
             self.changed.set()
-            return
-        self._outdated |= device_ids
-        (self._lost if urgent else self._touched).set()
+        elif urgent:
+            self._lost.set()
+        else:
+            self._touched.set()
 
     async def run(self) -> None:
         await first_of(
-            self._rescans(), self._follow_losses(), self._follow_others(), self._follow_hung_cards()
+            self._rescan(), self._follow_losses(), self._follow_others(), self._follow_hung_cards()
         )
 
+    async def _rescan(self) -> None:
+        interval = self._settings.rescan_interval
+        while True:
+            pause = min(self.live_config.whole_in or interval, interval)
+            was_prompted = await self.changed.wait(pause, SETTLE_SECONDS)
+            await self.read(is_timed=not was_prompted)
+
+    async def _follow_losses(self) -> None:
+        """Reads the first loss at once. What follows on its heels is a burst, and has to settle."""
+        while True:
+            await self._lost.wait()
+            await self._read_groups()
+            while await self._lost.wait(SETTLE_SECONDS, SETTLE_SECONDS):
+                await self._read_groups()
+
+    async def _follow_others(self) -> None:
+        while True:
+            await self._touched.wait(settle=SETTLE_SECONDS)
+            await self._read_groups()
+
     async def _follow_hung_cards(self) -> None:
-        """No event tells that a stuck read has returned, or that a report's read is stuck."""
+        """Polls, since no event tells that a read has got stuck elsewhere, or has returned."""
         before = set[str]()
         while True:
             await asyncio.sleep(_RETURN_POLL_SECONDS if before else _OVERDUE_POLL_SECONDS)
@@ -121,119 +177,52 @@ class Hardware:
                 self.changed.set()
             before = overdue
 
-    async def _rescans(self) -> None:
-        while True:
-            pause = self.live_config.whole_in or self.settings.rescan_interval
-            prompted = await self.changed.wait(
-                min(pause, self.settings.rescan_interval), SETTLE_SECONDS
-            )
-            await self.read(is_routine=not prompted)
-
-    async def _follow_losses(self) -> None:
-        """The first at once. What follows on its heels is a burst, and is left to settle."""
-        while True:
-            await self._lost.wait()
-            await self._read_outdated()
-            while await self._lost.wait(SETTLE_SECONDS, SETTLE_SECONDS):
-                await self._read_outdated()
-
-    async def _follow_others(self) -> None:
-        while True:
-            await self._touched.wait(settle=SETTLE_SECONDS)
-            await self._read_outdated()
-
-    async def read(self, *, is_routine: bool = False) -> None:
+    async def read(self, *, is_timed: bool = False) -> None:
+        """Reads everything. A timed read may find that nothing has changed, and stop at that."""
         async with self._reading:
             recoveries, self.recoveries = self.recoveries, {}
-            async with self._ownership.checked():
-                await self._ownership.sync()
-            now = await in_thread(self._try_to_read, self.latest, is_routine)
-            await self._accept(now, recoveries)
+            await self._ledger.sync()
+            scan = await in_thread(self._read_or_fail, self.latest, is_timed)
+            await self._accept(scan, recoveries)
             self._failure = None
 
-    async def _read_outdated(self) -> None:
-        async with self._reading:
-            before, outdated, self._outdated = self.latest, self._outdated, set()
-            if not outdated:
-                return
-            subsystems = self.settings.cluster or before.config.selects_by("subsystem")
-            host, is_whole = await in_thread(self._refresh, before.inventory, outdated, subsystems)
-            if not is_whole:
-                self.changed.set()
-            if host is not before.inventory:
-                members = {
-                    m
-                    for i in outdated
-                    for each in (host, before.inventory)
-                    for m in each.member_ids(i)
-                }
-                resources = {
-                    **before.resources,
-                    **before.config.by_name(filter(None, map(host.devices.get, members))),
-                }
-                delta = before.inventory, frozenset(members)
-                await self._accept(
-                    replace(before, inventory=host, resources=resources, delta=delta), {}
-                )
-
-    def _refresh(self, known: Inventory, ids: Set[str], subsystems: bool) -> tuple[Inventory, bool]:
+    def _read_or_fail(self, before: HardwareScan, is_timed: bool) -> HardwareScan:
+        """Notes a failure for the gate, which must know of it while `in_thread` tries again."""
         try:
-            return inventory.refresh(self.settings.machine, known, ids, subsystems)
-        except ReadFailed:
-            return known, False
-
-    async def _accept(self, now: HardwareScan, recoveries: Mapping[str, bool]) -> None:
-        before, ownership = self.latest, self._ownership
-        async with ownership.checked():
-            seen = faults.HardwareChange(
-                before.inventory if self._has_read else None,
-                now.inventory,
-                recoveries,
-                now.stored.cleared_at,
-                now.inventory.boot_id,
-                time.time(),
-                ownership.ledger.error_counts,
-            )
-            revised = faults.revise(ownership.ledger.faults, seen)
-            await ownership.note(faults=revised, error_counts=faults.counts(seen))
-        self._has_read = True
-        self.latest = now
-        self._on_read(now.inventory is not before.inventory or now.config is not before.config)
-
-    def _try_to_read(self, before: HardwareScan, is_routine: bool) -> HardwareScan:
-        try:
-            return self._read_host(before, is_routine)
+            return self._read_host(before, is_timed)
         except CannotLook as error:
-            self._failure = reasons.not_known(
-                "what has become of the devices", error, "see `dmesg`"
-            )
+            what = "what has become of the devices"
+            self._failure = reasons.not_known(what, error, "see `dmesg`")
             raise
         finally:
             driverreads.end_idle_children()
 
-    def _read_host(self, before: HardwareScan, is_routine: bool) -> HardwareScan:
-        began, settings = time.monotonic(), self.settings
-        self.claim()  # before the holds are read: see `provision.change`
+    def _read_host(self, before: HardwareScan, is_timed: bool) -> HardwareScan:
+        began, settings = time.monotonic(), self._settings
+        self.lock_instance()  # before the holds are read: see `provision/change.py`
         config_before = self.live_config.config
         self.live_config.reload()
-        may_spare = (
-            is_routine and began < self._whole_due and self.live_config.config is config_before
-        )
-        if may_spare and inventory.is_quiet(settings.machine, before.inventory):
-            stored = records.read(settings.store, config_before, known=before.inventory)[2]
-            if stored == before.stored:
-                return replace(before, began=began, delta=None)
-        spent = time.process_time()
-        host, config, stored = records.read(
-            settings.store,
-            self.live_config.config,
+        config = self.live_config.config
+
+        may_stop_early = is_timed and began < self._whole_read_due and config is config_before
+        if may_stop_early and self._is_as_before(before):
+            return replace(before, began=began, delta=None)
+
+        cpu_before = time.process_time()
+        note_files = NoteFiles(settings.store)
+        host = note_files.read_host(
+            config,
+            settings.store.load_or_empty(Served),
             lean=not settings.cluster,
             with_usb=self.reads_usb,
-            keep_up=True,
-            last=before.inventory,
+            last=before.inventory.devices,
         )
-        self._whole_due = began + (time.process_time() - spent) / _WHOLE_SHARE
-        self._record_problems.report(next(iter(stored.problems), None))
+        note_files.keep_up(config, host)
+        stored = note_files.facts(host)
+        config = note_files.with_moved_exclusions(config, host)
+        self._whole_read_due = began + (time.process_time() - cpu_before) / _WHOLE_SHARE
+
+        self._note_problems.report(stored.problems[0] if stored.problems else None)
         return HardwareScan(
             began,
             before.inventory if host == before.inventory else host,
@@ -241,3 +230,56 @@ class Hardware:
             config.by_name(host.devices.values()),
             stored,
         )
+
+    def _is_as_before(self, before: HardwareScan) -> bool:
+        """Whether nothing has changed of what sends no event, nor in the state files."""
+        if not inventory.is_quiet(self._settings.machine, before.inventory):
+            return False
+        return NoteFiles(self._settings.store).facts(before.inventory) == before.stored
+
+    async def _read_groups(self) -> None:
+        """Reads the groups of the outdated devices, and nothing else."""
+        async with self._reading:
+            before = self.latest
+            outdated, self._outdated = self._outdated, set()
+            if not outdated:
+                return
+            host, is_all = await in_thread(self._refreshed, before, outdated)
+            if not is_all:
+                self.changed.set()
+            if host is before.inventory:
+                return
+            changed = {m for i in outdated for m in host.member_ids(i)}
+            changed.update(m for i in outdated for m in before.inventory.member_ids(i))
+            resources = {**before.resources, **before.config.by_name(host.present(changed))}
+            delta = Delta(before.inventory, frozenset(changed))
+            await self._accept(
+                replace(before, inventory=host, resources=resources, delta=delta), {}
+            )
+
+    def _refreshed(self, before: HardwareScan, outdated: Set[str]) -> tuple[Inventory, bool]:
+        """The host with those groups read again, and whether that is all that has changed."""
+        subsystems = self._settings.cluster or before.config.selects_by("subsystem")
+        try:
+            return inventory.refresh(self._settings.machine, before.inventory, outdated, subsystems)
+        except ReadFailed:
+            return before.inventory, False
+
+    async def _accept(self, scan: HardwareScan, recoveries: Mapping[str, bool]) -> None:
+        """Makes the scan the latest one, once the faults that it shows are in the ledger."""
+        before, ledger = self.latest, self._ledger
+        async with ledger.locked():
+            change = faults.HardwareChange(
+                before.inventory if self._has_read else None,
+                scan.inventory,
+                recoveries,
+                scan.stored.cleared_at,
+                scan.inventory.boot_id,
+                time.time(),
+                ledger.current.error_counts,
+            )
+            revised = faults.revise(ledger.current.faults, change)
+            await ledger.update(faults=revised, error_counts=faults.counts(change))
+        self._has_read = True
+        self.latest = scan
+        self._on_read(scan.inventory is not before.inventory or scan.config is not before.config)

@@ -8,7 +8,7 @@ import grpc
 from deviceplugin.api import rpc
 from deviceplugin.host.io import files
 from deviceplugin.host.io.failures import CannotLook
-from deviceplugin.node.tasks import in_thread, in_thread_once
+from deviceplugin.host.io.threads import in_thread, in_thread_once
 
 
 class CannotListen(Exception):

@@ -7,8 +7,8 @@ from contextlib import suppress
 from deviceplugin.host import rights
 from deviceplugin.host.io import files
 from deviceplugin.host.io.failures import ReadFailed
-from deviceplugin.node.reconciler import Node
-from deviceplugin.node.tasks import in_thread
+from deviceplugin.host.io.threads import in_thread
+from deviceplugin.node.node import Node
 from deviceplugin.plugin.registration import Registration
 
 

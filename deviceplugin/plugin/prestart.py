@@ -7,22 +7,26 @@ from deviceplugin.core.handoff import adoption, holderreasons
 from deviceplugin.core.handoff.gatefacts import Request
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.state.nodestate import NodeState
-from deviceplugin.node.reconciler import Node
+from deviceplugin.node.node import Node
 
 log = logging.getLogger(__name__)
 
 
 async def request(node: Node, resource: str, their_ids: Sequence[str], deadline: float) -> Request:
-    account, state = await node.gate.read_kubelet(deadline), node.state
+    account, state = await node.askers.read_kubelet(deadline), node.state
     aliases = _aliases(state, resource, their_ids)
     starting = dict.fromkeys(
         [*aliases, *(i for i in their_ids if i not in aliases.values())], resource
     )
     asking = [a for a in account.assignments if a.resource == resource and a.ids == set(their_ids)]
     if len({assignment.pod for assignment in asking}) != 1:
-        problem = account.problem or "kubelet's checkpoint does not name one pod for them"
+        problem = (
+            account.checkpoint_problem or "kubelet's checkpoint does not name one pod for them"
+        )
         log.warning("cannot tell which pod starts with %s: %s", ", ".join(their_ids), problem)
-        unnamed = await node.gate.unnamed(Request(starting, None, aliases=aliases), deadline)
+        unnamed = await node.askers.with_candidates(
+            Request(starting, None, aliases=aliases), deadline
+        )
         if account.is_checkpoint_failing and not unnamed.is_unnamed_restart:
             raise Refused(
                 holderreasons.could_not_tell(starting, problem)
@@ -37,7 +41,7 @@ async def request(node: Node, resource: str, their_ids: Sequence[str], deadline:
         if _is_guarded(state, each.resource, device_id)
     }
     nodes = frozenset().union(*(assignment.nodes for assignment in asking))
-    is_disputed = node.gate.is_disputed(pod, name := account.pod_names.get(pod), their_ids)
+    is_disputed = node.askers.is_disputed(pod, name := account.pod_names.get(pod), their_ids)
     name = None if is_disputed else name
     return Request(starting, pod, others, name, None, nodes, aliases, is_disputed=is_disputed)
 

@@ -14,10 +14,12 @@ from deviceplugin.api import rpc
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.host import rights
 from deviceplugin.host.io.paths import socket_prefix
+from deviceplugin.host.io.threads import in_thread
+from deviceplugin.logs import ProblemLog
 from deviceplugin.node import sockets
-from deviceplugin.node.reconciler import Node
-from deviceplugin.node.tasks import ProblemLog, first_of, in_thread
+from deviceplugin.node.node import Node
 from deviceplugin.plugin.servicer import Servicer, options
+from deviceplugin.tasks import first_of
 
 log = logging.getLogger(__name__)
 _REGISTER_SECONDS = 15
@@ -45,14 +47,14 @@ class Registration:
 
     async def _attempt_or_wait(self) -> None:
         loop, socket = asyncio.get_running_loop(), self._node.machine.kubelet_socket
-        began, news = loop.time(), self._node.sockets.value
+        began, news = loop.time(), self._node.events.sockets.value
         if kubelet := await in_thread(_identity, socket):
             await self._attempt(kubelet)
             await asyncio.sleep(began + _RETRY_SECONDS - loop.time())
         else:
             self._registrations.waiting_for_kubelet(self._name)
             self._complain(f"{socket} does not exist")
-            await self._node.sockets.replaced(news, within=_POLL_SECONDS)
+            await self._node.events.sockets.replaced(news, within=_POLL_SECONDS)
 
     def _complain(self, problem: str) -> None:
         self._problems.report(f"{self._name} is waiting for kubelet: {problem}")
@@ -86,10 +88,10 @@ class Registration:
             return None if is_same else "kubelet.sock was replaced"
 
         while True:
-            news = self._node.sockets.value
+            news = self._node.events.sockets.value
             if disturbance := await in_thread(look):
                 return disturbance
-            await self._node.sockets.replaced(news, within=_POLL_SECONDS)
+            await self._node.events.sockets.replaced(news, within=_POLL_SECONDS)
 
     async def _serve(self, endpoint: str, servicer: Servicer) -> str:
         name = self._name
@@ -122,7 +124,7 @@ class Registration:
         )
         service = api.DESCRIPTOR.services_by_name["Registration"]
         address = rpc.address(self._node.machine.kubelet_socket)
-        self._node.registering(self._name)
+        self._node.allocations.registering(self._name)
         while True:
             try:
                 async with grpc.aio.insecure_channel(address, rpc.CHANNEL_OPTIONS) as channel:

@@ -17,10 +17,10 @@ from deviceplugin.core.offers import grants, placement
 from deviceplugin.core.offers.pools import Pool
 from deviceplugin.core.reasons import Cause, Refused
 from deviceplugin.core.state.nodestate import NodeState
-from deviceplugin.node.reconciler import Node
-from deviceplugin.node.tasks import Latest
+from deviceplugin.node.node import Node
 from deviceplugin.plugin import prestart
 from deviceplugin.plugin.grace import GracePeriods
+from deviceplugin.tasks import Latest
 
 log = logging.getLogger(__name__)
 _GATE_SECONDS = 25
@@ -140,7 +140,7 @@ class Servicer:
                 wanted.allocation_size,
                 wanted.available_deviceIDs,
                 wanted.must_include_deviceIDs,
-                self._node.just_given(self._name),
+                self._node.allocations.of_the_same_pod(self._name),
                 state.busy(),
             )
         )
@@ -148,7 +148,9 @@ class Servicer:
     async def _allocate(self, request: api.AllocateRequest, context: rpc.Context) -> object:
         batch = [list(container.devices_ids) for container in request.container_requests]
         try:
-            responses = list(map(self._answer_one, await self._node.allocate(self._name, batch)))
+            responses = list(
+                map(self._answer_one, await self._node.granting.allocate(self._name, batch))
+            )
         except Refused as refusal:
             log.warning("refused to allocate %s: %s", self._name, refusal)
             raise Refused(*(reason.told_to(None) for reason in refusal.reasons)) from None

@@ -16,8 +16,8 @@ from deviceplugin.core.holds import Hold, HoldKind, PendingChange
 from deviceplugin.core.offers import kinds
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.state.hostfacts import HostFacts
-from deviceplugin.node import facts
-from deviceplugin.node.settings import Settings
+from deviceplugin.look import facts
+from deviceplugin.look.settings import Settings
 from deviceplugin.store import announcements, locks
 from deviceplugin.store.directory import Store
 from deviceplugin.store.documents import Announcement, Served

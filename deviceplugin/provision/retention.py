@@ -15,8 +15,8 @@ from deviceplugin.core.retention.records import NodeRecords
 from deviceplugin.core.retention.states import Happening, Trigger
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.host.devices import diskuse
-from deviceplugin.node import retention
-from deviceplugin.node.settings import Settings
+from deviceplugin.look import retention
+from deviceplugin.look.settings import Settings
 from deviceplugin.store import retention as files
 
 
@@ -58,7 +58,7 @@ def note_serial(settings: Settings, now: HostFacts, device: Device, serial: str)
 
     It leaves the first write of a boot to others, since `prepare` can run before all disks show.
     """
-    host, (stored, _) = now.state.inventory, files.follow(settings.store)
+    host, stored = now.state.inventory, files.follow(settings.store).document
     if not (device.is_storage and stored and stored.ours.boot_id == host.boot_id):
         return
     host = replace(host, devices={**host.devices, device.id: replace(device, serial=serial)})

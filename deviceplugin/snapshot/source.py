@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.host.machine import SimulatedMachine
-from deviceplugin.node import facts
-from deviceplugin.node.settings import Settings
+from deviceplugin.look import facts
+from deviceplugin.look.settings import Settings
 from deviceplugin.snapshot import archive
 from deviceplugin.store.directory import Store
 
@@ -27,4 +27,6 @@ def host_or_snapshot(settings: Settings, *, as_served: bool) -> Iterator[HostFac
         except archive.SnapshotError as error:
             raise ConfigError(str(error)) from error
         copy = SimulatedMachine(root, settings.machine.kubelet_dir)
-        yield facts.look(replace(settings, machine=copy, store=Store(f"{root}/state", copy)), scan)
+        yield facts.of_snapshot(
+            replace(settings, machine=copy, store=Store(f"{root}/state", copy)), scan
+        )

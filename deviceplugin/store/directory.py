@@ -1,10 +1,13 @@
 """The state directory: versioned JSON files, replaced atomically, never overwritten unread.
 
-Each has a copy, which is written first and stands in for it while it is damaged or missing. So a
-file that is cut short or deleted loses no owner, and stops no pod.
+Each file has a copy, which is written first and stands in for it while it is damaged or missing. So
+a file that is cut short or deleted loses no owner, and stops no pod.
 
 A read that fails or hangs is no damage: the file may be whole, and be read again in a moment. So
 nothing counts as stored meanwhile.
+
+`Store` reads and writes a file once. `FollowedFile` is for a file that a process reads again and
+again. It remembers the content, and so can bring back what is lost with both copies.
 """
 
 import errno
@@ -13,7 +16,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -24,23 +27,23 @@ from deviceplugin.host.io import files
 from deviceplugin.host.io.deadlines import FILES
 from deviceplugin.host.io.failures import ReadFailed, check_failure, check_shortage
 from deviceplugin.host.machine import Machine
-from deviceplugin.store.documents import VERSION, Document, Ledger
+from deviceplugin.store.documents import VERSION, Document
 
 log = logging.getLogger(__name__)
 
 DEFAULT = "/var/lib/vfio-device-plugin"
 UNREADABLE = (OSError, ValueError, RecursionError, msgspec.DecodeError)
-_LEDGER_OF_THIS_BOOT = f"/var/run/vfio-device-plugin/{Ledger.FILE}"
-"""Kubelet forgets a force-deleted pod, so the owners have to outlast the directory itself. This is
-on another file system, and so also keeps the faults that a full disk would lose."""
+"""What reading a file raises if the file is missing, or its content is not what it should be."""
 _COPY = ".copy"
 _CHANGE_SECONDS = 10
-"""A change may look at the host first, and that time is not the disk's."""
+"""Added to the deadline of an edit, which may have to look at the host first."""
 _D = TypeVar("_D", bound=Document)
 _T = TypeVar("_T", bound=Struct)
 
 
 class Header(Struct):
+    """The part that every format has."""
+
     version: int
 
 
@@ -49,9 +52,15 @@ class _OtherFormatError(ValueError):
 
 
 def decode(data: bytes, kind: type[_T]) -> _T:
-    if (version := msgspec.json.decode(data, type=Header).version) != VERSION:
+    version = msgspec.json.decode(data, type=Header).version
+    if version != VERSION:
         raise _OtherFormatError(f"it has format {version}, and this release reads {VERSION}")
     return msgspec.json.decode(data, type=kind)
+
+
+def encode(document: Document) -> bytes:
+    """The content of a document's file. It is indented, since people may have to repair it."""
+    return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
 
 
 def read_document(path: str, kind: type[_D]) -> _D:
@@ -63,141 +72,110 @@ def read_document(path: str, kind: type[_D]) -> _D:
         raise
 
 
+def read_if_whole(path: str, kind: type[_D]) -> _D | None:
+    """None if the file is missing or damaged. Raises Refused if it cannot be read just now."""
+    try:
+        return read_document(path, kind)
+    except UNREADABLE:
+        return None
+    except ReadFailed as error:
+        raise Refused(reasons.unreadable_state(path, error)) from error
+
+
+@contextmanager
+def writing(path: str) -> Iterator[None]:
+    """Turns a failed write into a refusal that names the file."""
+    try:
+        yield
+    except OSError as error:
+        check_shortage(error)
+        raise Refused(reasons.unwritable(path, error.strerror)) from error
+
+
 class Store:
+    """The state directory of one node. A method raises Refused if a file will not serve."""
+
     def __init__(self, directory: str, host: Machine) -> None:
         self.directory = directory
         self.host = host
-        self._last_read: dict[type, Any] = {}
-        self._outdated: dict[type, Reason | None] = {}
+        self._followed: dict[type[Document], FollowedFile[Any]] = {}
+
+    def path(self, kind: type[Document]) -> str:
+        return f"{self.directory}/{kind.FILE}"
 
     def exists(self, kind: type[Document]) -> bool:
-        return os.path.exists(f"{self.directory}/{kind.FILE}")
+        return os.path.exists(self.path(kind))
 
     def is_missing(self, document: Document) -> bool:
-        """Whether its file is gone, though there is something to store."""
-        return not self.exists(type(document)) and document != type(document)()
+        """Whether the document's file is gone, though the document is not empty."""
+        kind = type(document)
+        return not self.exists(kind) and document != kind()
+
+    def read(self, kind: type[_D]) -> tuple[_D, Reason | None]:
+        """The stored document, or an empty one. With it comes the damage, if the copy stood in."""
+        path = self.path(kind)
+        try:
+            return read_document(path, kind), None
+        except (FileNotFoundError, NotADirectoryError):
+            return read_if_whole(path + _COPY, kind) or kind(), None
+        except _OtherFormatError as error:
+            # The copy may be stale: the release that wrote another format need not keep it.
+            raise Refused(reasons.unreadable_state(path, error)) from error
+        except (*UNREADABLE, ReadFailed) as error:
+            if copy := read_if_whole(path + _COPY, kind):
+                return copy, reasons.damaged_state(path, path + _COPY, error)
+            raise Refused(reasons.unreadable_state(path, error)) from error
 
     def load(self, kind: type[_D]) -> _D:
-        return self.recover(kind)[0]
+        """The stored document, for a caller that leaves it to others to report damage."""
+        document, _ = self.read(kind)
+        return document
 
-    def peek(self, kind: type[_D]) -> _D:
-        """For what we can do without."""
+    def load_or_empty(self, kind: type[_D]) -> _D:
+        """The stored document, or an empty one if it cannot be read. For what we can do without."""
         with suppress(Refused):
             return self.load(kind)
         return kind()
 
-    def recover(self, kind: type[_D]) -> tuple[_D, Reason | None]:
-        """What is stored, and if that had to come from the copy, why."""
-        path = f"{self.directory}/{kind.FILE}"
-        try:
-            return read_document(path, kind), None
-        except (FileNotFoundError, NotADirectoryError):
-            return self._copy(kind) or kind(), None
-        except (*UNREADABLE, ReadFailed) as error:
-            # The release that wrote another format may not keep the copy.
-            if not isinstance(error, _OtherFormatError) and (copy := self._copy(kind)):
-                return copy, reasons.damaged_state(path, path + _COPY, error)
-            raise Refused(reasons.unreadable_state(path, error)) from error
+    def follow(self, kind: type[_D]) -> "Reading[_D]":
+        """Reads the document through this process's one `FollowedFile` of that kind."""
+        file: FollowedFile[_D] = self._followed.setdefault(kind, FollowedFile(self, kind))
+        return file.read()
 
-    def _copy(self, kind: type[_D]) -> _D | None:
-        try:
-            return read_document(path := f"{self.directory}/{kind.FILE}{_COPY}", kind)
-        except UNREADABLE:
-            return None
-        except ReadFailed as error:
-            raise Refused(reasons.unreadable_state(path, error)) from error
+    def save(self, document: Document) -> None:
+        """Writes a document that no other process writes."""
+        self._write(document, is_damaged=self._is_damaged(type(document)))
+
+    def save_if_changed(self, document: Document) -> None:
+        """Saves a document that could be made again. A full disk shows with the ledger."""
+        kind = type(document)
+        with suppress(Refused):
+            if not self.exists(kind) or self.load(kind) != document:
+                self.save(document)
 
     def _is_damaged(self, kind: type[Document]) -> bool:
         """Whether only the copy may be written. Raises Refused if neither may."""
-        try:
-            read_document(path := f"{self.directory}/{kind.FILE}", kind)
-        except ReadFailed as error:
-            raise Refused(reasons.unreadable_state(path, error)) from error
-        except UNREADABLE:
-            return self.recover(kind)[1] is not None
-        return False
+        if read_if_whole(self.path(kind), kind):
+            return False
+        _, damage = self.read(kind)
+        return damage is not None
 
-    def ledger_of_this_boot(self) -> Ledger | None:
-        """Raises Refused if there may be one, which cannot be read just now."""
-        try:
-            return read_document(path := self.host.host(_LEDGER_OF_THIS_BOOT), Ledger)
-        except UNREADABLE:
-            return None
-        except ReadFailed as error:
-            raise Refused(reasons.unreadable_state(path, error)) from error
-
-    def keep_for_this_boot(self, ledger: Ledger) -> None:
-        with suppress(OSError):
-            files.replace(self.host.host(_LEDGER_OF_THIS_BOOT), _encoded(ledger))
-
-    def ledger(self) -> tuple[Ledger, Reason | None]:
-        of_this_boot = self.ledger_of_this_boot()
-        if of_this_boot and not self.exists(Ledger):
-            return of_this_boot, None
-        stored, damage = self.recover(Ledger)
-        return stored.with_warnings_of(of_this_boot) if of_this_boot else stored, damage
-
-    def either_ledger(self) -> Ledger | None:
-        """The state file or this boot's copy, whichever can be read. It may be behind."""
-        with suppress(Refused):
-            return self.load(Ledger)
-        with suppress(Refused):
-            return self.ledger_of_this_boot()
-        return None
-
-    def follow(self, kind: type[_D]) -> tuple[_D | None, Reason | None]:
-        """Never raises. What we have read before stands, and is written again if it was lost."""
-        earlier: _D | None = self._last_read.get(kind)
-
-        def completed(stored: _D) -> _D:
-            if earlier is None:
-                return stored
-            return stored.with_lost(earlier) if self.exists(kind) or stored != kind() else earlier
-
-        try:
-            stored, problem = self.recover(kind)
-        except Refused as refusal:
-            self._outdated[kind] = refusal.reasons[0]
-            return earlier, refusal.reasons[0]
-        self._outdated[kind] = None
-        try:
-            whole = completed(stored)
-            if whole != stored or (earlier is not None and self.is_missing(whole)):
-                self.edit(kind, completed)
-                name = kind.FILE.removesuffix(".json")
-                log.warning("the %s file was missing or behind, and has been written again", name)
-        except Refused as refusal:
-            problem = refusal.reasons[0]
-        self._last_read[kind] = whole
-        return whole, problem
-
-    def why_outdated(self, *kinds: type[Document]) -> Reason | None:
-        """Why `follow` could give only what it had read earlier of one of these, if so."""
-        return next(filter(None, map(self._outdated.get, kinds)), None)
-
-    def save(self, document: Document) -> None:
-        is_damaged = self._is_damaged(type(document))
-        path, data = f"{self.directory}/{document.FILE}", _encoded(document)
+    def _write(self, document: Document, *, is_damaged: bool) -> None:
+        path, data = self.path(type(document)), encode(document)
         with writing(path):
             files.replace(path + _COPY, data, durable=True)
-            if not is_damaged:
+            if not is_damaged:  # a damaged file is left for a person to look at
                 files.replace(path, data, durable=True)
-        if isinstance(document, Ledger):
-            self.keep_for_this_boot(document)
-
-    def offer(self, document: Document) -> None:
-        """Saves what can be had again, if it is new. Trouble is reported with the ledger."""
-        with suppress(Refused):
-            if not self.exists(type(document)) or self.load(type(document)) != document:
-                self.save(document)
 
     def edit(self, kind: type[_D], change: Callable[[_D], _D], *, by_serve: bool = False) -> None:
-        """Under a lock, so that two processes cannot lose each other's change.
+        """Reads, changes and writes a document under a lock, so that no process loses a change.
 
-        The deadline is for all of it, since a write that hangs has to keep that lock.
+        A damaged file stops a command, since a person can mend it first. `serve` has to go on, and
+        edits the copy.
         """
-        path = f"{self.directory}/{kind.FILE}"
+        path = self.path(kind)
         try:
+            # The deadline is for all of it, since a write that hangs has to keep the lock.
             FILES.one(path, lambda: self._edit(kind, change, by_serve))
         except TimeoutError as error:
             raise Refused(reasons.unwritable(path, error.strerror)) from error
@@ -205,43 +183,84 @@ class Store:
     def _edit(self, kind: type[_D], change: Callable[[_D], _D], by_serve: bool) -> None:
         with writing(self.directory):
             os.makedirs(self.directory, exist_ok=True)
-            lock = os.open(f"{self.directory}/{kind.FILE}.lock", os.O_WRONLY | os.O_CREAT, 0o600)
+            lock = os.open(f"{self.path(kind)}.lock", os.O_WRONLY | os.O_CREAT, 0o600)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            stored, damage = self.recover(kind)
+            stored, damage = self.read(kind)
             if damage and not by_serve:
-                raise Refused(damage)  # `serve` has to go on; a person can mend it first
+                raise Refused(damage)
             FILES.restart_clock(_CHANGE_SECONDS)
-            if (changed := change(stored)) != stored or self.is_missing(changed):
-                self.save(changed)
+            changed = change(stored)
+            if changed != stored or self.is_missing(changed):
+                # With damage, look again: the file may only have failed to read, and be newer.
+                self._write(changed, is_damaged=bool(damage) and self._is_damaged(kind))
         finally:
             os.close(lock)
 
     def why_unwritable(self) -> Reason | None:
-        """Tried, so that it is known before a pod has to wait for it."""
+        """Tries a write, so that a full or read-only disk is known before a pod has to wait."""
+        probe = f"{self.directory}/.probe"
         try:
-            files.replace(probe := f"{self.directory}/.probe", b"\n")
+            files.replace(probe, b"\n")
             files.remove(probe)
         except OSError as error:
             return reasons.unwritable(self.directory, error.strerror)
         return None
 
     def why_full(self) -> Reason | None:
-        """The same, as far as it shows without a write."""
+        """Tells a full disk without a write, for the commands that only look."""
         with suppress(OSError):
-            if (disk := os.statvfs(self.directory)).f_blocks and not disk.f_bfree:
+            disk = os.statvfs(self.directory)
+            if disk.f_blocks and not disk.f_bfree:
                 return reasons.unwritable(self.directory, os.strerror(errno.ENOSPC))
         return None
 
 
-def _encoded(document: Document) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
+class Reading(Struct, Generic[_T], frozen=True):
+    """What one read of a `FollowedFile` has given."""
+
+    document: _T | None
+    """None if the file has never been readable."""
+    problem: Reason | None = None
+    """Whatever is wrong with the file, even if the document is whole."""
+    outdated: Reason | None = None
+    """Set if this read has failed, so that the document is only as it was known before."""
 
 
-@contextmanager
-def writing(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        check_shortage(error)
-        raise Refused(reasons.unwritable(path, error.strerror)) from error
+class FollowedFile(Generic[_D]):
+    """A state file that a process keeps reading. What it has known stands until it knows better."""
+
+    def __init__(self, store: Store, kind: type[_D]) -> None:
+        self._store, self._kind = store, kind
+        self.known: _D | None = None
+        """What the file should hold. A process that writes the file itself may set this."""
+
+    def read(self) -> Reading[_D]:
+        """Reads the file, and writes back whatever it has lost. It never raises Refused."""
+        known = self.known
+        try:
+            stored, problem = self._store.read(self._kind)
+        except Refused as refusal:
+            return Reading(known, refusal.reasons[0], refusal.reasons[0])
+        whole = stored
+        if known is not None:
+            whole = self._completed(stored, known)
+            if whole != stored or self._store.is_missing(whole):
+                problem = self._write_back(known) or problem
+        self.known = whole
+        return Reading(whole, problem)
+
+    def _completed(self, stored: _D, known: _D) -> _D:
+        """The stored document, with what it must have lost since we knew it."""
+        is_all_lost = stored == self._kind() and not self._store.exists(self._kind)
+        return known if is_all_lost else stored.with_lost(known)
+
+    def _write_back(self, known: _D) -> Reason | None:
+        """Returns why the file could not be written, if so."""
+        try:
+            self._store.edit(self._kind, lambda now: self._completed(now, known), by_serve=True)
+        except Refused as refusal:
+            return refusal.reasons[0]
+        name = self._kind.FILE.removesuffix(".json")
+        log.warning("the %s file was missing or behind, and has been written again", name)
+        return None

@@ -1,7 +1,7 @@
 """The files of format 1. Earlier releases read them too, so a new field has to be optional."""
 
 from collections.abc import Mapping
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,14 +15,20 @@ from deviceplugin.core.retention.export import ExportedRecord
 from deviceplugin.core.retention.records import NodeRecords
 
 VERSION = 1
+_V = TypeVar("_V")
 
 
 class Document(Struct, frozen=True, kw_only=True, rename="camel"):
+    """The content of one state file."""
+
     FILE: ClassVar[str]
     version: int = VERSION
 
     def with_lost(self, earlier: Self) -> Self:
-        """With what must have been lost since, as when the file was deleted and begun anew."""
+        """This document, with what it must have lost since `earlier`, as by a deletion of its file.
+
+        By default nothing counts as lost, since another process may have taken it out on purpose.
+        """
         return self
 
 
@@ -36,8 +42,12 @@ class Ledger(Document, frozen=True):
     """Pods that have a grant of ours, and have yet to pass the gate."""
     grants: Mapping[str, OpenGrant] = {}
     heeds_retention: bool = False
-    """An older release drops this when it writes the file."""
+    """False if the last writer was a release that knew nothing of retention, and dropped this."""
     error_counts: ErrorCounts = ErrorCounts()
+
+    def with_lost(self, earlier: Self) -> Self:
+        """No other process writes the ledger, so any difference is a loss."""
+        return earlier
 
     def with_warnings_of(self, other: "Ledger") -> Self:
         """Adds all that withholds a device or holds a pod back in a ledger that may be newer."""
@@ -59,39 +69,48 @@ class RetentionRecords(Document, frozen=True):
 
 
 class RetentionExport(Document, frozen=True):
-    """The same, as 0.3.0 reads and writes it."""
+    """The records of retention, as 0.3.0 reads and writes them."""
 
     FILE = "retention.json"
     records: tuple[ExportedRecord, ...] | None = None
     """None where there is no such file."""
     is_export: bool = False
-    """0.3.0 drops this when it writes the file."""
+    """False if the last writer was 0.3.0, which drops this field."""
 
 
 class Quarantine(Document, frozen=True):
+    """The devices that an operator has taken out of service. Each mapping is by address."""
+
     FILE = "quarantine.json"
     devices: Mapping[str, str] = {}
-    """The operator's reason for each."""
+    """The operator's reason for each quarantine."""
     cleared: Mapping[str, float] = {}
-    """When each was last put back."""
+    """When each device was last put back into service."""
     authors: Mapping[str, tuple[str, float]] = {}
-    """Who set each, and when."""
+    """Who has set each quarantine, and when."""
     identities: Mapping[str, Identity] = {}
-    """Which device each is about. The keys follow it, since 0.2.0 goes by them alone."""
+    """Which device each is about. The addresses follow it, since 0.2.0 goes by them alone."""
     moves: int = 0
-    """How often they have."""
+    """How often an address has followed its device. That tells a move from a loss."""
 
     def with_lost(self, earlier: Self) -> Self:
-        """Only `--clear` ends a quarantine."""
+        """Only `--clear` ends a quarantine, so one that is gone without that was lost."""
         if self.moves > earlier.moves:
             return self
         cleared = {**earlier.cleared, **self.cleared}
-        lost = {i for i in earlier.devices if cleared.get(i) == earlier.cleared.get(i)}
-        devices = {i: earlier.devices[i] for i in lost} | dict(self.devices)
-        authors = {i: by for i, by in earlier.authors.items() if i in lost} | dict(self.authors)
-        known = {i: each for i, each in earlier.identities.items() if i in lost}
-        known |= self.identities
-        return type(self)(devices, cleared, authors, known, earlier.moves)
+        uncleared = {i for i in earlier.devices if cleared.get(i) == earlier.cleared.get(i)}
+
+        def with_uncleared(now: Mapping[str, _V], before: Mapping[str, _V]) -> dict[str, _V]:
+            return {i: value for i, value in before.items() if i in uncleared} | dict(now)
+
+        return replace(
+            self,
+            devices=with_uncleared(self.devices, earlier.devices),
+            cleared=cleared,
+            authors=with_uncleared(self.authors, earlier.authors),
+            identities=with_uncleared(self.identities, earlier.identities),
+            moves=earlier.moves,
+        )
 
 
 class Sightings(Document, frozen=True):
@@ -102,10 +121,11 @@ class Sightings(Document, frozen=True):
     excluded: Mapping[str, Identity] = {}
     """The device that each address or interface in an `exclude` meant."""
     host_uses: tuple[tuple[Identity, str], ...] = ()
+    """Each device that the host was seen to use, and how."""
     excluded_by: Mapping[str, str] = {}
     """The resource whose `exclude` has each of those names."""
     forgotten: int = 0
-    """How many were dropped on purpose, which tells that from a loss."""
+    """How many of those names were dropped on purpose. That tells a drop from a loss."""
 
     def with_lost(self, earlier: Self) -> Self:
         if self.forgotten > earlier.forgotten:
@@ -116,7 +136,7 @@ class Sightings(Document, frozen=True):
 
 
 class LastConfig(Document, frozen=True):
-    """The last content that `serve` accepted from that file."""
+    """The last configuration that `serve` has accepted, and the file that it came from."""
 
     FILE = "last-config.json"
     path: str = ""
@@ -133,9 +153,9 @@ class Served(Document, frozen=True):
     vgpu_names: Mapping[int, str] = {}
     not_extended: tuple[str, ...] = ()
     confirmed: tuple[str, ...] = ()
-    """The changes whose devices we will grant to no further pod."""
+    """The announced changes whose devices `serve` will grant to no further pod."""
     just_granted: tuple[str, ...] = ()
-    """Those that we had granted by then, and that kubelet may not show yet."""
+    """The devices that it had granted by then, and that kubelet may not show yet."""
     unresponsive: tuple[str, ...] = ()
     """The cards that do not answer, so that no command gets stuck on them as well."""
 
@@ -150,6 +170,8 @@ class FromCluster(Document, frozen=True):
 
 
 class Prepared(Document, frozen=True):
+    """The VFs and vGPUs that `prepare` has made, and the profiles that cards have listed."""
+
     FILE = "prepared.json"
     vf_counts: Mapping[str, VfCount] = {}
     profiles: Mapping[str, Profile] = {}
@@ -158,13 +180,16 @@ class Prepared(Document, frozen=True):
 
 
 class Bindings(Document, frozen=True):
+    """The way back for each device that `bind` or `prepare` has put on VFIO."""
+
     FILE = "bindings.json"
     devices: Mapping[str, Binding] = {}
 
 
 class Announcement(Document, frozen=True):
-    """What a running command is about to change. Each has a file of its own."""
+    """What a running command is about to change. Each announcement has a file of its own."""
 
     holds: tuple[Hold, ...] = ()
     pending: tuple[PendingChange, ...] = ()
     restores: bool = False
+    """Whether the command is `prepare --watch --restore`."""

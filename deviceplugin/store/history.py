@@ -26,14 +26,14 @@ _MAX_DETAIL = 500
 
 
 def append(store: Store, entries: Sequence[Entry]) -> bool:
-    """Returns whether it has begun a new file."""
+    """Appends the entries, or raises Refused. Returns whether the next ones go into a new file."""
     with writing(path := f"{store.directory}/{FILE}"):
         return FILES.one(path, lambda: _append(store, path, entries))
 
 
 def _append(store: Store, path: str, entries: Sequence[Entry]) -> bool:
     # The line break comes first, so that a line which was cut short spoils no other.
-    data = b"".join(b"\n" + msgspec.json.encode(entry) for entry in entries)
+    data = b"".join(b"\n" + msgspec.json.encode(each) for each in entries)
     os.makedirs(store.directory, exist_ok=True)
     with open(path, "ab") as file:
         file.write(data)
@@ -54,12 +54,20 @@ def note(
     detail: str = "",
     namespace: str | None = None,
 ) -> None:
-    """For what has been done already, and stands whether or not this can be written."""
+    """Writes down what a command has done to these devices. See `note_entries`."""
+    note_entries(store, [entry(host, event, i, by, detail, namespace) for i in device_ids])
+
+
+def entry(
+    host: Inventory, event: str, device_id: str, by: str, detail: str, namespace: str | None
+) -> Entry:
+    """The entry for something that has been done to a device just now."""
     fields = {"by": by, "detail": detail[:_MAX_DETAIL], "namespace": namespace or ""}
-    note_entries(store, [history.about(event, i, host, time.time(), **fields) for i in device_ids])
+    return history.about(event, device_id, host, time.time(), **fields)
 
 
 def note_entries(store: Store, entries: Sequence[Entry]) -> None:
+    """Appends the entries, and only logs a failure: what they tell of has been done already."""
     try:
         append(store, entries)
     except (Refused, CannotLook) as error:
@@ -67,7 +75,7 @@ def note_entries(store: Store, entries: Sequence[Entry]) -> None:
 
 
 def read(store: Store, last_bytes: int = 4 * MAX_BYTES) -> tuple[list[Entry], bool]:
-    """Oldest first, and whether that is all there ever was."""
+    """The latest entries, oldest first, and whether they are all that there ever were."""
     data, is_whole = b"", not os.path.exists(f"{store.directory}/{_OLDER}")
     for path in (f"{store.directory}/{name}" for name in (FILE, _OLDER)):
         try:

@@ -19,24 +19,35 @@ from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.host.io.failures import check_failure
 from deviceplugin.store.directory import Store
 
-SERVE, PREPARE, _FIRST_UNIT, FIRST_CHANGE = 0, 1, 16, 1 << 40
+# The byte of each lock. Other releases take the same ones, so these never change.
+SERVE = 0
+PREPARE = 1
+_FIRST_UNIT = 16
+FIRST_CHANGE = 1 << 40
 _FLOCK = struct.Struct("hhqqi4x")
+"""`struct flock`: l_type, l_whence, l_start, l_len and l_pid."""
+
+
+class Locked(Refused):
+    """Another process has the lock. Trying again later may help."""
 
 
 def of_units(units: Iterable[IsolationUnit]) -> set[int]:
-    """A unit's lock covers the check that it is free, and what is then done with it."""
+    """The locks of these units. One covers the check that a unit is free, and what is then done."""
     keys = (unit.key for unit in units)
     return {_FIRST_UNIT + (k if isinstance(k, int) else zlib.crc32(k.encode())) for k in keys}
 
 
 class Lock(AbstractContextManager["Lock"]):
+    """Some locks that are taken all at once. Entering takes nothing, and leaving frees them."""
+
     def __init__(self, store: Store, wanted: Collection[int]) -> None:
         self._directory = store.directory
         self._wanted = wanted
         self._held: int | None = None
 
     def attempt(self) -> bool:
-        """Whether we have it to ourselves. Ask again in case the directory has been replaced."""
+        """Tries once to take the locks. A second call takes them anew if the directory is new."""
         with suppress(OSError):
             os.makedirs(self._directory, exist_ok=True)
         try:
@@ -56,10 +67,11 @@ class Lock(AbstractContextManager["Lock"]):
         return self._held is not None
 
     def take(self, busy: Reason, seconds: float = 0) -> Self:
+        """Tries for that long, and then raises Locked with the reason `busy`."""
         deadline = time.monotonic() + seconds
         while not self.attempt():
             if time.monotonic() > deadline:
-                raise Refused(busy)
+                raise Locked(busy)
             time.sleep(random.uniform(0.02, 0.1))  # two that met must not meet again
         return self
 
@@ -74,7 +86,7 @@ class Lock(AbstractContextManager["Lock"]):
 
 
 def is_taken(store: Store, byte: int) -> bool | None:
-    """None where we may not look."""
+    """Whether any process has that lock. None if we have no right to look."""
     try:
         directory = os.open(store.directory, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
@@ -91,5 +103,6 @@ def _another_has(directory: int, byte: int) -> bool:
 
 
 def _ask(directory: int, command: int, kind: int, byte: int) -> int:
+    """Calls `fcntl` for one byte, and returns the l_type of its answer."""
     answer = fcntl.fcntl(directory, command, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
     return int(_FLOCK.unpack(answer)[0])

@@ -8,17 +8,18 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from deviceplugin.core.reasons import Reason
 from deviceplugin.core.retention import export
 from deviceplugin.core.retention.export import ExportedRecord
 from deviceplugin.core.retention.records import NodeRecords
-from deviceplugin.store.directory import Store
+from deviceplugin.store.directory import Reading, Store
 from deviceplugin.store.documents import RetentionExport, RetentionRecords
 
 DOCUMENTS = RetentionRecords, RetentionExport
 
 
 class StoredRetention(Struct, frozen=True):
+    """The content of both files."""
+
     ours: NodeRecords
     export: RetentionExport
 
@@ -35,19 +36,21 @@ class StoredRetention(Struct, frozen=True):
         return any(each.is_usb for each in identities)
 
     def has(self, node: NodeRecords) -> bool:
-        """Whether there is nothing left to store of these records."""
+        """Whether both files say just what these records do, so that nothing is left to store."""
         if not (node.records or self.ours.records or self.export.records):
             return True  # a node with no storage needs no files
         return node == self.ours and self.export == _export_of(node)
 
 
-def follow(store: Store) -> tuple[StoredRetention | None, Reason | None]:
-    """What is stored, or None if that has never been readable; and any trouble with the files."""
+def follow(store: Store) -> Reading[StoredRetention]:
+    """Reads both files, as `Store.follow` reads one."""
     # The export is written last, so reading it first never finds it ahead of our records.
-    tenancies, with_export = store.follow(RetentionExport)
-    ours, with_ours = store.follow(RetentionRecords)
-    stored = StoredRetention(ours.node, tenancies) if ours and tenancies else None
-    return stored, with_ours or with_export
+    exported = store.follow(RetentionExport)
+    ours = store.follow(RetentionRecords)
+    stored = None
+    if ours.document and exported.document:
+        stored = StoredRetention(ours.document.node, exported.document)
+    return Reading(stored, ours.problem or exported.problem, ours.outdated or exported.outdated)
 
 
 def edit(
@@ -55,12 +58,12 @@ def edit(
 ) -> None:
     """Stores what `change` returns, under the lock that 0.3.0 takes too. Raises Refused."""
 
-    def with_both_changed(tenancies: RetentionExport) -> RetentionExport:
+    def with_both_changed(exported: RetentionExport) -> RetentionExport:
         changed = NodeRecords()
 
         def with_ours_changed(ours: RetentionRecords) -> RetentionRecords:
             nonlocal changed
-            changed = change(StoredRetention(ours.node, tenancies))
+            changed = change(StoredRetention(ours.node, exported))
             return RetentionRecords(changed)
 
         store.edit(RetentionRecords, with_ours_changed, by_serve=by_serve)

@@ -5,14 +5,14 @@ import pytest
 from deviceplugin.core.holds import Hold, HoldKind
 from deviceplugin.core.state.devicenotes import NO_NOTES, DeviceNotes, with_holds
 from deviceplugin.core.state.usage import Usage
-from deviceplugin.node.facts import node_state
+from deviceplugin.look.facts import state_with
 from tests.decisions.hosts import AUDIO, GPU, HOST, PF, SOLO, VF, config, process
 
 CAUSES = {HoldKind.QUARANTINE: "quarantined", HoldKind.FAULT: "fault", HoldKind.CHANGE: "draining"}
 
 
 def state(*holds, **usage):
-    return node_state(HOST, config(), Usage(notes=with_holds({}, holds), **usage))
+    return state_with(HOST, config(), Usage(notes=with_holds({}, holds), **usage))
 
 
 def causes(now):

@@ -7,7 +7,7 @@ from deviceplugin.core.pods.processes import Evidence, Process, holders_among
 from deviceplugin.core.selection.resources import Api, Guard
 from deviceplugin.core.state.devicenotes import with_holds
 from deviceplugin.core.state.usage import Usage
-from deviceplugin.node.facts import node_state
+from deviceplugin.look.facts import state_with
 from tests.decisions.hosts import (
     AUDIO,
     GPU,
@@ -95,12 +95,12 @@ WITHHELD = {
 @pytest.mark.parametrize("case", WITHHELD)
 def test_what_withholds_a_device(case):
     usage, settings, causes = WITHHELD[case]
-    withheld = node_state(HOST, config(**settings), usage).withheld
+    withheld = state_with(HOST, config(**settings), usage).withheld
     assert {i: reason.cause for i, reason in withheld.items()} == causes
 
 
 def test_each_member_of_a_group_shows_its_owner():
-    state = node_state(HOST, config(), Usage((owner("pod", GPU),), {SOLO: (process("other"),)}))
+    state = state_with(HOST, config(), Usage((owner("pod", GPU),), {SOLO: (process("other"),)}))
     assert {i: state.status(device).state for i, device in HOST.devices.items()} == {
         GPU: "owned",
         AUDIO: "owned",

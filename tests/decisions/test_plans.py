@@ -6,7 +6,7 @@ from deviceplugin.core.selection.resources import Config
 from deviceplugin.core.state.devicenotes import DeviceNotes
 from deviceplugin.core.state.hostfacts import DeviceDetails, HostFacts, UsageScan
 from deviceplugin.core.state.usage import Usage
-from deviceplugin.node.facts import node_state
+from deviceplugin.look.facts import state_with
 from deviceplugin.plans import drivers, vfs
 from deviceplugin.plans.steps import VfChange
 from tests.decisions.hosts import (
@@ -37,7 +37,7 @@ def facts(host, usage=None, granted=(), **details):
         usage, "kubelet.sock", True, granted=None if granted is None else dict(granted)
     )
     return HostFacts(
-        node_state(host, Config(), usage),
+        state_with(host, Config(), usage),
         scan,
         lambda _: DeviceDetails(**details),
     )

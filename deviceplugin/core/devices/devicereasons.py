@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
+from deviceplugin.core import names
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.inventory import Inventory
-from deviceplugin.core.names import USB_PORT
 from deviceplugin.core.reasons import Cause, Reason, run
 
 
@@ -194,7 +194,7 @@ def no_cdev(device: Device) -> Reason:
 
 def gone(device_id: str) -> Reason:
     remedy = "plug it in again, or run `echo 1 > /sys/bus/pci/rescan`"
-    if USB_PORT.fullmatch(device_id):
+    if names.is_usb_port(device_id):
         remedy = "plug it in again; a VM that had it then needs a restart"
     return Reason(Cause.GONE, f"{device_id} is gone from the host", remedy)
 

@@ -57,6 +57,11 @@ class Request(Struct, frozen=True):
         return frozenset([self.pod]) if self.pod else self.candidates
 
     @property
+    def devices(self) -> list[str]:
+        """All the devices that the pod takes: the starting ones, and its others."""
+        return [*self.starting, *self.others]
+
+    @property
     def their_ids(self) -> list[str]:
         """The starting devices as kubelet calls them."""
         return [self.aliases.get(device_id, device_id) for device_id in self.starting]

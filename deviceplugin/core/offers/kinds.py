@@ -68,7 +68,7 @@ def of(device: Device) -> Kind:
 
 def of_id(device_id: str) -> Kind:
     """The kind of a device that may be gone, going by how its ID is spelled."""
-    return usb if names.USB_PORT.fullmatch(device_id) else vfio
+    return usb if names.is_usb_port(device_id) else vfio
 
 
 def unit_of(device_id: str, inventory: Inventory) -> IsolationUnit:

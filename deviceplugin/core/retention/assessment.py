@@ -65,7 +65,9 @@ def ready_to_store(
     node: NodeRecords, situation: Situation, standings: Standings | None = None
 ) -> NodeRecords:
     """The records with what a rollback needs. `standings` are theirs, if those are at hand."""
-    return export.with_cautions(node, situation.host, standings or read_standings(node, situation))
+    if standings is None:
+        standings = read_standings(node, situation)
+    return export.with_cautions(node, situation.host, standings)
 
 
 def assess(node: NodeRecords | None, situation: Situation) -> Assessment:

@@ -127,6 +127,8 @@ class HostFacts(Struct, frozen=True):
     """For each parent of mediated devices, how many more of each type would fit."""
     users: Users = Users()
     """Who has had each device, for the commands that change a record of retention."""
+    way_back_outdated: Reason | None = None
+    """Set if the notes of `bind` and `prepare` could not be read afresh."""
 
     @property
     def situation(self) -> Situation:

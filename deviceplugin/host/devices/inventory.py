@@ -142,7 +142,7 @@ def _look_again(
     wanted = set(device_ids)
     read_again = partial(_read_again, reader, answers, known)
     devices = read_again(wanted)
-    if ports := [i for i in wanted if ":" not in i and names.USB_PORT.fullmatch(i)]:
+    if ports := [i for i in wanted if names.is_usb_port(i)]:
         from deviceplugin.host.devices import usb
 
         devices |= usb.read(machine, ports, known.devices, known.devices)

@@ -1,9 +1,12 @@
 """The kernel's own device events. udev's do not reach a pod without the host's network."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from msgspec import Struct
+
+from deviceplugin.host.io.threads import in_thread
+from deviceplugin.logs import ProblemLog
 
 _SUBSYSTEMS = ("pci", "mdev", "vfio", "usb")
 _RECOVERY = {"SUCCESSFUL_RECOVERY": True, "FAILED_RECOVERY": False}
@@ -42,3 +45,29 @@ class Monitor:
                     )
         finally:
             loop.remove_reader(self._monitor.fileno())
+
+
+_REOPEN_SECONDS = 0.5
+
+
+_RELOAD_SECONDS = 300
+"""A shortage of descriptors makes libudev seem to be missing too."""
+
+
+async def follow(tell: Callable[[Uevent | None], None]) -> None:
+    """None stands for whatever happened while we were not listening."""
+    problems = ProblemLog("kernel uevents arrive again")
+    while True:
+        # At start this also keeps the cost of loading libudev from delaying the first list.
+        await asyncio.sleep(_REOPEN_SECONDS)
+        try:
+            monitor = await in_thread(Monitor)
+            problems.report(None)
+            tell(None)
+            async for event in monitor.events():
+                tell(event)
+        except ImportError as error:
+            problems.report(f"no kernel uevents ({error}); install libudev to see changes sooner")
+            await asyncio.sleep(_RELOAD_SECONDS)
+        except OSError as error:
+            problems.report(f"kernel uevents were lost ({error}); listening again")

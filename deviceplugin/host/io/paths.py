@@ -22,6 +22,16 @@ class Paths(Struct, frozen=True):
         return self.host_root.rstrip("/") + path
 
     @property
+    def group_nodes(self) -> str:
+        """The directory with the device node of each IOMMU group."""
+        return self.host("/dev/vfio")
+
+    @property
+    def cdev_nodes(self) -> str:
+        """The directory with each device's own node, on kernels that have those."""
+        return self.host("/dev/vfio/devices")
+
+    @property
     def device_plugins(self) -> str:
         return f"{self.kubelet_dir}/device-plugins"
 

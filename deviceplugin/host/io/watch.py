@@ -3,13 +3,16 @@
 import asyncio
 import errno
 import os
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from asyncinotify import Event, Inotify, Mask
 from asyncinotify import Watch as Handle
 from msgspec import Struct
+
+from deviceplugin.host.io.threads import in_thread
+from deviceplugin.logs import ProblemLog
 
 ENTRIES = Mask.CREATE | Mask.DELETE | Mask.MOVE | Mask.DELETE_SELF | Mask.MOVE_SELF
 WRITES = ENTRIES | Mask.CLOSE_WRITE | Mask.ATTRIB
@@ -32,16 +35,15 @@ class Watch(Struct, frozen=True):
 class Watcher:
     """Watching begins at construction, so nothing is missed between that and a first look."""
 
-    def __init__(self, watches: Sequence[Watch], report: Callable[[OSError | None], None]) -> None:
+    def __init__(self, watches: Sequence[Watch]) -> None:
         self._watches = watches
-        self._report = report
+        self._problems = ProblemLog("inotify works again")
         self._inotify: Inotify | None = None
         self._armed: dict[Handle, list[tuple[Watch, str | None]]] = {}
         self._failing = False
         self._arm()
 
-    async def run(self, in_thread: Callable[[Callable[[], None]], Awaitable[None]]) -> None:
-        """`in_thread` keeps the event loop from waiting for a directory on a disk that hangs."""
+    async def run(self) -> None:
         while True:
             if self._failing or not self._inotify:
                 await asyncio.sleep(_POLL_SECONDS)
@@ -49,7 +51,7 @@ class Watcher:
             else:
                 reshaped = self._dispatch(await self._inotify.get())
             if reshaped:
-                await in_thread(self._arm)
+                await in_thread(self._arm)  # a directory may be on a disk that hangs
                 for watch in reshaped:
                     watch.tell()
 
@@ -81,13 +83,16 @@ class Watcher:
                 armed.setdefault(handle, []).append((watch, awaited))
         except OSError as error:
             self._failing = True
-            self._report(error)
+            self._problems.report(
+                f"inotify fails ({error.strerror}), so changes are looked for each second; "
+                "raise the sysctls fs.inotify.max_user_watches and fs.inotify.max_user_instances"
+            )
             return
         for handle in self._armed.keys() - armed.keys():
             with suppress(OSError):  # the kernel has dropped it with its directory
                 inotify.rm_watch(handle)
         self._armed, self._failing = armed, False
-        self._report(None)
+        self._problems.report(None)
 
 
 def _add_nearest(inotify: Inotify, watch: Watch) -> tuple[Handle, str | None]:

@@ -19,8 +19,8 @@ from deviceplugin.core.retention.orders import Order
 from deviceplugin.core.retention.records import NodeRecords
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.host.io.failures import CannotLook
-from deviceplugin.node import facts, orders, retention
-from deviceplugin.node.settings import Settings
+from deviceplugin.look import facts, orders, retention
+from deviceplugin.look.settings import Settings
 from deviceplugin.plans.steps import Step
 from deviceplugin.provision.change import CHANGED, change
 from deviceplugin.provision.erase.wipe import wipe
@@ -54,7 +54,7 @@ def with_serial(settings: Settings, address: str) -> HostFacts:
 def on_order(settings: Settings, address: str, order: Order, tell: Callable[[str], None]) -> str:
     touched = kinds.units_of([address], facts.look(settings).state.inventory)
     with change(settings, touched, "release", {}) as now:
-        orders.record(settings, now, address, order)
+        orders.carry_out(settings, now, address, order)
         return _erase(settings, facts.look(settings), address, tell)
 
 

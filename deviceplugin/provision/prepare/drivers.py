@@ -16,8 +16,8 @@ from deviceplugin.host.devices import modules, nvidia, sysfs
 from deviceplugin.host.io.files import link_name
 from deviceplugin.host.io.paths import DRIVERS, PCI_DEVICES
 from deviceplugin.host.machine import Machine
-from deviceplugin.node import facts
-from deviceplugin.node.settings import Settings
+from deviceplugin.look import facts
+from deviceplugin.look.settings import Settings
 from deviceplugin.plans.steps import Move
 from deviceplugin.provision import retention
 from deviceplugin.provision.change import CHANGED, change
@@ -32,7 +32,7 @@ from deviceplugin.provision.writes import (
     uninterrupted,
     write,
 )
-from deviceplugin.store import history, records, sightings
+from deviceplugin.store import history, notes, sightings
 
 
 class Interrupted(Refused):
@@ -82,7 +82,7 @@ def apply(
     ours = {move.device.id: _note(machine, move.device, now, by_prepare) for move in moves}
     given_back = [move.device for move in moves if move.giving_back]
     retention.before_rebinding(settings, now, [move.device for move in moves], given_back)
-    records.note_bindings(store, ours)
+    notes.note_bindings(store, ours)
     begun = []
     try:
         for move in moves:
@@ -93,13 +93,13 @@ def apply(
         with uninterrupted() as signals:
             if not (problems := _roll_back(machine, begun, ours, cause)):
                 with suppress(Refused):  # the notes then stay unfinished, for the next run
-                    records.note_bindings(store, {i: _as_before(machine, i, now) for i in ours})
+                    notes.note_bindings(store, {i: _as_before(machine, i, now) for i in ours})
         raise (Interrupted if signals else type(cause))(*_outcome(cause, problems)) from None
     done = {
         i: replace(note, unfinished=False, link=sysfs.driver_link(machine, i))
         for i, note in ours.items()
     }
-    records.note_bindings(store, done | {m.device.id: None for m in moves if m.giving_back})
+    notes.note_bindings(store, done | {m.device.id: None for m in moves if m.giving_back})
     by = BY_PREPARE if by_prepare else settings.user
     for move in moves:
         history.note(store, now.state.inventory, "change", [move.device.id], by, str(move))

@@ -11,8 +11,8 @@ from deviceplugin.core.offers import kinds
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.retention.visits import PROBES
 from deviceplugin.core.state.hostfacts import HostFacts
-from deviceplugin.node import facts
-from deviceplugin.node.settings import Settings
+from deviceplugin.look import facts
+from deviceplugin.look.settings import Settings
 from deviceplugin.plans import cards
 from deviceplugin.plans.phases import PHASES, Phase
 from deviceplugin.plans.steps import (
@@ -30,7 +30,6 @@ from deviceplugin.provision.prepare import drivers, mdevs, vfs, vgpus
 from deviceplugin.provision.vfio import serials
 from deviceplugin.provision.writes import interruptible
 from deviceplugin.store import history, locks, sightings
-from deviceplugin.store.documents import Bindings, Prepared
 
 BUSY = Reason(
     Cause.IN_USE, "another `prepare` is running on this node", "leave the work to that one"
@@ -104,8 +103,8 @@ class Round:
             raise Refused(_EDITED)
         if now.scan.holds_unknown:
             raise Refused(now.scan.holds_unknown)
-        if outdated := self._settings.store.why_outdated(Bindings, Prepared):
-            raise Refused(outdated)  # a plan without those notes would forget what is ours
+        if now.way_back_outdated:  # a plan without those notes would forget what is ours
+            raise Refused(now.way_back_outdated)
         return now
 
     def _ready(self, phase: Phase, now: HostFacts) -> list[Step]:

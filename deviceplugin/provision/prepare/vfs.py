@@ -12,13 +12,13 @@ from deviceplugin.host.devices import sysfs
 from deviceplugin.host.io.files import entries, link_name
 from deviceplugin.host.io.paths import PCI_DEVICES
 from deviceplugin.host.machine import Machine
-from deviceplugin.node.settings import Settings
+from deviceplugin.look.settings import Settings
 from deviceplugin.plans.steps import VfChange
 from deviceplugin.plans.vfs import own_note
 from deviceplugin.provision import retention
 from deviceplugin.provision.prepare import drivers
 from deviceplugin.provision.writes import Hung, assign, expect, run, shown, write
-from deviceplugin.store import records
+from deviceplugin.store import notes
 
 _VF_SECONDS = 120
 _SCRIPT = "/usr/lib/nvidia/sriov-manage"
@@ -41,7 +41,7 @@ def set_count(settings: Settings, change: VfChange, now: HostFacts) -> None:
         unfinished=True,
     )
     first_before = _first_inode(machine, pf)
-    records.note_vf_count(settings.store, pf, note)
+    notes.note_vf_count(settings.store, pf, note)
     if pauses:
         assign(pf, autoprobe, "0")
     failure = _reach(machine, change)
@@ -50,12 +50,12 @@ def set_count(settings: Settings, change: VfChange, now: HostFacts) -> None:
     is_costly = first not in (0, first_before) and not change.giving_back
     futile = (change.after, failure.problem, failure.remedy) if failure and is_costly else None
     note = replace(note, made=first, unreachable=futile, unfinished=False)
-    records.note_vf_count(settings.store, pf, note)
+    notes.note_vf_count(settings.store, pf, note)
     if failure:
         raise Refused(failure)
     if change.giving_back:
         probe(settings, pf, note)
-        records.note_vf_count(settings.store, pf, None)
+        notes.note_vf_count(settings.store, pf, None)
 
 
 def _reach(machine: Machine, change: VfChange) -> Reason | None:
@@ -92,7 +92,7 @@ def probe(settings: Settings, pf: str, note: VfCount | None) -> None:
             if index not in note.kept_off and not drivers.driver(machine, vf):
                 drivers.probe(machine, vf)
     made = _first_inode(machine, pf) if note.unfinished else note.made
-    records.note_vf_count(
+    notes.note_vf_count(
         settings.store, pf, replace(note, made=made, unprobed=False, unfinished=False)
     )
 

@@ -4,23 +4,23 @@ from deviceplugin.core.devices.device import Device
 from deviceplugin.host.devices import nvidia
 from deviceplugin.host.io.paths import PCI_DEVICES
 from deviceplugin.host.machine import Machine
-from deviceplugin.node.settings import Settings
+from deviceplugin.look.settings import Settings
 from deviceplugin.provision.writes import asking, expect, shown, write
-from deviceplugin.store import records
+from deviceplugin.store import notes
 
 
 def make(settings: Settings, vf: Device, number: int) -> bool:
     """Whether it still fitted on the card."""
     listed = asking(vf.parent or vf.id, lambda: nvidia.creatable(settings.machine, vf.id))
     if fits := number in listed:
-        records.note_profile(settings.store, vf, number, listed)
+        notes.note_profile(settings.store, vf, number, listed)
         _set(settings.machine, vf, number)
     return fits
 
 
 def remove(settings: Settings, vf: Device) -> None:
     _set(settings.machine, vf, 0)
-    records.note_profile(settings.store, vf, 0, {})
+    notes.note_profile(settings.store, vf, 0, {})
 
 
 def _set(machine: Machine, vf: Device, number: int) -> None:

@@ -13,18 +13,19 @@ from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.holds import BY_PREPARE, PendingChange
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.selection.resources import Config
+from deviceplugin.host.devices import uevents
 from deviceplugin.host.io import driverreads, watch
 from deviceplugin.host.io.failures import CannotLook
-from deviceplugin.node import triggers
-from deviceplugin.node.settings import Settings
-from deviceplugin.node.tasks import ProblemLog, first_of, in_thread
+from deviceplugin.logs import ProblemLog
+from deviceplugin.look.settings import Settings
 from deviceplugin.plans.steps import Change, Step
 from deviceplugin.provision import writes
 from deviceplugin.provision.change import StandingHolds
 from deviceplugin.provision.erase.eraser import Erasers
 from deviceplugin.provision.prepare import drivers, rounds
-from deviceplugin.store import locks, records, retention
+from deviceplugin.store import locks, notes, retention
 from deviceplugin.store.documents import FromCluster
+from deviceplugin.tasks import first_of
 
 log = logging.getLogger(__name__)
 
@@ -165,14 +166,12 @@ def _follow(settings: Settings, changed: threading.Event, stop: Future[None]) ->
 
     async def follow() -> None:
         paths = settings.machine
-        directories = (*triggers.node_directories(paths), *paths.buses_without_uevents())
+        directories = (paths.group_nodes, paths.cdev_nodes, *paths.buses_without_uevents())
         watches = [watch.Watch(each, watch.ENTRIES, changed.set) for each in directories]
-        watches += records.watches(settings.store, changed.set, [FromCluster, *retention.DOCUMENTS])
-        watcher = triggers.watcher(watches + triggers.config_watches(settings, changed.set))
+        watches += notes.watches(settings.store, changed.set, [FromCluster, *retention.DOCUMENTS])
+        watcher = watch.Watcher(watches + settings.config_watches(changed.set))
         changed.set()  # for what happened before the watches stood
-        await first_of(
-            watcher.run(in_thread), triggers.follow_uevents(lambda _: changed.set()), stopped()
-        )
+        await first_of(watcher.run(), uevents.follow(lambda _: changed.set()), stopped())
 
     signal.pthread_sigmask(signal.SIG_BLOCK, writes.INTERRUPTS)
     asyncio.run(follow())

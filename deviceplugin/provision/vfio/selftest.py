@@ -14,8 +14,8 @@ from deviceplugin.core.offers import kinds, vfio
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.selection.resources import Interface, Resource
 from deviceplugin.core.state.hostfacts import HostFacts
-from deviceplugin.node import facts
-from deviceplugin.node.settings import Settings
+from deviceplugin.look import facts
+from deviceplugin.look.settings import Settings
 from deviceplugin.provision.change import change
 from deviceplugin.provision.vfio import serials
 from deviceplugin.provision.vfio.opening import CONFIG_REGION, OpenDevice, briefly, ioctl

@@ -3,7 +3,7 @@
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.host.devices import serials
-from deviceplugin.node.settings import Settings
+from deviceplugin.look.settings import Settings
 from deviceplugin.provision import retention
 from deviceplugin.provision.vfio.nvme import Controller
 from deviceplugin.provision.vfio.opening import CONFIG_REGION, OpenDevice, briefly

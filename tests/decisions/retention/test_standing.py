@@ -309,7 +309,7 @@ class TestAssessment:
         situation = Situation(there, Config(), rules_of(there, selecting(S1)), to_be_read={at(1)})
         found = assessment.assess(node, situation)
         earlier = replace(NO_NOTES, holds=(Hold(HoldKind.QUARANTINE, at(1), "worn"),))
-        usage = assessment.added_to(Usage(notes={at(1): earlier, at(2): earlier}), found)
+        usage = Usage(notes={at(1): earlier, at(2): earlier}).with_retention(found)
         assert [[hold.kind for hold in each.holds] for each in usage.notes.values()] == [
             ["quarantine", "unidentified"],
             ["quarantine"],

@@ -17,10 +17,13 @@ from deviceplugin.store.locks import Lock
 
 
 class FreshLook(Struct, frozen=True):
+    """The units of the starting devices, as they are just now."""
+
     current: Inventory
     enabled: Processes = {}
+    """The units that sysfs shows to be open. It is not read where processes can be seen."""
     failure: Reason | None = None
-    """Why there was no such look. `current` is then as last read."""
+    """Why the devices could not be read. `current` is then the host as it was last read."""
 
 
 def under_lock(
@@ -32,13 +35,14 @@ def under_lock(
 ) -> FreshLook | None:
     """Takes the units' lock and reads the starting devices. None if a command has that lock.
 
-    `scope` has all the devices through which somebody could hold those.
+    `scope` has all the devices through which somebody could hold the pod's.
     """
-    host, sees_processes = state.inventory, state.config.guards == {Guard.FULL}
+    host = state.inventory
+    sees_all_processes = state.config.guards == {Guard.FULL}
     try:
         if not lock.attempt():
             return None
-        opened = {} if sees_processes else enabled.scan(machine, host, scope)
+        opened = {} if sees_all_processes else enabled.scan(machine, host, scope)
         return FreshLook(inventory.look_again(machine, host, starting), opened)
     except ReadFailed as error:
         return FreshLook(host, failure=holderreasons.could_not_tell(starting, error))

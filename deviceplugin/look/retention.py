@@ -21,7 +21,8 @@ from deviceplugin.core.retention.older import Predecessor
 from deviceplugin.core.retention.records import NodeRecords
 from deviceplugin.core.selection.resources import Config
 from deviceplugin.host.devices import diskuse, inventory
-from deviceplugin.node.settings import Settings
+from deviceplugin.look.settings import Settings
+from deviceplugin.store import ledger as ledger_files
 from deviceplugin.store import retention as files
 from deviceplugin.store.documents import Ledger
 from deviceplugin.store.retention import StoredRetention
@@ -37,7 +38,9 @@ class Unstored(Struct, frozen=True):
     """What `serve` has learnt, and could not store. Its evidence, such as a mount, may not last."""
 
     stored: NodeRecords
+    """The records on disk at that time."""
     learnt: NodeRecords
+    """The records as they should have been stored."""
 
     def added_to(self, now: StoredRetention) -> StoredRetention:
         """The records with what was learnt, unless somebody has stored a later look since."""
@@ -46,11 +49,13 @@ class Unstored(Struct, frozen=True):
 
 
 def read_predecessor(settings: Settings, stored: StoredRetention | None) -> Predecessor:
-    """What an older release has left beside its records. `serve` reads this before its first
-    write, which replaces both the ledger and the last configuration."""
+    """What an older release has left beside its records: its owners and its configuration.
+
+    `serve` reads this before its first write, which replaces both.
+    """
     store, ledger = settings.store, Ledger(heeds_retention=True)
     with suppress(Refused):
-        ledger = store.ledger()[0]
+        ledger = ledger_files.read(store)[0]
     knew_no_retention = store.exists(Ledger) and not ledger.heeds_retention
     if not (knew_no_retention or stored is None or stored.to_import):
         return Predecessor()
@@ -65,8 +70,8 @@ def opened(
 ) -> NodeRecords:
     """The records, matched to the host. This is the one place where older state is migrated."""
     node, host = stored.ours, situation.host
-    if (tenancies := stored.to_import) is not None:
-        node = older.imported(node, tenancies, host, predecessor)
+    if stored.to_import is not None:
+        node = older.imported(node, stored.to_import, host, predecessor)
     node = matching.match(node, host, now)
     return older.after_release_without_retention(node, host, situation.config, predecessor, now)
 
@@ -74,7 +79,7 @@ def opened(
 def with_host_use(
     settings: Settings, node: NodeRecords, situation: Situation, now: float, *, quick: bool = False
 ) -> NodeRecords:
-    """Looks at what the host does, just now, with each drive for which that matters."""
+    """The records after a look at what the host does with each drive that its use would change."""
     drives = evidence.at_risk_from_the_host(node, situation.host)
     for drive, use in diskuse.of(settings.machine, drives, quick=quick).items():
         node = evidence.with_host_use(node, drive, use, now)
@@ -88,7 +93,10 @@ def edit(
     predecessor_of_serve: Predecessor | None = None,
     unstored: Unstored | None = None,
 ) -> None:
-    """Stores the records after that change. Raises Refused unless they are on disk."""
+    """Stores the records after that change. Raises Refused unless they are on disk.
+
+    Only `serve` gives the last two arguments, which are what it knows beyond the files.
+    """
 
     def changed(stored: StoredRetention) -> NodeRecords:
         stored = unstored.added_to(stored) if unstored else stored
@@ -101,6 +109,7 @@ def edit(
 
 
 def _check_comings_and_goings(settings: Settings, before: NodeRecords, after: NodeRecords) -> None:
+    """Raises OutdatedLook unless each device that seems to have come or gone really has."""
     were_here, are_here = _instances(before), _instances(after)
     for address, instance in sorted(were_here ^ are_here):
         is_here = inventory.has_instance(settings.machine, address, instance)
@@ -109,4 +118,5 @@ def _check_comings_and_goings(settings: Settings, before: NodeRecords, after: No
 
 
 def _instances(node: NodeRecords) -> Set[tuple[str, str]]:
+    """The address and the instance of each device that the records take to be present."""
     return {(address, record.instance) for address, record in node.by_address.items()}

@@ -17,6 +17,9 @@ from collections import deque
 from contextlib import suppress
 
 from deviceplugin.core.names import printable
+from deviceplugin.core.reasons import Reason
+
+log = logging.getLogger(__name__)
 
 _MAX_QUEUED = 1024
 _MOMENT_SECONDS = 0.05
@@ -36,11 +39,13 @@ def dropped_lines() -> int:
 
 
 class _Queued(logging.Handler):
+    """A handler that leaves the writing to a thread, and so never blocks for long."""
+
     def __init__(self) -> None:
         super().__init__()
         self.dropped = 0
         self._lines: deque[str] = deque()
-        """The first one is being written."""
+        """The lines that have yet to be written. The first is being written just now."""
         self._changed = threading.Condition()
         threading.Thread(target=self._write_lines, daemon=True).start()
 
@@ -56,7 +61,7 @@ class _Queued(logging.Handler):
                 self._changed.wait_for(lambda: not self._lines, _MOMENT_SECONDS)
 
     def flush(self) -> None:
-        """Python calls this at exit."""
+        """Gives the queued lines a moment to get out. Python calls this at exit."""
         with self._changed:
             self._changed.wait_for(lambda: not self._lines, _FLUSH_SECONDS)
 
@@ -79,7 +84,7 @@ class _Queued(logging.Handler):
 
 
 def _write(line: str) -> None:
-    """Not through `sys.stderr`, for whose lock the exit of Python would wait."""
+    """Writes to the descriptor itself, since Python's exit would wait for `sys.stderr`'s lock."""
     data = f"{line}\n".encode(errors="backslashreplace")
     with suppress(OSError):
         while data:
@@ -87,6 +92,8 @@ def _write(line: str) -> None:
 
 
 class _OneLine(logging.Formatter):
+    """Formats each record as one line, whatever its text contains."""
+
     def __init__(self, *, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json
@@ -100,3 +107,26 @@ class _OneLine(logging.Formatter):
         return json.dumps(
             {"time": stamp, "level": record.levelname.lower(), "message": message, **about}
         )
+
+
+class ProblemLog:
+    """A lasting problem: logged when it begins, changes or ends, and not in between."""
+
+    def __init__(self, recovery: str) -> None:
+        """`recovery` is the line to log when the problem has ended."""
+        self._recovery = recovery
+        self.problem: Reason | str | None = None
+
+    def report(self, problem: Reason | str | None) -> None:
+        """Says what is wrong just now, or with None, that nothing is."""
+        if problem == self.problem:
+            return
+        self.problem = problem
+        if problem:
+            log.warning("%s", problem)
+        else:
+            log.info("%s", self._recovery)
+
+    @property
+    def reason(self) -> Reason | None:
+        return self.problem if isinstance(self.problem, Reason) else None

@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Callable, Collection
 
 from deviceplugin.core.state.nodestate import NodeState
-from deviceplugin.node.settings import Settings
-from deviceplugin.node.tasks import Latest, in_thread
+from deviceplugin.host.io.threads import in_thread
+from deviceplugin.look.settings import Settings
 from deviceplugin.store.directory import Store
 from deviceplugin.store.documents import Served
+from deviceplugin.tasks import Latest
 
 _KUBELET_FIRST_SECONDS = 0.02
 """The thread that writes the file would otherwise compete with the message to kubelet."""
@@ -29,10 +30,10 @@ def _store(store: Store, now: NodeState, just_granted: Collection[str]) -> None:
     served = Served(
         now.vanished(),
         tuple(wait for wait in usage.waits if wait.refused),
-        {**store.peek(Served).vgpu_names, **learnt},
+        {**store.load_or_empty(Served).vgpu_names, **learnt},
         usage.not_extended,
         usage.changes,
         tuple(just_granted) if usage.changes else (),
         tuple(sorted(now.inventory.unresponsive)),
     )
-    store.offer(served)
+    store.save_if_changed(served)

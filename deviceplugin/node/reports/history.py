@@ -12,9 +12,11 @@ from deviceplugin.core.state import history
 from deviceplugin.core.state.history import Entry
 from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.core.state.usage import Usage
-from deviceplugin.node.tasks import Latest, ProblemLog, in_thread
+from deviceplugin.host.io.threads import in_thread
+from deviceplugin.logs import ProblemLog
 from deviceplugin.store import history as file
 from deviceplugin.store.directory import Store
+from deviceplugin.tasks import Latest
 
 _MAX_UNWRITTEN = 4096
 _RETRY_SECONDS = 5

@@ -1,0 +1,156 @@
+"""Carries out people's requests on this node: quarantines, and orders about a drive's data."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from deviceplugin.config.errors import ConfigError
+from deviceplugin.core import names, reasons
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.handoff import holderreasons
+from deviceplugin.core.holds import HoldKind
+from deviceplugin.core.offers import kinds
+from deviceplugin.core.reasons import Cause, Reason, Refused
+from deviceplugin.core.retention.orders import Action, Order
+from deviceplugin.core.state.nodestate import NodeState
+from deviceplugin.fleet.requests import EVERY_DEVICE, NodeRequest, holds_version
+from deviceplugin.look import facts, orders
+from deviceplugin.look.retention import OutdatedLook
+from deviceplugin.look.settings import Settings
+from deviceplugin.store import locks, quarantine
+from deviceplugin.store.locks import Locked
+
+Errors = dict[str, Exception]
+"""Why each request has not been carried out, by the device that it names."""
+
+_FAILURES = Refused, ValueError, ConfigError, OSError
+_NO_ERASER = Reason(
+    Cause.UNREADABLE, "`prepare --watch`, which erases, is not running", "set `prepare.watch: true`"
+)
+
+
+def apply(
+    settings: Settings, state: NodeState, kind: str, requests: Mapping[str, NodeRequest]
+) -> Errors:
+    """Carries out requests of one kind, and returns the errors of those that it could not."""
+    errors: Errors = {}
+    batch: dict[str, tuple[str, Order]] = {}
+    for device, request in requests.items():
+        with _noting_failure(errors, device):
+            if kind == "quarantine":
+                _quarantine(settings, state, device, request)
+                continue
+            order = _order(kind, request)
+            if order.action is Action.FORGET:
+                _forget(settings, device, order)
+                continue
+            address = _address(device, request, state.inventory)
+            _check_can_begin(settings, state.inventory, address, order)
+            if address in batch:
+                raise Locked(holderreasons.being_changed([address]))  # its turn comes next time
+            batch[address] = device, order
+    if batch:
+        errors |= _order_all(settings, state.inventory, batch)
+    return errors
+
+
+def may_pass(error: Exception) -> bool:
+    """Whether a request that has met this error is worth another try."""
+    if isinstance(error, Locked | OutdatedLook):
+        return True
+    passing = Cause.UNWRITABLE, Cause.UNREADABLE
+    return isinstance(error, Refused) and error.reasons[0].cause in passing
+
+
+def author(request: NodeRequest) -> str:
+    return names.printable(request.by or "somebody, through the cluster")
+
+
+@contextmanager
+def _noting_failure(errors: Errors, *devices: str) -> Iterator[None]:
+    try:
+        yield
+    except _FAILURES as error:
+        errors.update(dict.fromkeys(devices, error))
+
+
+def _address(device: str, request: NodeRequest, host: Inventory) -> str:
+    """Where the request's device is now. A request can outlast a reboot that has moved it."""
+    address = names.parse_device_id(device)
+    if moved := host.by_place.get(request.path or ""):
+        return moved.id
+    if request.path and address in host.devices:
+        raise Refused(reasons.changed_since(address))
+    return address
+
+
+def _quarantine(settings: Settings, state: NodeState, device: str, request: NodeRequest) -> None:
+    if request.clear == bool(request.reason):
+        raise ValueError("expected either a reason or `clear: true`")
+    host = state.inventory
+    if device == EVERY_DEVICE:
+        addresses = orders.every_device(state, clear=request.clear)
+    else:
+        addresses = [_address(device, request, host)]
+    if request.reason:
+        quarantine.impose(settings.store, host, addresses, request.reason, author(request))
+        return
+
+    # A request to clear must lift nothing that its author has not seen.
+    seen_devices = state.usage.holds if device == EVERY_DEVICE else addresses
+    holds = [hold for i in seen_devices for hold in state.usage.holds.get(i, ())]
+    if request.version not in (None, holds_version(holds)):
+        raise Refused(reasons.changed_since(device))
+    for hold in holds:
+        is_newer_fault = hold.kind is HoldKind.FAULT and (hold.since or 0) > (request.seen or 0)
+        if is_newer_fault and hold.device in addresses:
+            raise Refused(reasons.changed_since(hold.device))
+    quarantine.lift(settings.store, host, addresses, author(request), request.seen)
+
+
+def _order(kind: str, request: NodeRequest) -> Order:
+    """The order that a request about retention means. Raises ValueError if it is malformed."""
+    if request.version is None:
+        raise ValueError("it names no `version`; ask anew with the `kubectl vfio` of this release")
+    given = {
+        Action.RETAIN: bool(request.retain_for),
+        Action.KEEP_DATA: request.keep_data,
+        Action.FORGET: request.forget,
+    }
+    actions = [Action.ERASE] if kind == "erase" else [a for a, is_set in given.items() if is_set]
+    if len(actions) != 1:
+        raise ValueError("expected either `retainFor`, `keepData: true` or `forget: true`")
+    (action,) = actions
+    namespace = names.parse_namespace(request.retain_for or "") if action is Action.RETAIN else None
+    versions = frozenset(request.version.split(","))
+    return Order(action, author(request), namespace, versions, request.serial)
+
+
+def _forget(settings: Settings, record_id: str, order: Order) -> None:
+    now = facts.look(settings, as_served=True)
+    for absent in now.state.usage.absent:
+        if absent.standing.record == record_id:
+            orders.forget(settings, now, absent, order)
+            return
+    raise Refused(reasons.changed_since(f"the record {record_id}"))
+
+
+def _check_can_begin(settings: Settings, host: Inventory, address: str, order: Order) -> None:
+    """Keeps an order that would have to wait out of the batch. An erase has its lock for long."""
+    if order.action is Action.ERASE and not locks.is_taken(settings.store, locks.PREPARE):
+        raise Refused(_NO_ERASER)
+    (unit_lock,) = locks.of_units([kinds.unit_of(address, host)])
+    if locks.is_taken(settings.store, unit_lock):
+        raise Locked(holderreasons.being_changed([address]))
+
+
+def _order_all(
+    settings: Settings, host: Inventory, batch: Mapping[str, tuple[str, Order]]
+) -> Errors:
+    """Carries out the order for each address. The batch also has each one's name in its request."""
+    errors: Errors = {}
+    named = {address: device for address, (device, _) in batch.items()}
+    ordered = {address: order for address, (_, order) in batch.items()}
+    with _noting_failure(errors, *named.values()), orders.locked(settings, batch, host) as now:
+        for address, refusal in orders.carry_out_all(settings, now, ordered).items():
+            errors[named[address]] = refusal
+    return errors

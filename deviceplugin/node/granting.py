@@ -1,0 +1,217 @@
+"""Answers Allocate: checks one container's devices, and returns its grant.
+
+Kubelet calls Allocate while it admits a pod. It admits no other pod meanwhile, and a refusal fails
+the pod for good. So `Granting` answers from the last published state, and leaves the fresh look and
+the wait for a holder to the gate.
+
+`Allocations` remembers those calls. Nothing of it ever enters a grant. It is how the gate, which is
+told no more than the devices, knows whether kubelet has moved on to another pod.
+"""
+
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+
+from msgspec import Struct
+
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.offers import grantreasons, grants, pools
+from deviceplugin.core.offers.grants import Grant
+from deviceplugin.core.pods.owners import OpenGrant
+from deviceplugin.core.pods.scans import Assignment
+from deviceplugin.core.reasons import Cause, Refused
+from deviceplugin.core.state.nodestate import NodeState
+from deviceplugin.host.devices import inventory
+from deviceplugin.host.io.failures import CannotLook
+from deviceplugin.host.io.threads import in_thread_once
+from deviceplugin.host.machine import Machine
+from deviceplugin.node.hardware import HardwareWatch
+from deviceplugin.tasks import Latest
+
+_SAME_POD_SECONDS = 5
+"""Kubelet asks for all the resources of one pod within this time."""
+_UNRECORDED_SECONDS = 60
+"""After this long, kubelet's checkpoint speaks for an allocation, or its pod has failed."""
+
+
+class _Allocation(Struct):
+    """One call of Allocate."""
+
+    at: float
+    before_gate: set[str]
+    """The call's IDs with which no pod has passed the gate yet."""
+    resource: str = ""
+    earlier_pods: Set[str] | None = None
+    """Pods that existed before the call, and so are not the one that it was for."""
+    is_gated: bool = False
+    """Whether kubelet is sure to call the gate before it starts the pod."""
+
+
+class Allocations:
+    """What this process has answered in Allocate."""
+
+    def __init__(self) -> None:
+        self._last_by_id: dict[str, _Allocation] = {}
+        self._last_by_resource: dict[str, _Allocation] = {}
+        self._unrecorded: dict[str, OpenGrant] = {}
+        """By device, the grants that kubelet's checkpoint and our ledger may not have yet."""
+
+    def record(
+        self,
+        resource: str,
+        their_ids: Collection[str],
+        granted: Mapping[str, OpenGrant],
+        earlier_pods: Set[str] | None,
+        *,
+        is_gated: bool,
+    ) -> None:
+        """Notes a call for `their_ids`. `granted` has the devices behind them, by our own IDs."""
+        ids = {*their_ids, *granted}
+        allocation = _Allocation(time.monotonic(), ids, resource, earlier_pods, is_gated)
+        self._last_by_id.update(dict.fromkeys(ids, allocation))
+        self._last_by_resource[resource] = allocation
+        self._unrecorded.update(granted)
+
+    def passed(self, device_ids: Collection[str]) -> None:
+        """Notes that a pod is through the gate with these devices."""
+        self.recorded(device_ids)
+        for device_id in device_ids:
+            # The allocation may be from before this process started.
+            allocation = self._last_by_id.setdefault(device_id, _Allocation(0, set()))
+            allocation.before_gate.discard(device_id)
+
+    def recorded(self, device_ids: Iterable[str]) -> None:
+        """Notes that both kubelet and the ledger know of these devices' grants by now."""
+        for device_id in device_ids:
+            self._unrecorded.pop(device_id, None)
+
+    def registering(self, resource: str) -> None:
+        """Notes that we were not registered. Kubelet skips the gate then, so any pod may run."""
+        for allocation in self._last_by_id.values():
+            if allocation.resource == resource:
+                allocation.is_gated = False
+
+    def _before_gate(self, device_id: str) -> _Allocation | None:
+        """The device's last allocation, unless a pod has passed the gate with it since."""
+        allocation = self._last_by_id.get(device_id)
+        return allocation if allocation and device_id in allocation.before_gate else None
+
+    def have_all_passed(self, device_ids: Iterable[str]) -> bool:
+        """Whether we have let a pod pass with these devices, and allocated none of them since."""
+        return all(i in self._last_by_id and not self._before_gate(i) for i in device_ids)
+
+    def earlier_pods(self, device_id: str) -> Set[str] | None:
+        """Pods that cannot be the one for which the device is allocated. None if we cannot tell."""
+        allocation = self._before_gate(device_id)
+        return allocation.earlier_pods if allocation else None
+
+    def predates(self, pod: str, device_ids: Iterable[str]) -> bool:
+        """Whether the pod is older than a device's last allocation, and so did not get it."""
+        return any(pod in (self.earlier_pods(device_id) or ()) for device_id in device_ids)
+
+    def awaits_gate(self, assignment: Assignment) -> bool:
+        """Whether the assignment's pod cannot have started, since it has yet to meet the gate."""
+        allocations = filter(None, map(self._before_gate, assignment.ids))
+        return any(each.is_gated and each.resource == assignment.resource for each in allocations)
+
+    def allocated_since(self, moment: float, device_ids: Iterable[str]) -> list[str]:
+        """Those of the devices that have been allocated after that moment."""
+        return [i for i in device_ids if i in self._last_by_id and self._last_by_id[i].at > moment]
+
+    def just_granted(self) -> dict[str, OpenGrant]:
+        """The recent grants that kubelet's checkpoint and our ledger may not have yet."""
+        recent = self.allocated_since(time.monotonic() - _UNRECORDED_SECONDS, self._unrecorded)
+        return {device_id: self._unrecorded[device_id] for device_id in recent}
+
+    def of_the_same_pod(self, resource: str) -> set[str]:
+        """What the pod that now asks for this resource has probably just got of other resources.
+
+        Kubelet admits one pod at a time, so a resource that comes round again is a new pod's.
+        """
+        since = time.monotonic() - _SAME_POD_SECONDS
+        if previous := self._last_by_resource.get(resource):
+            since = max(since, previous.at)
+        recent = (each for each in self._last_by_resource.values() if each.at > since)
+        return {device_id for each in recent for device_id in each.before_gate}
+
+
+class Granting:
+    """Allocate, for every resource of the node."""
+
+    def __init__(
+        self,
+        machine: Machine,
+        states: Latest[NodeState],
+        hardware: HardwareWatch,
+        allocations: Allocations,
+        existing_pods: Callable[[], Set[str] | None],
+        on_change: Callable[[], None],
+    ) -> None:
+        self._machine = machine
+        self._states = states
+        self._hardware = hardware
+        self._allocations = allocations
+        self._existing_pods = existing_pods
+        self._on_change = on_change
+
+    async def allocate(self, resource: str, batch: Sequence[Sequence[str]]) -> list[Grant]:
+        """The grant for each container's IDs in the batch. Raises Refused if one can have none."""
+        asked = [their_id for their_ids in batch for their_id in their_ids]
+        fresh = (
+            await self._look_again(resource, asked) if self._needs_look(resource, asked) else None
+        )
+
+        state = self._states.value
+        granted = [self._grant(state, resource, their_ids, fresh) for their_ids in batch]
+        self._allocations.record(
+            resource,
+            asked,
+            {i: state.pools[resource].open_grant(i) for grant in granted for i in grant.ids},
+            self._existing_pods(),
+            is_gated=state.is_gated(resource),
+        )
+        if not state.inventory.grouped.isdisjoint(asked):
+            self._on_change()  # only in a shared group can a grant change what is advertised
+        return granted
+
+    def _needs_look(self, resource: str, their_ids: Sequence[str]) -> bool:
+        """Whether the state will not do: no gate will look, or it would refuse, or it is behind."""
+        state = self._states.value
+        would_grant = pools.are_sound(their_ids, state.offers_of(resource))
+        return not (would_grant and state.is_gated(resource)) or self._hardware.may_be_behind
+
+    async def _look_again(self, resource: str, their_ids: Sequence[str]) -> Inventory | None:
+        """The units as they are now. None if the host cannot be read, which must fail no pod."""
+        state = self._states.value
+        ids = state.devices_behind(resource, their_ids)
+        try:
+            return await in_thread_once(inventory.look_again, self._machine, state.inventory, ids)
+        except CannotLook:
+            return None
+
+    def _grant(
+        self, state: NodeState, resource: str, their_ids: Sequence[str], fresh: Inventory | None
+    ) -> Grant:
+        """One container's grant. It sees no other's request, so nothing can carry over."""
+        if not (offers := state.offers_of(resource)):
+            raise Refused(grantreasons.unknown_id(",".join(their_ids), resource))
+        device_ids = state.devices_behind(resource, their_ids)
+        host = fresh or state.inventory
+        if fresh or not pools.are_sound(device_ids, offers):
+            if state.is_gated(resource):
+                host = host.as_last_read()  # the pod waits at the gate until its device can be read
+            self._check_usable(state, resource, device_ids, host)
+        for device_id in sorted(device_ids):
+            reason = state.withheld.get(device_id)
+            if reason and reason.refuses_allocate:
+                raise Refused(reason)
+        return grants.grant(state.pools[resource].resource, device_ids, host)
+
+    def _check_usable(
+        self, state: NodeState, resource: str, device_ids: Sequence[str], host: Inventory
+    ) -> None:
+        reason = pools.why_not_grantable(resource, device_ids, state.pools, state.config, host)
+        if not reason:
+            return
+        if reason.cause is not Cause.BAD_REQUEST:
+            self._hardware.changed.set()  # or kubelet would go on picking that device
+        raise Refused(reason)

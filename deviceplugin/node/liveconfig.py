@@ -1,0 +1,90 @@
+"""The configuration that `serve` runs with, while its file is edited."""
+
+import logging
+
+from deviceplugin.config.errors import ConfigError
+from deviceplugin.core import names, reasons
+from deviceplugin.core.reasons import Refused
+from deviceplugin.core.selection.resources import Config
+from deviceplugin.host.io.deadlines import FILES
+from deviceplugin.logs import ProblemLog
+from deviceplugin.look.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class LiveConfig:
+    """The last good configuration. A broken edit changes nothing, not even over a restart."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._content: bytes | None = None
+        self.problems = ProblemLog("the configuration is in order again")
+        self.never_accepted = False
+        """Whether the file has been broken ever since this process started."""
+        self.labels = settings.labels()
+        self.whole_in = 0.0
+        """For how many more seconds an edit has to rest before it is applied."""
+        try:
+            self.config = self._accept(self._read())
+        except (ConfigError, Refused) as error:
+            self.config = self._stand_in(error)
+            self._check_rights(self.config)
+            self.never_accepted = True
+
+    @property
+    def digest(self) -> str:
+        """A short name for the accepted content, by which a report says which one it goes by."""
+        return names.digest(self._content) if self._content else ""
+
+    def reload(self) -> None:
+        """Reads the file again, and applies it if it is whole and good."""
+        if self._settings.config_file is None:
+            return
+        try:
+            content = self._read()
+            # After the read, so that a write in between is noticed.
+            self.whole_in = 0 if content == self._content else self._settings.config_whole_in()
+            if self.whole_in:
+                return
+            config = self._accept(content)
+        except (ConfigError, Refused) as error:
+            self.problems.report(reasons.last_good_config(error))
+        else:
+            self.problems.report(None)
+            self.never_accepted = False
+            if config != self.config:
+                log.info("applying the edited configuration")
+                self.config = config
+        if self._content is not None:
+            self._settings.store_accepted_config(self._content)
+
+    def _stand_in(self, error: Exception) -> Config:
+        """The configuration to start with when the file is refused. Raises if there is none."""
+        try:
+            return self._settings.config_in_force(error)
+        except ConfigError:
+            if not self._settings.cluster:
+                raise
+            # The stored labels may be what is wrong, and only a running `serve` gets new ones.
+            return self._settings.parse_config(self._read(), None)
+
+    def _read(self) -> bytes | None:
+        file = self._settings.config_file
+        if not file:
+            return None
+        try:
+            return FILES.one(file, self._settings.read_config)
+        except TimeoutError as error:
+            raise ConfigError(f"{file}: cannot be read: {error.strerror}") from error
+
+    def _accept(self, content: bytes | None) -> Config:
+        config = self._settings.parse_config(content, self.labels)
+        self._check_rights(config)
+        self._content = content
+        return config
+
+    def _check_rights(self, config: Config) -> None:
+        """Refuses a configuration whose guard this process could not keep."""
+        if missing := self._settings.machine.missing_rights(config.guards):
+            raise Refused(*missing)
