@@ -62,6 +62,8 @@ class SteppedKernel(Kernel):
         """How many writes from now, whether that one still takes effect, and by which signal."""
         self.writer = None
         """The PID of the command whose write this is."""
+        self.on_write = lambda: None
+        """Is called while the writer waits for each write to be taken."""
         self.vf_answers = {}
         """For a count of VFs, the error with which it is refused, or how many are made instead."""
         self.path = rig.directory / "kernel"
@@ -82,6 +84,7 @@ class SteppedKernel(Kernel):
 
     def _answer(self, connection, _):
         self.writer, path, text = ast.literal_eval(connection.makefile().readline())
+        self.on_write()
         count, takes_effect, number = self.end_at or (None, True, signal.SIGKILL)
         self.end_at = (count - 1, takes_effect, number) if count else None
         if count != 0 or takes_effect:

@@ -6,7 +6,9 @@ from contextlib import suppress
 
 import pytest
 
+from deviceplugin.core.offers import kinds
 from deviceplugin.sim.rig import until
+from deviceplugin.store import locks
 from tests.support import (
     GPUS,
     admit,
@@ -17,11 +19,14 @@ from tests.support import (
     get,
     health_becomes,
     logged,
+    machine_of,
+    read_host,
     refusal,
     report,
     resource,
     run_pod,
     start,
+    store_of,
 )
 
 GPU, OTHER, CARD = "0000:01:00.0", "0000:02:00.0", "0000:03:00.0"
@@ -252,6 +257,26 @@ def l40s(host, stepped):
         return stepped.vfs(CARD)
 
     return enable
+
+
+@pytest.mark.parametrize("what", ["mdevs", "vGPUs", "VFs"])
+def test_a_card_is_locked_while_something_is_made_on_it(rig, host, stepped, request, what):
+    if what == "mdevs":
+        request.getfixturevalue("card")
+        declared = mdevs("mtty-1", 1)
+    elif what == "vGPUs":
+        request.getfixturevalue("l40s")()
+        declared = vgpus("NVIDIA L40S-24Q")
+    else:
+        request.getfixturevalue("l40s")
+        host.bind(CARD, "vendor")
+        declared = resource("a.io/vf", {"parent": CARD}, prepare={"vfs": {CARD: 2}, "bind": False})
+    rig.configure(config(declared))
+    (card_lock,) = locks.of_units([kinds.unit_of(CARD, read_host(machine_of(host.root)))])
+    was_locked = []
+    stepped.on_write = lambda: was_locked.append(locks.is_taken(store_of(rig), card_lock))
+    assert rig.run("prepare").returncode == 0
+    assert set(was_locked) == {True}
 
 
 def test_profiles_by_name_or_number_also_when_the_card_is_full(rig, host, stepped, l40s):

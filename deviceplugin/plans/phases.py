@@ -26,7 +26,7 @@ def _sparing_unread(phase: Phase) -> Phase:
     def steps(now: HostFacts, restore: bool) -> Iterator[Step]:
         devices = now.state.inventory.devices
         for step in phase(now, restore):
-            concerned = list(filter(None, map(devices.get, sorted({step.subject, *step.touches}))))
+            concerned = list(filter(None, map(devices.get, sorted(step.touches))))
             reason = next(filter(None, map(now.why_unread, concerned)), None)
             yield replace(step, obstacles=(reason,)) if reason else step
 

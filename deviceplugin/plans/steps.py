@@ -108,9 +108,13 @@ class Step(Struct, frozen=True):
 
     @property
     def touches(self) -> set[str]:
+        """The devices whose units are locked during the step.
+
+        The subject is always one of them. So making something on a card keeps other commands off
+        that card, and keeps the gate from judging one of its devices while it is half made.
+        """
         moves = self.change.moves if isinstance(self.change, Rebinding) else ()
-        opened = [self.subject] * isinstance(self.change, Identification)
-        return {*self.takes, *opened, *(move.device.id for move in moves)}
+        return {self.subject, *self.takes, *(move.device.id for move in moves)}
 
 
 def type_of(device: Device) -> str:
