@@ -3,7 +3,7 @@
 import click
 from tabulate import tabulate
 
-from bench import fleet, measures, owners, subjects
+from bench import fleet, measures, orders, owners, subjects
 from deviceplugin.sim.rig import Rig
 
 
@@ -30,9 +30,9 @@ from deviceplugin.sim.rig import Rig
 @click.option(
     "--part",
     "parts",
-    type=click.Choice(["node", "owners", "fleet"]),
+    type=click.Choice(["node", "owners", "orders", "fleet"]),
     multiple=True,
-    default=("node", "owners", "fleet"),
+    default=("node", "owners", "orders", "fleet"),
     help="Measure only this.",
 )
 def main(peer: str | None, sizes: tuple[int, ...], idle: float, parts: tuple[str, ...]) -> None:
@@ -41,6 +41,8 @@ def main(peer: str | None, sizes: tuple[int, ...], idle: float, parts: tuple[str
         _node(peer, sizes, idle)
     if "owners" in parts:
         _table(["CPU", ""], [list(row) for row in owners.measure(idle).items()])
+    if "orders" in parts:
+        _table(["CPU", ""], [list(row) for row in orders.measure().items()])
     if "fleet" in parts:
         _by_size("Nodes", fleet.measure([100, 1000]))
 

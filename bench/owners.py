@@ -29,8 +29,7 @@ class _Node:
         self.host.start_pod(pod)
 
     def cpu(self) -> float:
-        # A process's own clock, which unlike /proc does not count in ticks.
-        return time.clock_gettime((~self.subject.process.pid << 3) | 2)
+        return subjects.cpu_seconds(self.subject.process.pid)
 
     def share(self, seconds: float) -> float:
         before = self.cpu()

@@ -55,6 +55,12 @@ def populate(host: Host, size: int) -> list[str]:
     return addresses
 
 
+def cpu_seconds(pid: int) -> float:
+    """The CPU time of a process, from its own clock, which unlike /proc does not count in ticks."""
+    clock_id = (~pid << 3) | 2  # as clock_getcpuclockid(3) makes it, which Python lacks
+    return time.clock_gettime(clock_id)
+
+
 class Running(Struct, frozen=True):
     kubelet: Kubelet
     plugin: Plugin
