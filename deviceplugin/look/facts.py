@@ -32,6 +32,7 @@ from deviceplugin.look.settings import Settings
 from deviceplugin.store import ledger as ledger_files
 from deviceplugin.store import locks
 from deviceplugin.store import retention as retention_files
+from deviceplugin.store.directory import Store
 from deviceplugin.store.documents import Ledger, Served
 from deviceplugin.store.notes import NoteFiles
 from deviceplugin.store.retention import StoredRetention
@@ -50,14 +51,16 @@ def look(settings: Settings, *, as_served: bool = False, keep_up: bool = False) 
 def under(settings: Settings, config: Config, *, keep_up: bool = False) -> HostFacts:
     """Reads the node as it is now, but with this configuration in place of the file's."""
     served = _served(settings)
-    seen = _observe(settings, config, served, keep_up)
+    ledger, ledger_problem = _read_ledger(settings.store)
+    seen = _observe(settings, config, served, ledger or Ledger(), keep_up)
     records = retention_files.follow(settings.store)
-    if records.problem:
-        seen = replace(seen, problems=(*seen.problems, records.problem))
+    problems = ledger_problem, records.problem, *seen.stored.problems
+    seen = replace(seen, problems=tuple(problem for problem in problems if problem))
 
     assigned = pools.assign(seen.host, seen.config, {}, seen.usage.pinned(seen.host))
     rules = policies.rules(seen.host, seen.config, assigned)
-    state = seen.state(assigned, rules, _assess(settings, records.document, seen.situation(rules)))
+    found = _assess(settings, records.document, ledger, seen.situation(rules))
+    state = seen.state(assigned, rules, found)
 
     vanished = {i: name for i, name in served.vanished.items() if i not in seen.host.devices}
     scan = survey.of(settings, seen, state, vanished)
@@ -97,7 +100,18 @@ def _config(settings: Settings, as_served: bool) -> tuple[Config, Reason | None]
         return settings.config_in_force(error), reasons.last_good_config(error)
 
 
-def _observe(settings: Settings, config: Config, served: Served, keep_up: bool) -> Observations:
+def _read_ledger(store: Store) -> tuple[Ledger | None, Reason | None]:
+    """The ledger, unless it cannot be read, and whatever is wrong with its file or its disk."""
+    try:
+        ledger, damage = ledger_files.read(store)
+    except Refused as refusal:
+        return None, refusal.reasons[0]
+    return ledger, damage or store.why_full()
+
+
+def _observe(
+    settings: Settings, config: Config, served: Served, ledger: Ledger, keep_up: bool
+) -> Observations:
     """Finds in one go what the loops of `serve` would, and stores nothing of the pods."""
     machine, store = settings.machine, settings.store
     note_files = NoteFiles(store)
@@ -107,10 +121,6 @@ def _observe(settings: Settings, config: Config, served: Served, keep_up: bool) 
     stored = note_files.facts(host)
     config = note_files.with_moved_exclusions(config, host)
 
-    try:
-        ledger, damage = ledger_files.read(store)
-    except Refused as refusal:
-        ledger, damage = Ledger(), refusal.reasons[0]
     ours = config.by_name(host.devices.values())
     kubelet = kubeletfacts.read(machine, ours)
     owners, gone = _owners(settings, ledger, kubelet, host, ours)
@@ -119,7 +129,6 @@ def _observe(settings: Settings, config: Config, served: Served, keep_up: bool) 
     found = processes.scan(machine, host, {})
     if Guard.PODS in config.guards:
         found = {**enabled.scan(machine, host, host.devices), **found}
-    ledger_problem = damage or store.why_full()
     return Observations(
         host=host,
         config=config,
@@ -128,7 +137,6 @@ def _observe(settings: Settings, config: Config, served: Served, keep_up: bool) 
         ledger=replace(ledger, owners=owners, faults=faults.revise(ledger.faults, change)),
         gone=gone,
         processes=found,
-        problems=(ledger_problem, *stored.problems) if ledger_problem else stored.problems,
         waits=served.waits,
         not_extended=served.not_extended,
     )
@@ -160,7 +168,9 @@ def _owners(
     return kubelet.with_names(owners), gone
 
 
-def _assess(settings: Settings, stored: StoredRetention | None, situation: Situation) -> Assessment:
+def _assess(
+    settings: Settings, stored: StoredRetention | None, ledger: Ledger | None, situation: Situation
+) -> Assessment:
     """What the records of retention say, together with what this look shows.
 
     What follows from a policy or from a pod's end shows only once `serve` has stored it.
@@ -169,7 +179,7 @@ def _assess(settings: Settings, stored: StoredRetention | None, situation: Situa
         return assessment.assess(None, situation)
     no_time = 0  # so that two looks at the same node agree
     node = retention.opened(
-        stored, situation, retention.read_predecessor(settings, stored), no_time
+        stored, situation, retention.read_predecessor(settings, stored, ledger), no_time
     )
     node = retention.with_host_use(settings, node, situation, no_time)
     node = visits.with_users(node, situation.host, situation.rules, situation.users, no_time)

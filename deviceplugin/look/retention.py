@@ -48,14 +48,19 @@ class Unstored(Struct, frozen=True):
         return replace(now, ours=self.learnt) if is_current else now
 
 
-def read_predecessor(settings: Settings, stored: StoredRetention | None) -> Predecessor:
+def read_predecessor(
+    settings: Settings, stored: StoredRetention | None, ledger: Ledger | None = None
+) -> Predecessor:
     """What an older release has left beside its records: its owners and its configuration.
 
-    `serve` reads this before its first write, which replaces both.
+    `serve` reads this before its first write, which replaces both. A caller that has just read
+    the stored `ledger` passes it in.
     """
-    store, ledger = settings.store, Ledger(heeds_retention=True)
-    with suppress(Refused):
-        ledger = ledger_files.read(store)[0]
+    store = settings.store
+    if ledger is None:
+        ledger = Ledger(heeds_retention=True)  # nothing is concluded from one that cannot be read
+        with suppress(Refused):
+            ledger, _ = ledger_files.read(store)
     knew_no_retention = store.exists(Ledger) and not ledger.heeds_retention
     if not (knew_no_retention or stored is None or stored.to_import):
         return Predecessor()

@@ -9,6 +9,7 @@ from deviceplugin.core.retention import (
     assessment,
     entry,
     erasing,
+    matching,
     orders,
     policies,
     updates,
@@ -35,7 +36,8 @@ class Plugin:
         unread = assessment.to_be_read(host, watches, ())
         self.situation = Situation(host, config, rules, users or Users(owners), unread)
         self.host = host
-        self.records = assessment.followed(records, self.situation, 0)
+        matched = matching.match(records, self.situation.host, 0)
+        self.records = assessment.followed(matched, self.situation, 0)
 
     @cached_property
     def standings(self):

@@ -33,11 +33,11 @@ class OldRelease:
         old, plugin = self._old, world.plugin
         ours = assessment.ready_to_store(plugin.records, plugin.situation)
         exported = msgspec.json.encode(export.exported(ours))
-        stored = msgspec.json.decode(exported, type=tuple[old.records.ExportedRecord, ...])
+        stored = msgspec.json.decode(exported, type=tuple[old.records.Tenancy, ...])
         policy = old.resources.Policy(world.policy)
         selectors = world.config.resources[0].selectors
         resource = old.resources.Resource("", selectors, retain_for=world.setting.kept_for)
-        rules = dict.fromkeys(world.host.devices, old.tenancies.ReclaimRule(policy, resource))
+        rules = dict.fromkeys(world.host.devices, old.tenancies.Rule(policy, resource))
         past = old.tenancies.Past(stored, world.owners)
         return ours, old.tenancies.assess(past, world.host, rules, old.usage.Usage())
 

@@ -12,7 +12,6 @@ from deviceplugin.core.holds import Hold, PendingChange
 from deviceplugin.core.retention import (
     evidence,
     export,
-    matching,
     retentionreasons,
     standing,
     visits,
@@ -50,9 +49,10 @@ def to_be_read(
 
 
 def followed(node: NodeRecords, situation: Situation, now: float) -> NodeRecords:
-    """The records with all that follows from the situation. Only `serve` stores this, since a
-    command may have been given another configuration than the one in force."""
-    node = matching.match(node, situation.host, now)
+    """Records that are matched to the host, with what follows from the policies and the users.
+
+    Only `serve` stores this, since a command may have been given another configuration.
+    """
     node = evidence.with_policies(node, situation.host, situation.config, now)
     return visits.with_users(node, situation.host, situation.rules, situation.users, now)
 

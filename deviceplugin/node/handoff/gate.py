@@ -29,6 +29,7 @@ from deviceplugin.core.handoff.ownership import OwnerFacts
 from deviceplugin.core.handoff.verdicts import Awaited, Pass, Refuse, Verdict, Wait
 from deviceplugin.core.offers import kinds
 from deviceplugin.core.reasons import Cause, Reason, Refused
+from deviceplugin.core.selection.resources import Guard
 from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.host.io.threads import in_thread
 from deviceplugin.look.retention import OutdatedLook
@@ -51,6 +52,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _UNKNOWN_POLL_SECONDS = 1
+_SCAN_AHEAD_SECONDS = 0.5
 _SAFETY_NET_SECONDS = 3
 _WATCHED_BY_THE_LOOPS = Awaited.OWNER, Awaited.PROCESS, Awaited.RETENTION
 """The end of these waits brings a new state or scan, so a try of our own is only a safety net."""
@@ -111,6 +113,7 @@ class Gate:
 
     async def _try_until_passed(self, call: _Call) -> Pass:
         call.request = await self._retention.with_namespace_uid(call.request)
+        await self._scan_ahead(call)
         while True:
             if name := self._askers.late_name(call.request):
                 named = replace(call.request, name=name)
@@ -122,6 +125,17 @@ class Gate:
             self._report_wait(call, verdict)
             self._prompt(call, verdict.awaited)
             await self._await_news(call, verdict.awaited, state, scan)
+
+    async def _scan_ahead(self, call: _Call) -> None:
+        """Spares most pods a first try, which could only find that the processes need a scan.
+
+        A pod with another owner in its way goes without: the scan has to follow that one's end.
+        """
+        state = self._states.value
+        owners = state.usage.holders.owners_by_device
+        pods = {owner.pod for i in self._scope(call.request) for owner in owners.get(i, ())}
+        if Guard.FULL in state.config.guards and pods <= {call.request.pod}:
+            await self._processes.scan_since(call.scan_after, within=_SCAN_AHEAD_SECONDS)
 
     async def _try(self, call: _Call) -> Pass | Wait:
         """One try, as this module's docstring tells it. Raises Refused if the rule refuses."""

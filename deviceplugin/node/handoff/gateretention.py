@@ -106,6 +106,6 @@ class GateRetention:
                 node = updates.with_retention(node, host.devices[device_id], host, retention)
             return node
 
-        await self._tracker.write(entered, situation)
+        await self._tracker.write_after_read(entered, situation)
         if changed:
             raise OutdatedLook(reasons.changed_since(changed[0]))

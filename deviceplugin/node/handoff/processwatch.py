@@ -11,7 +11,7 @@ Under `handoffGuard: pods` there is no right to read /proc, and sysfs is read in
 import asyncio
 import time
 from collections.abc import Callable, Iterator, Set
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.handoff.holders import HolderScan
@@ -64,6 +64,14 @@ class ProcessWatch:
         self._wanted_after = max(self._wanted_after, after or time.monotonic())
         if self._is_scan_wanted:
             self._wake.set()
+
+    async def scan_since(self, moment: float, within: float) -> None:
+        """Returns once `latest` has a scan that began after that moment, or the time is up."""
+        self.prompt(moment)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(within):
+                while self.latest.value.began < moment:
+                    await self.latest.changed()
 
     @property
     def _is_scan_wanted(self) -> bool:

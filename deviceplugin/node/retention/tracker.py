@@ -29,7 +29,7 @@ from deviceplugin.look.settings import Settings
 from deviceplugin.node.hardware import HardwareWatch
 from deviceplugin.store import retention as files
 from deviceplugin.store.retention import StoredRetention
-from deviceplugin.tasks import Wakeup
+from deviceplugin.tasks import SETTLE_SECONDS, Wakeup
 
 
 class RetentionTracker:
@@ -75,9 +75,13 @@ class RetentionTracker:
         )
 
     async def run(self) -> None:
-        """Follows the files, and tries again to store what could not be stored."""
+        """Follows the files, and tries again to store what could not be stored.
+
+        It lets their events settle. A read between the writes of the two files would find them at
+        odds, and have them written once more.
+        """
         while True:
-            await self.changed.wait(self._settings.rescan_interval)
+            await self.changed.wait(self._settings.rescan_interval, SETTLE_SECONDS)
             await self.read()
             if self._unwritable:
                 await self.store_findings()
@@ -130,17 +134,25 @@ class RetentionTracker:
         node = retention.opened(self._with_unstored(stored), situation, self._predecessor, now)
         return assessment.followed(node, situation, now)
 
-    async def write(self, change: Change, situation: Situation | None = None) -> None:
+    async def write(self, change: Change) -> None:
         """Stores the records after that change. Raises Refused unless they are on disk."""
-        seen = situation or self.situation
+        await self.read()  # or a file that has just been lost would be begun anew
+        await self.write_after_read(change, self.situation)
+
+    async def write_after_read(self, change: Change, situation: Situation) -> None:
+        """As `write`, for a caller that has just read the files, and has a situation of its own."""
 
         def changed(node: NodeRecords) -> NodeRecords:
-            return change(assessment.followed(node, seen, time.time()))
+            return change(assessment.followed(node, situation, time.time()))
 
-        await self.read()  # or a file that has just been lost would be begun anew
         try:
             await in_thread(
-                retention.edit, self._settings, seen, changed, self._predecessor, self._unstored
+                retention.edit,
+                self._settings,
+                situation,
+                changed,
+                self._predecessor,
+                self._unstored,
             )
         except OutdatedLook:
             self._hardware.changed.set()

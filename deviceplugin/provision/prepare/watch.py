@@ -103,7 +103,9 @@ def run(settings: Settings, *, restore: bool) -> None:
             problems.report("; also, ".join(said) or None)
             driverreads.end_idle_children()
             pause = _POLL_SECONDS if any(p.waiting for p in pending) else settings.rescan_interval
-            if changed.wait(min(pause, attempts.next_retry() or pause)):
+            if pending:  # only a change that is left undone has a retry to wake for
+                pause = min(pause, attempts.next_retry() or pause)
+            if changed.wait(pause):
                 time.sleep(_SETTLE_SECONDS)
     raise Refused(Reason(Cause.UNREADABLE, "the watch for events has ended", "start it again"))
 

@@ -7,7 +7,7 @@ from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.identity import Identity
 from deviceplugin.core.holds import Hold, HoldKind, PendingChange
 from deviceplugin.core.pods.owners import Owner
-from deviceplugin.core.retention import assessment, policies, retentionreasons, standing
+from deviceplugin.core.retention import assessment, matching, policies, retentionreasons, standing
 from deviceplugin.core.retention.assessment import Assessment, Situation
 from deviceplugin.core.retention.policies import ReclaimRule
 from deviceplugin.core.retention.records import AbsentDevice, DataState, Doubt, Retention, Standing
@@ -296,7 +296,8 @@ class TestAssessment:
         there = host(S1, S2)
         owner = Owner("next", {}, (at(2),), "b/next")
         situation = Situation(there, config, rules_of(there, *config.resources), Users([owner]))
-        node = assessment.followed(known((S1, LENT), (drive(3, "S3"), FREE)), situation, NOW)
+        node = matching.match(known((S1, LENT), (drive(3, "S3"), FREE)), situation.host, NOW)
+        node = assessment.followed(node, situation, NOW)
         assert [(each.state, each.since) for each in node.retentions()] == [
             ("retained", NOW),
             ("unknown", NOW),
