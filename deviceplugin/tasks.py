@@ -54,6 +54,10 @@ class Wakeup:
     def set(self) -> None:
         self._event.set()
 
+    def clear(self) -> None:
+        """Takes back the calls so far, for a loop that is about to look anyway."""
+        self._event.clear()
+
     async def wait(self, within: float | None = None, settle: float = 0) -> bool:
         """Waits to be woken, for `within` seconds at most, and says whether it was.
 

@@ -96,13 +96,13 @@ def carry_out_all(
 
     def with_orders(node: NodeRecords) -> NodeRecords:
         on_host = [d for each in devices.values() for d in each if d.is_storage and not d.vfio]
-        batch = _Batch(now, node, diskuse.of(settings.machine, on_host))
+        changing = _OrderedRecords(now, node, diskuse.of(settings.machine, on_host))
         for address, each in devices.items():
             try:
-                batch.add(ordered[address], each)
+                changing.add(ordered[address], each)
             except Refused as refusal:
                 refusals[address] = refusal
-        return batch.records
+        return changing.records
 
     retention.edit(settings, now.situation, with_orders)
     done = [(d, ordered[i]) for i, each in devices.items() if i not in refusals for d in each]
@@ -111,7 +111,7 @@ def carry_out_all(
     return refusals
 
 
-class _Batch:
+class _OrderedRecords:
     """The records of retention while one order after another is applied to them."""
 
     def __init__(

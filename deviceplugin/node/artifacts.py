@@ -24,7 +24,7 @@ _KeptGrants = Mapping[tuple[str, str], GrantSettings]
 """By resource and device: the grants that pods still have, and that we would no longer make so."""
 
 
-class _Described(Struct, frozen=True):
+class _FileEntry(Struct, frozen=True):
     """One device of one resource that the files may have to describe."""
 
     resource: str
@@ -91,23 +91,22 @@ def _show_in_files(device_ids: Iterable[str], pools: Pools, host: Inventory) -> 
 
 def _kept_grants(usage: Usage, pools: Pools) -> _KeptGrants:
     served = {name: pool for name, pool in pools.items() if pool.resource.api is Api.DEVICE_PLUGIN}
+    granted = [(grant.resource, i, grant.settings) for i, grant in usage.grants.items()]
+    granted += [
+        (resource, device_id, owner.settings[resource])
+        for owner in usage.owners
+        for device_id, resource in owner.given.items()
+        if not owner.claim and resource in owner.settings
+    ]
     kept = {}
-
-    def keep_unless_offered(resource: str, device_id: str, settings: GrantSettings) -> None:
+    for resource, device_id, settings in granted:
         pool = served.get(resource)
         if not pool or device_id not in pool.offers or (settings.cdi and not pool.resource.cdi):
             kept[resource, device_id] = settings
-
-    for device_id, grant in usage.grants.items():
-        keep_unless_offered(grant.resource, device_id, grant.settings)
-    for owner in usage.owners:
-        for device_id, resource in owner.given.items():
-            if not owner.claim and resource in owner.settings:
-                keep_unless_offered(resource, device_id, owner.settings[resource])
     return kept
 
 
-def _described(pools: Pools, kept: _KeptGrants, host: Inventory) -> Iterator[_Described]:
+def _described(pools: Pools, kept: _KeptGrants, host: Inventory) -> Iterator[_FileEntry]:
     for name, pool in pools.items():
         settings = pool.resource.grant_settings
         by_name = pool.resource.api is Api.DEVICE_PLUGIN  # a claim has a CDI spec of its own
@@ -115,9 +114,9 @@ def _described(pools: Pools, kept: _KeptGrants, host: Inventory) -> Iterator[_De
             now = host.devices.get(offer.device.id) if offer.reason else None
             if now and any(member.problem for member in host.members(now)):
                 # An owner can restart with a device that we cannot read, and needs its entry.
-                yield _Described(name, now, settings, by_name)
+                yield _FileEntry(name, now, settings, by_name)
             elif settings.cdi or offer.device.is_network:
-                yield _Described(name, offer.device, settings, by_name and offer.reason is None)
+                yield _FileEntry(name, offer.device, settings, by_name and offer.reason is None)
     for (name, device_id), settings in kept.items():
         if device := host.devices.get(device_id):
-            yield _Described(name, device, settings, device.is_passed or bool(device.problem))
+            yield _FileEntry(name, device, settings, device.is_passed or bool(device.problem))

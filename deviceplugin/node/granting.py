@@ -37,23 +37,24 @@ class _Allocation(Struct):
     """One call of Allocate."""
 
     at: float
-    before_gate: set[str]
-    """The call's IDs with which no pod has passed the gate yet."""
-    resource: str = ""
-    earlier_pods: Set[str] | None = None
+    resource: str
+    earlier_pods: Set[str] | None
     """Pods that existed before the call, and so are not the one that it was for."""
-    is_gated: bool = False
+    is_gated: bool
     """Whether kubelet is sure to call the gate before it starts the pod."""
 
 
 class Allocations:
-    """What this process has answered in Allocate."""
+    """What this process has answered in Allocate. Each mapping is by device ID."""
 
     def __init__(self) -> None:
-        self._last_by_id: dict[str, _Allocation] = {}
-        self._last_by_resource: dict[str, _Allocation] = {}
+        self._before_gate: dict[str, _Allocation] = {}
+        """The last allocation of each device, until a pod passes the gate with it."""
+        self._passed: dict[str, float] = {}
+        """The devices with which a pod has passed since, each with the time of that allocation."""
         self._unrecorded: dict[str, OpenGrant] = {}
-        """By device, the grants that kubelet's checkpoint and our ledger may not have yet."""
+        """The grants that kubelet's checkpoint and our ledger may not have yet."""
+        self._last_by_resource: dict[str, _Allocation] = {}
 
     def record(
         self,
@@ -65,19 +66,17 @@ class Allocations:
         is_gated: bool,
     ) -> None:
         """Notes a call for `their_ids`. `granted` has the devices behind them, by our own IDs."""
-        ids = {*their_ids, *granted}
-        allocation = _Allocation(time.monotonic(), ids, resource, earlier_pods, is_gated)
-        self._last_by_id.update(dict.fromkeys(ids, allocation))
-        self._last_by_resource[resource] = allocation
+        allocation = _Allocation(time.monotonic(), resource, earlier_pods, is_gated)
+        self._before_gate.update(dict.fromkeys((*their_ids, *granted), allocation))
         self._unrecorded.update(granted)
+        self._last_by_resource[resource] = allocation
 
     def passed(self, device_ids: Collection[str]) -> None:
         """Notes that a pod is through the gate with these devices."""
         self.recorded(device_ids)
         for device_id in device_ids:
-            # The allocation may be from before this process started.
-            allocation = self._last_by_id.setdefault(device_id, _Allocation(0, set()))
-            allocation.before_gate.discard(device_id)
+            self._passed[device_id] = self._allocated_at(device_id)
+            self._before_gate.pop(device_id, None)
 
     def recorded(self, device_ids: Iterable[str]) -> None:
         """Notes that both kubelet and the ledger know of these devices' grants by now."""
@@ -86,36 +85,39 @@ class Allocations:
 
     def registering(self, resource: str) -> None:
         """Notes that we were not registered. Kubelet skips the gate then, so any pod may run."""
-        for allocation in self._last_by_id.values():
+        for allocation in self._before_gate.values():
             if allocation.resource == resource:
                 allocation.is_gated = False
 
-    def _before_gate(self, device_id: str) -> _Allocation | None:
-        """The device's last allocation, unless a pod has passed the gate with it since."""
-        allocation = self._last_by_id.get(device_id)
-        return allocation if allocation and device_id in allocation.before_gate else None
-
     def have_all_passed(self, device_ids: Iterable[str]) -> bool:
         """Whether we have let a pod pass with these devices, and allocated none of them since."""
-        return all(i in self._last_by_id and not self._before_gate(i) for i in device_ids)
+        return all(i in self._passed and i not in self._before_gate for i in device_ids)
 
     def earlier_pods(self, device_id: str) -> Set[str] | None:
         """Pods that cannot be the one for which the device is allocated. None if we cannot tell."""
-        allocation = self._before_gate(device_id)
+        allocation = self._before_gate.get(device_id)
         return allocation.earlier_pods if allocation else None
 
     def predates(self, pod: str, device_ids: Iterable[str]) -> bool:
         """Whether the pod is older than a device's last allocation, and so did not get it."""
-        return any(pod in (self.earlier_pods(device_id) or ()) for device_id in device_ids)
+        for device_id in device_ids:
+            if device_id in self._before_gate and pod in (self.earlier_pods(device_id) or ()):
+                return True
+        return False
 
     def awaits_gate(self, assignment: Assignment) -> bool:
         """Whether the assignment's pod cannot have started, since it has yet to meet the gate."""
-        allocations = filter(None, map(self._before_gate, assignment.ids))
+        allocations = (self._before_gate[i] for i in assignment.ids if i in self._before_gate)
         return any(each.is_gated and each.resource == assignment.resource for each in allocations)
 
     def allocated_since(self, moment: float, device_ids: Iterable[str]) -> list[str]:
         """Those of the devices that have been allocated after that moment."""
-        return [i for i in device_ids if i in self._last_by_id and self._last_by_id[i].at > moment]
+        return [device_id for device_id in device_ids if self._allocated_at(device_id) > moment]
+
+    def _allocated_at(self, device_id: str) -> float:
+        """When the device was last allocated, or 0 if that was not by this process."""
+        allocation = self._before_gate.get(device_id)
+        return allocation.at if allocation else self._passed.get(device_id, 0)
 
     def just_granted(self) -> dict[str, OpenGrant]:
         """The recent grants that kubelet's checkpoint and our ledger may not have yet."""
@@ -130,8 +132,11 @@ class Allocations:
         since = time.monotonic() - _SAME_POD_SECONDS
         if previous := self._last_by_resource.get(resource):
             since = max(since, previous.at)
-        recent = (each for each in self._last_by_resource.values() if each.at > since)
-        return {device_id for each in recent for device_id in each.before_gate}
+        return {
+            device_id
+            for device_id, allocation in self._before_gate.items()
+            if allocation.at > since and allocation is self._last_by_resource[allocation.resource]
+        }
 
 
 class Granting:

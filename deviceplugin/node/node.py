@@ -105,7 +105,7 @@ class Node:
     @property
     def scanned_at(self) -> float:
         """When the hardware in the current state was read, by `time.monotonic`."""
-        return self._reconciler.scanned_at
+        return self._reconciler.published_scan.began
 
     @property
     def state_file_problem(self) -> Reason | None:

@@ -25,6 +25,8 @@ from deviceplugin.node.reports import journal
 from deviceplugin.node.retention.tracker import RetentionTracker
 from deviceplugin.tasks import Latest, Wakeup
 
+_BURST_SECONDS = 0.02
+
 
 class Reconciler:
     """The loop that turns what the other loops have found into the node's state."""
@@ -51,8 +53,8 @@ class Reconciler:
         self._pools = LivePools()
         self._artifacts = Artifacts(paths)
         self._publishing = asyncio.Lock()
-        self.scanned_at = hardware.latest.began
-        """When the hardware in the published state was read."""
+        self.published_scan = hardware.latest
+        """The scan of the hardware that the published state was made from."""
         self.not_extended: tuple[str, ...] = ()
         """See `Usage.not_extended`. The DRA front end finds that out."""
 
@@ -77,6 +79,10 @@ class Reconciler:
     async def run(self) -> None:
         while True:
             await self._stale.wait()
+            if self._hardware.latest is self.published_scan:
+                # News of pods comes in bursts, and one state will do for all of it.
+                await asyncio.sleep(_BURST_SECONDS)
+                self._stale.clear()
             await self.publish()
 
     async def publish(self) -> None:
@@ -84,7 +90,7 @@ class Reconciler:
         async with self._publishing:
             before, scan = self._states.value, self._hardware.latest
             state = await self._build(scan)
-            self.scanned_at = scan.began
+            self.published_scan = scan
             # Comparing two inventories is slow, and a new one always differs.
             if state.inventory is not before.inventory or state != before:
                 journal.log_changes(before, state)
@@ -96,7 +102,7 @@ class Reconciler:
         pools, rules = self._pools.pools, self._pools.rules
 
         # The files come first: kubelet may start a container as soon as it sees a device listed.
-        if scan.began != self.scanned_at:
+        if scan.began != self.published_scan.began:
             changed = None  # a whole read also brings back a file that somebody has deleted
         await self._artifacts.update(pools, seen.usage, seen.host, changed)
 

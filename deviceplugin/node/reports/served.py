@@ -1,4 +1,4 @@
-"""Writes `served.json`, which tells the commands what only `serve` knows.
+"""Writes the `Served` document, which tells the commands what only `serve` knows.
 
 It is also how `serve` confirms a command's change: see `provision/change.py`.
 """
