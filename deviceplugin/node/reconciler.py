@@ -93,8 +93,9 @@ class Reconciler:
             self.published_scan = scan
             # Comparing two inventories is slow, and a new one always differs.
             if state.inventory is not before.inventory or state != before:
-                journal.log_changes(before, state)
                 self._states.set(state)
+                await asyncio.sleep(0)  # kubelet is told first, since a log line takes a moment
+                journal.log_changes(before, state)
 
     async def _build(self, scan: HardwareScan) -> NodeState:
         seen = self.observe(scan)
