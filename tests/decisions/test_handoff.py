@@ -204,7 +204,7 @@ DECISIONS = {
     "an unknown asker is the owner where nothing was allocated since": (
         asks(GPU, pod=None, is_unnamed_restart=True),
         facts(OLD),
-        Pass((OLD,), True, holderreasons.no_cgroup(None, by_processes=True)),
+        Pass((OLD,), True, holderreasons.no_cgroup("the pod that asks", by_processes=True)),
     ),
     "an unknown asker has no process of its own": (
         asks(GPU, pod=None),
@@ -258,13 +258,13 @@ DECISIONS = {
         facts(pods=seen(new=MISSING)),
         Pass(
             (owner("new", GPU, was_empty=True),),
-            warning=holderreasons.no_cgroup("new", by_processes=True),
+            warning=holderreasons.no_cgroup("pod new", by_processes=True),
         ),
     ),
     "no cgroup, under the guard for pods": (
         asks(GPU),
         facts(pods=seen(new=MISSING), guard=Guard.PODS),
-        Refuse(holderreasons.no_cgroup("new", by_processes=False)),
+        Refuse(holderreasons.no_cgroup("pod new", by_processes=False)),
     ),
     "a checkpoint that names nobody": (
         asks(GPU, pod=None),

@@ -96,9 +96,8 @@ def not_in_checkpoint(device_ids: Iterable[str]) -> Reason:
     return Reason(Cause.BAD_REQUEST, problem, "if the pod still exists, kubelet will ask again")
 
 
-def no_cgroup(pod: str | None, *, by_processes: bool) -> Reason:
+def no_cgroup(who: str, *, by_processes: bool) -> Reason:
     """`by_processes` says that the guard can do without the cgroup, so this is only a warning."""
-    who = f"pod {pod}" if pod else "the pod that asks"
     outcome = "goes by open files alone" if by_processes else "lets it have no device"
     return Reason(
         Cause.UNREADABLE,

@@ -199,7 +199,7 @@ def _check_owners(start: _Start, facts: GateFacts) -> Wait | Refuse | None:
     if reason := _rivals(start.request, facts).why_taken(contested, facts.inventory):
         return Wait(Awaited.OWNER, reason)
     if by_pods_alone and _has_no_cgroup(start.request, facts):
-        return Refuse(holderreasons.no_cgroup(start.request.pod, by_processes=False))
+        return Refuse(holderreasons.no_cgroup(_who(start.request), by_processes=False))
     return None
 
 
@@ -281,7 +281,7 @@ def _let_pass(start: _Start, facts: GateFacts) -> Pass:
         )
         for device_id in _entering(start, facts)
     }
-    warning = holderreasons.no_cgroup(request.pod, by_processes=True) if has_no_cgroup else None
+    warning = holderreasons.no_cgroup(_who(request), by_processes=True) if has_no_cgroup else None
     return Pass(owners, start.is_restart, warning, retentions)
 
 
@@ -322,6 +322,10 @@ def _has_no_cgroup(request: Request, facts: GateFacts) -> bool:
     """Whether we could not tell when the pod is gone, since we cannot find its cgroup."""
     cgroups = facts.ownership.seen.cgroups
     return all(cgroups[pod].presence is Presence.MISSING for pod in request.possible_pods)
+
+
+def _who(request: Request) -> str:
+    return f"pod {request.pod}" if request.pod else "the pod that asks"
 
 
 def _open_grant(device_id: str, resource: str, facts: GateFacts) -> OpenGrant | None:
