@@ -260,7 +260,7 @@ def test_it_registers_again_once_a_shortage_has_ended(rig, gpus, limit):
     rig.directory.chmod(0o755)
     rig.kubelet.start()
     rig.serve(OFTEN, command=[*(as_nobody if os.getuid() == 0 else []), *COMMAND])
-    rig.plugin(GPUS)
+    plugin = rig.plugin(GPUS)
 
     def set_limit(soft):
         option = "--nproc" if limit == limits.RLIMIT_NPROC else "--nofile"
@@ -269,6 +269,9 @@ def test_it_registers_again_once_a_shortage_has_ended(rig, gpus, limit):
         subprocess.run([*as_same_user, *command], check=True)
 
     set_limit(1)
+    if limit == limits.RLIMIT_NPROC:  # it keeps a few threads, so ask for more than that at once
+        for _ in range(32):
+            background(plugin.pre_start, [C])
     logged(rig, "cannot look at the host just now")
     rig.kubelet.stop()
     rig.kubelet.start()

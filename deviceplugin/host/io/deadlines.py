@@ -20,7 +20,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-from deviceplugin.host.io.failures import ReadFailed, Shortage
+from deviceplugin.host.io import threads
+from deviceplugin.host.io.failures import ReadFailed
 
 _K = TypeVar("_K")
 _T = TypeVar("_T")
@@ -106,25 +107,19 @@ class _Batch(Generic[_K, _T]):
 
     def run(self) -> dict[_K, _T]:
         try:
-            self._add_thread()
+            threads.start(self._take_from_queue)
             queued = len(self._queue)
             while not self._is_over.wait(_PATIENCE_SECONDS):
                 if self._unfinished.copy().keys() <= self._deadlines.overdue():
                     break
                 if queued and queued == len(self._queue):
-                    self._add_thread()
+                    threads.start(self._take_from_queue)
                 queued = len(self._queue)
         finally:
             self._is_over.set()
         if self._error:
             raise self._error
         return self._results.copy()
-
-    def _add_thread(self) -> None:
-        try:
-            threading.Thread(target=self._take_from_queue, daemon=True).start()
-        except RuntimeError as error:
-            raise Shortage(f"cannot look at the host just now ({error})") from error
 
     def _take_from_queue(self) -> None:
         while self._queue and not self._is_over.is_set():

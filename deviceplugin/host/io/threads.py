@@ -1,10 +1,15 @@
-"""Runs a blocking call in a thread, so that the event loop never waits for a disk or a device."""
+"""Runs a blocking call in a thread, so that its caller never waits for a disk or a device.
+
+The threads are our own, since a pool from the standard library has a size that hung calls would
+fill, and waits for them at exit.
+"""
 
 import asyncio
 import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from queue import SimpleQueue
 from typing import ParamSpec, TypeVar
 
 from deviceplugin.host.io.failures import CannotLook, Shortage, check_shortage
@@ -14,13 +19,43 @@ _T = TypeVar("_T")
 _P = ParamSpec("_P")
 
 _SHORTAGE_SECONDS = 0.5
+_MAX_IDLE = 4
+
+_Inbox = SimpleQueue[Callable[[], None]]
+_idle: list[_Inbox] = []
+"""The inbox of each thread that waits for more work. A new one costs more than most reads."""
+
+
+def start(work: Callable[[], None]) -> None:
+    """Has a thread begin `work` at once. Raises Shortage if there is none to be had."""
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = _new_thread()
+    inbox.put(work)
+
+
+def _new_thread() -> _Inbox:
+    inbox = _Inbox()
+
+    def take_work() -> None:
+        while True:
+            work = inbox.get()
+            work()
+            del work  # it may refer to a lock or a whole inventory
+            if len(_idle) >= _MAX_IDLE:
+                return
+            _idle.append(inbox)
+
+    try:
+        threading.Thread(target=take_work, daemon=True).start()
+    except RuntimeError as error:
+        raise Shortage(f"cannot look at the host just now ({error})") from error
+    return inbox
 
 
 async def in_thread(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
-    """Calls the function in a new thread, and tries again for as long as the host cannot be read.
-
-    Unlike with `asyncio.to_thread`, a call that hangs neither fills a pool nor delays the exit.
-    """
+    """Calls the function in a thread, and tries again for as long as the host cannot be read."""
     warned = False
     while True:
         try:
@@ -36,7 +71,7 @@ async def in_thread(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwa
 
 
 async def in_thread_once(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
-    """Calls the function in a new thread once. Raises CannotLook if the host cannot be read."""
+    """Calls the function in a thread, once. Raises CannotLook if the host cannot be read."""
     result: Future[_T] = Future()
 
     def work() -> None:
@@ -46,10 +81,7 @@ async def in_thread_once(function: Callable[_P, _T], *args: _P.args, **kwargs: _
             except Exception as error:
                 result.set_exception(error)
 
-    try:
-        threading.Thread(target=work, daemon=True).start()
-    except RuntimeError as error:
-        raise Shortage(f"cannot look at the host just now ({error})") from error
+    start(work)
     try:
         return await asyncio.wrap_future(result)
     except OSError as error:
