@@ -1,6 +1,8 @@
+# shellcheck shell=bash
 # Sourced by the other scripts: makes the environments and fetches the programs that they need.
 set -euo pipefail
 top=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# shellcheck disable=SC2034  # the scripts that source this use it
 version=$(sed -n 's/^__version__ = "\(.*\)"/\1/p' "$top/deviceplugin/__init__.py")
 
 # debian_packages NAME...: install those that are missing.
@@ -43,6 +45,15 @@ chart_tools() {
         [ "$(id -u)" != 0 ] || apt-get update -qq >&2
         (cd "$tools" && apt-get download -qq prometheus && dpkg -x prometheus_*.deb prometheus) >&2
     fi
+}
+
+# lint_tools: put actionlint and shellcheck on the PATH, fetching them if they are missing.
+lint_tools() {
+    local home=$top/.venv/tools/lint
+    PATH=$PATH:$home/bin
+    ! { command -v actionlint && command -v shellcheck; } > /dev/null || return 0
+    command -v micromamba > /dev/null || { echo "Install actionlint and shellcheck, or micromamba to fetch them" >&2; return 1; }
+    micromamba create -qy -p "$home" -c conda-forge actionlint shellcheck >&2
 }
 
 # cluster_tools: put etcd, kube-apiserver and kubectl on the PATH, in the lab's version.
