@@ -318,6 +318,6 @@ class TestAssessment:
         assert usage.holds[at(1)][1].device == at(1)
         assert usage.notes[at(2)].standing == found.standings[at(2)]
         assert len(Usage().with_retention(replace(found, standings={})).absent) == 1
-        assert len(assessment.added_to(Usage(), replace(found, absent=())).records) == 2
+        assert len(Usage().with_retention(replace(found, absent=())).notes) == 2
         assert usage.with_retention(Assessment()) is usage
         assert len(assessment.ready_to_store(node, situation).cautions) == 1
