@@ -1,14 +1,18 @@
-"""Turns a configuration file into resources, or into all of its mistakes at once."""
+"""Turns a configuration file into resources, or reports all of its mistakes at once.
 
-import re
+A function here that finds a mistake tells the `Walker`, and goes on with a placeholder, so that the
+rest of the file is checked too. `parse` raises at the end, so no placeholder reaches a caller.
+"""
+
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache, partial
 from typing import Any
 
 import yaml
+from msgspec import Struct
 
-from deviceplugin.config import document, scalars, wrappers
+from deviceplugin.config import conflicts, document, scalars, wrappers
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.config.walker import Walker, items
 from deviceplugin.core import names
@@ -23,21 +27,29 @@ from deviceplugin.core.selection.resources import (
     Resource,
     Unit,
 )
-from deviceplugin.core.selection.selectors import Selector, wants_mdev, wants_usb
+from deviceplugin.core.selection.selectors import Selector, wants_usb
 
-# Key in the file: field of Resource, and how to read it.
-_SETTINGS: Mapping[str, tuple[str, Callable[[str], object]]] = {
-    "name": ("name", names.parse_resource_name),
-    "handoffGuard": ("guard", scalars.guard),
-    "unit": ("unit", scalars.choice(Unit)),
-    "interface": ("interface", scalars.choice(Interface)),
-    "api": ("api", scalars.choice(Api)),
-    "cdi": ("cdi", scalars.boolean),
-    "allowNoIommu": ("allow_no_iommu", scalars.boolean),
-    "extendedResource": ("extended", scalars.boolean),
-    "reclaimPolicy": ("reclaim_policy", scalars.choice(Policy)),
-    "retainFor": ("retain_for", names.parse_namespace),
-    "expect": ("expect", scalars.number),
+
+class _Setting(Struct, frozen=True):
+    """How to read a key of a resource that takes a single value."""
+
+    field: str
+    """The field of `Resource` that gets the value."""
+    parse: Callable[[str], object]
+
+
+_SETTINGS: Mapping[str, _Setting] = {
+    "name": _Setting("name", names.parse_resource_name),
+    "handoffGuard": _Setting("guard", scalars.guard),
+    "unit": _Setting("unit", scalars.choice(Unit)),
+    "interface": _Setting("interface", scalars.choice(Interface)),
+    "api": _Setting("api", scalars.choice(Api)),
+    "cdi": _Setting("cdi", scalars.boolean),
+    "allowNoIommu": _Setting("allow_no_iommu", scalars.boolean),
+    "extendedResource": _Setting("extended", scalars.boolean),
+    "reclaimPolicy": _Setting("reclaim_policy", scalars.choice(Policy)),
+    "retainFor": _Setting("retain_for", names.parse_namespace),
+    "expect": _Setting("expect", scalars.number),
 }
 RESOURCE_KEYS = (
     *_SETTINGS,
@@ -50,130 +62,151 @@ RESOURCE_KEYS = (
 )
 PREPARE_KEYS = ("bind", "vfs", "allowBootDisplay", "create", "driver")
 CREATE_KEYS = ("cards", "perCard")
-_OTHER_VALUES = (*wrappers.CHART_KEYS, *wrappers.HELM_HEADINGS)
+_OTHER_HELM_VALUES = (*wrappers.CHART_KEYS, *wrappers.HELM_HEADINGS)
+"""The keys that may stand beside `resources`, since a whole Helm values file is accepted."""
 
 
 def load(path: str, guard: Guard = Guard.FULL) -> Config:
+    """Reads the file at `path`, and parses it as `parse` does."""
     return parse(document.read(path), path, guard)
 
 
 @lru_cache(maxsize=1)  # `serve` loads the file at each rescan
 def parse(data: bytes, path: str, guard: Guard = Guard.FULL) -> Config:
-    """`guard` is for the resources that name none."""
+    """The configuration for all nodes. Raises a ConfigError that lists every mistake.
+
+    `path` is the file's name in messages. `guard` applies where neither the file nor a resource
+    sets `handoffGuard`.
+    """
     found = wrappers.unwrap(data, path)
-    root, walker = found.root, Walker(found.path)
-    top = walker.mapping(root, "the file", ["resources"], also=_OTHER_VALUES)
-    if "handoffGuard" in top:
-        guard = walker.scalar(top["handoffGuard"], "handoffGuard", scalars.guard) or guard
-    serve_all = "serveAll" in top and walker.scalar(top["serveAll"], "serveAll", scalars.boolean)
+    walker = Walker(found.path)
+    top = walker.mapping(found.root, "the file", ["resources"], also=_OTHER_HELM_VALUES)
+    guard = walker.optional(top, "handoffGuard", scalars.guard) or guard
+    serve_all = walker.optional(top, "serveAll", scalars.boolean)
     listed = top.get("resources")
     if serve_all and listed and listed.value:
         walker.complain(listed, "set either `resources` or `serveAll`, not both")
     if listed is None and not (serve_all or walker.problems):
-        walker.complain(root, "the key 'resources' is missing")
-    resources: list[Resource] = []
-    taken: dict[object, Resource] = {}
-    for node in items(listed) if listed else ():
-        if (resource := _resource(walker, node, guard)).name:
-            resources.append(resource)
-            for problem in _clashes(resource, taken):
-                walker.complain(node, problem)
+        walker.complain(found.root, "the key 'resources' is missing")
+    resources = _resources(walker, listed, guard) if listed else ()
     if walker.problems:
         raise ConfigError(*walker.problems)
-    return Config(serve_all=True, guard=guard) if serve_all else Config(tuple(resources))
+    return Config(serve_all=True, guard=guard) if serve_all else Config(resources)
 
 
 def on_node(config: Config, path: str, name: str, labels: Mapping[str, str] | None) -> Config:
+    """The configuration for one node. Raises ConfigError if two of its resources share a name."""
     here = config.on_node(name, labels)
-    if repeated := [n for n, count in Counter(r.name for r in here.resources).items() if count > 1]:
-        raise ConfigError(
-            f"{path}: two entries of {repeated[0]} both match the node {name}; "
-            "narrow their `nodes` or `nodeSelector`"
-        )
+    for resource_name, count in Counter(resource.name for resource in here.resources).items():
+        if count > 1:
+            raise ConfigError(
+                f"{path}: two entries of {resource_name} both match the node {name}; "
+                "narrow their `nodes` or `nodeSelector`"
+            )
     return here
 
 
-def _clashes(resource: Resource, taken: dict[object, Resource]) -> Iterator[str]:
-    """With an earlier resource. A name may be repeated, but only for other nodes."""
-    name, variable = resource.name, names.variable("PCI_RESOURCE", resource.name)
-    if (first := taken.setdefault(variable, resource)).name != name:
-        yield f"{name!r} and {first.name!r} both give {variable}"
-    if taken.setdefault((name, resource.nodes, resource.node_selector), resource) is not resource:
-        yield f"the resource {name!r} is repeated for the same nodes ({variable})"
-    if resource.api is Api.DRA:
-        for key, shared in (
-            (
-                name[: names.MAX_ATTRIBUTE],
-                f"the first {names.MAX_ATTRIBUTE} characters, by which DRA selects",
-            ),
-            (names.device_class(name), f"the DeviceClass {names.device_class(name)}"),
-        ):
-            if (first := taken.setdefault((Api.DRA, key), resource)).name != name:
-                yield f"{name!r} and {first.name!r} share {shared}"
+def _resources(walker: Walker, listed: yaml.Node, guard: Guard) -> tuple[Resource, ...]:
+    resources = []
+    taken = conflicts.TakenNames()
+    for node in items(listed):
+        if resource := _resource(walker, node, guard):
+            resources.append(resource)
+            for problem in taken.take(resource):
+                walker.complain(node, problem)
+    return tuple(resources)
 
 
-def _resource(walker: Walker, node: yaml.Node, guard: Guard) -> Resource:
+def _resource(walker: Walker, node: yaml.Node, guard: Guard) -> Resource | None:
+    """An entry of `resources`. None if it has no valid name, though the rest is still checked."""
     entries = walker.mapping(node, "a resource", RESOURCE_KEYS)
     if not isinstance(node, yaml.MappingNode):
-        return Resource("")
+        return None
     for key in {"name", "selectors"} - entries.keys():
         walker.complain(node, f"a resource needs {key!r}")
 
     fields: dict[str, Any] = {"name": "", "guard": guard}
     for key, value in entries.items():
-        if key in _SETTINGS:
-            field, read = _SETTINGS[key]
-            if (setting := walker.scalar(value, key, read)) is not None:
-                fields[field] = setting
-        elif key in ("selectors", "exclude"):
-            if key == "selectors" and not items(value):
-                walker.complain(value, "selectors is empty, so the resource could have no device")
-            fields[key] = tuple(_selector(walker, item) for item in items(value))
-            if key == "selectors":
-                fields["mdev_types"] = tuple(
-                    t for i in items(value) for t in _mdev_types(walker, i)
-                )
-        elif key == "nodes":
-            fields[key] = tuple(walker.scalars(value, key, scalars.node_pattern))
-            walker.count_globs(value, fields[key])
-        elif key == "nodeSelector":
-            labels = walker.mapping(value, key, None).items()
-            pairs = (walker.scalar(v, key, partial(scalars.node_label, k)) for k, v in labels)
-            fields["node_selector"] = tuple(sorted(filter(None, pairs)))
-        elif key == "partitions":
-            fields[key] = tuple(_partition(walker, item) for item in items(value))
-        else:
-            fields[key] = _preparation(walker, value)
-    # Only by CDI can QEMU's user open a USB node, with the host's left as it is.
-    resource = Resource(**{"cdi": any(map(wants_usb, fields.get("selectors", ()))), **fields})
-    for problem in _contradictions(resource):
+        fields.update(_resource_fields(walker, key, value))
+    # Only by CDI can QEMU's user open a USB device node, while the host's node stays as it is.
+    is_usb = any(map(wants_usb, fields.get("selectors", ())))
+    fields.setdefault("cdi", is_usb)
+
+    resource = Resource(**fields)
+    for problem in conflicts.within(resource):
         walker.complain(node, f"{resource.name or 'a resource'}: {problem}")
-    return resource
+    return resource if resource.name else None
+
+
+def _resource_fields(walker: Walker, key: str, value: yaml.Node) -> dict[str, object]:
+    """The fields of `Resource` that one of the `RESOURCE_KEYS` sets."""
+    match key:
+        case "selectors":
+            if not items(value):
+                walker.complain(value, "selectors is empty, so the resource could have no device")
+            selectors = _selectors(walker, value)
+            return {"selectors": selectors, "mdev_types": _mdev_types_as_typed(walker, value)}
+        case "exclude":
+            return {"exclude": _selectors(walker, value)}
+        case "nodes":
+            patterns = walker.scalars(value, key, scalars.node_pattern)
+            walker.count_globs(value, patterns)
+            return {"nodes": tuple(patterns)}
+        case "nodeSelector":
+            return {"node_selector": _node_selector(walker, value)}
+        case "partitions":
+            return {"partitions": tuple(_partition(walker, item) for item in items(value))}
+        case "prepare":
+            return {"prepare": _preparation(walker, value)}
+    setting = _SETTINGS[key]
+    parsed = walker.scalar(value, key, setting.parse)
+    return {} if parsed is None else {setting.field: parsed}
+
+
+def _selectors(walker: Walker, node: yaml.Node) -> tuple[Selector, ...]:
+    return tuple(_selector(walker, item) for item in items(node))
 
 
 def _selector(walker: Walker, node: yaml.Node) -> Selector:
     if not node.value:
         walker.complain(node, "an empty selector would match every device; give it a key")
         return {}
-
-    def values_of(key: str, value: yaml.Node) -> frozenset[str]:
-        def counted(text: str) -> Collection[str]:
-            found = scalars.SELECTOR_VALUES[key](text)
-            walker.count(value, len(found))
-            walker.count_globs(value, found if key == "address" else ())
-            return found
-
-        return frozenset().union(*walker.scalars(value, key, counted))
-
     entries = walker.mapping(node, "a selector", scalars.SELECTOR_VALUES)
-    return {key: values_of(key, value) for key, value in entries.items()}
+    return {key: _selector_values(walker, key, value) for key, value in entries.items()}
 
 
-def _mdev_types(walker: Walker, selector: yaml.Node) -> list[str]:
-    entries = (
-        walker.mapping(selector, "a selector", scalars.SELECTOR_VALUES) if selector.value else {}
-    )
-    return walker.scalars(entries["mdevType"], "mdevType", str) if "mdevType" in entries else []
+def _selector_values(walker: Walker, key: str, node: yaml.Node) -> frozenset[str]:
+    """All the values that one key of a selector accepts, with any ranges expanded."""
+
+    def parse_within_limits(text: str) -> Collection[str]:
+        values = scalars.SELECTOR_VALUES[key](text)
+        walker.count_selector_values(node, len(values))
+        if key == "address":
+            walker.count_globs(node, values)
+        return values
+
+    return frozenset().union(*walker.scalars(node, key, parse_within_limits))
+
+
+def _mdev_types_as_typed(walker: Walker, selectors: yaml.Node) -> tuple[str, ...]:
+    """The selectors' `mdevType` values in their own letter case, which counts for KubeVirt."""
+    types: list[str] = []
+    for selector in items(selectors):
+        if not selector.value:
+            continue  # `_selector` has complained of it
+        entries = walker.mapping(selector, "a selector", scalars.SELECTOR_VALUES)
+        if "mdevType" in entries:
+            types += walker.scalars(entries["mdevType"], "mdevType", str)
+    return tuple(types)
+
+
+def _node_selector(walker: Walker, node: yaml.Node) -> tuple[tuple[str, str], ...]:
+    """The labels that a node must have, as sorted pairs of key and value."""
+    labels = []
+    for key, value in walker.mapping(node, "nodeSelector", keys=None).items():
+        if label := walker.scalar(value, "nodeSelector", partial(scalars.node_label, key)):
+            labels.append(label)
+    return tuple(sorted(labels))
 
 
 def _partition(walker: Walker, node: yaml.Node) -> frozenset[str]:
@@ -184,76 +217,41 @@ def _partition(walker: Walker, node: yaml.Node) -> frozenset[str]:
 
 
 def _preparation(walker: Walker, node: yaml.Node) -> Preparation | None:
+    """A resource's `prepare`, which is either a mapping, `true` for the defaults, or `false`."""
     if isinstance(node, yaml.ScalarNode):
         return Preparation() if walker.scalar(node, "prepare", scalars.boolean) else None
     entries = walker.mapping(node, "prepare", PREPARE_KEYS)
-    bind = "bind" not in entries or bool(walker.scalar(entries["bind"], "bind", scalars.boolean))
-    allowed: list[str] = []
-    if "allowBootDisplay" in entries:
-        allowed = walker.scalars(
-            entries["allowBootDisplay"], "allowBootDisplay", names.parse_address
-        )
-    vfs = {}
-    for name, value in (
-        walker.mapping(entries["vfs"], "vfs", None).items() if "vfs" in entries else ()
-    ):
-        key = yaml.ScalarNode("", name, value.start_mark)
-        if parent := walker.scalar(key, "the PF", scalars.pf):
-            vfs[parent] = walker.scalar(value, "the VF count", scalars.number) or 0
-    create = _creation(walker, entries["create"]) if "create" in entries else None
-    named = entries.get("driver")
-    driver = walker.scalar(named, "driver", names.parse_vfio_driver) if named else None
-    return Preparation(bind, vfs, frozenset(allowed), create, driver)
+    bind = walker.optional(entries, "bind", scalars.boolean)
+    boot_displays: list[str] = []
+    if allowed := entries.get("allowBootDisplay"):
+        boot_displays = walker.scalars(allowed, "allowBootDisplay", names.parse_address)
+    return Preparation(
+        bind=True if bind is None else bind,
+        vfs=_vf_counts(walker, entries["vfs"]) if "vfs" in entries else {},
+        allow_boot_display=frozenset(boot_displays),
+        create=_creation(walker, entries["create"]) if "create" in entries else None,
+        driver=walker.optional(entries, "driver", names.parse_vfio_driver),
+    )
+
+
+def _vf_counts(walker: Walker, node: yaml.Node) -> dict[str, int]:
+    """`prepare.vfs`: how many VFs each PF should have."""
+    counts = {}
+    for name, count in walker.mapping(node, "vfs", keys=None).items():
+        # The walker gives a key as text. A node is made for it, so that a mistake in it has a line.
+        name_node = yaml.ScalarNode(tag="", value=name, start_mark=count.start_mark)
+        if pf := walker.scalar(name_node, "the PF", scalars.pf):
+            counts[pf] = walker.scalar(count, "the VF count", scalars.number) or 0
+    return counts
 
 
 def _creation(walker: Walker, node: yaml.Node) -> Creation | None:
+    """`prepare.create`: on which cards to make mediated devices or vGPUs, and how many."""
     entries = walker.mapping(node, "create", CREATE_KEYS)
     if "cards" not in entries or not items(entries["cards"]):
         walker.complain(node, "create needs 'cards': selectors for the cards to make them on")
         return None
-    count = entries.get("perCard")
     return Creation(
-        tuple(_selector(walker, item) for item in items(entries["cards"])),
-        walker.scalar(count, "perCard", scalars.per_card) if count else None,
+        cards=_selectors(walker, entries["cards"]),
+        per_card=walker.optional(entries, "perCard", scalars.per_card),
     )
-
-
-def _not_for_usb(resource: Resource) -> Iterator[str]:
-    allowed = {"usbId", "usbPort", "serial", "path", "numaNode"}
-    if not all(wants_usb(each) and each.keys() <= allowed for each in resource.selectors):
-        yield (
-            "mixes USB with another kind of device: each selector needs `usbId` or `usbPort`, "
-            "and beside those only `serial`, `path` or `numaNode`"
-        )
-    for is_set, setting, why in (
-        (resource.api is Api.DRA, "api: dra", "KubeVirt takes no USB device by a claim"),
-        (not resource.cdi, "cdi: false", "a replayed grant could then open another device"),
-        (resource.prepare, "prepare", "it needs no binding"),
-        (resource.reclaim_policy is Policy.ERASE, "reclaimPolicy: erase", "we erase only NVMe"),
-    ):
-        if is_set:
-            yield f"`{setting}` cannot go with USB: {why}"
-
-
-def _contradictions(resource: Resource) -> list[str]:
-    problems = list(_not_for_usb(resource)) if resource.is_usb else []
-    kinds = {wants_mdev(selector) for selector in resource.selectors if selector}
-    for selector in resource.selectors:
-        if "mdevType" not in selector:
-            kinds.update(bool(names.UUID.fullmatch(a)) for a in selector.get("address", ()))
-    if len(kinds) > 1:
-        problems.append("mixes PCI and mdev selectors, but a resource holds one kind of device")
-    if resource.guard is Guard.OFF and resource.unit is Unit.FUNCTION:
-        problems.append(
-            "`unit: function` cannot go with `handoffGuard: false`: "
-            "only the guard keeps two pods from splitting a group"
-        )
-    if resource.guard is Guard.OFF and resource.api is Api.DRA:
-        problems.append("`api: dra` cannot go with `handoffGuard: false`: use `pods`")
-    if resource.prepare and resource.prepare.create and len(resource.types) != 1:
-        problems.append("`prepare.create` needs selectors with one `mdevType` or one `vgpuType`")
-    if resource.extended and resource.api is not Api.DRA:
-        problems.append("`extendedResource: true` needs `api: dra`")
-    if resource.cdi and re.search(r"(^|/)[0-9]", resource.name):
-        problems.append("with `cdi: true` or USB, both parts of the name must begin with a letter")
-    return problems
