@@ -1,4 +1,8 @@
-"""What the Helm chart would refuse of a values file: by its schema, and by its templates' rules."""
+"""Tells what the Helm chart would refuse in a values file, without running Helm.
+
+The chart checks values twice: by its JSON schema, and by the rules in its templates. Both see the
+values as Helm has parsed them, which differs from how we read a configuration.
+"""
 
 import json
 import re
@@ -12,54 +16,81 @@ import yaml
 from deviceplugin.config.walker import items
 from deviceplugin.config.wrappers import HELM_HEADINGS, Unwrapped
 
-_BOOLEAN = re.compile(
-    r"(y|Y|[yY]es|YES|[tT]rue|TRUE|[oO]n|ON)|n|N|[nN]o|NO|[fF]alse|FALSE|[oO]ff|OFF"
-)
+# How Helm spells the values that are not text.
+_NULL = ("", "~", "null", "Null", "NULL")
+_TRUE = re.compile(r"y|Y|[yY]es|YES|[tT]rue|TRUE|[oO]n|ON")
+_FALSE = re.compile(r"n|N|[nN]o|NO|[fF]alse|FALSE|[oO]ff|OFF")
 _INTEGER = re.compile(r"[-+]?(0[xX][0-9a-fA-F]+|0[oO][0-7]+|0[bB][01]+|[0-9]{1,18})")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]{1,2})?")
 
+_MAX_SHOWN = 300
+"""How many characters of jsonschema's message are shown. It can quote a value of any size."""
+
 
 def problems(found: Unwrapped) -> list[str]:
+    """A message for each thing that the chart would refuse in these values."""
     values = _as_helm_reads(found.root)
     values = {key: value for key, value in values.items() if key not in HELM_HEADINGS}
-    schema = json.loads(files(__package__).joinpath("values.schema.json").read_bytes())
-    errors = list(jsonschema.Draft7Validator(schema).iter_errors(values := _without_nulls(values)))
-    said = [f"line {_line(found.root, e.absolute_path)}: {_explained(e)}" for e in errors]
-    return [
-        f"{found.path}: {text}" for text in said or ([] if found.is_partial else _rules(values))
-    ]
+    values = _without_nulls(values)
+    messages = list(_schema_problems(values, found.root))
+    # The rules rely on the schema's types. And values from elsewhere may supply what a rule needs.
+    if not messages and not found.is_partial:
+        messages = list(_template_problems(values))
+    return [f"{found.path}: {message}" for message in messages]
 
 
 def _as_helm_reads(node: yaml.Node) -> Any:
-    """By YAML 1.1, as Go has it: `0300` and `1e04` are numbers, and `0000:01:00.0` is none."""
+    """The node's value as Helm parses it, which is by YAML 1.1 as Go implements it."""
     if isinstance(node, yaml.SequenceNode):
-        return list(map(_as_helm_reads, node.value))
+        return [_as_helm_reads(item) for item in node.value]
     if isinstance(node, yaml.MappingNode):
-        own = {str(key.value): _as_helm_reads(value) for key, value in node.value}
-        bases = own.pop("<<", [])
-        for base in bases if isinstance(bases, list) else [bases]:
-            own = {**base, **own} if isinstance(base, dict) else own
-        return own
-    text, digits = node.value, node.value.replace("_", "")
-    if isinstance(node, yaml.ScalarNode) and node.style:
-        return text
-    if text in ("", "~", "null", "Null", "NULL"):
+        return _merged({str(key.value): _as_helm_reads(value) for key, value in node.value})
+    is_quoted_or_block = isinstance(node, yaml.ScalarNode) and node.style
+    return node.value if is_quoted_or_block else _plain_scalar(node.value)
+
+
+def _merged(mapping: dict[str, Any]) -> dict[str, Any]:
+    """Applies YAML's merge key `<<`. The mapping's own entries win, and then the earliest base."""
+    bases = mapping.pop("<<", [])
+    if not isinstance(bases, list):
+        bases = [bases]
+    for base in bases:
+        if isinstance(base, dict):
+            mapping = {**base, **mapping}
+    return mapping
+
+
+def _plain_scalar(text: str) -> bool | int | float | str | None:
+    """An unquoted value. To Helm, `0300` and `1e04` are numbers, and `0000:01:00.0` is text."""
+    if text in _NULL:
         return None
-    if boolean := _BOOLEAN.fullmatch(text):
-        return bool(boolean[1])
+    if _TRUE.fullmatch(text):
+        return True
+    if _FALSE.fullmatch(text):
+        return False
+    digits = text.replace("_", "")
     if _INTEGER.fullmatch(digits):
-        return int(digits, 10 if digits.lstrip("+-").isdigit() else 0)
+        # Base 0 goes by a prefix such as `0x`, but refuses plain digits that begin with a zero.
+        has_prefix = not digits.lstrip("+-").isdigit()
+        return int(digits, 0 if has_prefix else 10)
     return float(digits) if _FLOAT.fullmatch(digits) else text
 
 
 def _without_nulls(value: Any) -> Any:
-    """To Helm, null takes a default out. It leaves lists as they are."""
+    """Drops the keys that are null, by which Helm removes a default. Helm leaves lists alone."""
     if not isinstance(value, dict):
         return value
-    return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
 
 
-def _line(node: yaml.Node, steps: Sequence[str | int]) -> int:
+def _schema_problems(values: dict[str, Any], root: yaml.Node) -> Iterator[str]:
+    schema = json.loads(files(__package__).joinpath("values.schema.json").read_bytes())
+    for error in jsonschema.Draft7Validator(schema).iter_errors(values):
+        yield f"line {_line_of(root, error.absolute_path)}: {_explained(error)}"
+
+
+def _line_of(node: yaml.Node, steps: Sequence[str | int]) -> int:
+    """The line of the value that these keys and list indexes lead to, starting from `node`."""
     for step in steps:
         if isinstance(step, int):
             node = items(node)[step]
@@ -70,36 +101,46 @@ def _line(node: yaml.Node, steps: Sequence[str | int]) -> int:
 
 def _explained(error: jsonschema.ValidationError) -> str:
     where = error.json_path.removeprefix("$").removeprefix(".") or "the values"
-    is_number = error.validator == "type" and isinstance(error.instance, int | float)
-    hint = "; put it in quotes, or Helm reads it so" * (is_number and "string" in str(error.schema))
-    return f"the chart refuses {where}: {error.message[:300]}{hint}"
+    message = f"the chart refuses {where}: {error.message[:_MAX_SHOWN]}"
+    # Python's booleans are ints, so an unquoted `yes` gets the hint too.
+    is_unwanted_number = error.validator == "type" and isinstance(error.instance, int | float)
+    if is_unwanted_number and "string" in str(error.schema):
+        message += "; put it in quotes, or Helm reads it so"
+    return message
 
 
-def _rules(values: dict[str, Any]) -> Iterator[str]:
-    """Those of `vfio.check` in the chart's _helpers.tpl. A test keeps the two in step."""
-    resources, prepare = values.get("resources", []), values.get("prepare", {})
-    prepares = prepare.get("enabled") or prepare.get("watch")
+def _template_problems(values: dict[str, Any]) -> Iterator[str]:
+    """The rules of `vfio.check` in the chart's _helpers.tpl. A test keeps the two in step."""
+    resources = values.get("resources", [])
+    prepare = values.get("prepare", {})
+    chart_prepares = prepare.get("enabled") or prepare.get("watch")
     if not (resources or values.get("serveAll") or prepare.get("restore")):
         yield "the chart needs `resources`, or `serveAll: true`"
-    if prepares and values.get("serveAll"):
+    if chart_prepares and values.get("serveAll"):
         yield "`prepare` needs `resources`, whose `prepare` keys say what to do"
-    if prepare.get("restore") and not prepares:
+    if prepare.get("restore") and not chart_prepares:
         yield "`prepare.restore` needs `prepare.watch` or `prepare.enabled`"
     surge = values.get("updateStrategy", {}).get("rollingUpdate", {}).get("maxSurge")
     if str(surge or 0) not in ("0", "0%"):
         yield "`updateStrategy.rollingUpdate.maxSurge` must be 0"
-    for each in resources:
-        name, by_labels = each["name"], each.get("nodeSelector")
-        declares = each.get("prepare", False) is not False
-        if by_labels and not values.get("cluster", {}).get("enabled"):
-            yield f"{name} has a `nodeSelector`, which needs `cluster.enabled: true`"
-        if declares and not (prepares or prepare.get("external")):
-            yield f"{name} has `prepare`, which needs `prepare.watch`, `.enabled` or `.external`"
-        if each.get("reclaimPolicy") == "erase" and not (
-            prepare.get("watch") or prepare.get("external")
-        ):
-            yield f"{name} has `reclaimPolicy: erase`, which needs `prepare.watch: true`"
-        if by_labels and declares and prepare.get("enabled") and not prepare.get("watch"):
-            yield f"{name} has a `nodeSelector` and `prepare`, which needs `prepare.watch: true`"
-        if each.get("handoffGuard") in (True, "true") and values.get("handoffGuard") == "pods":
-            yield f"{name} has `handoffGuard: true`, but the chart's `pods` drops its rights"
+    for resource in resources:
+        yield from _resource_problems(resource, values)
+
+
+def _resource_problems(resource: dict[str, Any], values: dict[str, Any]) -> Iterator[str]:
+    """The templates' rules for one resource, which may need other values to be set."""
+    prepare = values.get("prepare", {})
+    enabled, watch, external = prepare.get("enabled"), prepare.get("watch"), prepare.get("external")
+    name = resource["name"]
+    has_node_selector = bool(resource.get("nodeSelector"))
+    has_prepare = resource.get("prepare", False) is not False  # an empty mapping counts
+    if has_node_selector and not values.get("cluster", {}).get("enabled"):
+        yield f"{name} has a `nodeSelector`, which needs `cluster.enabled: true`"
+    if has_prepare and not (enabled or watch or external):
+        yield f"{name} has `prepare`, which needs `prepare.watch`, `.enabled` or `.external`"
+    if resource.get("reclaimPolicy") == "erase" and not (watch or external):
+        yield f"{name} has `reclaimPolicy: erase`, which needs `prepare.watch: true`"
+    if has_node_selector and has_prepare and enabled and not watch:
+        yield f"{name} has a `nodeSelector` and `prepare`, which needs `prepare.watch: true`"
+    if resource.get("handoffGuard") in (True, "true") and values.get("handoffGuard") == "pods":
+        yield f"{name} has `handoffGuard: true`, but the chart's `pods` drops its rights"
