@@ -18,20 +18,29 @@ from deviceplugin.core.devices.identity import Identity
 
 
 class DataState(StrEnum):
+    """The seven states of a device's data. `states.TABLE` says how one leads to another."""
+
     NEW = "new"
     """We have seen no pod use the device, and know nothing of its past."""
     UNKNOWN = "unknown"
     """Something has happened that leaves us unable to say whose data it holds."""
     FREE = "free"
+    """Any pod may have the device, for instance because it was erased or released."""
     RETAINED = "retained"
+    """The device holds one namespace's data, and only that namespace's pods may have it."""
     LENT = "lent"
-    """A pod has taken it under `erase`, and so has agreed to lose the data when it ends."""
+    """A pod has taken the drive under `erase`, and so has agreed to lose the data when it ends."""
     ERASING = "erasing"
+    """An erase is due or under way."""
     FAILED = "failed"
+    """An erase has failed."""
 
 
 class Doubt(StrEnum):
-    """Why a device's data is unknown. It is stored as text, so a later release can add more."""
+    """Why a device's data is unknown. `retentionreasons.why_unknown` puts each into words.
+
+    A doubt is stored as plain text, so that a later release can add more.
+    """
 
     LEFT = "left"
     HOST_USED = "host-used"
@@ -47,7 +56,7 @@ class Doubt(StrEnum):
 
 
 class _Stored(Struct, frozen=True, rename="camel", omit_defaults=True):
-    pass
+    """The base of the stored values, which sets how they are written as JSON."""
 
 
 class Loan(_Stored, frozen=True):
@@ -65,24 +74,26 @@ class Retention(_Stored, frozen=True):
 
     state: DataState = DataState.NEW
     namespace: str | None = None
-    """Set only where the device holds no other namespace's data."""
+    """The namespace whose data is on the device. Set only if the device holds no other's."""
     namespace_uid: str | None = None
+    """The UID that tells this namespace from a later one of the same name."""
     mixed: tuple[str, ...] = ()
-    """Otherwise, the namespaces whose data it may hold."""
+    """The namespaces whose data the device may hold, where `namespace` is not set."""
     doubt: str | None = None
+    """The `Doubt` that has made the state unknown."""
     detail: str | None = None
     """An erase's progress or failure, or who or what has caused the doubt."""
     pod: str | None = None
     """The UID of the pod that has the device by right, and so may restart on it."""
     accounted: tuple[str, ...] = ()
-    """The latest pods whose use of the device this already takes into account."""
+    """The latest pods whose use of the device this retention already takes into account."""
     loan: Loan | None = None
     has_begun: bool = False
     """Whether the eraser may have written to the drive."""
     by: str | None = None
     """The person whose order led to this state."""
     since: float = 0
-    """When this state began. It is only shown: no decision rests on a clock."""
+    """When this state began. The time is only shown: no decision rests on a clock."""
     changes: int = 0
     """Counts the changes, so that a late request can be told from a current one."""
     until_reboot: bool = False
@@ -90,10 +101,11 @@ class Retention(_Stored, frozen=True):
     host_writes: int = 0
     """How many sectors the host had written to the drive when a person last gave an order."""
     unless_named: "Retention | None" = None
-    """What held before a pod of an unknown namespace came. Kubelet may yet name that pod."""
+    """The state from before a pod of an unknown namespace came. Kubelet may yet name the pod."""
 
     @property
     def namespaces(self) -> tuple[str, ...]:
+        """All the namespaces whose data the device may hold."""
         return (self.namespace,) if self.namespace else self.mixed
 
     @property
@@ -113,11 +125,11 @@ class DeviceKind(StrEnum):
     """What identifies a device once it has been off the bus."""
 
     DRIVE = "drive"
-    """An NVMe drive or a USB disk. Its data travels with it, so only a serial does."""
+    """An NVMe drive or a USB disk. Its data travels with it, so only a serial identifies it."""
     CONTROLLER = "controller"
-    """Other storage. Its data is behind its cables, so its path does."""
+    """Other storage. Its data is behind its cables, so its path identifies it."""
     CARD = "card"
-    """Anything else: its serial, or else its path."""
+    """Any device that is not storage. Its serial identifies it, or else its path."""
 
     @classmethod
     def of(cls, device: Device) -> "DeviceKind":
@@ -127,6 +139,8 @@ class DeviceKind(StrEnum):
 
 
 class Whereabouts(StrEnum):
+    """Where a record's device is, as far as `matching` can tell."""
+
     PRESENT = "present"
     """The record is that of the device at `address`."""
     GUESSED = "guessed"
@@ -148,12 +162,13 @@ class Record(_Stored, frozen=True):
     identity: Identity
     address: str
     instance: str
-    """As `Inventory.instance`. With `address`, it is where the device is or last was."""
+    """The device's `Inventory.instance` when last seen. A reboot or a replug changes that."""
     whereabouts: Whereabouts = Whereabouts.PRESENT
     retention: Retention = NEW
     vfs: Mapping[int, Retention] = {}
     """The retention of each VF, by its index. A VF that is not here is new."""
     vf_model: str | None = None
+    """The model of the VFs, which is needed to describe one that does not exist just now."""
     has_arrived: bool = False
     """Whether a guessed drive was seen to come while the node was running."""
     expected_serials: tuple[str, ...] = ()
@@ -163,13 +178,15 @@ class Record(_Stored, frozen=True):
 
     @property
     def is_here(self) -> bool:
+        """Whether a device is at `address` now, be this its own record or a stand-in."""
         return self.whereabouts in (Whereabouts.PRESENT, Whereabouts.GUESSED)
 
     def part(self, vf: int | None) -> Retention:
-        """The retention of the VF with this index, or with None, of the device itself."""
+        """The retention of one *part*: the VF with this index, or for None, the device itself."""
         return self.retention if vf is None else self.vfs.get(vf, NEW)
 
     def parts(self) -> Iterator[tuple[int | None, Retention]]:
+        """The retention of the device itself and of each VF, with the index that `part` takes."""
         yield None, self.retention
         yield from self.vfs.items()
 
@@ -179,7 +196,8 @@ class Record(_Stored, frozen=True):
         return replace(self, vfs={**self.vfs, vf: retention})
 
     def map_parts(self, change: Callable[[Retention], Retention]) -> "Record":
-        vfs = {index: change(each) for index, each in self.vfs.items()}
+        """The record with `change` applied to the retention of the device and of each VF."""
+        vfs = {index: change(retention) for index, retention in self.vfs.items()}
         return replace(self, retention=change(self.retention), vfs=vfs)
 
 
@@ -189,9 +207,12 @@ class Caution(_Stored, frozen=True):
     identity: Identity
     instance: str
     why: str
+    """The reason, which 0.3.0 gets as the device's doubt."""
 
 
 class NodeRecords(_Stored, frozen=True, dict=True):
+    """All that one node has stored about retention."""
+
     boot_id: str | None = None
     """The boot in which the records were last matched to devices."""
     records: tuple[Record, ...] = ()
@@ -208,9 +229,11 @@ class NodeRecords(_Stored, frozen=True, dict=True):
 
     @cached_property
     def usb(self) -> list[Record]:
+        """The records of USB devices, present or not."""
         return [record for record in self.records if record.identity.is_usb]
 
     def of(self, device: Device) -> Record | None:
+        """The record that covers a present device. A VF is covered by its PF's."""
         return self.by_address.get(card_of(device))
 
     def retention_of(self, device: Device) -> Retention:
@@ -219,15 +242,17 @@ class NodeRecords(_Stored, frozen=True, dict=True):
         return record.part(device.vf_index) if record else NEW
 
     def with_records(self, changed: Iterable[Record]) -> "NodeRecords":
-        """Each of these replaces the record with its ID, or is added."""
+        """The records after each changed one has replaced that with its ID, or has been added."""
         by_id = {record.id: record for record in (*self.records, *changed)}
         return replace(self, records=tuple(by_id.values()))
 
     def without(self, ids: Iterable[str]) -> "NodeRecords":
         dropped = set(ids)
-        return replace(self, records=tuple(r for r in self.records if r.id not in dropped))
+        kept = tuple(record for record in self.records if record.id not in dropped)
+        return replace(self, records=kept)
 
     def map_parts(self, change: Callable[[Retention], Retention]) -> "NodeRecords":
+        """The records with `change` applied to the retention of every device and VF."""
         return replace(self, records=tuple(record.map_parts(change) for record in self.records))
 
     def retentions(self) -> Iterator[Retention]:
@@ -238,6 +263,7 @@ class NodeRecords(_Stored, frozen=True, dict=True):
         return [r for r in self.records if r.kind is DeviceKind.DRIVE and not r.is_here]
 
     def has_telling_serial(self, record: Record) -> bool:
+        """Whether the record has a serial that identifies its drive: one that is not shared."""
         return bool(record.identity.serial) and record.identity.serial not in self.shared_serials
 
 
@@ -247,23 +273,23 @@ def card_of(device: Device) -> str:
 
 
 class Standing(_Stored, frozen=True):
-    """What holds for one present device, going by its record, its children and its policy."""
+    """What applies to one present device, going by its record, its children and its policy."""
 
     retention: Retention
     record: str
-    """The ID of its record."""
+    """The ID of the device's record, as `standing.part_id` gives it. Empty if that is not known."""
     is_open: bool = False
-    """Any pod may have it, and nothing is noted of that pod."""
+    """Any pod may have the device, and nothing is noted of that pod."""
     kept_for: str | None = None
     """The namespace of a `retainFor` that names this very drive, while the drive is new."""
     is_named_singly: bool = False
     """Whether a selector names this new drive singly, so that a `retainFor` would be enough."""
     needs_serial: str | None = None
-    """Why no new pod may have it before its serial has been read."""
+    """Why no new pod may have the drive before its serial has been read."""
     leftovers: Mapping[str, tuple[str, ...]] = {}
     """The records of absent drives that an order about this device drops, with their namespaces."""
     vfs_with_data: tuple[int, ...] = ()
-    """The indexes of its VFs that hold data, whether or not they exist just now."""
+    """The indexes of the device's VFs that hold data, whether or not they exist just now."""
 
     @property
     def is_unread(self) -> bool:
@@ -272,7 +298,10 @@ class Standing(_Stored, frozen=True):
 
     @property
     def data_of(self) -> str | None:
-        """The one namespace whose data it holds, also once that is gone or an erase has failed."""
+        """The one namespace whose data the device holds.
+
+        The name stays once that namespace has been deleted, or an erase has failed.
+        """
         return self.retention.namespace or self.kept_for
 
     @property
@@ -281,8 +310,14 @@ class Standing(_Stored, frozen=True):
 
         The count of changes would be enough, but it starts anew if the records are ever lost.
         """
-        data = self.retention
-        content = data.changes, data.state.value, data.namespaces, data.pod, [*self.leftovers]
+        retention = self.retention
+        content = (
+            retention.changes,
+            retention.state.value,
+            retention.namespaces,
+            retention.pod,
+            list(self.leftovers),
+        )
         return f"{self.record}-{names.digest(repr(content).encode())}"
 
 

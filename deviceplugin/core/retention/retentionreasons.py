@@ -1,4 +1,7 @@
-"""Each "no" that is about what a VM has left on a device. No tenant is told of another."""
+"""The words for each hold and refusal that is about the data on a device.
+
+A reason that names a namespace also has `public` words, so that no tenant is told of another.
+"""
 
 from collections.abc import Iterable
 
@@ -14,7 +17,10 @@ NEEDED_TO_ERASE = "an erase has to name it"
 
 
 def orphaned(namespace: str) -> str:
-    """0.3.0 stored these very words, and `older` knows such a record by them."""
+    """Why a deleted namespace's device is withheld.
+
+    These words must not change. 0.3.0 stored them, and `older` knows such a record by them.
+    """
     return f"it was retained for the namespace {namespace}, which is gone"
 
 
@@ -52,7 +58,7 @@ def why_unknown(retention: Retention) -> str:
 
 
 def hold(device_id: str, standing: Standing) -> Hold | None:
-    """What keeps the device from some or all new pods."""
+    """The hold that keeps a device from some or all new pods. None if any pod may have it."""
     retention = standing.retention
     since = retention.since or None
     if standing.is_open:
@@ -75,26 +81,28 @@ def hold(device_id: str, standing: Standing) -> Hold | None:
 
 
 def on_hold(hold: Hold) -> Reason:
-    device, release = hold.device, f"release {hold.device}"
+    """The reason that people are given for one of retention's holds."""
+    device = hold.device
+    erase = f"release {device} --erase"
     ways_out = run(f"retain {device} --for NAMESPACE")
-    ways_out += f"; or free it, with `{release} --erase` or `--keep-data`"
-    public, waits = f"{device} is withheld, since it may hold somebody's data", ASK_THE_OPERATOR
+    ways_out += f"; or free it, with `{erase}` or `--keep-data`"
+    public_problem = f"{device} is withheld, since it may hold somebody's data"
+    public_remedy = ASK_THE_OPERATOR
     match hold.kind:
         case HoldKind.RETENTION:
-            cause, problem = Cause.RETAINED, f"{device} is retained for the namespace {hold.reason}"
-            public, remedy = (
-                f"{device} holds another namespace's data",
-                f"to pass it on, {ways_out}",
-            )
+            cause = Cause.RETAINED
+            problem = f"{device} is retained for the namespace {hold.reason}"
+            remedy = f"to pass it on, {ways_out}"
+            public_problem = f"{device} holds another namespace's data"
         case HoldKind.ERASE:
-            cause, public = Cause.ERASING, f"{device} is being erased"
-            problem, remedy = (
-                f"{public} ({hold.reason})",
-                (waits := "it is free when that has ended"),
-            )
+            cause = Cause.ERASING
+            public_problem = f"{device} is being erased"
+            problem = f"{public_problem} ({hold.reason})"
+            remedy = public_remedy = "it is free when that has ended"
         case HoldKind.FAILED_ERASE:
-            cause, problem = Cause.FAILED_ERASE, f"{device} could not be erased: {hold.reason}"
-            remedy = f"to try again, {run(f'{release} --erase')}"
+            cause = Cause.FAILED_ERASE
+            problem = f"{device} could not be erased: {hold.reason}"
+            remedy = f"to try again, {run(erase)}"
         case HoldKind.UNIDENTIFIED:
             cause = Cause.UNIDENTIFIED
             problem = f"the serial of {device} has to be read first: {hold.reason}"
@@ -103,14 +111,16 @@ def on_hold(hold: Hold) -> Reason:
             cause = Cause.UNKNOWN_DATA
             problem = f"{device} may hold anybody's data: {hold.reason}"
             remedy = f"say whose it is: {ways_out}"
-    return Reason(cause, problem, remedy, (public, waits), hold=hold.kind)
+    return Reason(cause, problem, remedy, public=(public_problem, public_remedy), hold=hold.kind)
 
 
 def to_be_erased(device_id: str) -> Reason:
+    """Why a pod has to wait for a drive that is lent to another."""
     return on_hold(Hold(HoldKind.ERASE, device_id, "once its present pod has ended"))
 
 
 def why_not_erasable(device: Device) -> Reason | None:
+    """Why we cannot erase this device. None if we can."""
     other_way = f"erase it from a VM, and then {run(f'release {device.id} --keep-data')}"
     if not device.is_nvme:
         problem, remedy = "is no NVMe drive, and we can erase nothing else", other_way

@@ -33,18 +33,23 @@ _MAX_ACCOUNTED = 8
 
 
 class Trigger(Enum):
+    """The kinds of event that can change the state of a device's data."""
+
     POD_TOOK = auto()
     """A pod has got the device, and no other namespace's data was on it."""
     POD_BORROWED = auto()
-    """The same, under `erase`."""
+    """A pod has got a drive under `erase`, and so consents to its erase."""
     BORROWER_ENDED = auto()
     STRANGER_SEEN = auto()
+    """A pod that `admits` would have kept out is seen to have had the device."""
     DOUBTED = auto()
     """The record turns out to rest on less than it seemed to."""
     NAMESPACE_DELETED = auto()
     LEFT = auto()
+    """The device has been off the bus."""
     HOST_USED = auto()
     GIVEN_BACK = auto()
+    """A command has given the device back to the host's driver."""
     POLICY_IS_REUSE = auto()
     POLICY_IS_NOT_ERASE = auto()
     ERASE_SUCCEEDED = auto()
@@ -92,6 +97,8 @@ TABLE: Mapping[DataState, Mapping[Trigger, DataState]] = {
     },
     FAILED: _FROM_ANY_STATE,
 }
+"""The events that change each state, with the state that each of them leads to."""
+
 _BEFORE_THE_ERASE_BEGINS = {Trigger.POLICY_IS_NOT_ERASE: RETAINED, Trigger.POD_TOOK: RETAINED}
 """More ways out of "erasing", while the data is whole and no person has ordered the erase."""
 
@@ -101,6 +108,7 @@ _DOUBTS = {
     Trigger.HOST_USED: Doubt.HOST_USED,
     Trigger.GIVEN_BACK: Doubt.GIVEN_BACK,
 }
+"""The doubt that is stored when one of these events makes a device unknown."""
 
 
 class Happening(Struct, frozen=True):
@@ -112,7 +120,7 @@ class Happening(Struct, frozen=True):
     trigger: Trigger
     now: float = 0
     namespace: str | None = None
-    """That of the pod, or the one that a person names."""
+    """The pod's namespace, or the namespace that a person names."""
     namespace_uid: str | None = None
     pod: str | None = None
     """The pod that has the device from now on."""
@@ -131,12 +139,13 @@ class Tenant(Struct, frozen=True):
 
     pod: str | None = None
     name: str | None = None
-    """`namespace/name`."""
+    """The pod's `namespace/name`."""
     namespace_uid: str | None = None
     """None where we cannot ask the API server. Empty if it should have told us, and has not."""
     claim: str | None = None
+    """Under DRA, the UID of the pod's claim."""
     is_unnamed_restart: bool = False
-    """Nothing names the pod, but it is whichever passed last."""
+    """Nothing names the pod, but it can only be the one that last passed the gate."""
 
     @property
     def namespace(self) -> str | None:
@@ -144,12 +153,15 @@ class Tenant(Struct, frozen=True):
 
 
 def is_back(tenant: Tenant, retention: Retention) -> bool:
-    """Whether this very pod has the device by right already. It restarts in any state."""
+    """Whether this very pod has the device by right already, and so may restart in any state."""
     return retention.pod is not None and (tenant.is_unnamed_restart or tenant.pod == retention.pod)
 
 
 def admits(retention: Retention, tenant: Tenant, kept_for: str | None) -> bool:
-    """Whether a pod that has not had the device yet may start on it."""
+    """Whether a pod that has not had the device yet may start on it.
+
+    `kept_for` is the namespace to which a `retainFor` gives this drive while it is new.
+    """
     match retention.state:
         case DataState.FREE:
             return True
@@ -164,7 +176,7 @@ def admits(retention: Retention, tenant: Tenant, kept_for: str | None) -> bool:
 
 
 def next_state(before: Retention, trigger: Trigger) -> DataState | None:
-    """None if the event does not change a device in that state."""
+    """The state that an event leads to. None if it does not change a device in this state."""
     is_erase_of_a_loan = before.state is ERASING and before.by is None
     if is_erase_of_a_loan and not before.has_begun and trigger in _BEFORE_THE_ERASE_BEGINS:
         return _BEFORE_THE_ERASE_BEGINS[trigger]
@@ -172,25 +184,17 @@ def next_state(before: Retention, trigger: Trigger) -> DataState | None:
 
 
 def after(before: Retention, event: Happening) -> Retention:
-    """The retention once that has happened."""
+    """The retention after an event. `TABLE` gives the state, and this fills in the rest."""
     state = next_state(before, event.trigger)
     if state is None:
         # Should the unnamed pod turn out to be no stranger, this event must not have been missed.
         pending = before.unless_named and after(before.unless_named, event)
         return replace(before, unless_named=pending)
 
-    accounted = dict.fromkeys(filter(None, (*before.accounted, *event.accounts_for)))
-    blank = Retention(
-        state,
-        accounted=tuple(accounted)[-_MAX_ACCOUNTED:],
-        by=event.by,
-        since=event.now,
-        changes=before.changes + 1,
-        host_writes=event.host_writes,
-    )
+    blank = _blank(state, before, event)
     if state in (NEW, FREE):
         return blank
-    whose_as_before = replace(
+    same_data = replace(
         blank, namespace=before.namespace, namespace_uid=before.namespace_uid, mixed=before.mixed
     )
     match event.trigger:
@@ -204,17 +208,32 @@ def after(before: Retention, event: Happening) -> Retention:
             mixed = _sorted_names([*before.namespaces, event.namespace])
             return replace(blank, mixed=mixed, doubt=event.doubt, pod=event.pod)
         case Trigger.ERASE_FAILED:
-            return replace(whose_as_before, detail=event.detail, by=before.by)
+            return replace(same_data, detail=event.detail, by=before.by)
     if state is RETAINED:  # only the consent has lapsed, and a pod that still runs may restart
-        return replace(whose_as_before, pod=before.pod)
+        return replace(same_data, pod=before.pod)
     if state is ERASING:
-        return whose_as_before
+        return same_data
     if before.state is ERASING:  # anybody may have written to it since
         return replace(blank, doubt=Doubt.CUT_SHORT, mixed=before.namespaces)
-    return replace(whose_as_before, doubt=_DOUBTS[event.trigger], detail=event.detail)
+    return replace(same_data, doubt=_DOUBTS[event.trigger], detail=event.detail)
+
+
+def _blank(state: DataState, before: Retention, event: Happening) -> Retention:
+    """A retention in the new state, which keeps only `accounted` and `changes` from `before`."""
+    pods = [pod for pod in (*before.accounted, *event.accounts_for) if pod]
+    accounted = tuple(dict.fromkeys(pods))
+    return Retention(
+        state,
+        accounted=accounted[-_MAX_ACCOUNTED:],
+        by=event.by,
+        since=event.now,
+        changes=before.changes + 1,
+        host_writes=event.host_writes,
+    )
 
 
 def _with_pod(before: Retention, blank: Retention, event: Happening) -> Retention:
+    """The retention once a pod has taken or borrowed the device."""
     taken = replace(blank, namespace=event.namespace, pod=event.pod, loan=event.loan)
     if before.namespace is None:
         return replace(taken, namespace_uid=event.namespace_uid, until_reboot=event.until_reboot)
@@ -229,6 +248,11 @@ def _with_pod(before: Retention, blank: Retention, event: Happening) -> Retentio
 
 
 def _with_stranger(before: Retention, blank: Retention, event: Happening) -> Retention:
+    """The retention once a stranger has had the device.
+
+    A pod whose namespace is not known may turn out to be no stranger. `unless_named` then has the
+    retention to go back to.
+    """
     mixed = _sorted_names([*before.namespaces, event.namespace])
     doubt = Doubt.STRANGER if event.namespace else Doubt.UNNAMED_POD
     may_be_undone = not event.namespace and before.state is not UNKNOWN
@@ -244,29 +268,32 @@ def _with_stranger(before: Retention, blank: Retention, event: Happening) -> Ret
 
 
 def with_progress(erasing: Retention, progress: str) -> Retention:
-    """An erase that has begun. This has to be on disk before the eraser's first write."""
+    """The retention of an erase that has begun. It must be on disk before the first write."""
     return replace(erasing, has_begun=True, detail=progress)
 
 
 def merged(candidates: Sequence[Retention], doubt: Doubt) -> Retention:
-    """What can be said of a device that has any one of these. It is never consent to an erase.
+    """The retention of a device that might have any of these. It is never consent to an erase.
 
     Free ones beside those of one namespace give "retained". Any other difference gives "unknown",
     with `doubt` as the reason.
     """
-    plain = [without_consent(each) for each in candidates]
-    first = next((each for each in plain if each.state is not FREE), plain[0])
-    others = [each for each in plain if each.state is not FREE or first.state is not RETAINED]
-    uids = {each.namespace_uid for each in plain} - {None}
-    if len(uids) <= 1 and all(gist(each) == gist(first) for each in others):
+    plain = [without_consent(candidate) for candidate in candidates]
+    not_free = [retention for retention in plain if retention.state is not FREE]
+    first = not_free[0] if not_free else plain[0]
+    must_agree = not_free if first.state is RETAINED else plain
+    uids = {retention.namespace_uid for retention in plain} - {None}
+    if len(uids) <= 1 and all(gist(retention) == gist(first) for retention in must_agree):
         return replace(first, namespace_uid=next(iter(uids), None))
-    names = _sorted_names(name for each in plain for name in each.namespaces)
+    names = _sorted_names(name for retention in plain for name in retention.namespaces)
     return Retention(UNKNOWN, mixed=names, doubt=doubt)
 
 
 def without_consent(retention: Retention) -> Retention:
-    """The retention without consent to an erase, and without a pod's right to restart. Both belong
-    to one device alone."""
+    """The retention without consent to an erase, and without a pod's right to restart.
+
+    Both belong to one device alone, so they must not pass to another by a guess or as a parent.
+    """
     state, doubt, detail = retention.state, retention.doubt, retention.detail
     if state is LENT:
         state = RETAINED
@@ -274,11 +301,11 @@ def without_consent(retention: Retention) -> Retention:
         state, doubt, detail = UNKNOWN, Doubt.CUT_SHORT, None
     return Retention(
         state,
-        retention.namespace,
-        retention.namespace_uid,
-        retention.mixed,
-        doubt,
-        detail,
+        namespace=retention.namespace,
+        namespace_uid=retention.namespace_uid,
+        mixed=retention.mixed,
+        doubt=doubt,
+        detail=detail,
         by=retention.by,
         since=retention.since,
     )
