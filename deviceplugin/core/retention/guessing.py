@@ -39,9 +39,11 @@ class Lookalikes(Struct, frozen=True):
 
     stand_ins: Sequence[Record]
     candidates: Sequence[Record]
+    """The records that any of these drives might be."""
     counted_as: Mapping[str, Record]
-    """The candidate that each stand-in uses up, when drives are counted against records."""
+    """The candidate that each stand-in uses up, by the stand-in's ID."""
     may_be_new: bool
+    """Whether such a drive may be none of the candidates, but a drive never seen before."""
 
     @property
     def identity(self) -> Identity:
@@ -54,33 +56,40 @@ class Lookalikes(Struct, frozen=True):
 
 
 def guesses(node: NodeRecords) -> list[Lookalikes]:
-    """Row 3, for all the drives that have a stand-in."""
-    by_look: dict[object, list[Record]] = {}
-    for record in (each for each in node.records if each.whereabouts is GUESSED):
-        look = record.identity.model, record.identity.serial, record.has_arrived
-        by_look.setdefault(look, []).append(record)
-
-    # A drive with an unread serial can take any record, so it gets its turn last.
-    in_turn = sorted(by_look.values(), key=lambda drives: _is_unread(drives[0]))
-    found, unclaimed, taken = [], node.unclaimed(), set[str]()
-    for stand_ins in in_turn:
+    """The node's guesses: each group of like drives that have stand-ins, with its candidates."""
+    unclaimed = node.unclaimed()
+    found = []
+    taken: set[str] = set()
+    for stand_ins in _stand_ins_by_likeness(node):
         candidates = [
             record
             for record in unclaimed
             if identity.compare(record.identity, stand_ins[0].identity) is not Likeness.DIFFERENT
         ]
-        left = [record for record in candidates if record.id not in taken]
-        counted = {} if stand_ins[0].has_arrived else _count_off(stand_ins, left)
+        available = [record for record in candidates if record.id not in taken]
+        counted = {} if stand_ins[0].has_arrived else _count_off(stand_ins, available)
         taken |= _ids(counted.values())
-        found.append(Lookalikes(stand_ins, candidates, counted, len(counted) < len(stand_ins)))
+        may_be_new = len(counted) < len(stand_ins)
+        found.append(Lookalikes(stand_ins, candidates, counted, may_be_new))
 
-    # Where the records do not go round, any of the drives that share them may be the stranger.
-    short = (each for each in found if each.may_be_new and not each.stand_ins[0].has_arrived)
-    too_few = {record.id for each in short for record in each.candidates}
+    # Where there are more drives than records, any drive that shares those may be the new one.
+    short = (guess for guess in found if guess.may_be_new and not guess.stand_ins[0].has_arrived)
+    too_few = {record.id for guess in short for record in guess.candidates}
     return [
-        replace(each, may_be_new=True) if too_few & _ids(each.candidates) else each
-        for each in found
+        replace(guess, may_be_new=True) if too_few & _ids(guess.candidates) else guess
+        for guess in found
     ]
+
+
+def _stand_ins_by_likeness(node: NodeRecords) -> list[list[Record]]:
+    """The stand-ins in groups that nothing tells apart, in the order in which they pick records."""
+    groups: dict[object, list[Record]] = {}
+    for record in node.records:
+        if record.whereabouts is GUESSED:
+            likeness = record.identity.model, record.identity.serial, record.has_arrived
+            groups.setdefault(likeness, []).append(record)
+    # A drive with an unread serial can take any record, so it gets its turn last.
+    return sorted(groups.values(), key=lambda drives: _is_unread(drives[0]))
 
 
 def guess_about(node: NodeRecords, address: str) -> Lookalikes | None:
@@ -89,16 +98,21 @@ def guess_about(node: NodeRecords, address: str) -> Lookalikes | None:
 
 
 def by_address(current: Iterable[Lookalikes]) -> dict[str, Lookalikes]:
+    """The guess that each guessed drive is part of, by the drive's address."""
     return {stand_in.address: guess for guess in current for stand_in in guess.stand_ins}
 
 
-def _count_off(stand_ins: Sequence[Record], left: Iterable[Record]) -> dict[str, Record]:
-    """Gives as many of these drives as possible a record of their own.
+def _count_off(stand_ins: Sequence[Record], available: Iterable[Record]) -> dict[str, Record]:
+    """Pairs as many of these drives as possible with a record each, by the stand-in's ID.
 
-    A record with no serial can go to any drive, so it is taken last. So is that of an absent one.
+    A record with no serial can go to any drive, so it is taken last. Where that does not decide,
+    the record of an absent drive is taken last.
     """
-    best_first = sorted(left, key=lambda each: (_is_unread(each), each.whereabouts is ABSENT))
-    return {stand_ins[i].id: record for i, record in enumerate(best_first[: len(stand_ins)])}
+    best_first = sorted(
+        available, key=lambda record: (_is_unread(record), record.whereabouts is ABSENT)
+    )
+    chosen = best_first[: len(stand_ins)]
+    return {stand_ins[turn].id: record for turn, record in enumerate(chosen)}
 
 
 def _ids(records: Iterable[Record]) -> set[str]:
@@ -115,6 +129,7 @@ def _parts(records: Iterable[Record]) -> list[int | None]:
 
 
 def _agreed(possible: Sequence[Retention]) -> Retention:
+    """The retention of a drive that might have any of these."""
     return states.merged(possible, Doubt.LOOKALIKES)
 
 
@@ -126,9 +141,10 @@ def revise_guesses(node: NodeRecords, now: float) -> NodeRecords:
     for guess in current:
         records = *guess.stand_ins, *guess.candidates
         answers = {vf: _agreed(guess.possible(vf)) for vf in _parts(records)}
-        vf_model = next(filter(None, (record.vf_model for record in records)), None)
+        vf_model = next((record.vf_model for record in records if record.vf_model), None)
         # A drive that no record fits is simply new, and has its own record at once.
-        for stand_in in guess.stand_ins if guess.candidates else _own_records(guess):
+        stand_ins = guess.stand_ins if guess.candidates else _own_records(guess)
+        for stand_in in stand_ins:
             outdated = {
                 vf: answer
                 for vf, answer in answers.items()
@@ -136,7 +152,8 @@ def revise_guesses(node: NodeRecords, now: float) -> NodeRecords:
             }
             revised.append(_revised(replace(stand_in, vf_model=vf_model), outdated, now))
             is_disproved = any(stand_in.part(vf).accounted for vf in outdated)
-            if is_disproved or guess.identity.model not in unread_models:
+            can_learn_more = guess.identity.model in unread_models
+            if is_disproved or not can_learn_more:
                 due.append(stand_in.address)
     node = node.with_records(revised)
     for address in due:
@@ -145,6 +162,7 @@ def revise_guesses(node: NodeRecords, now: float) -> NodeRecords:
 
 
 def _revised(stand_in: Record, answers: Mapping[int | None, Retention], now: float) -> Record:
+    """The stand-in with a new retention for each part in `answers`."""
     for vf, answer in answers.items():
         before = stand_in.part(vf)
         if before.accounted:  # a pod has used the drive on a guess that no longer holds
@@ -158,7 +176,7 @@ def disproved(guessed: Retention, found: Retention, now: float) -> Retention:
     doubted = Happening(
         Trigger.DOUBTED,
         now,
-        guessed.namespace,
+        namespace=guessed.namespace,
         pod=guessed.pod,
         accounts_for=guessed.accounted,
         doubt=Doubt.LOOKALIKES,
@@ -167,23 +185,31 @@ def disproved(guessed: Retention, found: Retention, now: float) -> Retention:
 
 
 def settle(node: NodeRecords, address: str) -> NodeRecords:
-    """Makes the stand-in at that address the drive's own record, and so for the drives like it."""
+    """Ends the guess about the drive at this address, and about all drives of its model.
+
+    Each stand-in becomes its drive's own record, and each candidate is used up or left over.
+    """
     if node.by_address[address].whereabouts is not GUESSED:
         return node
     model = node.by_address[address].identity.model
     group = [guess for guess in guesses(node) if guess.identity.model == model]
     used_up = _used_up(group)
     candidates = {record.id: record for guess in group for record in guess.candidates}
-    leftovers = [_left_over(r, group, node) for r in candidates.values() if r.id not in used_up]
+    leftovers = [
+        _left_over(record, group, node)
+        for record in candidates.values()
+        if record.id not in used_up
+    ]
     settled = [record for guess in group for record in _own_records(guess)]
     return node.without(used_up).with_records([*settled, *leftovers])
 
 
 def _own_records(guess: Lookalikes) -> list[Record]:
-    serials = [each.identity.serial for each in guess.candidates]
+    """The stand-ins as their drives' own records, with the serials that those may yet show."""
+    serials = [candidate.identity.serial for candidate in guess.candidates]
     expected: tuple[str, ...] = ()
     if guess.identity.serial is None and not guess.may_be_new and None not in serials:
-        expected = tuple(each for each in serials if each is not None)
+        expected = tuple(serial for serial in serials if serial is not None)
     return [
         replace(stand_in, whereabouts=PRESENT, has_arrived=False, expected_serials=expected)
         for stand_in in guess.stand_ins
@@ -199,21 +225,23 @@ def _used_up(group: Sequence[Lookalikes]) -> set[str]:
     counted = _ids(record for guess in group for record in guess.counted_as.values())
     used_up: set[str] = set()
     for guess in group:
-        serials_left = {r.identity.serial for r in guess.candidates if r.id not in counted}
-        used_up |= _ids(r for r in guess.counted_as.values() if serials_left <= {r.identity.serial})
+        uncounted = [record for record in guess.candidates if record.id not in counted]
+        serials_left = {record.identity.serial for record in uncounted}
+        for record in guess.counted_as.values():
+            if serials_left <= {record.identity.serial}:
+                used_up.add(record.id)
     return used_up
 
 
 def _left_over(record: Record, group: Sequence[Lookalikes], node: NodeRecords) -> Record:
     """A candidate that stays as the record of an absent drive, though it may be a present one's."""
     suspects = [guess for guess in group if record.id in _ids(guess.candidates)]
-    rivals = [each for guess in suspects for each in guess.candidates]
+    rivals = [rival for guess in suspects for rival in guess.candidates]
+    serials_differ = any(rival.identity.serial != record.identity.serial for rival in rivals)
     # Row 2 would trust this record, though the drive may since have been used under its own.
-    may_mislead = node.has_telling_serial(record) or any(
-        each.identity.serial != record.identity.serial for each in rivals
-    )
+    may_mislead = node.has_telling_serial(record) or serials_differ
     for vf in _parts(rivals):
-        agreed = _agreed([each for guess in suspects for each in guess.possible(vf)])
+        agreed = _agreed([retention for guess in suspects for retention in guess.possible(vf)])
         if may_mislead or agreed.state not in (DataState.RETAINED, DataState.NEW):
             agreed = states.after(agreed, Happening(Trigger.DOUBTED, doubt=Doubt.LOOKALIKES))
         record = record.with_part(vf, replace(agreed, changes=record.part(vf).changes + 1))

@@ -41,11 +41,11 @@ PRESENT, GUESSED = Whereabouts.PRESENT, Whereabouts.GUESSED
 UNSEEN, ABSENT = Whereabouts.UNSEEN, Whereabouts.ABSENT
 
 MAX_ABSENT_NEW = 32
-"""How many records of absent drives that no pod has used are kept. Each stick leaves one."""
+"""How many records of absent drives that no pod has used are kept. Each USB stick leaves one."""
 
 
 def match(stored: NodeRecords, host: Inventory, now: float) -> NodeRecords:
-    """The records, with one for each storage device that this host has."""
+    """The stored records, brought up to date so that each of the host's storage devices has one."""
     is_same_boot = stored.boot_id == host.boot_id
     node = stored if is_same_boot else after_reboot(stored, host.boot_id)
     node = _with_shared_serials(node, host)
@@ -72,7 +72,10 @@ def first_record(
 
 
 def unused_id(node: NodeRecords, seed: str) -> str:
-    """Not random, so that two looks at one host agree before either has stored anything."""
+    """An ID that no record has yet.
+
+    The ID is not random, so that two looks at one host agree before either has stored anything.
+    """
     taken = {record.id for record in node.records}
     while (record_id := names.digest(seed.encode())) in taken:  # pragma: no mutate
         seed += "+"  # pragma: no mutate
@@ -80,8 +83,14 @@ def unused_id(node: NodeRecords, seed: str) -> str:
 
 
 def after_reboot(node: NodeRecords, boot_id: str) -> NodeRecords:
-    """Row 1 ends with the boot. So do guesses, whose candidates are still as they were."""
-    explained = [stand_in for guess in guessing.guesses(node) for stand_in in guess.counted_as]
+    """The records as a new boot finds them: the devices that were present are now unseen.
+
+    Row 1 ends with the boot. So do guesses, whose candidates are still as they were.
+    """
+    # A stand-in that is counted against a candidate can go, since the candidate stands for it.
+    explained = [
+        stand_in_id for guess in guessing.guesses(node) for stand_in_id in guess.counted_as
+    ]
     records = []
     for record in node.without(explained).records:
         if record.whereabouts is GUESSED:
@@ -93,6 +102,7 @@ def after_reboot(node: NodeRecords, boot_id: str) -> NodeRecords:
 
 
 def _with_shared_serials(node: NodeRecords, host: Inventory) -> NodeRecords:
+    """Notes each serial that two drives show at once. Such a serial stays noted for good."""
     cards = (identity.as_shown(device) for device in host.storage if device.id == card_of(device))
     shown = Counter((card.serial, card.function) for card in cards)
     shared = {serial for (serial, _), count in shown.items() if serial and count > 1}
@@ -101,10 +111,11 @@ def _with_shared_serials(node: NodeRecords, host: Inventory) -> NodeRecords:
 
 def _follow_present(node: NodeRecords, host: Inventory, now: float) -> NodeRecords:
     """Row 1. A record stays with the device that has stayed, and learns its serial."""
-    leaving = [r for r in node.by_address.values() if not _has_stayed(r, host)]
+    here = node.by_address.values()
+    leaving = [record for record in here if not _has_stayed(record, host)]
     # A drive that leaves becomes a candidate, which must not cast doubt on a guess that is in use.
     models = {record.identity.model for record in leaving}
-    in_use = [r for r in node.by_address.values() if r.identity.model in models and _is_used(r)]
+    in_use = [record for record in here if record.identity.model in models and _is_used(record)]
     for record in (*leaving, *in_use):
         node = guessing.settle(node, record.address)
     for record in leaving:
@@ -118,21 +129,24 @@ def _follow_present(node: NodeRecords, host: Inventory, now: float) -> NodeRecor
 
 
 def _is_used(record: Record) -> bool:
-    return any(each.accounted for _, each in record.parts())
+    """Whether a pod is known to have had the device, or one of its VFs."""
+    return any(part.accounted for _, part in record.parts())
 
 
 def _with_serial(node: NodeRecords, record: Record, serial: str, now: float) -> NodeRecords:
+    """Notes a serial that is read for the first time. An unexpected one disproves the guess."""
     if record.expected_serials and serial not in record.expected_serials:
-        record = record.map_parts(lambda each: guessing.disproved(each, each, now))
+        record = record.map_parts(lambda part: guessing.disproved(part, part, now))
     record = replace(record, identity=replace(record.identity, serial=serial), expected_serials=())
     node = node.with_records([record])
     if record.whereabouts is GUESSED:
         return node
     # An absent record with this serial was left over from a guess about this very drive.
-    return node.without(twin.id for twin in _with_its_serial(record, node))
+    return node.without(twin.id for twin in _unclaimed_with_same_serial(record, node))
 
 
 def _has_stayed(record: Record, host: Inventory) -> bool:
+    """Whether the device at the record's address is still the one that got the record."""
     device = host.devices.get(record.address)
     if not device:
         return False
@@ -143,26 +157,35 @@ def _has_stayed(record: Record, host: Inventory) -> bool:
 
 
 def _after_leaving(node: NodeRecords, record: Record, now: float) -> NodeRecords:
+    """The records once this device has left. Its record becomes absent, or is dropped."""
     if record.kind is DeviceKind.CARD and not _outlasts_a_reset(record):
         return node.without([record.id])
     return node.with_records([replace(_having_left(record, now), whereabouts=ABSENT)])
 
 
 def _outlasts_a_reset(card: Record) -> bool:
-    """A card starts as free, so its record is worth keeping only for somebody's lasting data."""
-    return any(each.holds_data and not each.until_reboot for _, each in card.parts())
+    """Whether a card holds data that a reboot or a replug does not clear.
+
+    A card starts as free, so its record is worth keeping only for such data.
+    """
+    return any(part.holds_data and not part.until_reboot for _, part in card.parts())
 
 
 def _having_left(record: Record, now: float) -> Record:
-    return record.map_parts(lambda each: states.after(each, Happening(Trigger.LEFT, now)))
+    """The record after the event `LEFT`, for the device and for each of its VFs."""
+    return record.map_parts(lambda part: states.after(part, Happening(Trigger.LEFT, now)))
 
 
 def _find_by_place(node: NodeRecords, host: Inventory, now: float) -> NodeRecords:
-    """Gives controllers and cards their records back."""
-    away = [r for r in node.records if r.kind is not DeviceKind.DRIVE and not r.is_here]
-    found = [(record, _device_of(record, host)) for record in away]
+    """Gives controllers and cards their records back, after a reboot or an absence."""
+    found = [
+        (record, _device_of(record, host))
+        for record in node.records
+        if record.kind is not DeviceKind.DRIVE and not record.is_here
+    ]
 
     def is_weaker_claim(pair: tuple[Record, Device | None]) -> tuple[bool, bool]:
+        """Sorts a match by serial first, and then a record whose device was not seen to leave."""
         record, device = pair
         by_serial = device and device.serial and device.serial == record.identity.serial
         return not by_serial, record.whereabouts is ABSENT
@@ -172,12 +195,14 @@ def _find_by_place(node: NodeRecords, host: Inventory, now: float) -> NodeRecord
             node = node.without([record.id])
         elif device and device.id not in node.by_address:
             was_swapped = not identity.passes_for(record.identity, identity.as_shown(device))
-            record = _having_left(record, now) if was_swapped else record
+            if was_swapped:
+                record = _having_left(record, now)
             node = node.with_records([_moved_to(record, device, host)])
     return node
 
 
 def _device_of(record: Record, host: Inventory) -> Device | None:
+    """The present device that the record of a card or a controller identifies, if there is one."""
     if record.kind is DeviceKind.CARD:
         return identity.find_itself(record.identity, host)
     device = host.by_place.get(record.identity.place)
@@ -185,6 +210,7 @@ def _device_of(record: Record, host: Inventory) -> Device | None:
 
 
 def _moved_to(record: Record, device: Device, host: Inventory) -> Record:
+    """The record as that of this present device."""
     shown = identity.as_shown(device)
     if record.kind is DeviceKind.CARD:  # which hides its serial while it sleeps
         shown = replace(shown, serial=shown.serial or record.identity.serial)
@@ -196,8 +222,9 @@ def _moved_to(record: Record, device: Device, host: Inventory) -> Record:
 
 def _find_by_serial(node: NodeRecords, now: float) -> NodeRecords:
     """Row 2. The record with the drive's serial takes the place of its stand-in."""
-    for stand_in in [r for r in node.records if r.whereabouts is GUESSED]:
-        twins = _with_its_serial(stand_in, node)
+    stand_ins = [record for record in node.records if record.whereabouts is GUESSED]
+    for stand_in in stand_ins:
+        twins = _unclaimed_with_same_serial(stand_in, node)
         if len(twins) == 1:
             # A drive that has arrived was elsewhere for a while, though we had yet to notice.
             record = _having_left(twins[0], now) if stand_in.has_arrived else twins[0]
@@ -213,8 +240,8 @@ def _find_by_serial(node: NodeRecords, now: float) -> NodeRecords:
     return node
 
 
-def _with_its_serial(record: Record, node: NodeRecords) -> list[Record]:
-    """The records that belong to no present drive, and that this one's serial identifies."""
+def _unclaimed_with_same_serial(record: Record, node: NodeRecords) -> list[Record]:
+    """The records that belong to no present drive, and that this record's serial identifies."""
     if not node.has_telling_serial(record):
         return []
     return [
@@ -225,7 +252,7 @@ def _with_its_serial(record: Record, node: NodeRecords) -> list[Record]:
 
 
 def _mark_unseen_as_left(node: NodeRecords, now: float) -> NodeRecords:
-    """A record that no present device might be counts as having left."""
+    """Counts a record of an earlier boot as having left, once no present device might be it."""
     possible = {record.id for guess in guessing.guesses(node) for record in guess.candidates}
     for record in node.records:
         if record.whereabouts is UNSEEN and record.id not in possible:
@@ -234,10 +261,11 @@ def _mark_unseen_as_left(node: NodeRecords, now: float) -> NodeRecords:
 
 
 def _drop_oldest_unused(node: NodeRecords) -> NodeRecords:
-    unused = [
-        record.id
-        for record in node.records
-        if record.whereabouts is ABSENT
-        and all(each.state is DataState.NEW for _, each in record.parts())
-    ]
+    """Keeps only the latest `MAX_ABSENT_NEW` records of absent devices that are still new."""
+    absent = (record for record in node.records if record.whereabouts is ABSENT)
+    unused = [record.id for record in absent if _is_all_new(record)]
     return node.without(unused[:-MAX_ABSENT_NEW])
+
+
+def _is_all_new(record: Record) -> bool:
+    return all(part.state is DataState.NEW for _, part in record.parts())

@@ -24,16 +24,18 @@ def with_retention(
     node = settle_unless_agreed(node, device, retention)
     if guess := guessing.guess_about(node, card_of(device)):
         # The candidates still tell the truth, but a request from before this is out of date.
-        node = node.with_records(_with_new_version(each, vf) for each in guess.candidates)
+        node = node.with_records(_with_new_version(record, vf) for record in guess.candidates)
     record = node.by_address[card.id].with_part(vf, retention)
-    return node.with_records([record if vf is None else replace(record, vf_model=device.model)])
+    if vf is not None:
+        record = replace(record, vf_model=device.model)
+    return node.with_records([record])
 
 
 def settle_unless_agreed(node: NodeRecords, device: Device, retention: Retention) -> NodeRecords:
-    """Settles the guess about a device, unless each record that it might be says as much."""
+    """Settles the guess about a device, unless all its candidates agree with `retention`."""
     guess = guessing.guess_about(node, card_of(device))
     possible = guess.possible(device.vf_index) if guess else []
-    is_agreed = all(states.gist(each) == states.gist(retention) for each in possible)
+    is_agreed = all(states.gist(other) == states.gist(retention) for other in possible)
     return node if is_agreed else guessing.settle(node, card_of(device))
 
 
@@ -42,7 +44,7 @@ def _with_new_version(record: Record, vf: int | None) -> Record:
 
 
 def with_event(node: NodeRecords, device: Device, event: Happening) -> NodeRecords:
-    """The records once that has happened to the device: to each record that it might be."""
+    """The records after an event on a device, applied to each record that it might be."""
     if not (own := node.of(device)):
         return node
     guess = guessing.guess_about(node, card_of(device))
