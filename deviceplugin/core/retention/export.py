@@ -33,7 +33,7 @@ class Erasure(Struct, frozen=True, omit_defaults=True):
 
     serial: str
     binding: str
-    """The boot and the binding to VFIO for which it holds."""
+    """The boot and the binding to VFIO for which the consent is valid."""
     by: str | None = None
     due: bool = False
     progress: str | None = None
@@ -41,7 +41,7 @@ class Erasure(Struct, frozen=True, omit_defaults=True):
 
 
 class ExportedRecord(Struct, frozen=True, rename="camel", omit_defaults=True):
-    """0.3.0's record of one device or VF."""
+    """0.3.0's record of one device or VF, which that release calls a tenancy."""
 
     identity: Identity
     instance: str
@@ -52,6 +52,7 @@ class ExportedRecord(Struct, frozen=True, rename="camel", omit_defaults=True):
     pod: str | None = None
     accounted: tuple[str, ...] = ()
     left: bool = False
+    """The device is no longer on the bus."""
     until_reboot: bool = False
     served: bool = False
     by: str | None = None
@@ -73,6 +74,7 @@ def with_cautions(node: NodeRecords, host: Inventory, standings: Standings) -> N
 def _caution_about(
     device: Device, standing: Standing, node: NodeRecords, host: Inventory
 ) -> str | None:
+    """Why we withhold a device that 0.3.0 would hand out. None if 0.3.0 needs no caution."""
     if standing.needs_serial:
         return standing.needs_serial
     own, effective = node.retention_of(device), standing.retention
@@ -90,28 +92,33 @@ def _caution_about(
 
 
 def exported(node: NodeRecords) -> tuple[ExportedRecord, ...]:
-    return tuple(each for tenancies in exported_by_id(node).values() for each in tenancies)
+    """The whole list that 0.3.0 reads."""
+    return tuple(entry for entries in exported_by_id(node).values() for entry in entries)
 
 
 def exported_by_id(node: NodeRecords) -> dict[str | None, list[ExportedRecord]]:
-    """Under None are the cautions about devices that have no tenancy of their own."""
-    cautions = {(each.identity.place, each.instance): each for each in node.cautions}
+    """The entries of 0.3.0's list, by the ID of the record that each comes from.
+
+    Under None are the cautions about devices that have no entry of their own.
+    """
+    cautions = {(caution.identity.place, caution.instance): caution for caution in node.cautions}
     found: dict[str | None, list[ExportedRecord]] = {}
     for record in node.records:
         found[record.id] = []
-        for tenancy in _tenancies_of(record, node):
-            key = tenancy.identity.place, tenancy.instance
-            if not tenancy.left and (caution := cautions.pop(key, None)):
-                tenancy = replace(tenancy, doubt=tenancy.doubt or caution.why)
-            found[record.id].append(tenancy)
+        for entry in _entries_of(record, node):
+            key = entry.identity.place, entry.instance
+            if not entry.left and (caution := cautions.pop(key, None)):
+                entry = replace(entry, doubt=entry.doubt or caution.why)
+            found[record.id].append(entry)
     found[None] = [
-        ExportedRecord(each.identity, each.instance, doubt=each.why, served=True)
-        for each in cautions.values()
+        ExportedRecord(caution.identity, caution.instance, doubt=caution.why, served=True)
+        for caution in cautions.values()
     ]
     return found
 
 
-def _tenancies_of(record: Record, node: NodeRecords) -> Iterator[ExportedRecord]:
+def _entries_of(record: Record, node: NodeRecords) -> Iterator[ExportedRecord]:
+    """The entries for one record: the device's own and one for each VF, unless that is new."""
     # 0.3.0 follows any serial, so it gets only those that we would follow.
     is_followed = node.has_telling_serial(record) and record.kind is not DeviceKind.CONTROLLER
     card = replace(record.identity, serial=record.identity.serial if is_followed else None)
@@ -125,8 +132,8 @@ def _tenancies_of(record: Record, node: NodeRecords) -> Iterator[ExportedRecord]
         yield ExportedRecord(
             known,
             record.instance,
-            retention.namespace,
-            retention.namespace_uid,
+            namespace=retention.namespace,
+            namespace_uid=retention.namespace_uid,
             doubt=None if is_plain else retentionreasons.why_unknown(retention),
             pod=retention.pod,
             accounted=retention.accounted,
