@@ -1,6 +1,7 @@
 """Works out, from the stored records, whose data each device holds and which ones to withhold.
 
-`serve`, the gate and the commands all come to their answers through this module.
+`serve`, the gate and the commands all come to their answers through this module. It takes
+records that `matching` has already matched to the host.
 """
 
 from collections.abc import Iterable, Mapping
@@ -35,23 +36,33 @@ class Situation(Struct, frozen=True):
 
 
 class Assessment(Struct, frozen=True):
+    """What a node's records say of its devices, present and absent."""
+
     standings: Standings = {}
     holds: Mapping[str, Hold | None] = {}
+    """The hold that follows from each device's standing, or None if any pod may have the device."""
     absent: tuple[AbsentDevice, ...] = ()
 
 
 def to_be_read(
     host: Inventory, is_preparing: bool, pending: Iterable[PendingChange]
 ) -> frozenset[str]:
-    """What `prepare --watch` reports as pending, it has tried already."""
-    unread = (d.id for d in host.storage if d.is_nvme and d.vfio and d.serial is None)
-    return frozenset(unread if is_preparing else ()) - {each.subject for each in pending}
+    """The NVMe drives on VFIO whose serial `prepare --watch` has yet to try to read.
+
+    A drive that it reports as pending has been tried already.
+    """
+    if not is_preparing:
+        return frozenset()
+    unread = frozenset(
+        drive.id for drive in host.storage if drive.is_nvme and drive.vfio and drive.serial is None
+    )
+    return unread - {change.subject for change in pending}
 
 
 def followed(node: NodeRecords, situation: Situation, now: float) -> NodeRecords:
-    """Records that are matched to the host, with what follows from the policies and the users.
+    """The records with what follows from the policies, and from who has used the devices.
 
-    Only `serve` stores this, since a command may have been given another configuration.
+    Only `serve` stores the result, since a command may have been given another configuration.
     """
     node = evidence.with_policies(node, situation.host, situation.config, now)
     return visits.with_users(node, situation.host, situation.rules, situation.users, now)
@@ -64,22 +75,26 @@ def read_standings(node: NodeRecords, situation: Situation) -> Standings:
 def ready_to_store(
     node: NodeRecords, situation: Situation, standings: Standings | None = None
 ) -> NodeRecords:
-    """The records with what a rollback needs. `standings` are theirs, if those are at hand."""
+    """The records with the cautions that 0.3.0 needs after a rollback.
+
+    A caller that has read the standings of these records can pass them, to save the work.
+    """
     if standings is None:
         standings = read_standings(node, situation)
     return export.with_cautions(node, situation.host, standings)
 
 
 def assess(node: NodeRecords | None, situation: Situation) -> Assessment:
-    """What records that have been matched to the host say. None stands for unreadable ones."""
+    """The standings and holds that follow from the records. `node` is None if unreadable."""
     if node is None:
         standings = standing.while_unreadable(situation.host, situation.rules)
         return Assessment(standings, _holds(standings))
     standings = read_standings(node, situation)
-    return Assessment(
-        standings, _holds(standings), tuple(standing.absent_devices(node, situation.host))
-    )
+    absent = tuple(standing.absent_devices(node, situation.host))
+    return Assessment(standings, _holds(standings), absent)
 
 
 def _holds(standings: Standings) -> dict[str, Hold | None]:
-    return {i: retentionreasons.hold(i, each) for i, each in standings.items()}
+    return {
+        device_id: retentionreasons.hold(device_id, standings[device_id]) for device_id in standings
+    }

@@ -16,14 +16,16 @@ from deviceplugin.core.selection.resources import Policy
 
 
 def concerned(tenant: Tenant, device_ids: Iterable[str], standings: Standings) -> list[str]:
-    """The devices, of those that a pod would reach, for which its namespace counts."""
+    """The devices, among those that a pod would reach, whose retention has a say in its start."""
     return [
-        i
-        for i in sorted(device_ids)
-        if i in standings
-        and not standings[i].is_open
-        and not states.is_back(tenant, standings[i].retention)
+        device_id
+        for device_id in sorted(device_ids)
+        if device_id in standings and _has_a_say(standings[device_id], tenant)
     ]
+
+
+def _has_a_say(standing: Standing, tenant: Tenant) -> bool:
+    return not standing.is_open and not states.is_back(tenant, standing.retention)
 
 
 def is_namespace_unchecked(tenant: Tenant, standing: Standing) -> bool:
@@ -34,13 +36,9 @@ def is_namespace_unchecked(tenant: Tenant, standing: Standing) -> bool:
 
 
 def why_barred(tenant: Tenant, device_id: str, standing: Standing) -> Reason | None:
+    """Why the data on a device keeps this pod from starting on it. None if the pod may start."""
     retention = standing.retention
-    is_namesake = (
-        tenant.namespace == retention.namespace
-        and bool(tenant.namespace_uid and retention.namespace_uid)
-        and tenant.namespace_uid != retention.namespace_uid
-    )
-    if is_namesake:
+    if _is_from_namesake(tenant, retention):
         retention = states.after(retention, Happening(Trigger.NAMESPACE_DELETED))
     if states.admits(retention, tenant, standing.kept_for) and not standing.needs_serial:
         return None
@@ -49,6 +47,14 @@ def why_barred(tenant: Tenant, device_id: str, standing: Standing) -> Reason | N
     hold = retentionreasons.hold(device_id, replace(standing, retention=retention))
     assert hold  # only a device that any pod may have is without one
     return retentionreasons.on_hold(hold)
+
+
+def _is_from_namesake(tenant: Tenant, retention: Retention) -> bool:
+    """Whether the pod's namespace has the name of the data's, but is known to be a later one."""
+    if not (tenant.namespace_uid and retention.namespace_uid):
+        return False
+    has_same_name = tenant.namespace == retention.namespace
+    return has_same_name and tenant.namespace_uid != retention.namespace_uid
 
 
 def entered(
@@ -61,17 +67,20 @@ def entered(
     *,
     may_borrow: bool,
 ) -> Retention:
-    """The retention once that pod has the device. By taking a free drive under `erase`, a pod
-    consents to the erase. `may_borrow` is false for a pod whose end we could not see."""
+    """The device's retention once the pod has it.
+
+    By taking a free drive under `erase`, a pod consents to the erase. `may_borrow` is false for a
+    pod that gives no such consent, or whose end we could not see.
+    """
     policy = rule.policy if rule else None
     if before.state is DataState.FREE and policy is Policy.REUSE:
         return states.after(before, Happening(Trigger.POLICY_IS_REUSE, now))
     took = Happening(
         Trigger.POD_TOOK,
         now,
-        tenant.namespace,
-        tenant.namespace_uid or None,
-        tenant.pod,
+        namespace=tenant.namespace,
+        namespace_uid=tenant.namespace_uid or None,
+        pod=tenant.pod,
         accounts_for=[tenant.pod],
         until_reboot=bool(rule and rule.until_reboot),
     )

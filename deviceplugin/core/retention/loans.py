@@ -20,6 +20,7 @@ class PodListing(Struct, frozen=True):
 
     pods: frozenset[str]
     with_devices: frozenset[str]
+    """The listed pods that have devices."""
     node_name: str
 
     @property
@@ -42,15 +43,19 @@ def has_ended(pod: str, loan: Loan, seen: PodScan, listing: PodListing | None) -
         return False
     # Kubelet drops a pod from its checkpoint only once it has synced. This tells the pod from a
     # successor of its name, but the checkpoint is written only when a device changes hands.
-    if seen.checkpoint is not None and all(each.pod != pod for each in seen.checkpoint):
+    if seen.checkpoint is not None and all(entry.pod != pod for entry in seen.checkpoint):
         return True
     return loan.pod_name not in listing.with_devices and (is_same_boot or listing.is_synced)
 
 
 def pod_loans(node: NodeRecords) -> dict[str, Loan]:
     """The loans that end with a pod, by its UID. The others end with their claim."""
-    lent = (each for each in node.retentions() if each.state is DataState.LENT)
-    return {each.pod: each.loan for each in lent if each.pod and each.loan and not each.loan.claim}
+    loans = {}
+    for retention in node.retentions():
+        pod, loan = retention.pod, retention.loan
+        if retention.state is DataState.LENT and pod and loan and not loan.claim:
+            loans[pod] = loan
+    return loans
 
 
 def with_ended(node: NodeRecords, borrowers: Iterable[str], now: float) -> NodeRecords:

@@ -21,10 +21,14 @@ from deviceplugin.core.retention.states import Happening, Trigger
 
 
 class Action(StrEnum):
+    """What an order asks for: `retain`, or `release` with one of its options."""
+
     RETAIN = "retain"
     KEEP_DATA = "keep-data"
+    """Free the device without erasing it."""
     ERASE = "erase"
     FORGET = "forget"
+    """Drop the record of an absent device."""
 
 
 _TRIGGERS = {
@@ -35,13 +39,17 @@ _TRIGGERS = {
 
 
 class Order(Struct, frozen=True):
+    """A person's order about a device's data, with what that person saw when giving it."""
+
     action: Action
     by: str
+    """The order's author."""
     namespace: str | None = None
+    """The namespace to retain the device for."""
     versions: frozenset[str] | None = None
-    """The versions of the records that its author saw. None until a person has been asked."""
+    """The versions of the records that the author saw. None until a person has been asked."""
     serial: str | None = None
-    """The serial that its author saw."""
+    """The serial that the author saw."""
 
 
 def is_outdated(order: Order, before: Standing | None) -> bool:
@@ -52,6 +60,7 @@ def is_outdated(order: Order, before: Standing | None) -> bool:
 
 
 def why_not_ordered(order: Order, device: Device, before: Standing | None) -> Reason | None:
+    """Why the order cannot be carried out on this device. None if it can."""
     if is_outdated(order, before) or order.serial not in (None, device.serial):
         return changed_since(device.id)
     return retentionreasons.why_not_erasable(device) if order.action is Action.ERASE else None
@@ -68,12 +77,15 @@ def carried_out(
     host_writes: int = 0,
     now: float = 0,
 ) -> NodeRecords:
-    """The records after that order. The person has taken into account what has happened so far:
-    the pods in `owners` that have had the device, and what the host has written to it."""
+    """The records after an order about a present device.
+
+    The person has taken into account what has happened so far: the pods in `owners` that have had
+    the device, and the `host_writes` sectors that the host has written to it.
+    """
     event = Happening(
         _TRIGGERS[order.action],
         now,
-        order.namespace,
+        namespace=order.namespace,
         accounts_for=list(owners),
         by=order.by,
         host_writes=host_writes,
@@ -89,7 +101,10 @@ def carried_out(
 
 
 def _with_children_ordered(node: NodeRecords, parent: Device, event: Happening) -> NodeRecords:
-    """Whoever gets the parent now can write to its children, so their records no longer hold."""
+    """Applies an order about a PF or a USB controller to its children too.
+
+    Whoever gets the parent now can write to its children, so their records are no longer true.
+    """
     changed = [replace(node.by_address[parent.id], vfs={})]
     for disk in standing.usb_children(node, parent):
         ordered = states.after(disk.retention, event)
@@ -99,39 +114,51 @@ def _with_children_ordered(node: NodeRecords, parent: Device, event: Happening) 
 
 
 def _without_suspect(node: NodeRecords, record_id: str) -> NodeRecords:
-    """A leftover that several devices might be goes with the order for the last of them."""
+    """Takes a device out of the `may_be` of each leftover record, after an order about it.
+
+    A leftover that several devices might be is thus dropped by the order for the last of them.
+    """
     return node.with_records(
-        replace(record, may_be=tuple(each for each in record.may_be if each != record_id))
+        replace(record, may_be=tuple(other for other in record.may_be if other != record_id))
         for record in node.records
         if record_id in record.may_be
     )
 
 
 def may_change_with_host(before: Standing) -> bool:
-    """Whether it can matter that the host uses the drive. A guess may hide a free record."""
+    """Whether the host's use of a drive could change its record. A guess may hide a free one."""
     return before.retention.state is not DataState.NEW and before.record != ""
 
 
 def absent_by_name(absent: Iterable[AbsentDevice], typed: str) -> list[AbsentDevice]:
     """The absent devices that have this serial, or whose record has this ID."""
-    return [each for each in absent if is_called(typed, each.standing.record, each.identity.serial)]
+    return [
+        device
+        for device in absent
+        if is_called(typed, device.standing.record, device.identity.serial)
+    ]
 
 
 def is_called(typed: str, record_id: str, serial: str | None) -> bool:
+    """Whether what a person has typed is this record's ID or this serial, in any letter case."""
     return typed.strip().lower() in {record_id, serial.lower() if serial else None}
 
 
 def forgotten(node: NodeRecords, part_id: str) -> NodeRecords:
-    """The records without that of an absent device, or of a VF that does not exist."""
+    """The records without that of an absent device, or of a VF that does not exist.
+
+    `part_id` is as `standing.part_id` gives it: a record's ID, and for a VF a dot and its index.
+    """
     record_id, _, vf = part_id.partition(".")
     for guess in guessing.guesses(node):
         # Without a serial, the person cannot know that the record is no present drive's.
-        if any(r.id == record_id and not node.has_telling_serial(r) for r in guess.candidates):
+        named = (record for record in guess.candidates if record.id == record_id)
+        if any(not node.has_telling_serial(record) for record in named):
             node = guessing.settle(node, guess.stand_ins[0].address)
     if not vf:
         return node.without([record_id])
     return node.with_records(
-        replace(record, vfs={index: each for index, each in record.vfs.items() if index != int(vf)})
+        replace(record, vfs={index: part for index, part in record.vfs.items() if index != int(vf)})
         for record in node.records
         if record.id == record_id
     )

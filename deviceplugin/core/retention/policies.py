@@ -30,15 +30,20 @@ ReclaimRules = Mapping[str, ReclaimRule]
 
 
 def rules(host: Inventory, config: Config, pools: Pools) -> ReclaimRules:
-    """A rule for each offered device that keeps something of one pod's, or is declared to."""
-    around = {member for device in host.keeping_data for member in host.member_ids(device.id)}
+    """The rules for the offered devices and for the other drives of their groups, by device ID.
+
+    A device has a rule if it can keep something of one pod's, or if its resource declares `retain`
+    or `erase`.
+    """
+    near_data = {member for device in host.keeping_data for member in host.member_ids(device.id)}
     found: dict[str, ReclaimRule] = {}
     for pool in pools.values():
         offers = pool.offers.keys()
-        # Only for speed: of thousands of offers, most have no rule.
         is_declared = pool.resource.reclaim_policy in (Policy.RETAIN, Policy.ERASE)
-        for i in offers if is_declared else offers & around:  # pragma: no mutate
-            if device := host.devices.get(i):
+        # Only for speed: of thousands of offers, most have no rule.
+        may_have_rule = offers if is_declared else offers & near_data  # pragma: no mutate
+        for device_id in may_have_rule:
+            if device := host.devices.get(device_id):
                 found.update(rules_for(device, pool.resource, host, config))
     return found
 

@@ -1,4 +1,4 @@
-"""What holds for each present device: its record, read together with its policy and its children.
+"""What applies to each present device: its record, read together with its policy and children.
 
 A record alone does not say whether a pod may start. A new drive is open to all under `reuse`, and
 withheld otherwise. And whoever gets a PF or a USB controller can read the data of its children.
@@ -42,7 +42,10 @@ class StandingReader:
         to_be_read: Set[str] = frozenset(),
     ) -> None:
         """`to_be_read` has the drives whose serial `prepare --watch` has yet to try."""
-        self._node, self._host, self._rules, self._to_be_read = node, host, rules, to_be_read
+        self._node = node
+        self._host = host
+        self._rules = rules
+        self._to_be_read = to_be_read
         self._guesses = guessing.by_address(guessing.guesses(node))
         self._leftovers = _leftovers_by_suspect(node)
 
@@ -50,15 +53,17 @@ class StandingReader:
         """The standing of each device that is storage, or has a rule, a record or children."""
         ids = {*(device.id for device in self._host.storage), *self._rules}
         for address, record in self._node.by_address.items():
-            vfs = self._host.children(address)
-            ids.update([address], (vf.id for vf in vfs if vf.vf_index in record.vfs))
+            ids.add(address)
+            ids.update(vf.id for vf in self._host.children(address) if vf.vf_index in record.vfs)
         for record in self._node.usb:
             if record.retention.holds_data:
                 controller = self._host.by_place.get(_controller_place(record.identity.place))
-                ids.update([controller.id] if controller and controller.vfio else [])
-        return {i: self.of(self._host.devices[i]) for i in sorted(ids)}
+                if controller and controller.vfio:
+                    ids.add(controller.id)
+        return {device_id: self.of(self._host.devices[device_id]) for device_id in sorted(ids)}
 
     def of(self, device: Device) -> Standing:
+        """The standing of one present device."""
         record, rule = self._node.of(device), self._rules.get(device.id)
         if not self._can_be_placed(device):
             return _UNREADABLE
@@ -74,10 +79,11 @@ class StandingReader:
             standing,
             needs_serial=self._why_serial_is_needed(device, standing),
             leftovers=self._leftovers.get(standing.record, {}),
-            vfs_with_data=tuple(index for index, each in vfs.items() if each.holds_data),
+            vfs_with_data=tuple(index for index, part in vfs.items() if part.holds_data),
         )
 
     def _own_retention(self, device: Device) -> Retention:
+        """The device's retention, before its children count. What is not storage starts free."""
         own = self._node.retention_of(device)
         if not (device.is_storage or own.holds_data):
             return Retention(DataState.FREE, accounted=own.accounted, changes=own.changes)
@@ -90,18 +96,20 @@ class StandingReader:
         return own
 
     def _can_be_placed(self, device: Device) -> bool:
-        """A VF is found through its PF, which may be unreadable just now."""
+        """Whether we can tell which record covers the device. A VF's PF may be unreadable."""
         if card_of(device) == device.id:
             return True
         pf = self._host.devices.get(card_of(device))
         return pf is not None and not pf.problem and device.vf_index is not None
 
     def _record_id(self, device: Device) -> str:
+        """The `part_id` of the device. One without a record gets the ID that it would have."""
         card = self._host.devices[card_of(device)]
         record = self._node.of(card) or matching.first_record(self._node, card, self._host)
         return part_id(record, device.vf_index)
 
     def _why_serial_is_needed(self, device: Device, standing: Standing) -> str | None:
+        """Why an NVMe drive has to wait until its serial has been read. None if it need not."""
         if not device.is_nvme or device.serial is not None or standing.is_open:
             return None
         state, rule = standing.retention.state, self._rules.get(device.id)
@@ -115,6 +123,7 @@ class StandingReader:
         return retentionreasons.NEEDED_TO_ERASE if is_to_be_lent and not device.parent else None
 
     def _could_be_resolved(self, guess: Lookalikes) -> bool:
+        """Whether reading the drive's serial could pick out one of its candidates."""
         return any(map(self._node.has_telling_serial, guess.candidates))
 
 
@@ -125,6 +134,7 @@ def while_unreadable(host: Inventory, rules: ReclaimRules) -> Standings:
 
 
 def _is_open(own: Retention, rule: ReclaimRule | None) -> bool:
+    """Whether any pod may have the device, with nothing noted of that pod."""
     if rule is None:
         return own.state in (DataState.NEW, DataState.FREE)
     # A free drive has to become new first, or it would still pass for blank after an edit.
@@ -137,37 +147,38 @@ def is_passed_whole(device: Device) -> bool:
 
 
 def usb_children(node: NodeRecords, controller: Device) -> list[Record]:
-    """The records of the USB devices that were last seen behind it."""
+    """The records of the USB devices that were last seen behind this controller."""
     return [
         record for record in node.usb if _controller_place(record.identity.place) == controller.path
     ]
 
 
 def _controller_place(usb_place: str) -> str:
+    """The place of the controller that a USB device is behind."""
     return usb_place.rpartition("/")[0]
 
 
 def children_with_data(node: NodeRecords, device: Device) -> list[Retention]:
+    """The retentions of the VFs and USB disks whose data a pod could read through this device."""
     if not is_passed_whole(device):
         return []
     own = node.of(device)
     vfs = own.vfs.values() if own else ()
     children = [*vfs, *(record.retention for record in usb_children(node, device))]
-    return [each for each in children if each.holds_data]
+    return [child for child in children if child.holds_data]
 
 
 def _with_children(standing: Standing, children: list[Retention]) -> Standing:
-    """The children only ever narrow who may have their parent."""
+    """The standing of a parent whose children hold data. They only narrow who may have it."""
     if not children:
         return standing
     own = standing.retention
-    is_theirs_anyway = all(standing.kept_for in each.namespaces for each in children)
-    counted = children if standing.is_open or is_theirs_anyway else [own, *children]
+    is_kept_for_same = all(standing.kept_for in child.namespaces for child in children)
+    counted = children if standing.is_open or is_kept_for_same else [own, *children]
     together = states.merged(counted, Doubt.CHILDREN)
-    changes = own.changes + sum(each.changes for each in children)
-    return Standing(
-        replace(together, pod=own.pod, accounted=own.accounted, changes=changes), standing.record
-    )
+    changes = own.changes + sum(child.changes for child in children)
+    retention = replace(together, pod=own.pod, accounted=own.accounted, changes=changes)
+    return Standing(retention, standing.record)
 
 
 def _leftovers_by_suspect(node: NodeRecords) -> dict[str, dict[str, tuple[str, ...]]]:
@@ -186,6 +197,7 @@ def _leftovers_by_suspect(node: NodeRecords) -> dict[str, dict[str, tuple[str, .
 
 
 def part_id(record: Record, vf: int | None) -> str:
+    """The ID by which people and requests name a record, or one VF in it."""
     return record.id if vf is None else f"{record.id}.{vf}"
 
 
@@ -196,7 +208,8 @@ def absent_devices(node: NodeRecords, host: Inventory) -> Iterator[AbsentDevice]
             yield AbsentDevice(record.identity, Standing(record.retention, record.id))
         elif not record.is_here or is_passed_whole(host.devices[record.address]):
             continue  # a guessed drive, or the PF itself, shows what these hold
-        existing = {vf.vf_index for vf in host.children(record.address) if record.is_here}
+        vfs = host.children(record.address) if record.is_here else ()
+        existing = {vf.vf_index for vf in vfs}
         for index, retention in record.vfs.items():
             if retention.holds_data and index not in existing:
                 place = Identity(f"{record.identity.place}/virtfn{index}", record.vf_model)

@@ -1,9 +1,9 @@
 """Pods and processes that have had a device without coming through the gate.
 
-A pod can: it ran under an earlier plugin or release, kubelet skipped the gate while we were not
-registered, or Kata opened the device before asking. If the pod has met no stranger's data, it is
-taken in as if it had passed. Otherwise the device becomes unknown. Seeing the same visit a second
-time changes nothing.
+A pod can miss the gate in three ways: it ran under an earlier plugin or release, kubelet
+skipped the gate while we were not registered, or Kata opened the device before asking. If the pod
+has met no stranger's data, it is recorded as if it had passed. Otherwise the device becomes
+unknown. Seeing the same visit a second time changes nothing.
 """
 
 import re
@@ -43,18 +43,21 @@ class Users(Struct, frozen=True):
     """Who has had each device, whether or not they came through the gate."""
 
     owners: Sequence[Owner] = ()
-    """The last of each device, gone or not."""
+    """The last owner of each device, whether or not it is gone."""
     waiting: Collection[str] = ()
     """The pods that have a grant, and have yet to pass the gate."""
     processes: Processes = {}
     pod_names: Mapping[str, str] = {}
+    """The `namespace/name` of each pod, by its UID."""
 
     def of(self, device_ids: Set[str]) -> "Users":
-        """The same, for these devices only."""
+        """The users of these devices only."""
         owners = [owner for owner in self.owners if not device_ids.isdisjoint(owner.members)]
-        processes = {i: self.processes[i] for i in device_ids & self.processes.keys()}
+        opened = device_ids & self.processes.keys()
+        processes = {device_id: self.processes[device_id] for device_id in opened}
         pods = {owner.pod for owner in owners}
-        pods.update(p.pod for found in processes.values() for p in found if p.pod)
+        for found in processes.values():
+            pods.update(process.pod for process in found if process.pod)
         pod_names = {pod: self.pod_names[pod] for pod in pods & self.pod_names.keys()}
         return Users(owners, pods.intersection(self.waiting), processes, pod_names)
 
@@ -64,17 +67,19 @@ class Visit(Struct, frozen=True):
 
     tenant: Tenant
     is_owner: bool = False
-    """If not, it only has the device open, as under Kata while it waits at the gate."""
+    """False if the pod only has the device open, as under Kata while it waits at the gate."""
 
 
 def with_users(
     node: NodeRecords, host: Inventory, rules: ReclaimRules, users: Users, now: float
 ) -> NodeRecords:
-    """Takes in the pods and the host's processes that have had a device without the gate."""
+    """The records with the pods and host processes that have had a device without the gate."""
     standings = StandingReader(node, host, rules).all()
+    guarded = {device_id for device_id in standings if not standings[device_id].is_open}
     # A free drive that we do not offer stops being free all the same if a pod gets to it.
-    free_drives = (d.id for d in host.storage if standings[d.id].retention.state is DataState.FREE)
-    guarded = {i for i, each in standings.items() if not each.is_open}.union(free_drives)
+    guarded.update(
+        drive.id for drive in host.storage if standings[drive.id].retention.state is DataState.FREE
+    )
     for device_id, visit in _visits(guarded, host, users):
         if visit.tenant.pod not in standings[device_id].retention.accounted:
             node = _with_visit(node, host.devices[device_id], host, rules, visit, now)
@@ -93,28 +98,37 @@ def _is_a_user(process: Process) -> bool:
 
 
 def _visits(device_ids: Set[str], host: Inventory, users: Users) -> Iterator[tuple[str, Visit]]:
+    """Each pod that is seen to have had one of these devices, with the device's ID."""
     seen = set()
     for owner in users.owners:
         if device_ids.isdisjoint(owner.members) or not _has_run(owner, users):
             continue
         tenant = Tenant(owner.pod, None if owner.presumed else owner.name)
-        for i in sorted(device_ids & set(owner.members)):
-            instance = host.instance(host.devices[i])
-            if owner.instances.get(i, instance) == instance:  # or another device had the address
-                seen.add((i, owner.pod))
-                yield i, Visit(tenant, is_owner=True)
-    for i in sorted(device_ids & users.processes.keys()):
-        for pod in sorted({p.pod for p in users.processes[i] if p.pod and _is_a_user(p)}):
-            if (i, pod) not in seen:
-                yield i, Visit(Tenant(pod, users.pod_names.get(pod)))
+        for device_id in sorted(device_ids & set(owner.members)):
+            instance = host.instance(host.devices[device_id])
+            # With another instance, the pod had another device at this address.
+            if owner.instances.get(device_id, instance) == instance:
+                seen.add((device_id, owner.pod))
+                yield device_id, Visit(tenant, is_owner=True)
+    for device_id in sorted(device_ids & users.processes.keys()):
+        processes = filter(_is_a_user, users.processes[device_id])
+        for pod in sorted({process.pod for process in processes if process.pod}):
+            if (device_id, pod) not in seen:
+                yield device_id, Visit(Tenant(pod, users.pod_names.get(pod)))
 
 
 def _has_run(owner: Owner, users: Users) -> bool:
-    """A pod that kubelet merely lists may be a stranger at the gate."""
+    """Whether an owner may have used its devices.
+
+    A pod that kubelet merely lists may be a stranger that still waits at the gate.
+    """
     if owner.pod in users.waiting:
         return False
-    openers = (process for i in owner.members for process in users.processes.get(i, ()))
-    return not owner.adopted or any(p.pod == owner.pod or not p.pid for p in openers)
+    if not owner.adopted:
+        return True
+    openers = (process for member in owner.members for process in users.processes.get(member, ()))
+    # A process that cannot be seen has the PID 0, and may be the pod's.
+    return any(process.pod == owner.pod or not process.pid for process in openers)
 
 
 def _with_visit(
@@ -125,6 +139,7 @@ def _with_visit(
     visit: Visit,
     now: float,
 ) -> NodeRecords:
+    """The records after one pod's visit to one device."""
     before = StandingReader(node, host, rules).of(device)
     if not before.record:
         return node  # it cannot be read just now, and is withheld meanwhile
@@ -141,7 +156,7 @@ def _with_visit(
 def _with_children_doubted(
     node: NodeRecords, parent: Device, visit: Visit, now: float
 ) -> NodeRecords:
-    """A stranger who has had a PF or a USB controller could write to its children too."""
+    """Doubts the children of a PF or a USB controller, since its stranger could write to them."""
     stranger = Happening(Trigger.DOUBTED, now, visit.tenant.namespace, doubt=Doubt.STRANGER)
 
     def doubted(child: Retention) -> Retention:
@@ -150,7 +165,7 @@ def _with_children_doubted(
 
     if (own := node.of(parent)) and own.vfs:
         node = guessing.settle(node, parent.id)
-        vfs = {index: doubted(each) for index, each in own.vfs.items()}
+        vfs = {index: doubted(child) for index, child in own.vfs.items()}
         node = node.with_records([replace(node.by_address[parent.id], vfs=vfs)])
     return node.with_records(
         disk.map_parts(doubted) for disk in standing.usb_children(node, parent)
@@ -160,9 +175,10 @@ def _with_children_doubted(
 def _after_visit(
     before: Standing, device: Device, host: Inventory, rules: ReclaimRules, visit: Visit, now: float
 ) -> Retention:
+    """The device's retention after a visit: as if the pod had passed the gate, or unknown."""
     retention, tenant, rule = before.retention, visit.tenant, rules.get(device.id)
-    is_what_it_waited_for = retention.unless_named and retention.detail == tenant.pod
-    if retention.unless_named and is_what_it_waited_for:
+    if retention.unless_named and retention.detail == tenant.pod:
+        # This pod made the device unknown for want of a namespace. With one, it is judged anew.
         if not tenant.namespace:
             return retention
         retention = replace(retention.unless_named, changes=retention.changes)
@@ -177,7 +193,7 @@ def _after_visit(
     stranger = Happening(
         Trigger.STRANGER_SEEN,
         now,
-        tenant.namespace,
+        namespace=tenant.namespace,
         pod=tenant.pod if visit.is_owner else None,
         accounts_for=[tenant.pod] if visit.is_owner and tenant.namespace else [],
         until_reboot=bool(rule and rule.until_reboot),
@@ -187,6 +203,7 @@ def _after_visit(
 
 
 def _has_met_no_strangers_data(retention: Retention, kept_for: str | None, visit: Visit) -> bool:
+    """Whether the visit has done no harm, so that the pod may keep the device."""
     namespace = visit.tenant.namespace
     if not namespace or states.next_state(retention, Trigger.POD_TOOK) is None:
         return False
@@ -197,7 +214,10 @@ def _has_met_no_strangers_data(retention: Retention, kept_for: str | None, visit
 
 
 def _is_noted_already(retention: Retention, visit: Visit) -> bool:
-    """Whether the record shows this visit. `accounted` leaves out those that may come again."""
+    """Whether an unknown retention shows this visit already.
+
+    `accounted` cannot tell, since it leaves out the pods that have to be judged again later.
+    """
     if retention.state is not DataState.UNKNOWN or retention.unless_named:
         return False
     if visit.tenant.namespace is None:
