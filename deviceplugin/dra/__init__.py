@@ -1,1 +1,10 @@
-"""The DRA front end."""
+"""The front end of `serve` for Dynamic Resource Allocation (DRA).
+
+It translates between Kubernetes and the `Node`, which makes the decisions. Begin with `frontend`,
+which serves kubelet's calls and starts the other parts.
+
+- `slices` publishes the healthy devices for the scheduler, in the terms of `describe`.
+- `claims` answers Prepare and Unprepare. `claimfiles` writes what a claim's containers get.
+- `health` streams each device's health to kubelet.
+- `classes` checks the DeviceClasses that stand in for extended resources.
+"""

@@ -1,4 +1,8 @@
-"""Checks that our DeviceClasses have their `extendedResourceName`: a server drops it unasked."""
+"""Checks that our DeviceClasses have their `extendedResourceName`.
+
+That field lets a pod ask for a DRA device in `limits`, with no claim. An API server on which the
+feature is off drops the field without a word, so we read the classes back.
+"""
 
 import asyncio
 
@@ -15,31 +19,40 @@ _RETRY_SECONDS = 30
 
 
 async def run(node: Node, cluster: ResourceApi) -> None:
+    """Keeps the node informed of the extended resources that no DeviceClass serves."""
     problems = ProblemLog("our DeviceClasses have their extended resource names")
     while True:
-        wanted = _extended(node.state)
+        wanted = _extended_resources(node.state)
         try:
-            classes = {
-                name: await cluster.device_class(device_class(name)) or {} for name in wanted
-            }
-            lacking = [
-                n for n, c in classes.items() if c.get("spec", {}).get("extendedResourceName") != n
-            ]
-            node.set_not_extended(lacking)
-            problems.report(
-                f"no DeviceClass serves {', '.join(lacking)} in `limits`" if lacking else None
-            )
+            unserved = await _unserved(wanted, cluster)
         except ClusterError as error:
             problems.report(f"cannot read our DeviceClasses: {error}")
+        else:
+            node.set_not_extended(unserved)
+            if unserved:
+                problems.report(f"no DeviceClass serves {', '.join(unserved)} in `limits`")
+            else:
+                problems.report(None)
         pause = _RETRY_SECONDS if problems.problem else _RECHECK_SECONDS
-        await first_of(asyncio.sleep(pause), _changed(node, wanted))
+        await first_of(asyncio.sleep(pause), _extended_resources_changed(node, wanted))
 
 
-def _extended(state: NodeState) -> list[str]:
+async def _unserved(resources: list[str], cluster: ResourceApi) -> list[str]:
+    """The resources whose DeviceClass is missing, or does not have their name as extended."""
+    classes = {name: await cluster.device_class(device_class(name)) or {} for name in resources}
+    return [
+        name
+        for name, stored in classes.items()
+        if stored.get("spec", {}).get("extendedResourceName") != name
+    ]
+
+
+def _extended_resources(state: NodeState) -> list[str]:
+    """The names of the resources that have `extendedResource: true`."""
     return [resource.name for resource in state.config.resources if resource.extended]
 
 
-async def _changed(node: Node, wanted: list[str]) -> None:
+async def _extended_resources_changed(node: Node, before: list[str]) -> None:
     async for state in node.states.follow():
-        if _extended(state) != wanted:
+        if _extended_resources(state) != before:
             return

@@ -10,21 +10,25 @@ from deviceplugin.core.selection.resources import Api
 from deviceplugin.core.state.nodestate import NodeState
 
 Attributes = dict[str, dict[str, str | int]]
+"""A device's attributes by name. Each value is tagged with its type, as in `{"int": 1}`."""
+_STANDARD_ADDRESS_LENGTH = len("0000:3b:00.0")
 
 
 def offers(state: NodeState) -> Iterator[tuple[str, Offer]]:
+    """Each offer of the resources that use DRA, after the name of its resource."""
     for name, pool in state.pools.items():
         if pool.resource.api is Api.DRA:
             yield from ((name, offer) for offer in pool.offers.values())
 
 
 def device_name(device_id: str) -> str:
-    """A DNS label, which a PCI address is not."""
+    """A device's name in DRA, such as `pci-0000-3b-00-0`. It has to be a DNS label."""
     kind = "mdev" if names.UUID.fullmatch(device_id) else "pci"
     return f"{kind}-{re.sub('[:.]', '-', device_id)}"
 
 
 def device_id(name: str) -> str:
+    """The ID of the device that has this name in DRA. The reverse of `device_name`."""
     if address := re.fullmatch(r"pci-(\w+)-(\w+)-(\w+)-(\w)", name):
         return "{}:{}:{}.{}".format(*address.groups())
     return name.removeprefix("mdev-")
@@ -33,11 +37,13 @@ def device_id(name: str) -> str:
 def attributes(
     device: Device, resource: str, model: str | None, retained_for: str | None = None
 ) -> Attributes:
+    """The attributes by which a claim can select a device. Unknown and empty ones are left out."""
     vendor, _, product = (device.pci_id or "").partition(":")
     root = device.upstream[0] if device.upstream else ""
+    # The standard form has four digits of domain. A device behind VMD has five, so it gets none.
+    bus_id = device.id if len(device.id) == _STANDARD_ADDRESS_LENGTH else None
     values: Mapping[str, str | int | None] = {
-        # The standard form has four digits of domain, so a device behind VMD has none.
-        "resource.kubernetes.io/pciBusID": device.id if len(device.id) == 12 else None,
+        "resource.kubernetes.io/pciBusID": bus_id,
         "resource.kubernetes.io/pcieRoot": root if root.startswith("pci") else None,
         "resource.kubernetes.io/numaNode": device.numa_node,
         # Multus finds a network device by these two.
@@ -66,8 +72,8 @@ def attributes(
 
 
 def _typed(value: str | int) -> dict[str, str | int]:
+    """An attribute's value with its type. Text is cut to the API's limit, which counts bytes."""
     if isinstance(value, int):
         return {"int": value}
-    return {
-        "string": names.printable(value).encode()[: names.MAX_ATTRIBUTE].decode(errors="ignore")
-    }
+    cut = names.printable(value).encode()[: names.MAX_ATTRIBUTE]
+    return {"string": cut.decode(errors="ignore")}  # the cut may fall inside a character
