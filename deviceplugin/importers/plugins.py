@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from msgspec import Struct
+
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.state.hostfacts import HostFacts
@@ -10,13 +12,23 @@ from deviceplugin.host.devices import pciids
 from deviceplugin.importers.drafts import Draft, profiles_first
 from deviceplugin.importers.sriov import from_sriov
 from deviceplugin.importers.sriovconfig import SriovResource
-from deviceplugin.kubevirt import permits
+from deviceplugin.kubevirt import mdevtypes, permits
 
-_PLUGINS = {
+_PLUGINS_BY_DOMAIN = {
     "nvidia.com": "NVIDIA's kubevirt-gpu-device-plugin",
     "intel.com": "the SR-IOV device plugin",
     "openshift.io": "the SR-IOV device plugin",
 }
+"""The plugin that usually serves the resources whose names are in each domain."""
+_NVIDIA_VENDOR = "10de"
+
+
+class _ExternalEntry(Struct, frozen=True):
+    """An entry of KubeVirt's lists whose devices some other plugin serves."""
+
+    name: str
+    kind: str
+    selector: str
 
 
 def draft(
@@ -27,60 +39,85 @@ def draft(
     nvidia_names: bool,
     pci_ids: str | None,
 ) -> Draft:
-    """From those plugins, or with none, from the host."""
-    host, made = seen.state.inventory, Draft()
+    """The draft from each of the given plugins, or if none is given, from the host's devices.
+
+    `pci_ids` is the path of the pci.ids file from which NVIDIA's plugin makes its names.
+    """
+    host = seen.state.inventory
+    result = Draft()
     if not (kubevirt or nvidia_names) and sriov is None:
-        made.add_host(seen)
-        return made
+        result.add_host(seen)
+        return result
     if kubevirt:
-        from_kubevirt(made, kubevirt, host)
-    today = from_sriov(made, sriov or (), host)
+        from_kubevirt(result, kubevirt, host)
+    names_today = from_sriov(result, sriov or (), host)
     if nvidia_names:
         wanted = [device.pci_id for device in host.devices.values()]
-        from_nvidia(made, seen, pciids.read(pci_ids, wanted) if pci_ids else None)
-    made.split_shared_groups(host)
-    made.compare(host, today | dict(seen.state.usage.rival_offers))
-    return made
+        from_nvidia(result, seen, pciids.read(pci_ids, wanted) if pci_ids else None)
+    result.split_shared_groups(host)
+    names_today.update(seen.state.usage.rival_offers)  # what kubelet has is surer than a file
+    result.note_changed_names(host, names_today)
+    return result
 
 
 def from_kubevirt(draft: Draft, cluster: permits.KubeVirtSettings, host: Inventory) -> None:
-    """Its own plugin has the hardware that it selects, so those entries come first."""
-    external = []
-    for kind, entries in (cluster.permitted or {}).items():
+    """Adds a resource for each name in KubeVirt's `permittedHostDevices`.
+
+    The entries of KubeVirt's own plugin come first, since that plugin really has the hardware that
+    they select. An external entry's selector is only a hint of what another plugin serves.
+    """
+    permitted = cluster.permitted or {}
+    external: list[_ExternalEntry] = []
+    for kind, entries in permitted.items():
         if kind == cluster.usb:
             _from_usb(draft, entries)
-            continue
-        built_in = [e for e in entries if not (permits.is_external(e) or e.get("disabled"))]
-        last = {_as_compared(kind, cluster.selector(kind, e)): e["resourceName"] for e in built_in}
-        for entry in entries:
-            name, selector = entry["resourceName"], cluster.selector(kind, entry)
-            if why := _why_unused(kind, entry, selector):
-                draft.left_out(name, why)
-            elif permits.is_external(entry):
-                external.append((name, kind, selector))
-            elif (winner := last[_as_compared(kind, selector)]) != name:
-                draft.left_out(
-                    name, f"it has no device today: KubeVirt gives {selector} to {winner}"
-                )
-            else:
-                draft.add(name, _selector(kind, selector))
-    for name, kind, selector in external:
-        if draft.add(name, _selector(kind, selector)):
-            plugin = _PLUGINS.get(name.partition("/")[0], "another plugin")
-            draft.notes.append(
-                f"{name} is served by {plugin}, not by KubeVirt, and may have other devices there "
-                f"than {selector}; stop that plugin first, or take the resource out of this file"
-            )
-            draft.to_stop.append(f"stop {plugin} from serving {name}")
+        else:
+            external += _from_list(draft, kind, cluster)
+    for entry in external:
+        _add_external(draft, entry)
     _note_merged_profiles(draft, host.devices.values())
-    if not any((cluster.permitted or {}).values()):
+    if not any(permitted.values()):
         draft.notes.append("that resource permits no device")
 
 
+def _from_list(draft: Draft, kind: str, cluster: permits.KubeVirtSettings) -> list[_ExternalEntry]:
+    """Adds the entries of one list that KubeVirt serves itself, and returns the external ones."""
+    # Of several entries with one selector, KubeVirt gives the devices to the last.
+    winners = {}
+    for entry in filter(permits.is_built_in, cluster.entries(kind)):
+        winners[permits.as_compared(kind, cluster.selector(kind, entry))] = entry["resourceName"]
+
+    external = []
+    for entry in cluster.entries(kind):
+        name, selector = entry["resourceName"], cluster.selector(kind, entry)
+        winner = winners.get(permits.as_compared(kind, selector))
+        if why := _why_unused(kind, entry, selector):
+            draft.left_out(name, why)
+        elif permits.is_external(entry):
+            external.append(_ExternalEntry(name, kind, selector))
+        elif winner != name:
+            draft.left_out(name, f"it has no device today: KubeVirt gives {selector} to {winner}")
+        else:
+            draft.add(name, _our_selector(kind, selector))
+    return external
+
+
+def _add_external(draft: Draft, entry: _ExternalEntry) -> None:
+    name = entry.name
+    if draft.add(name, _our_selector(entry.kind, entry.selector)):
+        plugin = _PLUGINS_BY_DOMAIN.get(name.partition("/")[0], "another plugin")
+        draft.notes.append(
+            f"{name} is served by {plugin}, not by KubeVirt, and may have other devices there "
+            f"than {entry.selector}; stop that plugin first, or take the resource out of this file"
+        )
+        draft.to_stop.append(f"stop {plugin} from serving {name}")
+
+
 def _from_usb(draft: Draft, entries: Iterable[permits.Entry]) -> None:
+    """Adds the USB entries that KubeVirt serves itself, and that select by a single ID."""
     for entry in entries:
         name, ids = entry["resourceName"], permits.usb_ids(entry)
-        if entry.get("disabled"):
+        if permits.is_disabled(entry):
             draft.left_out(name, "it is disabled")
         elif permits.is_external(entry) or not ids:
             draft.left_out(name, "KubeVirt does not select its USB devices; add it by hand")
@@ -94,16 +131,14 @@ def _from_usb(draft: Draft, entries: Iterable[permits.Entry]) -> None:
             draft.add(name, {"usbId": ids[0]})
 
 
-def _as_compared(kind: str, selector: str) -> str:
-    return selector.lower() if kind == permits.PCI else permits.spelled(selector)
-
-
-def _selector(kind: str, selector: str) -> dict[str, str]:
+def _our_selector(kind: str, selector: str) -> dict[str, str]:
+    """The selector of a PCI or mdev entry, as our configuration writes it."""
     return {"id" if kind == permits.PCI else "mdevType": selector}
 
 
 def _why_unused(kind: str, entry: permits.Entry, selector: str) -> str | None:
-    if entry.get("disabled"):
+    """Why an entry gives us nothing to select by, if that is so."""
+    if permits.is_disabled(entry):
         return "it is disabled"
     if kind not in (permits.PCI, permits.MDEV):
         return f"we know no list {kind}"
@@ -114,27 +149,41 @@ def _why_unused(kind: str, entry: permits.Entry, selector: str) -> str | None:
 
 
 def _note_merged_profiles(draft: Draft, devices: Iterable[Device]) -> None:
-    profiles: dict[str | None, set[int]] = {}
+    """Notes each resource whose PCI ID takes VFs that have different vGPU profiles."""
+    profiles_by_pci_id: dict[str | None, set[int]] = {}
     for device in devices:
         if device.vgpu_type:
-            profiles.setdefault(device.pci_id, set()).add(device.vgpu_type)
+            profiles_by_pci_id.setdefault(device.pci_id, set()).add(device.vgpu_type)
     for name, resource in draft.resources.items():
         for selector in resource["selectors"]:
-            if len(found := profiles.get(selector.get("id", "").lower(), ())) > 1:
+            profiles = profiles_by_pci_id.get(selector.get("id", "").lower(), ())
+            if len(profiles) > 1:
                 draft.notes.append(
-                    f"{name} mixes the vGPU profiles {', '.join(map(str, sorted(found)))}, as "
+                    f"{name} mixes the vGPU profiles {', '.join(map(str, sorted(profiles)))}, as "
                     "KubeVirt does; give each a resource of its own with `vgpuType`"
                 )
 
 
-def from_nvidia(draft: Draft, host: HostFacts, their_ids: Mapping[str | None, str] | None) -> None:
-    """Models that get one name are merged, where NVIDIA's plugin would collide with itself."""
-    offered = host.state.usage.rival_offers
-    devices = host.state.inventory.devices.values()
-    bound = [d for d in devices if d.vfio and (d.pci_id or "").startswith("10de:")]
+def from_nvidia(
+    draft: Draft, seen: HostFacts, nvidia_models: Mapping[str | None, str] | None
+) -> None:
+    """Adds NVIDIA's devices that are bound to VFIO, under the names that its plugin gives them.
+
+    `nvidia_models` has each PCI ID's model in that plugin's own pci.ids, if the user has given it.
+    Models that get one name are merged, where NVIDIA's plugin would collide with itself.
+    """
+    bound = [
+        device
+        for device in seen.state.inventory.devices.values()
+        if device.vfio and (device.pci_id or "").startswith(f"{_NVIDIA_VENDOR}:")
+    ]
     for device in profiles_first(bound):
-        model = host.models[device.id] if their_ids is None else their_ids.get(device.pci_id)
-        name = offered.get(device.id, "")  # what kubelet has of it is surer than any rule
+        if nvidia_models is None:
+            model = seen.models[device.id]
+        else:
+            model = nvidia_models.get(device.pci_id)
+        # The name under which kubelet has the device now is surer than any rule.
+        name = seen.state.usage.rival_offers.get(device.id, "")
         if not name.startswith("nvidia.com/"):
             name = nvidia_name(device, model)
             if device.vgpu_type and not device.vgpu_name:
@@ -144,7 +193,7 @@ def from_nvidia(draft: Draft, host: HostFacts, their_ids: Mapping[str | None, st
                 )
         draft.add_model(name, device, device.vgpu_name or model)
     draft.to_stop.append("delete the DaemonSet of NVIDIA's kubevirt-gpu-device-plugin")
-    if their_ids is None:
+    if nvidia_models is None:
         draft.notes.append(
             "NVIDIA's names depend on its pci.ids: compare these with the node's, or give --pci-ids"
         )
@@ -153,8 +202,20 @@ def from_nvidia(draft: Draft, host: HostFacts, their_ids: Mapping[str | None, st
 
 
 def nvidia_name(device: Device, model: str | None) -> str:
-    if profile := device.vgpu_name or (device.mdev and permits.spellings(device.mdev)[0]):
+    """The resource name that NVIDIA's plugin gives a device. `model` is its name in pci.ids.
+
+    A card follows `getDeviceName` of that plugin: `TU104GL [Tesla T4]` gives `TU104GL_TESLA_T4`.
+    A vGPU keeps its case and its hyphens: `GRID T4-2Q` gives `GRID_T4-2Q`.
+    """
+    profile = device.vgpu_name
+    if not profile and device.mdev:
+        profile = mdevtypes.spellings(device.mdev)[0]
+    if profile:
         return "nvidia.com/" + "_".join(profile.split())
-    spelled = re.sub(r"[/.]|\s+", "_", (model or "").strip().upper())
-    card = re.sub(r"[^A-Z0-9_]", "", spelled) or (device.pci_id or "")[5:]
-    return f"nvidia.com/{card}" + (f"_VGPU_{device.vgpu_type}" if device.vgpu_type else "")
+
+    with_underscores = re.sub(r"[/.]|\s+", "_", (model or "").strip().upper())
+    _, _, product_id = (device.pci_id or "").partition(":")
+    card = re.sub(r"[^A-Z0-9_]", "", with_underscores) or product_id
+    if device.vgpu_type:  # the profile's name is unknown, so this name is our own invention
+        return f"nvidia.com/{card}_VGPU_{device.vgpu_type}"
+    return f"nvidia.com/{card}"
