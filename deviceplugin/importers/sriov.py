@@ -1,4 +1,8 @@
-"""Carries over the SR-IOV plugin's pools of VFIO devices. Its other pools stay with it."""
+"""Carries over the SR-IOV plugin's pools of VFIO devices. Its other pools stay with it.
+
+Each pool's selectors are first translated into ours. They are then tried on this host's devices,
+since the file alone often does not say whether a pool's devices are on VFIO.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,60 +15,82 @@ from deviceplugin.doctor.findings import some
 from deviceplugin.importers.drafts import Draft, parse_selector
 from deviceplugin.importers.sriovconfig import SriovResource
 
-_KEYS = {"vendors": "vendor", "devices": "device", "drivers": "driver", "pciaddresses": "address"}
-_CLASSES = {"netDevice": "02", "accelerator": "12"}
+_OUR_KEYS = {
+    "vendors": "vendor",
+    "devices": "device",
+    "drivers": "driver",
+    "pciaddresses": "address",
+}
+"""Our selector key for each of the SR-IOV plugin's that means the same."""
+_PCI_CLASSES = {"netDevice": "02", "accelerator": "12"}
+"""The PCI class that each `deviceType` stands for."""
 _UNSUPPORTED = ("linkTypes", "acpiIndexes", "isRdma", "needVhostNet", "ddpProfiles", "pKeys")
-_Selector = dict[str, Any]
+"""The SR-IOV plugin's selector keys that have no counterpart here."""
+
+_SriovSelector = Mapping[str, Any]
+"""A selector of the SR-IOV plugin, with its keys in lower case."""
+_OurSelector = dict[str, Any]
+"""A selector as our configuration writes it."""
 
 
 class _Stays(Exception):
-    """Why a pool stays with its plugin. Two plugins cannot serve one name, so all of it does."""
+    """Why a pool stays with its plugin. Two plugins cannot serve one name, so it stays whole."""
 
 
 def from_sriov(draft: Draft, resources: Iterable[SriovResource], host: Inventory) -> dict[str, str]:
-    """Returns the name that each of the host's devices has today, as far as the file tells."""
-    devices = [d for d in host.devices.values() if not d.has_vfs]
-    today: dict[str, str] = {}
+    """Adds the pools of VFIO devices to the draft.
+
+    Returns the name that each of the host's devices has today, as far as the file tells.
+    """
+    devices = [device for device in host.devices.values() if not device.has_vfs]
+    names_today: dict[str, str] = {}
     for resource in resources:
         name = f"{resource.resourceprefix or 'intel.com'}/{resource.resourcename}"
-        given = resource.selectors
-        theirs = (given if isinstance(given, list) else [given or {}]) or [{}]
         try:
-            selectors = [s for each in theirs for s in _translate(each, resource, devices)]
-            pool = [d for d in _selected(name, selectors, devices) if d.id not in today]
-            today |= {device.id: name for device in pool}
-            _check_is_vfio(theirs, selectors, pool)
+            selectors: list[_OurSelector] = []
+            for original in _selectors_of(resource):
+                selectors += _translate(original, resource, devices)
+            # A device belongs to the first pool that selects it.
+            selected = _selected(name, selectors, devices)
+            pool = [device for device in selected if device.id not in names_today]
+            names_today |= {device.id: name for device in pool}
+            _check_is_vfio(resource, selectors, pool)
         except _Stays as why:
             draft.left_out(name, f"{why}, so it stays with the SR-IOV plugin")
         except ConfigError as error:
-            draft.left_out(name, str(error).split(": ", 2)[-1])
+            draft.left_out_as_invalid(name, error)
         else:
-            _carry_over(draft, name, resource, theirs, selectors, devices)
-    return today
+            _carry_over(draft, name, resource, selectors, devices)
+    return names_today
+
+
+def _selectors_of(resource: SriovResource) -> Sequence[_SriovSelector]:
+    """A pool's selectors. The file may have one or a list, and none counts as an empty one."""
+    if not resource.selectors:
+        return [{}]
+    return resource.selectors if isinstance(resource.selectors, list) else [resource.selectors]
+
+
+def _any_selector_sets(resource: SriovResource, key: str) -> bool:
+    return any(selector.get(key.lower()) for selector in _selectors_of(resource))
 
 
 def _carry_over(
     draft: Draft,
     name: str,
     resource: SriovResource,
-    theirs: Sequence[Mapping[str, Any]],
-    selectors: Sequence[_Selector],
+    selectors: Sequence[_OurSelector],
     devices: Sequence[Device],
 ) -> None:
-    for selector in selectors:
-        without = {key: value for key, value in selector.items() if key != "driver"}
-        is_exact = not without.keys().isdisjoint(["address", "vfIndex"])
-        if is_exact and not _on_kernel_drivers(_selected(name, [without], devices)):
-            selector = without  # so that it still matches after a reboot, before the bind
+    """Adds a pool's translated selectors to the draft, and notes what is lost on the way."""
+    for translated in selectors:
+        selector = _without_needless_driver(name, translated, devices)
         if draft.add(name, selector) and "driver" in selector:
             draft.notes.append(
                 f"{name} selects by `driver`, so `prepare` cannot bind its devices, which match "
                 "only once they are bound; for that, select them by `parent` and `vfIndex`"
             )
-    unknown = {key: any(each.get(key.lower()) for each in theirs) for key in _UNSUPPORTED}
-    unknown |= {"excludeTopology": bool(resource.excludetopology)}
-    unknown |= {"additionalInfo": bool(resource.additionalinfo)}
-    for key in (key for key, is_set in unknown.items() if is_set):
+    for key in _unsupported_keys(resource):
         draft.left_out(f"{key} of {name}", "this plugin has nothing like it, so check the result")
     if name in draft.resources:
         draft.to_stop.append(
@@ -72,51 +98,113 @@ def _carry_over(
         )
 
 
-def _texts(theirs: Mapping[str, Any], key: str) -> list[str]:
-    value = theirs.get(key) or []
-    return list(map(str, value if isinstance(value, list) else [value]))
+def _without_needless_driver(
+    name: str, selector: _OurSelector, devices: Sequence[Device]
+) -> _OurSelector:
+    """The selector less its `driver`, if it names exact devices and none is on a kernel driver.
+
+    It then also matches after a reboot, before the devices are bound.
+    """
+    without = {key: value for key, value in selector.items() if key != "driver"}
+    is_exact = "address" in without or "vfIndex" in without
+    if is_exact and not _on_kernel_drivers(_selected(name, [without], devices)):
+        return without
+    return selector
+
+
+def _unsupported_keys(resource: SriovResource) -> list[str]:
+    """The keys that a pool sets, and for which this plugin has nothing."""
+    keys = [key for key in _UNSUPPORTED if _any_selector_sets(resource, key)]
+    if resource.excludetopology:
+        keys.append("excludeTopology")
+    if resource.additionalinfo:
+        keys.append("additionalInfo")
+    return keys
+
+
+def _texts(selector: _SriovSelector, key: str) -> list[str]:
+    """The values under a key of a selector, which may have a list or a single value."""
+    value = selector.get(key) or []
+    values = value if isinstance(value, list) else [value]
+    return [str(item) for item in values]
 
 
 def _translate(
-    theirs: Mapping[str, Any], resource: SriovResource, devices: Sequence[Device]
-) -> list[_Selector]:
-    if not (pci_class := _CLASSES.get(resource.devicetype or "netDevice")):
+    original: _SriovSelector, resource: SriovResource, devices: Sequence[Device]
+) -> list[_OurSelector]:
+    """Our selectors for one of the SR-IOV plugin's: one for each PF that it names, or else one."""
+    pci_class = _PCI_CLASSES.get(resource.devicetype or "netDevice")
+    if not pci_class:
         raise _Stays(f"a device of type {resource.devicetype} is not a VFIO device")
-    selector: _Selector = {
-        ours: _texts(theirs, k) for k, ours in _KEYS.items() if _texts(theirs, k)
-    }
-    names, roots = _by_pf(_texts(theirs, "pfnames")), _by_pf(_texts(theirs, "rootdevices"))
-    if not (selector or names or roots):
+    common: _OurSelector = {}
+    for key, our_key in _OUR_KEYS.items():
+        if values := _texts(original, key):
+            common[our_key] = values
+    parents = _parents(original, devices)
+    if not (common or parents):
         raise _Stays("none of its selectors can be translated")
-    parents = _in_both(names, roots, devices) if names and roots else names or roots
-    return [
-        {**selector, "parent": pf, **({"vfIndex": indexes} if indexes else {}), "class": pci_class}
-        for pf, indexes in parents.items()
-    ] or [{**selector, "class": pci_class}]
+    if not parents:
+        return [{**common, "class": pci_class}]
+
+    selectors = []
+    for pf, vf_indexes in parents.items():
+        selector = {**common, "parent": pf}
+        if vf_indexes:
+            selector["vfIndex"] = vf_indexes
+        selector["class"] = pci_class
+        selectors.append(selector)
+    return selectors
 
 
-def _by_pf(entries: Sequence[str]) -> dict[str, str]:
-    """Each PF's VF indexes. That plugin heeds only the first entry for a PF."""
+def _parents(selector: _SriovSelector, devices: Sequence[Device]) -> dict[str, str]:
+    """The PFs that a selector names, each with its VF indexes. Empty indexes mean all VFs."""
+    by_interface = _vf_indexes_by_pf(_texts(selector, "pfnames"))
+    by_address = _vf_indexes_by_pf(_texts(selector, "rootdevices"))
+    if by_interface and by_address:
+        return _in_both(by_interface, by_address, devices)
+    return by_interface or by_address
+
+
+def _vf_indexes_by_pf(entries: Sequence[str]) -> dict[str, str]:
+    """Splits entries such as `eth0#0,2-7`. The SR-IOV plugin heeds only the first for a PF."""
     found: dict[str, str] = {}
-    for pf, _, indexes in (entry.partition("#") for entry in entries):
+    for entry in entries:
+        pf, _, indexes = entry.partition("#")
         found.setdefault(pf.lower(), indexes)
     return found
 
 
 def _in_both(
-    names: Mapping[str, str], roots: Mapping[str, str], devices: Sequence[Device]
+    by_interface: Mapping[str, str], by_address: Mapping[str, str], devices: Sequence[Device]
 ) -> dict[str, str]:
-    """Only the host knows which interface is which address."""
-    pairs = {(name.lower(), d.parent or "") for d in devices for name in d.parent_interfaces}
-    both = sorted((name, root) for name, root in pairs if name in names and root in roots)
-    if not both or any(names[name] and roots[root] not in ("", names[name]) for name, root in both):
-        raise _Stays("this host does not show which VFs its pfNames and rootDevices both mean")
-    return {name: names[name] or roots[root] for name, root in both}
+    """The PFs that both `pfNames` and `rootDevices` name, by interface, each with its VF indexes.
+
+    Only the host knows which interface has which address.
+    """
+    unclear = "this host does not show which VFs its pfNames and rootDevices both mean"
+    on_host = {
+        (interface.lower(), device.parent or "")
+        for device in devices
+        for interface in device.parent_interfaces
+    }
+    parents = {}
+    for interface, address in sorted(on_host):
+        if interface in by_interface and address in by_address:
+            first, second = by_interface[interface], by_address[address]
+            if first and second and first != second:
+                raise _Stays(unclear)
+            parents[interface] = first or second
+    if not parents:
+        raise _Stays(unclear)
+    return parents
 
 
-def _selected(name: str, selectors: Iterable[_Selector], devices: Sequence[Device]) -> list[Device]:
+def _selected(
+    name: str, selectors: Iterable[_OurSelector], devices: Sequence[Device]
+) -> list[Device]:
+    """The devices that any of the selectors picks. Raises ConfigError for an invalid selector."""
     parsed = [parse_selector(name, selector) for selector in selectors]
-    return [device for device in devices if any(picks(each, device) for each in parsed)]
+    return [device for device in devices if any(picks(selector, device) for selector in parsed)]
 
 
 def _on_kernel_drivers(devices: Iterable[Device]) -> list[Device]:
@@ -124,18 +212,23 @@ def _on_kernel_drivers(devices: Iterable[Device]) -> list[Device]:
 
 
 def _check_is_vfio(
-    theirs: Sequence[Mapping[str, Any]], selectors: Sequence[_Selector], pool: Sequence[Device]
+    resource: SriovResource, selectors: Sequence[_OurSelector], pool: Sequence[Device]
 ) -> None:
-    """The operator writes no `drivers` into its pools, so for those the host has to tell."""
-    if any(each.get("vdpatype") for each in theirs):
+    """Raises _Stays unless a pool is one of VFIO devices. `pool` has its devices on this host.
+
+    The SR-IOV operator writes no `drivers` into its pools, so for those the host has to tell.
+    """
+    if _any_selector_sets(resource, "vdpaType"):
         raise _Stays("it is for vDPA")
-    if any(each.get("isrdma") for each in theirs) and not (pool and all(d.vfio for d in pool)):
+    is_seen_on_vfio = bool(pool) and all(device.vfio for device in pool)
+    if _any_selector_sets(resource, "isRdma") and not is_seen_on_vfio:
         raise _Stays("it is for RDMA")
-    drivers = [selector.get("driver", []) for selector in selectors]
-    if kernel := _on_kernel_drivers(pool):
-        on = ", ".join(sorted({device.driver or "" for device in kernel}))
-        raise _Stays(f"it has devices on a kernel driver ({on}: {some([d.id for d in kernel])})")
-    if any(each and "vfio" not in "".join(each) for each in drivers):
+    if on_kernel := _on_kernel_drivers(pool):
+        drivers = ", ".join(sorted({device.driver or "" for device in on_kernel}))
+        ids = some([device.id for device in on_kernel])
+        raise _Stays(f"it has devices on a kernel driver ({drivers}: {ids})")
+    driver_lists = [selector.get("driver", []) for selector in selectors]
+    if any(named and "vfio" not in "".join(named) for named in driver_lists):
         raise _Stays("its devices are not on a VFIO driver")
-    if not (pool or all(drivers)):
+    if not (pool or all(driver_lists)):
         raise _Stays("it names no driver, and this host has none of its devices to show one")
