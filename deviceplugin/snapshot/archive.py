@@ -1,4 +1,13 @@
-"""The snapshot format: a gzipped tar of a host's tree, with a manifest for all the rest."""
+"""The snapshot format: a gzipped tar that has two parts.
+
+- The *tree* is a copy of the host's files that we read, such as those in sysfs. Once it is
+  unpacked, the ordinary readers run on it.
+- The *manifest*, `snapshot.json`, has the `UsageScan`: what no copied file can tell, such as which
+  pod has which device.
+
+A snapshot comes with somebody else's bug report, so unpacking does not trust it. Its size is
+limited, and no path or link in it may lead outside the directory that it is unpacked into.
+"""
 
 import gzip
 import io
@@ -6,10 +15,11 @@ import os
 import posixpath
 import tarfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from deviceplugin.core.devices.faults import Fault
@@ -22,16 +32,18 @@ from deviceplugin.store.directory import UNREADABLE, Header, decode
 from deviceplugin.store.documents import VERSION
 
 _MANIFEST = "snapshot.json"
-_MAX_PACKED = 16 << 20
-_MAX_UNPACKED = 128 << 20
+_MIB = 1 << 20
+_MAX_PACKED = 16 * _MIB
+_MAX_UNPACKED = 128 * _MIB
+_END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
 
 
 class SnapshotError(Exception):
-    pass
+    """A file cannot be used as a snapshot."""
 
 
 class FileTree(Struct):
-    """All paths, those that links lead to included, are relative to the root."""
+    """A tree of files in memory. All paths are relative to its root, the links' targets too."""
 
     files: dict[str, bytes]
     links: dict[str, str]
@@ -39,83 +51,112 @@ class FileTree(Struct):
 
 
 class _Manifest(Header):
-    survey: UsageScan
+    scan: UsageScan = field(name="survey")
 
 
 class _EarlierRecord(Struct):
+    """A device's notes in a snapshot of 0.3.0, which called its retention a tenancy."""
+
     tenancy: ExportedRecord | None = None
 
 
 class _EarlierUsage(Struct):
+    """The parts of a manifest's `usage` that only earlier releases wrote, each by device ID."""
+
     records: dict[str, _EarlierRecord] = {}
+    # Up to 0.2.0, each kind of hold had a field of its own.
     quarantined: dict[str, str] = {}
     faults: dict[str, Fault] = {}
     draining: dict[str, str] = {}
 
+    def holds(self) -> Iterator[Hold]:
+        for device_id, reason in self.quarantined.items():
+            yield Hold(HoldKind.QUARANTINE, device_id, reason)
+        for device_id, fault in self.faults.items():
+            yield fault.hold(device_id)
+        for device_id, reason in self.draining.items():
+            yield Hold(HoldKind.CHANGE, device_id, reason, by=BY_PREPARE)
 
-def pack(tree: FileTree, survey: UsageScan) -> bytes:
-    files = {_MANIFEST: msgspec.json.encode(_Manifest(VERSION, survey)), **tree.files}
-    blocks: list[bytes] = []
+
+def pack(tree: FileTree, scan: UsageScan) -> bytes:
+    """The content of a snapshot's file."""
+    files = {_MANIFEST: msgspec.json.encode(_Manifest(VERSION, scan)), **tree.files}
+    # A directory that has a file or a link needs no member of its own.
     implied = {name.rpartition("/")[0] for name in (*files, *tree.links)}
+    blocks: list[bytes] = []
+    # A TarFile would take three times as long over so many small members.
     for name in (*files, *sorted(tree.directories - implied), *tree.links):
-        member, data = tarfile.TarInfo(name), files.get(name, b"")
-        if name in tree.links:
-            member.type, member.linkname = (
-                tarfile.SYMTYPE,
-                "../" * name.count("/") + tree.links[name],
-            )
-        elif name in tree.directories:
-            member.type, member.mode = tarfile.DIRTYPE, 0o755
-        else:
-            member.size = len(data)
-        # Not through a TarFile, which takes three times as long over so many small members.
-        blocks += member.tobuf(tarfile.GNU_FORMAT), data, bytes(-len(data) % tarfile.BLOCKSIZE)
-    return gzip.compress(b"".join([*blocks, bytes(2 * tarfile.BLOCKSIZE)]), compresslevel=3)
+        data = files.get(name, b"")
+        padding = bytes(-len(data) % tarfile.BLOCKSIZE)
+        blocks += [_tar_header(name, len(data), tree), data, padding]
+    blocks.append(_END_OF_ARCHIVE)
+    return gzip.compress(b"".join(blocks), compresslevel=3)
+
+
+def _tar_header(name: str, size: int, tree: FileTree) -> bytes:
+    member = tarfile.TarInfo(name)
+    if name in tree.links:
+        up_to_root = "../" * name.count("/")
+        member.type = tarfile.SYMTYPE
+        member.linkname = up_to_root + tree.links[name]
+    elif name in tree.directories:
+        member.type = tarfile.DIRTYPE
+        member.mode = 0o755
+    else:
+        member.size = size
+    return member.tobuf(tarfile.GNU_FORMAT)
 
 
 def unpack(path: str, root: str) -> UsageScan:
+    """Writes a snapshot's tree under `root`, and returns its scan. Raises SnapshotError."""
     try:
         tree = _read(path)
         if _MANIFEST not in tree.files:
             raise ValueError(f"it has no {_MANIFEST}")
-        survey = _survey(tree.files[_MANIFEST])
+        scan = _decode_manifest(tree.files[_MANIFEST])
         _write(tree, Path(root))
-        # Up to 0.2.0, each serial was in such a file, a drive's too.
-        for name in (name for name in tree.files if name.endswith("/serial_number")):
-            serial = {name.split("/")[-2]: tree.files[name].decode(errors="replace").strip()}
-            survey = replace(survey, serials={**survey.serials, **serial})
+        return replace(scan, serials={**scan.serials, **_serials_in_files(tree)})
     except (*UNREADABLE, EOFError, zlib.error, tarfile.TarError) as error:
         raise SnapshotError(f"{path}: not a usable snapshot: {error}") from error
-    return survey
 
 
-def _survey(manifest: bytes) -> UsageScan:
-    """Up to 0.2.0, each kind of hold had a field of its own. 0.3.0 had tenancies."""
-    survey = decode(manifest, _Manifest).survey
-    old = msgspec.convert(msgspec.json.decode(manifest)["survey"]["usage"], _EarlierUsage)
-    holds = [Hold(HoldKind.QUARANTINE, i, why) for i, why in old.quarantined.items()]
-    holds += (fault.hold(i) for i, fault in old.faults.items())
-    holds += (Hold(HoldKind.CHANGE, i, why, BY_PREPARE) for i, why in old.draining.items())
-    records = with_holds(survey.usage.notes, holds)
-    for i, record in old.records.items():
-        if record.tenancy:
-            records[i] = replace(records[i], standing=older.as_shown_by_snapshot(record.tenancy))
-    return replace(survey, usage=replace(survey.usage, notes=records))
+def _serials_in_files(tree: FileTree) -> dict[str, str]:
+    """The serials by device ID. Up to 0.2.0 each was in a `serial_number` file, a drive's too."""
+    serials = {}
+    for name, data in tree.files.items():
+        if name.endswith("/serial_number"):
+            device_id = posixpath.basename(posixpath.dirname(name))
+            serials[device_id] = data.decode(errors="replace").strip()
+    return serials
+
+
+def _decode_manifest(manifest: bytes) -> UsageScan:
+    """The manifest's scan, with what earlier releases stored otherwise moved into the notes."""
+    scan = decode(manifest, _Manifest).scan
+    earlier = msgspec.convert(msgspec.json.decode(manifest)["survey"]["usage"], _EarlierUsage)
+    notes = with_holds(scan.usage.notes, earlier.holds())
+    for device_id, stored in earlier.records.items():
+        if stored.tenancy:
+            standing = older.as_shown_by_snapshot(stored.tenancy)
+            notes[device_id] = replace(notes[device_id], standing=standing)
+    return replace(scan, usage=replace(scan.usage, notes=notes))
 
 
 def _read(path: str) -> FileTree:
+    """Reads an archive into memory. Raises ValueError for a size or a member that is unsafe."""
     if os.path.getsize(path) > _MAX_PACKED:
-        raise ValueError(f"it is larger than the limit of {_MAX_PACKED >> 20} MiB")
+        raise ValueError(f"it is larger than the limit of {_MAX_PACKED // _MIB} MiB")
     with gzip.open(path) as packed:
         data = packed.read(_MAX_UNPACKED + 1)
     if len(data) > _MAX_UNPACKED:
-        raise ValueError(f"it unpacks to more than the limit of {_MAX_UNPACKED >> 20} MiB")
-    tree = FileTree({}, {}, set())
+        raise ValueError(f"it unpacks to more than the limit of {_MAX_UNPACKED // _MIB} MiB")
+    tree = FileTree(files={}, links={}, directories=set())
     with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as tar:
         for member in tar:
             name = _inside(member.name)
             if member.issym():
-                tree.links[name] = _inside(posixpath.join(posixpath.dirname(name), member.linkname))
+                target = posixpath.join(posixpath.dirname(name), member.linkname)
+                tree.links[name] = _inside(target)
             elif member.isdir():
                 tree.directories.add(name)
             elif member.isfile() and not member.issparse() and member.size >= 0:
@@ -126,6 +167,7 @@ def _read(path: str) -> FileTree:
 
 
 def _inside(path: str) -> str:
+    """The path in its normal form. Raises ValueError if it leads outside the archive."""
     normal = posixpath.normpath(path)
     if normal.startswith("/") or normal.split("/")[0] == "..":
         raise ValueError(f"{path!r} leads outside the archive")
@@ -133,9 +175,10 @@ def _inside(path: str) -> str:
 
 
 def _write(tree: FileTree, root: Path) -> None:
-    """Links come last, in real directories, and with their targets spelled anew.
+    """Writes the tree under `root`.
 
-    So nothing is written through one, and none can climb further than its own text says.
+    The links are made last and in real directories, so nothing is written through a link. Their
+    targets are spelled anew, so no link can climb further than its own text says.
     """
     parents = map(posixpath.dirname, (*tree.files, *tree.links))
     for directory in {*tree.directories, *parents}:

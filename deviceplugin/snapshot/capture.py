@@ -1,245 +1,174 @@
-"""Copies the part of a host that we read, for a snapshot."""
+"""Makes the two parts of a snapshot from a host: `tree` its files, and `usage` its scan.
 
-import os
-import re
-from collections.abc import Iterable, Iterator
+Not every file in the tree is a copy. Some are *made up* from the look that came before:
+
+- To read some files would wake a device, or ask a driver that may hang.
+- Some files, such as those in /proc, say more of the host than a bug report should.
+
+A made-up file has just enough for our readers to come to the same result. Serials and MAC
+addresses are kept only with `identifiers`.
+"""
+
 from contextlib import suppress
 from functools import partial
 
 from msgspec.structs import replace
 
-from deviceplugin.core.devices.device import CONTROL_NODE, IOMMUFD_NODE, Device, MdevType
+from deviceplugin.core.devices.device import CONTROL_NODE, IOMMUFD_NODE, Device
 from deviceplugin.core.devices.identity import Identity
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.state.devicenotes import DeviceNotes
 from deviceplugin.core.state.hostfacts import HostFacts, HostUse, Platform, UsageScan
-from deviceplugin.host.devices import hostuse, inventory, mdevs, modules, pciids, platform, sysfs
+from deviceplugin.host.devices import inventory, modules, pciids, platform
 from deviceplugin.host.io import deadlines
-from deviceplugin.host.io.files import entries, read_bytes
-from deviceplugin.host.io.paths import DRIVERS, GROUPS, PCI_DEVICES, SLOTS, Paths
 from deviceplugin.host.machine import Machine
 from deviceplugin.snapshot.archive import FileTree
-
-_ATTRIBUTES = (
-    *("vendor", "device", "subsystem_vendor", "subsystem_device", "class", "numa_node"),
-    *("enable", "power_state", "boot_vga", "reset_method", "aer_dev_fatal", "aer_dev_correctable"),
-    *("sriov_totalvfs", "power/runtime_status"),
-)
-"""The kernel answers these by itself. What it would ask a driver comes from our earlier look."""
-_LINKS = re.compile(r"driver|iommu_group|physfn|virtfn\d+|mdev_type")
+from deviceplugin.snapshot.copier import SysfsCopier, in_tree, without_mac
 
 
 def tree(machine: Machine, seen: HostFacts, *, identifiers: bool) -> FileTree:
-    copier, host = _Copier(machine, seen), seen.state.inventory
-    cards = {i: host.card_of(i) for i, device in host.devices.items() if not device.usb}
-    for device_id in cards:
+    """The files from which the readers can repeat the look `seen`."""
+    copier, host = SysfsCopier(machine, seen), seen.state.inventory
+    # USB devices have no files in the tree. The scan has them whole.
+    card_by_device = {
+        device.id: host.card_of(device.id) for device in host.devices.values() if not device.usb
+    }
+    for device_id in card_by_device:
         with suppress(FileNotFoundError):  # it was removed just now
             copier.outline(host.devices[device_id])
-    deadlines.KERNEL.each(copier.attributes, cards)
-    answering = {i: card for i, card in cards.items() if card not in host.unresponsive}
+    deadlines.KERNEL.each(copier.attributes, card_by_device)
+    answering = {
+        device_id: card
+        for device_id, card in card_by_device.items()
+        if card not in host.unresponsive
+    }
     deadlines.DRIVERS.each(partial(copier.interfaces, identifiers=identifiers), answering)
-    for number, group in host.groups.items():
-        copier.file(f"{GROUPS}/{number}/reserved_regions")
-        for member in group.members:
-            copier.link(f"{GROUPS}/{number}/devices/{member}")
-            if member in host.other_members:
-                copier.link(f"{GROUPS}/{number}/devices/{member}/driver")
-    for slot in entries(machine.host(SLOTS)):
-        copier.file(f"{SLOTS}/{slot}/address")
-    for directory in (
-        PCI_DEVICES,
-        f"{DRIVERS}/vfio-pci",
-        *(f"/sys/module/{m}" for m in platform.MODULES),
-    ):
-        copier.directory(directory)
-    for parent, kinds in seen.mdev_room.items():
-        home = mdevs.types_directory(Paths(), parent)
-        for kind, room in kinds.items():
-            copier.mdev_type(f"{home}/{kind.directory}", kind)
-            copier.known(f"{home}/{kind.directory}/available_instances", room)
-        if parent not in host.devices:
-            copier.link(os.path.dirname(home))
+    copier.iommu_groups()
+    copier.slots()
+    copier.bus_and_modules()
+    copier.mdev_parents()
 
-    nodes = [CONTROL_NODE] * host.has_control_node + [IOMMUFD_NODE] * host.has_iommufd
-    nodes += filter(
-        None, (*(g.node for g in host.groups.values()), *(d.cdev for d in host.devices.values()))
-    )
     files = copier.tree.files
-    files.update({node[1:]: b"" for node in nodes})
-    files.update({name: text.encode() for name, text in _kernel_files(machine, seen.platform)})
-    models = pciids.names(machine, (device.pci_id for device in host.devices.values()))
-    lines = (
-        f"{pci_id[:4]}  -\n\t{pci_id[5:]}  {name}\n" for pci_id, name in models.items() if pci_id
-    )
-    files[pciids.LOCATIONS[0][1:]] = "".join(lines).encode()
+    for node in _device_nodes(host):
+        files[in_tree(node)] = b""  # a plain file stands for a device node
+    for path, text in _platform_files(machine, seen.platform).items():
+        files[in_tree(path)] = text.encode()
+    files[in_tree(pciids.LOCATIONS[0])] = _pci_ids_file(machine, host).encode()
     return copier.tree
 
 
-def usage(seen: HostFacts, *, identifiers: bool) -> UsageScan:
-    def shown(texts: Iterable[str]) -> tuple[str, ...]:
-        return tuple(text if identifiers else _without_mac(text) for text in texts)
+def _device_nodes(host: Inventory) -> list[str]:
+    """The paths of the host's device nodes for VFIO."""
+    nodes = []
+    if host.has_control_node:
+        nodes.append(CONTROL_NODE)
+    if host.has_iommufd:
+        nodes.append(IOMMUFD_NODE)
+    nodes += [group.node for group in host.groups.values() if group.node]
+    nodes += [device.cdev for device in host.devices.values() if device.cdev]
+    return nodes
 
-    host, uses = seen.state.inventory, {}
-    for device in host.devices.values():
-        if device.driver and not device.vfio:
-            details = seen.details(device)
-            uses[device.id] = HostUse(
-                shown(details.host_uses), details.clients, details.host_doubts
-            )
-    records = {
-        i: replace(
-            record,
-            binding=record.binding and replace(record.binding, serial=None),
-            host_use=record.host_use and shown([record.host_use])[0],
-        )
-        for i, record in seen.scan.usage.notes.items()
+
+def _pci_ids_file(machine: Machine, host: Inventory) -> str:
+    """The text of a pci.ids that has only this host's models."""
+    models = pciids.names(machine, (device.pci_id for device in host.devices.values()))
+    text = ""
+    for pci_id, model in models.items():
+        if pci_id:
+            vendor, _, product = pci_id.partition(":")
+            text += f"{vendor}  -\n\t{product}  {model}\n"
+    return text
+
+
+def _platform_files(machine: Machine, facts: Platform) -> dict[str, str]:
+    """The files about the host as a whole, by path.
+
+    All are made up from what the real ones told us, since those can name disks and hosts.
+    """
+    cpu_vendor = inventory.cpu_vendor(machine) or "unknown"
+    cpu_flags = "hypervisor" if inventory.is_vm(machine) else ""
+    # Only the nesting of /proc/iomem is read, so the addresses can all be zero.
+    regions = (f"0-0 : {card}\n  0-0 : {name}\n" for card, name in facts.framebuffers.items())
+    aliases = (f"alias vfio_pci:{pattern} {name}\n" for pattern, name in modules.variants(machine))
+    files = {
+        "/proc/cpuinfo": f"vendor_id\t: {cpu_vendor}\nflags\t: {cpu_flags}\n",
+        "/proc/iomem": "".join(regions),
+        "/lib/modules/host/modules.alias": "".join(aliases),
     }
-    absent = tuple(
-        each if identifiers else replace(each, identity=replace(each.identity, serial=None))
-        for each in seen.scan.usage.absent
-    )
-    moved = seen.state.config.moved.items()
+    if cdi := facts.containerd_cdi:
+        setting = "" if cdi == "unset" else f"plugins.cri.enable_cdi = {cdi}"
+        files[platform.CONTAINERD_FILES[-1]] = setting
+    if facts.remaps_interrupts is not None:
+        chip = "IR-IO-APIC" if facts.remaps_interrupts else "IO-APIC"
+        files["/sys/kernel/irq/0/chip_name"] = chip
+    if facts.allows_unsafe_interrupts:
+        files[platform.UNSAFE_INTERRUPTS.format("vfio_iommu_type1")] = "Y"
+    return files
+
+
+def usage(seen: HostFacts, *, identifiers: bool) -> UsageScan:
+    """The scan for the manifest: that of the look `seen`, plus what the tree cannot show."""
+    host, scanned = seen.state.inventory, seen.scan.usage
+    notes = {
+        device_id: _shared_notes(notes, identifiers) for device_id, notes in scanned.notes.items()
+    }
+    absent = scanned.absent
+    serials = {}
+    if identifiers:
+        serials = {
+            device.id: device.serial
+            for device in host.devices.values()
+            if device.serial is not None
+        }
+    else:
+        absent = tuple(
+            replace(drive, identity=replace(drive.identity, serial=None)) for drive in absent
+        )
+    excluded = {
+        name: Identity(host.devices[device_id].path or device_id)
+        for name, device_id in seen.state.config.moved.items()
+    }
+    # The inode of a PF's first VF tells whether its VFs are still the ones that we made.
+    first_vfs = (device for device in host.devices.values() if device.vf_index == 0)
     return replace(
         seen.scan,
-        usage=replace(seen.scan.usage, notes=records, absent=absent),
-        host_uses=uses,
-        serials={
-            i: d.serial for i, d in host.devices.items() if identifiers and d.serial is not None
-        },
-        usb=tuple(
-            replace(
-                d,
-                serial=d.serial if identifiers else None,
-                usb=replace(d.usb, host_use=d.usb.host_use and shown([d.usb.host_use])[0]),
-            )
-            for d in host.devices.values()
-            if d.usb
-        ),
-        excluded={name: Identity(host.devices[i].path or i) for name, i in moved},
-        inodes={i: d.inode for i, d in host.devices.items() if d.vf_index == 0},
+        usage=replace(scanned, notes=notes, absent=absent),
+        host_uses=_host_uses(seen, identifiers),
+        serials=serials,
+        usb=_usb_devices(host, identifiers),
+        excluded=excluded,
+        inodes={vf.id: vf.inode for vf in first_vfs},
         unresponsive=tuple(sorted(host.unresponsive)),
     )
 
 
-def _without_mac(text: str, number: int = 0) -> str:
-    """udev names some interfaces after their MAC address."""
-    return re.sub(r"(?<=\b..x)[0-9a-f]{12}\b", f"hidden{number}", text)
+def _shared_notes(notes: DeviceNotes, identifiers: bool) -> DeviceNotes:
+    """A device's notes as the snapshot has them. The serial in a binding is always left out."""
+    if notes.binding:
+        notes = replace(notes, binding=replace(notes.binding, serial=None))
+    if notes.host_use and not identifiers:
+        notes = replace(notes, host_use=without_mac(notes.host_use))
+    return notes
 
 
-def _kernel_files(machine: Machine, facts: Platform) -> Iterator[tuple[str, str]]:
-    """Made up from what they told us, since the real ones can name disks and hosts."""
-    flags = "hypervisor" * inventory.is_vm(machine)
-    yield (
-        "proc/cpuinfo",
-        f"vendor_id\t: {inventory.cpu_vendor(machine) or 'unknown'}\nflags\t: {flags}\n",
-    )
-    yield (
-        "proc/iomem",
-        "".join(f"0-0 : {card}\n  0-0 : {n}\n" for card, n in facts.framebuffers.items()),
-    )
-    aliases = (f"alias vfio_pci:{pattern} {name}\n" for pattern, name in modules.variants(machine))
-    yield "lib/modules/host/modules.alias", "".join(aliases)
-    if cdi := facts.containerd_cdi:
-        yield (
-            platform.CONTAINERD_FILES[-1][1:],
-            f"plugins.cri.enable_cdi = {cdi}" * (cdi != "unset"),
-        )
-    if facts.remaps_interrupts is not None:
-        yield "sys/kernel/irq/0/chip_name", "IR-IO-APIC" if facts.remaps_interrupts else "IO-APIC"
-    if facts.allows_unsafe_interrupts:
-        yield platform.UNSAFE_INTERRUPTS.format("vfio_iommu_type1")[1:], "Y"
+def _host_uses(seen: HostFacts, identifiers: bool) -> dict[str, HostUse]:
+    """What the host does with each device that is on one of its own drivers."""
+    found = {}
+    for device in seen.state.inventory.devices.values():
+        if device.driver and not device.vfio:
+            details = seen.details(device)
+            uses = details.host_uses if identifiers else map(without_mac, details.host_uses)
+            found[device.id] = HostUse(tuple(uses), details.clients, details.host_doubts)
+    return found
 
 
-class _Copier:
-    def __init__(self, machine: Machine, seen: HostFacts) -> None:
-        self._machine = machine
-        self._root = os.path.realpath(machine.host_root)
-        self._seen = seen
-        self._resolved: dict[str, str] = {}
-        self.tree = FileTree({}, {}, set())
-
-    def outline(self, device: Device) -> None:
-        """The device's links and directories, and the files that would wake, reset or hang it."""
-        path, host = sysfs.directory_of(Paths(), device.id), self._seen.state.inventory
-        on_host = self._machine.host(path)
-        self.link(path)
-        self.directory(path)
-        self.directory(f"{path}/mdev_supported_types")
-        present = set(entries(on_host))
-        for name in filter(_LINKS.fullmatch, sorted(present)):
-            self.link(f"{path}/{name}")
-        for name in entries(f"{on_host}/vfio-dev"):
-            self.directory(f"{path}/vfio-dev/{name}")
-
-        if "reset" in present:
-            self.known(f"{path}/reset", "")
-        if "sriov_numvfs" in present:
-            self.known(f"{path}/sriov_numvfs", sum(not d.mdev for d in host.children(device.id)))
-        if device.responds is not None:
-            config = (b"\0" if device.responds else b"\xff") * 12
-            self.tree.files[self._beside(f"{path}/config")] = config
-        if device.mdev:
-            self.mdev_type(f"{path}/mdev_type", device.mdev)
-        if device.vgpu_type is not None:
-            siblings = host.children(device.parent or "")
-            names = {d.vgpu_type: d.vgpu_name for d in siblings if d.vgpu_name}
-            names.update(self._seen.details(device).creatable_profiles)
-            listed = sorted(f"{number} : {name}" for number, name in names.items())
-            self.known(f"{path}/nvidia/creatable_vgpu_types", "\n".join(listed))
-        self.known(f"{path}/nvidia/current_vgpu_type", device.vgpu_type)
-        self.known(f"{path}/driver_override", device.override)
-
-    def attributes(self, device_id: str) -> None:
-        path = sysfs.directory_of(Paths(), device_id)
-        present = set(entries(self._machine.host(path)))
-        for name in (name for name in _ATTRIBUTES if name.partition("/")[0] in present):
-            self.file(f"{path}/{name}")
-        for name in entries(self._machine.host(f"{path}/vfio-dev")):
-            self.file(f"{path}/vfio-dev/{name}/dev")
-
-    def interfaces(self, device_id: str, *, identifiers: bool) -> None:
-        path = sysfs.directory_of(Paths(), device_id)
-        on_host = self._machine.host(path)
-        for index, name in enumerate(sysfs.interfaces(on_host)):
-            shown = name if identifiers else _without_mac(name, index)
-            up = hostuse.is_up(f"{on_host}/net/{name}")
-            self.tree.files[f"{self._real(path)}/net/{shown}/operstate"] = b"up" if up else b"down"
-            if identifiers:
-                self.file(f"{path}/net/{name}/address")
-
-    def mdev_type(self, path: str, kind: MdevType) -> None:
-        self.known(f"{path}/name", kind.name)
-        self.known(f"{path}/device_api", kind.device_api)
-
-    def known(self, path: str, value: object) -> None:
-        """Makes up a file from what we have read already. None stands for no file."""
-        if value is not None:
-            self.tree.files[self._beside(path)] = f"{value}\n".encode()
-
-    def file(self, path: str) -> None:
-        with suppress(OSError):
-            content = read_bytes(self._machine.host(path))
-            self.tree.files[self._beside(path)] = content
-
-    def directory(self, path: str) -> None:
-        if os.path.isdir(self._machine.host(path)):
-            self.tree.directories.add(self._real(path))
-
-    def link(self, path: str) -> None:
-        with suppress(OSError):
-            target, name = os.readlink(self._machine.host(path)), self._beside(path)
-            # The kernel's links climb, and then go down through real directories.
-            resolved = os.path.normpath(f"{os.path.dirname(name)}/{target}")
-            self.tree.links[name] = self._real(path) if os.path.isabs(target) else resolved
-
-    def _beside(self, path: str) -> str:
-        above, _, name = path.rpartition("/")
-        return f"{self._real(above)}/{name}"
-
-    def _real(self, path: str) -> str:
-        if path not in self._resolved:
-            name = self._beside(path) if path.count("/") > 1 else path[1:]
-            if os.path.islink(f"{self._root}/{name}"):
-                name = self.tree.links.get(name) or os.path.relpath(
-                    os.path.realpath(f"{self._root}/{name}"), self._root
-                )
-            self._resolved[path] = name
-        return self._resolved[path]
+def _usb_devices(host: Inventory, identifiers: bool) -> tuple[Device, ...]:
+    found = []
+    for device in host.devices.values():
+        if not device.usb:
+            continue
+        if not identifiers:
+            host_use = device.usb.host_use and without_mac(device.usb.host_use)
+            device = replace(device, serial=None, usb=replace(device.usb, host_use=host_use))
+        found.append(device)
+    return tuple(found)

@@ -18,6 +18,11 @@ from deviceplugin.store.directory import Store
 
 @contextmanager
 def host_or_snapshot(settings: Settings, *, as_served: bool) -> Iterator[HostFacts]:
+    """A look at `--host-root`, which is either a directory or a snapshot's file.
+
+    A snapshot stays unpacked for as long as the context lasts, since details are read on demand.
+    With `as_served`, a look at a host uses the last good configuration if the file is broken.
+    """
     if os.path.isdir(settings.machine.host_root):
         yield facts.look(settings, as_served=as_served)
         return
@@ -27,6 +32,5 @@ def host_or_snapshot(settings: Settings, *, as_served: bool) -> Iterator[HostFac
         except archive.SnapshotError as error:
             raise ConfigError(str(error)) from error
         copy = SimulatedMachine(root, settings.machine.kubelet_dir)
-        yield facts.of_snapshot(
-            replace(settings, machine=copy, store=Store(f"{root}/state", copy)), scan
-        )
+        of_copy = replace(settings, machine=copy, store=Store(f"{root}/state", copy))
+        yield facts.of_snapshot(of_copy, scan)
