@@ -90,6 +90,17 @@ def test_the_patch_keeps_other_entries_and_adds_the_gate(rig, host):
     }
 
 
+@pytest.mark.parametrize("spelling", ["HostDevices", "hostDevices"])
+def test_the_patch_takes_out_each_disabled_gate_that_doctor_finds_fault_with(rig, host, spelling):
+    add_card(host)
+    gates = {"featureGates": ["HostDevices"], "disabledFeatureGates": [spelling, "Snapshot"]}
+    existing = theirs({}, settings={"developerConfiguration": gates})
+    assert any("HostDevices is off" in problem for problem in faults(rig, existing))
+    printed, notes = patch(rig, existing)
+    patched = printed["spec"]["configuration"]["developerConfiguration"]
+    assert patched["disabledFeatureGates"] == ["Snapshot"] and "is off" not in notes
+
+
 def test_the_patch_for_hyperconverged_has_other_nodes_resources_too(rig, host):
     add_card(host)
     rig.configure(config(resource("a.io/far", {"id": "1002:744c"}, nodes="far-*")))

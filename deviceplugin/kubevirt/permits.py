@@ -182,12 +182,13 @@ def patched(
     """KubeVirt's settings as they will be after the patch."""
     resources = declared(state, everywhere)
     feature_gates = dict.fromkeys([*cluster.feature_gates, *needed_gates(resources)])
-    allowed = () if cluster.hyperconverged else gates_to_allow(resources)
+    # Letter case is ignored, as it is where `checks` looks for a gate that is off.
+    allowed = set() if cluster.hyperconverged else set(map(str.lower, gates_to_allow(resources)))
     return replace(
         cluster,
         permitted=_patched_lists(state, resources, cluster),
         feature_gates=list(feature_gates),
-        disabled_gates=[gate for gate in cluster.disabled_gates if gate not in allowed],
+        disabled_gates=[gate for gate in cluster.disabled_gates if gate.lower() not in allowed],
     )
 
 
