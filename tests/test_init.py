@@ -63,6 +63,16 @@ def test_kubevirts_resources_keep_their_names(rig):
     assert "not carried over: a.io/bad" in notes and "a.io/key" in rig.config_file.read_text()
 
 
+def test_an_entry_with_two_faults_is_noted_without_our_own_line_numbers(rig):
+    permitted = {
+        "pciHostDevices": [{"pciVendorSelector": "10DE:2236", "resourceName": "a.io/gpu"}],
+        "mediatedDevices": [{"mdevNameSelector": "", "resourceName": "bad name"}],
+    }
+    _, notes = adopt(rig, "--from-kubevirt", file(rig, kubevirt(permitted)))
+    assert "needs a domain" in notes and "expected a value" in notes
+    assert "draft" not in notes
+
+
 def test_the_sriov_plugins_resources_keep_their_names(rig, host):
     pf = host.add(
         "02:00.0",

@@ -62,8 +62,9 @@ class Draft:
 
     def left_out_as_invalid(self, name: str, error: ConfigError) -> None:
         """Notes that the parser has refused a resource."""
-        # The message begins "draft: line N: ", which is about a text that the user never sees.
-        self.left_out(name, str(error).split(": ", 2)[-1])
+        # Each line begins "draft: line N: ", which is about a text that the user never sees.
+        problems = (line.split(": ", 2)[-1] for line in str(error).split("\n"))
+        self.left_out(name, "; ".join(problems))
 
     def add(self, name: str, selector: Mapping[str, Any]) -> bool:
         """Adds a selector to a resource, which may be new. Returns whether the resource has it.
