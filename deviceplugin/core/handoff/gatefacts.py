@@ -103,8 +103,8 @@ class ClaimStatus(Struct, frozen=True):
     devices: frozenset[str] = frozenset()
     """Our devices that are allocated to the claim."""
     pods: frozenset[str] = frozenset()
-    """The pods in the claim's `reservedFor`."""
+    """The UID of each entry in the claim's `reservedFor`, by which its pods are found."""
     consumers: tuple[str, ...] = ()
-    """The other entries of `reservedFor`."""
+    """The entries of `reservedFor` that are not pods."""
     locked: bool = False
     """Whether the claim has our entry in `status.devices`, which keeps it allocated."""
