@@ -4,7 +4,7 @@ import click
 from tabulate import tabulate
 
 from bench import fleet, measures, orders, owners, subjects
-from deviceplugin.sim.rig import Rig
+from tests.sim.rig import Rig
 
 
 @click.command()

@@ -13,9 +13,10 @@ from statistics import median, quantiles
 from bench import subjects
 from bench.subjects import OURS, Running, running
 from deviceplugin.api import deviceplugin_pb2 as api
-from deviceplugin.sim.host import Host
-from deviceplugin.sim.kubelet import Plugin
-from deviceplugin.sim.rig import Rig, until
+from deviceplugin.sim.rig import until
+from tests.sim.host import Host
+from tests.sim.kubelet import Plugin
+from tests.sim.rig import Rig
 
 START, ALLOCATE, MEMORY = (
     "Start to first list, ms",

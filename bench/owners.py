@@ -11,7 +11,7 @@ from statistics import fmean
 
 from bench import subjects
 from bench.subjects import OURS, Running, running
-from deviceplugin.sim.rig import Rig
+from tests.sim.rig import Rig
 
 _SETTLE_SECONDS = 3
 _PASSES = 60

@@ -11,9 +11,10 @@ from pathlib import Path
 import psutil
 from msgspec import Struct
 
-from deviceplugin.sim.host import Host
-from deviceplugin.sim.kubelet import Kubelet, Plugin
-from deviceplugin.sim.rig import COMMAND, Rig, until
+from deviceplugin.sim.rig import COMMAND, until
+from tests.sim.host import Host
+from tests.sim.kubelet import Kubelet, Plugin
+from tests.sim.rig import Rig
 
 # A peer has fixed paths. These mounts exist only in the namespaces that it gets.
 _PEER_MOUNTS = """

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
-from deviceplugin.sim.rig import COMMAND, Rig
+from deviceplugin.sim.rig import COMMAND
 from tests.apiserver import ApiServer
 from tests.controlplane import ControlPlane
 from tests.fleet import Fleet, install
@@ -16,6 +16,7 @@ from tests.injection.world import SickRig
 from tests.kernel import SteppedKernel
 from tests.lab.releases import LAST_COMMIT
 from tests.nvme import Drive
+from tests.sim.rig import Rig
 from tests.support import TOP, Holders, watching
 
 pytest_plugins = ["tests.resume"]

@@ -6,7 +6,8 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
-from deviceplugin.sim.rig import COMMAND, Rig, until
+from deviceplugin.sim.rig import COMMAND, until
+from tests.sim.rig import Rig
 from tests.support import GPUS, config, flat, path_of, render, resource
 
 NODES, VFIONODES = "/api/v1/nodes", "/apis/vfio.local/v1alpha1/vfionodes"

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import grpc
 
 from deviceplugin.api import deviceplugin_pb2, dra_pb2, rpc
-from deviceplugin.sim.rig import COMMAND, Rig, until
+from deviceplugin.sim.rig import COMMAND, until
 from tests.apiserver import ApiServer
 from tests.drakubelet import SERVICE, Driver
+from tests.sim.rig import Rig
 from tests.support import GPUS, Holders, config, nodes, resource
 
 VM = {"resource": "virtualmachines", "name": "vm", "uid": "vm"}

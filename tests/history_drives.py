@@ -6,10 +6,11 @@ import subprocess
 
 import grpc
 
-from deviceplugin.sim.rig import Rig, until
+from deviceplugin.sim.rig import until
 from tests.history import SECONDS, event
 from tests.kernel import SteppedKernel
 from tests.nvme import Drive, plug
+from tests.sim.rig import Rig
 from tests.support import config, resource
 from tests.tenants import DRIVES, Tenants
 

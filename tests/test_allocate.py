@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deviceplugin.sim.rig import Rig
+from tests.sim.rig import Rig
 from tests.support import GPUS, admit, config, health_becomes, nodes, refusal, resource, start
 
 CARDS = {"0000:31:00.0": 7, "0000:4b:00.0": 5, "0000:b1:00.0": 21, "0000:ca:00.0": 19}

@@ -22,10 +22,10 @@ from deviceplugin.host.pods import cgroups, kubelet
 from deviceplugin.importers import drafts, plugins, sriovconfig
 from deviceplugin.kubevirt import permits, reader
 from deviceplugin.look import facts
-from deviceplugin.sim.host import Host
 from deviceplugin.snapshot import archive
 from deviceplugin.store.directory import Store
 from deviceplugin.store.documents import Bindings, Ledger, Quarantine
+from tests.sim.host import Host
 from tests.support import TOP, machine_of, read_host
 
 FORMAT_1 = TOP / "tests/data/format-1"

@@ -9,8 +9,8 @@ import pytest
 from click.testing import CliRunner
 
 from deviceplugin.cli import commands
-from deviceplugin.sim.rig import Rig
 from tests.kernel import Kernel
+from tests.sim.rig import Rig
 from tests.support import config, resource
 
 DISK = {"nvme/nvme0/nvme0n1/dev": "259:0", "nvme/nvme0/nvme0n1/size": 1}

@@ -3,7 +3,7 @@
 import click
 
 from deviceplugin.cli import output
-from deviceplugin.sim.rig import Rig, until
+from deviceplugin.sim.rig import DemoRig, until
 
 _GPUS = "vfio.local/10de_2236"
 
@@ -19,7 +19,7 @@ def demo() -> None:
     output.paragraph(
         "This host is simulated, and so is kubelet. `serve` is the real one, over real sockets."
     )
-    with Rig() as rig:
+    with DemoRig() as rig:
         host = rig.host
         first = host.add("3b:00.0", group=14, numa=0, under=["3a:00.0"])
         second = host.add("af:00.0", group=27, numa=1, under=["ae:00.0"])

@@ -1,22 +1,23 @@
-"""A directory tree that looks as a host's sys/ and dev/ do, changed as a kernel would change it."""
+"""A directory tree that looks like a host's /sys and /dev, and changes as a kernel changes them.
+
+`serve` may read the tree at any moment, so the order of the steps matters. For instance, a new
+device has its attributes and its IOMMU group before the bus lists it.
+"""
 
 import os
-import shutil
-import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from uuid import uuid4
 
 from deviceplugin.core import names
 from deviceplugin.host.io.files import integer, link_name
 
 
-class Host:
+class DemoHost:
+    """A simulated host, into which PCI devices can be plugged."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.cdevs = False
-        """Whether the kernel makes /dev/vfio/devices/vfioN for what is bound from now on."""
-        self._next_index = 0
+        self._next_vfio_number = 0
         for path in "bus/pci/devices", "bus/pci/drivers/vfio-pci", "kernel/iommu_groups":
             (root / "sys" / path).mkdir(parents=True, exist_ok=True)
         self.write("sys/bus/pci/drivers_probe", "")
@@ -24,29 +25,21 @@ class Host:
         self.write("sys/fs/cgroup/cgroup.controllers", "cpu memory")
 
     def write(self, path: str | Path, text: object) -> None:
-        """Readers never see it half written, as in sysfs."""
+        """Writes the text and a newline to a file. A relative path begins at the host's root."""
         target = self.root / path
         target.parent.mkdir(parents=True, exist_ok=True)
-        if target.exists():
-            (new := self.root / f"next-{threading.get_ident()}").write_text(f"{text}\n")
-            new.rename(target)
-        else:
-            target.write_text(f"{text}\n")
+        target.write_text(f"{text}\n")
 
     def directory(self, device_id: str) -> Path:
-        bus = "mdev" if names.UUID.fullmatch(device_id) else "pci"
-        return (self.root / f"sys/bus/{bus}/devices/{device_id}").resolve()
-
-    def set(self, device_id: str, attribute: str, text: object) -> None:
-        self.write(self.directory(device_id) / attribute, text)
+        """The device's own directory, under sys/devices."""
+        return self._bus_link(device_id).resolve()
 
     def group(self, device_id: str) -> int | None:
+        """The number of the device's IOMMU group, if it has one."""
         return integer(link_name(f"{self.directory(device_id)}/iommu_group"))
 
-    def driver(self, device_id: str) -> str | None:
-        return link_name(f"{self.directory(device_id)}/driver")
-
     def node(self, group: int | None) -> Path:
+        """The plain file that stands for an IOMMU group's device node."""
         return self.root / f"dev/vfio/{group}"
 
     def add(
@@ -61,13 +54,17 @@ class Host:
         under: Sequence[str] = (),
         attributes: Mapping[str, object] | None = None,
     ) -> str:
-        """`under` has the bridges above it, from the root port down. Returns the full address."""
+        """Plugs in a PCI function, and returns its full address.
+
+        `under` has the bridges above the function, from the root port down. `attributes` has
+        further sysfs files, or other contents for the usual ones.
+        """
         address = names.parse_address(address)
-        bridges = [names.parse_address(bridge) for bridge in under]
-        root_complex = "pci" + (bridges[0] if bridges else address).rpartition(":")[0]
-        directory = self.root.joinpath("sys/devices", root_complex, *bridges, address)
+        addresses_from_root = [*map(names.parse_address, under), address]
+        root_bus, _, _ = addresses_from_root[0].rpartition(":")
+        directory = self.root.joinpath("sys/devices", f"pci{root_bus}", *addresses_from_root)
         vendor, device = pci_id.split(":")
-        standard = {
+        usual = {
             "vendor": f"0x{vendor}",
             "device": f"0x{device}",
             "subsystem_vendor": f"0x{vendor}",
@@ -82,131 +79,77 @@ class Host:
             "config": "",
             "aer_dev_fatal": "TOTAL_ERR_FATAL 0",
         }
-        for name, text in {**standard, **(attributes or {})}.items():
+        for name, text in {**usual, **(attributes or {})}.items():
             self.write(directory / name, text)
-        self._join(directory, group)
-        _link(self.root / "sys/bus/pci/devices" / address, directory)
+        self._join_group(directory, group)
+        make_link(self._bus_link(address), directory)
         self.bind(address, driver)
         return address
 
-    def add_vf(
-        self, parent: str, index: int, address: str, *, group: int, driver: str | None = "vfio-pci"
-    ) -> str:
-        pf = self.directory(parent)
-
-        def inherited(name: str) -> str:
-            return (pf / name).read_text().strip().removeprefix("0x")
-
-        address = self.add(
-            address,
-            f"{inherited('vendor')}:{inherited('device')}",
-            group=group,
-            driver=None,
-            pci_class=inherited("class"),
-            numa=int(inherited("numa_node")),
-            under=[part for part in pf.parent.parts if names.ADDRESS.fullmatch(part)],
-        )
-        _link(pf / f"virtfn{index}", self.directory(address))
-        _link(self.directory(address) / "physfn", pf)
-        self.set(parent, "sriov_numvfs", len(list(pf.glob("virtfn*"))))
-        self.bind(address, driver)
-        return address
-
-    def add_mdev(self, uuid: str, parent: str, kind: str, name: str, *, group: int) -> str:
-        described = self.directory(parent) / "mdev_supported_types" / kind
-        self.write(described / "name", name)
-        self.write(described / "device_api", "vfio-pci")
-        directory = self.directory(parent) / uuid
-        _link(directory / "mdev_type", described)
-        _link(directory / "driver", self.root / "sys/bus/mdev/drivers/vendor-vgpu")
-        self._join(directory, group)
-        _link(self.root / "sys/bus/mdev/devices" / uuid, directory)
-        self.node(group).touch()
-        return uuid
-
-    def bind(self, address: str, driver: str | None, *, vfio: bool | None = None) -> None:
-        """`vfio` says whether the driver registers with VFIO, where its name does not."""
-        directory, group = self.directory(address), self.group(address)
-        if (directory / "driver").is_symlink():
-            self._discard(directory / "driver")
-            shutil.rmtree(directory / "nvme", ignore_errors=True)
-        for registered in directory.glob("vfio-dev/*"):
-            shutil.rmtree(registered.parent)
-            (self.root / "dev/vfio/devices" / registered.name).unlink(missing_ok=True)
+    def bind(self, address: str, driver: str | None) -> None:
+        """Puts a device that has no driver on this one. None leaves it without."""
+        directory = self.directory(address)
         if driver:
-            drivers = self.root / "sys/bus/pci/drivers"
-            if not (drivers / driver / "unbind").exists():
-                self.write(drivers / driver / "unbind", "")
-            _link(directory / "driver", drivers / driver)
-        if vfio or (vfio is None and "vfio" in (driver or "")):
-            name = f"vfio{self._next_index}"
-            self._next_index += 1
-            (directory / "vfio-dev" / name).mkdir(parents=True)
-            if self.cdevs:
-                self.write(directory / "vfio-dev" / name / "dev", "511:0")
-                self.write("dev/iommu", "")
-                self.write(f"dev/vfio/devices/{name}", "")
-        self._update_node(group)
+            driver_directory = self.root / "sys/bus/pci/drivers" / driver
+            if not (driver_directory / "unbind").exists():
+                self.write(driver_directory / "unbind", "")
+            make_link(directory / "driver", driver_directory)
+            if "vfio" in driver:
+                self._register_with_vfio(directory)
+        self._update_node(self.group(address))
 
     def remove(self, device_id: str) -> None:
+        """Unplugs a device."""
         directory, group = self.directory(device_id), self.group(device_id)
-        for link in (
-            self.root / f"sys/bus/pci/devices/{device_id}",
-            self.root / f"sys/bus/mdev/devices/{device_id}",
-            self.root / f"sys/kernel/iommu_groups/{group}/devices/{device_id}",
-            *(vf for vf in directory.glob("physfn/virtfn*") if vf.resolve() == directory),
-        ):
+        for link in self._links_to(device_id):
             link.unlink(missing_ok=True)
         self._discard(directory)
         self._update_node(group)
 
+    def _bus_link(self, device_id: str) -> Path:
+        """The link by which the device's bus lists it."""
+        return self.root / "sys/bus/pci/devices" / device_id
+
+    def _group_directory(self, group: int | None) -> Path:
+        return self.root / f"sys/kernel/iommu_groups/{group}"
+
+    def _links_to(self, device_id: str) -> list[Path]:
+        """The links that lead to the device from elsewhere in sysfs, and so go when it goes."""
+        group_link = self._group_directory(self.group(device_id)) / "devices" / device_id
+        return [self._bus_link(device_id), group_link]
+
     def _discard(self, path: Path) -> None:
-        """It is kept, since sysfs does not use an inode's number again."""
-        (kept := self.root.parent / "removed").mkdir(exist_ok=True)
-        path.rename(kept / str(path.lstat().st_ino))
+        """Moves a file or a directory out of the tree.
 
-    def renumber(self, old: int, new: int) -> None:
-        """As a reboot, or a hot-plug, may."""
-        groups = self.root / "sys/kernel/iommu_groups"
-        for member in (groups / f"{old}/devices").iterdir():
-            directory = member.resolve()
-            member.unlink()
-            (directory / "iommu_group").unlink()
-            self._join(directory, new)
-        self._update_node(old)
-        self._update_node(new)
+        Deleting it would free its inode number. sysfs never uses a number again, and the plugin
+        relies on that to tell a device from an earlier one at the same address.
+        """
+        removed = self.root.parent / "removed"
+        removed.mkdir(exist_ok=True)
+        path.rename(removed / str(path.lstat().st_ino))
 
-    def reboot(self) -> None:
-        self.write("proc/sys/kernel/random/boot_id", uuid4())
-
-    def start_pod(self, uid: str, *pids: int) -> None:
-        cgroup = f"sys/fs/cgroup/kubepods/burstable/pod{uid}"
-        self.write(f"{cgroup}/container/cgroup.procs", "\n".join(map(str, pids)))
-        self.write(f"{cgroup}/cgroup.events", "populated 1\nfrozen 0")
-
-    def empty_pod(self, uid: str) -> None:
-        """Its cgroup has no process: before its sandbox, or on CRI-O between its containers."""
-        cgroup = f"sys/fs/cgroup/kubepods/burstable/pod{uid}"
-        shutil.rmtree(self.root / cgroup / "container", ignore_errors=True)
-        self.write(f"{cgroup}/cgroup.events", "populated 0\nfrozen 0")
-
-    def end_pod(self, uid: str) -> None:
-        shutil.rmtree(self.root / f"sys/fs/cgroup/kubepods/burstable/pod{uid}")
-
-    def _join(self, directory: Path, group: int | None) -> None:
+    def _join_group(self, directory: Path, group: int | None) -> None:
         if group is not None:
-            home = self.root / f"sys/kernel/iommu_groups/{group}"
-            _link(home / "devices" / directory.name, directory)
-            _link(directory / "iommu_group", home)
+            group_directory = self._group_directory(group)
+            make_link(group_directory / "devices" / directory.name, directory)
+            make_link(directory / "iommu_group", group_directory)
+
+    def _register_with_vfio(self, directory: Path) -> Path:
+        """Makes the device's vfio-dev/vfioN, as a VFIO driver does, and returns that directory."""
+        registration = directory / f"vfio-dev/vfio{self._next_vfio_number}"
+        self._next_vfio_number += 1
+        registration.mkdir(parents=True)
+        return registration
 
     def _update_node(self, group: int | None) -> None:
-        """It is there as soon as one member is bound, whether or not the group is viable."""
-        if not any(self.root.glob(f"sys/kernel/iommu_groups/{group}/devices/*/vfio-dev")):
+        """A group's node exists while any member is on VFIO, even if the group is not viable."""
+        if not any(self._group_directory(group).glob("devices/*/vfio-dev")):
             self.node(group).unlink(missing_ok=True)
         elif not self.node(group).exists():
             self.node(group).touch()
 
 
-def _link(link: Path, target: Path) -> None:
+def make_link(link: Path, target: Path) -> None:
+    """Makes a relative symbolic link, as those in sysfs are."""
     link.parent.mkdir(parents=True, exist_ok=True)
     link.symlink_to(os.path.relpath(target, link.parent))

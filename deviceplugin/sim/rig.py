@@ -9,14 +9,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self, TypeVar
 
-from deviceplugin.sim.host import Host
-from deviceplugin.sim.kubelet import Kubelet, Plugin
+from deviceplugin.sim.host import DemoHost
+from deviceplugin.sim.kubelet import DemoKubelet, DemoPlugin
 
 _T = TypeVar("_T")
 COMMAND = (sys.executable, "-m", "deviceplugin")
+"""Runs `vfio-device-plugin` with this process's own Python."""
 
 
 def until(condition: Callable[[], _T | None], seconds: float = 20, pause: float = 0.005) -> _T:
+    """Calls the condition until its result is true, and returns that. Raises TimeoutError."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         if time.monotonic() > deadline:
@@ -25,19 +27,23 @@ def until(condition: Callable[[], _T | None], seconds: float = 20, pause: float 
     return result
 
 
-class Rig:
+class DemoRig:
+    """One simulated node, in a temporary directory that lasts until the end of its `with` block."""
+
+    _host_class = DemoHost
+    _kubelet_class = DemoKubelet
+
     def __init__(self, node_name: str = "node-1") -> None:
         self.node_name = node_name
         # Not $TMPDIR: a socket's whole path has to fit 107 bytes.
         self._temporary = tempfile.TemporaryDirectory(prefix="vfio-", dir="/tmp")
         self.directory = Path(self._temporary.name).resolve()
-        self.host = Host(self.directory / "host")
-        self.kubelet = Kubelet(self.directory / "kubelet")
+        self.host = self._host_class(self.directory / "host")
+        self.kubelet = self._kubelet_class(self.directory / "kubelet")
         self.state_dir = self.directory / "state"
-        self.config_file = self.directory / "config.yaml"
         self.process: subprocess.Popen[bytes] | None = None
-        self._log = self.directory / "serve.log"
-        self._log.touch()
+        """The process of `serve`, from its start until `kill`."""
+        self._log_file = self.directory / "serve.log"
 
     def __enter__(self) -> Self:
         return self
@@ -48,42 +54,34 @@ class Rig:
         self._temporary.cleanup()
 
     @property
-    def log(self) -> str:
-        return self._log.read_text()
-
-    @property
     def environment(self) -> dict[str, str]:
-        """Points any command at this rig, and at nothing that the caller's shell has set."""
-        ours = {
-            "HOST_ROOT": self.host.root,
-            "KUBELET_DIR": self.kubelet.directory,
-            "STATE_DIR": self.state_dir,
-            "NODE_NAME": self.node_name,
-            **({"CONFIG": self.config_file} if self.config_file.exists() else {}),
+        """The variables that point a command at this rig, with none of the shell's own settings."""
+        inherited = {
+            name: value for name, value in os.environ.items() if not name.startswith("VFIO_DP_")
         }
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("VFIO_DP_")}
-        return inherited | {f"VFIO_DP_{name}": str(value) for name, value in ours.items()}
-
-    def configure(self, text: str) -> None:
-        """As a file that has rested long enough to count as whole."""
-        (new := self.config_file.with_suffix(".new")).write_text(text)
-        os.utime(new, (0, 0))
-        new.rename(self.config_file)
+        return inherited | {
+            "VFIO_DP_HOST_ROOT": str(self.host.root),
+            "VFIO_DP_KUBELET_DIR": str(self.kubelet.directory),
+            "VFIO_DP_STATE_DIR": str(self.state_dir),
+            "VFIO_DP_NODE_NAME": self.node_name,
+        }
 
     def serve(self, *options: str, command: Sequence[str] = COMMAND) -> None:
-        with self._log.open("ab") as log:
+        """Starts `serve` in the background, and does not wait for it to register."""
+        with self._log_file.open("ab") as log:
             self.process = subprocess.Popen(
                 [*command, "serve", *options], env=self.environment, stdout=log, stderr=log
             )
 
     def kill(self) -> None:
+        """Ends `serve` with SIGKILL, if it was started."""
         if self.process:
             self.process.kill()
             self.process.wait()
             self.process = None
-            until(lambda: all(self.kubelet.health(r) is None for r in list(self.kubelet.plugins)))
 
     def run(self, *arguments: str, typed: str = "") -> subprocess.CompletedProcess[str]:
+        """Runs a command, such as `list`, on this node. `typed` is its standard input."""
         return subprocess.run(
             [*COMMAND, *arguments],
             env=self.environment,
@@ -93,7 +91,7 @@ class Rig:
             timeout=120,
         )
 
-    def plugin(self, resource: str) -> Plugin:
-        """Waits for its first list."""
+    def plugin(self, resource: str) -> DemoPlugin:
+        """Kubelet's connection for the resource. Waits until the first list of devices has come."""
         until(lambda: self.kubelet.health(resource) is not None)
         return self.kubelet.plugins[resource]

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import grpc
 
-from deviceplugin.sim.kubelet import Kubelet
-from deviceplugin.sim.rig import Rig
 from tests.injection.site.steps import FAIL, KILL, Injector
 from tests.kernel import SteppedKernel
+from tests.sim.kubelet import Kubelet
+from tests.sim.rig import Rig
 from tests.support import watching
 
 SITE = Path(__file__).parent / "site"

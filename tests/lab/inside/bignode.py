@@ -3,7 +3,8 @@
 import os
 import sys
 
-from deviceplugin.sim.rig import COMMAND, Rig
+from deviceplugin.sim.rig import COMMAND
+from tests.sim.rig import Rig
 
 rig = Rig()
 for index in range(300):

@@ -13,8 +13,8 @@ from pathlib import Path
 import grpc
 from holder import __file__ as holder
 
-from deviceplugin.sim.kubelet import Kubelet
 from deviceplugin.sim.rig import COMMAND, until
+from tests.sim.kubelet import Kubelet
 
 resource, device, how, *options = sys.argv[1:]
 directory = Path(tempfile.mkdtemp())
