@@ -65,21 +65,23 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if "slow" not in item.keywords]
 
 
-@pytest.fixture
-def rig():
-    with Rig() as rig:
+def _with_checked_log(rig):
+    """Yields the rig to a test. Afterwards it prints the log, and fails if that has a traceback."""
+    with rig:
         yield rig
         print(rig.log)
         assert "Traceback" not in rig.log
+
+
+@pytest.fixture
+def rig():
+    yield from _with_checked_log(Rig())
 
 
 @pytest.fixture
 def sick_rig():
     """A rig whose files, kubelet and kernel can be made to fail or hang."""
-    with SickRig() as rig:
-        yield rig
-        print(rig.log)
-        assert "Traceback" not in rig.log
+    yield from _with_checked_log(SickRig())
 
 
 @pytest.fixture
