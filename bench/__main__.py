@@ -1,10 +1,15 @@
 """Prints the benchmark's tables as Markdown."""
 
+from collections.abc import Mapping, Sequence
+
 import click
 from tabulate import tabulate
 
-from bench import fleet, measures, orders, owners, subjects
+from bench import fleet, node, orders, owners, subjects
 from tests.sim.rig import Rig
+
+_PARTS = ("node", "owners", "orders", "fleet")
+_FLEET_SIZES = (100, 1000)
 
 
 @click.command()
@@ -30,57 +35,60 @@ from tests.sim.rig import Rig
 @click.option(
     "--part",
     "parts",
-    type=click.Choice(["node", "owners", "orders", "fleet"]),
+    type=click.Choice(_PARTS),
     multiple=True,
-    default=("node", "owners", "orders", "fleet"),
+    default=_PARTS,
     help="Measure only this.",
 )
 def main(peer: str | None, sizes: tuple[int, ...], idle: float, parts: tuple[str, ...]) -> None:
     """Measure the real `serve` on simulated hosts."""
     if "node" in parts:
-        _node(peer, sizes, idle)
+        _measure_node(peer, sizes, idle)
     if "owners" in parts:
-        _table(["CPU", ""], [list(row) for row in owners.measure(idle).items()])
+        _print_figures("CPU", owners.measure(idle))
     if "orders" in parts:
-        _table(["CPU", ""], [list(row) for row in orders.measure().items()])
+        _print_figures("CPU", orders.measure())
     if "fleet" in parts:
-        _by_size("Nodes", fleet.measure([100, 1000]))
+        _print_by_size("Nodes", fleet.measure(_FLEET_SIZES))
 
 
-def _node(peer: str | None, sizes: tuple[int, ...], idle: float) -> None:
-    commands = {
-        "ours": subjects.OURS,
-        "floor": subjects.FLOOR,
-        **({"peer": subjects.peer(peer)} if peer else {}),
-    }
-    compared, reacted = [], {}
+def _measure_node(peer: str | None, sizes: Sequence[int], idle: float) -> None:
+    commands: dict[str, Sequence[str]] = {"ours": subjects.OURS, "floor": subjects.FLOOR}
+    divided_by_peer = []
+    if peer:
+        commands["peer"] = subjects.peer(peer)
+        divided_by_peer = ["ours", "floor"]
+
+    rows: list[list[object]] = []
+    reactions = {}
     for size in sizes:
         with Rig() as rig:
             ids = subjects.populate(rig.host, size)
-            for measure, values in measures.compare(rig, ids, commands).items():
-                ratios = [values[name] / values["peer"] for name in ("ours", "floor") if peer]
-                compared.append([measure, size, *values.values(), *ratios])
-            reacted[size] = measures.reactions(rig, ids)
+            for label, by_plugin in node.compare(rig, ids, commands).items():
+                ratios = [by_plugin[name] / by_plugin["peer"] for name in divided_by_peer]
+                rows.append([label, size, *by_plugin.values(), *ratios])
+            reactions[size] = node.reactions(rig, ids)
 
-    ratio_names = ["ours ÷ peer", "floor ÷ peer"] if peer else []
-    _table(["", "Devices", *commands, *ratio_names], sorted(compared, key=lambda row: str(row[0])))
-    _by_size("Devices", reacted)
+    rows.sort(key=lambda row: str(row[0]))  # so that the sizes of one measurement stand together
+    ratio_headers = [f"{name} ÷ peer" for name in divided_by_peer]
+    _print_table(["", "Devices", *commands, *ratio_headers], rows)
+    _print_by_size("Devices", reactions)
     if idle:
-        busy = measures.busy_host(idle)
-        _table(
-            ["256 devices, 2,000 processes, 50,000 descriptors", ""],
-            [list(row) for row in busy.items()],
-        )
+        _print_figures(node.BUSY_HOST, node.busy_host(idle))
 
 
-def _by_size(what: str, results: dict[int, dict[str, float]]) -> None:
-    names = next(iter(results.values()))
-    _table(
-        [what, *map(str, results)], [[n, *(each[n] for each in results.values())] for n in names]
-    )
+def _print_figures(title: str, figures: Mapping[str, float]) -> None:
+    _print_table([title, ""], [[label, figure] for label, figure in figures.items()])
 
 
-def _table(headers: list[str], rows: list[list[object]]) -> None:
+def _print_by_size(title: str, by_size: Mapping[int, Mapping[str, float]]) -> None:
+    """Prints a table with a column for each size. Every size has the same labels."""
+    columns = list(by_size.values())
+    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
+    _print_table([title, *map(str, by_size)], rows)
+
+
+def _print_table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     click.echo(tabulate(rows, headers, tablefmt="github", floatfmt=".2f") + "\n")
 
 

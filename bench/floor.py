@@ -1,4 +1,8 @@
-"""A plugin that loads our dependencies, lists the devices and checks nothing: the floor."""
+"""The floor: the least that a device plugin in Python can cost.
+
+It loads our dependencies, lists the devices and checks nothing. The unused imports are there to
+be paid for, in start-up time and memory.
+"""
 
 import asyncio
 import os
@@ -22,13 +26,15 @@ async def main() -> None:
         return api.DevicePluginOptions()
 
     async def watch(request: object, context: object) -> AsyncIterator[object]:
-        yield api.ListAndWatchResponse(devices=[api.Device(ID=i, health="Healthy") for i in ids])
-        await asyncio.Future()
+        devices = [api.Device(ID=device_id, health="Healthy") for device_id in ids]
+        yield api.ListAndWatchResponse(devices=devices)
+        await asyncio.Future()  # never done, which keeps the stream open
 
     async def allocate(request: object, context: object) -> object:
         return api.AllocateResponse(container_responses=[{}])
 
     services = api.DESCRIPTOR.services_by_name
+    # Every method needs a handler. `options` stands in for those that are never called.
     methods: dict[str, Any] = dict.fromkeys(services["DevicePlugin"].methods_by_name, options)
     methods |= {"ListAndWatch": watch, "Allocate": allocate}
     server = grpc.aio.server(handlers=[rpc.handlers(services["DevicePlugin"], methods)])
@@ -38,7 +44,7 @@ async def main() -> None:
         request = api.RegisterRequest(
             version="v1beta1", endpoint="floor.sock", resource_name="a.io/floor"
         )
-        await rpc.call(channel, services["Registration"], "Register", request, 15)
+        await rpc.call(channel, services["Registration"], "Register", request, timeout=15)
     await server.wait_for_termination()
 
 
