@@ -1,4 +1,7 @@
-"""Builds the guest's disk and kernels. Needs Debian 12 on x86_64, root, apt and micromamba."""
+"""`lab setup`: builds the guest's disk and kernels.
+
+It needs Debian 12 on x86_64, root, apt and micromamba.
+"""
 
 import argparse
 import os
@@ -6,17 +9,30 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
+
+
+class KernelPackage(NamedTuple):
+    """Where one of the guest's kernels comes from."""
+
+    package: str
+    """Debian's metapackage, which depends on the current build of that kernel."""
+    suite: str
+
 
 HERE = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vfio-lab"
 KERNELS = {
-    "6.1": ("linux-image-amd64", "bookworm"),
-    "6.12": ("linux-image-6.12-amd64", "bookworm"),
-    "newest": ("linux-image-amd64", "trixie-backports"),
+    "6.1": KernelPackage("linux-image-amd64", "bookworm"),
+    "6.12": KernelPackage("linux-image-6.12-amd64", "bookworm"),
+    "newest": KernelPackage("linux-image-amd64", "trixie-backports"),
 }
 CONTAINERDS = {"1": "trixie", "2": "forky"}
-IMAGE_VERSION = "5"  # raise it when build_image changes, so that `setup` replaces a cached image
+"""The Debian suite that has each major version of containerd."""
+IMAGE_VERSION = "5"
+"""Raise this when `build_image` makes something else, so that `setup` replaces a cached image."""
 KUBERNETES = "1.34.3"
+"""`scripts/common.sh` reads the version from the line above."""
 KUBE_PROGRAMS = "etcd kube-apiserver kube-controller-manager kube-scheduler kubectl kubelet"
 GUEST_PACKAGES = (
     "apparmor busybox-static containernetworking-plugins dbus debian-archive-keyring dpdk-dev "
@@ -36,12 +52,17 @@ exec /busybox switch_root /new /bin/bash /opt/lab/init
 
 
 def sh(script: str, cwd: str | None = None, **variables: object) -> None:
-    env = {**os.environ, **{k: str(v) for k, v in variables.items()}}
+    """Runs a bash script, with the keywords as environment variables. Raises if a step fails."""
+    env = os.environ | {name: str(value) for name, value in variables.items()}
     subprocess.run(["bash", "-euo", "pipefail", "-c", script], cwd=cwd, env=env, check=True)
 
 
 def with_suite(suite: str, script: str, cwd: str, **variables: object) -> None:
-    """In the script, "${suite[@]}" has apt know that one too. This machine's lists stay as they are."""
+    """Runs a bash script that takes packages from a Debian suite, such as `trixie`.
+
+    The script gives "${suite[@]}" to apt as options. For any suite but this machine's own, those
+    name package lists under `cwd`, so this machine's lists stay as they are.
+    """
     preamble = """[ "$SUITE" = bookworm ] && suite=(-qq -o APT::Sandbox::User=root) || {
         mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 'Codename: bookworm' | sed -n 1p)
         apt=$PWD/apt-$SUITE; mkdir -p "$apt"/{lists/partial,cache}
@@ -56,13 +77,16 @@ def with_suite(suite: str, script: str, cwd: str, **variables: object) -> None:
 
 
 def has_igb() -> bool:
-    """The NIC with real VFs, which Debian 12's own QEMU lacks."""
+    """Whether QEMU has igb, the NIC with real VFs. Debian 12's own QEMU lacks it."""
     command = "qemu-system-x86_64 -device help | grep -q '\"igb\"'"
-    return not subprocess.run(command, shell=True, capture_output=True).returncode
+    return subprocess.run(command, shell=True, capture_output=True).returncode == 0
 
 
 def build_full_kernel() -> None:
-    """Debian's 6.12 source with kernel-full.config. It has no modules and borrows 6.12's initramfs."""
+    """Compiles the kernel `full`, from Debian's 6.12 source and kernel-full.config.
+
+    That kernel has no modules, and borrows 6.12's initramfs.
+    """
     sh(
         "apt-get update -qq; apt-get install -qqy --no-install-recommends "
         "bc bison flex gcc libc6-dev libelf-dev make xz-utils",
@@ -88,12 +112,9 @@ def build_full_kernel() -> None:
 
 
 def setup(args: argparse.Namespace) -> int:
+    """Builds whatever the cache lacks, or with `--force` builds it all again."""
     if not (has_igb() and shutil.which("mmdebstrap")):
-        sh("apt-get update -qq")
-        with tempfile.TemporaryDirectory() as tmp:
-            install = 'apt-get "${suite[@]}" install -y --no-install-recommends'
-            with_suite("bookworm", f"{install} debian-archive-keyring mmdebstrap e2fsprogs", tmp)
-            with_suite("bookworm-backports", f"{install} qemu-system-x86", tmp)
+        _install_tools()
     CACHE.mkdir(parents=True, exist_ok=True)
     if args.force or not image_is_current():
         build_image()
@@ -103,16 +124,42 @@ def setup(args: argparse.Namespace) -> int:
     return 0
 
 
+def _install_tools() -> None:
+    """Installs on this machine what builds the guest, and a QEMU that can run it."""
+    sh("apt-get update -qq")
+    with tempfile.TemporaryDirectory() as tmp:
+        install = 'apt-get "${suite[@]}" install -y --no-install-recommends'
+        with_suite("bookworm", f"{install} debian-archive-keyring mmdebstrap e2fsprogs", tmp)
+        with_suite("bookworm-backports", f"{install} qemu-system-x86", tmp)
+
+
 def image_is_current() -> bool:
+    """Whether the cache has a root disk of this `IMAGE_VERSION`."""
     stamp = CACHE / "image-version"
     return (CACHE / "root.img").exists() and stamp.exists() and stamp.read_text() == IMAGE_VERSION
 
 
 def build_image() -> None:
+    """Builds the guest's root disk, and each of `KERNELS` with its initramfs, into the cache."""
     with tempfile.TemporaryDirectory(dir=CACHE) as tmp:
-        # The guest's own Debian, from this machine's apt sources. No daemon is started.
+        # Each step works on `root/` in that directory, which becomes the guest's file system.
+        _install_debian(tmp)
+        for major, suite in CONTAINERDS.items():
+            _install_containerd(tmp, major, suite)
+        for name, kernel in KERNELS.items():
+            _install_kernel(tmp, name, kernel)
         sh(
-            """apt-get update -qq
+            'mkfs.ext4 -q -O ^has_journal -d root root.img 6G; mv root.img "$CACHE"',
+            tmp,
+            CACHE=CACHE,
+        )
+    (CACHE / "image-version").write_text(IMAGE_VERSION)
+
+
+def _install_debian(tmp: str) -> None:
+    """Installs Debian from this machine's apt sources, and Kubernetes. No daemon is started."""
+    sh(
+        """apt-get update -qq
               sources=/etc/apt/sources.list.d/debian.sources
               [ -e $sources ] || sources=/etc/apt/sources.list
               mmdebstrap --quiet --variant=essential --include="$PACKAGES" bookworm root $sources
@@ -120,26 +167,35 @@ def build_image() -> None:
                   kubernetes-{node,server,client}=$KUBERNETES
               for p in $PROGRAMS; do cp kube/bin/$p root/usr/local/bin; done
               mkdir root/opt/lab""",
-            tmp,
-            PACKAGES=GUEST_PACKAGES,
-            KUBERNETES=KUBERNETES,
-            PROGRAMS=KUBE_PROGRAMS,
-        )
-        # Debian 12's containerd has no CDI. The later ones run on the same libc.
-        for major, suite in CONTAINERDS.items():
-            with_suite(
-                suite,
-                """apt-get "${suite[@]}" download containerd/$SUITE
+        tmp,
+        PACKAGES=GUEST_PACKAGES,
+        KUBERNETES=KUBERNETES,
+        PROGRAMS=KUBE_PROGRAMS,
+    )
+
+
+def _install_containerd(tmp: str, major: str, suite: str) -> None:
+    """Installs a later Debian's containerd, which needs no newer libc. Debian 12's has no CDI."""
+    with_suite(
+        suite,
+        """apt-get "${suite[@]}" download containerd/$SUITE
                   dpkg -x containerd_$MAJOR*.deb containerd-$MAJOR
                   mv containerd-$MAJOR/usr/bin root/opt/containerd-$MAJOR
                   chroot root /opt/containerd-$MAJOR/containerd --version""",
-                tmp,
-                MAJOR=major,
-            )
-        for name, (package, suite) in KERNELS.items():
-            with_suite(
-                suite,
-                """real=$(apt-cache "${suite[@]:1}" depends $PACKAGE | awk '/Depends: linux-image/ {print $2}')
+        tmp,
+        MAJOR=major,
+    )
+
+
+def _install_kernel(tmp: str, name: str, kernel: KernelPackage) -> None:
+    """Puts a kernel's modules on the root disk, and the kernel and its initramfs into the cache.
+
+    The initramfs has the modules that mounting the root and the job needs. They are numbered in
+    the order in which they have to be loaded.
+    """
+    with_suite(
+        kernel.suite,
+        """real=$(apt-cache "${suite[@]:1}" depends $PACKAGE | awk '/Depends: linux-image/ {print $2}')
                   version=${real#linux-image-}
                   parts=$(apt-cache "${suite[@]:1}" depends $real | awk '/Depends: linux-.*-amd64/ {print $2}')
                   apt-get "${suite[@]}" download $real $parts
@@ -159,15 +215,9 @@ def build_image() -> None:
                   cp ../root/bin/busybox .
                   printf %s "$INIT" > init; chmod +x init
                   find . | ./busybox cpio -o -H newc > "$CACHE/initrd-$NAME" """,
-                tmp,
-                NAME=name,
-                PACKAGE=package,
-                CACHE=CACHE,
-                INIT=INITRAMFS_INIT,
-            )
-        sh(
-            'mkfs.ext4 -q -O ^has_journal -d root root.img 6G; mv root.img "$CACHE"',
-            tmp,
-            CACHE=CACHE,
-        )
-    (CACHE / "image-version").write_text(IMAGE_VERSION)
+        tmp,
+        NAME=name,
+        PACKAGE=kernel.package,
+        CACHE=CACHE,
+        INIT=INITRAMFS_INIT,
+    )
