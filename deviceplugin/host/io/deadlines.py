@@ -9,7 +9,8 @@ While that thread is past its deadline the subject is *overdue*, and further wor
 once. So a subject has one stuck thread at most, costs its deadline only once, and is in order again
 as soon as that thread's call returns.
 
-A stuck thread belongs to the whole process, so the instances are this module's.
+A stuck thread belongs to the whole process, so all callers share the instances at the end of this
+module: `KERNEL`, `DRIVERS` and `FILES`.
 """
 
 import errno
@@ -17,7 +18,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Generic, TypeVar
 
 from deviceplugin.host.io import threads
@@ -26,7 +26,8 @@ from deviceplugin.host.io.failures import ReadFailed
 _K = TypeVar("_K")
 _T = TypeVar("_T")
 
-DEVICE_SECONDS, FILE_SECONDS = 3, 5
+DEVICE_SECONDS = 3
+FILE_SECONDS = 5
 _PATIENCE_SECONDS = 0.05
 """A subject that takes this long no longer holds up the rest, which go to another thread."""
 
@@ -41,18 +42,23 @@ class Deadlines:
         self._this_thread = threading.local()
 
     def overdue(self) -> set[str]:
+        """The subjects whose threads are past their deadlines just now."""
         now = time.monotonic()
         return {subject for subject, due in self._due.copy().items() if due < now}
 
     def each(self, work: Callable[[_K], _T], subjects: Mapping[_K, str]) -> dict[_K, _T]:
         """Calls `work` for each key of `subjects`, with a deadline for each call.
 
+        `subjects` gives the subject of each key, such as the card of each device ID.
         The result leaves out the keys of overdue subjects, and those that raised ReadFailed.
         """
         return _Batch(self, work, subjects).run() if subjects else {}
 
     def one(self, subject: str, work: Callable[[], _T]) -> _T:
-        """Raises TimeoutError, which is an OSError, if the subject is or becomes overdue."""
+        """Calls `work` under the subject's deadline, and returns its result.
+
+        Raises TimeoutError, which is an OSError, if the subject is or becomes overdue.
+        """
         if self.restart_clock():  # this is one step of some work that has a deadline already
             return work()
         results = _Batch(self, lambda _: work(), {subject: subject}, skips_failures=False).run()
@@ -71,13 +77,15 @@ class Deadlines:
         """Waits for this thread's turn at the subject. False if it is or becomes overdue."""
         with self._released:
             while (due := self._due.get(subject)) is not None:
-                if (left := due - time.monotonic()) < 0:
+                seconds_left = due - time.monotonic()
+                if seconds_left < 0:
                     return False
-                self._released.wait(min(left, self.seconds))
+                self._released.wait(min(seconds_left, self.seconds))
             self._this_thread.subject = subject
             return self.restart_clock()
 
     def release(self) -> None:
+        """Ends this thread's turn at its subject."""
         with self._released:
             del self._due[self._this_thread.subject]
             self._this_thread.subject = None
@@ -85,7 +93,13 @@ class Deadlines:
 
 
 class _Batch(Generic[_K, _T]):
-    """One call of `each`. It takes one thread, and one more for each subject that is slow."""
+    """The work of one call of `Deadlines.each` or `Deadlines.one`.
+
+    The subjects wait in a queue. One thread works through it, while the caller's thread watches.
+    Whenever the queue stands still, the caller starts one more thread, so that a slow subject does
+    not hold up the rest. The batch is over when each subject is finished or overdue, or when the
+    work raises an error. With `skips_failures`, ReadFailed only costs its own key's result.
+    """
 
     def __init__(
         self,
@@ -95,9 +109,11 @@ class _Batch(Generic[_K, _T]):
         *,
         skips_failures: bool = True,
     ) -> None:
-        self._deadlines, self._work = deadlines, work
-        self._skipped = (ReadFailed,) if skips_failures else ()
+        self._deadlines = deadlines
+        self._work = work
+        self._skips_failures = skips_failures
         self._unfinished: dict[str, list[_K]] = {}
+        """The keys of each subject that is still in the queue, or being worked on."""
         for key, subject in subjects.items():
             self._unfinished.setdefault(subject, []).append(key)
         self._queue = deque(self._unfinished)
@@ -106,15 +122,17 @@ class _Batch(Generic[_K, _T]):
         self._is_over = threading.Event()
 
     def run(self) -> dict[_K, _T]:
+        """Waits until the batch is over, and returns the results of the finished subjects."""
         try:
             threads.start(self._take_from_queue)
-            queued = len(self._queue)
+            queued_before = len(self._queue)
             while not self._is_over.wait(_PATIENCE_SECONDS):
                 if self._unfinished.copy().keys() <= self._deadlines.overdue():
-                    break
-                if queued and queued == len(self._queue):
+                    break  # only overdue subjects are left
+                is_queue_stalled = queued_before > 0 and queued_before == len(self._queue)
+                if is_queue_stalled:
                     threads.start(self._take_from_queue)
-                queued = len(self._queue)
+                queued_before = len(self._queue)
         finally:
             self._is_over.set()
         if self._error:
@@ -136,6 +154,7 @@ class _Batch(Generic[_K, _T]):
                 self._is_over.set()
 
     def _work_on(self, subject: str) -> None:
+        """Does the work for each key of the subject. No result counts until the last is in."""
         if not self._deadlines.claim(subject):
             return
         results = {}
@@ -144,21 +163,25 @@ class _Batch(Generic[_K, _T]):
                 if self._is_over.is_set():
                     return  # a write must not begin once its caller has given up
                 self._deadlines.restart_clock()
-                with suppress(*self._skipped):
+                try:
                     results[key] = self._work(key)
+                except ReadFailed:
+                    if not self._skips_failures:
+                        raise
         finally:
             self._deadlines.release()
         self._results.update(results)
 
 
 KERNEL = Deadlines(DEVICE_SECONDS)
-"""Reads, by card, of what the kernel answers from its own memory, such as `vendor`."""
+"""The deadline of each card for what the kernel answers from its own memory, such as `vendor`."""
 DRIVERS = Deadlines(DEVICE_SECONDS)
-"""Reads, by card, of what the kernel asks the driver or the hardware. These are the ones that hang,
-and the others still work meanwhile."""
+"""The deadline of each card for what the kernel has to ask the driver or the hardware. These are
+the reads that hang, and those under `KERNEL` still work meanwhile."""
 FILES = Deadlines(FILE_SECONDS)
-"""Reads and writes, by path, of our own files and kubelet's, and reads of the cgroups."""
+"""The deadline of each path, for our own files, kubelet's files and the cgroups."""
 
 
 def overdue_cards() -> set[str]:
+    """The cards on which a read of either kind is stuck just now."""
     return KERNEL.overdue() | DRIVERS.overdue()

@@ -3,6 +3,9 @@
 No signal ends such a sleep, and a process cannot exit while one of its threads is in it. A command
 would never return to its shell, and a stopped `serve` would keep its lock. A child can be left
 behind. Call these functions under one of the `deadlines`, whose thread then waits for the child.
+
+A child (`readerchild`) does one read at a time, and is kept for the next. While no child is idle,
+as when one is stuck, a read starts another.
 """
 
 import atexit
@@ -24,18 +27,20 @@ _idle: list[_Child] = []
 
 
 def read_bytes(path: str, size: int = 4096, flags: int = files.READ) -> bytes:
+    """The first `size` bytes of a file, read by a child. A size of 0 only opens the file."""
     os.stat(path)  # most devices lack most of these files, and then no child is needed
     child = _idle_child() or _new_child()
     reply = _reply(child, (os.path.abspath(path), flags, size))
     _idle.append(child)
     if isinstance(reply, int):
-        check_shortage(error := OSError(reply, os.strerror(reply), path))
+        error = OSError(reply, os.strerror(reply), path)
+        check_shortage(error)
         raise error
     return reply
 
 
 def attribute(path: str) -> str | None:
-    """As `files.attribute`."""
+    """A sysfs attribute, as `files.attribute` gives it, but read by a child."""
     try:
         return read_bytes(path).decode(errors="replace").strip()
     except OSError as error:
@@ -44,7 +49,7 @@ def attribute(path: str) -> str | None:
 
 
 def end_idle_children() -> None:
-    """Gives their memory back, for a process that will not read again soon."""
+    """Ends the idle children to free their memory, when we will not read again soon."""
     while child := _idle_child():
         _end(child)
 
@@ -62,18 +67,19 @@ def _new_child() -> _Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C is for us, and we may still need it for a roll-back
+            start_new_session=True,  # Ctrl-C must spare the child, which a roll-back may need
         )
     except OSError as error:
         raise Shortage(f"cannot look at the host just now ({error.strerror})") from error
     _children.add(child)
     deadlines.DRIVERS.restart_clock(_START_SECONDS)
-    _reply(child, None)
+    _reply(child, None)  # the child says that it is ready
     deadlines.DRIVERS.restart_clock()
     return child
 
 
 def _reply(child: _Child, request: tuple[str, int, int] | None) -> bytes | int:
+    """Sends the arguments of `readerchild.answer`, if any, and waits for the bytes or the errno."""
     assert child.stdin and child.stdout
     try:
         if request:
@@ -93,6 +99,6 @@ def _end(child: _Child) -> None:
 
 @atexit.register
 def kill_children() -> None:
-    """Does not wait for them. One that is stuck ends when its read returns."""
+    """Kills every child, and waits for none. A child that is stuck ends when its read returns."""
     for child in _children.copy():
         child.kill()

@@ -6,6 +6,7 @@ reads are for sysfs and /proc, where the caller sets one for a whole device.
 
 import fnmatch
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,10 +18,14 @@ from deviceplugin.host.io.failures import check_failure, check_shortage
 from deviceplugin.host.io.paths import BOOT_ID, Paths
 
 NodeNumber = int | tuple[int, int]
+"""What identifies an open file, whatever its name is. `node_number` says how it is made."""
 READ = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
+_MAX_DIGITS = 18
+"""Any number of this many digits fits into 64 bits."""
 
 
 def read_bytes(path: str, size: int = 4096, directory: int | None = None) -> bytes:
+    """The first `size` bytes of a file. A relative path starts at the descriptor `directory`."""
     # Plain os calls: on 4,096 devices, open() and pathlib cost several times as much.
     try:
         descriptor = os.open(path, READ, dir_fd=directory)
@@ -35,6 +40,8 @@ def read_bytes(path: str, size: int = 4096, directory: int | None = None) -> byt
 
 
 def read_all(path: str) -> bytes:
+    """A whole file. Raises TimeoutError, which is an OSError, if the read misses its deadline."""
+
     def read() -> bytes:
         with open(path, "rb") as file:
             return file.read()
@@ -56,7 +63,7 @@ def attribute(path: str, directory: int | None = None) -> str | None:
 
 
 def readable(name: str) -> str:
-    """A file's name as text. An interface can be named by any bytes."""
+    """A name as valid Unicode. The kernel allows any bytes, as in the name of an interface."""
     return os.fsencode(name).decode(errors="replace")
 
 
@@ -69,6 +76,7 @@ def link_name(path: str, directory: int | None = None) -> str | None:
 
 
 def entries(path: str) -> list[str]:
+    """The names in a directory, or none if it is absent. Raises ReadFailed if the read fails."""
     try:
         return os.listdir(path)
     except OSError as error:
@@ -77,32 +85,47 @@ def entries(path: str) -> list[str]:
 
 
 def walk(top: Path | str) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Walks a tree as `os.walk` does, but raises ReadFailed if the read of a directory fails."""
     return os.walk(top, onerror=check_failure)
 
 
 def matching(directory: Path | str, pattern: str) -> list[Path]:
-    """For a tree that changes as we look, as a device's does when its driver lets go.
+    """The paths below `directory` that match a glob, in which `**` stands for any depth.
 
-    `Path.glob` raises there. `glob.glob` follows sysfs's circular links, and hides a shortage.
+    The tree may change as we look, as a device's does when its driver lets go. `Path.glob` raises
+    an error then. `glob.glob` follows sysfs's circular links, and hides a shortage.
     """
     found = [Path(directory)]
     for part in pattern.split("/"):
-        if part == "**":
-            found = [Path(below) for each in found for below, _, _ in walk(each)]
-        else:
-            found = [each / n for each in found for n in fnmatch.filter(entries(str(each)), part)]
+        found = [path for parent in found for path in _matching_part(parent, part)]
     return found
 
 
+def _matching_part(directory: Path, part: str) -> list[Path]:
+    if part == "**":
+        return [Path(below) for below, _, _ in walk(directory)]
+    return [directory / name for name in fnmatch.filter(entries(str(directory)), part)]
+
+
 def integer(text: str | None) -> int | None:
-    """None for anything but a plain number, so for the kernel's -1 too."""
-    return int(text) if text and text.isascii() and text.isdigit() and len(text) < 19 else None
+    """The number that a text of digits spells. Anything else is None, even the kernel's -1."""
+    if text and text.isascii() and text.isdigit() and len(text) <= _MAX_DIGITS:
+        return int(text)
+    return None
+
+
+def device_number(dev_file: str) -> int | None:
+    """The device number in one of sysfs's `dev` files, which reads `major:minor`."""
+    found = re.fullmatch(r"(?P<major>\d{1,9}):(?P<minor>\d{1,9})", attribute(dev_file) or "")
+    return os.makedev(int(found["major"]), int(found["minor"])) if found else None
 
 
 def boot_id(paths: Paths) -> str:
     """The ID of this boot. A simulated host may have one of its own."""
     path = paths.host(BOOT_ID)
-    return (path != BOOT_ID and attribute(path)) or _own_boot_id()
+    if path == BOOT_ID:
+        return _own_boot_id()
+    return attribute(path) or _own_boot_id()
 
 
 @cache
@@ -111,7 +134,7 @@ def _own_boot_id() -> str:
 
 
 def replace(path: str, data: bytes, *, durable: bool = False) -> None:
-    """Write atomically. `durable` also makes it outlast a power cut.
+    """Writes a file atomically. `durable` also makes the write outlast a power cut.
 
     A write that has missed its deadline may still take effect, but never after a later one.
     """
@@ -121,7 +144,8 @@ def replace(path: str, data: bytes, *, durable: bool = False) -> None:
 def _replace(path: str, data: bytes, durable: bool) -> None:
     directory, name = os.path.split(path)
     os.makedirs(directory, exist_ok=True)
-    temporary = f"{directory}/.{name[:200]}.tmp"  # a suffix that CDI's readers pass over
+    # The name is cut to stay within a file name's 255 bytes. CDI's readers pass over the suffix.
+    temporary = f"{directory}/.{name[:200]}.tmp"
     try:
         with open(temporary, "wb") as file:
             os.fchmod(file.fileno(), 0o644)
@@ -144,7 +168,7 @@ def _replace(path: str, data: bytes, durable: bool) -> None:
 
 
 def ensure(path: str, data: bytes) -> None:
-    """Write only on change."""
+    """Writes a file atomically, unless it has this content already."""
     with suppress(OSError):  # what cannot be read is written again
         if read_all(path) == data:
             return
@@ -152,16 +176,20 @@ def ensure(path: str, data: bytes) -> None:
 
 
 def remove(path: str) -> None:
+    """Removes a file, if it is there."""
     with suppress(FileNotFoundError):
         FILES.one(path, lambda: os.unlink(path))
 
 
 def node_number(status: os.stat_result) -> NodeNumber:
-    """The device number, or for the plain file that simulates a node, the inode.
+    """A node's device number, or the inode of the plain file that simulates a node.
 
-    Minors are reused, so a container's node can bear one group's name and open another. They are
-    not reused while open, so a descriptor from before an unbind matches nothing.
+    A node's name would not do. Minors are reused, so a container's node can bear one group's name
+    and open another. They are not reused while open, so a descriptor from before an unbind matches
+    nothing.
     """
     if stat.S_ISBLK(status.st_mode):
-        return -status.st_rdev  # they are numbered apart from character devices
-    return status.st_rdev if stat.S_ISCHR(status.st_mode) else (status.st_dev, status.st_ino)
+        return -status.st_rdev  # negative, since a character device can have the same number
+    if stat.S_ISCHR(status.st_mode):
+        return status.st_rdev
+    return status.st_dev, status.st_ino

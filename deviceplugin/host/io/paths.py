@@ -1,4 +1,7 @@
-"""Where things are."""
+"""Where the kernel's and kubelet's files are.
+
+The constants are paths as the host sees them. `Paths.host` turns one into a path that we can open.
+"""
 
 import zlib
 
@@ -14,6 +17,8 @@ GROUPS = "/sys/kernel/iommu_groups"
 
 
 class Paths(Struct, frozen=True):
+    """Where this process finds the host's root and kubelet's directory."""
+
     host_root: str = "/"
     kubelet_dir: str = "/var/lib/kubelet"
 
@@ -33,10 +38,12 @@ class Paths(Struct, frozen=True):
 
     @property
     def device_plugins(self) -> str:
+        """The directory with each device plugin's socket, kubelet's own, and its checkpoint."""
         return f"{self.kubelet_dir}/device-plugins"
 
     @property
     def kubelet_socket(self) -> str:
+        """The socket at which a device plugin registers."""
         return f"{self.device_plugins}/kubelet.sock"
 
     @property
@@ -49,5 +56,8 @@ class Paths(Struct, frozen=True):
 
 
 def socket_prefix(resource: str) -> str:
-    """How our sockets for this resource begin. The name itself may be too long for a path."""
+    """How the names of our sockets for this resource begin.
+
+    The prefix has a hash, since the resource's own name may be too long for a socket's path.
+    """
     return f"vfio-{zlib.crc32(resource.encode()):08x}-"

@@ -21,7 +21,7 @@ def answer(path: str, flags: int, size: int) -> bytes | int:
 
 
 def main() -> None:
-    reply: bytes | int = b""  # the first one says that we are ready
+    reply: bytes | int = b""  # a first, empty reply tells the parent that we are ready
     while True:
         marshal.dump(reply, sys.stdout.buffer)
         sys.stdout.buffer.flush()

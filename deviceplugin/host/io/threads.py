@@ -23,11 +23,11 @@ _MAX_IDLE = 4
 
 _Inbox = SimpleQueue[Callable[[], None]]
 _idle: list[_Inbox] = []
-"""The inbox of each thread that waits for more work. A new one costs more than most reads."""
+"""The inbox of each thread that waits for more work. A new thread costs more than most reads."""
 
 
 def start(work: Callable[[], None]) -> None:
-    """Has a thread begin `work` at once. Raises Shortage if there is none to be had."""
+    """Begins `work` at once, in an idle or a new thread. Raises Shortage if none can be started."""
     try:
         inbox = _idle.pop()
     except IndexError:
@@ -36,13 +36,14 @@ def start(work: Callable[[], None]) -> None:
 
 
 def _new_thread() -> _Inbox:
+    """Starts a thread that does whatever is put into the returned inbox."""
     inbox = _Inbox()
 
     def take_work() -> None:
         while True:
             work = inbox.get()
             work()
-            del work  # it may refer to a lock or a whole inventory
+            del work  # an idle thread must not keep a lock or a whole inventory alive
             if len(_idle) >= _MAX_IDLE:
                 return
             _idle.append(inbox)

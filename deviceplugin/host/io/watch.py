@@ -1,4 +1,10 @@
-"""Tells of changes in directories, also in those that do not exist yet."""
+"""Tells of changes in directories, also in those that do not exist yet.
+
+inotify can only watch a directory that exists. So a watch is *armed* on its own directory, or else
+on the nearest ancestor, where it awaits the name that leads on. When a directory comes or goes, all
+watches are armed again, and those concerned are told, since they may have missed events. While
+inotify fails, every watch is told each second.
+"""
 
 import asyncio
 import errno
@@ -19,68 +25,90 @@ WRITES = ENTRIES | Mask.CLOSE_WRITE | Mask.ATTRIB
 DELETIONS = Mask.DELETE
 OPENS = Mask.OPEN | Mask.CLOSE
 
-_RESHAPED = Mask.DELETE_SELF | Mask.MOVE_SELF | Mask.IGNORED | Mask.Q_OVERFLOW
+_DIRECTORY_GONE = Mask.DELETE_SELF | Mask.MOVE_SELF | Mask.IGNORED
+_ENTRY_GONE = Mask.DELETE | Mask.MOVED_FROM
 _POLL_SECONDS = 1
 
 
 class Watch(Struct, frozen=True):
+    """A directory, the events in it that matter, and whom to tell of them."""
+
     directory: str
     events: Mask
     tell: Callable[[], None]
     names: Callable[[str], bool] = lambda name: True
+    """Whether events about the entry of this name matter."""
     tell_name: Callable[[str, bool], None] | None = None
-    """In place of `tell` for an event about one entry: its name, and whether it has gone."""
+    """Replaces `tell` for an event about one entry. It gets the name, and whether that has gone."""
+
+
+class _ArmedWatch(Struct, frozen=True):
+    """A watch that inotify has been given."""
+
+    watch: Watch
+    handle: Handle
+    awaited: str | None
+    """The name that leads on, if `handle` is an ancestor's. None if it is the directory's own."""
 
 
 class Watcher:
-    """Watching begins at construction, so nothing is missed between that and a first look."""
+    """Serves some watches through one inotify instance.
+
+    Watching begins at construction, so nothing is missed between that and a first look.
+    """
 
     def __init__(self, watches: Sequence[Watch]) -> None:
         self._watches = watches
         self._problems = ProblemLog("inotify works again")
         self._inotify: Inotify | None = None
-        self._armed: dict[Handle, list[tuple[Watch, str | None]]] = {}
+        self._armed: dict[Handle, list[_ArmedWatch]] = {}
         self._failing = False
         self._arm()
 
     async def run(self) -> None:
+        """Tells the watches of their events, until it is cancelled."""
         while True:
             if self._failing or not self._inotify:
                 await asyncio.sleep(_POLL_SECONDS)
-                reshaped = self._watches
+                outdated = self._watches
             else:
-                reshaped = self._dispatch(await self._inotify.get())
-            if reshaped:
+                outdated = self._dispatch(await self._inotify.get())
+            if outdated:
                 await in_thread(self._arm)  # a directory may be on a disk that hangs
-                for watch in reshaped:
+                for watch in outdated:
                     watch.tell()
 
     def _dispatch(self, event: Event) -> Sequence[Watch]:
-        """Returns the watches whose directories have come or gone, and so need arming again."""
-        name = str(event.name or "")
-        concerned = self._armed.get(event.watch, []) if event.watch else []
+        """Tells the watches of an event. Returns the watches that have to be armed again first."""
         if event.mask & Mask.Q_OVERFLOW:
-            concerned = [(watch, None) for watch in self._watches]
+            return self._watches  # events were lost, which may have concerned any of them
+        if not event.watch:
+            return []
         if event.mask & Mask.ISDIR and event.mask & OPENS:
             return []  # somebody has listed a directory, as we do ourselves
-        reshaped = []
-        for watch, awaited in concerned:
-            if event.mask & _RESHAPED or (name == awaited and event.mask & ENTRIES):
-                reshaped.append(watch)
-            elif awaited is None and event.mask & watch.events and watch.names(name):
+        name = str(event.name or "")
+        outdated = []
+        for armed in self._armed.get(event.watch, []):
+            watch = armed.watch
+            is_about_awaited = name == armed.awaited and event.mask & ENTRIES
+            if event.mask & _DIRECTORY_GONE or is_about_awaited:
+                outdated.append(watch)
+            elif armed.awaited is None and event.mask & watch.events and watch.names(name):
                 if watch.tell_name:
-                    watch.tell_name(name, bool(event.mask & (Mask.DELETE | Mask.MOVED_FROM)))
+                    watch.tell_name(name, bool(event.mask & _ENTRY_GONE))
                 else:
                     watch.tell()
-        return reshaped
+        return outdated
 
     def _arm(self) -> None:
+        """Gives inotify each watch as the directories are now, and takes back what is left over."""
         try:
-            self._inotify = inotify = self._inotify or Inotify()
-            armed: dict[Handle, list[tuple[Watch, str | None]]] = {}
+            inotify = self._inotify or Inotify()
+            self._inotify = inotify
+            armed: dict[Handle, list[_ArmedWatch]] = {}
             for watch in self._watches:
-                handle, awaited = _add_nearest(inotify, watch)
-                armed.setdefault(handle, []).append((watch, awaited))
+                added = _add_nearest(inotify, watch)
+                armed.setdefault(added.handle, []).append(added)
         except OSError as error:
             self._failing = True
             self._problems.report(
@@ -91,23 +119,28 @@ class Watcher:
         for handle in self._armed.keys() - armed.keys():
             with suppress(OSError):  # the kernel has dropped it with its directory
                 inotify.rm_watch(handle)
-        self._armed, self._failing = armed, False
+        self._armed = armed
+        self._failing = False
         self._problems.report(None)
 
 
-def _add_nearest(inotify: Inotify, watch: Watch) -> tuple[Handle, str | None]:
-    """Watch the directory, or else its nearest ancestor for the name that leads on to it."""
-    path, awaited = Path(watch.directory), None
+def _add_nearest(inotify: Inotify, watch: Watch) -> _ArmedWatch:
+    """Watches the directory, or else its nearest ancestor for the name that leads on to it."""
+    path = Path(watch.directory)
+    awaited = None
     while True:
+        events = ENTRIES if awaited else watch.events
         try:
-            events = (ENTRIES if awaited else watch.events) | Mask.MASK_ADD | Mask.ONLYDIR
-            handle = inotify.add_watch(path, events)
+            # MASK_ADD keeps the events that another watch wants of the same directory.
+            handle = inotify.add_watch(path, events | Mask.MASK_ADD | Mask.ONLYDIR)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EACCES) or not path.name:
                 raise
-            path, awaited = path.parent, path.name
+            awaited = path.name
+            path = path.parent
             continue
-        if awaited and os.access(f"{path}/{awaited}/.", os.R_OK):
-            path, awaited = Path(watch.directory), None  # it was made while we climbed
-        else:
-            return handle, awaited
+        if not awaited or not os.access(f"{path}/{awaited}/.", os.R_OK):
+            return _ArmedWatch(watch, handle, awaited)
+        # The awaited directory was made while we climbed, so no event will tell of it. Start over.
+        path = Path(watch.directory)
+        awaited = None
