@@ -1,10 +1,12 @@
-"""All that differs between a running kernel and a tree of plain files. `at` chooses, once."""
+"""All that differs between a real host and a simulated one, which is a tree of plain files.
+
+`at` chooses the class once, at start, so that no other code has to ask which kind of host it reads.
+"""
 
 import errno
 import glob
 import os
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.selection.resources import Guard
@@ -19,26 +21,34 @@ _MODPROBE_DIRECTORIES = ("/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib")
 
 
 class Machine(Paths, frozen=True):
+    """A real host, with a running kernel."""
+
     def proc(self, name: str) -> str:
-        """A file of the kernel's that reads the same in any container."""
+        """The path of a file in /proc that reads the same in any container, such as `cpuinfo`."""
         return f"/proc/{name}"
 
     def release_glob(self) -> str:
+        """A pattern that matches the running kernel's directory in /lib/modules."""
         return glob.escape(os.uname().release)
 
     def buses_without_uevents(self) -> list[str]:
+        """The bus directories that have to be watched by inotify, since no kernel tells of them."""
         return []
 
     def node_number(self, node: str, number: int) -> NodeNumber | None:
-        """By number, since a pod has no such node, and a container may name it as it likes."""
+        """How to know the host's `node` among a process's open files. None if it cannot be open.
+
+        A real node is known by its device number, since our pod does not have the node, and a
+        container may name it as it likes.
+        """
         return number
 
     def config_root(self) -> str:
-        """In a pod, only the host's PID 1 leads to the host's /etc."""
+        """The directory that has the host's /etc. In a pod, only the host's PID 1 leads there."""
         return "/proc/1/root" if self.host_root == "/" else self.host_root
 
     def stand_in(self, address: str) -> str | None:
-        """The plain file that simulates the device's registers."""
+        """The plain file that simulates the device's registers. A real device has none."""
         return None
 
     def is_claimed(self, block_node: str) -> bool:
@@ -51,23 +61,26 @@ class Machine(Paths, frozen=True):
         return False
 
     def missing_rights(self, guards: Collection[Guard]) -> list[Reason]:
+        """The rights that these hand-off guards need, and that this process lacks."""
         return rights.missing(self, guards)
 
     def sees_processes(self) -> bool:
+        """Whether our /proc shows the host's processes."""
         return rights.sees_host_processes(self)
 
     def own_pids(self, unreadable: Iterable[int]) -> Iterable[int]:
-        """Of the processes that we cannot look into, those that run on this machine."""
+        """The PIDs among `unreadable` that belong to this host, and so may hold its devices."""
         return unreadable
 
     def pods_by_pid(self) -> Mapping[int, str]:
-        """Those that /proc does not tell."""
+        """The pod of each process for which /proc/PID/cgroup does not name it."""
         return {}
 
     def modprobe(self, module: str) -> list[str] | None:
+        """The command that loads a module with the host's own options. None if there is none."""
         root = self.config_root()
-        directories = (f"{root}{each}/modprobe.d" for each in _MODPROBE_DIRECTORIES)
-        options = [f"--config={each}" for each in directories if os.path.isdir(each)]
+        directories = (f"{root}{prefix}/modprobe.d" for prefix in _MODPROBE_DIRECTORIES)
+        options = [f"--config={path}" for path in directories if os.path.isdir(path)]
         return ["modprobe", "-d", self.host_root, *options, "--", module]
 
     def program(self, root: str, path: str) -> list[str] | None:
@@ -77,7 +90,7 @@ class Machine(Paths, frozen=True):
 
 
 class SimulatedMachine(Machine, frozen=True):
-    """A snapshot, or the host of the demo and the tests."""
+    """A host made of plain files: a snapshot, or the host of the demo and the tests."""
 
     def proc(self, name: str) -> str:
         return self.host(f"/proc/{name}")
@@ -86,20 +99,18 @@ class SimulatedMachine(Machine, frozen=True):
         return "*"
 
     def buses_without_uevents(self) -> list[str]:
-        # Unlike in sysfs, inotify sees them.
-        return list(map(self.host, (PCI_DEVICES, MDEV_DEVICES, USB_DEVICES)))
+        # inotify reports changes in plain directories, though not in the real sysfs.
+        return [self.host(bus) for bus in (PCI_DEVICES, MDEV_DEVICES, USB_DEVICES)]
 
     def stand_in(self, address: str) -> str | None:
-        return (
-            file
-            if os.path.exists(file := self.host(f"{PCI_DEVICES}/{address}/registers"))
-            else None
-        )
+        file = self.host(f"{PCI_DEVICES}/{address}/registers")
+        return file if os.path.exists(file) else None
 
     def node_number(self, node: str, number: int) -> NodeNumber | None:
-        with suppress(OSError):
+        try:
             return node_number(os.stat(self.host(node)))
-        return None
+        except OSError:
+            return None
 
     def is_claimed(self, block_node: str) -> bool:
         return False
@@ -120,12 +131,17 @@ class SimulatedMachine(Machine, frozen=True):
         return None
 
     def program(self, root: str, path: str) -> list[str] | None:
-        return [file] if os.access(file := self.host(root + path), os.X_OK) else None
+        file = self.host(root + path)
+        return [file] if os.access(file, os.X_OK) else None
 
 
 def at(host_root: str, kubelet_dir: str) -> Machine:
+    """The host under `host_root`, which is a real one only if its /sys is the kernel's."""
     try:
+        # Unlike a file system that stores files, sysfs has no blocks.
         is_sysfs = os.statvfs(f"{host_root}/sys/bus").f_blocks == 0
     except OSError:
         is_sysfs = host_root == "/"
-    return (Machine if is_sysfs else SimulatedMachine)(host_root, kubelet_dir)
+    if is_sysfs:
+        return Machine(host_root, kubelet_dir)
+    return SimulatedMachine(host_root, kubelet_dir)
