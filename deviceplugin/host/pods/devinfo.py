@@ -11,7 +11,10 @@ DIRECTORY = "/var/run/k8s.cni.cncf.io/devinfo/dp"
 
 
 def publish(paths: Paths, wanted: Set[tuple[str, str]], before: Set[tuple[str, str]]) -> None:
-    """Each is a resource and an address. Other plugins' files share the directory."""
+    """Writes a file for each `wanted` pair of a resource and an address.
+
+    Other plugins' files share the directory, so only files that we wrote `before` are removed.
+    """
     if wanted or before:  # one thread for all, since there may be thousands
         FILES.one(paths.host(DIRECTORY), lambda: _publish(paths, wanted, before))
 

@@ -1,7 +1,11 @@
-"""What kubelet knows: its checkpoint, and the PodResources API."""
+"""What kubelet knows of devices and pods: its checkpoint, PodResources, and the plugins' sockets.
+
+The checkpoint names pods by UID, and is the only place that names the pod which is starting. But it
+is no API, and its format may change. PodResources is an API, and names pods by namespace and name.
+"""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -26,46 +30,60 @@ class CheckpointError(Exception):
 
 
 class _PodDevices(Struct, rename="pascal"):
+    """An entry of the checkpoint: the devices of one resource that one container has."""
+
     pod: str = msgspec.field(name="PodUID")
     resource_name: str
     ids: dict[str, list[str]] | list[str] = msgspec.field(name="DeviceIDs")
+    """The device IDs, either by NUMA node or as one list."""
     alloc_resp: bytes | None = None
+    """The plugin's answer to Allocate, as a serialized ContainerAllocateResponse."""
 
 
-class _Data(Struct, rename="pascal"):
+class _CheckpointData(Struct, rename="pascal"):
+    """The checkpoint's `Data`. Its parts stay raw, so that only those that change are parsed."""
+
     pod_device_entries: list[msgspec.Raw] | None
     registered_devices: msgspec.Raw = msgspec.Raw(b"null")
 
 
-class _File(Struct, rename="pascal"):
-    data: _Data
+class _CheckpointFile(Struct, rename="pascal"):
+    """The checkpoint's outermost object."""
+
+    data: _CheckpointData
 
 
 class Checkpoint(Struct, frozen=True):
+    """What kubelet's checkpoint says."""
+
     assignments: tuple[Assignment, ...] = ()
     offered: frozenset[tuple[str, str]] = frozenset()
-    """As in `Listing`, but only as of kubelet's last write."""
+    """The resource and ID of each healthy device of every plugin, as of kubelet's last write."""
 
 
 class Listing(Struct, frozen=True):
-    """PodResources. It may be briefly empty, or ahead of the truth, and has no UIDs."""
+    """What PodResources says. It may be briefly empty or ahead of the truth, and has no UIDs.
+
+    Each pod is given as `namespace/name`.
+    """
 
     offered: frozenset[tuple[str, str]]
-    """Each healthy device of every plugin: resource and ID."""
+    """The resource and ID of each healthy device of every plugin."""
     pods: Mapping[tuple[str, str], str]
-    """By resource and ID: `namespace/name`."""
+    """The pod that has each device, by resource and ID."""
     rival_claims: Mapping[str, RivalClaim]
-    """By the CDI name of each device that another DRA driver has prepared."""
+    """The claim on each device that another DRA driver has prepared, by the device's CDI name."""
     names: frozenset[str]
     """Every listed pod, with or without a device."""
     contested: frozenset[str]
-    """The pods that are listed with a device which another is listed with too."""
+    """The pods that are listed with the same device as another pod."""
 
 
 def read_checkpoint(paths: Paths) -> Checkpoint:
-    """The only place that names the pod which is starting. It is no API, and may change.
+    """Reads kubelet's checkpoint.
 
-    Raises ReadFailed if it cannot be read just now.
+    Raises CheckpointError if there is none that we understand, and ReadFailed if it cannot be read
+    just now.
     """
     try:
         return _parse(read_all(paths.checkpoint))
@@ -77,68 +95,105 @@ def read_checkpoint(paths: Paths) -> Checkpoint:
 
 @lru_cache(maxsize=1)
 def _parse(content: bytes) -> Checkpoint:
-    data = msgspec.json.decode(content, type=_File).data
-    entries = map(bytes, data.pod_device_entries or ())
-    return Checkpoint(tuple(map(_assignment, entries)), _offered(bytes(data.registered_devices)))
+    data = msgspec.json.decode(content, type=_CheckpointFile).data
+    return Checkpoint(
+        assignments=tuple(_assignment(bytes(entry)) for entry in data.pod_device_entries or ()),
+        offered=_offered(bytes(data.registered_devices)),
+    )
 
 
 @lru_cache(maxsize=1)
 def _offered(content: bytes) -> frozenset[tuple[str, str]]:
     registered = msgspec.json.decode(content, type=dict[str, list[str] | None] | None) or {}
-    return frozenset((resource, i) for resource, ids in registered.items() for i in ids or ())
+    return frozenset(
+        (resource, device_id) for resource, ids in registered.items() for device_id in ids or ()
+    )
 
 
 @lru_cache(maxsize=1024)  # each new pod changes the file, but only one entry of it
 def _assignment(content: bytes) -> Assignment:
     entry = msgspec.json.decode(content, type=_PodDevices)
     by_numa_node = entry.ids.values() if isinstance(entry.ids, dict) else [entry.ids]
+    ids = frozenset(device_id for listed in by_numa_node for device_id in listed)
+    return Assignment(entry.pod, entry.resource_name, ids, _granted_nodes(entry.alloc_resp or b""))
+
+
+def _granted_nodes(alloc_resp: bytes) -> frozenset[str]:
+    """The host paths in a stored grant, and its CDI names without their `vendor/class=`."""
     try:
-        grant = deviceplugin_pb2.ContainerAllocateResponse.FromString(entry.alloc_resp or b"")
-        nodes = frozenset(device.host_path for device in grant.devices)
-        nodes = nodes.union(device.name.partition("=")[2] for device in grant.cdi_devices)
+        grant = deviceplugin_pb2.ContainerAllocateResponse.FromString(alloc_resp)
     except DecodeError:
-        nodes = frozenset()  # the pod and its IDs are worth having without it
-    return Assignment(entry.pod, entry.resource_name, frozenset().union(*by_numa_node), nodes)
+        return frozenset()  # the pod and its IDs are worth having without the nodes
+    nodes = frozenset(device.host_path for device in grant.devices)
+    return nodes.union(device.name.partition("=")[2] for device in grant.cdi_devices)
 
 
 def list_pod_resources(paths: Paths) -> Listing | None:
-    """None if there is no such socket. Raises ReadFailed if kubelet does not answer on it."""
+    """Asks kubelet's PodResources API.
+
+    Returns None if there is no such socket. Raises ReadFailed if kubelet does not answer on it.
+    """
     if "kubelet.sock" not in entries(f"{paths.kubelet_dir}/pod-resources"):
         return None
-    api, deadline = podresources_pb2, time.monotonic() + LISTING_SECONDS
-    with grpc.insecure_channel(
-        rpc.address(paths.pod_resources_socket), rpc.CHANNEL_OPTIONS
-    ) as channel:
-        pods = _call(channel, "List", api.ListPodResourcesRequest(), deadline)
-        request = api.AllocatableResourcesRequest()
-        offered = _call(channel, "GetAllocatableResources", request, deadline).devices
-    listed = [
-        ((each.resource_name, device_id), f"{pod.namespace}/{pod.name}")
-        for pod in pods.pod_resources
-        for container in pod.containers
-        for each in container.devices
-        for device_id in each.device_ids
-    ]
-    by_device = dict(listed)
+    deadline = time.monotonic() + LISTING_SECONDS
+    address = rpc.address(paths.pod_resources_socket)
+    with grpc.insecure_channel(address, rpc.CHANNEL_OPTIONS) as channel:
+        list_request = podresources_pb2.ListPodResourcesRequest()
+        pods = _call(channel, "List", list_request, deadline).pod_resources
+        allocatable_request = podresources_pb2.AllocatableResourcesRequest()
+        allocatable = _call(channel, "GetAllocatableResources", allocatable_request, deadline)
+    pod_by_device, contested = _pods_by_device(pods)
     return Listing(
-        frozenset((each.resource_name, i) for each in offered for i in each.device_ids),
-        by_device,
-        {
-            device.name: RivalClaim(f"{pod.namespace}/{pod.name}", each.driver_name)
-            for pod in pods.pod_resources
-            for container in pod.containers
-            for claim in container.dynamic_resources
-            for each in claim.claim_resources
-            for device in each.cdi_devices
-            if not device.name.startswith(f"{DOMAIN}/")
-        },
-        frozenset(f"{pod.namespace}/{pod.name}" for pod in pods.pod_resources),
-        frozenset(n for key, pod in listed if by_device[key] != pod for n in (pod, by_device[key])),
+        offered=frozenset(
+            (devices.resource_name, device_id)
+            for devices in allocatable.devices
+            for device_id in devices.device_ids
+        ),
+        pods=pod_by_device,
+        rival_claims=_rival_claims(pods),
+        names=frozenset(_name_of(pod) for pod in pods),
+        contested=contested,
     )
 
 
+def _name_of(pod: Any) -> str:
+    return f"{pod.namespace}/{pod.name}"
+
+
+def _pods_by_device(pods: Iterable[Any]) -> tuple[dict[tuple[str, str], str], frozenset[str]]:
+    """The last pod that is listed with each device, and the pods that share one with another."""
+    pod_by_device: dict[tuple[str, str], str] = {}
+    contested: set[str] = set()
+    for pod in pods:
+        name = _name_of(pod)
+        for container in pod.containers:
+            for devices in container.devices:
+                for device_id in devices.device_ids:
+                    key = devices.resource_name, device_id
+                    earlier = pod_by_device.get(key, name)
+                    if earlier != name:
+                        contested |= {earlier, name}
+                    pod_by_device[key] = name
+    return pod_by_device, frozenset(contested)
+
+
+def _rival_claims(pods: Iterable[Any]) -> dict[str, RivalClaim]:
+    return {
+        device.name: RivalClaim(_name_of(pod), resource.driver_name)
+        for pod in pods
+        for container in pod.containers
+        for claim in container.dynamic_resources
+        for resource in claim.claim_resources
+        for device in resource.cdi_devices
+        if not device.name.startswith(f"{DOMAIN}/")
+    }
+
+
 def _call(channel: grpc.Channel, method: str, request: Message, deadline: float) -> Any:
-    """Kubelet limits the rate of these calls, which many pods at the gate can reach."""
+    """Calls a method of PodResources, and tries again while kubelet throttles us.
+
+    Kubelet limits the rate of these calls, and many pods at the gate can reach that limit.
+    """
     service = podresources_pb2.DESCRIPTOR.services_by_name["PodResourcesLister"]
     while True:
         try:
@@ -151,17 +206,25 @@ def _call(channel: grpc.Channel, method: str, request: Message, deadline: float)
 
 
 def served_by_us(paths: Paths, resources: set[str]) -> set[str]:
-    """Going by the sockets, so that a command without the daemon's configuration knows too."""
+    """The resources among these that `serve` has a socket for.
+
+    The sockets tell that even to a command which does not have the configuration of `serve`.
+    """
     sockets = entries(paths.device_plugins) if resources else []
-    return {r for r in resources if any(name.startswith(socket_prefix(r)) for name in sockets)}
+    return {
+        resource
+        for resource in resources
+        if any(name.startswith(socket_prefix(resource)) for name in sockets)
+    }
 
 
 def served_by_kubevirt(paths: Paths, resources: Collection[str]) -> frozenset[str]:
-    """Its socket for PCI devices has the whole name, and that for mdevs only the last part."""
+    """The resources among these that KubeVirt's own plugin has a socket for."""
     sockets = entries(paths.device_plugins) if resources else []
-    return frozenset(
-        resource
-        for resource in resources
-        for name in (resource.replace("/", "-"), resource.partition("/")[2])
-        if f"kubevirt-{name}.sock" in sockets
-    )
+
+    def has_socket(resource: str) -> bool:
+        for_pci = f"kubevirt-{resource.replace('/', '-')}.sock"
+        for_mdevs = f"kubevirt-{resource.partition('/')[2]}.sock"  # only what follows the slash
+        return for_pci in sockets or for_mdevs in sockets
+
+    return frozenset(filter(has_socket, resources))

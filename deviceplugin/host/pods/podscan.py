@@ -1,4 +1,4 @@
-"""One look at some pods: their cgroups, and kubelet's checkpoint."""
+"""Takes a look at some pods: at their cgroups, and at kubelet's checkpoint."""
 
 import time
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from deviceplugin.host.pods import cgroups, kubelet
 def scan(paths: Paths, pods: Iterable[str], owners: Iterable[Owner]) -> PodScan:
     """Looks at these pods. The ledger's `owners` say where a pod's cgroup was last found."""
     last_found = {owner.pod: owner.admission.cgroup for owner in owners if owner.admission}
-    found = cgroups.look(paths, {pod: last_found.get(pod) for pod in pods}, last_found)
+    found = cgroups.look(paths, {pod: last_found.get(pod) for pod in pods}, known=last_found)
     assignments = None
     with suppress(kubelet.CheckpointError, ReadFailed):
         assignments = kubelet.read_checkpoint(paths).assignments
