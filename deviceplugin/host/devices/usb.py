@@ -12,28 +12,54 @@ from msgspec.structs import replace
 from deviceplugin.core import names
 from deviceplugin.core.devices.device import Device, Usb
 from deviceplugin.host.devices import cards, hostuse
-from deviceplugin.host.io import deadlines
 from deviceplugin.host.io.failures import ReadFailed, check_failure, check_shortage
-from deviceplugin.host.io.files import attribute, boot_id, entries, integer, matching, read_bytes
+from deviceplugin.host.io.files import (
+    attribute,
+    boot_id,
+    device_number,
+    entries,
+    integer,
+    matching,
+    read_bytes,
+)
 from deviceplugin.host.io.paths import USB_DEVICES
 from deviceplugin.host.machine import Machine
 
-_MAJOR, _INTERFACE, _STORAGE, _HUB = 189, 4, 0x08, 0x09
-_MAX_TEXT = 126
 _ROOT_HUB = re.compile(r"usb[0-9]+")
 
+# How the kernel numbers the nodes in /dev/bus/usb.
+_USB_DEVICE_MAJOR = 189
+_MINORS_PER_BUS = 128
 
-class _Described(Struct, frozen=True):
+# The offsets of a descriptor's fields, and their values, as the USB specification names them.
+_B_LENGTH = 0
+_B_DESCRIPTOR_TYPE = 1
+_B_INTERFACE_CLASS = 5
+_TYPE_INTERFACE = 4
+_CLASS_MASS_STORAGE = 0x08
+_CLASS_HUB = 0x09
+
+_MAX_DESCRIPTORS_BYTES = 1 << 16
+_MAX_STRING_LENGTH = 126
+"""The most characters that fit into a string descriptor."""
+
+
+class _UsbDescription(Struct, frozen=True):
+    """What a USB device says of itself."""
+
+    inode: int
+    """The inode of the device's directory, which is another each time that it is plugged in."""
     serial: str
     product: str | None
-    classes: frozenset[int]
+    interface_classes: frozenset[int]
 
 
-_descriptions: dict[str, tuple[int, _Described]] = {}
-"""By directory. What a device says of itself is read once for each time that it is plugged in."""
+_descriptions: dict[str, _UsbDescription] = {}
+"""The description that was last read from each directory."""
 
 
 def ports(machine: Machine) -> list[str]:
+    """The ports that have a device, such as `1-2.3`, in order. A port is its device's ID."""
     listed = filter(names.USB_PORT.fullmatch, entries(machine.host(USB_DEVICES)))
     return sorted(listed, key=names.address_order)
 
@@ -41,73 +67,75 @@ def ports(machine: Machine) -> list[str]:
 def read(
     machine: Machine, wanted: Iterable[str], pci: Mapping[str, Device], last: Mapping[str, Device]
 ) -> dict[str, Device]:
-    """The devices in these ports, in the two steps of `cards`. `last` has them as last read."""
+    """The devices in the `wanted` ports, read in the two steps that `cards` describes.
+
+    `pci` has the USB controllers, and `last` has the devices as they were last read.
+    """
+
+    def as_last_read(port: str) -> Device:
+        return last.get(port) or Device(port)
 
     def from_kernel(port: str) -> Device | None:
         try:
             return _from_kernel(machine, port, pci)
         except ReadFailed as error:
-            return replace(last.get(port) or Device(port), problem=str(error))
+            return replace(as_last_read(port), problem=str(error))
 
-    def from_device(port: str) -> Device:
+    def from_driver(device: Device, _was: Device | None) -> Device:
         try:
-            return _with_description(machine, present[port])
+            return _with_description(machine, device)
         except OSError as error:
             check_shortage(error)
-            return replace(present[port], problem=f"its description: {error.strerror}")
-        except ReadFailed as error:
-            return replace(present[port], problem=str(error))
+            return replace(device, problem=f"its description: {error.strerror}")
 
-    asked = {port: port for port in wanted}
-    begun = deadlines.KERNEL.each(from_kernel, asked)
-    present = {port: device for port, device in begun.items() if device}
-    whole = deadlines.DRIVERS.each(from_device, {p: p for p, d in present.items() if not d.problem})
-
-    devices = {}
-    for port in asked:
-        if port not in begun:
-            devices[port] = cards.unresponsive(last.get(port) or Device(port), port)
-        elif device := whole.get(port) or present.get(port):
-            is_read = port in whole or device.problem
-            devices[port] = device if is_read else cards.unresponsive(device, port)
-    return devices
+    return cards.read_in_two_steps(
+        {port: port for port in wanted},  # each device is a card of its own
+        from_kernel=from_kernel,
+        from_driver=from_driver,
+        without_reading=as_last_read,
+        known=last,
+    )
 
 
 def _from_kernel(machine: Machine, port: str, pci: Mapping[str, Device]) -> Device | None:
+    """What the kernel knows by itself of the device in a port. None if the port is empty."""
     directory = machine.host(f"{USB_DEVICES}/{port}")
     try:
-        inode, home = os.stat(directory).st_ino, Path(directory).resolve()
+        inode = os.stat(directory).st_ino
+        real_path = Path(directory).resolve()
     except OSError as error:
         check_failure(error)
         return None
-    bus, number = (integer(attribute(f"{directory}/{name}")) for name in ("busnum", "devnum"))
-    model = ":".join(attribute(f"{directory}/{name}") or "" for name in ("idVendor", "idProduct"))
-    root_hub = next((each for each in home.parents if _ROOT_HUB.fullmatch(each.name)), None)
+    bus = integer(attribute(f"{directory}/busnum"))
+    number = integer(attribute(f"{directory}/devnum"))
+    vendor = attribute(f"{directory}/idVendor") or ""
+    product = attribute(f"{directory}/idProduct") or ""
+    root_hub = next((above for above in real_path.parents if _ROOT_HUB.fullmatch(above.name)), None)
     if not (bus and number and root_hub):
         return None  # it is just being removed
-    controller = next(filter(None, (pci.get(each.name) for each in root_hub.parents)), None)
-    is_hub = attribute(f"{directory}/bDeviceClass") == "09"
-    own_node = (
-        f"/dev/bus/usb/{bus:03}/{number:03}",
-        os.makedev(_MAJOR, (bus - 1) * 128 + number - 1),
-    )
-    usb = Usb(
-        model,
-        bus,
-        number,
-        _place(port, root_hub, controller),
-        f"{zlib.crc32(boot_id(machine).encode()):08x}-{inode}",
-        controller.id if controller else None,
-        is_hub,
-        numbers=(own_node, *([] if is_hub else _child_nodes(home))),
-    )
+    controller = next((pci[above.name] for above in root_hub.parents if above.name in pci), None)
+    is_hub = attribute(f"{directory}/bDeviceClass") == f"{_CLASS_HUB:02x}"
+    place = _place(port, root_hub, controller)
+    plug = f"{zlib.crc32(boot_id(machine).encode()):08x}-{inode}"
+    numbers = [_own_node(bus, number)]
+    if not is_hub:
+        numbers += _driver_nodes(real_path)
     return Device(
         port,
         numa_node=controller.numa_node if controller else None,
         upstream=(*controller.upstream, controller.id) if controller else (),
         inode=inode,
         kind="usb",
-        usb=usb,
+        usb=Usb(
+            model=f"{vendor}:{product}",
+            bus=bus,
+            number=number,
+            place=place,
+            plug=plug,
+            controller=controller.id if controller else None,
+            is_hub=is_hub,
+            numbers=tuple(numbers),
+        ),
     )
 
 
@@ -115,57 +143,90 @@ def _with_description(machine: Machine, device: Device) -> Device:
     """Adds what the device says of itself, and what the host's drivers do with it."""
     assert device.usb
     directory = machine.host(f"{USB_DEVICES}/{device.id}")
-    described = _described(directory, device.inode)
-    is_hub = device.usb.is_hub or _HUB in described.classes
+    description = _description(directory, device.inode)
+    is_hub = device.usb.is_hub or _CLASS_HUB in description.interface_classes
     usb = replace(
         device.usb,
         is_hub=is_hub,
-        has_storage=_STORAGE in described.classes,
-        product=described.product,
+        has_storage=_CLASS_MASS_STORAGE in description.interface_classes,
+        product=description.product,
         host_use=None if is_hub else hostuse.of_usb(machine, directory),
     )
-    return replace(device, serial=described.serial, usb=usb)
+    return replace(device, serial=description.serial, usb=usb)
 
 
 def _place(port: str, root_hub: Path, controller: Device | None) -> str:
-    """Buses get their numbers as they are found. A controller's own come in a fixed order."""
-    buses = filter(_ROOT_HUB.fullmatch, entries(str(root_hub.parent)))
-    rank = sum(int(name[3:]) < int(root_hub.name[3:]) for name in buses)
-    above = controller.path if controller else None
-    return f"{above or root_hub.parent.name}/usb{rank}-{port.partition('-')[2]}"
+    """Where the device is plugged in, in a form that outlasts a reboot.
+
+    Buses get their numbers as they are found, so the number may change. But the buses of one
+    controller come in a fixed order, so the bus's rank among those stands in for its number.
+    """
+    own_bus = _bus_of(root_hub.name)
+    root_hubs = filter(_ROOT_HUB.fullmatch, entries(str(root_hub.parent)))
+    rank = sum(1 for name in root_hubs if _bus_of(name) < own_bus)
+    controller_path = controller.path if controller else None
+    port_chain = port.partition("-")[2]
+    return f"{controller_path or root_hub.parent.name}/usb{rank}-{port_chain}"
 
 
-def _described(directory: str, inode: int) -> _Described:
-    """What the device says of itself. The reads wait for its lock, but a signal ends that wait."""
-    if directory not in _descriptions or _descriptions[directory][0] != inode:
-        serial, product = (_text(f"{directory}/{name}") for name in ("serial", "product"))
-        classes = _classes(read_bytes(f"{directory}/descriptors", 1 << 16))
-        _descriptions[directory] = inode, _Described(serial or "", product, classes)
-    return _descriptions[directory][1]
+def _bus_of(root_hub: str) -> int:
+    return int(root_hub.removeprefix("usb"))
 
 
-def _text(path: str) -> str | None:
-    """Not `attribute`: a device that may not be asked does not have "none"."""
+def _description(directory: str, inode: int) -> _UsbDescription:
+    """What the device says of itself, which is read once for each time that it is plugged in.
+
+    The reads wait for the device's lock. A signal ends that wait, so they need no `driverreads`.
+    """
+    cached = _descriptions.get(directory)
+    if cached and cached.inode == inode:
+        return cached
+    serial = _string(f"{directory}/serial") or ""
+    product = _string(f"{directory}/product")
+    descriptors = read_bytes(f"{directory}/descriptors", _MAX_DESCRIPTORS_BYTES)
+    description = _UsbDescription(inode, serial, product, _interface_classes(descriptors))
+    _descriptions[directory] = description
+    return description
+
+
+def _string(path: str) -> str | None:
+    """A text that the device has chosen, or None if it has none.
+
+    `attribute` would also give None for a file that we may not read, as if the device had no such
+    text. Here that is an error.
+    """
     try:
         with open(path, errors="replace", encoding="utf-8") as file:
-            return names.printable(file.read(_MAX_TEXT).strip())
+            return names.printable(file.read(_MAX_STRING_LENGTH).strip())
     except FileNotFoundError:
         return None
 
 
-def _classes(descriptors: bytes) -> frozenset[int]:
-    """Of the interfaces of all its configurations, since a VM can choose another."""
-    found, at = set(), 0
-    while at + 5 < len(descriptors) and descriptors[at]:
-        if descriptors[at + 1] == _INTERFACE:
-            found.add(descriptors[at + 5])
-        at += descriptors[at]
+def _interface_classes(descriptors: bytes) -> frozenset[int]:
+    """The class of each interface in any configuration, since a VM can choose another one."""
+    found = set()
+    offset = 0
+    while offset + _B_INTERFACE_CLASS < len(descriptors):
+        length = descriptors[offset + _B_LENGTH]
+        if length == 0:
+            break  # a faulty descriptor, which leads to no next one
+        if descriptors[offset + _B_DESCRIPTOR_TYPE] == _TYPE_INTERFACE:
+            found.add(descriptors[offset + _B_INTERFACE_CLASS])
+        offset += length
     return frozenset(found)
 
 
-def _child_nodes(home: Path) -> Iterator[tuple[str, int]]:
-    """Those of the host's drivers, such as a serial port's or a disk's."""
-    for file in sorted(matching(home, "*:*/**/dev")):
-        if number := re.fullmatch(r"(\d{1,9}):(\d{1,9})", attribute(str(file)) or ""):
-            sign = -1 if "block" in file.relative_to(home).parts else 1
-            yield f"/dev/{file.parent.name}", sign * os.makedev(int(number[1]), int(number[2]))
+def _own_node(bus: int, number: int) -> tuple[str, int]:
+    """The path and the device number of the node that opens the device itself."""
+    minor = (bus - 1) * _MINORS_PER_BUS + number - 1
+    return f"/dev/bus/usb/{bus:03}/{number:03}", os.makedev(_USB_DEVICE_MAJOR, minor)
+
+
+def _driver_nodes(directory: Path) -> Iterator[tuple[str, int]]:
+    """The path and the number of each node that a host driver has made, such as a disk's."""
+    for file in sorted(matching(directory, "*:*/**/dev")):  # `*:*` matches the interfaces
+        number = device_number(str(file))
+        if number is not None:
+            is_block = "block" in file.relative_to(directory).parts
+            # A block device's number is negative, as in `files.node_number`.
+            yield f"/dev/{file.parent.name}", -number if is_block else number
