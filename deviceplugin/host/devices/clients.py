@@ -1,7 +1,6 @@
-"""The processes that use a device through its host driver. Its unbind would hang on them."""
+"""Finds the processes that use a device through its host driver. An unbind would hang on them."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -9,12 +8,12 @@ from pathlib import Path
 from deviceplugin.core.devices.device import Device
 from deviceplugin.host.devices import hostuse, nvidia
 from deviceplugin.host.io import deadlines
-from deviceplugin.host.io.files import NodeNumber, attribute, integer, matching
+from deviceplugin.host.io.files import NodeNumber, device_number, integer, matching
 from deviceplugin.host.io.paths import PCI_DEVICES
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.pods import processes
 
-# Where the kernel lists a device's nodes, and where they are under /dev.
+# Where sysfs lists a device's nodes, and the directory under /dev that has those nodes.
 _NODES = {
     "drm/card*": "dri",
     "drm/renderD*": "dri",
@@ -23,45 +22,60 @@ _NODES = {
     "infiniband_verbs/uverbs*": "infiniband",
     "nvme/nvme*/ng*": "",
 }
-_NVIDIA_MAJOR, _NVIDIA_MINORS = 195, range(254)
+_NVIDIA_MAJOR = 195
+_NVIDIA_CARD_MINORS = range(254)
 
 
 class Clients:
-    """It looks at the processes once, and only if some device has such a node."""
+    """Finds the processes that have a node of a device's host driver open.
+
+    The processes are read once for all devices, and only if some device has such a node.
+    """
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
 
     def of(self, device: Device) -> tuple[str, ...]:
-        """Raises TimeoutError if the device's card does not answer."""
+        """A phrase for each client of the device, which names the process and the node.
+
+        Raises TimeoutError if the device's card does not answer.
+        """
         if not device.driver or device.vfio:
             return ()
-        nodes = deadlines.DRIVERS.one(device.parent or device.id, lambda: list(self._nodes(device)))
-        found = {pid: node for node, number in nodes for pid in self._openers.get(number, ())}
-        return tuple(f"{p} on {found[p.pid]}" for p in processes.describe(self._machine, found))
+        card = device.parent or device.id
+        nodes = deadlines.DRIVERS.one(card, lambda: list(self._nodes(device)))
+        node_by_pid = {pid: node for node, number in nodes for pid in self._openers.get(number, ())}
+        clients = processes.describe(self._machine, node_by_pid)
+        return tuple(f"{process} on {node_by_pid[process.pid]}" for process in clients)
 
     @cached_property
     def _openers(self) -> Mapping[NodeNumber, list[int]]:
         return processes.openers()
 
     def _nodes(self, device: Device) -> Iterator[tuple[str, NodeNumber]]:
+        """The path and the number of each node that the host driver has made for the device."""
         directory = self._machine.host(f"{PCI_DEVICES}/{device.id}")
         numbers = {
-            str(Path("/dev", below, entry.name)): _number(entry)
-            for pattern, below in _NODES.items()
+            str(Path("/dev", subdirectory, entry.name)): _number(entry)
+            for pattern, subdirectory in _NODES.items()
             for entry in matching(directory, pattern)
         }
-        disks = hostuse.made_of(self._machine, directory)[1]
+        _, disks = hostuse.nics_and_disks(self._machine, directory)
+        # A block device's number is negative, as in `files.node_number`.
         numbers |= {f"/dev/{disk.name}": -_number(disk) for disk in disks}
         if device.driver == nvidia.DRIVER and not device.parent:
-            own = integer(nvidia.information(self._machine, device.id, "Device Minor"))
-            minors = _NVIDIA_MINORS if own is None else [own]
-            numbers |= {f"/dev/nvidia{n}": os.makedev(_NVIDIA_MAJOR, n) for n in minors}
+            numbers |= self._nvidia_nodes(device)
         for node, number in numbers.items():
-            if (known_by := self._machine.node_number(node, number)) is not None:
+            known_by = self._machine.node_number(node, number)
+            if known_by is not None:
                 yield node, known_by
+
+    def _nvidia_nodes(self, card: Device) -> dict[str, int]:
+        """The card's /dev/nvidiaN with its number, or every card's if the driver does not say N."""
+        own = integer(nvidia.information(self._machine, card.id, "Device Minor"))
+        minors = _NVIDIA_CARD_MINORS if own is None else [own]
+        return {f"/dev/nvidia{minor}": os.makedev(_NVIDIA_MAJOR, minor) for minor in minors}
 
 
 def _number(entry: Path) -> int:
-    found = re.fullmatch(r"(\d{1,9}):(\d{1,9})", attribute(f"{entry}/dev") or "")
-    return os.makedev(int(found[1]), int(found[2])) if found else 0
+    return device_number(f"{entry}/dev") or 0

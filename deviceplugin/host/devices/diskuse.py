@@ -28,8 +28,11 @@ def of(machine: Machine, drives: Iterable[Device], *, quick: bool = False) -> di
     """
     asked = {drive: drive.parent or drive.id for drive in drives if not drive.unresponsive}
     found = deadlines.DRIVERS.each(lambda drive: _by_the_kernel(machine, drive, quick), asked)
+    if quick:
+        return found
     clients = Clients(machine)
-    for drive in [] if quick else [drive for drive, seen in found.items() if not seen.use]:
+    seemingly_unused = [drive for drive, seen in found.items() if not seen.use]
+    for drive in seemingly_unused:
         try:
             lasting = [client for client in clients.of(drive) if not PROBES.search(client)]
         except (TimeoutError, ReadFailed):
@@ -41,17 +44,24 @@ def of(machine: Machine, drives: Iterable[Device], *, quick: bool = False) -> di
 
 
 def _by_the_kernel(machine: Machine, drive: Device, quick: bool) -> DiskUse:
-    home = machine.host(f"{USB_DEVICES if drive.usb else PCI_DEVICES}/{drive.id}/")
-    disks = hostuse.made_of(machine, home)[1]
+    """The kernel's own use of the drive, such as a mount, and the sectors written to it."""
+    bus = USB_DEVICES if drive.usb else PCI_DEVICES
+    directory = machine.host(f"{bus}/{drive.id}/")
+    _, disks = hostuse.nics_and_disks(machine, directory)
     uses: list[str] = []
     with suppress(OSError):  # without the right to see mounts, the count of writes has to do
         for disk in disks:
             uses += hostuse.disk_uses(machine, disk, may_open=not quick)
-    # With NVMe multipath, Linux 6.1 counts only on the hidden disk of the path.
-    counting = *disks, *matching(home, "nvme/nvme*/nvme*c*n*")
-    return DiskUse(readable(uses[0]) if uses else None, sum(map(_sectors_written, counting)))
+    # With NVMe multipath, Linux 6.1 counts writes only on the hidden disk of each path.
+    hidden_disks = matching(directory, "nvme/nvme*/nvme*c*n*")
+    return DiskUse(
+        use=readable(uses[0]) if uses else None,
+        writes=sum(_sectors_written(disk) for disk in (*disks, *hidden_disks)),
+    )
 
 
 def _sectors_written(disk: Path) -> int:
     fields = (attribute(f"{disk}/stat") or "").split()
-    return (integer(fields[_SECTORS_WRITTEN]) or 0) if len(fields) > _SECTORS_WRITTEN else 0
+    if len(fields) <= _SECTORS_WRITTEN:
+        return 0
+    return integer(fields[_SECTORS_WRITTEN]) or 0
