@@ -1,7 +1,7 @@
-"""The facts in sysfs that only reports and changes need."""
+"""Adds to a node's state the facts in sysfs that only reports and changes need."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import cache
 
 from msgspec.structs import replace
@@ -32,28 +32,40 @@ _UNKNOWN = DeviceDetails(is_known=False)
 
 
 def add_to(machine: Machine, state: NodeState, scan: UsageScan) -> HostFacts:
+    """The node's state with the further facts. A device's details are read when first asked for."""
     devices = dict(state.inventory.devices)
-    unbound = (d for d in devices.values() if not (d.is_passed or d.is_bridge or d.unresponsive))
-    devices |= overrides.add_to(machine, unbound)
-    room, hung = mdevs.room(machine, state.inventory), deadlines.overdue_cards()
-    for device_id in devices if hung else ():
-        if (card := state.inventory.card_of(device_id)) in hung:
-            devices[device_id] = cards.unresponsive(devices[device_id], card)
+    unpassed = [
+        device
+        for device in devices.values()
+        if not (device.is_passed or device.is_bridge or device.unresponsive)
+    ]
+    devices |= overrides.add_to(machine, unpassed)
+    mdev_room = mdevs.room(machine, state.inventory)
+    # A card may have begun to hang since the inventory was read, as in the reads just above.
+    if hung := deadlines.overdue_cards():
+        for device_id, device in devices.items():
+            card = state.inventory.card_of(device_id)
+            if card in hung:
+                devices[device_id] = cards.unresponsive(device, card)
     host = replace(state.inventory, devices=devices)
     names = pciids.names(machine, (device.pci_id for device in devices.values()))
     return HostFacts(
-        replace(state, inventory=host),
-        scan,
-        _reader(machine, host, scan.host_uses),
-        {device.id: pciids.model(device, names) for device in devices.values()},
-        platform.read(machine),
-        mdev_room=room,
+        state=replace(state, inventory=host),
+        scan=scan,
+        details=_reader(machine, host, scan.host_uses),
+        models={device.id: pciids.model(device, names) for device in devices.values()},
+        platform=platform.read(machine),
+        mdev_room=mdev_room,
     )
 
 
 def _reader(
     machine: Machine, host: Inventory, saved: Mapping[str, HostUse] | None
 ) -> Callable[[Device], DeviceDetails]:
+    """A function that reads a device's details, once for each device.
+
+    A snapshot has no /proc to tell the host's use of a device from, so it comes with that `saved`.
+    """
     clients = Clients(machine)
 
     def from_sysfs(device: Device) -> DeviceDetails:
@@ -78,16 +90,13 @@ def _reader(
 def _read(machine: Machine, device: Device, use: HostUse) -> DeviceDetails:
     directory = machine.host(f"{PCI_DEVICES}/{device.id}")
     regions = attribute(machine.host(f"{GROUPS}/{device.group}/reserved_regions")) or ""
+    interfaces = sysfs.interfaces(directory)
     return DeviceDetails(
         boot_display=attribute(f"{directory}/boot_vga") == "1",
         can_reset=bool(device.mdev) or _can_reset(directory),
         has_rmrr="direct" in regions.split(),  # the kernel gives `direct-relaxable` up for a VM
-        interfaces=(interfaces := sysfs.interfaces(directory)),
-        interfaces_down=tuple(
-            readable(name)
-            for name in sorted(entries(f"{directory}/net"))
-            if readable(name) in interfaces and not hostuse.is_up(f"{directory}/net/{name}")
-        ),
+        interfaces=interfaces,
+        interfaces_down=_interfaces_down(directory, interfaces),
         host_uses=use.uses,
         host_doubts=use.doubts,
         clients=use.clients,
@@ -96,6 +105,16 @@ def _read(machine: Machine, device: Device, use: HostUse) -> DeviceDetails:
     )
 
 
+def _interfaces_down(directory: str, interfaces: Container[str]) -> tuple[str, ...]:
+    """The `interfaces` that are down. They are listed again, as `readable` may change a name."""
+    return tuple(
+        readable(name)
+        for name in sorted(entries(f"{directory}/net"))
+        if readable(name) in interfaces and not hostuse.is_up(f"{directory}/net/{name}")
+    )
+
+
 def _can_reset(directory: str) -> bool:
+    """Whether the kernel has any way to reset the function, be it with its whole bus."""
     methods = attribute(f"{directory}/reset_method")
     return os.path.exists(f"{directory}/reset") if methods is None else bool(methods)

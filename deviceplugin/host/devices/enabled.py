@@ -1,4 +1,4 @@
-"""Tells without any right that a device is open, though not by whom."""
+"""Tells from sysfs that a device is open, though not by whom. That takes no privilege."""
 
 from collections.abc import Iterable
 
@@ -8,38 +8,49 @@ from deviceplugin.host.io import deadlines
 from deviceplugin.host.io.files import attribute, entries, integer, link_name
 from deviceplugin.host.io.paths import PCI_DEVICES, USB_DEVICES, Paths
 
-_NEVER_SLEEPS = "/sys/module/vfio_pci/parameters/disable_idle_d3"
+_DISABLE_IDLE_D3 = "/sys/module/vfio_pci/parameters/disable_idle_d3"
 
 
 def scan(paths: Paths, host: Inventory, device_ids: Iterable[str]) -> Processes:
-    """The units of these devices that are open. One that cannot be read counts as open."""
+    """The members of these devices' units that are open, each with `UNSEEN` for its holder.
+
+    A unit is open if any member is. A member that cannot be read counts as open.
+    """
 
     def is_open(device_id: str) -> bool:
-        return (_is_claimed if host.devices[device_id].usb else _is_open)(paths, device_id)
+        if host.devices[device_id].usb:
+            return _is_usb_claimed(paths, device_id)
+        return _is_function_open(paths, device_id)
 
-    members = filter(
-        None, map(host.devices.get, {m for i in device_ids for m in host.member_ids(i)})
-    )
-    # The vendor's driver keeps a vGPU's VF enabled, in use or not.
-    telling = {d.id: host.card_of(d.id) for d in members if d.usb or (d.vfio and not d.vgpu_type)}
-    answers = deadlines.KERNEL.each(is_open, telling)
-    opened = (i for i in telling if answers.get(i, True))
-    return {member: (UNSEEN,) for i in opened for member in host.member_ids(i)}
+    member_ids = {member for device_id in device_ids for member in host.member_ids(device_id)}
+    cards = {
+        member.id: host.card_of(member.id)
+        for member in host.present(member_ids)
+        # The vendor's driver keeps a vGPU's VF enabled, in use or not.
+        if member.usb or (member.vfio and not member.vgpu_type)
+    }
+    answers = deadlines.KERNEL.each(is_open, cards)
+    opened = (device_id for device_id in cards if answers.get(device_id, True))
+    return {member: (UNSEEN,) for device_id in opened for member in host.member_ids(device_id)}
 
 
-def _is_claimed(paths: Paths, port: str) -> bool:
+def _is_usb_claimed(paths: Paths, port: str) -> bool:
+    """Whether a program has claimed an interface of the device, which puts it on `usbfs`."""
     directory = paths.host(f"{USB_DEVICES}/{port}")
     interfaces = (name for name in entries(directory) if name.startswith(f"{port}:"))
     return any(link_name(f"{directory}/{name}/driver") == "usbfs" for name in interfaces)
 
 
-def _is_open(paths: Paths, address: str) -> bool:
-    """`enable` is a count, in which a 1 can be left from before the bind. A free device sleeps."""
+def _is_function_open(paths: Paths, address: str) -> bool:
+    """Whether a PCI function on VFIO is open, going by its `enable` count and its power state."""
     directory = paths.host(f"{PCI_DEVICES}/{address}")
-    if (count := integer(attribute(f"{directory}/enable")) or 0) != 1:
+    count = integer(attribute(f"{directory}/enable")) or 0
+    if count != 1:
         return count > 1
+    # A count of 1 can be left from before the bind. But a free device sleeps if it may, so one that
+    # may sleep and is awake is open.
     return (
         attribute(f"{directory}/power/runtime_status") == "active"
         and attribute(f"{directory}/power/control") == "auto"
-        and attribute(paths.host(_NEVER_SLEEPS)) != "Y"
+        and attribute(paths.host(_DISABLE_IDLE_D3)) != "Y"
     )

@@ -1,6 +1,13 @@
-"""Devices, put together with their IOMMU groups and the nodes that open them.
+"""Reads the host's devices, and puts them together with their IOMMU groups and their nodes.
 
-It never opens a node in /dev/vfio, since a real opener would then get EBUSY.
+A read of thousands of devices is slow, so there are four ways to look:
+
+- `read` reads everything.
+- `refresh` reads some groups again after an event, and puts them into the last inventory.
+- `look_again` reads some groups again for the gate, and returns those alone.
+- `is_quiet` only checks what can change with no event, so that a timer need not `read`.
+
+No node in /dev/vfio is ever opened, since a real opener would then get EBUSY.
 """
 
 import os
@@ -34,9 +41,13 @@ def read(
     last: Mapping[str, Device] = {},
     hung: Collection[str] = (),
 ) -> Inventory:
-    """`serials` were noted down earlier. `lean` leaves out what only people want.
+    """Reads every device of the host.
 
-    `last` has the devices as they were last read. The drivers of `hung` cards are not asked.
+    - `serials`, by address, and `vgpu_names`, by number, were noted down earlier. They stand in for
+      what the host does not show just now.
+    - `lean` leaves out the subsystem IDs and the costly serials, unless `config` selects by them.
+    - `last` has the devices as they were last read.
+    - The drivers of `hung` cards are not asked.
     """
     reader = sysfs.Reader(machine, subsystems=not lean or config.selects_by("subsystem"))
     answers = DriverAnswers(machine, serials=not lean or config.selects_by("serial"))
@@ -44,41 +55,62 @@ def read(
     uuids = filter(names.UUID.fullmatch, entries(machine.host(MDEV_DEVICES)))
     listed = [*sorted(addresses, key=names.address_order), *sorted(uuids)]
     devices = cards.read(reader, answers, listed, last, hung)
-    for address in serials.keys() & devices.keys():
-        if (device := devices[address]).serial is None and _is_its_own(serials[address], device):
-            devices[address] = replace(device, serial=serials[address])
-    for vf in [d for d in devices.values() if d.parent and d.is_nvme and d.parent in devices]:
-        devices[vf.id] = replace(vf, serial=devices[vf.parent or ""].serial)  # the subsystem's
-    profiles = nvidia.profile_names(machine, devices.values(), vgpu_names)
-    for vf in [d for d in devices.values() if d.vgpu_type in profiles] if profiles else ():
-        devices[vf.id] = replace(vf, vgpu_name=profiles[vf.vgpu_type or 0])
+    _add_noted_serials(devices, serials)
+    _add_serials_of_nvme_vfs(devices)
+    _add_vgpu_names(devices, nvidia.profile_names(machine, devices.values(), vgpu_names))
     if with_usb:
         from deviceplugin.host.devices import usb
 
-        devices |= usb.read(machine, usb.ports(machine), devices, last)
+        devices |= usb.read(machine, usb.ports(machine), pci=devices, last=last)
     nodes = {f"/dev/vfio/{name}" for name in entries(machine.host("/dev/vfio"))}
-    host = replace(_with_groups(reader, devices, nodes.__contains__), boot_id=boot_id(machine))
-    return (
-        host if host.groups else replace(host, cpu_vendor=cpu_vendor(machine), is_vm=is_vm(machine))
-    )
+    host = _with_groups(reader, devices, has_node=nodes.__contains__)
+    host = replace(host, boot_id=boot_id(machine))
+    if host.groups:
+        return host
+    # The remedy for a host without an IOMMU depends on these.
+    return replace(host, cpu_vendor=cpu_vendor(machine), is_vm=is_vm(machine))
 
 
-def _is_its_own(serial: str, device: Device) -> bool:
-    """For a drive, 0.2.0 could note PCIe's serial down."""
-    return not (device.is_nvme and names.PCIE_SERIAL.fullmatch(serial))
+def _add_noted_serials(devices: dict[str, Device], serials: Mapping[str, str]) -> None:
+    """Gives each device that shows no serial just now the one that was noted down for it."""
+    for address in serials.keys() & devices.keys():
+        device = devices[address]
+        if device.serial is not None:
+            continue
+        # Release 0.2.0 could note down a drive's PCIe serial, which is not the drive's own.
+        if not (device.is_nvme and names.PCIE_SERIAL.fullmatch(serials[address])):
+            devices[address] = replace(device, serial=serials[address])
+
+
+def _add_serials_of_nvme_vfs(devices: dict[str, Device]) -> None:
+    """Gives each VF of a drive its PF's serial, which is that of the whole NVMe subsystem."""
+    for device in devices.values():
+        if device.parent and device.is_nvme and device.parent in devices:
+            devices[device.id] = replace(device, serial=devices[device.parent].serial)
+
+
+def _add_vgpu_names(devices: dict[str, Device], profile_names: Mapping[int, str]) -> None:
+    if not profile_names:
+        return
+    for device in devices.values():
+        if device.vgpu_type and device.vgpu_type in profile_names:
+            devices[device.id] = replace(device, vgpu_name=profile_names[device.vgpu_type])
 
 
 def look_again(machine: Machine, known: Inventory, device_ids: Iterable[str]) -> Inventory:
-    """These devices and the rest of their groups as they are now, and nothing else."""
+    """An inventory of only these devices and the rest of their groups, as they are now."""
     answers = DriverAnswers(machine, quick=True)
     return _look_again(machine, sysfs.Reader(machine), answers, known, device_ids)
 
 
 def has_instance(machine: Machine, device_id: str, instance: str) -> bool:
     """Whether that very device is on the bus just now. See `Inventory.instance`."""
-    path = f"{PCI_DEVICES if ':' in device_id else USB_DEVICES}/{device_id}"
     if names.UUID.fullmatch(device_id):
-        path = f"{MDEV_DEVICES}/{device_id}/.."  # it has its parent's
+        path = f"{MDEV_DEVICES}/{device_id}/.."  # a mediated device has its parent's instance
+    elif ":" in device_id:
+        path = f"{PCI_DEVICES}/{device_id}"
+    else:
+        path = f"{USB_DEVICES}/{device_id}"
     try:
         return f"{boot_id(machine)}/{os.stat(machine.host(path)).st_ino}" == instance
     except OSError as error:
@@ -87,14 +119,18 @@ def has_instance(machine: Machine, device_id: str, instance: str) -> bool:
 
 
 def is_quiet(machine: Machine, known: Inventory) -> bool:
-    """Whether all is as it was in what changes with no event, such as error counts."""
-    listed = (*entries(machine.host(PCI_DEVICES)), *entries(machine.host(MDEV_DEVICES)))
-    if known.devices.keys() - {i for i, d in known.devices.items() if d.usb} != set(listed):
-        return False
+    """Whether the host is still as `known` in what can change with no event, such as error counts.
+
+    A host with a USB device, or with a device that could not be read, never counts as quiet.
+    """
+    listed = {*entries(machine.host(PCI_DEVICES)), *entries(machine.host(MDEV_DEVICES))}
     if any(device.problem or device.usb for device in known.devices.values()):
         return False
+    if known.devices.keys() != listed:
+        return False
     answers = DriverAnswers(machine)
-    functions = {i: device for i, device in known.devices.items() if not device.mdev}
+    functions = {address: device for address, device in known.devices.items() if not device.mdev}
+    card_of = {address: device.parent or address for address, device in functions.items()}
 
     def has_same_errors(address: str) -> bool:
         file = f"{sysfs.directory_of(machine, address)}/aer_dev_fatal"
@@ -103,32 +139,39 @@ def is_quiet(machine: Machine, known: Inventory) -> bool:
     def has_same_answers(address: str) -> bool:
         return answers.add_to(functions[address], None) == functions[address]
 
-    asked = {i: device.parent or i for i, device in functions.items()}
-    if sum(deadlines.KERNEL.each(has_same_errors, asked).values()) < len(asked):
+    def all_say_yes(results: Mapping[str, bool]) -> bool:
+        # A function whose read has failed or hangs is missing from the results.
+        return len(results) == len(functions) and all(results.values())
+
+    if not all_say_yes(deadlines.KERNEL.each(has_same_errors, card_of)):
         return False
-    return sum(deadlines.DRIVERS.each(has_same_answers, asked).values()) == len(asked)
+    return all_say_yes(deadlines.DRIVERS.each(has_same_answers, card_of))
 
 
 def refresh(
     machine: Machine, known: Inventory, device_ids: Set[str], subsystems: bool
 ) -> tuple[Inventory, bool]:
-    """`known` with these devices' groups read again, and whether that is the whole story.
+    """Reads these devices' groups again. Returns the updated inventory, and whether it is complete.
 
-    It is not where a device has come, gone or become another, which concerns its family too.
-    Of such changes only a loss is taken in, since only that cannot wait for a read of everything.
+    The result is not complete if a device has come, gone or become another, since that concerns
+    its parent, VFs and mdevs too. The caller then has to `read` everything. Of such changes only a
+    loss is taken in here, since only that cannot wait.
     """
     reader = sysfs.Reader(machine, subsystems=subsystems)
     now = _look_again(machine, reader, DriverAnswers(machine), known, device_ids)
-    same_nodes = now.has_control_node == known.has_control_node
-    if not same_nodes or now.has_iommufd != known.has_iommufd or now.other_members:
+    if now.has_control_node != known.has_control_node or now.has_iommufd != known.has_iommufd:
+        return known, False  # these nodes concern every group
+    if now.other_members:
         return known, False
-    concerned = {*device_ids, *now.devices}
-    if any(_identity(now.devices.get(i)) != _identity(known.devices.get(i)) for i in concerned):
-        gone = device_ids - now.devices.keys()
-        return known.without(gone) if gone else known, False
+    for device_id in {*device_ids, *now.devices}:
+        if _identity(now.devices.get(device_id)) != _identity(known.devices.get(device_id)):
+            gone = device_ids - now.devices.keys()
+            remaining = known.without(gone) if gone else known
+            return remaining, False
     if now.devices.items() <= known.devices.items() and now.groups.items() <= known.groups.items():
-        return known, True
-    devices, groups = {**known.devices, **now.devices}, {**known.groups, **now.groups}
+        return known, True  # nothing has changed
+    devices = {**known.devices, **now.devices}
+    groups = {**known.groups, **now.groups}
     return replace(known, devices=devices, groups=groups), True
 
 
@@ -142,18 +185,23 @@ def _look_again(
     wanted = set(device_ids)
     read_again = partial(_read_again, reader, answers, known)
     devices = read_again(wanted)
-    if ports := [i for i in wanted if names.is_usb_port(i)]:
+    if ports := [device_id for device_id in wanted if names.is_usb_port(device_id)]:
         from deviceplugin.host.devices import usb
 
-        devices |= usb.read(machine, ports, known.devices, known.devices)
+        devices |= usb.read(machine, ports, pci=known.devices, last=known.devices)
     return _with_groups(reader, devices, reader.exists, known, read_again)
 
 
 def _read_again(
     reader: sysfs.Reader, answers: DriverAnswers, known: Inventory, device_ids: Iterable[str]
 ) -> dict[str, Device]:
-    """Reads the devices that are still there. They keep the names that only a whole read finds."""
-    present = [i for i in sorted(device_ids) if sysfs.is_present(reader.paths, i)]
+    """Reads the devices among these that are still there.
+
+    A device that has stayed keeps its serial and its vGPU's name, which only `read` may find.
+    """
+    present = [
+        device_id for device_id in sorted(device_ids) if sysfs.is_present(reader.paths, device_id)
+    ]
     devices = cards.read(reader, answers, present, known.devices, known.unresponsive)
     for device_id, now in devices.items():
         was = known.devices.get(device_id)
@@ -163,20 +211,32 @@ def _read_again(
     return devices
 
 
-def _identity(device: Device | None) -> object:
-    return device and (
-        *(device.inode, device.link, device.pci_id, device.serial, device.group),
-        *(device.has_vfs, device.vgpu_type, device.mdev, device.problem),
+def _identity(device: Device | None) -> tuple[object, ...] | None:
+    """The fields whose change `refresh` cannot take in by itself. None for an absent device."""
+    if device is None:
+        return None
+    return (
+        device.inode,
+        device.link,
+        device.pci_id,
+        device.serial,
+        device.group,
+        device.has_vfs,
+        device.vgpu_type,
+        device.mdev,
+        device.problem,
     )
 
 
 def cpu_vendor(machine: Machine) -> str | None:
+    """The processor's `vendor_id`, such as `GenuineIntel`."""
     cpuinfo = attribute(machine.host("/proc/cpuinfo")) or attribute("/proc/cpuinfo") or ""
     found = re.search(r"vendor_id\s*: (\w+)", cpuinfo)
     return found[1] if found else None
 
 
 def is_vm(machine: Machine) -> bool:
+    """Whether the host is itself a virtual machine."""
     return "hypervisor" in (attribute(machine.proc("cpuinfo")) or "").split()
 
 
@@ -187,21 +247,26 @@ def _with_groups(
     known: Inventory | None = None,
     read_again: Callable[[Iterable[str]], Mapping[str, Device]] = lambda _: {},
 ) -> Inventory:
-    """Adds the groups, and any of their members that `devices` lacks."""
-    linked: dict[int, list[str]] = {}
-    for device in devices.values():
-        if device.group is not None:
-            linked.setdefault(device.group, []).append(device.id)
-    groups, other_members, home = {}, {}, reader.paths.host(GROUPS)
-    for number, members in linked.items():
-        directory = f"{home}/{number}/devices"
+    """The inventory of these devices, with their IOMMU groups.
+
+    `has_node` tells whether the host has a node. If `devices` is only a part of the host, `known`
+    is the last inventory, and `read_again` reads the members that are added to `devices`.
+    """
+    groups = {}
+    other_members = {}
+    groups_directory = reader.paths.host(GROUPS)
+    for number, members in _members_by_link(devices.values()).items():
+        directory = f"{groups_directory}/{number}/devices"
         try:
             listed: Collection[str] = entries(directory)
         except ReadFailed as error:
             listed = ()
-            devices |= {i: replace(devices[i], problem=f"its group's {error}") for i in members}
-        # Recordings lack that directory, so the devices' own links count as well.
-        listed = listed or (known.member_ids(members[0]) if known else ())
+            for name in members:
+                devices[name] = replace(devices[name], problem=f"its group's {error}")
+        # Recordings of real hosts lack that directory. The devices' own links then have to do, with
+        # the members that we knew.
+        if not listed and known:
+            listed = known.member_ids(members[0])
         for name in set(listed).difference(members):
             member = devices.get(name) or read_again([name]).get(name)
             if not member:
@@ -214,16 +279,27 @@ def _with_groups(
             members.sort(key=names.address_order)
         groups[number] = Group(number, tuple(members), _group_node(number, has_node))
     return Inventory(
-        devices,
-        groups,
-        other_members,
-        has_node(CONTROL_NODE),
+        devices=devices,
+        groups=groups,
+        other_members=other_members,
+        has_control_node=has_node(CONTROL_NODE),
         # A pod that mounts only /dev/vfio cannot see /dev/iommu, but devtmpfs follows sysfs.
-        reader.exists(IOMMUFD_NODE) or reader.exists("/sys/class/misc/iommu"),
+        has_iommufd=reader.exists(IOMMUFD_NODE) or reader.exists("/sys/class/misc/iommu"),
     )
 
 
+def _members_by_link(devices: Iterable[Device]) -> dict[int, list[str]]:
+    """The IDs of the devices whose `iommu_group` link leads to each group."""
+    members: dict[int, list[str]] = {}
+    for device in devices:
+        if device.group is not None:
+            members.setdefault(device.group, []).append(device.id)
+    return members
+
+
 def _group_node(number: int, has_node: Callable[[str], bool]) -> str | None:
-    if has_node(node := f"/dev/vfio/{number}"):
+    node = f"/dev/vfio/{number}"
+    if has_node(node):
         return node
-    return node if has_node(node := f"/dev/vfio/noiommu-{number}") else None
+    unsafe_node = f"/dev/vfio/noiommu-{number}"
+    return unsafe_node if has_node(unsafe_node) else None

@@ -13,17 +13,22 @@ _PARENTS = "/sys/class/mdev_bus"
 
 
 def types_directory(paths: Paths, parent: str) -> str:
-    home = PCI_DEVICES if names.ADDRESS.fullmatch(parent) else _PARENTS
-    return paths.host(f"{home}/{parent}/mdev_supported_types")
+    """The directory that lists the types of mediated device which this parent can make."""
+    parents = PCI_DEVICES if names.ADDRESS.fullmatch(parent) else _PARENTS
+    return paths.host(f"{parents}/{parent}/mdev_supported_types")
 
 
-def described(path: str, directory: str) -> MdevType:
-    """The type whose directory has that name, and is at that path."""
-    name, api = (driverreads.attribute(f"{path}/{each}") for each in ("name", "device_api"))
-    return MdevType(directory, name, api)
+def read_type(path: str, directory: str) -> MdevType:
+    """Reads the type at `path`, which may be a link. `directory` is the type's own file name."""
+    return MdevType(
+        directory,
+        name=driverreads.attribute(f"{path}/name"),
+        device_api=driverreads.attribute(f"{path}/device_api"),
+    )
 
 
 def available(paths: Paths, parent: str, kind: str) -> int:
+    """How many more mediated devices would fit on the parent, of the type in directory `kind`."""
     file = f"{types_directory(paths, parent)}/{kind}/available_instances"
     return integer(driverreads.attribute(file)) or 0
 
@@ -31,15 +36,16 @@ def available(paths: Paths, parent: str, kind: str) -> int:
 def room(paths: Paths, host: Inventory) -> dict[str, dict[MdevType, int]]:
     """How many more mediated devices of each type would fit on each parent that answers."""
     parents = {device.id for device in host.devices.values() if device.has_mdev_types}
-    cards = {p: host.card_of(p) for p in sorted(parents.union(entries(paths.host(_PARENTS))))}
+    parents.update(entries(paths.host(_PARENTS)))
+    cards = {parent: host.card_of(parent) for parent in sorted(parents)}
     asked = {parent: card for parent, card in cards.items() if card not in host.unresponsive}
-    found = deadlines.DRIVERS.each(partial(_types, paths), asked)
+    found = deadlines.DRIVERS.each(partial(_room_on, paths), asked)
     return {parent: found[parent] for parent in asked if parent in found}
 
 
-def _types(paths: Paths, parent: str) -> dict[MdevType, int]:
-    home = types_directory(paths, parent)
+def _room_on(paths: Paths, parent: str) -> dict[MdevType, int]:
+    types = types_directory(paths, parent)
     return {
-        described(f"{home}/{kind}", kind): available(paths, parent, kind)
-        for kind in sorted(entries(home))
+        read_type(f"{types}/{kind}", kind): available(paths, parent, kind)
+        for kind in sorted(entries(types))
     }

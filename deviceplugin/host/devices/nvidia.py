@@ -10,30 +10,47 @@ from deviceplugin.host.machine import Machine
 
 DRIVER = "nvidia"
 _PROFILE = re.compile(r"^\s*([0-9]{1,9})\s*:\s*(\S.*?)\s*$", re.MULTILINE)
+"""A line of `creatable_vgpu_types`, which reads `number : name`."""
 
 
 def gpu_file(machine: Machine, address: str, name: str) -> str:
+    """The path of one of the files that the driver keeps for each card in /proc."""
     return machine.proc(f"driver/nvidia/gpus/{address}/{name}")
 
 
 def information(machine: Machine, address: str, field: str) -> str | None:
+    """The first word of a field in the card's `information` file, such as `GPU UUID`."""
     text = driverreads.attribute(gpu_file(machine, address, "information")) or ""
     found = re.search(rf"^{field}:\s*(\S+)", text, re.MULTILINE)
     return found[1] if found else None
 
 
-def is_card(machine: Machine, device: Device, their_id: str) -> bool:
-    """NVIDIA's plugin for containers goes by UUID. That of a MIG instance hides its card."""
-    if device.driver != DRIVER or device.parent or not their_id.startswith(("GPU-", "MIG-")):
+def is_card(machine: Machine, device: Device, granted_id: str) -> bool:
+    """Whether an ID that NVIDIA's plugin for containers has granted may mean this device.
+
+    That plugin names devices by UUID. Where the UUIDs cannot be compared, the answer is yes.
+    """
+    if device.driver != DRIVER or device.parent or not granted_id.startswith(("GPU-", "MIG-")):
         return False
-    asked = {} if device.unresponsive else {device.id: device.id}
-    answers = deadlines.DRIVERS.each(lambda i: information(machine, i, "GPU UUID"), asked)
-    uuid = answers.get(device.id)
-    return "GPU-" not in their_id or not uuid or "?" in uuid or uuid in their_id
+    uuid = _uuid(machine, device)
+    if "GPU-" not in granted_id:
+        return True  # the UUID of a MIG instance does not tell its card
+    return uuid is None or uuid in granted_id
+
+
+def _uuid(machine: Machine, card: Device) -> str | None:
+    """The card's UUID. None if the driver does not answer, or shows question marks for it."""
+    if card.unresponsive:
+        return None
+    answers = deadlines.DRIVERS.each(
+        lambda address: information(machine, address, "GPU UUID"), {card.id: card.id}
+    )
+    uuid = answers.get(card.id)
+    return uuid if uuid and "?" not in uuid else None
 
 
 def creatable(machine: Machine, address: str) -> dict[int, str]:
-    """The profiles that still fit on this VF's card, by number."""
+    """The name of each profile that still fits on this VF's card, by the profile's number."""
     file = machine.host(f"{PCI_DEVICES}/{address}/nvidia/creatable_vgpu_types")
     text = driverreads.attribute(file)
     return {int(number): name for number, name in _PROFILE.findall(text or "")}
@@ -42,17 +59,23 @@ def creatable(machine: Machine, address: str) -> dict[int, str]:
 def profile_names(
     machine: Machine, devices: Collection[Device], stored: Mapping[int, str]
 ) -> Mapping[int, str]:
-    """Those of the profiles in use. A full card lists none, so they are kept in the state."""
+    """The name of each vGPU profile that one of these devices has, by the profile's number.
+
+    A full card lists no profiles, so the names are kept in the state, and come back as `stored`.
+    The cards are asked only if a name is missing there.
+    """
     wanted = {device.vgpu_type for device in devices if device.vgpu_type}
     found = dict(stored)
     if not wanted <= found.keys():
-        asked = {vf.id: vf.parent or vf.id for vf in _one_for_each_card(devices) if not vf.problem}
+        asked = {vf.id: vf.parent or vf.id for vf in _one_vf_per_card(devices) if not vf.problem}
         for listed in deadlines.DRIVERS.each(lambda vf: creatable(machine, vf), asked).values():
             found |= listed
     return {number: found[number] for number in wanted & found.keys()}
 
 
-def _one_for_each_card(devices: Iterable[Device]) -> Iterable[Device]:
-    """A spare one where there is any, since a VF that has a profile may list none."""
-    vfs = sorted((d for d in devices if d.vgpu_type is not None), key=lambda d: not d.vgpu_type)
-    return {vf.parent: vf for vf in vfs}.values()
+def _one_vf_per_card(devices: Iterable[Device]) -> Iterable[Device]:
+    """The VF to ask on each card: a spare one if possible, as a VF with a profile may list none."""
+    vfs = [device for device in devices if device.vgpu_type is not None]
+    by_card = {vf.parent: vf for vf in vfs if vf.vgpu_type}
+    by_card |= {vf.parent: vf for vf in vfs if not vf.vgpu_type}
+    return by_card.values()

@@ -9,7 +9,8 @@ from deviceplugin.host.io import deadlines, driverreads
 from deviceplugin.host.io.paths import PCI_DEVICES, Paths
 
 _READS = deadlines.Deadlines(deadlines.DEVICE_SECONDS)
-"""Deadlines for each function, apart from its card's, since the rest of the card still works."""
+"""A deadline for each function, apart from its card's, since the rest of the card still works."""
+_NO_OVERRIDE = "(null)"
 _LOCKED = "the kernel keeps it locked, as while its unbind waits for a process to let go"
 
 
@@ -24,7 +25,7 @@ def add_to(paths: Paths, devices: Iterable[Device]) -> dict[str, Device]:
     noted = {
         address: replace(asked[address], override=override)
         for address, override in found.items()
-        if override and override != "(null)"
+        if override and override != _NO_OVERRIDE
     }
     for address in _READS.overdue() & asked.keys():
         noted[address] = replace(asked[address], problem=_LOCKED, unresponsive=address)

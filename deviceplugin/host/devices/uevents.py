@@ -1,4 +1,4 @@
-"""The kernel's own device events. udev's do not reach a pod without the host's network."""
+"""Listens to the kernel's device events. udev's do not reach a pod without the host's network."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -10,17 +10,28 @@ from deviceplugin.logs import ProblemLog
 
 _SUBSYSTEMS = ("pci", "mdev", "vfio", "usb")
 _RECOVERY = {"SUCCESSFUL_RECOVERY": True, "FAILED_RECOVERY": False}
+_REOPEN_SECONDS = 0.5
+_RELOAD_SECONDS = 300
+"""When to try a missing libudev again. A shortage of descriptors makes it seem missing too."""
 
 
 class Uevent(Struct, frozen=True):
+    """An event that the kernel has sent about a device."""
+
     device: str
+    """The name of the device's directory in sysfs, such as a PCI address or a group's number."""
     action: str
+    """The kernel's word for what has happened, such as `add`, `remove`, `bind` or `unbind`."""
     recovered: bool | None = None
+    """Whether a recovery from a PCI error has succeeded. None if the event ends no recovery."""
     is_usb: bool = False
 
 
 class Monitor:
-    """Collects events from its construction on. After an overflow, make a new one."""
+    """A netlink socket that collects uevents from its construction on.
+
+    After an overflow, `events` raises OSError, and a new monitor is needed.
+    """
 
     def __init__(self) -> None:
         import pyudev
@@ -39,23 +50,21 @@ class Monitor:
                 await readable.wait()
                 readable.clear()
                 while (device := self._monitor.poll(0)) is not None:
-                    recovered = _RECOVERY.get(device.properties.get("ERROR_EVENT"))
                     yield Uevent(
-                        device.sys_name, device.action, recovered, device.subsystem == "usb"
+                        device=device.sys_name,
+                        action=device.action,
+                        recovered=_RECOVERY.get(device.properties.get("ERROR_EVENT")),
+                        is_usb=device.subsystem == "usb",
                     )
         finally:
             loop.remove_reader(self._monitor.fileno())
 
 
-_REOPEN_SECONDS = 0.5
-
-
-_RELOAD_SECONDS = 300
-"""A shortage of descriptors makes libudev seem to be missing too."""
-
-
 async def follow(tell: Callable[[Uevent | None], None]) -> None:
-    """None stands for whatever happened while we were not listening."""
+    """Calls `tell` with each uevent, until it is cancelled.
+
+    Each time that listening begins, `tell` gets None, which stands for whatever was missed.
+    """
     problems = ProblemLog("kernel uevents arrive again")
     while True:
         # At start this also keeps the cost of loading libudev from delaying the first list.
