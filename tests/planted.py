@@ -161,7 +161,7 @@ FAULTS = [
     Fault(
         "a USB stick inherits the last one's serial",
         "host/devices/usb.py",
-        " or _descriptions[directory][0] != inode",
+        " and cached.inode == inode",
         "",
         "test_retention_matching.py inherit",
     ),
