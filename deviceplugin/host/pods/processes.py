@@ -75,7 +75,8 @@ def _open_files(pid: int) -> set[NodeNumber]:
         except PermissionError:
             # Either this one file is forbidden to us, or the whole process is. Reading the link
             # does not touch the file, so it raises the error again only in the second case.
-            os.readlink(name, dir_fd=directory)
+            with suppress(FileNotFoundError, ProcessLookupError):  # it was closed just now
+                os.readlink(name, dir_fd=directory)
         except OSError as error:
             check_shortage(error)
     return found
