@@ -1,4 +1,12 @@
-"""The command line. Errors become exit codes here: 1 for a refusal, 2 for bad usage or config."""
+"""The command line of `vfio-device-plugin`. `kubectl/` has that of `kubectl vfio`.
+
+A module here parses one command's options, calls the packages that do the work, and prints the
+result. `status.py` is a typical one to begin with. `options.py` has the options that commands
+share, and `output.py` the ways to print. A new command also needs a line in `_COMMAND_MODULES`.
+
+A command reports a failure by raising it. `run` prints it, and exits with 1 for a refusal or an
+I/O error, and with 2 for a bad configuration, as click does for bad usage.
+"""
 
 import importlib
 import os
@@ -12,8 +20,11 @@ from deviceplugin.core.names import PROGRAM, printable
 from deviceplugin.core.reasons import Refused
 from deviceplugin.host.io.failures import CannotLook
 
+_EXIT_FAILED = 1
+_EXIT_BAD_CONFIG = 2
+
 # Each command's module, imported only when it runs: `serve` should not pay for the others.
-_COMMANDS = {
+_COMMAND_MODULES = {
     "serve": "serve",
     "list": "listing",
     "status": "status",
@@ -34,19 +45,23 @@ _COMMANDS = {
 }
 
 
-class _Commands(click.Group):
+class _LazyCommands(click.Group):
+    """A group that imports a command's module only when the command is asked for."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return list(_COMMAND_MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
+        if cmd_name not in _COMMAND_MODULES:
             return None
-        module = importlib.import_module(f"{__name__}.{_COMMANDS[cmd_name]}")
-        found = (each for each in vars(module).values() if isinstance(each, click.Command))
-        return next(command for command in found if command.name == cmd_name)
+        module = importlib.import_module(f"{__name__}.{_COMMAND_MODULES[cmd_name]}")
+        by_name = {
+            value.name: value for value in vars(module).values() if isinstance(value, click.Command)
+        }
+        return by_name[cmd_name]
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_LazyCommands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name=PROGRAM)
 def commands() -> None:
     """Hand VFIO devices to Kubernetes pods, one owner at a time.
@@ -60,23 +75,24 @@ def commands() -> None:
 
 
 def main() -> None:
-    # Its C core would write lines of its own into our log, as when kubelet goes away.
+    # gRPC's C core would write lines of its own into our log, as when kubelet goes away.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     run(commands, PROGRAM)
 
 
 def run(group: click.Group, name: str) -> None:
+    """Runs the command that was typed, and turns its errors into messages and exit codes."""
     try:
         group(prog_name=name)
     except ConfigError as error:
-        _fail(2, *str(error).split("\n"))
+        _fail(_EXIT_BAD_CONFIG, *str(error).split("\n"))
     except Refused as refusal:
-        _fail(1, *refusal.reasons)
+        _fail(_EXIT_FAILED, *refusal.reasons)
     except (OSError, CannotLook) as error:
-        _fail(1, error)
+        _fail(_EXIT_FAILED, error)
 
 
-def _fail(status: int, *problems: object) -> None:
+def _fail(exit_code: int, *problems: object) -> None:
     for problem in problems:
         click.echo(f"Error: {printable(str(problem))}", err=True)
-    sys.exit(status)
+    sys.exit(exit_code)

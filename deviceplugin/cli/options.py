@@ -1,4 +1,8 @@
-"""Options that several commands share."""
+"""The options that several commands share, and the helpers with which commands declare theirs.
+
+Declare an option with `option`, which lets a variable set it too, or with `consent` if the user
+agrees to something by it. `host` adds all the options that say which node to look at.
+"""
 
 import functools
 import os
@@ -19,44 +23,64 @@ if TYPE_CHECKING:
     from deviceplugin.core.state.hostfacts import HostFacts
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_DEFAULTS = Paths()
+_DEFAULT_PATHS = Paths()
+_MAX_RESCAN_SECONDS = 86400
 
 
 def option(*spellings: str, **settings: Any) -> Callable[[_F], _F]:
-    """click's own prefix for variables would put the command's name into them."""
-    name = next(spelling for spelling in spellings if spelling.startswith("--"))
-    variable = "VFIO_DP_" + name[2:].replace("-", "_").upper()
+    """A click option that a variable can set too: VFIO_DP_STATE_DIR for `--state-dir`.
+
+    click's own `auto_envvar_prefix` would put the command's name into each variable.
+    """
+    long_name = next(spelling for spelling in spellings if spelling.startswith("--"))
+    variable = "VFIO_DP_" + long_name.removeprefix("--").replace("-", "_").upper()
     return click.option(*spellings, envvar=variable, show_default=True, **settings)
 
 
 def consent(*spellings: str, help: str) -> Callable[[_F], _F]:
-    """It has no variable: one that stayed exported would consent for every later command."""
+    """A flag by which the user agrees to something, such as `--yes` or `--force`.
+
+    No variable sets it: one that stayed exported would consent for every later command.
+    """
     return click.option(*spellings, is_flag=True, help=help)
 
 
+def stacked(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """One decorator that does what these would, written one above the other in this order."""
+
+    def decorate(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
 def output(*formats: str) -> Callable[[_F], _F]:
+    """The option `--output`, which arrives as `output_format`. The first format is the default."""
     formats = formats or ("table", "json")
-    kind = click.Choice(formats, case_sensitive=False)
     return option(
         "-o",
         "--output",
         "output_format",
-        type=kind,
+        type=click.Choice(formats, case_sensitive=False),
         default=formats[0],
         help="How to print the result.",
     )
 
 
-def _seconds(context: object, parameter: object, value: float) -> float:
-    if not 0 < value <= 86400:  # also refuses NaN, which a range type lets through
-        raise click.BadParameter(f"{value}: expected more than 0, and at most 86400")
-    return value
+def _check_interval(context: object, parameter: object, seconds: float) -> float:
+    if not 0 < seconds <= _MAX_RESCAN_SECONDS:  # also refuses NaN, which a range type lets through
+        raise click.BadParameter(
+            f"{seconds}: expected more than 0, and at most {_MAX_RESCAN_SECONDS}"
+        )
+    return seconds
 
 
 rescan_interval: Callable[[Any], Any] = option(
     "--rescan-interval",
     default=30.0,
-    callback=_seconds,
+    callback=_check_interval,
     metavar="SECONDS",
     help="How often to read the whole host, in case an event was missed.",
 )
@@ -68,14 +92,25 @@ log_format: Callable[[Any], Any] = option(
 )
 
 
-def _labels(context: object, parameter: object, texts: Sequence[str]) -> dict[str, str] | None:
-    if bad := [text for text in texts if "=" not in text[1:]]:
-        raise click.BadParameter(f"{bad[0]!r}: expected KEY=VALUE")
-    return {k.strip(): v.strip() for k, _, v in (text.partition("=") for text in texts)} or None
+def _parse_labels(
+    context: object, parameter: object, texts: Sequence[str]
+) -> dict[str, str] | None:
+    """The labels from each `--node-label KEY=VALUE`, or None if the option was not given."""
+    labels = {}
+    for text in texts:
+        if "=" not in text[1:]:  # the first character belongs to the key
+            raise click.BadParameter(f"{text!r}: expected KEY=VALUE")
+        key, _, value = text.partition("=")
+        labels[key.strip()] = value.strip()
+    return labels or None
 
 
 def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """The options that say what to look at. The command gets them as its first argument."""
+    """The options that say what to look at. The command gets them first, as one `Settings`.
+
+    `snapshots` lets `--host-root` name a snapshot's file as well as a directory.
+    """
+    or_snapshot = ", or a snapshot" if snapshots else ""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @option(
@@ -88,14 +123,13 @@ def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., No
         @option(
             "--host-root",
             type=click.Path(exists=True, file_okay=snapshots),
-            default=_DEFAULTS.host_root,
-            help="Where the host's sys/, dev/ and var/run/ are"
-            + (", or a snapshot." if snapshots else "."),
+            default=_DEFAULT_PATHS.host_root,
+            help=f"Where the host's sys/, dev/ and var/run/ are{or_snapshot}.",
         )
         @option(
             "--kubelet-dir",
             type=click.Path(file_okay=False, readable=False),
-            default=_DEFAULTS.kubelet_dir,
+            default=_DEFAULT_PATHS.kubelet_dir,
             help="Kubelet's root directory, with device-plugins/ and pod-resources/.",
         )
         @option(
@@ -108,7 +142,7 @@ def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., No
         @option(
             "--node-label",
             multiple=True,
-            callback=_labels,
+            callback=_parse_labels,
             metavar="KEY=VALUE",
             help="Stands in for the labels that `serve --cluster` keeps. Give it once for each.",
         )
@@ -128,16 +162,20 @@ def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., No
             node_name: str | None,
             node_label: dict[str, str] | None,
             handoff_guard: str,
-            **rest: Any,
+            **own_options: Any,
         ) -> None:
             host = machine.at(os.path.abspath(host_root), os.path.abspath(kubelet_dir))
-            store = directory.Store(os.path.abspath(state_dir), host)
-            node = node_name or os.environ.get("NODE_NAME") or os.uname().nodename
-            name, guard = node.strip().lower(), Guard(handoff_guard)
+            name = node_name or os.environ.get("NODE_NAME") or os.uname().nodename
             settings = Settings(
-                host, store, config, name, guard, node_labels=node_label, user=_user()
+                machine=host,
+                store=directory.Store(os.path.abspath(state_dir), host),
+                config_file=config,
+                node_name=name.strip().lower(),
+                guard=Guard(handoff_guard),
+                node_labels=node_label,
+                user=_user(),
             )
-            command(settings, **rest)
+            command(settings, **own_options)
 
         return with_settings
 
@@ -145,6 +183,11 @@ def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., No
 
 
 def look(settings: Settings, *, as_served: bool = False) -> "HostFacts":
+    """Reads the node, or the snapshot that `--host-root` names.
+
+    A snapshot stays unpacked until the command ends, since some facts are read only on demand.
+    `as_served` lets a broken configuration give way to the last good one, as it does in `serve`.
+    """
     from deviceplugin.snapshot import source
 
     facts = source.host_or_snapshot(settings, as_served=as_served)
@@ -152,22 +195,29 @@ def look(settings: Settings, *, as_served: bool = False) -> "HostFacts":
 
 
 def _user() -> str:
+    """Who runs the command, as the history is to name them."""
     name = os.environ.get("SUDO_USER") or os.environ.get("USER") or f"uid {os.getuid()}"
     return f"{names.printable(name)} on the node"
 
 
 def device_id(context: click.Context, parameter: click.Parameter, value: Any) -> Any:
-    """A callback for arguments that take one address, or several."""
-    texts = [value] if isinstance(value, str) else value
-    parsed = []
-    for text in texts:
-        try:
-            parsed.append(names.parse_device_id(text))
-        except ValueError as error:
-            raise click.BadParameter(f"{text!r}: {error}") from error
-    return parsed[0] if isinstance(value, str) else tuple(dict.fromkeys(parsed))
+    """A callback that spells an argument's address, or its several, as sysfs does.
+
+    An address that is given twice counts once.
+    """
+    if isinstance(value, str):
+        return _parse_device_id(value)
+    return tuple(dict.fromkeys(_parse_device_id(text) for text in value))
+
+
+def _parse_device_id(text: str) -> str:
+    try:
+        return names.parse_device_id(text)
+    except ValueError as error:
+        raise click.BadParameter(f"{text!r}: {error}") from error
 
 
 def complete_address(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    """The host's PCI addresses that begin with what was typed, for the shell's completion."""
     paths = Paths(context.params.get("host_root") or "/")
     return sorted(name for name in entries(paths.host(PCI_DEVICES)) if name.startswith(typed))
