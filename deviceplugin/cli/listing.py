@@ -1,11 +1,13 @@
-"""`list`."""
+"""`list`: shows the devices as tables. `status` divides its own into the same sections."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import click
 
 from deviceplugin.cli import options, output, tree
-from deviceplugin.core.selection.resources import Api
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.selection.resources import Api, Resource
 from deviceplugin.core.state.nodestate import DeviceStatus
 from deviceplugin.doctor import describe, remedies
 from deviceplugin.look.settings import Settings
@@ -23,53 +25,91 @@ def list_devices(settings: Settings, everything: bool, as_tree: bool, output_for
     Example:
       vfio-device-plugin list --all --tree
     """
-    seen = options.look(settings)
-    statuses, models = remedies.statuses(seen, everything=everything), seen.models
+    host = options.look(settings)
+    statuses = remedies.statuses(host, everything=everything)
     if output_format == "json":
-        output.as_json({"devices": [describe.device(each, models) for each in statuses]})
+        output.as_json({"devices": [describe.device(status, host.models) for status in statuses]})
     elif as_tree:
-        tree.draw(seen.state, statuses, models)
+        tree.draw(host.state, statuses, host.models)
     else:
-        _tables(statuses, models)
+        print_sections(statuses, lambda section: _print_table(section, host.models))
     if not statuses:
-        output.paragraph(f"No devices: {remedies.why_empty(seen)}.", err=output_format == "json")
+        output.paragraph(f"No devices: {remedies.why_empty(host)}.", err=output_format == "json")
 
 
-def sections(statuses: Sequence[DeviceStatus]) -> list[tuple[str, list[DeviceStatus]]]:
-    """By resource, and by kind, since a UUID needs a wider column than an address."""
-    grouped: dict[tuple[bool, str, bool, bool], list[DeviceStatus]] = {}
-    for each in statuses:
-        title = each.resource.name if each.resource else "Not advertised"
-        if each.resource and each.resource.api is Api.DRA:
-            title += " (DRA)"
-        kind = bool(each.device.mdev), bool(each.device.usb)
-        grouped.setdefault((not each.resource, title, *kind), []).append(each)
-    return [(key[1], grouped[key]) for key in sorted(grouped)]
+class _SectionKey(NamedTuple):
+    """What the devices of one section have in common. The sections are sorted by these fields."""
+
+    is_unadvertised: bool
+    title: str
+    is_mdev: bool
+    is_usb: bool
 
 
-def _tables(statuses: Sequence[DeviceStatus], models: Mapping[str, str | None]) -> None:
-    for index, (title, members) in enumerate(sections(statuses)):
-        click.echo("\n" * bool(index) + title)
-        columns: dict[str, list[object]] = {
-            "DEVICE": [each.device.id for each in members],
-            "PCI ID": [each.device.pci_id for each in members],
-            "GROUP": [each.device.group for each in members],
-            "NUMA": [each.device.numa_node for each in members],
-            "DRIVER": [each.device.driver for each in members],
-            "OK": ["no" if each.reason else "yes" for each in members],
-            "NAME": [models[each.device.id] for each in members],
-        }
-        if members[0].device.mdev:
-            del columns["PCI ID"], columns["DRIVER"]
-        if members[0].device.usb:
-            kept = {key: columns[key] for key in ("NUMA", "OK", "NAME")}
-            columns = {
-                "PORT": columns["DEVICE"],
-                "USB ID": [s.device.usb_id for s in members],
-                **kept,
-            }
-        if any(each.device.serial for each in members):
-            name = columns.pop("NAME")
-            columns |= {"SERIAL": [each.device.serial or None for each in members], "NAME": name}
-        rows = list(zip(*columns.values(), strict=True))
-        output.table(list(columns), rows, [each.reason for each in members])
+def print_sections(
+    statuses: Sequence[DeviceStatus], print_table: Callable[[Sequence[DeviceStatus]], None]
+) -> None:
+    """Divides the devices into sections, and prints the title and the table of each.
+
+    There is a section for each resource and kind of device, since a UUID needs a wider column than
+    an address.
+    """
+    sections: dict[_SectionKey, list[DeviceStatus]] = {}
+    for status in statuses:
+        key = _SectionKey(
+            is_unadvertised=not status.resource,
+            title=_title(status.resource),
+            is_mdev=bool(status.device.mdev),
+            is_usb=bool(status.device.usb),
+        )
+        sections.setdefault(key, []).append(status)
+    for index, key in enumerate(sorted(sections)):
+        if index > 0:
+            click.echo()
+        click.echo(key.title)
+        print_table(sections[key])
+
+
+def _title(resource: Resource | None) -> str:
+    if not resource:
+        return "Not advertised"
+    return f"{resource.name} (DRA)" if resource.api is Api.DRA else resource.name
+
+
+def _print_table(section: Sequence[DeviceStatus], models: Mapping[str, str | None]) -> None:
+    headers = _headers([status.device for status in section])
+    rows = []
+    for status in section:
+        cells = _cells(status, models)
+        rows.append([cells[header] for header in headers])
+    output.table(headers, rows, [status.reason for status in section])
+
+
+def _headers(devices: Sequence[Device]) -> list[str]:
+    """The columns for these devices, which are all of one kind."""
+    if devices[0].usb:
+        headers = ["PORT", "USB ID", "NUMA", "OK"]
+    elif devices[0].mdev:
+        headers = ["DEVICE", "GROUP", "NUMA", "OK"]
+    else:
+        headers = ["DEVICE", "PCI ID", "GROUP", "NUMA", "DRIVER", "OK"]
+    if any(device.serial for device in devices):
+        headers.append("SERIAL")
+    return [*headers, "NAME"]  # the last column is the one that is cut to fit
+
+
+def _cells(status: DeviceStatus, models: Mapping[str, str | None]) -> dict[str, object]:
+    """What a device shows under each header that a table can have."""
+    device = status.device
+    return {
+        "DEVICE": device.id,
+        "PORT": device.id,
+        "PCI ID": device.pci_id,
+        "USB ID": device.usb_id,
+        "GROUP": device.group,
+        "NUMA": device.numa_node,
+        "DRIVER": device.driver,
+        "OK": "no" if status.reason else "yes",
+        "SERIAL": device.serial or None,
+        "NAME": models[device.id],
+    }

@@ -1,4 +1,4 @@
-"""`status`."""
+"""`status`: shows each device's holder, the records of retention, and what `prepare` has to do."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,37 +22,43 @@ def status(settings: Settings, output_format: str) -> None:
     Example:
       vfio-device-plugin status -o json
     """
-    seen = options.look(settings)
-    statuses, pending = remedies.statuses(seen), seen.state.usage.pending
+    host = options.look(settings)
+    statuses = remedies.statuses(host)
     described = {
-        s.device.id: describe.device(s, seen.models) | describe.holders(s) for s in statuses
+        shown.device.id: describe.device(shown, host.models) | describe.holders(shown)
+        for shown in statuses
     }
-    records = describe.records(seen.state, described)
+    records = describe.records(host.state, described)
+    pending = host.state.usage.pending
+
     if output_format == "json":
         devices = list(described.values())
         output.as_json(
             {"devices": devices, "records": records, "pending": msgspec.to_builtins(pending)}
         )
     else:
-        for index, (title, members) in enumerate(listing.sections(statuses)):
-            click.echo("\n" * bool(index) + title)
-            _devices(members, described)
+        listing.print_sections(statuses, lambda section: _print_table(section, described))
         retention.print_records(records)
-        for each in pending:
-            output.paragraph(
-                f"{each.problem}; {each.remedy}",
-                "`prepare` waits: " if each.waiting else "`prepare`: ",
-            )
+        for change in pending:
+            label = "`prepare` waits: " if change.waiting else "`prepare`: "
+            output.paragraph(f"{change.problem}; {change.remedy}", label)
+
     if not statuses:
-        output.paragraph(f"No devices: {remedies.why_empty(seen)}.", err=output_format == "json")
-    for reason in (*seen.scan.unseen, *seen.scan.unguarded):
+        output.paragraph(f"No devices: {remedies.why_empty(host)}.", err=output_format == "json")
+    for reason in (*host.scan.unseen, *host.scan.unguarded):
         output.paragraph(reason, "This may be incomplete: ", err=True)
 
 
-def _devices(members: Sequence[DeviceStatus], described: Mapping[str, Mapping[str, Any]]) -> None:
-    columns = {"DEVICE": "id", "GROUP": "iommuGroup", "STATE": "state"}
-    if any(each.standing for each in members):
-        columns["DATA"] = "dataState"
-    devices = [described[each.device.id] for each in members]
-    rows = [(*(each[key] for key in columns.values()), describe.who(each)) for each in devices]
-    output.table((*columns, "BY"), rows, [each.reason for each in members])
+def _print_table(
+    section: Sequence[DeviceStatus], described: Mapping[str, Mapping[str, Any]]
+) -> None:
+    """Prints one section. `described` has each device's JSON fields, by its ID."""
+    field_by_header = {"DEVICE": "id", "GROUP": "iommuGroup", "STATE": "state"}
+    if any(member.standing for member in section):
+        field_by_header["DATA"] = "dataState"
+    rows = []
+    for member in section:
+        fields = described[member.device.id]
+        cells = [fields[name] for name in field_by_header.values()]
+        rows.append([*cells, describe.who(fields)])
+    output.table([*field_by_header, "BY"], rows, [member.reason for member in section])
