@@ -1,4 +1,4 @@
-"""`bind` and `unbind`."""
+"""`bind` and `unbind`: move devices to VFIO and back, once the user has agreed to the plan."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,23 +13,19 @@ from deviceplugin.plans import drivers
 from deviceplugin.plans.steps import Move
 from deviceplugin.provision.prepare.drivers import carry_out
 
-
-def _arguments(command: Callable[..., None]) -> Callable[..., None]:
-    for decorate in (
-        options.host(snapshots=False),
-        options.option("--dry-run", is_flag=True, help="Show the plan, and stop."),
-        options.consent("-y", "--yes", help="Do not ask."),
-        click.argument(
-            "addresses",
-            metavar="ADDRESS...",
-            nargs=-1,
-            required=True,
-            callback=options.device_id,
-            shell_complete=options.complete_address,
-        ),
-    ):
-        command = decorate(command)
-    return command
+_shared_arguments = options.stacked(
+    click.argument(
+        "addresses",
+        metavar="ADDRESS...",
+        nargs=-1,
+        required=True,
+        callback=options.device_id,
+        shell_complete=options.complete_address,
+    ),
+    options.consent("-y", "--yes", help="Do not ask."),
+    options.option("--dry-run", is_flag=True, help="Show the plan, and stop."),
+    options.host(snapshots=False),
+)
 
 
 @click.command()
@@ -40,7 +36,7 @@ def _arguments(command: Callable[..., None]) -> Callable[..., None]:
     metavar="NAME",
     help="vfio-pci, or a variant.  [default: the model's variant; for a NIC, vfio-pci]",
 )
-@_arguments
+@_shared_arguments
 def bind(
     settings: Settings,
     addresses: Sequence[str],
@@ -57,9 +53,9 @@ def bind(
     Example:
       vfio-device-plugin bind 0000:3b:00.0 --dry-run
     """
-    chosen = dict.fromkeys(addresses, driver) if driver else {}
-    plan = partial(drivers.plan_bind, addresses, force=force, chosen=chosen)
-    if _change(settings, plan, yes, dry_run):
+    chosen_drivers = dict.fromkeys(addresses, driver) if driver else {}
+    plan = partial(drivers.plan_bind, addresses, force=force, chosen=chosen_drivers)
+    if _confirm_and_move(settings, "bind", plan, yes=yes, dry_run=dry_run):
         output.paragraph(
             f"Next, {reasons.run('doctor')}, and {reasons.run('init')} for a configuration.",
             err=True,
@@ -67,7 +63,7 @@ def bind(
 
 
 @click.command()
-@_arguments
+@_shared_arguments
 def unbind(settings: Settings, addresses: Sequence[str], yes: bool, dry_run: bool) -> None:
     """Give devices back to the drivers that they had.
 
@@ -75,22 +71,29 @@ def unbind(settings: Settings, addresses: Sequence[str], yes: bool, dry_run: boo
     Example:
       vfio-device-plugin unbind 0000:3b:00.0 --yes
     """
-    _change(settings, lambda now: drivers.plan_unbind(addresses, now), yes, dry_run)
+    plan = partial(drivers.plan_unbind, addresses)
+    _confirm_and_move(settings, "unbind", plan, yes=yes, dry_run=dry_run)
 
 
-def _change(
-    settings: Settings, plan: Callable[[HostFacts], Sequence[Move]], yes: bool, dry_run: bool
+def _confirm_and_move(
+    settings: Settings,
+    command: str,
+    plan: Callable[[HostFacts], Sequence[Move]],
+    *,
+    yes: bool,
+    dry_run: bool,
 ) -> bool:
-    def agreed(moves: Sequence[Move]) -> bool:
+    """Shows the plan, and carries it out if the user agrees. Returns whether anything was moved."""
+
+    def show_and_ask(moves: Sequence[Move]) -> bool:
         click.echo("Plan:" if moves else "Nothing to do.")
         for move in moves:
             output.paragraph(move, "  ")
-        return (
-            bool(moves)
-            and not dry_run
-            and (yes or click.confirm("Go ahead?", abort=True, err=True))
-        )
+        if dry_run or not moves:
+            return False
+        return yes or click.confirm("Go ahead?", abort=True, err=True)
 
-    if done := carry_out(settings, click.get_current_context().info_name or "", plan, agreed):
+    is_done = carry_out(settings, command, plan, show_and_ask)
+    if is_done:
         click.echo("Done.")
-    return done
+    return is_done

@@ -1,4 +1,4 @@
-"""`prepare`."""
+"""`prepare`: makes the host as the configuration declares it, once or for as long as it runs."""
 
 import os
 import sys
@@ -14,8 +14,7 @@ from deviceplugin.core.reasons import Refused
 from deviceplugin.look.settings import Settings
 from deviceplugin.plans import phases
 from deviceplugin.plans.steps import Change
-from deviceplugin.provision.prepare import drivers
-from deviceplugin.provision.prepare.rounds import once
+from deviceplugin.provision.prepare import drivers, rounds
 
 
 @click.command()
@@ -54,45 +53,58 @@ def prepare(
         raise click.UsageError("give --config: the `prepare` keys in that file say what to do")
     if watch and dry_run:
         raise click.UsageError("--dry-run stops after one look, so it cannot go with --watch")
-    if not (dry_run or os.path.isdir(settings.machine.host_root)):
+    is_snapshot = not os.path.isdir(settings.machine.host_root)
+    if is_snapshot and not dry_run:
         raise click.UsageError("a snapshot cannot be changed, so it needs --dry-run")
     if watch:
-        from deviceplugin.provision.prepare.watch import run
-
-        logs.start(log_format)
-        with suppress(KeyboardInterrupt, drivers.Interrupted):
-            run(replace(settings, rescan_interval=rescan_interval), restore=restore)
+        _watch(replace(settings, rescan_interval=rescan_interval), log_format, restore=restore)
         return
+
     try:
-        refused = _once(settings, restore, dry_run)
+        has_failed = _prepare_once(settings, restore=restore, dry_run=dry_run)
     except KeyboardInterrupt:
         raise drivers.Interrupted from None
     except (ConfigError, Refused) as error:
         if not exit_zero or isinstance(error, drivers.Interrupted):
             raise
-        for problem in str(error).split("\n"):  # `serve` may have a last good one to go on with
+        # Even a broken configuration must not fail the init container, since `serve` may have a
+        # last good one to go on with.
+        for problem in str(error).split("\n"):
             output.paragraph(problem, "Refused: ", err=True)
         return
-    sys.exit(1 if refused and not exit_zero else 0)
+    sys.exit(1 if has_failed and not exit_zero else 0)
 
 
-def _once(settings: Settings, restore: bool, dry_run: bool) -> bool:
-    """Returns whether anything was refused."""
-    told = []
+def _watch(settings: Settings, log_format: str, *, restore: bool) -> None:
+    """Runs `prepare --watch` until it is interrupted, which is its normal end."""
+    from deviceplugin.provision.prepare import watch
 
-    def tell(change: Change) -> None:
-        told.append(change)
+    logs.start(log_format)
+    with suppress(KeyboardInterrupt, drivers.Interrupted):
+        watch.run(settings, restore=restore)
+
+
+def _prepare_once(settings: Settings, *, restore: bool, dry_run: bool) -> bool:
+    """Prints each change, and each reason against one. Returns whether any step has failed."""
+    printed: list[Change] = []
+
+    def print_change(change: Change) -> None:
+        printed.append(change)
         for line in str(change).split("\n"):
             output.paragraph(line)
 
     if dry_run:
-        left = phases.outlook(options.look(settings), restore)
-        for change in (step.change for step in left if step.change and not step.obstacles):
-            tell(change)
+        steps_left = phases.outlook(options.look(settings), restore)
+        for step in steps_left:
+            if step.change and not step.obstacles:
+                print_change(step.change)
     else:
-        left = once(settings, tell, restore=restore)
-    for reason, failed in {why: step.failed for step in left for why in step.obstacles}.items():
+        steps_left = rounds.once(settings, print_change, restore=restore)
+
+    # Several steps can have the same obstacle, which is printed once.
+    is_failure = {reason: step.failed for step in steps_left for reason in step.obstacles}
+    for reason, failed in is_failure.items():
         output.paragraph(reason, "Refused: " if failed else "Note: ", err=True)
-    if not (told or left):
+    if not printed and not steps_left:
         click.echo("Nothing to do.")
-    return any(step.failed for step in left)
+    return any(step.failed for step in steps_left)

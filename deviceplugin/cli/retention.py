@@ -1,4 +1,10 @@
-"""`retain` and `release`."""
+"""`retain` and `release`: the commands by which a person says whose data is on a device.
+
+Each makes an `Order`, shows what it would do, and asks. The order then notes the version of the
+record that the person saw, so it is refused if the record has changed meanwhile.
+
+`kubectl vfio` has the same commands, and shares the options and the wording that are public here.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,26 +23,20 @@ from deviceplugin.doctor import describe
 from deviceplugin.look import facts, orders
 from deviceplugin.look.settings import Settings
 
-_address = click.argument(
-    "address", callback=options.device_id, shell_complete=options.complete_address
-)
 yes: Callable[[Any], Any] = options.consent("-y", "--yes", help="Do not ask.")
 for_namespace: Callable[[Any], Any] = click.option(
     "--for", "tenant", required=True, type=names.parse_namespace, metavar="NAMESPACE", help="Whose."
 )
-
-
-def how(command: Callable[..., Any]) -> Callable[..., Any]:
-    for option in (
-        options.consent("--forget", help="Drop the record of an absent drive, by serial or ID."),
-        options.consent("--keep-data", help="The next VM can read what is on it."),
-        options.consent("--erase", help="Erase and check the NVMe drive first."),
-    ):
-        command = option(command)
-    return command
+how = options.stacked(
+    options.consent("--erase", help="Erase and check the NVMe drive first."),
+    options.consent("--keep-data", help="The next VM can read what is on it."),
+    options.consent("--forget", help="Drop the record of an absent drive, by serial or ID."),
+)
+"""The flags that say how `release` is to free a device. `release_action` reads them."""
 
 
 def release_action(erase: bool, keep_data: bool, forget: bool) -> Action:
+    """The action that the flags ask for. Exactly one of them has to be given."""
     given = {Action.ERASE: erase, Action.KEEP_DATA: keep_data, Action.FORGET: forget}
     chosen = [action for action, is_given in given.items() if is_given]
     if len(chosen) != 1:
@@ -44,48 +44,66 @@ def release_action(erase: bool, keep_data: bool, forget: bool) -> Action:
     return chosen[0]
 
 
+def parse_address(typed: str) -> str:
+    """Parses `release`'s ADDRESS. click cannot, since with --forget it is a serial instead."""
+    try:
+        return names.parse_device_id(typed)
+    except ValueError as error:
+        raise click.BadParameter(f"{typed!r}: {error}", param_hint="'ADDRESS'") from error
+
+
 def plan(order: Order, described: Mapping[str, Any]) -> str:
     """What the order would do to that device or record, for the person to confirm."""
-    holder, whose = describe.who(described), describe.whose(described)
-    if whose and not holder:
-        holder = f"{described['dataState']}, with the data of {whose}"
-    facts = ", ".join(filter(None, (described.get("serial"), holder))) or "not retained"
     outcome = {
         Action.RETAIN: f"goes to {order.namespace}, with all that is on it",
         Action.KEEP_DATA: "is freed, and any pod can then read what is on it",
         Action.ERASE: "is erased, which cannot be undone, and then freed",
         Action.FORGET: "is dropped. If that drive ever returns, it passes for a new one",
     }[order.action]
-    text = f"{describe.subject(described)} ({facts}) {outcome}"
+    text = f"{describe.subject(described)} ({_particulars(described)}) {outcome}"
     for record, namespaces in (described.get("leftoverRecords") or {}).items():
         of_whom = f" ({', '.join(namespaces)})" if namespaces else ""
         text += f". The record {record}{of_whom} is dropped too: only this drive might be that one"
     return text
 
 
+def _particulars(described: Mapping[str, Any]) -> str:
+    """A device's serial, and who has it or its data, by which the person can recognise it."""
+    particulars = []
+    if serial := described.get("serial"):
+        particulars.append(serial)
+    if who := describe.who(described):
+        particulars.append(who)
+    elif whose := describe.whose(described):
+        particulars.append(f"{described['dataState']}, with the data of {whose}")
+    return ", ".join(particulars) or "not retained"
+
+
 def print_records(records: Sequence[Mapping[str, Any]], first: Sequence[str] = ()) -> None:
-    """A table of `describe.records`. `first` names more fields, which come before the others."""
-    # The host's own disks have records too, and would only be noise here.
-    telling = [each for each in records if not each["id"] or each["dataState"] != DataState.NEW]
-    rows = [
-        (
-            *(each[key] for key in first),
-            each["record"],
-            each["id"] or "absent",
-            each["serial"],
-            each["dataState"],
-            describe.whose(each),
+    """Prints `describe.records` as a table. `first` names more fields, for the first columns."""
+    rows = []
+    for record in records:
+        is_present = bool(record["id"])
+        if is_present and record["dataState"] == DataState.NEW:
+            continue  # the host's own disks have records too, and would only be noise here
+        rows.append(
+            [
+                *(record[key] for key in first),
+                record["record"],
+                record["id"] or "absent",
+                record["serial"],
+                record["dataState"],
+                describe.whose(record),
+            ]
         )
-        for each in telling
-    ]
     if rows:
         click.echo("\nAbsent, or selected by no resource")
-        headers = *map(str.upper, first), "RECORD", "DEVICE", "SERIAL", "DATA", "OF"
+        headers = [*map(str.upper, first), "RECORD", "DEVICE", "SERIAL", "DATA", "OF"]
         output.table(headers, rows, cut=False)
 
 
 @click.command()
-@_address
+@click.argument("address", callback=options.device_id, shell_complete=options.complete_address)
 @for_namespace
 @yes
 @options.host(snapshots=False)
@@ -96,7 +114,8 @@ def retain(settings: Settings, address: str, tenant: str, yes: bool) -> None:
     Example:
       vfio-device-plugin retain 0000:82:00.0 --for team-a
     """
-    _record(settings, address, Order(Action.RETAIN, settings.user, tenant), yes)
+    order = Order(Action.RETAIN, settings.user, namespace=tenant)
+    _change_record(settings, address, order, yes)
     click.echo(f"{address} is retained for {tenant}")
 
 
@@ -122,60 +141,62 @@ def release(
         return
     address = parse_address(address)
     if keep_data:
-        _record(settings, address, order, yes)
+        _change_record(settings, address, order, yes)
         click.echo(f"{address} is free")
-        return
-    from deviceplugin.provision.erase import eraser as erasing
-
-    order = _agreed(erasing.with_serial(settings, address), address, order, yes)
-    method = erasing.on_order(settings, address, order, output.paragraph)
-    click.echo(f"{address} has been erased by {method}, and is free")
+    else:
+        _erase(settings, address, order, yes)
 
 
-def _record(settings: Settings, address: str, order: Order, yes: bool) -> None:
+def _change_record(settings: Settings, address: str, order: Order, yes: bool) -> None:
+    """Asks, and carries out an order that changes a device's record and leaves its data alone."""
     shown = facts.look(settings, as_served=True)
-    order = _agreed(shown, address, order, yes)
+    order = _confirmed_order(shown, address, order, yes)
     with orders.locked(settings, [address], shown.state.inventory) as now:
         orders.carry_out(settings, now, address, order)
 
 
-def parse_address(typed: str) -> str:
-    try:
-        return names.parse_device_id(typed)
-    except ValueError as error:
-        raise click.BadParameter(f"{typed!r}: {error}", param_hint="'ADDRESS'") from error
+def _erase(settings: Settings, address: str, order: Order, yes: bool) -> None:
+    """Asks, and erases the drive. Its serial is read first, so that the question can name it."""
+    from deviceplugin.provision.erase import eraser
+
+    shown = eraser.with_serial(settings, address)
+    order = _confirmed_order(shown, address, order, yes)
+    method = eraser.on_order(settings, address, order, output.paragraph)
+    click.echo(f"{address} has been erased by {method}, and is free")
 
 
 def _forget(settings: Settings, name: str, order: Order, yes: bool) -> None:
-    now = facts.look(settings, as_served=True)
-    found = absent_by_name(now.state.usage.absent, name)
-    if not found:
+    """Asks, and drops the record of an absent device. `name` is its serial, or the record's ID."""
+    shown = facts.look(settings, as_served=True)
+    matches = absent_by_name(shown.state.usage.absent, name)
+    if not matches:
         raise Refused(retentionreasons.not_absent(name))
-    if len(found) > 1:
-        raise Refused(
-            retentionreasons.several_absent(name, (each.standing.record for each in found))
-        )
-    (absent,) = found
-    output.paragraph(plan(order, describe.record(None, absent.identity, absent.standing)), "  ")
+    if len(matches) > 1:
+        record_ids = [absent.standing.record for absent in matches]
+        raise Refused(retentionreasons.several_absent(name, record_ids))
+    (absent,) = matches
+
+    described = describe.record(None, absent.identity, absent.standing)
+    output.paragraph(plan(order, described), "  ")
     _confirm(yes)
-    orders.forget(
-        settings, now, absent, replace(order, versions=frozenset([absent.standing.version]))
-    )
+    order = replace(order, versions=frozenset([absent.standing.version]))
+    orders.forget(settings, shown, absent, order)
     click.echo(f"the record {absent.standing.record} is dropped")
 
 
-def _agreed(now: HostFacts, address: str, order: Order, yes: bool) -> Order:
-    """The order once the person has agreed. It then applies only to the state that they saw."""
-    statuses = [now.state.status(device) for device in orders.targets(now, address, order)]
+def _confirmed_order(shown: HostFacts, address: str, order: Order, yes: bool) -> Order:
+    """Shows the plan and asks. The order that is returned applies only to what the person saw."""
+    statuses = [shown.state.status(device) for device in orders.targets(shown, address, order)]
     for status in statuses:
-        described = describe.device(status, now.models) | describe.data(status.standing)
+        described = describe.device(status, shown.models) | describe.data(status.standing)
         output.paragraph(plan(order, described), "  ")
     _confirm(yes)
     versions = frozenset(status.standing.version for status in statuses if status.standing)
-    serial = now.state.inventory.devices[address].serial or None
+    serial = shown.state.inventory.devices[address].serial or None
     return replace(order, versions=versions, serial=serial)
 
 
 def _confirm(yes: bool) -> None:
+    """Asks the person, unless --yes was given. A "no" ends the command."""
     if not yes:
         click.confirm("Go ahead?", abort=True, err=True)

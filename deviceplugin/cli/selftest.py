@@ -1,4 +1,4 @@
-"""`selftest`."""
+"""`selftest`: tries out one device. `provision/vfio/selftest.py` has the steps."""
 
 import click
 
@@ -12,7 +12,7 @@ from deviceplugin.provision.vfio.selftest import run
 @click.argument("address", callback=options.device_id, shell_complete=options.complete_address)
 @options.option(
     "--interface",
-    type=click.Choice([each.value for each in Interface], case_sensitive=False),
+    type=click.Choice([interface.value for interface in Interface], case_sensitive=False),
     help="How to open it.  [default: that of its resource]",
 )
 @options.host(snapshots=False)

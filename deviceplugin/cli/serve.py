@@ -1,4 +1,4 @@
-"""`serve`."""
+"""`serve`: the options of the plugin itself. `daemon.py` takes over from here."""
 
 import asyncio
 import re
@@ -10,14 +10,19 @@ from deviceplugin import logs
 from deviceplugin.cli import options
 from deviceplugin.look.settings import Settings
 
+# The host may be empty, and an IPv6 address may be in brackets and have a %zone.
+_HOST_AND_PORT = re.compile(r"\[?(?P<host>[-\w.:%]*?)\]?:(?P<port>[0-9]{1,5})", re.ASCII)
+_MAX_PORT = 65535
+
 
 def _listen_address(context: object, parameter: object, text: str | None) -> tuple[str, int] | None:
+    """Parses `--metrics-address` into a host and a port. None turns the server off."""
     if not text:
         return None
-    found = re.fullmatch(r"\[?([-\w.:%]*?)\]?:([0-9]{1,5})", text.strip(), re.ASCII)
-    if not found or int(found[2]) > 65535:
+    found = _HOST_AND_PORT.fullmatch(text.strip())
+    if not found or int(found["port"]) > _MAX_PORT:
         raise click.BadParameter(f"{text!r}: expected HOST:PORT, such as 127.0.0.1:9400 or :9400")
-    return found[1], int(found[2])
+    return found["host"], int(found["port"])
 
 
 @click.command()
@@ -38,7 +43,14 @@ def _listen_address(context: object, parameter: object, text: str | None) -> tup
     help="For DRA and --cluster, outside a pod.",
 )
 @options.log_format
-def serve(settings: Settings, log_format: str, **more_settings: object) -> None:
+def serve(
+    settings: Settings,
+    rescan_interval: float,
+    metrics_address: tuple[str, int] | None,
+    cluster: bool,
+    kubeconfig: str | None,
+    log_format: str,
+) -> None:
     """Offer devices to kubelet until stopped.
 
     \b
@@ -48,4 +60,11 @@ def serve(settings: Settings, log_format: str, **more_settings: object) -> None:
     from deviceplugin import daemon
 
     logs.start(log_format)
-    asyncio.run(daemon.serve(replace(settings, **more_settings)))
+    settings = replace(
+        settings,
+        rescan_interval=rescan_interval,
+        metrics_address=metrics_address,
+        cluster=cluster,
+        kubeconfig=kubeconfig,
+    )
+    asyncio.run(daemon.serve(settings))
