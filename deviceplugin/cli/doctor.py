@@ -1,13 +1,15 @@
-"""`doctor`."""
+"""`doctor`: prints what the checks in `deviceplugin.doctor` find on this node."""
 
 import sys
+from collections.abc import Sequence
 
 import click
 import msgspec
 
 from deviceplugin.cli import options, output
+from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.doctor import diagnosis
-from deviceplugin.doctor.findings import Severity
+from deviceplugin.doctor.findings import Finding, Severity
 from deviceplugin.kubevirt import checks, reader
 from deviceplugin.look.settings import Settings
 
@@ -32,28 +34,32 @@ def doctor(settings: Settings, kubevirt_file: str | None, output_format: str) ->
       kubectl get kubevirt -A -o yaml > permits.yaml
       vfio-device-plugin doctor --kubevirt permits.yaml
     """
-    cluster = reader.read(kubevirt_file) if kubevirt_file else None
-    seen = options.look(settings, as_served=True)
-    everywhere = settings.declared_resources() if cluster and not seen.broken_config else ()
-    findings = diagnosis.examine(
-        seen, checks.examine(seen.state, everywhere, cluster) if cluster else ()
-    )
-    faults = sum(finding.severity is Severity.FAULT for finding in findings)
-    pods = seen.scan.pods
+    kubevirt = reader.read(kubevirt_file) if kubevirt_file else None
+    host = options.look(settings, as_served=True)
+    kubevirt_findings: list[Finding] = []
+    if kubevirt:
+        # A broken file is a finding of its own, and reading it again would only raise.
+        declared = () if host.broken_config else settings.declared_resources()
+        kubevirt_findings += checks.examine(host.state, declared, kubevirt)
+    findings = diagnosis.examine(host, kubevirt_findings)
+    fault_count = sum(finding.severity is Severity.FAULT for finding in findings)
 
     if output_format == "json":
-        output.as_json(
-            {"findings": msgspec.to_builtins(findings), "podCgroups": msgspec.to_builtins(pods)}
-        )
+        output.as_json(msgspec.to_builtins({"findings": findings, "podCgroups": host.scan.pods}))
     else:
-        for finding in findings:
-            output.finding(finding.severity, finding.problem, finding.remedy)
-        if pods.listed:
-            click.echo(f"Kubelet's pods: {pods.listed}. Pods that the guard sees: {pods.seen}.")
-        offered = list(seen.state.offered())
-        healthy = sum(each.reason is None for each in offered)
-        click.echo(
-            f"Faults: {faults}. Warnings: {len(findings) - faults}. "
-            f"Healthy devices: {healthy} of {len(offered) + len(seen.scan.vanished)}."
-        )
-    sys.exit(1 if faults else 0)
+        _print_report(host, findings, fault_count)
+    sys.exit(1 if fault_count else 0)
+
+
+def _print_report(host: HostFacts, findings: Sequence[Finding], fault_count: int) -> None:
+    for finding in findings:
+        output.finding(finding.severity, finding.problem, finding.remedy)
+    pods = host.scan.pods
+    if pods.listed:
+        click.echo(f"Kubelet's pods: {pods.listed}. Pods that the guard sees: {pods.seen}.")
+    offered = list(host.state.offered())
+    healthy = sum(status.reason is None for status in offered)
+    click.echo(
+        f"Faults: {fault_count}. Warnings: {len(findings) - fault_count}. "
+        f"Healthy devices: {healthy} of {len(offered) + len(host.scan.vanished)}."
+    )

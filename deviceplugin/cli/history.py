@@ -1,7 +1,7 @@
-"""`history`."""
+"""`history`: shows the node's history. `kubectl vfio history` shares its options and its table."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
@@ -13,19 +13,21 @@ from deviceplugin.core.state.history import Entry, Filter, parse_since
 from deviceplugin.doctor import describe
 from deviceplugin.look import facts
 from deviceplugin.look.settings import Settings
-from deviceplugin.store import history as file
+from deviceplugin.store import history as stored_history
 
 
-def filters(command: Callable[..., Any]) -> Callable[..., Any]:
-    def moment(text: str) -> float:
-        return parse_since(text, time.time())
+def _parse_moment(text: str) -> float:
+    return parse_since(text, time.time())
 
-    since = options.option("--since", type=moment, metavar="7d|DATE", help="Only from then on.")
-    return since(options.option("--pod", metavar="[NAMESPACE/]NAME", help="Only its own.")(command))
+
+filters = options.stacked(
+    options.option("--since", type=_parse_moment, metavar="7d|DATE", help="Only from then on."),
+    options.option("--pod", metavar="[NAMESPACE/]NAME", help="Only its own."),
+)
 
 
 def device(text: str) -> str:
-    """An address, or else a serial or a path."""
+    """Parses the argument that names a device: an address, or else a serial or a path."""
     try:
         return names.parse_device_id(text)
     except ValueError:
@@ -56,31 +58,42 @@ def history(
     """
     host = facts.devices(settings)
     present = host.devices.get(address or "")
-    wanted = Filter(identity.of(present, host) if present else address, pod, namespace, since or 0)
-    entries, is_whole = file.read(settings.store)
-    show([describe.entry(each) for each in entries if wanted.keeps(each)], output_format)
-    if gap := None if is_whole else reach(entries, wanted):
+    wanted = Filter(
+        device=identity.of(present, host) if present else address,
+        pod=pod,
+        namespace=namespace,
+        since=since or 0,
+    )
+    entries, is_whole = stored_history.read(settings.store)
+    show([describe.entry(entry) for entry in entries if wanted.keeps(entry)], output_format)
+    if not is_whole and (gap := reach(entries, wanted)):
         output.note(f"{gap}.")
 
 
 def reach(entries: Sequence[Entry], wanted: Filter) -> str | None:
-    """For a history of which the oldest part is missing."""
-    times = (e.until or e.since for e in entries if e.until or not e.lasts)
-    first = min(times, default=time.time())
-    return (
-        f"nothing is shown from before {names.timestamp(first)}" if wanted.since < first else None
-    )
+    """A note on how far back a history goes whose oldest part is missing.
+
+    None if it goes back as far as the filter asks.
+    """
+    # A span that is still open may have begun in the missing part, so its start proves nothing.
+    ended = (entry for entry in entries if entry.until or not entry.lasts)
+    oldest = min((entry.until or entry.since for entry in ended), default=time.time())
+    if wanted.since >= oldest:
+        return None
+    return f"nothing is shown from before {names.timestamp(oldest)}"
 
 
 def show(rows: Sequence[Mapping[str, Any]], output_format: str) -> None:
+    """Prints rows from `describe.entry`. Those of a whole cluster also have the key `node`."""
     if output_format == "json":
         output.as_json({"history": rows})
-    elif not rows:
+        return
+    if not rows:
         click.echo("Nothing in the history matches.", err=True)
-    else:
-        keys = [key for key in ("since", "until", "node", "device", "event") if key in rows[0]]
-        cells = [
-            [*(row[key] for key in keys), row["pod"] or row["podUid"] or row["by"], row["detail"]]
-            for row in rows
-        ]
-        output.table([*map(str.upper, keys), "WHO", "DETAIL"], cells, cut=False)
+        return
+    keys = [key for key in ("since", "until", "node", "device", "event") if key in rows[0]]
+    cells = []
+    for row in rows:
+        who = row["pod"] or row["podUid"] or row["by"]
+        cells.append([*(row[key] for key in keys), who, row["detail"]])
+    output.table([*map(str.upper, keys), "WHO", "DETAIL"], cells, cut=False)

@@ -1,4 +1,4 @@
-"""`init`."""
+"""`init`: writes a first configuration, as `deviceplugin.importers` drafts it."""
 
 import click
 
@@ -53,14 +53,13 @@ def init(
       vfio-device-plugin init --values values.yaml
       vfio-device-plugin init --from-sriov /etc/pcidp/config.json
     """
-    seen = options.look(settings)
-    draft = plugins.draft(
-        seen,
-        reader.read(from_kubevirt) if from_kubevirt else None,
-        sriovconfig.read(from_sriov, settings.node_name, resource_prefix) if from_sriov else None,
-        nvidia_names=nvidia_names,
-        pci_ids=pci_ids,
-    )
+    host = options.look(settings)
+    kubevirt = reader.read(from_kubevirt) if from_kubevirt else None
+    sriov = None
+    if from_sriov:
+        sriov = sriovconfig.read(from_sriov, settings.node_name, resource_prefix)
+    draft = plugins.draft(host, kubevirt, sriov, nvidia_names=nvidia_names, pci_ids=pci_ids)
+
     text = draft.render(as_values=values)
     if file is None:
         click.echo(text, nl=False)
@@ -68,9 +67,10 @@ def init(
         output.save(file, text.encode(), force=force)
     for note in dict.fromkeys(draft.notes):
         output.note(note)
-    if file not in (None, "-") or draft.to_stop or from_kubevirt:
+
+    is_saved = file not in (None, "-")
+    if is_saved or draft.to_stop or from_kubevirt:
         output.paragraph(f"Wrote {file}. Next:" if file else "Save that as FILE. Next:", err=True)
-        for number, step in enumerate(
-            drafts.next_steps(draft, file or "FILE", as_values=values), 1
-        ):
+        steps = drafts.next_steps(draft, file or "FILE", as_values=values)
+        for number, step in enumerate(steps, start=1):
             output.paragraph(step, f"  {number}. ", err=True)

@@ -1,4 +1,6 @@
-"""`kubevirt`."""
+"""`kubevirt`: prints the patch for KubeVirt, or an example of a VM or a pod."""
+
+from collections.abc import Sequence
 
 import click
 
@@ -35,23 +37,36 @@ def print_kubevirt(
       kubectl -n kubevirt patch kubevirt kubevirt --type merge --patch-file patch.yaml
     """
     state = options.look(settings).state
-    cluster = reader.read(file) if file else None
-    if wanted := vm or pod:
-        if wanted not in state.pools:
+    kubevirt = reader.read(file) if file else None
+    resource = vm or pod
+    notes: list[str] = []
+    if resource:
+        if resource not in state.pools:
             known = ", ".join(state.pools) or "none"
-            raise click.UsageError(f"{wanted!r} is not a resource of this node, which has: {known}")
-        serial = manifests.pinned_serial(state, wanted, serial)
-        documents = (manifests.virtual_machine if vm else manifests.pod)(state, wanted, serial)
-        found = checks.for_vm(state.pools[wanted].resource, cluster) if vm and cluster else ()
-        notes = [f"{finding.problem}; {finding.remedy}" for finding in found]
+            raise click.UsageError(
+                f"{resource!r} is not a resource of this node, which has: {known}"
+            )
+        serial = manifests.pinned_serial(state, resource, serial)
+        make_example = manifests.virtual_machine if vm else manifests.pod
+        documents = make_example(state, resource, serial)
+        if vm and kubevirt:
+            findings = checks.for_vm(state.pools[resource].resource, kubevirt)
+            notes += (f"{finding.problem}; {finding.remedy}" for finding in findings)
     else:
-        everywhere = settings.declared_resources()
-        documents = [permits.patch(state, everywhere, cluster)]
-        notes = list(checks.notes(state, everywhere, cluster))
+        declared = settings.declared_resources()
+        documents = [permits.patch(state, declared, kubevirt)]
+        notes += checks.notes(state, declared, kubevirt)
+
     for note in dict.fromkeys(notes):
         output.note(f"{note}.")
+    _print_documents(documents, output_format)
+
+
+def _print_documents(documents: Sequence[object], output_format: str) -> None:
+    """Prints Kubernetes objects. JSON has room for one only, so several go into a List."""
     if output_format == "yaml":
         click.echo(document.dump(*documents), nl=False)
+    elif len(documents) == 1:
+        output.as_json(documents[0])
     else:
-        listed = {"apiVersion": "v1", "kind": "List", "items": documents}
-        output.as_json(documents[0] if len(documents) == 1 else listed)
+        output.as_json({"apiVersion": "v1", "kind": "List", "items": documents})

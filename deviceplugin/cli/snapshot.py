@@ -1,4 +1,4 @@
-"""`snapshot`."""
+"""`snapshot`: saves a look at the host, which other commands can read with `--host-root`."""
 
 import click
 
@@ -24,12 +24,11 @@ def snapshot(settings: Settings, file: str, identifiers: bool, force: bool) -> N
       vfio-device-plugin snapshot node.tar.gz
       vfio-device-plugin doctor --host-root node.tar.gz
     """
-    seen = options.look(settings)
-    tree = capture.tree(settings.machine, seen, identifiers=identifiers)
-    data = archive.pack(tree, capture.usage(seen, identifiers=identifiers))
+    host = options.look(settings)
+    tree = capture.tree(settings.machine, host, identifiers=identifiers)
+    data = archive.pack(tree, capture.usage(host, identifiers=identifiers))
     output.save(file, data, force=force)
-    output.paragraph(
-        f"Saved {len(seen.state.inventory.devices)} devices in {len(data)} bytes.", err=True
-    )
-    if seen.state.config.selects_by("serial") and not identifiers:
+    device_count = len(host.state.inventory.devices)
+    output.paragraph(f"Saved {device_count} devices in {len(data)} bytes.", err=True)
+    if host.state.config.selects_by("serial") and not identifiers:
         output.note("your `serial` selectors will match only with --identifiers.")

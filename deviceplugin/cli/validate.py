@@ -1,4 +1,4 @@
-"""`validate`."""
+"""`validate`: checks a configuration or the chart's values, without a look at any host."""
 
 import click
 
@@ -23,14 +23,20 @@ def validate(file: str | None, config: str | None) -> None:
     Example:
       vfio-device-plugin validate values.yaml
     """
-    data = document.read(path := file or config or "-")
-    loaded, found = schema.parse(data, path), wrappers.unwrap(data, path)
-    if (file or not config) and not found.is_rendered and (problems := chart.problems(found)):
+    path = file or config or "-"
+    data = document.read(path)
+    loaded = schema.parse(data, path)
+    unwrapped = wrappers.unwrap(data, path)
+
+    is_from_config_option = bool(config) and not file
+    is_chart_values = not is_from_config_option and not unwrapped.is_rendered
+    if is_chart_values and (problems := chart.problems(unwrapped)):
         raise ConfigError(*problems, "for a file that is not for the chart, give it as --config")
     for problem, remedy in overlaps.find(loaded.resources):
         output.paragraph(f"{problem}; {remedy}", "Warning: ", err=True)
-    if found.is_partial:
+    if unwrapped.is_partial:
         output.note("it takes further values from elsewhere, which were not checked.")
+
     names = ", ".join(dict.fromkeys(resource.name for resource in loaded.resources))
-    what = "every VFIO-bound device" if loaded.serve_all else names
-    output.paragraph(f"{path} is in order. It serves {what or 'nothing'}.")
+    served = "every VFIO-bound device" if loaded.serve_all else names
+    output.paragraph(f"{path} is in order. It serves {served or 'nothing'}.")
