@@ -1,79 +1,115 @@
-"""`doctor`'s checks of the configuration against the host. `prepare`'s own planner is asked."""
+"""`doctor`'s checks of the configuration against the host.
 
-from collections.abc import Iterator
+`differences` reports what `prepare` has yet to do. It asks `prepare`'s own planner, so that the two
+cannot disagree. `selector_findings` reports the selectors that do not find what they seem to mean.
+"""
 
+from collections.abc import Iterator, Sequence
+
+from deviceplugin.core.devices.device import Device
 from deviceplugin.core.reasons import run
 from deviceplugin.core.selection import overlaps
 from deviceplugin.core.selection.resources import Resource
 from deviceplugin.core.selection.selectors import Selector, matches, picks
 from deviceplugin.core.state.hostfacts import HostFacts
-from deviceplugin.doctor.findings import Finding, Severity
+from deviceplugin.doctor.findings import FAULT, WARNING, Finding
 from deviceplugin.plans import phases
 from deviceplugin.plans.steps import Identification, Step
 
-FAULT, WARNING = Severity.FAULT, Severity.WARNING
+_MODEL_KEYS = "id", "vendor", "device"
+_PLACE_KEYS = "address", "path"
 
 
-def steps(host: HostFacts) -> list[Step]:
-    """What `prepare` would have to do."""
+def planned_steps(host: HostFacts) -> list[Step]:
+    """What `prepare` would have to change. To read a drive's serial is no such change."""
     if not any(resource.prepare for resource in host.state.config.resources):
         return []
-    return [s for s in phases.outlook(host, False) if not isinstance(s.change, Identification)]
+    steps = phases.outlook(host, restore=False)
+    return [step for step in steps if not isinstance(step.change, Identification)]
 
 
-def differences(host: HostFacts, planned: list[Step]) -> Iterator[Finding]:
-    reported = {each.subject for each in host.state.usage.pending}
-    for step in (step for step in planned if step.subject not in reported):
+def differences(host: HostFacts, planned: Sequence[Step]) -> Iterator[Finding]:
+    """A finding for each planned step."""
+    # `prepare --watch` tells of these itself, and `hostchecks` passes that on.
+    already_reported = {change.subject for change in host.state.usage.pending}
+    for step in planned:
+        if step.subject in already_reported:
+            continue
         if step.obstacles:
-            why, severity = step.obstacles[0], FAULT if step.failed and not step.takes else WARNING
-            problem = f"`prepare` cannot make the host as declared: {why.problem}"
-            yield Finding(severity, "prepare", problem, why.remedy, step.subject)
+            obstacle = step.obstacles[0]
+            severity = FAULT if step.failed and not step.takes else WARNING
+            problem = f"`prepare` cannot make the host as declared: {obstacle.problem}"
+            yield Finding(severity, "prepare", problem, obstacle.remedy, step.subject)
         else:
-            what = str(step.change).replace("\n", "; ")
-            problem = f"the host differs from the declaration ({what})"
+            change = str(step.change).replace("\n", "; ")
+            problem = f"the host differs from the declaration ({change})"
             yield Finding(FAULT, "prepare", problem, run("prepare"), step.subject)
 
 
-def selectors(host: HostFacts, planned: list[Step]) -> Iterator[Finding]:
+def selector_findings(host: HostFacts, planned: Sequence[Step]) -> Iterator[Finding]:
+    """What is wrong with the `selectors` and the `exclude` of this node's resources."""
     config = host.state.config
     for resource in config.resources:
-        is_to_be_made = resource.prepare and (resource.prepare.vfs or resource.prepare.create)
-        for selector in () if planned and is_to_be_made else resource.selectors:
-            yield from _misses(resource, selector, host)
+        makes_devices = resource.prepare and (resource.prepare.vfs or resource.prepare.create)
+        # A selector cannot match the VFs or vGPUs that `prepare` has yet to make.
+        if not (makes_devices and planned):
+            for selector in resource.selectors:
+                yield from _missed_selector(resource, selector, host)
         for selector in resource.exclude:
             yield from _stale_exclusion(resource, selector, host)
-    for name, address in config.moved.items():
-        problem = f"`exclude` names {name}, but the device that it meant is now {address}"
-        path = host.state.inventory.devices[address].path
-        remedy = f"both stay excluded until you write `path: {path}` in its place"
-        yield Finding(WARNING, "exclude", problem, remedy, address)
+    yield from _moved_exclusions(host)
     for problem, remedy in overlaps.find(config.resources):
         yield Finding(WARNING, "shadowed", problem, remedy)
 
 
-def _misses(resource: Resource, selector: Selector, host: HostFacts) -> Iterator[Finding]:
-    devices, wanted = host.state.inventory.devices, overlaps.text(selector)
-    model = {key: selector[key] for key in ("id", "vendor", "device") if key in selector}
-    addressed = map(devices.get, sorted(selector.get("address", ())))
-    impostors = [d for d in addressed if d and not d.mdev and not picks(model, d)]
-    for device in impostors:
+def _missed_selector(resource: Resource, selector: Selector, host: HostFacts) -> Iterator[Finding]:
+    """A selector finds another model at its address, or finds nothing at all."""
+    wanted = overlaps.text(selector)
+    other_models = _other_models(selector, host)
+    for device in other_models:
         problem = f"{resource.name} expects {wanted}, but {device.id} is a {device.pci_id}"
         remedy = f"addresses shift when cards are added: {run('list --all')}, and select by `path`"
         yield Finding(FAULT, "other-model", problem, remedy, device.id)
-    if impostors or "serial" in selector:  # which only one node of a fleet has
+    if other_models:
         return
-    if all(picks(selector, device) is False for device in devices.values()):
+    if "serial" in selector:
+        return  # only one node of a cluster has that device, so the others are bound to miss it
+    # `picks` gives None where it cannot tell, and that is no miss.
+    if all(picks(selector, device) is False for device in host.state.inventory.devices.values()):
         problem = f"a selector of {resource.name} matches nothing on this node ({wanted})"
         remedy = f"{run('list --all')} and correct it, or keep the resource to other `nodes`"
         yield Finding(WARNING, "no-match", problem, remedy)
 
 
+def _other_models(selector: Selector, host: HostFacts) -> list[Device]:
+    """The devices at the selector's addresses that are not of the model that it names."""
+    model = {key: selector[key] for key in _MODEL_KEYS if key in selector}
+    found = []
+    for address in sorted(selector.get("address", ())):
+        device = host.state.inventory.devices.get(address)
+        if device and not device.mdev and not picks(model, device):
+            found.append(device)
+    return found
+
+
 def _stale_exclusion(resource: Resource, selector: Selector, host: HostFacts) -> Iterator[Finding]:
-    """One that names a place, and finds nothing there, may have lost its device."""
-    devices = host.state.inventory.devices.values()
-    if selector.keys().isdisjoint(["address", "path"]) or host.state.config.undecided:
+    """An `exclude` that names a place, and finds nothing there, may have lost its device."""
+    if selector.keys().isdisjoint(_PLACE_KEYS):
         return
-    if all(matches(selector, d) is False for d in devices) and any(map(resource.selects, devices)):
+    if host.state.config.undecided:
+        return  # those resources' selectors are in `exclude` too, though nobody put them there
+    devices = host.state.inventory.devices.values()
+    matches_nothing = all(matches(selector, device) is False for device in devices)
+    if matches_nothing and any(resource.selects(device) for device in devices):
         problem = f"an `exclude` of {resource.name} matches nothing ({overlaps.text(selector)})"
         remedy = f"if its device has moved, it is no longer excluded: {run('list --all')}"
         yield Finding(WARNING, "exclude", problem, remedy)
+
+
+def _moved_exclusions(host: HostFacts) -> Iterator[Finding]:
+    """An excluded device is known to have another address or name than `exclude` gives it."""
+    for name, address in host.state.config.moved.items():
+        problem = f"`exclude` names {name}, but the device that it meant is now {address}"
+        path = host.state.inventory.devices[address].path
+        remedy = f"both stay excluded until you write `path: {path}` in its place"
+        yield Finding(WARNING, "exclude", problem, remedy, address)

@@ -1,4 +1,9 @@
-"""A device as JSON, for `list`, `status` and the cluster's view."""
+"""The JSON form of devices, of records of retention and of the history's entries.
+
+`list`, `status` and `history` print these fields, and a node publishes them for `kubectl vfio`.
+That command has nothing else to go by. So the functions that put a device into words (`subject`,
+`whose` and `who`) take the fields, as `described`, and work for both command lines.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -9,13 +14,16 @@ from deviceplugin.core import names
 from deviceplugin.core.devices import identity
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.identity import Identity
+from deviceplugin.core.pods.owners import Claim
 from deviceplugin.core.retention.records import Retention, Standing
 from deviceplugin.core.state.history import Entry
 from deviceplugin.core.state.nodestate import DeviceStatus, NodeState
 
 
 def device(status: DeviceStatus, models: Mapping[str, str | None]) -> dict[str, Any]:
-    device, reason = status.device, status.reason
+    """The fields that `list` shows. `models` has each device's model name, by its ID."""
+    device = status.device
+    reason = status.reason
     claim = status.owner.claim if status.owner else None
     return {
         "id": device.id,
@@ -37,12 +45,7 @@ def device(status: DeviceStatus, models: Mapping[str, str | None]) -> dict[str, 
         "vgpuType": device.vgpu_type,
         "resource": status.resource and status.resource.name,
         "api": status.resource and status.resource.api,
-        "claim": claim
-        and {
-            "uid": claim.uid,
-            "name": f"{claim.namespace}/{claim.name}",
-            "consumers": claim.consumers,
-        },
+        "claim": _claim(claim) if claim else None,
         "retainedFor": status.retained_for,
         "healthy": reason is None,
         "reason": reason and str(reason),
@@ -50,7 +53,16 @@ def device(status: DeviceStatus, models: Mapping[str, str | None]) -> dict[str, 
     }
 
 
+def _claim(claim: Claim) -> dict[str, Any]:
+    return {
+        "uid": claim.uid,
+        "name": f"{claim.namespace}/{claim.name}",
+        "consumers": claim.consumers,
+    }
+
+
 def holders(status: DeviceStatus) -> dict[str, Any]:
+    """The fields that `status` adds to those of `device`: holders, holds and retained data."""
     owner = status.owner
     return {
         "state": status.state,
@@ -62,7 +74,8 @@ def holders(status: DeviceStatus) -> dict[str, Any]:
         "grantedTo": status.granted_to,
         "pod": owner and {"uid": owner.pod, "name": owner.name},
         "processes": [
-            {"pid": p.pid, "command": p.command, "podUid": p.pod} for p in status.processes
+            {"pid": process.pid, "command": process.command, "podUid": process.pod}
+            for process in status.processes
         ],
     }
 
@@ -74,24 +87,28 @@ def data(standing: Standing | None) -> dict[str, Any]:
         "dataOf": standing and standing.data_of,
         "mayHoldDataOf": standing.retention.mixed if standing else (),
         "dataVersion": standing.version if standing and standing.record else None,
-        "leftoverRecords": standing.leftovers or None if standing else None,
+        "leftoverRecords": standing.leftovers if standing and standing.leftovers else None,
     }
 
 
 def records(state: NodeState, listed: Collection[str]) -> list[dict[str, Any]]:
-    """The records of retention that the listed devices leave out: those of absent devices, and of
-    drives that no resource selects. The ones with somebody's data come first."""
-    found = [record(None, each.identity, each.standing) for each in state.usage.absent]
-    for i, known in state.usage.notes.items():
-        drive, standing = state.inventory.devices.get(i), known.standing
-        if not (drive and standing) or i in listed:
+    """The records of retention that the `listed` devices leave out.
+
+    They are those of absent devices, and of present ones that no resource selects. The records
+    with somebody's data come first.
+    """
+    found = [record(None, absent.identity, absent.standing) for absent in state.usage.absent]
+    for device_id, notes in state.usage.notes.items():
+        present = state.inventory.devices.get(device_id)
+        if not present or not notes.standing or device_id in listed:
             continue
-        if drive.is_storage or standing.retention.holds_data:
-            found.append(record(drive, identity.as_shown(drive), standing))
-    return sorted(found, key=lambda each: not (each["dataOf"] or each["mayHoldDataOf"]))
+        if present.is_storage or notes.standing.retention.holds_data:
+            found.append(record(present, identity.as_shown(present), notes.standing))
+    return sorted(found, key=lambda described: not whose(described))
 
 
 def record(present: Device | None, known: Identity, standing: Standing) -> dict[str, Any]:
+    """The fields of one record of retention. `present` is None if its device is absent."""
     return {
         "record": standing.record,
         "id": present and present.id,
@@ -103,18 +120,8 @@ def record(present: Device | None, known: Identity, standing: Standing) -> dict[
     }
 
 
-def subject(described: Mapping[str, Any]) -> str:
-    """What a message calls a device: its address, or for an absent one, its record."""
-    return str(described["id"] or f"the record {described['record']}")
-
-
-def whose(described: Mapping[str, Any]) -> str | None:
-    """The namespaces whose data a device holds, or may hold."""
-    perhaps = described.get("mayHoldDataOf")
-    return f"perhaps {', '.join(perhaps)}" if perhaps else described.get("dataOf")
-
-
 def entry(past: Entry) -> dict[str, Any]:
+    """The fields of one entry of the history."""
     return {
         "since": names.timestamp(past.since),
         "until": past.until and names.timestamp(past.until),
@@ -130,34 +137,53 @@ def entry(past: Entry) -> dict[str, Any]:
     }
 
 
-_NOTHING = DeviceStatus(Device(""), None, None, None, ())
-EMPTY = device(_NOTHING, {}) | holders(_NOTHING)
-"""Each field, as it is where a node's report leaves it out."""
-EMPTY_RECORD = record(None, Identity(""), Standing(Retention(), "")) | data(None)
+_BLANK_STATUS = DeviceStatus(Device(""), resource=None, reason=None, owner=None, processes=())
+EMPTY = device(_BLANK_STATUS, {}) | holders(_BLANK_STATUS)
+"""Each field of a device, with the value that it has where a node's report leaves it out."""
+EMPTY_RECORD = record(None, Identity(""), Standing(Retention(), record="")) | data(None)
+"""As `EMPTY`, for a record of retention."""
+
+
+def subject(described: Mapping[str, Any]) -> str:
+    """What a message calls a device: its address, or for an absent one, its record."""
+    return str(described["id"] or f"the record {described['record']}")
+
+
+def whose(described: Mapping[str, Any]) -> str | None:
+    """The namespaces whose data a device holds, or may hold."""
+    perhaps = described.get("mayHoldDataOf")
+    return f"perhaps {', '.join(perhaps)}" if perhaps else described.get("dataOf")
 
 
 def who(described: Mapping[str, Any]) -> str | None:
-    """Its holder in a few words, from both of the above."""
-    pod, claim = described.get("pod"), described.get("claim")
-    through = f", claim {claim['name'].partition('/')[2]}" if claim else ""
-    if claim and claim.get("consumers"):
-        return ", ".join(claim["consumers"]) + through
-    if pod:
-        return f"pod {pod.get('name') or pod['uid']}{through}"
-    if not described.get("processes"):
-        keys = {
-            "grantedTo": "granted to pod {}, which has yet to start",
-            "retainedFor": "retained for {}",
-        }
-        return (
-            "; ".join(text.format(described[k]) for k, text in keys.items() if described.get(k))
-            or None
-        )
-    return (
-        ", ".join(
-            (f"PID {p['pid']} ({p['command']})" if p["pid"] else p["command"])
-            + (f" of pod {p['podUid']}" if p.get("podUid") else "")
-            for p in described.get("processes") or ()
-        )
-        or None
-    )
+    """A device's holder in a few words, or else whom it is granted to or retained for.
+
+    It goes by the fields of `device` and of `holders`, and does without those that are missing.
+    """
+    claim = described.get("claim")
+    through_claim = ""
+    if claim:
+        _namespace, _, claim_name = claim["name"].partition("/")
+        through_claim = f", claim {claim_name}"
+        if consumers := claim.get("consumers"):
+            return ", ".join(consumers) + through_claim
+    if pod := described.get("pod"):
+        return f"pod {pod.get('name') or pod['uid']}{through_claim}"
+    if processes := described.get("processes"):
+        return ", ".join(_process_in_words(process) for process in processes) or None
+
+    promises = []
+    if granted_to := described.get("grantedTo"):
+        promises.append(f"granted to pod {granted_to}, which has yet to start")
+    if retained_for := described.get("retainedFor"):
+        promises.append(f"retained for {retained_for}")
+    return "; ".join(promises) or None
+
+
+def _process_in_words(process: Mapping[str, Any]) -> str:
+    text: str = process["command"]
+    if process["pid"]:
+        text = f"PID {process['pid']} ({text})"
+    if pod_uid := process.get("podUid"):
+        text += f" of pod {pod_uid}"
+    return text

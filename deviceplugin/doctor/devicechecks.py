@@ -1,4 +1,7 @@
-"""`doctor`'s checks of one device. Why it is not offered is decided elsewhere, and only quoted."""
+"""`doctor`'s checks of one device. Each is a function in `CHECKS`, at the end of this file.
+
+Why a device is not offered is decided in `core/`, and is only quoted here.
+"""
 
 import shlex
 from collections.abc import Callable, Iterator
@@ -11,63 +14,86 @@ from deviceplugin.core.reasons import Cause
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.core.state.nodestate import DeviceStatus
 from deviceplugin.doctor import remedies
-from deviceplugin.doctor.findings import Finding, Severity, quote
+from deviceplugin.doctor.findings import FAULT, WARNING, Finding, quote
 from deviceplugin.plans import pfs
 
-_DELIBERATE = (
+_DELIBERATE_CAUSES = (
     Cause.HELD,
     Cause.OWNED,
     Cause.QUARANTINED,
     Cause.NOT_SELECTED,
     Cause.DRAINING,
 )
+"""The causes that follow from what somebody does or has ordered, and so are only warnings."""
+_USUAL_DOMAIN_DIGITS = 4
 
 
-def is_bystander(device: Device, host: HostFacts) -> bool:
-    """Selected only since it has the IDs of what is made of it, or of a sibling that is served."""
+def examine(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
+    """The findings of every check that applies to this device."""
+    if _is_bystander(status.device, host):
+        return
+    checks = USB_CHECKS if status.device.usb else CHECKS
+    for check in checks:
+        yield from check(status, host)
+
+
+def _is_bystander(device: Device, host: HostFacts) -> bool:
+    """Whether a selector matches the device only by the way, so that it is right to be off VFIO.
+
+    A parent can have the same IDs as its VFs or mediated devices. And a card's spare VFs for vGPUs
+    have the same IDs as those that are served.
+    """
     inventory = host.state.inventory
     if device.vfio or device.problem:
         return False
     if device.makes_vgpus:
-        return any(each.vfio for each in inventory.descendants(device.parent or ""))
+        return any(sibling.vfio for sibling in inventory.descendants(device.parent or ""))
     return bool(inventory.children(device.id)) or pfs.is_parent(device, host)
 
 
 def _warning(check: str, device: Device, problem: str, remedy: str) -> Finding:
-    return Finding(Severity.WARNING, check, problem, remedy, device.id)
+    return Finding(WARNING, check, problem, remedy, device.id)
 
 
-def _offer(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
-    device, reason = status.device, status.reason
-    if reason and reason.cause is not Cause.COMPANION:
-        is_deliberate = reason.cause in _DELIBERATE or reason.is_routine_hold
-        severity = Severity.WARNING if is_deliberate else Severity.FAULT
-        yield quote(severity, reason, device.id)
-    elif status.owner and status.owner.claim and not status.owner.claim.prepared:
-        yield quote(Severity.WARNING, holderreasons.owned(device.id, status.owner), device.id)
-    elif status.processes and not status.owner:
-        yield quote(
-            Severity.WARNING,
-            holderreasons.held_by_processes(device.id, status.processes),
-            device.id,
-        )
+def _unavailable(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
+    """The device is not offered, is Unhealthy, or has a holder that would keep a pod waiting."""
+    device = status.device
+    reason = status.reason
+    owner = status.owner
+    if reason and reason.cause is not Cause.COMPANION:  # `_shared_group` judges a companion
+        is_deliberate = reason.cause in _DELIBERATE_CAUSES or reason.is_routine_hold
+        yield quote(WARNING if is_deliberate else FAULT, reason, device.id)
+    elif owner and owner.claim and not owner.claim.prepared:
+        yield quote(WARNING, holderreasons.owned(device.id, owner), device.id)
+    elif status.processes and not owner:
+        held = holderreasons.held_by_processes(device.id, status.processes)
+        yield quote(WARNING, held, device.id)
 
 
 def _shared_group(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
-    device, state = status.device, host.state
-    others = [
-        d for d in state.inventory.members(device) if not (d.is_bridge or device.same_card(d))
+    """The device's IOMMU group has a member from another card."""
+    device = status.device
+    state = host.state
+    of_other_cards = [
+        member
+        for member in state.inventory.members(device)
+        if not member.is_bridge and not device.same_card(member)
     ]
     if status.reason and status.reason.cause is Cause.COMPANION:
-        if state.config.resource_for(device) and any(state.pool_of(d.id) for d in others):
-            yield quote(Severity.WARNING, status.reason, device.id)
+        # A GPU's audio is expected to go with its GPU. A selected card that goes with another is
+        # one device fewer than the operator counts on.
+        is_selected = state.config.resource_for(device)
+        if is_selected and any(state.pool_of(other.id) for other in of_other_cards):
+            yield quote(WARNING, status.reason, device.id)
     elif status.resource or not device.vfio:
-        for other in (other for other in others if not other.vfio):
-            yield quote(Severity.WARNING, remedies.shared(device, other, host), device.id)
+        for other in of_other_cards:
+            if not other.vfio:
+                yield quote(WARNING, remedies.why_shared(device, other, host), device.id)
 
 
-def _rmrr(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
-    if host.details(device := status.device).has_rmrr:
+def _reserved_memory(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
+    device = status.device
+    if host.details(device).has_rmrr:
         yield _warning(
             "rmrr",
             device,
@@ -78,17 +104,21 @@ def _rmrr(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
         )
 
 
-def _reset(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
-    device, inventory = status.device, host.state.inventory
-    is_reset = kinds.of(device).is_reset(device, inventory)
-    if not (is_reset if device.vfio else host.details(device).can_reset):
+def _no_reset(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
+    device = status.device
+    if device.vfio:
+        can_reset = kinds.of(device).is_reset(device, host.state.inventory)
+    else:
+        can_reset = host.details(device).can_reset  # `Device` tells that only on VFIO
+    if not can_reset:
         problem = f"{device.id} has no reset method, so one VM's state may reach the next"
         remedy = "unless its resource says `reuse`, it stays with one namespace until a reboot"
         yield _warning("reset", device, problem, remedy)
 
 
 def _boot_display(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
-    if host.details(device := status.device).boot_display:
+    device = status.device
+    if host.details(device).boot_display:
         yield _warning(
             "boot-display",
             device,
@@ -99,15 +129,21 @@ def _boot_display(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
 
 
 def _framebuffer(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
+    """The firmware's framebuffer lies in the card's memory."""
     device = status.device
     if name := host.platform.framebuffers.get(device.id):
         reason = devicereasons.framebuffer(device.id, name)
-        severity = Severity.FAULT if device.vfio else Severity.WARNING  # a bind may yet evict it
+        severity = FAULT if device.vfio else WARNING  # a bind may yet evict it
         yield Finding(severity, "framebuffer", reason.problem, reason.remedy, device.id)
 
 
-def _vmd(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
-    if not (device := status.device).mdev and device.id.index(":") > 4:
+def _behind_vmd(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
+    device = status.device
+    if device.mdev:
+        return
+    # Intel VMD numbers its PCI domains from 0x10000.
+    domain, _, _ = device.id.partition(":")
+    if len(domain) > _USUAL_DOMAIN_DIGITS:
         yield _warning(
             "vmd",
             device,
@@ -117,11 +153,17 @@ def _vmd(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
         )
 
 
-def _pf(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
+def _pf_of(device: Device, host: HostFacts) -> Device | None:
+    """The PF, if the device is a VF."""
+    if device.mdev or not device.parent:
+        return None
+    return host.state.inventory.devices.get(device.parent)
+
+
+def _pf_on_vfio(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
     device = status.device
-    if device.mdev or not (pf := host.state.inventory.devices.get(device.parent or "")):
-        return
-    if pf.vfio:
+    pf = _pf_of(device, host)
+    if pf and pf.vfio:
         yield _warning(
             "vf-token",
             device,
@@ -129,14 +171,22 @@ def _pf(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
             "so its VFs open only with a VF token, which KubeVirt lacks",
             "remove its VFs, give it back to its own driver, and make them again",
         )
-    for name in host.details(pf).interfaces_down if device.vfio else ():
+
+
+def _pf_down(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
+    device = status.device
+    pf = _pf_of(device, host)
+    if not pf or not device.vfio:
+        return
+    for name in host.details(pf).interfaces_down:
         problem = f"{device.id} has no link, since its PF's interface {name} is down"
         remedy = f"run `{shlex.join(['ip', 'link', 'set', 'dev', name, 'up'])}`"
         yield _warning("pf-down", device, problem, remedy)
 
 
 def _no_iommu_mode(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
-    group = host.state.inventory.group_of(device := status.device)
+    device = status.device
+    group = host.state.inventory.group_of(device)
     if group and group.no_iommu and status.resource and status.resource.allow_no_iommu:
         yield _warning(
             "no-iommu-mode",
@@ -147,15 +197,19 @@ def _no_iommu_mode(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
         )
 
 
-USB_CHECKS = (_offer,)
-CHECKS: tuple[Callable[[DeviceStatus, HostFacts], Iterator[Finding]], ...] = (
-    _offer,
+_DeviceCheck = Callable[[DeviceStatus, HostFacts], Iterator[Finding]]
+
+CHECKS: tuple[_DeviceCheck, ...] = (
+    _unavailable,
     _shared_group,
-    _rmrr,
-    _reset,
+    _reserved_memory,
+    _no_reset,
     _boot_display,
     _framebuffer,
-    _vmd,
-    _pf,
+    _behind_vmd,
+    _pf_on_vfio,
+    _pf_down,
     _no_iommu_mode,
 )
+"""The checks of a PCI function or a mediated device, in the order of their findings."""
+USB_CHECKS: tuple[_DeviceCheck, ...] = (_unavailable,)

@@ -1,6 +1,6 @@
-"""`doctor`. A check is one small function in a table, so a new one is a function and a test."""
+"""Runs all of `doctor`'s checks on one node, and leaves out the findings that would mislead."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 from deviceplugin.core.reasons import Cause
 from deviceplugin.core.state.hostfacts import HostFacts
@@ -13,37 +13,57 @@ from deviceplugin.doctor import (
     remedies,
     retentionchecks,
 )
-from deviceplugin.doctor.findings import Finding, Severity
+from deviceplugin.doctor.findings import WARNING, Finding
+from deviceplugin.plans.steps import Step
+
+_MENDED_BY_PREPARE = Cause.NOT_BOUND, Cause.BLOCKED, Cause.UNIDENTIFIED
 
 
 def examine(host: HostFacts, others: Iterable[Finding] = ()) -> list[Finding]:
-    found = [finding for check in hostchecks.CHECKS for finding in check(host)]
-    resources = host.state.config.resources
-    if is_usb_only := resources and all(resource.is_usb for resource in resources):
-        found = [finding for finding in found if finding.check not in hostchecks.FOR_VFIO]
-    planned = declaration.steps(host) if host.state.inventory.groups else []
+    """All that is wrong on the node, merged with `others`, such as the findings about KubeVirt."""
+    has_iommu = bool(host.state.inventory.groups)
+    serves_usb = any(resource.is_usb for resource in host.state.config.resources)
+
+    found = list(_host_findings(host))
+    planned = declaration.planned_steps(host) if has_iommu else []
     found += declaration.differences(host, planned)
-    if host.state.inventory.groups or any(resource.is_usb for resource in resources):
-        # What the planner says of a device is better than the advice to `bind` it.
-        explained = {i for step in planned for i in (step.subject, *step.touches)}
-        statuses = [
-            status
-            for status in remedies.statuses(host)
-            if status.device.id not in explained or not _lacks_binding(status)
-        ]
-        if not (statuses or planned or host.scan.vanished or is_usb_only):
-            found.append(findings.quote(Severity.WARNING, remedies.why_empty(host)))
-        for status in statuses:
-            if not devicechecks.is_bystander(status.device, host):
-                checks = devicechecks.USB_CHECKS if status.device.usb else devicechecks.CHECKS
-                found += (each for check in checks for each in check(status, host))
+    if has_iommu or serves_usb:  # otherwise each device would only repeat that there is no IOMMU
+        found += _device_findings(host, planned)
     found += retentionchecks.examine(host)
-    found += declaration.selectors(host, planned)  # last: a trouble above may explain it
+    found += declaration.selector_findings(host, planned)  # last: one above may explain them
     return findings.merged([*found, *others])
 
 
-def _lacks_binding(status: DeviceStatus) -> bool:
-    causes = Cause.NOT_BOUND, Cause.BLOCKED, Cause.UNIDENTIFIED
-    return bool(
-        status.reason and status.reason.cause in causes and not status.reason.is_about_retention
-    )
+def _host_findings(host: HostFacts) -> Iterator[Finding]:
+    needs_vfio = not _serves_only_usb(host)
+    for finding in hostchecks.examine(host):
+        if needs_vfio or finding.check not in hostchecks.ONLY_FOR_VFIO:
+            yield finding
+
+
+def _device_findings(host: HostFacts, planned: Sequence[Step]) -> Iterator[Finding]:
+    # What the planner says of a device is better than the advice to `bind` it.
+    in_plan = {device_id for step in planned for device_id in step.touches}
+    statuses = [
+        status
+        for status in remedies.statuses(host)
+        if not (status.device.id in in_plan and _awaits_prepare(status))
+    ]
+    has_or_expects_devices = statuses or planned or host.scan.vanished
+    if not has_or_expects_devices and not _serves_only_usb(host):
+        yield findings.quote(WARNING, remedies.why_empty(host))
+    for status in statuses:
+        yield from devicechecks.examine(status, host)
+
+
+def _serves_only_usb(host: HostFacts) -> bool:
+    resources = host.state.config.resources
+    return bool(resources) and all(resource.is_usb for resource in resources)
+
+
+def _awaits_prepare(status: DeviceStatus) -> bool:
+    """Whether the device is unusable for a reason that a step of `prepare` could end."""
+    reason = status.reason
+    if not reason or reason.is_about_retention:
+        return False
+    return reason.cause in _MENDED_BY_PREPARE

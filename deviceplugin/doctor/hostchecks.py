@@ -1,4 +1,4 @@
-"""`doctor`'s checks of the node as a whole."""
+"""`doctor`'s checks of the node as a whole. Each is a function in `CHECKS`, at the file's end."""
 
 from collections.abc import Callable, Iterator
 
@@ -8,29 +8,38 @@ from deviceplugin.core.reasons import run
 from deviceplugin.core.selection.resources import Api, Guard
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.doctor import remedies
-from deviceplugin.doctor.findings import Finding, Severity, quote, some
+from deviceplugin.doctor.findings import FAULT, WARNING, Finding, quote, some
 
-FAULT, WARNING = Severity.FAULT, Severity.WARNING
+ONLY_FOR_VFIO = "no-iommu", "interrupt-remapping", "module"
+"""The codes of the findings that do not matter to a node that serves only USB devices."""
 
 
-def _iommu(host: HostFacts) -> Iterator[Finding]:
+def examine(host: HostFacts) -> Iterator[Finding]:
+    """The findings of every check in this module."""
+    for check in CHECKS:
+        yield from check(host)
+
+
+def _no_iommu(host: HostFacts) -> Iterator[Finding]:
     if not host.state.inventory.groups:
         yield quote(FAULT, remedies.why_empty(host))
 
 
-def _interrupt_remapping(host: HostFacts) -> Iterator[Finding]:
+def _no_interrupt_remapping(host: HostFacts) -> Iterator[Finding]:
+    if host.platform.remaps_interrupts is not False:
+        return  # None means that there is no telling
     inventory = host.state.inventory
     # A mediated device raises no interrupt of its own, and no-IOMMU mode asks for no remapping.
-    groups = (inventory.group_of(d) for d in inventory.devices.values() if not d.mdev)
-    if host.platform.remaps_interrupts is False and any(g and not g.no_iommu for g in groups):
-        reason = devicereasons.no_interrupt_remapping(
-            allowed=host.platform.allows_unsafe_interrupts
-        )
-        severity = WARNING if host.platform.allows_unsafe_interrupts else FAULT
+    functions = (device for device in inventory.devices.values() if not device.mdev)
+    groups = (inventory.group_of(device) for device in functions)
+    if any(group and not group.no_iommu for group in groups):
+        is_allowed = host.platform.allows_unsafe_interrupts
+        reason = devicereasons.no_interrupt_remapping(allowed=is_allowed)
+        severity = WARNING if is_allowed else FAULT
         yield Finding(severity, "interrupt-remapping", reason.problem, reason.remedy)
 
 
-def _module(host: HostFacts) -> Iterator[Finding]:
+def _no_vfio_driver(host: HostFacts) -> Iterator[Finding]:
     devices = host.state.inventory.devices.values()
     if not (host.platform.vfio_pci_loaded or any(device.vfio for device in devices)):
         remedy = (
@@ -40,7 +49,7 @@ def _module(host: HostFacts) -> Iterator[Finding]:
         yield Finding(FAULT, "module", "the driver vfio-pci is not loaded", remedy)
 
 
-def _iommu_backend(host: HostFacts) -> Iterator[Finding]:
+def _no_iommu_backend(host: HostFacts) -> Iterator[Finding]:
     groups = host.state.inventory.groups.values()
     if host.platform.has_iommu_backend is False and not all(group.no_iommu for group in groups):
         problem = "neither vfio_iommu_type1 nor iommufd is loaded, so no VM can open a device"
@@ -48,21 +57,26 @@ def _iommu_backend(host: HostFacts) -> Iterator[Finding]:
         yield Finding(FAULT, "module", problem, remedy)
 
 
-def _cdi(host: HostFacts) -> Iterator[Finding]:
+def _cdi_off(host: HostFacts) -> Iterator[Finding]:
+    """A resource needs CDI, and containerd has that off, or may have."""
     resources = (pool.resource for pool in host.state.pools.values())
-    names = some([each.name for each in resources if each.cdi or each.api is Api.DRA])
+    names = some(
+        [resource.name for resource in resources if resource.cdi or resource.api is Api.DRA]
+    )
+    if not names:
+        return
     remedy = "set `enable_cdi = true` in containerd's config.toml, and restart it"
-    if names and host.platform.containerd_cdi == "false":
+    if host.platform.containerd_cdi == "false":
         problem = (
             f"containerd has CDI off, so the containers of {names} start without their devices"
         )
         yield Finding(FAULT, "cdi", problem, remedy)
-    elif names and host.platform.containerd_cdi == "unset":
+    elif host.platform.containerd_cdi == "unset":
         problem = f"{names} needs CDI, which containerd has on by itself only from 2.0"
         yield Finding(WARNING, "cdi", problem, remedy)
 
 
-def _kubelet(host: HostFacts) -> Iterator[Finding]:
+def _kubelet_unreachable(host: HostFacts) -> Iterator[Finding]:
     scan = host.scan
     if not scan.has_kubelet:
         problem = f"kubelet's socket {scan.kubelet_socket} is missing"
@@ -73,8 +87,8 @@ def _kubelet(host: HostFacts) -> Iterator[Finding]:
         yield Finding(WARNING, "kubelet", problem, scan.kubelet_remedy)
 
 
-def _serve(host: HostFacts) -> Iterator[Finding]:
-    """Before the install it is only the next step."""
+def _serve_not_running(host: HostFacts) -> Iterator[Finding]:
+    """`serve` is not running. Where it never has, that is only the next step of the install."""
     scan = host.scan
     if scan.serving is False and scan.has_served:
         problem = "`serve` is not running, so no pod can start with a device"
@@ -86,12 +100,13 @@ def _serve(host: HostFacts) -> Iterator[Finding]:
         yield Finding(WARNING, "serve", problem, remedy)
 
 
-def _vanished(host: HostFacts) -> Iterator[Finding]:
+def _vanished_devices(host: HostFacts) -> Iterator[Finding]:
+    """`serve` advertises devices that are gone from the host."""
     for device_id in host.scan.vanished:
         yield quote(FAULT, devicereasons.gone(device_id), device_id)
 
 
-def _expected(host: HostFacts) -> Iterator[Finding]:
+def _fewer_than_expected(host: HostFacts) -> Iterator[Finding]:
     for name, pool in host.state.pools.items():
         if missing := host.state.shortfall(pool):
             expected = pool.resource.expect or 0
@@ -102,14 +117,15 @@ def _expected(host: HostFacts) -> Iterator[Finding]:
             yield Finding(FAULT, "expect", problem, remedy)
 
 
-def _labels(host: HostFacts) -> Iterator[Finding]:
+def _labels_unknown(host: HostFacts) -> Iterator[Finding]:
+    """Resources select nodes by their labels, and this node's are not known."""
     if undecided := dict.fromkeys(resource.name for resource in host.state.config.undecided):
         problem = f"this node's labels are not known, so {', '.join(undecided)} cannot be served"
         remedy = "set `cluster.enabled: true` in the chart, or give --node-label"
         yield Finding(FAULT, "labels", problem, remedy)
 
 
-def _extended_resources(host: HostFacts) -> Iterator[Finding]:
+def _extended_resource_dropped(host: HostFacts) -> Iterator[Finding]:
     for name in host.state.usage.not_extended:
         yield Finding(
             FAULT,
@@ -121,19 +137,20 @@ def _extended_resources(host: HostFacts) -> Iterator[Finding]:
         )
 
 
-def _gate(host: HostFacts) -> Iterator[Finding]:
+def _refused_at_gate(host: HostFacts) -> Iterator[Finding]:
     for wait in host.state.usage.waits:
         if wait.refused:
             problem = f"pod {wait.name or wait.pod} cannot start: {wait.problem}"
             yield Finding(FAULT, "gate", problem, wait.remedy, wait.devices[0])
 
 
-def _prepare(host: HostFacts) -> Iterator[Finding]:
-    for each in host.state.usage.pending:
-        problem = f"`prepare` {'waits' if each.waiting else 'cannot go on'}: {each.problem}"
-        yield Finding(
-            FAULT if each.failed else WARNING, "prepare", problem, each.remedy, each.subject or None
-        )
+def _pending_changes(host: HostFacts) -> Iterator[Finding]:
+    """`prepare --watch` reports changes that it has not been able to make."""
+    for change in host.state.usage.pending:
+        severity = FAULT if change.failed else WARNING
+        verb = "waits" if change.waiting else "cannot go on"
+        problem = f"`prepare` {verb}: {change.problem}"
+        yield Finding(severity, "prepare", problem, change.remedy, change.subject or None)
 
 
 def _same_name_as_kubevirt(host: HostFacts) -> Iterator[Finding]:
@@ -143,41 +160,48 @@ def _same_name_as_kubevirt(host: HostFacts) -> Iterator[Finding]:
         yield Finding(FAULT, "other-plugin", problem, remedy)
 
 
-def _unseen(host: HostFacts) -> Iterator[Finding]:
-    return (quote(WARNING, reason) for reason in host.scan.unseen)
+def _incomplete_look(host: HostFacts) -> Iterator[Finding]:
+    """Something could not be read, so there may be holders that the look has missed."""
+    for reason in host.scan.unseen:
+        yield quote(WARNING, reason)
 
 
-def _config(host: HostFacts) -> Iterator[Finding]:
+def _broken_config(host: HostFacts) -> Iterator[Finding]:
     if broken := host.broken_config:
         yield Finding(FAULT, "config", broken.problem, broken.remedy)
 
 
-def _cgroups(host: HostFacts) -> Iterator[Finding]:
-    guards, pods = host.state.config.guards - {Guard.OFF}, host.scan.pods
-    if guards and (pods.missing or (pods.listed and not pods.seen)):
-        by_processes = guards == {Guard.FULL}
-        who = f"pod {pods.missing[0]}" if pods.missing else "any pod"
-        blind = holderreasons.no_cgroup(who, by_processes=by_processes)
-        yield Finding(WARNING if by_processes else FAULT, "cgroups", blind.problem, blind.remedy)
+def _cgroups_not_found(host: HostFacts) -> Iterator[Finding]:
+    """The hand-off guard cannot find pods' cgroups, by which it tells that a pod is gone."""
+    guards = host.state.config.guards - {Guard.OFF}
+    pods = host.scan.pods
+    sees_no_pod = pods.listed and not pods.seen
+    if not guards or not (pods.missing or sees_no_pod):
+        return
+    # The full guard can still go by open files. One that looks only for pods has nothing left.
+    by_processes = guards == {Guard.FULL}
+    who = f"pod {pods.missing[0]}" if pods.missing else "any pod"
+    reason = holderreasons.no_cgroup(who, by_processes=by_processes)
+    yield Finding(WARNING if by_processes else FAULT, "cgroups", reason.problem, reason.remedy)
 
 
-FOR_VFIO = "no-iommu", "interrupt-remapping", "module"
 CHECKS: tuple[Callable[[HostFacts], Iterator[Finding]], ...] = (
-    _iommu,
-    _interrupt_remapping,
-    _module,
-    _iommu_backend,
-    _cdi,
-    _kubelet,
-    _serve,
-    _vanished,
-    _expected,
-    _labels,
-    _extended_resources,
-    _gate,
-    _prepare,
+    _no_iommu,
+    _no_interrupt_remapping,
+    _no_vfio_driver,
+    _no_iommu_backend,
+    _cdi_off,
+    _kubelet_unreachable,
+    _serve_not_running,
+    _vanished_devices,
+    _fewer_than_expected,
+    _labels_unknown,
+    _extended_resource_dropped,
+    _refused_at_gate,
+    _pending_changes,
     _same_name_as_kubevirt,
-    _unseen,
-    _config,
-    _cgroups,
+    _incomplete_look,
+    _broken_config,
+    _cgroups_not_found,
 )
+"""The checks, in the order of their findings."""

@@ -1,8 +1,12 @@
-"""`doctor`'s checks of what is retained, and of what is to be erased."""
+"""`doctor`'s checks of what is retained, and of what is to be erased.
+
+Each is a function in `CHECKS`, at the end of this file. `own_name` and `lasting_selector` word the
+advice to give each drive a resource of its own, which `init` follows too.
+"""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from deviceplugin.core.devices import identity
 from deviceplugin.core.devices.device import Device
@@ -12,99 +16,152 @@ from deviceplugin.core.retention import retentionreasons
 from deviceplugin.core.retention.records import DataState
 from deviceplugin.core.selection.resources import Api, Policy
 from deviceplugin.core.state.hostfacts import HostFacts
-from deviceplugin.doctor.findings import Finding, Severity, some
+from deviceplugin.doctor.findings import FAULT, WARNING, Finding, some
 
-FAULT, WARNING = Severity.FAULT, Severity.WARNING
+_DRIVE_PREFIX = "drive-"
+_MAX_NAME_LENGTH = 63
+"""Kubernetes' limit for the part of a resource's name that follows the "/"."""
 
 
 def examine(host: HostFacts) -> Iterator[Finding]:
-    for check in _pools, _like_drives, _erasing, _kept_for_another:
+    """The findings of every check in this module."""
+    for check in CHECKS:
         yield from check(host)
 
 
 def own_name(resource: str, drive: Device, host: Inventory) -> str:
-    """A name for this one drive, in that resource's domain."""
+    """A resource name for this one drive, in that resource's domain."""
     known = identity.of(drive, host)
+    # A VF shows its PF's serial, so only its place tells it from its siblings.
     label = known.serial if known.serial and not drive.parent else known.place.removeprefix("pci")
-    spelled = re.sub("[^A-Za-z0-9]+", "-", label)[-57:].strip("-")
-    return f"{resource.partition('/')[0]}/drive-{spelled}"
+    label = re.sub("[^A-Za-z0-9]+", "-", label)
+    room = _MAX_NAME_LENGTH - len(_DRIVE_PREFIX)
+    label = label[-room:].strip("-")
+    domain, _, _ = resource.partition("/")
+    return f"{domain}/{_DRIVE_PREFIX}{label}"
 
 
 def lasting_selector(device: Device, host: Inventory) -> dict[str, str]:
-    """For this very device, also once the buses have other numbers."""
+    """A selector for this very device, which still finds it once the buses have other numbers."""
     known = identity.of(device, host)
     if device.usb:
-        by = {"serial": known.serial} if known.serial else {"usbPort": device.id}
-        return {"usbId": device.usb.model, **by}
+        which_one = {"serial": known.serial} if known.serial else {"usbPort": device.id}
+        return {"usbId": device.usb.model, **which_one}
     if device.is_nvme and known.serial and not device.parent:
         return {"id": device.pci_id or "", "serial": known.serial}
-    return {"id": device.pci_id or "", "path" if device.path else "address": known.place}
+    place_key = "path" if device.path else "address"
+    return {"id": device.pci_id or "", place_key: known.place}
 
 
-def _pools(host: HostFacts) -> Iterator[Finding]:
-    state = host.state
-    for name, pool in state.pools.items():
-        rules = ((state.inventory.devices.get(i), state.rules.get(i)) for i in pool.offers)
-        drives = [d for d, r in rules if d and d.is_storage and r and r.policy is Policy.RETAIN]
-        if len(drives) > 1 and pool.resource.api is Api.DEVICE_PLUGIN:
-            entries = [
-                {
-                    "name": own_name(name, d, state.inventory),
-                    "selectors": [lasting_selector(d, state.inventory)],
-                }
-                for d in drives
-            ]
-            yield Finding(
-                WARNING,
-                "drive-pool",
-                f"{name} has {len(drives)} retained drives, and kubelet may give a VM any of them, "
-                "so not the one with its data",
-                f"give each a name of its own: `{json.dumps(entries)}`",
-            )
+def _pooled_drives(host: HostFacts) -> Iterator[Finding]:
+    """Several retained drives share a resource, of which kubelet picks any."""
+    inventory = host.state.inventory
+    for name, pool in host.state.pools.items():
+        if pool.resource.api is not Api.DEVICE_PLUGIN:
+            continue
+        drives = _retained_drives(pool.offers, host)
+        if len(drives) < 2:
+            continue
+        resources = [
+            {
+                "name": own_name(name, drive, inventory),
+                "selectors": [lasting_selector(drive, inventory)],
+            }
+            for drive in drives
+        ]
+        problem = (
+            f"{name} has {len(drives)} retained drives, and kubelet may give a VM any of them, "
+            "so not the one with its data"
+        )
+        remedy = f"give each a name of its own: `{json.dumps(resources)}`"
+        yield Finding(WARNING, "drive-pool", problem, remedy)
+
+
+def _retained_drives(device_ids: Iterable[str], host: HostFacts) -> list[Device]:
+    """The present drives among these devices whose policy is `retain`."""
+    drives = []
+    for device_id in device_ids:
+        device = host.state.inventory.devices.get(device_id)
+        rule = host.state.rules.get(device_id)
+        if device and device.is_storage and rule and rule.policy is Policy.RETAIN:
+            drives.append(device)
+    return drives
 
 
 def _like_drives(host: HostFacts) -> Iterator[Finding]:
+    """Drives of one model hold different namespaces' data, and nothing will read their serials."""
+    if host.scan.preparing:
+        return
+    # For each model, its drives, each with the namespace whose data it holds.
     by_model: dict[str | None, dict[str, str | None]] = {}
-    for i, rule in host.state.rules.items():
-        drive, standing = host.state.inventory.devices[i], host.notes(i).standing
-        if drive.is_nvme and not (drive.parent or rule.resource.prepare) and standing:
-            by_model.setdefault(drive.pci_id, {})[i] = standing.data_of
-    for parties in by_model.values():
-        if len(set(parties.values())) > 1 and not host.scan.preparing:
-            yield Finding(
-                WARNING,
-                "like-drives",
-                f"the like drives {some(list(parties))} hold different parties' data, so after a "
-                "reboot they will wait until their serials have been read",
-                "declare `prepare: true` on their resources, which does that",
+    for device_id, rule in host.state.rules.items():
+        drive = host.state.inventory.devices[device_id]
+        standing = host.notes(device_id).standing
+        if standing and _is_whole_nvme_drive(drive) and not rule.resource.prepare:
+            by_model.setdefault(drive.pci_id, {})[device_id] = standing.data_of
+    for namespace_by_drive in by_model.values():
+        if len(set(namespace_by_drive.values())) > 1:
+            problem = (
+                f"the like drives {some(list(namespace_by_drive))} hold different parties' data, "
+                "so after a reboot they will wait until their serials have been read"
             )
+            remedy = "declare `prepare: true` on their resources, which does that"
+            yield Finding(WARNING, "like-drives", problem, remedy)
 
 
-def _erasing(host: HostFacts) -> Iterator[Finding]:
-    erased = {i: rule for i, rule in host.state.rules.items() if rule.policy is Policy.ERASE}
-    for i, rule in erased.items():
-        device = host.state.inventory.devices[i]
-        if (not device.is_nvme or device.parent) and (
-            why := retentionreasons.why_not_erasable(device)
-        ):
-            problem = f"{rule.resource.name} is to be erased, but {why.problem}; it is retained"
-            yield Finding(FAULT, "erase", problem, "take `reclaimPolicy: erase` out", i)
-    standings = filter(None, (record.standing for record in host.state.usage.notes.values()))
-    is_asked = any(
-        each.retention.state is DataState.ERASING and not each.retention.has_begun
-        for each in standings
+def _is_whole_nvme_drive(device: Device) -> bool:
+    """Whether the device is an NVMe drive, and not just a VF of one."""
+    return device.is_nvme and not device.parent
+
+
+def _never_erasable(host: HostFacts) -> Iterator[Finding]:
+    """The policy `erase` covers a device of a kind that we cannot erase."""
+    for device_id, rule in host.state.rules.items():
+        if rule.policy is not Policy.ERASE:
+            continue
+        device = host.state.inventory.devices[device_id]
+        if _is_whole_nvme_drive(device):
+            continue  # what keeps such a drive from being erased can pass, as an unread serial does
+        if reason := retentionreasons.why_not_erasable(device):
+            problem = f"{rule.resource.name} is to be erased, but {reason.problem}; it is retained"
+            yield Finding(FAULT, "erase", problem, "take `reclaimPolicy: erase` out", device_id)
+
+
+def _no_eraser(host: HostFacts) -> Iterator[Finding]:
+    """A policy or an order asks for an erase, and `prepare --watch` is not there to do it."""
+    if host.scan.preparing is not False:
+        return  # None means that there is no telling
+    has_erase_policy = any(rule.policy is Policy.ERASE for rule in host.state.rules.values())
+    all_notes = host.state.usage.notes.values()
+    retentions = [notes.standing.retention for notes in all_notes if notes.standing]
+    has_waiting_erase = any(
+        retention.state is DataState.ERASING and not retention.has_begun for retention in retentions
     )
-    if (erased or is_asked) and host.scan.preparing is False:
+    if has_erase_policy or has_waiting_erase:
         problem = "drives are to be erased, but `prepare --watch` is not running"
         yield Finding(FAULT, "erase", problem, "set `prepare.watch: true` in the chart")
 
 
 def _kept_for_another(host: HostFacts) -> Iterator[Finding]:
-    for i, rule in host.state.rules.items():
-        standing, wanted = host.notes(i).standing, rule.resource.retain_for
+    """A resource's `retainFor` names one namespace, and its device is retained for another."""
+    for device_id, rule in host.state.rules.items():
+        wanted = rule.resource.retain_for
+        standing = host.notes(device_id).standing
         if not (wanted and standing and standing.retention.state is DataState.RETAINED):
             continue
-        if (whose := standing.retention.namespace) != wanted:
-            problem = f"{rule.resource.name} is kept for {wanted}, but {i} for {whose}"
-            remedy = f"no pod can have it until you {run(f'release {i} --erase')}, or `retain`"
-            yield Finding(FAULT, "retain-for", problem, remedy, i)
+        actual = standing.retention.namespace
+        if actual != wanted:
+            problem = f"{rule.resource.name} is kept for {wanted}, but {device_id} for {actual}"
+            release = run(f"release {device_id} --erase")
+            remedy = f"no pod can have it until you {release}, or `retain`"
+            yield Finding(FAULT, "retain-for", problem, remedy, device_id)
+
+
+CHECKS: tuple[Callable[[HostFacts], Iterator[Finding]], ...] = (
+    _pooled_drives,
+    _like_drives,
+    _never_erasable,
+    _no_eraser,
+    _kept_for_another,
+)
+"""The checks, in the order of their findings."""
