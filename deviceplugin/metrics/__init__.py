@@ -1,3 +1,9 @@
-"""The metrics front end: Prometheus metrics and the probes, over HTTP."""
+"""The metrics front end of `serve`: Prometheus metrics and the probes, over HTTP.
+
+Begin with `server.py`, which puts the parts together and has the probes. A new metric goes into
+`states.py` if it can be read from the node's state at each scrape. One that has to be counted as
+things happen goes into `events.py`, with a method on `Meter` for the node to call.
+"""
 
 PREFIX = "vfio_dp_"
+"""What the name of each of our metrics begins with."""

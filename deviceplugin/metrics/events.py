@@ -1,4 +1,4 @@
-"""What is counted as it happens: calls, hand-offs and registrations."""
+"""The metrics that are counted as things happen: calls, hand-offs and registrations."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,17 +8,19 @@ import prometheus_client as prometheus
 from deviceplugin.metrics import PREFIX
 from deviceplugin.node.reports.meter import Meter
 
-_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 25, 45)
+_BUCKET_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 25, 45)
 
 
 class CountingMeter(Meter):
+    """A `Meter` that counts into a Prometheus registry. `Meter` says when each method is called."""
+
     def __init__(self, registry: prometheus.CollectorRegistry) -> None:
         def counter(name: str, meaning: str, *labels: str) -> prometheus.Counter:
             return prometheus.Counter(PREFIX + name, meaning, labels, registry=registry)
 
         def seconds(name: str, meaning: str, *labels: str) -> prometheus.Histogram:
             return prometheus.Histogram(
-                PREFIX + name, meaning, labels, registry=registry, buckets=_SECONDS
+                PREFIX + name, meaning, labels, registry=registry, buckets=_BUCKET_SECONDS
             )
 
         self._calls = counter("rpc_calls", "Calls from kubelet.", "resource", "method")
@@ -39,12 +41,12 @@ class CountingMeter(Meter):
             yield
 
     def handoff(self, resource: str, waited: float | None, refused: bool) -> None:
-        self._refusals.labels(resource).inc(refused)
+        self._refusals.labels(resource).inc(1 if refused else 0)
         if waited is not None:
             self._waits.labels(resource).observe(waited)
 
     def registered(self, resource: str) -> None:
         self._registrations.labels(resource).inc()
-        # An alert on increase() misses a series that is born at 1.
+        # Naming a series creates it at 0. An alert on increase() would miss one that is born at 1.
         self._refusals.labels(resource)
         self._errors.labels(resource, "Allocate")

@@ -1,9 +1,12 @@
-"""What is read from the current state at each scrape."""
+"""The metrics that are read from the node's current state, at each scrape.
+
+`NodeCollector.collect` calls one function for each metric, or for a few of one subject.
+"""
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -13,7 +16,7 @@ from deviceplugin import logs
 from deviceplugin.core.holds import HoldKind
 from deviceplugin.core.names import printable
 from deviceplugin.core.reasons import Cause
-from deviceplugin.core.state.nodestate import DeviceStatus, State
+from deviceplugin.core.state.nodestate import DeviceStatus, NodeState, State
 from deviceplugin.host.devices import pciids, sysfs
 from deviceplugin.host.io import deadlines
 from deviceplugin.host.io.paths import PCI_DEVICES, Paths
@@ -23,174 +26,235 @@ from deviceplugin.node.node import Node
 _HEALTH_CAUSES = sorted(
     set(Cause) - {Cause.NOT_SELECTED, Cause.COMPANION, Cause.BAD_REQUEST, Cause.RETAINED}
 )
-_DEVICE_LABELS = ("address", "pci_id", "model", "iommu_group", "state")
-_OWNER_LABELS = ("pod_namespace", "pod_name", "pod_uid", "claim")
+"""The causes for which an advertised device can be Unhealthy."""
+
+_Advertised = Sequence[tuple[str, DeviceStatus]]
+"""The offered devices, and those that only a pod still has, each with its resource's name."""
+_Sample = tuple[Sequence[str], float]
+"""One series of a metric: the values of its labels, and its own value."""
 
 
 class NodeCollector(Collector):
+    """Reads the node for Prometheus. It is made on the event loop, and called in other threads."""
+
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._began = time.time()
+        self._started_at = time.time()
         self._loop = asyncio.get_running_loop()
 
     def collect(self) -> Iterator[Metric]:
-        node, state = self._node, self._node.state
-        offered = [(each.resource.name, each) for each in state.offered() if each.resource]
-        offered += state.left_with_pods()
-        names = list(dict.fromkeys([*state.pools, *(name for name, _ in offered)]))
-        states = Counter((name, each.state) for name, each in offered)
-        causes = Counter((name, each.reason.cause) for name, each in offered if each.reason)
-        yield _gauge(
-            "devices",
-            "Advertised devices.",
-            ["resource", "state"],
-            (((name, state), states[name, state]) for name in names for state in State),
-        )
-        yield _gauge(
-            "unhealthy_devices",
-            "Devices that are advertised as Unhealthy.",
-            ["resource", "cause"],
-            (((name, c), causes[name, c]) for name in names for c in _HEALTH_CAUSES),
-        )
-        holds = Counter((name, hold.kind) for name, each in offered for hold in each.holds)
-        yield _gauge(
-            "holds",
-            "What keeps advertised devices from new pods. A device can have several.",
-            ["resource", "kind"],
-            (((name, kind), holds[name, kind]) for name in names for kind in HoldKind),
-        )
-        retained = Counter((n, s.retained_for or "") for n, s in offered if s.retained_for)
-        yield _gauge(
-            "retained_devices",
-            "Devices that only one namespace's pods can have.",
-            ["resource", "retained_for"],
-            retained.items(),
-        )
-        models = _models(node.machine, frozenset(each.device.pci_id for _, each in offered))
-        yield _gauge(
-            "device_info",
-            "Always 1; for joins on the device or on its pod.",
-            ["resource", *_DEVICE_LABELS, *_OWNER_LABELS],
-            (((name, *_describe(each, models)), 1) for name, each in offered),
-        )
-        yield _gauge(
-            "device_fault",
-            "Always 1, for each device that is broken or gone, with its pod.",
-            ["resource", "address", "cause", *_OWNER_LABELS[:2]],
-            (
-                ((name, each.device.id, each.reason.cause, *_describe(each, models)[5:7]), 1)
-                for name, each in offered
-                if each.reason and each.is_broken
-            ),
-        )
-        quarantines = {
-            (name, each.device.id): hold.since or self._began  # 0.2.0 kept no time
-            for name, each in offered
-            for hold in each.holds
-            if hold.kind is HoldKind.QUARANTINE
-        }
-        yield _gauge(
-            "quarantine_start_time_seconds",
-            "Since when each device has been quarantined.",
-            ["resource", "address"],
-            quarantines.items(),
-        )
-        correctable = CounterMetricFamily(
-            PREFIX + "pcie_correctable_errors",
-            "PCIe errors that the hardware has corrected. They never count as a fault.",
-            labels=["address"],
-        )
-        for address, count in _correctable_errors(node, [s.device.id for _, s in offered]).items():
-            correctable.add_metric([address], count)
-        yield correctable
-        yield _gauge(
-            "card_unresponsive",
-            "Always 1, for each card of which a read has missed its deadline.",
-            ["address"],
-            (((card,), 1) for card in sorted(state.inventory.unresponsive)),
-        )
+        node = self._node
+        state = node.state
+        advertised = [
+            (status.resource.name, status) for status in state.offered() if status.resource
+        ]
+        advertised += state.left_with_pods()
+
+        yield from _device_counts(state, advertised)
+        yield _device_info(node.machine, advertised)
+        yield _device_faults(advertised)
+        yield _quarantine_start_times(advertised, self._started_at)
+        yield _correctable_errors(node, advertised)
+        yield _unresponsive_cards(state)
         yield CounterMetricFamily(
             PREFIX + "log_lines_dropped", "Lines that nobody read in time.", logs.dropped_lines()
         )
-        yield _gauge(
-            "registered",
-            "Whether kubelet is listening to the resource.",
-            ["resource"],
-            (((name,), node.is_registered(pool.resource)) for name, pool in state.pools.items()),
-        )
-        expecting = [(name, p) for name, p in state.pools.items() if p.resource.expect is not None]
-        yield _gauge(
-            "expected_devices",
-            "How many devices the configuration expects.",
-            ["resource"],
-            (((name,), pool.resource.expect or 0) for name, pool in expecting),
-        )
-        yield _gauge(
-            "missing_devices",
-            "How many fewer than expected the resource has.",
-            ["resource"],
-            (((name,), state.shortfall(pool)) for name, pool in expecting),
-        )
-        pending = state.usage.pending
-        yield _gauge(
-            "prepare_pending",
-            "Changes that `prepare --watch` has yet to make.",
-            ["state"],
-            [
-                (["waiting"], sum(not p.failed for p in pending)),
-                (["failed"], sum(p.failed for p in pending)),
-            ],
-        )
-        age, tasks = time.monotonic() - node.scanned_at, len(asyncio.all_tasks(self._loop))
-        for name, meaning, value in (
-            ("last_scan_age_seconds", "Time since the whole host was last read.", age),
-            ("tasks", "asyncio tasks; growth is a leak.", tasks),
-            (
-                "config_accepted",
-                "Whether the configuration file is in order.",
-                not node.live_config.problems.reason,
-            ),
-            (
-                "state_usable",
-                "Whether the state file can be read and written.",
-                not node.state_file_problem,
-            ),
-        ):
-            yield GaugeMetricFamily(PREFIX + name, meaning, value)
+        yield from _resources(node, state)
+        yield _pending_changes(state)
+        yield from _own_health(node, self._loop)
 
 
-def _correctable_errors(node: Node, addresses: Iterable[str]) -> dict[str, int]:
-    def count(address: str) -> int:
-        return sysfs.aer_total(node.machine.host(f"{PCI_DEVICES}/{address}/aer_dev_correctable"))
+def _device_counts(state: NodeState, advertised: _Advertised) -> Iterator[Metric]:
+    """How many devices each resource has in each state, with each cause, and under each hold."""
+    resources = list(dict.fromkeys([*state.pools, *(name for name, _ in advertised)]))
 
-    return deadlines.KERNEL.each(count, {i: node.state.inventory.card_of(i) for i in addresses})
+    def count(found: Iterable[tuple[str, str]], label_values: Sequence[str]) -> list[_Sample]:
+        """A sample for every resource and value, so that a series is 0 rather than missing."""
+        counts = Counter(found)
+        keys = [(name, value) for name in resources for value in label_values]
+        return [(key, counts[key]) for key in keys]
+
+    states = [(name, status.state) for name, status in advertised]
+    yield _gauge(
+        "devices", "Advertised devices.", ["resource", "state"], count(states, list(State))
+    )
+    causes = [(name, status.reason.cause) for name, status in advertised if status.reason]
+    yield _gauge(
+        "unhealthy_devices",
+        "Devices that are advertised as Unhealthy.",
+        ["resource", "cause"],
+        count(causes, _HEALTH_CAUSES),
+    )
+    holds = [(name, hold.kind) for name, status in advertised for hold in status.holds]
+    yield _gauge(
+        "holds",
+        "What keeps advertised devices from new pods. A device can have several.",
+        ["resource", "kind"],
+        count(holds, list(HoldKind)),
+    )
+    retained = [(name, status.retained_for) for name, status in advertised if status.retained_for]
+    yield _gauge(
+        "retained_devices",
+        "Devices that only one namespace's pods can have.",
+        ["resource", "retained_for"],
+        Counter(retained).items(),
+    )
 
 
-def _gauge(
-    name: str, meaning: str, labels: list[str], samples: Iterable[tuple[Iterable[str], float]]
-) -> Metric:
-    family = GaugeMetricFamily(PREFIX + name, meaning, labels=labels)
-    for values, value in samples:
-        family.add_metric([printable(str(text)) for text in values], value)
-    return family
+def _device_info(paths: Paths, advertised: _Advertised) -> Metric:
+    models = _model_names(paths, frozenset(status.device.pci_id for _, status in advertised))
+    samples = []
+    for resource, status in advertised:
+        device = status.device
+        owner = status.owner
+        of_device = [
+            device.id,
+            device.pci_id or "",
+            pciids.model(device, models) or "",
+            "" if device.group is None else str(device.group),
+            status.state,
+        ]
+        namespace, pod_name = _owner_namespace_and_name(status)
+        pod_uid = owner.pod if owner else ""
+        claim = owner.claim.name if owner and owner.claim else ""
+        samples.append(([resource, *of_device, namespace, pod_name, pod_uid, claim], 1))
+    device_labels = ["address", "pci_id", "model", "iommu_group", "state"]
+    return _gauge(
+        "device_info",
+        "Always 1; for joins on the device or on its pod.",
+        ["resource", *device_labels, "pod_namespace", "pod_name", "pod_uid", "claim"],
+        samples,
+    )
 
 
 @lru_cache(maxsize=1)
-def _models(paths: Paths, pci_ids: frozenset[str | None]) -> dict[str | None, str]:
+def _model_names(paths: Paths, pci_ids: frozenset[str | None]) -> dict[str | None, str]:
+    """The names from pci.ids, which is read again only when the node's set of models changes."""
     return pciids.names(paths, pci_ids)
 
 
-def _describe(status: DeviceStatus, models: dict[str | None, str]) -> list[str]:
-    device, owner = status.device, status.owner
-    namespace, _, pod = ((owner and owner.name) or "").rpartition("/")
-    return [
-        device.id,
-        device.pci_id or "",
-        pciids.model(device, models) or "",
-        "" if device.group is None else str(device.group),
-        status.state,
-        namespace,
-        pod,
-        owner.pod if owner else "",
-        owner.claim.name if owner and owner.claim else "",
-    ]
+def _owner_namespace_and_name(status: DeviceStatus) -> tuple[str, str]:
+    """The namespace and the name of the pod that owns the device. Empty where they are unknown."""
+    if not status.owner or not status.owner.name:
+        return "", ""
+    namespace, _, name = status.owner.name.rpartition("/")
+    return namespace, name
+
+
+def _device_faults(advertised: _Advertised) -> Metric:
+    samples = []
+    for resource, status in advertised:
+        if status.reason and status.is_broken:
+            namespace, pod_name = _owner_namespace_and_name(status)
+            label_values = [resource, status.device.id, status.reason.cause, namespace, pod_name]
+            samples.append((label_values, 1))
+    return _gauge(
+        "device_fault",
+        "Always 1, for each device that is broken or gone, with its pod.",
+        ["resource", "address", "cause", "pod_namespace", "pod_name"],
+        samples,
+    )
+
+
+def _quarantine_start_times(advertised: _Advertised, serving_since: float) -> Metric:
+    start_times = {}
+    for resource, status in advertised:
+        for hold in status.holds:
+            if hold.kind is HoldKind.QUARANTINE:
+                # 0.2.0 stored no time, so its quarantines count from our own start.
+                start_times[resource, status.device.id] = hold.since or serving_since
+    return _gauge(
+        "quarantine_start_time_seconds",
+        "Since when each device has been quarantined.",
+        ["resource", "address"],
+        start_times.items(),
+    )
+
+
+def _correctable_errors(node: Node, advertised: _Advertised) -> Metric:
+    """Reads each device's counter from sysfs. A card that misses the deadline is left out."""
+
+    def read_count(address: str) -> int:
+        return sysfs.aer_total(node.machine.host(f"{PCI_DEVICES}/{address}/aer_dev_correctable"))
+
+    family = CounterMetricFamily(
+        PREFIX + "pcie_correctable_errors",
+        "PCIe errors that the hardware has corrected. They never count as a fault.",
+        labels=["address"],
+    )
+    addresses = [status.device.id for _, status in advertised]
+    cards = {address: node.state.inventory.card_of(address) for address in addresses}
+    for address, count in deadlines.KERNEL.each(read_count, cards).items():
+        family.add_metric([address], count)
+    return family
+
+
+def _unresponsive_cards(state: NodeState) -> Metric:
+    return _gauge(
+        "card_unresponsive",
+        "Always 1, for each card of which a read has missed its deadline.",
+        ["address"],
+        [([card], 1) for card in sorted(state.inventory.unresponsive)],
+    )
+
+
+def _resources(node: Node, state: NodeState) -> Iterator[Metric]:
+    """Whether each resource is registered, and how it compares with its `expect`."""
+    yield _gauge(
+        "registered",
+        "Whether kubelet is listening to the resource.",
+        ["resource"],
+        [([name], node.is_registered(pool.resource)) for name, pool in state.pools.items()],
+    )
+    expected = []
+    missing = []
+    for name, pool in state.pools.items():
+        if pool.resource.expect is not None:
+            expected.append(([name], pool.resource.expect))
+            missing.append(([name], state.shortfall(pool)))
+    yield _gauge(
+        "expected_devices", "How many devices the configuration expects.", ["resource"], expected
+    )
+    yield _gauge(
+        "missing_devices", "How many fewer than expected the resource has.", ["resource"], missing
+    )
+
+
+def _pending_changes(state: NodeState) -> Metric:
+    pending = state.usage.pending
+    failed = sum(change.failed for change in pending)
+    return _gauge(
+        "prepare_pending",
+        "Changes that `prepare --watch` has yet to make.",
+        ["state"],
+        [(["waiting"], len(pending) - failed), (["failed"], failed)],
+    )
+
+
+def _own_health(node: Node, loop: asyncio.AbstractEventLoop) -> Iterator[Metric]:
+    """How `serve` itself is doing. These metrics have no labels."""
+    yield GaugeMetricFamily(
+        PREFIX + "last_scan_age_seconds",
+        "Time since the whole host was last read.",
+        value=time.monotonic() - node.scanned_at,
+    )
+    yield GaugeMetricFamily(
+        PREFIX + "tasks", "asyncio tasks; growth is a leak.", value=len(asyncio.all_tasks(loop))
+    )
+    yield GaugeMetricFamily(
+        PREFIX + "config_accepted",
+        "Whether the configuration file is in order.",
+        value=not node.live_config.problems.reason,
+    )
+    yield GaugeMetricFamily(
+        PREFIX + "state_usable",
+        "Whether the state file can be read and written.",
+        value=not node.state_file_problem,
+    )
+
+
+def _gauge(name: str, meaning: str, labels: list[str], samples: Iterable[_Sample]) -> Metric:
+    family = GaugeMetricFamily(PREFIX + name, meaning, labels=labels)
+    for label_values, value in samples:
+        family.add_metric([printable(str(text)) for text in label_values], value)
+    return family
