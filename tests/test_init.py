@@ -73,6 +73,14 @@ def test_an_entry_with_two_faults_is_noted_without_our_own_line_numbers(rig):
     assert "draft" not in notes
 
 
+@pytest.mark.parametrize("target", [[], ["-"]], ids=["no file", "a dash"])
+def test_the_steps_after_an_import_to_standard_output_name_no_file(rig, target):
+    pci = [{"pciVendorSelector": "10DE:2236", "resourceName": "a.io/gpu"}]
+    theirs = file(rig, kubevirt({"pciHostDevices": pci}))
+    said = flat(rig.run("init", *target, "--from-kubevirt", theirs).stderr)
+    assert "Save that as FILE" in said and "--config FILE" in said
+
+
 def test_the_sriov_plugins_resources_keep_their_names(rig, host):
     pf = host.add(
         "02:00.0",

@@ -109,3 +109,9 @@ def test_a_report_of_4096_devices_stays_small_and_says_what_it_leaves_out(quaran
     assert len(as_go_writes_it) < 250 << 10 and made.totals.withheld == quarantined
     assert f"{4096 - quarantined} sound free devices" in made.omitted
     assert len(json.loads(bytes(made.devices))) == quarantined or "others" in made.omitted
+
+
+@pytest.mark.parametrize("label", ["pool", "=x", "==x", " =x"])
+def test_a_label_needs_a_key_and_a_value(rig, label):
+    result = rig.run("list", f"--node-label={label}")
+    assert result.returncode == 2 and "expected KEY=VALUE" in result.stderr

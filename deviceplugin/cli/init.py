@@ -70,7 +70,9 @@ def init(
 
     is_saved = file not in (None, "-")
     if is_saved or draft.to_stop or from_kubevirt:
-        output.paragraph(f"Wrote {file}. Next:" if file else "Save that as FILE. Next:", err=True)
-        steps = drafts.next_steps(draft, file or "FILE", as_values=values)
+        output.paragraph(
+            f"Wrote {file}. Next:" if is_saved else "Save that as FILE. Next:", err=True
+        )
+        steps = drafts.next_steps(draft, file if file and is_saved else "FILE", as_values=values)
         for number, step in enumerate(steps, start=1):
             output.paragraph(step, f"  {number}. ", err=True)

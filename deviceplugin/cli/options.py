@@ -98,9 +98,9 @@ def _parse_labels(
     """The labels from each `--node-label KEY=VALUE`, or None if the option was not given."""
     labels = {}
     for text in texts:
-        if "=" not in text[1:]:  # the first character belongs to the key
+        key, equals, value = text.partition("=")
+        if not (key.strip() and equals):
             raise click.BadParameter(f"{text!r}: expected KEY=VALUE")
-        key, _, value = text.partition("=")
         labels[key.strip()] = value.strip()
     return labels or None
 
