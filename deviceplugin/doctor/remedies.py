@@ -11,8 +11,10 @@ from msgspec.structs import replace
 
 from deviceplugin.core.devices import devicereasons
 from deviceplugin.core.devices.device import Device
+from deviceplugin.core.holds import HoldKind
 from deviceplugin.core.offers import vfio
 from deviceplugin.core.reasons import Cause, Reason, Refused, run
+from deviceplugin.core.retention import retentionreasons
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.core.state.nodestate import DeviceStatus
 from deviceplugin.plans import drivers, pfs
@@ -87,9 +89,9 @@ def why_shared(device: Device, other: Device, host: HostFacts) -> Reason:
 def _better_remedy(status: DeviceStatus, reason: Reason, host: HostFacts) -> str | None:
     """A remedy that suits this host better than the reason's own. None if that one will do."""
     device = status.device
-    if reason.cause is Cause.UNKNOWN_DATA and status.standing and status.standing.is_named_singly:
-        # The remedy offers two ways out, "retain it; or free it". This is more of the first.
-        return reason.remedy.replace(";", ", or add `retainFor: NAMESPACE` to its resource;", 1)
+    if reason.hold is HoldKind.UNKNOWN_DATA and status.standing and status.standing.is_named_singly:
+        hold = next(each for each in status.holds if each.kind is HoldKind.UNKNOWN_DATA)
+        return retentionreasons.on_hold(hold, suggests_retain_for=True).remedy
     if reason.cause is Cause.BLOCKED:
         return _remedy_for_blocked_group(device, host)
     # A VF for vGPUs has the same cause while it lacks a profile, but it is not to be bound.

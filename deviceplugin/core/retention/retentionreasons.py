@@ -80,11 +80,16 @@ def hold(device_id: str, standing: Standing) -> Hold | None:
     return Hold(HoldKind.UNKNOWN_DATA, device_id, why_unknown(retention), BY_SERVE, since)
 
 
-def on_hold(hold: Hold) -> Reason:
-    """The reason that people are given for one of retention's holds."""
+def on_hold(hold: Hold, *, suggests_retain_for: bool = False) -> Reason:
+    """The reason that people are given for one of retention's holds.
+
+    `suggests_retain_for` is for a new drive that a selector names singly, where that key would do.
+    """
     device = hold.device
     erase = f"release {device} --erase"
     ways_out = run(f"retain {device} --for NAMESPACE")
+    if suggests_retain_for:
+        ways_out += ", or add `retainFor: NAMESPACE` to its resource"
     ways_out += f"; or free it, with `{erase}` or `--keep-data`"
     public_problem = f"{device} is withheld, since it may hold somebody's data"
     public_remedy = ASK_THE_OPERATOR
