@@ -1,10 +1,11 @@
-"""The entry point."""
+"""The entry point of the `vfio-device-plugin` program. The commands are in `cli/`."""
 
 import gc
 
 
 def main() -> None:
-    # Imports and a first scan make many objects and no garbage. `serve` turns it back on.
+    # Imports and a first scan make many objects and no garbage, so the collector would only slow
+    # them down. `serve` turns it back on.
     gc.disable()
     from deviceplugin import cli
 

@@ -1,4 +1,7 @@
-"""Serves and calls the services of protos/, going by their descriptors."""
+"""Serves and calls the gRPC services of protos/.
+
+A service's descriptor has its methods and their message types, so no generated stubs are needed.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -20,24 +23,26 @@ CHANNEL_OPTIONS = (
 
 
 def address(path: str) -> str:
-    """Not `unix://`, which leaves two bytes fewer for the path."""
+    """The gRPC address of a Unix socket. `unix://` would leave two bytes fewer for the path."""
     return "unix:" + path.replace("%", "%25").replace("?", "%3F").replace("#", "%23")
 
 
 def handlers(
     service: ServiceDescriptor, methods: Mapping[str, Callable[..., Any]], name: str = ""
 ) -> grpc.GenericRpcHandler:
+    """What a server needs to answer a service. `methods` has a function for each method's name.
+
+    With `name`, the service is offered under that name instead of its own.
+    """
     table = {}
     for method in service.methods:
-        kind = (
-            grpc.unary_stream_rpc_method_handler
-            if method.server_streaming
-            else grpc.unary_unary_rpc_method_handler
-        )
-        table[method.name] = kind(
+        make_handler: Callable[..., Any] = grpc.unary_unary_rpc_method_handler
+        if method.server_streaming:
+            make_handler = grpc.unary_stream_rpc_method_handler
+        table[method.name] = make_handler(
             methods[method.name],
-            GetMessageClass(method.input_type).FromString,
-            GetMessageClass(method.output_type).SerializeToString,
+            request_deserializer=GetMessageClass(method.input_type).FromString,
+            response_serializer=GetMessageClass(method.output_type).SerializeToString,
         )
     return grpc.method_handlers_generic_handler(name or service.full_name, table)
 
@@ -49,14 +54,16 @@ def call(
     request: Message,
     timeout: float | None,
 ) -> Any:
+    """Calls the method `name`. On an asyncio channel, the result has to be awaited."""
     return stub(channel, service, name)(request, timeout=timeout)
 
 
 def stub(channel: grpc.Channel | grpc.aio.Channel, service: ServiceDescriptor, name: str) -> Any:
+    """A function that calls the method `name` over this channel."""
     method = service.methods_by_name[name]
-    kind: Any = channel.unary_stream if method.server_streaming else channel.unary_unary
-    return kind(
+    make_stub: Any = channel.unary_stream if method.server_streaming else channel.unary_unary
+    return make_stub(
         f"/{service.full_name}/{name}",
-        GetMessageClass(method.input_type).SerializeToString,
-        GetMessageClass(method.output_type).FromString,
+        request_serializer=GetMessageClass(method.input_type).SerializeToString,
+        response_deserializer=GetMessageClass(method.output_type).FromString,
     )

@@ -17,7 +17,7 @@ class CannotListen(Exception):
 
 @contextmanager
 def grpc_kept_running() -> Iterator[grpc.aio.Server]:
-    """Keeps an idle server.
+    """Keeps an idle server, so that grpcio stays up while the real ones come and go.
 
     With its last server, grpcio ends its threads and closes its descriptors. If it cannot get them
     back for the next one, it hangs or aborts the process.
@@ -28,6 +28,7 @@ def grpc_kept_running() -> Iterator[grpc.aio.Server]:
 
 @asynccontextmanager
 async def serving(path: str, handlers: Sequence[grpc.GenericRpcHandler]) -> AsyncIterator[None]:
+    """Serves on a socket at `path` until the block ends, and removes it. Raises CannotListen."""
     server = grpc.aio.server(handlers=handlers)
     try:
         await in_thread(server.add_insecure_port, rpc.address(path))
@@ -37,6 +38,6 @@ async def serving(path: str, handlers: Sequence[grpc.GenericRpcHandler]) -> Asyn
         await server.start()
         yield
     finally:
-        await server.stop(None)
+        await server.stop(grace=None)
         with suppress(OSError, CannotLook):  # kubelet, or our next start, clears a dead socket away
             await in_thread_once(files.remove, path)

@@ -9,19 +9,31 @@ from collections.abc import Iterable, Set
 
 from deviceplugin.core.state.nodestate import NodeState
 
-_SECONDS = 60
-"""After that, new pods had better go to another node: an erase can take an hour."""
+_GRACE_SECONDS = 60
+"""After this long, new pods had better go to another node: an erase can take an hour."""
 
 
 class GracePeriods:
+    """The grace periods of one ListAndWatch stream."""
+
     def __init__(self) -> None:
         self._ends: dict[str, float] = {}
+        """When the period ends, or has ended, for each drive that is being erased."""
 
     def covered(self, state: NodeState, were_healthy: Iterable[str], now: float) -> Set[str]:
-        erasing = {i for i, why in state.withheld.items() if why.has_grace_period}
-        begun = erasing.intersection(were_healthy) if erasing else ()
-        self._ends = {i: self._ends.get(i, now + _SECONDS if i in begun else now) for i in erasing}
-        return {i for i, end in self._ends.items() if now < end or i in state.usage.grants}
+        """Brings the periods up to date, and returns the drives that are to stay Healthy.
+
+        `were_healthy` has the devices that kubelet last saw as Healthy. Only they get a period.
+        """
+        erasing = {drive for drive, reason in state.withheld.items() if reason.has_grace_period}
+        self._ends = {drive: end for drive, end in self._ends.items() if drive in erasing}
+        if just_begun := erasing - self._ends.keys():
+            still_healthy = just_begun.intersection(were_healthy)
+            for drive in just_begun:
+                self._ends[drive] = now + _GRACE_SECONDS if drive in still_healthy else now
+        granted = state.usage.grants
+        return {drive for drive, end in self._ends.items() if now < end or drive in granted}
 
     def next_end_in(self, now: float) -> float | None:
+        """The seconds until the next period ends, or None if none is running."""
         return min((end - now for end in self._ends.values() if now < end), default=None)

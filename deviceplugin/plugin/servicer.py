@@ -1,4 +1,18 @@
-"""The five calls of kubelet's device plugin API, for one resource."""
+"""Answers the five calls of kubelet's device plugin API, for one resource.
+
+Kubelet makes two of them when we register:
+
+- GetDevicePluginOptions asks which of the optional calls we want.
+- ListAndWatch opens a stream, on which we send the whole list of devices after each change.
+
+It makes the other three for each container that asks for the resource:
+
+- GetPreferredAllocation asks which of the free devices to take. `core/offers/placement.py` chooses.
+- Allocate asks for the container's grant, which `node/granting.py` makes. An error here, or in the
+  call before, fails the pod for good.
+- PreStartContainer comes before each start of the container, and is our gate. The pod waits in
+  `node/handoff/gate.py` while its devices have another holder. After an error, kubelet asks again.
+"""
 
 import logging
 import time
@@ -23,178 +37,225 @@ from deviceplugin.plugin.grace import GracePeriods
 from deviceplugin.tasks import Latest
 
 log = logging.getLogger(__name__)
+_KUBELET_PRE_START_SECONDS = 30
+"""Kubelet's deadline for PreStartContainer."""
 _GATE_SECONDS = 25
-"""Kubelet gives up after 30, and would then show none of our words."""
+"""The gate answers within this time. Past its own deadline, kubelet would not show our reason."""
+_MAX_ERROR_LENGTH = 2000
 
-_Listed = list[tuple[str, bool, int | None]]
-"""Each device's ID, whether it is healthy, and its NUMA node."""
+_Listing = list[tuple[str, bool, int | None]]
+"""Each device's ID, health and NUMA node. Plain tuples are quickest to build by the thousand."""
+_UnaryMethod = Callable[[Any, rpc.Context], Awaitable[object]]
 
 
 def options(is_gated: bool) -> api.DevicePluginOptions:
+    """The optional calls that we want from kubelet."""
     return api.DevicePluginOptions(
         pre_start_required=is_gated, get_preferred_allocation_available=True
     )
 
 
 class Servicer:
-    def __init__(self, node: Node, name: str, is_gated: bool) -> None:
+    """The DevicePlugin service of one resource, for as long as one registration lasts."""
+
+    def __init__(self, node: Node, resource: str, is_gated: bool) -> None:
         self._node = node
-        self._name = name
-        self._options = options(is_gated)
-        self._tree: tuple[Pool, placement.Tree] | None = None
+        self._resource = resource
+        self._is_gated = is_gated
+        """Whether this registration has asked kubelet to call PreStartContainer."""
+        self._last_tree: tuple[Pool, placement.Tree] | None = None
         self.streams: Latest[int | None] = Latest(None)
-        """How many ListAndWatch streams are open; None before the first."""
+        """How many ListAndWatch streams are open. None until kubelet opens the first."""
 
     def handlers(self) -> grpc.GenericRpcHandler:
-        unary: dict[str, Callable[[Any, rpc.Context], Awaitable[object]]] = {
+        """The five methods, in the form that a gRPC server takes."""
+        unary: dict[str, _UnaryMethod] = {
             "GetDevicePluginOptions": self._get_options,
             "GetPreferredAllocation": self._get_preferred_allocation,
             "Allocate": self._allocate,
             "PreStartContainer": self._pre_start_container,
         }
-        methods = {name: self._answering(name, method) for name, method in unary.items()}
+        methods = {name: self._as_handler(name, method) for name, method in unary.items()}
         service = api.DESCRIPTOR.services_by_name["DevicePlugin"]
         return rpc.handlers(service, {**methods, "ListAndWatch": self._list_and_watch})
 
-    def _answering(
-        self, name: str, method: Callable[[Any, rpc.Context], Awaitable[object]]
-    ) -> Callable[[Any, rpc.Context], Awaitable[object]]:
-        async def answer(request: Any, context: rpc.Context) -> object:
+    def _as_handler(self, method_name: str, method: _UnaryMethod) -> _UnaryMethod:
+        """Wraps a method so that it is timed, and so that a refusal becomes a gRPC error."""
+
+        async def handler(request: Any, context: rpc.Context) -> object:
             try:
-                with self._node.meter.timing(self._name, name):
+                with self._node.meter.timing(self._resource, method_name):
                     return await method(request, context)
             except Refused as refusal:
-                bad = refusal.reasons[0].cause is Cause.BAD_REQUEST and name == "Allocate"
-                code = (
-                    grpc.StatusCode.INVALID_ARGUMENT if bad else grpc.StatusCode.FAILED_PRECONDITION
-                )
-                return await context.abort(code, names.printable(str(refusal))[:2000])
+                code = grpc.StatusCode.FAILED_PRECONDITION
+                if method_name == "Allocate" and refusal.reasons[0].cause is Cause.BAD_REQUEST:
+                    code = grpc.StatusCode.INVALID_ARGUMENT
+                return await context.abort(code, names.printable(str(refusal))[:_MAX_ERROR_LENGTH])
 
-        return answer
+        return handler
 
-    async def _get_options(self, request: api.Empty, context: rpc.Context) -> object:
-        return self._options
+    async def _get_options(
+        self, request: api.Empty, context: rpc.Context
+    ) -> api.DevicePluginOptions:
+        return options(self._is_gated)
 
     async def _list_and_watch(
         self, request: api.Empty, context: rpc.Context
-    ) -> AsyncIterator[object]:
-        self._count_streams(1)
-        sent: _Listed | None = None
-        message, grace = api.ListAndWatchResponse(), GracePeriods()
+    ) -> AsyncIterator[api.ListAndWatchResponse]:
+        """Sends the list of devices at once, and again whenever it has changed."""
+        self._count_streams(+1)
+        sent: _Listing | None = None
+        message = api.ListAndWatchResponse()
+        grace = GracePeriods()
         try:
-            with self._node.meter.timing(self._name, "ListAndWatch"):
+            with self._node.meter.timing(self._resource, "ListAndWatch"):
                 while True:
-                    state, now = self._node.state, time.monotonic()
-                    were_healthy = (i for i, healthy, _ in sent or () if healthy)
-                    listed = self._listed(state, grace.covered(state, were_healthy, now))
-                    if listed != sent:  # kubelet rewrites its checkpoint on every message
-                        _update(message, sent or [], sent := listed)
+                    state = self._node.state
+                    now = time.monotonic()
+                    were_healthy = (device_id for device_id, healthy, _ in sent or () if healthy)
+                    listing = self._listing(state, grace.covered(state, were_healthy, now))
+                    if listing != sent:  # kubelet rewrites its checkpoint on every message
+                        _update_message(message, sent or [], listing)
+                        sent = listing
                         yield message
-                    await self._node.states.replaced(state, grace.next_end_in(now))
+                    await self._node.states.replaced(state, within=grace.next_end_in(now))
         finally:
             self._count_streams(-1)
 
     def _count_streams(self, change: int) -> None:
         self.streams.set((self.streams.value or 0) + change)
 
-    def _listed(self, state: NodeState, in_grace: Set[str]) -> _Listed:
-        offers = state.offers_of(self._name)
+    def _listing(self, state: NodeState, in_grace: Set[str]) -> _Listing:
+        """What kubelet is to see. The drives `in_grace` are withheld, but stay Healthy."""
+        offers = state.offers_of(self._resource)
         withheld: Set[str] = state.withheld.keys() - in_grace
-        if state.is_gated(self._name) and not self._options.pre_start_required:
-            withheld = offers.keys()  # until we have registered anew, and kubelet calls the gate
-        listed = [
-            (i, not (o.reason or i in withheld), o.device.numa_node) for i, o in offers.items()
+        if state.is_gated(self._resource) and not self._is_gated:
+            # The resource needs the gate now, and kubelet will skip it until we register anew.
+            withheld = offers.keys()
+        listing = [
+            (device_id, not offer.reason and device_id not in withheld, offer.device.numa_node)
+            for device_id, offer in offers.items()
         ]
-        for alias, (device_id, *_) in state.aliases_of(self._name).items():
-            reason = state.reason(offers[device_id])
-            listed.append(
-                (alias, not reason or reason.is_about_holder, offers[device_id].device.numa_node)
-            )
-        return sorted(listed)
+        for alias, device_ids in state.aliases_of(self._resource).items():
+            offer = offers[device_ids[0]]
+            reason = state.reason(offer)
+            # An alias is listed only while a pod has it, so a holder is no cause for alarm.
+            healthy = not reason or reason.is_about_holder
+            listing.append((alias, healthy, offer.device.numa_node))
+        return sorted(listing)
 
     async def _get_preferred_allocation(
         self, request: api.PreferredAllocationRequest, context: rpc.Context
-    ) -> object:
+    ) -> api.PreferredAllocationResponse:
+        """Advises kubelet which devices each container should get."""
         response = api.PreferredAllocationResponse()
-        for wanted in request.container_requests:
+        for container in request.container_requests:
             try:
-                chosen = self._prefer(wanted)
+                chosen = self._choose(container)
             except Exception:
                 # An error would fail the pod for good; with no advice, kubelet chooses by itself.
                 log.exception(
                     "cannot advise kubelet which devices of %s to take, so it chooses by itself",
-                    self._name,
+                    self._resource,
                 )
                 chosen = []
             response.container_responses.add(deviceIDs=chosen)
         return response
 
-    def _prefer(self, wanted: api.ContainerPreferredAllocationRequest) -> list[str]:
+    def _choose(self, container: api.ContainerPreferredAllocationRequest) -> list[str]:
         state = self._node.state
-        if not (pool := state.pools.get(self._name)):
+        pool = state.pools.get(self._resource)
+        if not pool:
             return []
-        if self._tree is None or self._tree[0] is not pool:
-            self._tree = pool, placement.Tree(pool, state.inventory)
-        return self._tree[1].choose(
-            placement.PlacementRequest(
-                wanted.allocation_size,
-                wanted.available_deviceIDs,
-                wanted.must_include_deviceIDs,
-                self._node.allocations.of_the_same_pod(self._name),
-                state.busy(),
-            )
+        request = placement.PlacementRequest(
+            size=container.allocation_size,
+            available=container.available_deviceIDs,
+            must_include=container.must_include_deviceIDs,
+            beside=self._node.allocations.of_the_same_pod(self._resource),
+            busy=state.busy(),
         )
+        return self._tree_of(pool, state).choose(request)
 
-    async def _allocate(self, request: api.AllocateRequest, context: rpc.Context) -> object:
+    def _tree_of(self, pool: Pool, state: NodeState) -> placement.Tree:
+        """The pool's PCIe tree, which is built anew only when the pool has changed."""
+        if self._last_tree:
+            last_pool, tree = self._last_tree
+            if last_pool is pool:
+                return tree
+        tree = placement.Tree(pool, state.inventory)
+        self._last_tree = pool, tree
+        return tree
+
+    async def _allocate(
+        self, request: api.AllocateRequest, context: rpc.Context
+    ) -> api.AllocateResponse:
+        """Returns each container's grant: its variables, and its device nodes or CDI names."""
         batch = [list(container.devices_ids) for container in request.container_requests]
         try:
-            responses = list(
-                map(self._answer_one, await self._node.granting.allocate(self._name, batch))
-            )
+            granted = await self._node.granting.allocate(self._resource, batch)
         except Refused as refusal:
-            log.warning("refused to allocate %s: %s", self._name, refusal)
-            raise Refused(*(reason.told_to(None) for reason in refusal.reasons)) from None
+            log.warning("refused to allocate %s: %s", self._resource, refusal)
+            # Kubelet shows the error on the pod, and Allocate does not say whose pod that is.
+            for_any_tenant = [reason.told_to(None) for reason in refusal.reasons]
+            raise Refused(*for_any_tenant) from None
+        responses = [self._container_response(grant) for grant in granted]
         return api.AllocateResponse(container_responses=responses)
 
-    def _answer_one(self, grant: grants.Grant) -> api.ContainerAllocateResponse:
-        resource = self._node.state.pools[self._name].resource
+    def _container_response(self, grant: grants.Grant) -> api.ContainerAllocateResponse:
+        resource = self._node.state.pools[self._resource].resource
         response = api.ContainerAllocateResponse(envs=grant.variables)
         if resource.cdi:
             for name in grant.cdi_names:
                 response.cdi_devices.add(name=f"{resource.name}={name}")
         else:
-            for node in grant.nodes:
-                response.devices.add(container_path=node, host_path=node, permissions="rwm")
+            for path in grant.nodes:
+                response.devices.add(container_path=path, host_path=path, permissions="rwm")
         return response
 
     async def _pre_start_container(
         self, request: api.PreStartContainerRequest, context: rpc.Context
-    ) -> object:
-        called = time.monotonic()
-        if self._options.pre_start_required and request.devices_ids:
-            allowed = context.time_remaining() or float("inf")
-            deadline = called + min(_GATE_SECONDS, allowed * _GATE_SECONDS / 30)
-            asked = await prestart.request(self._node, self._name, request.devices_ids, deadline)
-            await self._node.gate.enter(asked, called, deadline)
+    ) -> api.PreStartContainerResponse:
+        """Returns once the pod has passed the gate. Raises Refused if it may not start yet."""
+        called_at = time.monotonic()
+        their_ids = request.devices_ids
+        if self._is_gated and their_ids:
+            deadline = called_at + _gate_seconds(context)
+            gate_request = await prestart.request(self._node, self._resource, their_ids, deadline)
+            await self._node.gate.enter(gate_request, called_at, deadline)
         return api.PreStartContainerResponse()
 
 
-def _update(message: api.ListAndWatchResponse, before: _Listed, now: _Listed) -> None:
-    """From copies of a few finished entries, which is far quicker than to build each one."""
-    if len(before) != len(now):
+def _gate_seconds(context: rpc.Context) -> float:
+    """How long the gate may take. A caller with less time than kubelet gets the same share."""
+    remaining: float | None = context.time_remaining()
+    if not remaining:
+        return _GATE_SECONDS
+    return min(_GATE_SECONDS, remaining * _GATE_SECONDS / _KUBELET_PRE_START_SECONDS)
+
+
+def _update_message(message: api.ListAndWatchResponse, old: _Listing, new: _Listing) -> None:
+    """Changes a message that lists `old` so that it lists `new`.
+
+    Building thousands of protobuf entries is slow. So an entry is copied from a template, and only
+    the entries that differ are touched, unless the length has changed.
+    """
+    if len(old) != len(new):
         del message.devices[:]
-        message.devices.extend(_entry(healthy, numa_node) for _, healthy, numa_node in now)
-        for device, (device_id, _, _) in zip(message.devices, now, strict=True):
-            device.ID = device_id
+        message.devices.extend(_template(healthy, numa_node) for _, healthy, numa_node in new)
+        for entry, (device_id, _, _) in zip(message.devices, new, strict=True):
+            entry.ID = device_id
         return
-    for index in compress(count(), map(ne, before, now)):
-        device_id, healthy, numa_node = now[index]
-        message.devices[index].CopyFrom(_entry(healthy, numa_node))
+    # This finds the indexes at which the two differ, with no loop in Python over all the others.
+    changed_indexes = compress(count(), map(ne, old, new))
+    for index in changed_indexes:
+        device_id, healthy, numa_node = new[index]
+        message.devices[index].CopyFrom(_template(healthy, numa_node))
         message.devices[index].ID = device_id
 
 
 @cache
-def _entry(healthy: bool, numa_node: int | None) -> api.Device:
+def _template(healthy: bool, numa_node: int | None) -> api.Device:
+    """An entry of the list that lacks only its ID. It is shared, so change only a copy."""
     device = api.Device(health="Healthy" if healthy else "Unhealthy")
     if numa_node is not None:
         device.topology.nodes.add(ID=numa_node)
