@@ -1,4 +1,8 @@
-"""The history: one line for each entry, in two files that take turns. Nothing else rests on it."""
+"""The history's files, with one line of JSON for each entry. No decision rests on them.
+
+When the current file is full it replaces the older one, and a new one is begun.
+`core/state/history.py` says what an entry is.
+"""
 
 import fcntl
 import logging
@@ -20,25 +24,30 @@ from deviceplugin.store.directory import UNREADABLE, Store, writing
 
 log = logging.getLogger(__name__)
 
-FILE, _OLDER = "history.jsonl", "history.jsonl.1"
-MAX_BYTES = 2 << 20
-_MAX_DETAIL = 500
+FILE = "history.jsonl"
+_OLDER = "history.jsonl.1"
+MAX_BYTES = 2 * 1024 * 1024
+"""A file of this size is full."""
+_MAX_DETAIL_LENGTH = 500
 
 
 def append(store: Store, entries: Sequence[Entry]) -> bool:
     """Appends the entries, or raises Refused. Returns whether the next ones go into a new file."""
-    with writing(path := f"{store.directory}/{FILE}"):
+    path = f"{store.directory}/{FILE}"
+    with writing(path):
         return FILES.one(path, lambda: _append(store, path, entries))
 
 
 def _append(store: Store, path: str, entries: Sequence[Entry]) -> bool:
     # The line break comes first, so that a line which was cut short spoils no other.
-    data = b"".join(b"\n" + msgspec.json.encode(each) for each in entries)
+    data = b"".join(b"\n" + msgspec.json.encode(entry) for entry in entries)
     os.makedirs(store.directory, exist_ok=True)
     with open(path, "ab") as file:
         file.write(data)
         if file.tell() < MAX_BYTES:
             return False
+        # Another process may find the file full too. Only the first may move it, or the second
+        # would put a new, nearly empty file in the older one's place.
         fcntl.flock(file, fcntl.LOCK_EX)
         if os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(file.fileno())):
             os.replace(path, f"{store.directory}/{_OLDER}")
@@ -55,14 +64,15 @@ def note(
     namespace: str | None = None,
 ) -> None:
     """Writes down what a command has done to these devices. See `note_entries`."""
-    note_entries(store, [entry(host, event, i, by, detail, namespace) for i in device_ids])
+    entries = [entry(host, event, device_id, by, detail, namespace) for device_id in device_ids]
+    note_entries(store, entries)
 
 
 def entry(
     host: Inventory, event: str, device_id: str, by: str, detail: str, namespace: str | None
 ) -> Entry:
     """The entry for something that has been done to a device just now."""
-    fields = {"by": by, "detail": detail[:_MAX_DETAIL], "namespace": namespace or ""}
+    fields = {"by": by, "detail": detail[:_MAX_DETAIL_LENGTH], "namespace": namespace or ""}
     return history.about(event, device_id, host, time.time(), **fields)
 
 
@@ -76,20 +86,32 @@ def note_entries(store: Store, entries: Sequence[Entry]) -> None:
 
 def read(store: Store, last_bytes: int = 4 * MAX_BYTES) -> tuple[list[Entry], bool]:
     """The latest entries, oldest first, and whether they are all that there ever were."""
-    data, is_whole = b"", not os.path.exists(f"{store.directory}/{_OLDER}")
-    for path in (f"{store.directory}/{name}" for name in (FILE, _OLDER)):
+    data, is_whole = _read_end(store, last_bytes)
+    entries = []
+    for line in data.split(b"\n"):
+        with suppress(*UNREADABLE):  # such as a line that was cut short
+            entries.append(msgspec.json.decode(line, type=Entry))
+    return history.folded(entries), is_whole
+
+
+def _read_end(store: Store, last_bytes: int) -> tuple[bytes, bool]:
+    """The last bytes of both files together, and whether nothing ever came before them."""
+    data = b""
+    # An older file may have replaced one that was older still.
+    is_whole = not os.path.exists(f"{store.directory}/{_OLDER}")
+    for name in FILE, _OLDER:
+        path = f"{store.directory}/{name}"
         try:
             with open(path, "rb") as file:
-                skipped = max(os.fstat(file.fileno()).st_size - last_bytes + len(data), 0)
+                still_wanted = last_bytes - len(data)
+                skipped = max(os.fstat(file.fileno()).st_size - still_wanted, 0)
                 file.seek(skipped)
-                data, is_whole = file.read() + data, is_whole and not skipped
+                data = file.read() + data
+                if skipped:
+                    is_whole = False
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError as error:
             check_shortage(error)
             raise Refused(reasons.unreadable_state(path, error.strerror)) from error
-    entries = []
-    for line in data.split(b"\n"):
-        with suppress(*UNREADABLE):
-            entries.append(msgspec.json.decode(line, type=Entry))
-    return history.folded(entries), is_whole
+    return data, is_whole

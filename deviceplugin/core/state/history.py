@@ -1,4 +1,9 @@
-"""Who had each device and when, and each hold, erase and change of hardware with its author."""
+"""The history: who had each device and when, and each hold, erase and change of hardware.
+
+An entry is about a moment, such as a command, or about a *span*, such as one pod's ownership. The
+file is only appended to. So a span is written when it begins, and again when it changes or ends,
+and `folded` keeps the last of those. `store/history.py` has the file.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,64 +19,90 @@ from deviceplugin.core.holds import BY_RETAIN_FOR, EFFECTS, Hold, HoldKind
 from deviceplugin.core.state.usage import Usage
 
 OWNER = "owner"
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+"""The event of a span in which a pod owns a device."""
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_KUBECTL_KINDS = frozenset({"pod", "pods", "po", "vm", "vmi"})
+"""The words that people put before a name, as in `pod/web`."""
+
+SpanKey = tuple[str, ...]
+"""Tells the ongoing spans apart: the event, the device, and the pod's UID or the hold's reason."""
 
 
 class Entry(Struct, frozen=True, omit_defaults=True):
+    """One line of the history."""
+
     event: str
-    """No enum, so that a release can read a later one's."""
+    """What has happened. It is not an enum, so that a release can read a later one's events."""
     device: str
+    """The ID that the device had at the time."""
     identity: Identity
     since: float
     until: float | None = None
     lasts: bool = False
-    """It has an end, which a later entry adds."""
+    """Whether the entry is about a span. A later entry then adds `until`."""
     detail: str = ""
     by: str = ""
+    """The person or the command that has caused the event."""
     pod: str = ""
+    """The pod as `namespace/name`, if kubelet has told that."""
     uid: str = ""
     namespace: str = ""
 
     @property
-    def key(self) -> tuple[str, ...]:
+    def key(self) -> SpanKey:
         return self.event, self.device, self.uid or self.detail
+
+    @property
+    def is_ongoing(self) -> bool:
+        return self.lasts and self.until is None
 
 
 class Filter(Struct, frozen=True):
+    """Which entries somebody wants to see. A field that is not set leaves nothing out."""
+
     device: Identity | str | None = None
-    """An address stands for whatever had it at the time."""
+    """A device, or a text: a serial, or an address or place, for whatever had it at the time."""
     pod: str | None = None
     namespace: str | None = None
     since: float = 0
 
     def keeps(self, entry: Entry) -> bool:
-        is_open = entry.lasts and entry.until is None
-        return (
-            (is_open or (entry.until or entry.since) >= self.since)
-            and self.namespace in (None, entry.namespace)
-            and (not self.pod or is_pod(self.pod, entry.pod, entry.uid))
-            and (not self.device or self._is_its(entry))
-        )
+        is_recent = entry.is_ongoing or (entry.until or entry.since) >= self.since
+        if not is_recent:
+            return False
+        if self.namespace is not None and self.namespace != entry.namespace:
+            return False
+        if self.pod and not is_pod(self.pod, entry.pod, entry.uid):
+            return False
+        return not self.device or _is_about(entry, self.device)
 
-    def _is_its(self, entry: Entry) -> bool:
-        wanted, known = self.device, entry.identity
-        if not isinstance(wanted, Identity):
-            return wanted in (entry.device, known.place) or wanted == (known.serial or "").lower()
-        return identity.passes_for(known, wanted)
+
+def _is_about(entry: Entry, device: Identity | str) -> bool:
+    known = entry.identity
+    if isinstance(device, Identity):
+        return identity.passes_for(known, device)
+    return device in (entry.device, known.place, (known.serial or "").lower())
 
 
 def is_pod(typed: str, name: str, uid: str) -> bool:
-    """As people type it: with or without `pod/` and its namespace, by UID, or by its VM's name."""
-    *before, short = typed.strip().lower().split("/")
-    namespace, _, own = name.rpartition("/")
-    kinds = {"pod", "pods", "po", "vm", "vmi"}
-    is_launcher = re.fullmatch(f"virt-launcher-{re.escape(short)}-[a-z0-9]{{5}}", own)
-    return bool(short and (short in (own, uid) or is_launcher)) and {*before} <= {namespace, *kinds}
+    """Whether what a person has typed means the pod with this `namespace/name` and UID.
+
+    That can be the pod's name, its UID or its VM's name, with or without `pod/` and a namespace.
+    """
+    *prefixes, wanted = typed.strip().lower().split("/")
+    namespace, _, pod_name = name.rpartition("/")
+    if not wanted or not set(prefixes) <= {namespace, *_KUBECTL_KINDS}:
+        return False
+    launcher_of_vm = f"virt-launcher-{re.escape(wanted)}-[a-z0-9]{{5}}"
+    return wanted in (pod_name, uid) or re.fullmatch(launcher_of_vm, pod_name) is not None
 
 
 def parse_since(text: str, now: float) -> float:
-    if re.fullmatch(r"([0-9]{1,6}[smhdw])+", span := text.strip().lower()):
-        return now - sum(int(n) * _UNITS[unit] for n, unit in re.findall(r"(\d+)(\w)", span))
+    """The moment that a text such as `2h`, `1d12h` or `2026-12-01` stands for."""
+    duration = text.strip().lower()
+    if re.fullmatch(r"([0-9]{1,6}[smhdw])+", duration):
+        parts = re.findall(r"(\d+)(\w)", duration)
+        return now - sum(int(number) * _SECONDS_PER_UNIT[unit] for number, unit in parts)
     try:
         return datetime.fromisoformat(text.strip()).timestamp()
     except (ValueError, OverflowError):
@@ -79,51 +110,82 @@ def parse_since(text: str, now: float) -> float:
 
 
 def about(event: str, device_id: str, host: Inventory, now: float, **fields: object) -> Entry:
+    """An entry about this device, dated `now`. `fields` are further fields of `Entry`."""
     device = host.devices.get(device_id)
     known = identity.of(device, host) if device else Identity(device_id)
     return replace(Entry(event, device_id, known, now), **fields)
 
 
 def folded(entries: Iterable[Entry]) -> list[Entry]:
-    """One for each span, as it was last written. Oldest first."""
+    """The entries with each span only once: as it was last written, where it was first written."""
     found: list[Entry] = []
-    places: dict[tuple[object, ...], int] = {}
+    index_of_span: dict[tuple[SpanKey, float], int] = {}
     for entry in entries:
-        if entry.lasts and (place := places.setdefault((entry.key, entry.since), len(found))) < len(
-            found
-        ):
-            found[place] = entry
-        else:
-            found.append(entry)
+        if entry.lasts:
+            span = entry.key, entry.since
+            if span in index_of_span:
+                found[index_of_span[span]] = entry
+                continue
+            index_of_span[span] = len(found)
+        found.append(entry)
     return found
 
 
+class _CurrentSpan(Struct, frozen=True):
+    """An ownership or a hold that exists now."""
+
+    event: str
+    device: str
+    fields: Mapping[str, str]
+    """The further fields of the span's `Entry`."""
+
+
 def changes(
-    ongoing: Mapping[tuple[str, ...], Entry], usage: Usage, host: Inventory, now: float
+    ongoing: Mapping[SpanKey, Entry], usage: Usage, host: Inventory, now: float
 ) -> Iterator[Entry]:
-    """What has begun or ended. What a person orders is written down by that command."""
-    current = {key: (device_id, fields) for key, device_id, fields in _spans(usage)}
+    """The entries for the spans that have begun, changed or ended, compared with `ongoing`.
+
+    What a person orders is left out, since that command writes it down itself.
+    """
+    current = {**_ownerships(usage), **_unordered_holds(usage)}
     for key, entry in ongoing.items():
         if key not in current:
             yield replace(entry, until=now)
-        elif (pod := current[key][1].get("pod")) and pod != entry.pod:  # kubelet can tell it late
-            yield replace(entry, **current[key][1])
-    for key, (device_id, fields) in current.items():
+            continue
+        fields = current[key].fields
+        pod_name = fields.get("pod")
+        if pod_name and pod_name != entry.pod:  # kubelet can tell a pod's name late
+            yield replace(entry, **fields)
+    for key, span in current.items():
         if key not in ongoing:
-            yield about(key[0], device_id, host, now, lasts=True, **fields)
+            yield about(span.event, span.device, host, now, lasts=True, **span.fields)
 
 
-def _spans(usage: Usage) -> Iterator[tuple[tuple[str, ...], str, dict[str, str]]]:
-    for owner in (owner for owner in usage.owners if owner.pod not in usage.waiting):
+def _ownerships(usage: Usage) -> dict[SpanKey, _CurrentSpan]:
+    """A span for each device of each pod that is through the gate."""
+    spans: dict[SpanKey, _CurrentSpan] = {}
+    for owner in usage.owners:
+        if owner.pod in usage.waiting:
+            continue
         who = {"pod": owner.name or "", "uid": owner.pod, "namespace": owner.namespace or ""}
-        for i, resource in owner.given.items():
+        for device_id, resource in owner.given.items():
             detail = f"perhaps; as {resource}" if owner.presumed else f"as {resource}"
-            yield (OWNER, i, owner.pod), i, {**who, "detail": detail}
+            fields = {**who, "detail": detail}
+            spans[OWNER, device_id, owner.pod] = _CurrentSpan(OWNER, device_id, fields)
+    return spans
+
+
+def _unordered_holds(usage: Usage) -> dict[SpanKey, _CurrentSpan]:
+    """A span for each hold that no command has set."""
+    spans: dict[SpanKey, _CurrentSpan] = {}
     for holds in usage.holds.values():
         for hold in filter(_is_not_ordered, holds):
             namespace = hold.reason if hold.kind is HoldKind.RETENTION else ""
             fields = {"detail": hold.reason, "by": hold.by or "", "namespace": namespace}
-            yield (hold.kind, hold.device, hold.reason), hold.device, fields
+            spans[hold.kind, hold.device, hold.reason] = _CurrentSpan(
+                hold.kind, hold.device, fields
+            )
+    return spans
 
 
 def _is_not_ordered(hold: Hold) -> bool:
