@@ -1,4 +1,8 @@
-"""The holds of running commands. Each counts only while its command has its lock."""
+"""Announcements: the files by which running commands put holds on the devices they will change.
+
+Each announcement has a random token, which names both its file and a lock. It counts only while
+that lock is taken, so the holds of a command that is killed end with it.
+"""
 
 import os
 import re
@@ -12,21 +16,22 @@ from deviceplugin.store import locks
 from deviceplugin.store.directory import UNREADABLE, Store, read_document, writing
 from deviceplugin.store.documents import Announcement
 
-FILE = re.compile(r"change-([0-9a-f]{14})\.json")
+FILE = re.compile(r"change-(?P<token>[0-9a-f]{14})\.json")
 
 
 @contextmanager
 def announced(store: Store, announcement: Announcement) -> Iterator[str]:
-    """Yields the name under which `serve` will confirm it."""
+    """Announces a change until the block ends. Yields the name by which `serve` will confirm it."""
     token = os.urandom(7).hex()
-    path = f"{store.directory}/{(name := f'change-{token}.json')}"
-    with locks.Lock(store, [locks.FIRST_CHANGE + int(token, 16)]) as lock:
-        lock.attempt()
+    name = f"change-{token}.json"
+    path = f"{store.directory}/{name}"
+    with locks.Lock(store, [_lock_of(token)]) as lock:
+        lock.attempt()  # the token is random, so nobody else has this lock
         with writing(store.directory):
-            for left_behind in (each for each, live in _listed(store) if not live):
-                files.remove(f"{store.directory}/{left_behind}")
+            _remove_left_behind(store)
             files.replace(path, msgspec.json.encode(announcement))
-            kept_open = os.open(path, os.O_WRONLY)  # so that inotify tells of our death
+            # If we are killed, the kernel closes this, and inotify tells `serve` to look again.
+            kept_open = os.open(path, os.O_WRONLY)
         try:
             yield name
         finally:
@@ -36,14 +41,28 @@ def announced(store: Store, announcement: Announcement) -> Iterator[str]:
 
 
 def read(store: Store) -> dict[str, Announcement]:
-    """Raises ReadFailed if some could not be read just now."""
+    """The announcements of running commands, by name. Raises ReadFailed if a read fails for now."""
     found = {}
-    for name in (name for name, live in _listed(store) if live):
-        with suppress(*UNREADABLE):  # it is then not confirmed, so its command changes nothing
-            found[name] = read_document(f"{store.directory}/{name}", Announcement)
+    for name, is_live in _listed(store):
+        if is_live:
+            with suppress(*UNREADABLE):  # it is then not confirmed, so its command changes nothing
+                found[name] = read_document(f"{store.directory}/{name}", Announcement)
     return found
 
 
+def _remove_left_behind(store: Store) -> None:
+    """Removes the files of the commands that are no longer running."""
+    for name, is_live in _listed(store):
+        if not is_live:
+            files.remove(f"{store.directory}/{name}")
+
+
 def _listed(store: Store) -> Iterator[tuple[str, bool | None]]:
-    for match in filter(None, map(FILE.fullmatch, sorted(files.entries(store.directory)))):
-        yield match[0], locks.is_taken(store, locks.FIRST_CHANGE + int(match[1], 16))
+    """The name of each announcement's file, and whether its command has its lock."""
+    for name in sorted(files.entries(store.directory)):
+        if match := FILE.fullmatch(name):
+            yield name, locks.is_taken(store, _lock_of(match["token"]))
+
+
+def _lock_of(token: str) -> int:
+    return locks.FIRST_CHANGE + int(token, 16)

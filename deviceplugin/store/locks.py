@@ -1,7 +1,8 @@
 """Locks between our processes. Each is one byte of the state directory itself.
 
 That takes no write, so it works on a full disk, and a lock ends with its process. A directory can
-only be locked for reading; so one takes the lock, and then asks whether another has it too.
+only be locked for reading, and read locks do not exclude each other. So a process takes the lock,
+asks whether another has it too, and lets go again if so.
 """
 
 import fcntl
@@ -23,7 +24,9 @@ from deviceplugin.store.directory import Store
 SERVE = 0
 PREPARE = 1
 _FIRST_UNIT = 16
+"""A unit's byte is this plus its group's number, or plus the CRC of its ID."""
 FIRST_CHANGE = 1 << 40
+"""An announcement's byte is this plus its token."""
 _FLOCK = struct.Struct("hhqqi4x")
 """`struct flock`: l_type, l_whence, l_start, l_len and l_pid."""
 
@@ -33,9 +36,14 @@ class Locked(Refused):
 
 
 def of_units(units: Iterable[IsolationUnit]) -> set[int]:
-    """The locks of these units. One covers the check that a unit is free, and what is then done."""
-    keys = (unit.key for unit in units)
-    return {_FIRST_UNIT + (k if isinstance(k, int) else zlib.crc32(k.encode())) for k in keys}
+    """The locks of these units. Hold them from the check that a unit is free until it is used."""
+    return {_byte_of(unit) for unit in units}
+
+
+def _byte_of(unit: IsolationUnit) -> int:
+    if isinstance(unit.key, int):
+        return _FIRST_UNIT + unit.key
+    return _FIRST_UNIT + zlib.crc32(unit.key.encode())
 
 
 class Lock(AbstractContextManager["Lock"]):
@@ -45,9 +53,13 @@ class Lock(AbstractContextManager["Lock"]):
         self._directory = store.directory
         self._wanted = wanted
         self._held: int | None = None
+        """The descriptor of the directory, while we have the locks. Closing it frees them."""
 
     def attempt(self) -> bool:
-        """Tries once to take the locks. A second call takes them anew if the directory is new."""
+        """Tries once to take the locks, and says whether we have them.
+
+        Calling it again keeps them, or takes them anew if the directory has been replaced.
+        """
         with suppress(OSError):
             os.makedirs(self._directory, exist_ok=True)
         try:
@@ -58,16 +70,16 @@ class Lock(AbstractContextManager["Lock"]):
         if self._held is not None and os.path.sameopenfile(self._held, opened):
             os.close(opened)
             return True
-        self.__exit__()
+        self._release()
         self._held = opened
         for byte in self._wanted:
-            _ask(opened, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, byte)
+            _fcntl_byte(opened, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, byte)
         if any(_another_has(opened, byte) for byte in self._wanted):
-            self.__exit__()
+            self._release()
         return self._held is not None
 
     def take(self, busy: Reason, seconds: float = 0) -> Self:
-        """Tries for that long, and then raises Locked with the reason `busy`."""
+        """Tries for `seconds` to take the locks, and then raises Locked with the reason `busy`."""
         deadline = time.monotonic() + seconds
         while not self.attempt():
             if time.monotonic() > deadline:
@@ -76,13 +88,16 @@ class Lock(AbstractContextManager["Lock"]):
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._release()
+
+    def _release(self) -> None:
         if self._held is not None:
             os.close(self._held)
             self._held = None
 
     def __del__(self) -> None:
         """Frees a lock that a thread has taken after its caller was cancelled."""
-        self.__exit__()
+        self._release()
 
 
 def is_taken(store: Store, byte: int) -> bool | None:
@@ -99,10 +114,14 @@ def is_taken(store: Store, byte: int) -> bool | None:
 
 
 def _another_has(directory: int, byte: int) -> bool:
-    return _ask(directory, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, byte) != fcntl.F_UNLCK
+    """Whether another descriptor has this lock, which the kernel shows by barring a write lock."""
+    return _fcntl_byte(directory, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, byte) != fcntl.F_UNLCK
 
 
-def _ask(directory: int, command: int, kind: int, byte: int) -> int:
+def _fcntl_byte(directory: int, command: int, l_type: int, byte: int) -> int:
     """Calls `fcntl` for one byte, and returns the l_type of its answer."""
-    answer = fcntl.fcntl(directory, command, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
-    return int(_FLOCK.unpack(answer)[0])
+    l_len = 1
+    l_pid = 0  # as the F_OFD_ commands require
+    request = _FLOCK.pack(l_type, os.SEEK_SET, byte, l_len, l_pid)
+    answered_type, *_ = _FLOCK.unpack(fcntl.fcntl(directory, command, request))
+    return int(answered_type)

@@ -1,4 +1,9 @@
-"""Quarantines, which follow their devices from address to address."""
+"""Quarantines, which follow their devices from address to address.
+
+The file keeps each quarantine under its device's address, since 0.2.0 goes by that alone. Beside it
+is the device's identity, by which `followed` moves the quarantine when the address changes. If the
+device is away and another has its address, the quarantine waits under a key that is no address.
+"""
 
 import time
 from collections.abc import Sequence
@@ -8,6 +13,7 @@ from msgspec.structs import replace
 
 from deviceplugin.core import reasons
 from deviceplugin.core.devices import devicereasons, identity
+from deviceplugin.core.devices.identity import Identity
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.holds import Hold, HoldKind
 from deviceplugin.core.reasons import Refused
@@ -15,54 +21,70 @@ from deviceplugin.store import history
 from deviceplugin.store.directory import Store
 from deviceplugin.store.documents import Quarantine
 
+_TICK_SECONDS = 0.001
+"""The least time between two stored moments."""
+
 
 def followed(stored: Quarantine, host: Inventory) -> Quarantine:
-    """Under the devices' present addresses. One of 0.2.0 gets its identity at first sight."""
-    keys, identities = {}, {}
+    """The quarantines under their devices' present addresses.
+
+    A quarantine that 0.2.0 has set has no identity, and gets that of the device at its address.
+    """
+    new_keys: dict[str, str] = {}
+    identities: dict[str, Identity] = {}
     for key in stored.devices:
         known = stored.identities.get(key)
         device = identity.find(known, host) if known else host.devices.get(key)
         if device and device.id not in identities:
-            keys[key] = device.id
+            new_keys[key] = device.id
             known = known or identity.of(device, host)
             identities[device.id] = identity.renewed(known, device, host)
         elif known:
-            keys[key] = _aside(key, known) if key in host.devices else key
-            identities[keys[key]] = known
+            new_keys[key] = _absent_key(key, known) if key in host.devices else key
+            identities[new_keys[key]] = known
         else:
-            keys[key] = key
+            new_keys[key] = key
+    has_moved = any(old != new for old, new in new_keys.items())
     return replace(
         stored,
-        devices={keys[key]: reason for key, reason in stored.devices.items()},
-        authors={keys[key]: by for key, by in stored.authors.items() if key in keys},
+        devices={new_keys[key]: reason for key, reason in stored.devices.items()},
+        authors={new_keys[key]: by for key, by in stored.authors.items() if key in new_keys},
         identities=identities,
-        moves=stored.moves + any(old != new for old, new in keys.items()),
+        moves=stored.moves + 1 if has_moved else stored.moves,
     )
 
 
-def _aside(address: str, known: identity.Identity) -> str:
+def _absent_key(address: str, known: Identity) -> str:
     """The key for a device that is away, and whose address is now another's."""
     return f"{address}@{known.place}@{known.serial or ''}"
 
 
 def holds(current: Quarantine) -> list[Hold]:
-    return [
-        Hold(HoldKind.QUARANTINE, i, why, *current.authors.get(i, ()))
-        for i, why in current.devices.items()
-    ]
+    """A hold for each quarantine."""
+    found = []
+    for address, reason in current.devices.items():
+        by, since = current.authors.get(address, (None, None))
+        found.append(Hold(HoldKind.QUARANTINE, address, reason, by, since))
+    return found
 
 
 def keep_up(store: Store, stored: Quarantine, host: Inventory) -> None:
+    """Stores the present addresses and identities of the quarantined devices, if they are new."""
     if followed(stored, host) != stored:
         with suppress(Refused):  # they are followed anew at each look
             store.edit(Quarantine, lambda latest: followed(latest, host))
 
 
 def impose(store: Store, host: Inventory, addresses: Sequence[str], reason: str, by: str) -> None:
+    """Quarantines these devices, and writes that into the history. Raises Refused."""
+
     def imposed(stored: Quarantine) -> Quarantine:
-        current = _knowing(stored, host, addresses)
+        current = followed(stored, host)
+        _check_known(addresses, current, host)
+        author = by, _next_moment(current)
         devices = {**current.devices, **dict.fromkeys(addresses, reason)}
-        authors = {**current.authors, **dict.fromkeys(addresses, (by, _now(current)))}
+        authors = {**current.authors, **dict.fromkeys(addresses, author)}
+        # Following them once more gives the new quarantines their identities.
         return followed(replace(current, devices=devices, authors=authors), host)
 
     store.edit(Quarantine, imposed)
@@ -72,41 +94,70 @@ def impose(store: Store, host: Inventory, addresses: Sequence[str], reason: str,
 def lift(
     store: Store, host: Inventory, addresses: Sequence[str], by: str, seen: float | None = None
 ) -> None:
-    """With `seen`, it refuses to lift one that was set after that."""
+    """Puts these devices back into service, and writes that into the history. Raises Refused.
+
+    If `seen` is given, it refuses to lift a quarantine that was set after that moment.
+    """
 
     def cleared(stored: Quarantine) -> Quarantine:
-        current = _knowing(stored, host, addresses)
+        current = followed(stored, host)
+        _check_known(addresses, current, host)
         for address in addresses:
-            if seen is not None and current.authors.get(address, ("", 0))[1] > seen:
+            _, imposed_at = current.authors.get(address, ("", 0))
+            if seen is not None and imposed_at > seen:
                 raise Refused(reasons.changed_since(address))
-            current = _without(current, host, address)
+            current = _with_cleared(current, host, address)
         return current
 
     store.edit(Quarantine, cleared)
     history.note(store, host, "clear", addresses, by)
 
 
-def _without(current: Quarantine, host: Inventory, address: str) -> Quarantine:
-    devices, authors, known = {**current.devices}, {**current.authors}, {**current.identities}
-    reason, by, was = devices.pop(address, ""), authors.pop(address, None), known.pop(address, None)
-    now = host.devices.get(address)
-    if was and was.serial and now and not identity.passes_for(was, identity.of(now, host)):
-        # Only its successor is declared sound. It stays out of service wherever it turns up.
-        key = _aside(address, was)
-        devices[key], known[key] = reason, replace(was, place=f".{was.function}")
-        authors |= {key: by} if by else {}
-    times = {**current.cleared, address: _now(current)}
-    return Quarantine(devices, times, authors, known, current.moves)
+def _with_cleared(current: Quarantine, host: Inventory, address: str) -> Quarantine:
+    """The quarantines after the device at this address has been declared sound."""
+    devices = dict(current.devices)
+    authors = dict(current.authors)
+    identities = dict(current.identities)
+    reason = devices.pop(address, "")
+    author = authors.pop(address, None)
+    known = identities.pop(address, None)
+    if known and _has_been_replaced(known, address, host):
+        # Only the successor is declared sound. The old device stays out of service wherever it
+        # turns up. Of its place only the function is kept, so that just its serial can find it.
+        key = _absent_key(address, known)
+        devices[key] = reason
+        identities[key] = replace(known, place=f".{known.function}")
+        if author:
+            authors[key] = author
+    return Quarantine(
+        devices=devices,
+        cleared={**current.cleared, address: _next_moment(current)},
+        authors=authors,
+        identities=identities,
+        moves=current.moves,
+    )
 
 
-def _knowing(stored: Quarantine, host: Inventory, addresses: Sequence[str]) -> Quarantine:
-    current = followed(stored, host)
-    if unknown := [i for i in addresses if i not in current.devices and i not in host.devices]:
+def _has_been_replaced(known: Identity, address: str, host: Inventory) -> bool:
+    """Whether another device is at the address of one that we would know again by its serial."""
+    device = host.devices.get(address)
+    if not (known.serial and device):
+        return False
+    return not identity.passes_for(known, identity.of(device, host))
+
+
+def _check_known(addresses: Sequence[str], current: Quarantine, host: Inventory) -> None:
+    """Raises Refused if an address has neither a device nor a quarantine."""
+    unknown = [
+        address
+        for address in addresses
+        if address not in current.devices and address not in host.devices
+    ]
+    if unknown:
         raise Refused(*map(devicereasons.no_such_device, unknown))
-    return current
 
 
-def _now(current: Quarantine) -> float:
-    """Later than all before it, even if the clock was set back."""
+def _next_moment(current: Quarantine) -> float:
+    """The time now, but later than every stored time even if the clock was set back."""
     earlier = (*current.cleared.values(), *(since for _, since in current.authors.values()))
-    return max(time.time(), max(earlier, default=0) + 0.001)
+    return max(time.time(), max(earlier, default=0) + _TICK_SECONDS)

@@ -25,15 +25,16 @@ class StoredRetention(Struct, frozen=True):
 
     @property
     def to_import(self) -> tuple[ExportedRecord, ...] | None:
-        """What 0.3.0 has written, or what is left after the loss of our own file."""
+        """The exported records if 0.3.0 has written them or our file is lost, and else None."""
         is_ours_lost = self.ours.boot_id is None
         return self.export.records if is_ours_lost or not self.export.is_export else None
 
     @property
     def has_usb(self) -> bool:
-        records: tuple[ExportedRecord, ...] = self.export.records or ()
-        identities = [*(r.identity for r in self.ours.records), *(t.identity for t in records)]
-        return any(each.is_usb for each in identities)
+        """Whether either file has a record of a USB device."""
+        if any(record.identity.is_usb for record in self.ours.records):
+            return True
+        return any(record.identity.is_usb for record in self.export.records or ())
 
     def has(self, node: NodeRecords) -> bool:
         """Whether both files say just what these records do, so that nothing is left to store."""
@@ -50,13 +51,21 @@ def follow(store: Store) -> Reading[StoredRetention]:
     stored = None
     if ours.document and exported.document:
         stored = StoredRetention(ours.document.node, exported.document)
-    return Reading(stored, ours.problem or exported.problem, ours.outdated or exported.outdated)
+    return Reading(
+        stored,
+        problem=ours.problem or exported.problem,
+        outdated=ours.outdated or exported.outdated,
+    )
 
 
 def edit(
     store: Store, change: Callable[[StoredRetention], NodeRecords], *, by_serve: bool = False
 ) -> None:
-    """Stores what `change` returns, under the lock that 0.3.0 takes too. Raises Refused."""
+    """Stores what `change` returns, under the lock that 0.3.0 takes too. Raises Refused.
+
+    The edit of our records runs inside the edit of the export. So `change` sees both files, and the
+    export is written last.
+    """
 
     def with_both_changed(exported: RetentionExport) -> RetentionExport:
         changed = NodeRecords()

@@ -18,46 +18,83 @@ from deviceplugin.store.documents import Sightings
 
 
 def keep_up(store: Store, stored: Sightings, config: Config, host: Inventory) -> None:
-    def completed(latest: Sightings) -> Sightings:
-        shown = (d for cards in host.by_serial.values() for d in cards)
-        serials = {i: n for i, n in latest.serials.items() if n.instance.startswith(host.boot_id)}
-        serials |= {d.id: Serial(host.instance(d), d.serial or "") for d in shown}
-        uses = tuple(each for each in latest.host_uses if _stands(each[0], host))
-        meanings = exclusions.noted(latest.excluded, config, host)
-        named_by = exclusions.named_by(meanings, latest.excluded_by, config)
-        kept = {name: meanings[name] for name in named_by}
-        forgotten = latest.forgotten + len(meanings) - len(kept)
-        return Sightings(serials, kept, uses, named_by, forgotten)
+    """Stores what this look adds to the sightings, and drops what no longer holds."""
+    if _updated(stored, config, host) != stored:
+        # A command that changes a device has to write too, and it then says what is wrong.
+        with suppress(Refused):
+            store.edit(Sightings, lambda latest: _updated(latest, config, host))
 
-    if completed(stored) != stored:
-        with suppress(Refused):  # a change writes too, and then says what is wrong
-            store.edit(Sightings, completed)
+
+def _updated(stored: Sightings, config: Config, host: Inventory) -> Sightings:
+    meanings = exclusions.noted(stored.excluded, config, host)
+    excluded_by = exclusions.named_by(meanings, stored.excluded_by, config)
+    excluded = {name: meanings[name] for name in excluded_by}
+    return Sightings(
+        serials=_updated_serials(stored.serials, host),
+        excluded=excluded,
+        host_uses=tuple(
+            (known, use) for known, use in stored.host_uses if _use_stands(known, host)
+        ),
+        excluded_by=excluded_by,
+        forgotten=stored.forgotten + len(meanings) - len(excluded),
+    )
+
+
+def _updated_serials(stored: Mapping[str, Serial], host: Inventory) -> dict[str, Serial]:
+    """The serials that were noted since this boot, and the ones that devices show now."""
+    serials = {
+        device_id: note
+        for device_id, note in stored.items()
+        if note.instance.startswith(host.boot_id)
+    }
+    for serial, devices in host.by_serial.items():
+        for device in devices:
+            serials[device.id] = Serial(host.instance(device), serial)
+    return serials
 
 
 def note_serial(store: Store, host: Inventory, device: Device, serial: str) -> None:
+    """Stores a serial that sysfs does not show, such as one that was read through VFIO."""
     note = {device.id: Serial(host.instance(device), serial)}
     store.edit(Sightings, lambda stored: replace(stored, serials={**stored.serials, **note}))
 
 
 def host_uses(stored: Sightings, host: Inventory) -> dict[str, str]:
-    standing = (each for each in stored.host_uses if _stands(each[0], host))
-    found = ((identity.find_itself(known, host), use) for known, use in standing)
-    return {device.id: use for device, use in found if device}
+    """How the host was seen to use each device, by the ID that the device has now."""
+    uses = {}
+    for known, use in stored.host_uses:
+        device = identity.find_itself(known, host)
+        if device and _use_stands(known, host):
+            uses[device.id] = use
+    return uses
 
 
 def note_host_uses(store: Store, host: Inventory, uses: Mapping[str, str]) -> None:
-    new = [(identity.of(host.devices[i], host), use) for i, use in uses.items()]
+    """Stores how the host uses these devices. `uses` is by device ID."""
+    new = [(identity.of(host.devices[device_id], host), use) for device_id, use in uses.items()]
     store.edit(Sightings, lambda stored: replace(stored, host_uses=(*stored.host_uses, *new)))
 
 
 def forget_host_uses(store: Store, host: Inventory, addresses: Collection[str]) -> None:
-    def is_kept(entry: tuple[Identity, str]) -> bool:
-        return not ((device := identity.find_itself(entry[0], host)) and device.id in addresses)
+    """Forgets that the host has used the devices that are at these addresses now."""
 
-    store.edit(Sightings, lambda s: replace(s, host_uses=tuple(filter(is_kept, s.host_uses))))
+    def is_kept(known: Identity) -> bool:
+        device = identity.find_itself(known, host)
+        return device is None or device.id not in addresses
+
+    def without_them(stored: Sightings) -> Sightings:
+        kept = tuple((known, use) for known, use in stored.host_uses if is_kept(known))
+        return replace(stored, host_uses=kept)
+
+    store.edit(Sightings, without_them)
 
 
-def _stands(known: Identity, host: Inventory) -> bool:
-    """A person who binds the device, or removes the VF, has spoken too."""
+def _use_stands(known: Identity, host: Inventory) -> bool:
+    """Whether a use that was once seen still counts.
+
+    Whoever binds the device to VFIO, or removes the VF, has decided that the host can spare it.
+    """
     device = identity.find_itself(known, host)
-    return not device.vfio if device else not known.is_vf
+    if device:
+        return not device.vfio
+    return not known.is_vf
