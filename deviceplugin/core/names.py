@@ -1,4 +1,8 @@
-"""Spellings: PCI addresses, resource names and the names made from them."""
+"""How things are spelled: device IDs, resource names, and the names that are made from them.
+
+Each `parse_…` function takes what a person has typed and returns our one spelling of it. If the
+text will not do, it raises ValueError with words for that person.
+"""
 
 import re
 import zlib
@@ -6,12 +10,21 @@ from datetime import UTC, datetime
 
 PROGRAM = "vfio-device-plugin"
 DOMAIN = "vfio.local"
+"""The name of our DRA driver, and the domain of the resources that we name ourselves."""
 MAX_ATTRIBUTE = 64
-"""A DRA attribute holds that many bytes of text."""
+"""A DRA attribute holds this many bytes of text."""
+MAX_LABEL = 63
+"""The longest namespace, and the longest part of a resource's name after the slash."""
+_MAX_RESOURCE_DOMAIN = 244
+"""A DNS name may have 253 characters, and Kubernetes puts `requests.` before this one."""
+_MAX_CLASS_STEM = 200
+_MAX_PATH = 256
+_MAX_PROCESS_NAME = 15
+"""The kernel cuts the name of a process at this many bytes."""
 SELFTEST = "vfio-selftest"
-"""What the process of that command calls itself."""
-OWN_COMMANDS = SELFTEST, PROGRAM, PROGRAM[:15]
-"""The names of our processes. The kernel cuts a name at 15 bytes."""
+"""The name that the process of `selftest` gives itself."""
+OWN_COMMANDS = SELFTEST, PROGRAM, PROGRAM[:_MAX_PROCESS_NAME]
+"""The names of our processes."""
 
 # Intel VMD numbers its domains from 0x10000, so a domain may have more than four digits.
 ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[01][0-9a-f]\.[0-7]")
@@ -20,9 +33,13 @@ PATH = re.compile(
     r"pci[0-9a-f]{4,8}:[0-9a-f]{2}(/[01][0-9a-f]\.[0-7]|/pci[0-9a-f:]+)+"
     r"(/virtfn\d+|/usb\d-[0-9.]+)?"
 )
+"""A device's place, as `Device.path` spells it."""
 USB_PORT = re.compile(r"[1-9][0-9]{0,2}-[1-9][0-9]{0,2}(\.[1-9][0-9]{0,2}){0,6}")
+"""A USB device's name in sysfs: its bus, and the ports on the way to it, as in `1-2.3`."""
 PCIE_SERIAL = re.compile(r"[0-9a-f]{2}(-[0-9a-f]{2}){7}")
+"""A card's Device Serial Number, as `lspci` spells it."""
 _DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_DNS_NAME = rf"{_DNS_LABEL}(\.{_DNS_LABEL})*"
 _SHORT_NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 
 
@@ -50,7 +67,7 @@ def is_usb_port(device_id: str) -> bool:
 
 def parse_path(text: str) -> str:
     path = text.strip().lower().strip("/")
-    if len(path) > 256 or not PATH.fullmatch(path):
+    if len(path) > _MAX_PATH or not PATH.fullmatch(path):
         raise ValueError(
             "expected a place as `list -o json` shows it, such as pci0000:00/01.1/00.0"
         )
@@ -58,12 +75,14 @@ def parse_path(text: str) -> str:
 
 
 def parse_namespace(text: str) -> str:
-    if len(name := text.strip()) > 63 or not re.fullmatch(_DNS_LABEL, name):
+    name = text.strip()
+    if len(name) > MAX_LABEL or not re.fullmatch(_DNS_LABEL, name):
         raise ValueError("expected a namespace: up to 63 lower-case letters, digits or '-'")
     return name
 
 
 def parse_vfio_driver(text: str) -> str:
+    """The name of vfio-pci, or of one of its variant drivers."""
     name = text.strip().lower()
     if not re.fullmatch(r"([-\w]{1,64}[-_])?vfio[-_]pci", name, re.ASCII):
         raise ValueError("expected vfio-pci, or a variant of it such as mlx5_vfio_pci")
@@ -71,6 +90,7 @@ def parse_vfio_driver(text: str) -> str:
 
 
 def address_order(device_id: str) -> tuple[int, str]:
+    """A key that sorts addresses by number, although their domains differ in length."""
     return len(device_id), device_id
 
 
@@ -87,7 +107,7 @@ def parse_resource_name(text: str) -> str:
         raise ValueError("a resource name needs a domain, as in example.com/gpu")
     if "kubernetes.io/" in name or name.startswith("requests."):
         raise ValueError("Kubernetes reserves names with 'kubernetes.io/' or 'requests.'")
-    if len(prefix) > 244 or not re.fullmatch(rf"{_DNS_LABEL}(\.{_DNS_LABEL})*", prefix):
+    if len(prefix) > _MAX_RESOURCE_DOMAIN or not re.fullmatch(_DNS_NAME, prefix):
         raise ValueError("before the '/' must come a lower-case DNS name of at most 244 characters")
     if not re.fullmatch(_SHORT_NAME, short):
         raise ValueError(
@@ -98,14 +118,17 @@ def parse_resource_name(text: str) -> str:
 
 
 def variable(prefix: str, resource: str) -> str:
-    """KubeVirt's rule. It keeps '-', so the result need not be a shell identifier."""
+    """The name of the environment variable in which KubeVirt looks for a resource's devices.
+
+    KubeVirt's rule keeps '-', so the result need not be a shell identifier.
+    """
     return f"{prefix}_{resource.upper().replace('/', '_').replace('.', '_')}"
 
 
 def device_class(resource: str, *, unretained: bool = False) -> str:
-    """The chart names its DeviceClasses by the same rule."""
-    stem = re.sub("[^a-z0-9]+", "-", resource.lower())[-200:].strip("-")
-    return f"{stem}{'.unretained' * unretained}.{DOMAIN}"
+    """The name of a resource's DeviceClass. The chart names its classes by the same rule."""
+    stem = re.sub("[^a-z0-9]+", "-", resource.lower())[-_MAX_CLASS_STEM:].strip("-")
+    return f"{stem}.unretained.{DOMAIN}" if unretained else f"{stem}.{DOMAIN}"
 
 
 def printable(text: str) -> str:
@@ -116,9 +139,10 @@ def printable(text: str) -> str:
 
 
 def digest(content: bytes) -> str:
-    """To tell one configuration from another. It guards against no forgery."""
+    """A short checksum that tells one configuration from another. It does not stop forgery."""
     return f"{zlib.crc32(content.strip()):08x}"
 
 
 def timestamp(seconds: float) -> str:
+    """A Unix time as RFC 3339 text, in UTC."""
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -9,6 +9,7 @@ from deviceplugin.core.reasons import Cause, Reason, run
 
 
 def iommu_off(host: Inventory) -> Reason:
+    """The host has no IOMMU groups. The remedy depends on its processor."""
     problem = "the IOMMU is off: this host has no IOMMU groups"
     if host.is_vm:
         return Reason(
@@ -17,22 +18,21 @@ def iommu_off(host: Inventory) -> Reason:
             "have its hypervisor give it a virtual IOMMU (with QEMU, `-device intel-iommu`), add "
             "`intel_iommu=on` to its kernel command line, and reboot; few clouds offer that",
         )
-    arguments = "add `{}` to the kernel command line"
-    remedy = {
-        "GenuineIntel": "enable VT-d in the firmware, "
-        + arguments.format("intel_iommu=on iommu=pt"),
-        "AuthenticAMD": "enable AMD-Vi (IOMMU) in the firmware, "
-        + arguments.format("iommu=pt")
-        + " (and take `amd_iommu=off` out of it)",
-    }.get(
-        host.cpu_vendor or "",
-        "enable it in the firmware (VT-d, AMD-Vi or the SMMU), on Intel "
-        + arguments.format("intel_iommu=on iommu=pt"),
-    )
+    for_intel = "add `intel_iommu=on iommu=pt` to the kernel command line"
+    if host.cpu_vendor == "GenuineIntel":
+        remedy = f"enable VT-d in the firmware, {for_intel}"
+    elif host.cpu_vendor == "AuthenticAMD":
+        remedy = (
+            "enable AMD-Vi (IOMMU) in the firmware, add `iommu=pt` to the kernel command line "
+            "(and take `amd_iommu=off` out of it)"
+        )
+    else:
+        remedy = f"enable it in the firmware (VT-d, AMD-Vi or the SMMU), on Intel {for_intel}"
     return Reason(Cause.NO_IOMMU, problem, f"{remedy}, and reboot")
 
 
 def no_interrupt_remapping(*, allowed: bool = False) -> Reason:
+    """The IOMMU does not remap interrupts. `allowed` is VFIO's `allow_unsafe_interrupts`."""
     outcome = "a VM could send the host any interrupt" if allowed else "no VM can start"
     return Reason(
         Cause.NO_IOMMU,
@@ -43,9 +43,10 @@ def no_interrupt_remapping(*, allowed: bool = False) -> Reason:
 
 
 def framebuffer(device_id: str, name: str) -> Reason:
-    argument = (
-        f"video={name}:off" if name in ("efifb", "vesafb") else "initcall_blacklist=sysfb_init"
-    )
+    if name in ("efifb", "vesafb"):
+        argument = f"video={name}:off"
+    else:
+        argument = "initcall_blacklist=sysfb_init"
     return Reason(
         Cause.IN_USE,
         f"the firmware's framebuffer ({name}) lies in the memory of {device_id}, "
@@ -60,6 +61,7 @@ def no_group(device: Device) -> Reason:
 
 
 def unprotected(device: Device) -> Reason:
+    """The device is in no-IOMMU mode, and its resource does not allow that."""
     return Reason(
         Cause.NO_IOMMU,
         f"{device.id} is in no-IOMMU mode, where a pod could reach all of the host's memory",
@@ -116,6 +118,7 @@ def not_selected(device: Device) -> Reason:
 
 
 def unidentified(device: Device, resource: str, key: str) -> Reason:
+    """The resource selects or excludes by `key`, and the device does not show that just now."""
     reading = f"{run(f'selftest {device.id}')} or `prepare`, which read it"
     unknown, remedy = {
         "serial": ("its serial", reading if device.vfio else "wait for its driver to show that"),
@@ -127,6 +130,7 @@ def unidentified(device: Device, resource: str, key: str) -> Reason:
 
 
 def companion(device: Device, head: str) -> Reason:
+    """The device is not offered by itself, since `head` is offered for its whole group."""
     return Reason(
         Cause.COMPANION,
         f"{device.id} shares IOMMU group {device.group} with {head}, and goes wherever that goes",
@@ -135,6 +139,7 @@ def companion(device: Device, head: str) -> Reason:
 
 
 def shared(device: Device, other: Device) -> Reason:
+    """The device cannot go to a VM without `other`, which is in its group."""
     return Reason(
         Cause.IN_USE,
         f"{device.id} shares IOMMU group {device.group} with the unrelated device {other.id} "
@@ -144,18 +149,23 @@ def shared(device: Device, other: Device) -> Reason:
 
 
 def replaced(now: Device, resource: str) -> Reason:
+    """Another device, or another vGPU profile, is where the resource had its own."""
     profile = f" with vGPU type {now.vgpu_type}" if now.vgpu_type else ""
     problem = f"{now.id} is now a {now.model}{profile}, which {resource} does not select"
     return Reason(Cause.GONE, problem, "put the device back, or change the configuration")
 
 
 def unreadable(device: Device, member: Device) -> Reason:
-    problem = f"{member.id} cannot be read ({member.problem})"
-    cause, remedy = Cause.UNREADABLE, "it is offered again once that can be read; see `dmesg`"
+    """A member of the device's unit cannot be read. That member may be the device itself."""
     if card := member.unresponsive:
+        cause = Cause.UNRESPONSIVE
         who = member.id if card == member.id else f"{member.id} is made of {card}, which"
         problem = f"{who} does not answer ({member.problem})"
-        cause, remedy = Cause.UNRESPONSIVE, "it is offered again once it answers; see `dmesg`"
+        remedy = "it is offered again once it answers; see `dmesg`"
+    else:
+        cause = Cause.UNREADABLE
+        problem = f"{member.id} cannot be read ({member.problem})"
+        remedy = "it is offered again once that can be read; see `dmesg`"
     if member.id != device.id:
         problem = f"{device.id} is in IOMMU group {device.group}, whose member {problem}"
     return Reason(cause, problem, remedy)
@@ -163,19 +173,24 @@ def unreadable(device: Device, member: Device) -> Reason:
 
 def why_unread(devices: Iterable[Device]) -> Reason | None:
     """Why the first of these devices that could not be read afresh is left alone."""
-    return next((unreadable(device, device) for device in devices if device.problem), None)
+    for device in devices:
+        if device.problem:
+            return unreadable(device, device)
+    return None
 
 
 def blocked(device: Device, blockers: Sequence[Device]) -> Reason:
+    """The device's group cannot be opened while these members are on host drivers."""
     found = " and ".join(f"{member.id} is on driver {member.driver}" for member in blockers)
-    steps = [
-        f"run `echo {member.id} > /sys/bus/pci/devices/{member.id}/driver/unbind`"
-        if member.is_bridge
-        else f"unbind {member.id} from its driver"
-        for member in blockers
-        if member.is_bridge or not member.pci_id
-    ]
-    if endpoints := [member.id for member in blockers if member.pci_id and not member.is_bridge]:
+    # `bind` takes neither a bridge nor a device that is not on the PCI bus.
+    steps = []
+    for member in blockers:
+        if member.is_bridge:
+            steps.append(f"run `echo {member.id} > /sys/bus/pci/devices/{member.id}/driver/unbind`")
+        elif not member.pci_id:
+            steps.append(f"unbind {member.id} from its driver")
+    endpoints = [member.id for member in blockers if member.pci_id and not member.is_bridge]
+    if endpoints:
         steps.append(run(f"bind {' '.join(endpoints)}"))
     problem = f"IOMMU group {device.group} of {device.id} is not viable: {found}"
     return Reason(Cause.BLOCKED, problem, ", then ".join(steps))
@@ -209,6 +224,7 @@ def no_such_device(device_id: str) -> Reason:
 
 
 def excluded(device: Device, member: Device, resource: str) -> Reason:
+    """The device cannot be bound, since the resource excludes a member of its group."""
     return Reason(
         Cause.IN_USE,
         f"{device.id} can only be bound together with {member.id}, which {resource} excludes",

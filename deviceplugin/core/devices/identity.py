@@ -15,11 +15,14 @@ from deviceplugin.core.devices.inventory import Inventory
 
 
 class Identity(Struct, frozen=True, omit_defaults=True):
+    """What we store of a device in order to know it again."""
+
     place: str
     """The device's path from the root complex, or its ID if it has none."""
     model: str | None = None
+    """The vendor and the product, as `vvvv:dddd`."""
     serial: str | None = None
-    """None while it has not been read. A VF has its PF's."""
+    """The serial, or None while it has not been read. A VF has its PF's."""
 
     @property
     def function(self) -> str:
@@ -36,6 +39,8 @@ class Identity(Struct, frozen=True, omit_defaults=True):
 
 
 class Likeness(Enum):
+    """How much two identities have in common, from least to most."""
+
     DIFFERENT = auto()
     """The two are seen to differ, in model or in serial."""
     SAME_MODEL = auto()
@@ -43,10 +48,14 @@ class Likeness(Enum):
     SAME_PLACE = auto()
     """Nothing tells the two apart, and they are in one place."""
     SAME_SERIAL = auto()
+    """The two have one serial, and are the same function of that card, wherever it is."""
 
 
 def compare(known: Identity, now: Identity) -> Likeness:
-    """A device that cannot be read just now shows no model, and so differs from nothing."""
+    """How much a device, as it is `now`, is like one that is `known` from earlier.
+
+    A device that cannot be read just now shows no model, and so differs from nothing.
+    """
     if now.model and known.model != now.model:
         return Likeness.DIFFERENT
     if known.serial is not None and now.serial is not None and known.serial != now.serial:
@@ -74,22 +83,25 @@ def of(device: Device, host: Inventory) -> Identity:
 
 
 def _has_own_serial(card: Device, host: Inventory) -> bool:
-    own, showing_it = as_shown(card), host.showing(card.serial)
-    twins = [d for d in showing_it if compare(own, as_shown(d)) is Likeness.SAME_SERIAL]
-    return len(twins) == 1
+    """Whether the card shows a serial that no other card of its model shows."""
+    own = as_shown(card)
+    shown = [as_shown(device) for device in host.showing(card.serial)]
+    alike = [other for other in shown if compare(own, other) is Likeness.SAME_SERIAL]
+    return len(alike) == 1  # the card itself
 
 
 def find(known: Identity, host: Inventory) -> Device | None:
     """The device that has this serial, or else whatever is in its place, even another device."""
     for card in host.showing(known.serial):
-        for device in host.children(card.id) if known.is_vf else [card]:
+        candidates = host.children(card.id) if known.is_vf else [card]
+        for device in candidates:
             if compare(known, of(device, host)) is Likeness.SAME_SERIAL:
                 return device
     return host.by_place.get(known.place)
 
 
 def find_itself(known: Identity, host: Inventory) -> Device | None:
-    """As `find`, but not a device that is seen to be another."""
+    """The device that `find` gives, unless it is seen to be another than the known one."""
     device = find(known, host)
     return device if device and passes_for(known, of(device, host)) else None
 

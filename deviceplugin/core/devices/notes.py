@@ -1,25 +1,35 @@
-"""What is known of a device beyond what sysfs shows just now."""
+"""What the state files say of a device, beyond what sysfs shows just now.
+
+`bind` and `prepare` write a note before they change a device. It has the way back, and tells their
+own work from anyone else's.
+"""
 
 from msgspec import Struct
 
 
 class Note(Struct, frozen=True, rename="camel"):
-    """Written before `bind` or `prepare` changes a device: the way back, and what is ours."""
+    """Something stored about one device, which holds until a reboot or a hot-swap."""
 
     instance: str
-    """Of the device. It changes with a reboot or a hot-swap, which ends the note."""
+    """The device's `Inventory.instance` at the time. The note ends when that changes."""
 
 
 class Binding(Note, frozen=True):
-    """What a device showed before it was bound."""
+    """What a device showed before it was bound to VFIO, and how that bind has gone."""
 
     driver: str | None
     override: str | None
     serial: str | None
     kernel_chooses: bool = False
-    """It was never offered to the host's drivers, or we do not know which one had it."""
+    """Whether the way back is to let the kernel pick a driver.
+
+    That is so if the device was never offered to the host's drivers, or we do not know which one
+    had it.
+    """
     by_prepare: bool = False
+    """Whether `prepare` has bound the device, so that `prepare --restore` may give it back."""
     unfinished: bool = False
+    """Whether a change of the device's driver has begun, and has not been seen to end."""
     link: int | None = None
     """The inode of the `driver` link that we left. Any later bind makes another."""
 
@@ -29,22 +39,24 @@ class VfCount(Note, frozen=True):
 
     before: int
     unprobed: bool = False
-    """We have turned autoprobe off, and still owe the host's drivers their turn."""
+    """Whether we have turned autoprobe off, and still owe the host's drivers their turn."""
     made: int | None = None
-    """The inode of the first VF that we left, or 0 for none. Anyone else's has another."""
+    """The inode of the first VF that we left, or 0 for none. VFs that others make have another."""
     kept_off: tuple[int, ...] = ()
-    """The indexes of a drive's VFs that were not the host's, and so must not become that."""
+    """The indexes of a drive's VFs that the host did not have, and so must not get."""
     unreachable: tuple[int, str, str] | None = None
     """A count that was tried in vain, with the problem and its remedy."""
     unfinished: bool = False
-    """We had begun to change the count, so whatever VFs it has now are ours."""
+    """Whether we had begun to change the count, so that whatever VFs the PF has now are ours."""
 
 
 class Profile(Note, frozen=True):
+    """The vGPU profile that `prepare` has given a VF."""
+
     number: int | None = None
 
 
 class Serial(Note, frozen=True):
-    """Kept, since a drive hides it on VFIO, and a card while it sleeps."""
+    """A serial that was once read. A drive hides its own on VFIO, and a card while it sleeps."""
 
     serial: str
