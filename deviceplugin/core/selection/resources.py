@@ -1,4 +1,8 @@
-"""What the operator asked for, and which devices that selects."""
+"""The configuration as values: the resources that the operator asked for, and what each selects.
+
+A device belongs to the first resource that selects it. If we cannot tell whether a resource selects
+it, no later resource gets it either, until we can.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -23,28 +27,38 @@ from deviceplugin.core.selection.selectors import (
 
 
 class Guard(Enum):
+    """`handoffGuard`: the holders that a new pod waits for. That is all, only pods, or none."""
+
     FULL = "true"
     PODS = "pods"
     OFF = "false"
 
 
 class Unit(StrEnum):
+    """`unit`: whether a whole IOMMU group counts as one device, or each selected function does."""
+
     GROUP = "group"
     FUNCTION = "function"
 
 
 class Interface(StrEnum):
+    """`interface`: whether a container gets the group's node, the cdev, or all that exist."""
+
     AUTO = "auto"
     GROUP = "group"
     CDEV = "cdev"
 
 
 class Api(StrEnum):
+    """`api`: through which of Kubernetes' two device APIs a resource is offered."""
+
     DEVICE_PLUGIN = "device-plugin"
     DRA = "dra"
 
 
 class Policy(StrEnum):
+    """`reclaimPolicy`: what happens to a tenant's data when its pod has ended."""
+
     RETAIN = "retain"
     ERASE = "erase"
     REUSE = "reuse"
@@ -58,25 +72,34 @@ class GrantSettings(Struct, frozen=True):
 
 
 class Creation(Struct, frozen=True):
+    """`prepare.create`: the cards on which mediated devices or vGPUs are to be made."""
+
     cards: tuple[Selector, ...]
     per_card: int | None = None
-    """None for as many as fit."""
+    """How many to make on each card. None for as many as fit."""
 
 
 class Preparation(Struct, frozen=True):
+    """`prepare`: what the command of that name is to do for a resource."""
+
     bind: bool = True
     vfs: Mapping[str, int] = {}
     """How many VFs each PF, named by address, path or interface, should have."""
     allow_boot_display: frozenset[str] = frozenset()
+    """The addresses that may be bound although they are the boot display."""
     create: Creation | None = None
     driver: str | None = None
+    """The VFIO driver to bind to. None where it goes by the model."""
 
 
 class Resource(Struct, frozen=True):
+    """One entry of `resources`. docs/configuration.md explains the settings."""
+
     name: str
     selectors: tuple[Selector, ...] = ()
     exclude: tuple[Selector, ...] = ()
     nodes: tuple[str, ...] = ("*",)
+    """Globs for the names of the nodes that serve the resource."""
     guard: Guard = Guard.FULL
     unit: Unit = Unit.GROUP
     interface: Interface = Interface.AUTO
@@ -84,19 +107,24 @@ class Resource(Struct, frozen=True):
     cdi: bool = False
     allow_no_iommu: bool = False
     partitions: tuple[frozenset[str], ...] = ()
+    """The sets of addresses that can work together, as on a board with NVSwitches."""
     prepare: Preparation | None = None
     node_selector: tuple[tuple[str, str], ...] = ()
+    """The labels, as keys and values, that a node must have to serve the resource."""
     expect: int | None = None
+    """How many devices each of the resource's nodes should have."""
     extended: bool = False
-    """Under DRA, whether it can also be asked for in `limits`."""
+    """Under DRA, whether the resource can also be asked for in `limits`."""
     mdev_types: tuple[str, ...] = ()
-    """Those of its selectors, as typed: to KubeVirt, letter case counts."""
+    """The mdev types in the selectors, as typed: to KubeVirt, letter case counts."""
     reclaim_policy: Policy | None = None
-    """None where it goes by the kind of device."""
+    """The policy that the operator has set. None where it goes by the kind of device."""
     retain_for: str | None = None
+    """The one namespace that may have the resource's devices."""
 
     @property
     def needs_claim(self) -> bool:
+        """Whether a pod can ask for the resource only through a ResourceClaim."""
         return self.api is Api.DRA and not self.extended
 
     @property
@@ -109,106 +137,154 @@ class Resource(Struct, frozen=True):
 
     @property
     def types(self) -> set[str]:
-        """The mdev types or vGPU profiles that it selects."""
-        keys = "mdevType", "vgpuType"
-        return {value for s in self.selectors for key in keys for value in s.get(key, ())}
+        """The mdev types or vGPU profiles that the resource selects."""
+        found: set[str] = set()
+        for selector in self.selectors:
+            found.update(selector.get("mdevType", ()), selector.get("vgpuType", ()))
+        return found
 
     def selects(self, device: Device) -> Answer:
-        if (picked := any_of(picks(selector, device) for selector in self.selectors)) is False:
+        """Whether a selector picks the device, and no `exclude` matches it."""
+        picked = any_of(picks(selector, device) for selector in self.selectors)
+        if picked is False:
             return False
-        excluded = self.excludes(device)
-        return None if excluded is None else not excluded and picked
+        return _unless_excluded(picked, self.excludes(device))
 
     def singles_out(self, device: Device, shared_serials: Collection[str] = ()) -> bool:
         """Whether a selector means this very device, and not whatever is of its kind."""
-        telling = {"path", "usbPort"}
+        unique_keys = {"path", "usbPort"}
         if device.serial not in shared_serials:
-            telling.add("serial")
-        return any(
-            picks(s, device) and (s.keys() & telling or device.id in s.get("address", ()))
-            for s in self.selectors
-        )
+            unique_keys.add("serial")
+        for selector in self.selectors:
+            if picks(selector, device):
+                has_exact_address = device.id in selector.get("address", ())  # and not a glob
+                if has_exact_address or selector.keys() & unique_keys:
+                    return True
+        return False
 
     def creates_on(self, card: Device) -> Answer:
-        """A card is the `parent` of what is made of it. One that is no PCI device has no more."""
+        """Whether `prepare.create` is to make mediated devices or vGPUs on this card."""
         if not (self.prepare and self.prepare.create):
             return False
-        both = replace(card, parent=None), replace(card, parent=card.id)
-        named = any_of(matches(s, each) for s in self.prepare.create.cards for each in both)
-        excluded = any_of(map(self.excludes, both))
-        return named is not False and (None if excluded is None else not excluded and named)
+        # A selector may name the card as itself, or as the `parent` of what is made of it. A card
+        # that is not a PCI device can only be named in the second way.
+        views = replace(card, parent=None), replace(card, parent=card.id)
+        selectors = self.prepare.create.cards
+        picked = any_of(matches(selector, view) for selector in selectors for view in views)
+        if picked is False:
+            return False
+        return _unless_excluded(picked, any_of(self.excludes(view) for view in views))
 
     def excludes(self, device: Device) -> Answer:
         return any_of(matches(selector, device) for selector in self.exclude)
 
 
+def _unless_excluded(picked: Answer, excluded: Answer) -> Answer:
+    """The answer for a device that is, or may be, picked. A doubt about `exclude` is no yes."""
+    if excluded is None:
+        return None
+    return False if excluded else picked
+
+
 class Config(Struct, frozen=True):
+    """The whole configuration. `on_node` narrows it to one node."""
+
     resources: tuple[Resource, ...] = ()
     serve_all: bool = False
     """No configuration was given, so every VFIO-bound device gets a resource of its model."""
     guard: Guard = Guard.FULL
-    """That of those resources."""
+    """The guard of the resources that `serve_all` makes."""
     undecided: tuple[Resource, ...] = ()
-    """Those that may be for this node, whose labels are not known."""
+    """The resources that may be for this node, while its labels are not known."""
     moved: Mapping[str, str] = {}
-    """For each name in an `exclude` that has lost its device, where that is now."""
+    """The present address of each device that an `exclude` names by an outdated name."""
 
     def on_node(self, node_name: str, labels: Mapping[str, str] | None = None) -> "Config":
-        """`labels` is None while they are not known."""
-        name, here, undecided = node_name.strip().lower(), [], list[Resource]()
-        for each in (r for r in self.resources if any(fnmatchcase(name, g) for g in r.nodes)):
-            if each.node_selector and labels is None:
-                undecided.append(each)
-            elif set(each.node_selector) <= (labels or {}).items():
+        """The configuration with only this node's resources. `labels` is None while unknown."""
+        name = node_name.strip().lower()
+        here: list[Resource] = []
+        undecided: list[Resource] = []
+        for resource in self.resources:
+            if not any(fnmatchcase(name, pattern) for pattern in resource.nodes):
+                continue
+            if resource.node_selector and labels is None:
+                undecided.append(resource)
+            elif set(resource.node_selector) <= (labels or {}).items():
                 # What an earlier resource may turn out to have is not this one's meanwhile.
-                theirs = (selector for other in undecided for selector in other.selectors)
-                here.append(replace(each, exclude=(*each.exclude, *theirs)))
-        return Config(tuple(here), self.serve_all, self.guard, tuple(undecided))
+                reserved = (selector for earlier in undecided for selector in earlier.selectors)
+                here.append(replace(resource, exclude=(*resource.exclude, *reserved)))
+        return Config(tuple(here), self.serve_all, self.guard, undecided=tuple(undecided))
 
     def resource_for(self, device: Device) -> Resource | None:
+        """The resource that has the device. None if none has it, or if we cannot tell."""
         if self.serve_all:
             name = default_name(device) if device.vfio else None
             return _default_resource(name, self.guard) if name else None
         for resource in self.resources:
-            if (answer := resource.selects(device)) is not False:
-                return resource if answer else None
+            answer = resource.selects(device)
+            if answer is None:
+                return None
+            if answer:
+                return resource
         return None
 
     def doubt_about(self, device: Device) -> tuple[Resource, str] | None:
-        """The first resource that may or may not have it, with the key that cannot be told."""
+        """The first resource that may or may not have the device, and the key that is in doubt."""
         for resource in self.resources:
-            if answer := resource.selects(device):
-                return None
+            answer = resource.selects(device)
             if answer is None:
-                selectors = (*resource.selectors, *resource.exclude)
-                unsure = next(s for s in selectors if matches(s, device) is None)
-                return resource, next(k for k, v in unsure.items() if is_unknown(k, v, device))
+                return resource, _key_in_doubt(resource, device)
+            if answer:
+                return None
         return None
 
     def by_name(self, devices: Iterable[Device]) -> dict[str, Resource]:
-        found = filter(None, map(self.resource_for, devices)) if self.serve_all else self.resources
-        return {resource.name: resource for resource in found}
+        """The resources by name. With no configuration, they are the ones of these devices."""
+        if not self.serve_all:
+            return {resource.name: resource for resource in self.resources}
+        found = (self.resource_for(device) for device in devices)
+        return {resource.name: resource for resource in found if resource}
 
     def selects_by(self, key: str) -> bool:
-        return any(key in s for r in self.resources for s in (*r.selectors, *r.exclude))
+        """Whether any selector or `exclude` has this key."""
+        return any(
+            key in selector
+            for resource in self.resources
+            for selector in (*resource.selectors, *resource.exclude)
+        )
 
     @property
     def guards(self) -> set[Guard]:
+        """The settings of `handoffGuard` that are in use."""
         return {self.guard} if self.serve_all else {resource.guard for resource in self.resources}
 
 
+def _key_in_doubt(resource: Resource, device: Device) -> str:
+    """The selector key for which we cannot tell whether the resource selects the device."""
+    selectors = (*resource.selectors, *resource.exclude)
+    in_doubt = next(selector for selector in selectors if matches(selector, device) is None)
+    return next(key for key, allowed in in_doubt.items() if is_unknown(key, allowed, device))
+
+
 def default_name(device: Device) -> str | None:
-    """Made from IDs, never from pci.ids, whose wording changes between releases."""
+    """The name of the device's resource when there is no configuration. None if it has none yet.
+
+    The name is made from IDs, and never from pci.ids, whose wording changes between releases.
+    """
     if device.mdev:
         if device.problem and not device.mdev.name:
             return None  # its type's name has yet to be read
-        spellings = (device.mdev.name or "", device.mdev.directory, "mdev")
-        cleaned = (re.sub(r"[^A-Za-z0-9-]", "_", text)[:63].strip("_-") for text in spellings)
-        return f"{names.DOMAIN}/{next(filter(None, cleaned))}"
+        name = _as_short_name(device.mdev.name or "") or _as_short_name(device.mdev.directory)
+        return f"{names.DOMAIN}/{name or 'mdev'}"
     if device.pci_id is None:
         return None
     profile = f"_vgpu_{device.vgpu_type}" if device.vgpu_type else ""
     return f"{names.DOMAIN}/{device.pci_id.replace(':', '_')}{profile}"
+
+
+def _as_short_name(text: str) -> str:
+    """The text as it can stand after the slash of a resource's name. That may leave nothing."""
+    return re.sub(r"[^A-Za-z0-9-]", "_", text)[: names.MAX_LABEL].strip("_-")
 
 
 @lru_cache(maxsize=1024)
