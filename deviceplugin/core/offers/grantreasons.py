@@ -4,9 +4,12 @@ from collections.abc import Iterable
 
 from deviceplugin.core.reasons import Cause, Reason, run
 
+_MAX_ID_SHOWN = 80
+"""An unknown ID can be any text of any length, so a message cuts it short."""
+
 
 def unknown_id(device_id: str, resource: str) -> Reason:
-    problem = f"{device_id[:80]!r} is not a device of {resource}"
+    problem = f"{device_id[:_MAX_ID_SHOWN]!r} is not a device of {resource}"
     return Reason(Cause.BAD_REQUEST, problem, f"{run('list')} to see those that are")
 
 
@@ -16,6 +19,7 @@ def repeated_id(device_id: str) -> Reason:
 
 
 def stale_grant(device_ids: Iterable[str], nodes: Iterable[str]) -> Reason:
+    """The device nodes that kubelet has stored for a container no longer fit its devices."""
     return Reason(
         Cause.BAD_REQUEST,
         f"kubelet replays an old grant of {', '.join(device_ids)} with {', '.join(nodes)}, "
