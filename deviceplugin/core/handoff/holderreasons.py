@@ -1,4 +1,7 @@
-"""Each "no" that is about who holds a device, or about not being able to tell."""
+"""Each "no" that is about who holds a device, or about not being able to tell.
+
+A reason that names a pod, or a pod's process, also has `public` words for the other tenants.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,6 +10,8 @@ from deviceplugin.core.pods.owners import Owner
 from deviceplugin.core.pods.processes import Evidence, Process
 from deviceplugin.core.pods.scans import RivalClaim
 from deviceplugin.core.reasons import Cause, Reason, run
+
+_MAX_PROCESSES_SHOWN = 3
 
 
 def being_changed(device_ids: Iterable[str]) -> Reason:
@@ -27,20 +32,31 @@ def granted_elsewhere(device_id: str, resource: str) -> Reason:
 
 
 def claimed_elsewhere(device_id: str, claim: RivalClaim) -> Reason:
+    """A pod has the device's group through a claim of another DRA driver."""
     what = f"has the IOMMU group of {device_id} from the DRA driver {claim.driver}"
-    remedy, namespace = "it is free when that pod is gone", claim.pod.partition("/")[0]
-    public = f"another pod {what}", remedy
-    return Reason(Cause.OWNED, f"pod {claim.pod} {what}", remedy, public, namespace)
+    remedy = "it is free when that pod is gone"
+    namespace, _, _ = claim.pod.partition("/")
+    return Reason(
+        Cause.OWNED,
+        f"pod {claim.pod} {what}",
+        remedy,
+        public=(f"another pod {what}", remedy),
+        namespace=namespace,
+    )
 
 
 def owned(device_id: str, owner: Owner) -> Reason:
-    cause, problem = Cause.OWNED, f"{unit_name(device_id)} belongs to {owner}"
-    if owner.claim and owner.claim.consumers:
-        cause, remedy = Cause.HELD, "it is free when that entry has left the claim's reservedFor"
+    """The device's unit has an owner that is still a holder."""
+    cause = Cause.OWNED
+    problem = f"{unit_name(device_id)} belongs to {owner}"
+    if owner.claim and owner.claim.consumers:  # the claim is reserved for something that is no pod
+        cause = Cause.HELD
+        remedy = "it is free when that entry has left the claim's reservedFor"
     elif owner.claim:
         remedy = "it is free when that pod and its claim have let go"
     else:
-        problem += f", which got it as {', '.join(sorted(set(owner.given.values())))}"
+        resources = sorted(set(owner.given.values()))
+        problem += f", which got it as {', '.join(resources)}"
         remedy = "it is free when that pod's last process has ended"
     public = f"{unit_name(device_id)} belongs to another pod", "it is free when that has let go"
     return Reason(cause, problem, remedy, public, owner.namespace)
@@ -52,9 +68,10 @@ def unit_name(device_id: str) -> str:
 
 
 def held_by_processes(device_id: str, processes: Sequence[Process]) -> Reason:
-    who = ", ".join(map(str, processes[:3]))
-    if len(processes) > 3:
-        who += f" and {len(processes) - 3} more"
+    """Processes have the device's unit open, or may have. The first one decides the wording."""
+    who = ", ".join(map(str, processes[:_MAX_PROCESSES_SHOWN]))
+    if len(processes) > _MAX_PROCESSES_SHOWN:
+        who += f" and {len(processes) - _MAX_PROCESSES_SHOWN} more"
     public = None
     if any(process.pod for process in processes):
         public = (
@@ -66,12 +83,8 @@ def held_by_processes(device_id: str, processes: Sequence[Process]) -> Reason:
         return Reason(Cause.HELD, problem, f"{run('status')} as root on the node to see which")
     if processes[0].evidence is Evidence.UNREADABLE:
         problem = f"{device_id} is in use, perhaps by {who}, whose open files cannot be read"
-        return Reason(
-            Cause.HELD,
-            problem,
-            "end whatever uses it; `doctor` names any right that we lack",
-            public,
-        )
+        remedy = "end whatever uses it; `doctor` names any right that we lack"
+        return Reason(Cause.HELD, problem, remedy, public)
     problem = f"{unit_name(device_id)} is held by {who}"
     return Reason(Cause.HELD, problem, "it is free when that process closes it or exits", public)
 
@@ -82,11 +95,13 @@ def could_not_tell(device_ids: Iterable[str], why: object) -> Reason:
 
 
 def unfinished_look(device_ids: Iterable[str]) -> Reason:
+    """The look for holders has not ended in time."""
     why = "reading the host's processes and pods takes too long, as when a file system hangs"
     return could_not_tell(device_ids, why)
 
 
 def superseded(device_ids: Iterable[str]) -> Reason:
+    """Kubelet has allocated the devices again while this pod was at the gate."""
     problem = f"{', '.join(device_ids)} was allocated again while this pod waited for it"
     return Reason(Cause.BAD_REQUEST, problem, "if the pod still exists, kubelet will ask again")
 
@@ -97,13 +112,21 @@ def not_in_checkpoint(device_ids: Iterable[str]) -> Reason:
 
 
 def no_cgroup(who: str, *, by_processes: bool) -> Reason:
-    """`by_processes` says that the guard can do without the cgroup, so this is only a warning."""
-    outcome = "goes by open files alone" if by_processes else "lets it have no device"
-    return Reason(
-        Cause.UNREADABLE,
-        f"the hand-off guard finds no cgroup for {who}, so it could not tell when that pod is "
-        f"gone, and {outcome}",
+    """The guard finds no cgroup for a pod.
+
+    `by_processes` says that the guard can do without the cgroup, so this is only a warning.
+    """
+    remedy = (
         "check that kubelet has `cgroupsPerQOS: true`, that its checkpoint can be read, and that "
         "the node's /sys/fs/cgroup is mounted here"
-        + ("" if by_processes else "; or use `handoffGuard: true`"),
     )
+    if by_processes:
+        outcome = "goes by open files alone"
+    else:
+        outcome = "lets it have no device"
+        remedy += "; or use `handoffGuard: true`"
+    problem = (
+        f"the hand-off guard finds no cgroup for {who}, so it could not tell when that pod is "
+        f"gone, and {outcome}"
+    )
+    return Reason(Cause.UNREADABLE, problem, remedy)

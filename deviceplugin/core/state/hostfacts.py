@@ -1,4 +1,9 @@
-"""One look at the host, from which the commands answer and plan."""
+"""One look at the host, from which the commands answer and plan.
+
+`HostFacts` has the `NodeState` that `serve` has too, and adds what only the commands need: how sure
+the list of holders is (`UsageScan`), the kernel's setup (`Platform`), and the costly facts about
+single devices (`DeviceDetails`). Its `why_…` methods say why a command must leave a device alone.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 
@@ -11,6 +16,7 @@ from deviceplugin.core.devices.device import Device, MdevType
 from deviceplugin.core.devices.identity import Identity
 from deviceplugin.core.handoff import holderreasons
 from deviceplugin.core.offers import vfio
+from deviceplugin.core.pods.owners import Owner
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.retention.assessment import Situation
 from deviceplugin.core.retention.visits import Users
@@ -19,6 +25,8 @@ from deviceplugin.core.state.devicenotes import NO_NOTES, DeviceNotes
 from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.core.state.usage import Usage
 
+_MAX_CLIENTS_SHOWN = 5
+
 
 class PodCgroups(Struct, frozen=True, rename="camel"):
     """Whether the hand-off guard can see this node's pods."""
@@ -26,12 +34,13 @@ class PodCgroups(Struct, frozen=True, rename="camel"):
     listed: int = 0
     """How many pods kubelet has."""
     seen: int = 0
+    """How many pods' cgroups we can see."""
     missing: tuple[str, ...] = ()
-    """Pods at the gate for which there is none."""
+    """The pods at the gate that have no cgroup."""
 
 
 class HostUse(Struct, frozen=True):
-    """What the host itself does with a device. See `DeviceDetails`."""
+    """What the host itself does with a device. `DeviceDetails` explains the three lists."""
 
     uses: tuple[str, ...] = ()
     clients: tuple[str, ...] = ()
@@ -52,6 +61,7 @@ class UsageScan(Struct, frozen=True, rename="camel"):
     serving: bool | None = None
     """Whether `serve` is running; None where that cannot be told."""
     has_served: bool = False
+    """Whether `serve` has left state files on this node."""
     vanished: Mapping[str, str] = {}
     """The devices that `serve` advertises, but that are gone, each with its resource."""
     shared_with_kubevirt: tuple[str, ...] = ()
@@ -60,25 +70,27 @@ class UsageScan(Struct, frozen=True, rename="camel"):
     """The pod to which another plugin has granted each device on a host driver."""
     boot_id: str = ""
     host_uses: Mapping[str, HostUse] | None = None
-    """In a snapshot only, which has no /proc to tell them from."""
+    """Set only in a snapshot, which has no /proc to read the host's uses from."""
     unguarded: tuple[Reason, ...] = ()
-    """As `unseen`, for the rights that the configured guard does without."""
+    """The rights that we lack to see every holder, where the configured guard does without them."""
     as_root: bool = False
     preparing: bool | None = None
     """Whether `prepare --watch` is running."""
     holds_unknown: Reason | None = None
+    """Set if a state file with holds could never be read, so that any device may have one."""
+    # The next four are set only in a snapshot, which has no state directory and other inodes.
     serials: Mapping[str, str] = {}
     excluded: Mapping[str, Identity] = {}
     usb: tuple[Device, ...] = ()
     inodes: Mapping[str, int] = {}
-    """These four are in a snapshot only, which has no state directory and other inodes."""
     vgpu_types: Mapping[str, Mapping[int, str]] = {}
-    """By model, the profiles that a card listed when it still had room."""
+    """The vGPU profiles that each model of card listed when it still had room."""
     unresponsive: tuple[str, ...] = ()
-    """In a snapshot only: the cards that did not answer."""
+    """The cards that did not answer. Set only in a snapshot."""
 
     @property
     def kubelet_remedy(self) -> str:
+        """What to do when kubelet does not say which devices its pods have."""
         return "check that kubelet runs, and see its log" if self.as_root else "run as root"
 
 
@@ -89,42 +101,50 @@ class Platform(Struct, frozen=True):
     remaps_interrupts: bool | None = None
     allows_unsafe_interrupts: bool = False
     framebuffers: Mapping[str, str] = {}
-    """For each card in whose memory the firmware's framebuffer lies, the name of that."""
+    """The name of the firmware's framebuffer, for each card in whose memory one lies."""
     has_iommu_backend: bool | None = None
+    """Whether vfio_iommu_type1 or iommufd is loaded. None if the vfio module is not."""
     containerd_cdi: str | None = None
-    """`true`, `false`, or `unset` where its version decides. None if there is no telling."""
+    """containerd's CDI: `true`, `false`, or `unset` if its version decides. None if unknown."""
 
 
 class DeviceDetails(Struct, frozen=True):
-    """What `serve` has no use for."""
+    """The facts about a device that only the commands need, and that `serve` does not scan for."""
 
     boot_display: bool = False
     can_reset: bool = True
     has_rmrr: bool = False
+    """Whether the firmware reserves memory that the device's group must have mapped directly."""
     interfaces: tuple[str, ...] = ()
     interfaces_down: tuple[str, ...] = ()
     host_uses: tuple[str, ...] = ()
+    """What the host does with the device, in words."""
     host_doubts: tuple[str, ...] = ()
     """What could not be checked, and counts as a use meanwhile."""
     clients: tuple[str, ...] = ()
-    """The processes that have its host driver's nodes open."""
+    """The processes that have the nodes of the device's host driver open."""
     vfio_driver: str = "vfio-pci"
+    """The driver that the device would be bound to: vfio-pci, or its variant for this model."""
     total_vfs: int = 0
     creatable_profiles: tuple[tuple[int, str], ...] = ()
+    """The number and the name of each vGPU profile that the VF could be given now."""
     is_known: bool = True
     """False if the device could not be read. The other fields then mean nothing."""
 
 
 class HostFacts(Struct, frozen=True):
+    """All that a command knows of the host."""
+
     state: NodeState
     scan: UsageScan
     details: Callable[[Device], DeviceDetails]
-    """A function, since they are costly and only a few devices are asked about."""
+    """Reads a device's details. They are costly, so only the few that are asked for are read."""
     models: Mapping[str, str | None] = {}
+    """The name of each device's model, for people to read."""
     platform: Platform = Platform()
     broken_config: Reason | None = None
     mdev_room: Mapping[str, Mapping[MdevType, int]] = {}
-    """For each parent of mediated devices, how many more of each type would fit."""
+    """How many more mediated devices of each type would fit, for each parent."""
     users: Users = Users()
     """Who has had each device, for the commands that change a record of retention."""
     way_back_outdated: Reason | None = None
@@ -132,87 +152,124 @@ class HostFacts(Struct, frozen=True):
 
     @property
     def situation(self) -> Situation:
+        """These facts, as the rules of retention take them."""
         return Situation(self.state.inventory, self.state.config, self.state.rules, self.users)
 
     def notes(self, device_id: str | None) -> DeviceNotes:
         return self.state.usage.notes.get(device_id or "", NO_NOTES)
 
     def why_unread(self, device: Device) -> Reason | None:
-        """Nothing is changed on a card of which a part could not be read: a write might hang, and
-        the plan might rest on what is missing."""
+        """Why the device's card is left alone, if some part of it could not be read.
+
+        A write to such a card might hang, and the plan might rest on what is missing.
+        """
         host = self.state.inventory
         card = host.devices.get(host.card_of(device.id), device)
         parts = (device, card, *host.descendants(card.id), *host.behind_controller(card.id))
         if reason := devicereasons.why_unread(parts):
             return reason
-        unknown = (each for each in (device, card) if not self.details(each).is_known)
-        return devicereasons.why_unread(
-            replace(d, problem="a read of its details has failed") for d in unknown
-        )
+        for part in device, card:
+            if not self.details(part).is_known:
+                unread = replace(part, problem="a read of its details has failed")
+                return devicereasons.unreadable(unread, unread)
+        return None
 
     def why_held(self, device: Device) -> Iterator[Reason]:
-        """Also counts its VFs, mdevs and USB devices, which go when it loses its driver."""
+        """Each holder of the device, and each doubt about whether it has one.
+
+        Its VFs, mdevs and USB devices count too, since they go when it loses its driver.
+        """
         host = self.state.inventory
         if reason := self.why_unread(device):
             yield reason
-        for each in (device, *host.descendants(device.id), *host.behind_controller(device.id)):
-            yield from self._why_held_through_vfio(each)
-            if each.driver and not each.vfio:
-                yield from self.why_held_through_driver(each)
+        for part in (device, *host.descendants(device.id), *host.behind_controller(device.id)):
+            yield from self._why_held_through_vfio(part)
+            if part.driver and not part.vfio:
+                yield from self.why_held_through_driver(part)
 
     def why_in_use(self, device: Device) -> Iterator[Reason]:
-        """As `why_held`, less the pods that have yet to pass the gate, which waits for our lock."""
-        state, scan = self.state, self.scan
-        pools = filter(None, map(state.pool_of, state.inventory.member_ids(device.id)))
-        if not all(p.resource.api is Api.DRA or state.is_gated(p.resource.name) for p in pools):
+        """The reasons of `why_held`, less the pods that have yet to pass the gate.
+
+        Those pods cannot start while the caller has the unit's lock, since the gate waits for it.
+        """
+        if not self._is_behind_gate(device):
             return self.why_held(device)
-        owners = tuple(
-            owner
-            for owner in state.usage.owners
-            if owner.pod not in state.usage.waiting
-            and (not owner.admission or owner.admission.boot_id == scan.boot_id)
+        usage = self.state.usage
+        started = tuple(
+            owner for owner in self._owners_of_this_boot() if owner.pod not in usage.waiting
         )
-        state = replace(state, usage=replace(state.usage, owners=owners))
-        scan = replace(scan, granted=scan.granted and {}, unguarded=())
+        state = replace(self.state, usage=replace(usage, owners=started))
+        # A mere grant no longer counts, but a kubelet that does not answer is still a doubt.
+        no_grants: Mapping[str, str] | None = None if self.scan.granted is None else {}
+        scan = replace(self.scan, granted=no_grants, unguarded=())
         return replace(self, state=state, scan=scan).why_held(device)
 
+    def _is_behind_gate(self, device: Device) -> bool:
+        """Whether every pod that gets a member of the device's unit from us must pass the gate."""
+        state = self.state
+        for member in state.inventory.member_ids(device.id):
+            pool = state.pool_of(member)
+            if pool and pool.resource.api is not Api.DRA and not state.is_gated(pool.resource.name):
+                return False
+        return True
+
+    def _owners_of_this_boot(self) -> tuple[Owner, ...]:
+        """The owners, less the ones that are known to have last passed the gate before a reboot."""
+        return tuple(
+            owner
+            for owner in self.state.usage.owners
+            if not owner.admission or owner.admission.boot_id == self.scan.boot_id
+        )
+
     def why_held_through_driver(self, device: Device) -> Iterator[Reason]:
+        """Why a device on a host driver is not free: another plugin's pod, or a process, has it."""
         if pod := self.scan.host_grants.get(device.id):
             problem = f"kubelet has granted {device.id} to pod {pod}, through another plugin"
             yield Reason(Cause.OWNED, problem, "delete that pod first")
         if clients := self.details(device).clients:
-            problem = f"{device.id} is in use through {device.driver} by {', '.join(clients[:5])}"
+            who = ", ".join(clients[:_MAX_CLIENTS_SHOWN])
+            problem = f"{device.id} is in use through {device.driver} by {who}"
             yield Reason(Cause.HELD, problem, "end that first")
 
     def _why_held_through_vfio(self, device: Device) -> Iterator[Reason]:
-        inventory, scan, usage = self.state.inventory, self.scan, self.state.usage
-        members = inventory.members(device)
+        """The holder of the device's unit, or else a pod that has its grant, or else any doubt."""
+        host = self.state.inventory
+        members = host.members(device)
         if not any(member.is_passed for member in members):
-            return  # whatever is on record, as after a reboot: nobody can have opened this group
-        granted = [pod for member in members if (pod := (scan.granted or {}).get(member.id))]
-        if not device.is_passed:
-            # A pod that still waits for its group to be made whole loses nothing by that.
-            opens = not any(map(vfio.blocks_group, members))
-            running = (
-                o for o in usage.owners if not o.admission or o.admission.boot_id == scan.boot_id
-            )
-            usage, granted = replace(usage, owners=tuple(running) if opens else ()), []
-        if reason := usage.holders.of(device.id, inventory).reason:
+            return  # whatever the ledger says, as after a reboot: nobody can have opened this group
+
+        usage = self.state.usage
+        if device.is_passed:
+            pods = self.scan.granted or {}
+            granted = [pods[member.id] for member in members if pods.get(member.id)]
+        else:
+            # A pod that still waits for its group to be made whole loses nothing by a change to
+            # this device. Only an owner that may have the group open counts.
+            is_blocked = any(map(vfio.blocks_group, members))
+            usage = replace(usage, owners=() if is_blocked else self._owners_of_this_boot())
+            granted = []
+
+        if reason := usage.holders.of(device.id, host).reason:
             yield reason
         elif granted:
-            problem = (
-                f"kubelet has granted {holderreasons.unit_name(device.id)} to pod {granted[0]}"
-            )
+            unit = holderreasons.unit_name(device.id)
+            problem = f"kubelet has granted {unit} to pod {granted[0]}"
             yield Reason(Cause.OWNED, problem, "delete that pod first")
         else:
-            doubt = f"cannot tell whether {device.id} is in use"
-            for unseen in (*scan.unseen, *scan.unguarded):
-                yield Reason(Cause.HELD, f"{doubt}: {unseen.problem}", unseen.remedy)
-            if scan.granted is None and device.is_passed:
-                problem = f"{doubt}: kubelet does not say which devices its pods have"
-                yield Reason(Cause.HELD, problem, scan.kubelet_remedy)
+            yield from self._why_maybe_held(device)
+
+    def _why_maybe_held(self, device: Device) -> Iterator[Reason]:
+        """Each way in which a holder of the device could have escaped this look."""
+        scan = self.scan
+        doubt = f"cannot tell whether {device.id} is in use"
+        for unseen in (*scan.unseen, *scan.unguarded):
+            yield Reason(Cause.HELD, f"{doubt}: {unseen.problem}", unseen.remedy)
+        if scan.granted is None and device.is_passed:
+            problem = f"{doubt}: kubelet does not say which devices its pods have"
+            yield Reason(Cause.HELD, problem, scan.kubelet_remedy)
 
     def why_host_needs(self, device: Device, *, spare_display: bool = False) -> Iterator[Reason]:
+        """Why the host cannot spare the device. `spare_display` lets the boot display go."""
         details = self.details(device)
         if device.has_vfs:
             yield devicereasons.has_vfs(device)
@@ -221,18 +278,11 @@ class HostFacts(Struct, frozen=True):
                 f"{device.id} has mediated devices, which would be destroyed if it left its driver"
             )
             yield Reason(Cause.IN_USE, problem, "remove them first, or use `bind --force`")
-        for each in self.state.inventory.behind_controller(device.id):
-            if resource := self.state.config.resource_for(each):
-                problem = f"{device.id} would take the USB device {each.id} from {resource.name}"
-                yield Reason(Cause.IN_USE, problem, "select only one of the two")
-            elif each.usb and each.usb.host_use:
-                problem = f"the host uses {each.id}, behind {device.id}: {each.usb.host_use}"
-                yield Reason(Cause.IN_USE, problem, "move that, or use `bind --force`")
+        yield from self._why_controller_is_needed(device)
         if device.makes_vgpus:
             problem = f"{device.id} is a VF for vGPUs, which has to stay on {device.driver}"
-            yield Reason(
-                Cause.UNSUPPORTED, problem, "give it a vGPU profile with `prepare.create` instead"
-            )
+            remedy = "give it a vGPU profile with `prepare.create` instead"
+            yield Reason(Cause.UNSUPPORTED, problem, remedy)
         if details.boot_display and not spare_display:
             remedy = (
                 "if the host can do without a console, use `bind --force` or `allowBootDisplay`"
@@ -242,9 +292,23 @@ class HostFacts(Struct, frozen=True):
             problem = f"the host uses {device.id}: {use}"
             yield Reason(Cause.IN_USE, problem, "end that first, or use `bind --force`")
 
+    def _why_controller_is_needed(self, device: Device) -> Iterator[Reason]:
+        """Each USB device behind this controller that a resource selects or the host uses."""
+        for plugged in self.state.inventory.behind_controller(device.id):
+            if resource := self.state.config.resource_for(plugged):
+                problem = f"{device.id} would take the USB device {plugged.id} from {resource.name}"
+                yield Reason(Cause.IN_USE, problem, "select only one of the two")
+            elif plugged.usb and plugged.usb.host_use:
+                problem = f"the host uses {plugged.id}, behind {device.id}: {plugged.usb.host_use}"
+                yield Reason(Cause.IN_USE, problem, "move that, or use `bind --force`")
+
     def why_host_keeps(self, device: Device) -> Iterator[Reason]:
-        """For `prepare`. A link that is down or a disk that is unmounted may soon be back."""
-        use, details = self.notes(device.id).host_use, self.details(device)
+        """Why `prepare` leaves the host a device that it was seen to use, and does not use now.
+
+        A link that is down, or a disk that is unmounted, may soon be back.
+        """
+        use = self.notes(device.id).host_use
+        details = self.details(device)
         if use and not (details.host_uses or details.clients):
             problem = f"the host has been seen to use {device.id}: {use}"
             remedy = f"if it can spare that for good, {reasons.run(f'bind {device.id}')}"
