@@ -75,7 +75,7 @@ class Device(Struct, frozen=True, gc=False):
     serial: str | None = None
     """The NVMe, USB or PCIe serial. None while it is unknown, and empty if the device has none."""
     inode: int = 0
-    """The inode of the device's sysfs directory. A new one means that the device has been away."""
+    """The inode of the device's directory. Sysfs reuses none, so a new one means it was away."""
 
     link: int | None = None
     """The inode of the `driver` link of a drive on VFIO. Each bind makes a new one."""
