@@ -41,6 +41,7 @@ def test_lists_and_log_lines_come_only_on_change(rig, host):
         host.node(2).touch() if healthy else host.node(2).unlink()
         health_becomes(rig, "vfio.local/8086_1521", {B: healthy})
     assert (len(gpus.lists), len(nics.lists)) == (1, 4)
+    until(lambda: len(rig.log.removeprefix(before).splitlines()) >= 3)  # kubelet is told first
     assert len(rig.log.removeprefix(before).splitlines()) == 3
 
 

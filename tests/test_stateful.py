@@ -49,8 +49,8 @@ def planted(tmp_path, file, right, wrong):
         ),
         (
             "core/selection/resources.py",
-            "None if excluded is None else not excluded and picked",
-            "not excluded and picked",
+            "if excluded is None:",
+            "if False:",
             "a write",
         ),
     ],
