@@ -22,6 +22,7 @@ from deviceplugin.host.io.threads import in_thread
 from deviceplugin.kube.client import (
     JSON_PATCH,
     METADATA,
+    METADATA_LIST,
     Backoff,
     ClusterError,
     Json,
@@ -82,10 +83,10 @@ class Publisher:
 
     async def _versions(self, path: str, *, whole: bool) -> AsyncIterator[Json | None]:
         """Our object of that kind after each change, until it has to be listed again."""
-        kinds = ["application/json"] * 2 if whole else [METADATA.format(s) for s in ("List", "")]
+        kinds = ["application/json"] * 2 if whole else [METADATA_LIST, METADATA]
         found, version = await self._api.items(path, self._ours, kinds[0])
         yield found[0] if found else None
-        async with aclosing(self._api.events(path, self._ours, version, kinds[1])) as events:
+        async with aclosing(self._api.watch(path, self._ours, version, kinds[1])) as events:
             async for event in events:
                 yield None if event["type"] == "DELETED" else event["object"]
 
@@ -137,7 +138,7 @@ class Publisher:
                 if status != stored and (status, stored) != self._written:
                     patch = [{"op": "add", "path": "/status", "value": status}]
                     path = f"{nodereport.PATH}/{self._name}/status"
-                    self._object = await self._api.call("PATCH", path, patch, kind=JSON_PATCH)
+                    self._object = await self._api.call("PATCH", path, patch, media_type=JSON_PATCH)
                     self._written = status, self._object.get("status")
                     await asyncio.sleep(_WRITE_SECONDS)
                 worked()

@@ -124,7 +124,10 @@ async def previews(
             finally:
                 with suppress(ClusterError):
                     await api.call(
-                        "PATCH", _path(node.node), {"spec": {"diff": {token: None}}}, kind=MERGE
+                        "PATCH",
+                        _path(node.node),
+                        {"spec": {"diff": {token: None}}},
+                        media_type=MERGE,
                     )
 
     return dict(zip((n.node for n in nodes), await asyncio.gather(*map(of, nodes)), strict=True))
@@ -141,7 +144,7 @@ async def _patch(api: ApiClient, node: str, spec: Callable[[Json], Json]) -> Non
         unchanged = {"resourceVersion": body["metadata"]["resourceVersion"]}
         try:
             await api.call(
-                "PATCH", _path(node), {"metadata": unchanged, "spec": spec(body)}, kind=MERGE
+                "PATCH", _path(node), {"metadata": unchanged, "spec": spec(body)}, media_type=MERGE
             )
             return
         except ClusterError as error:

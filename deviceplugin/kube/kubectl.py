@@ -7,45 +7,48 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from deviceplugin.kube.client import ApiClient, ClusterError, through
+from deviceplugin.kube.client import ApiClient, ClusterError, through_proxy
 
 _LOGIN_SECONDS = 120
 
 
 @contextmanager
 def connected(flags: Sequence[str]) -> Iterator[ApiClient]:
-    """Through `kubectl proxy`, on a socket that no other user can reach."""
-    with tempfile.TemporaryDirectory(prefix="vfio-", dir="/tmp") as directory:  # a short path
-        command = ["kubectl", "proxy", f"--unix-socket={directory}/api", *flags]
-        try:
-            proxy = subprocess.Popen(command, stdout=subprocess.PIPE, env=_environment())
-        except OSError as error:
-            raise ClusterError(f"cannot run kubectl ({error.strerror})") from error
-        with proxy:
+    """Runs `kubectl proxy` with these flags, and gives a client that goes through it.
+
+    The proxy acts with the user's rights, so it listens on a socket that no other user can reach.
+    """
+    # A socket's path has to be short, which one under $TMPDIR may not be.
+    with tempfile.TemporaryDirectory(prefix="vfio-", dir="/tmp") as directory:
+        socket = f"{directory}/api"
+        with _start_proxy(socket, flags) as proxy:
             try:
-                assert proxy.stdout
-                if not (
-                    select.select([proxy.stdout], [], [], _LOGIN_SECONDS)[0]
-                    and proxy.stdout.readline()
-                ):
+                if not _wait_until_listening(proxy):
                     raise ClusterError("kubectl cannot use the kubeconfig")
-                yield through(f"{directory}/api")
+                yield through_proxy(socket)
             finally:
                 proxy.kill()
 
 
+def _start_proxy(socket: str, flags: Sequence[str]) -> subprocess.Popen[bytes]:
+    command = ["kubectl", "proxy", f"--unix-socket={socket}", *flags]
+    environment = {**os.environ, "KUBERC": "off"}  # a kuberc's defaults could make it open a port
+    try:
+        return subprocess.Popen(command, stdout=subprocess.PIPE, env=environment)
+    except OSError as error:
+        raise ClusterError(f"cannot run kubectl ({error.strerror})") from error
+
+
+def _wait_until_listening(proxy: subprocess.Popen[bytes]) -> bool:
+    """Waits for the line that the proxy prints once it listens. False if none comes."""
+    assert proxy.stdout
+    readable, _, _ = select.select([proxy.stdout], [], [], _LOGIN_SECONDS)
+    return bool(readable and proxy.stdout.readline())
+
+
 def namespace(flags: Sequence[str]) -> str:
-    """That of the context in use."""
-    command = [
-        "kubectl",
-        "config",
-        "view",
-        "--minify",
-        "-ojsonpath={.contexts[0].context.namespace}",
-    ]
-    shown = subprocess.run([*command, *flags], capture_output=True, text=True)
+    """The namespace of the context that kubectl uses with these flags."""
+    only_namespace = "-ojsonpath={.contexts[0].context.namespace}"
+    command = ["kubectl", "config", "view", "--minify", only_namespace, *flags]
+    shown = subprocess.run(command, capture_output=True, text=True)
     return shown.stdout.strip() or "default"
-
-
-def _environment() -> dict[str, str]:
-    return {**os.environ, "KUBERC": "off"}  # whose defaults for `proxy` could open a port
