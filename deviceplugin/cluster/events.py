@@ -8,7 +8,7 @@ from deviceplugin.core.names import PROGRAM, printable, timestamp
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.doctor.findings import some
-from deviceplugin.fleet.nodereport import BROKEN, WAITING
+from deviceplugin.fleet.nodereport import FAULT_EVENT, WAIT_EVENT
 from deviceplugin.kube.client import ApiClient, ClusterError, Json
 from deviceplugin.node.node import Node
 
@@ -40,7 +40,7 @@ class Events:
                 for e in self._changes(troubles, state)
             ]
             for wait in (each for each in waits if (each.pod, each.problem) not in self._waits):
-                events.append((_pod(wait.name, wait.pod), "Warning", WAITING, wait.told))
+                events.append((_pod(wait.name, wait.pod), "Warning", WAIT_EVENT, wait.told))
             broken = dict(_broken(state))
             for key in broken.keys() - self._broken:
                 events.append(broken[key])
@@ -97,7 +97,7 @@ def _broken(state: NodeState) -> Iterator[tuple[tuple[str, Reason], tuple[Json, 
     for owner in (owner for owner in state.usage.owners if owner.name):
         for why in filter(None, (state.why_broken(i, owner) for i in owner.given)):
             told = str(why.told_to(owner.namespace))
-            yield (owner.pod, why), (_pod(owner.name, owner.pod), "Warning", BROKEN, told)
+            yield (owner.pod, why), (_pod(owner.name, owner.pod), "Warning", FAULT_EVENT, told)
 
 
 def _troubles(state: NodeState) -> dict[str, Reason]:

@@ -1,1 +1,14 @@
-"""The nodes' reports, and what `kubectl vfio` makes of them."""
+"""The VFIONode, in which each node reports its devices, and what `kubectl vfio` makes of them all.
+
+Begin with the object's two halves, which the node's side in `cluster/` shares: `nodereport` is its
+status, and `requests` is its spec. `reports` reads every node's object, and gives the `Fleet` of
+`reported`. The other modules each serve a command, whose flags and output are in `cli/kubectl/`:
+
+    list                          overview
+    why                           why, with workloads, unscheduled and explanation
+    doctor                        checks
+    diff                          proposals, asking
+    quarantine, retain, release   targets, asking
+
+Only `reports`, `workloads` and `asking` talk to the API server.
+"""

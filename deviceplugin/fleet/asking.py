@@ -1,10 +1,18 @@
-"""Asks nodes for something through their VFIONode, and waits for the answers."""
+"""Asks nodes for something through their VFIONode, and waits for the answers.
+
+A question is written into the object's spec, and its answer is polled from the status. Other people
+may be asking the same node, so each write is a merge patch that names the version it was made for.
+In such a patch, None takes a key out. Whoever writes also clears away what is finished or expired.
+
+`cluster/requests.py` and `cluster/previews.py` are the node's side of this.
+"""
 
 import asyncio
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from http import HTTPStatus
 
 import msgspec
 from msgspec.structs import asdict, replace
@@ -17,136 +25,176 @@ from deviceplugin.fleet.requests import KINDS, NodeRequest, Proposal
 from deviceplugin.kube.client import MERGE, ApiClient, ClusterError, Json, segment
 
 _POLL_SECONDS = 0.2
-_CONFLICTS = 10
-_AT_ONCE = 32
-_ABSENT = dict.fromkeys(NodeRequest.__struct_encode_fields__)
+_PATCH_ATTEMPTS = 10
+_PREVIEWS_AT_ONCE = 32
+_ALL_FIELDS_REMOVED = dict.fromkeys(NodeRequest.__struct_encode_fields__)
 """A merge patch keeps the fields of an earlier request, unless it takes them out."""
+_SUPERSEDES = {"retention": "erase", "erase": "retention"}
+"""An order about a device's data replaces an earlier one, even if that is of the other kind."""
 
 
-def only(fleet: Fleet, node: str) -> Reported:
+def only_node(fleet: Fleet, node: str) -> Reported:
+    """The report in a fleet that was read for this one node. Raises Refused if there is none."""
     if not fleet.nodes:
-        raise _silent(node)
+        raise _no_report(node)
     return fleet.nodes[0]
 
 
-def _silent(node: str) -> Refused:
+def _no_report(node: str) -> Refused:
     problem = f"no node {node} reports its devices"
     return Refused(Reason(Cause.GONE, problem, "see `kubectl get vfionodes`"))
 
 
 def request(device: Described, **fields: object) -> NodeRequest:
-    """A request about the device that a report shows so."""
-    blank = NodeRequest(os.urandom(8).hex(), path=device.get("path"), serial=device.get("serial"))
+    """A new request with these fields, which names the device's path and serial as reported."""
+    blank = NodeRequest(_new_id(), path=device.get("path"), serial=device.get("serial"))
     return replace(blank, **fields)
 
 
+def _new_id() -> str:
+    return os.urandom(8).hex()
+
+
 async def author(api: ApiClient) -> str:
+    """The user's name as the API server knows it, which a request has to give as its `by`."""
     review = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
     answer = await api.call("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", review)
     return str(answer["status"]["userInfo"]["username"])
 
 
 async def ask(
-    api: ApiClient, node: str, kind: str, asked: Mapping[str, NodeRequest], seconds: float
+    api: ApiClient, node: str, kind: str, requests: Mapping[str, NodeRequest], seconds: float
 ) -> dict[str, Reason | None]:
-    """For each device, why it has not been done."""
+    """Sends one node requests of one kind, by device, and waits up to `seconds` for the answers.
 
-    def patch(body: Json) -> Json:
-        spec: Json = {k: dict.fromkeys(_done(body, k)) for k in KINDS}
-        if kind != "quarantine":  # an earlier order about that device's data gives way
-            spec["erase" if kind == "retention" else "retention"] |= dict.fromkeys(asked)
-        spec[kind] |= {i: _ABSENT | msgspec.to_builtins(each) for i, each in asked.items()}
-        return spec
-
-    await _patch(api, node, patch)
+    Returns None for each device whose request is done, and for the others the reason why not.
+    """
+    await _patch_spec(api, node, lambda body: _patch_with_requests(body, kind, requests))
     deadline = time.monotonic() + seconds
     while True:
-        status = (await api.get(_path(node)) or {}).get("status") or {}
-        answers = {i: _answer(status, kind, i, each.id) for i, each in asked.items()}
-        if all(a and not a.get("open") for a in answers.values()) or time.monotonic() > deadline:
-            return {i: _outcome(node, answer, seconds) for i, answer in answers.items()}
+        status = await _read_status(api, node)
+        answers = {
+            device: _answer_to(status, kind, device, sent.id) for device, sent in requests.items()
+        }
+        if all(map(_is_final, answers.values())) or time.monotonic() > deadline:
+            return {device: _why_not_done(node, a, seconds) for device, a in answers.items()}
         await asyncio.sleep(_POLL_SECONDS)
 
 
-def _done(body: Json, kind: str) -> Iterator[str]:
-    for device, each in ((body.get("spec") or {}).get(kind) or {}).items():
-        answer = _answer(body.get("status") or {}, kind, device, each["id"])
-        if answer and not answer.get("open"):
+def _patch_with_requests(body: Json, kind: str, requests: Mapping[str, NodeRequest]) -> Json:
+    """The patch to a VFIONode's spec that adds the requests, and takes out the finished ones."""
+    patch: Json = {any_kind: dict.fromkeys(_finished(body, any_kind)) for any_kind in KINDS}
+    for device, new_request in requests.items():
+        if kind in _SUPERSEDES:
+            patch[_SUPERSEDES[kind]][device] = None
+        patch[kind][device] = _ALL_FIELDS_REMOVED | msgspec.to_builtins(new_request)
+    return patch
+
+
+def _finished(body: Json, kind: str) -> Iterator[str]:
+    """The devices whose request of this kind has its final answer."""
+    spec = body.get("spec") or {}
+    status = body.get("status") or {}
+    for device, stored in (spec.get(kind) or {}).items():
+        if _is_final(_answer_to(status, kind, device, stored["id"])):
             yield device
 
 
-def _answer(status: Json, kind: str, device: str, request_id: str) -> Json:
+def _answer_to(status: Json, kind: str, device: str, request_id: str) -> Json:
+    """The `Acknowledgement` of that very request, as JSON. Empty if there is none yet."""
     answer: Json = (status.get(kind) or {}).get(device) or {}
     return answer if answer.get("id") == request_id else {}
 
 
-def _outcome(node: str, answer: Json, seconds: float) -> Reason | None:
+def _is_final(answer: Json) -> bool:
+    return bool(answer) and not answer.get("open")
+
+
+def _why_not_done(node: str, answer: Json, seconds: float) -> Reason | None:
     if not answer:
         problem = f"{node} has not confirmed within {seconds:g} s, so it may not be in force"
-        return Reason(
-            Cause.UNREADABLE, problem, "the request stands, and applies when its plugin is back"
-        )
-    remedy = (
-        "the request stands, and is tried again" if answer.get("open") else "nothing has changed"
-    )
-    return (
-        Reason(Cause.BAD_REQUEST, f"{node} said: {answer['error']}", remedy)
-        if "error" in answer
-        else None
-    )
+        remedy = "the request stands, and applies when its plugin is back"
+        return Reason(Cause.UNREADABLE, problem, remedy)
+    if "error" not in answer:
+        return None
+    if answer.get("open"):
+        remedy = "the request stands, and is tried again"
+    else:
+        remedy = "nothing has changed"
+    return Reason(Cause.BAD_REQUEST, f"{node} said: {answer['error']}", remedy)
 
 
 async def previews(
     api: ApiClient, nodes: Sequence[Reported], proposal: Proposal, seconds: float
 ) -> dict[str, Preview]:
-    token, room = os.urandom(8).hex(), asyncio.Semaphore(_AT_ONCE)
+    """What each node would do under the proposal, by its name. Each has `seconds` to answer."""
+    key = _new_id()
+    turns = asyncio.Semaphore(_PREVIEWS_AT_ONCE)
 
-    def patch(body: Json) -> Json:
-        others = ((body.get("spec") or {}).get("diff") or {}).items()
-        left_behind = dict.fromkeys(i for i, each in others if each["expires"] < time.time())
-        return {
-            "diff": {**left_behind, token: asdict(replace(proposal, expires=time.time() + seconds))}
-        }
+    async def preview_of(node: Reported) -> Preview:
+        if node.stale:
+            return Preview(error=node.stale)
+        if not node.report.as_of:
+            return Preview(error="its plugin is of an older release")
+        async with turns:
+            return await _preview(api, node.node, key, proposal, seconds)
 
-    async def of(node: Reported) -> Preview:
-        if node.stale or not node.report.as_of:
-            return Preview(error=node.stale or "its plugin is of an older release")
-        async with room:
-            await _patch(api, node.node, patch)
-            try:
-                deadline = time.monotonic() + seconds
-                while time.monotonic() < deadline:
-                    await asyncio.sleep(_POLL_SECONDS)
-                    status = (await api.get(_path(node.node)) or {}).get("status") or {}
-                    if token in (answers := status.get("diff") or {}):
-                        return msgspec.convert(answers[token], Preview)
-                return Preview(error=f"it has not answered within {seconds:g} s")
-            finally:
-                with suppress(ClusterError):
-                    await api.call(
-                        "PATCH",
-                        _path(node.node),
-                        {"spec": {"diff": {token: None}}},
-                        media_type=MERGE,
-                    )
+    answers = await asyncio.gather(*map(preview_of, nodes))
+    return {node.node: answer for node, answer in zip(nodes, answers, strict=True)}
 
-    return dict(zip((n.node for n in nodes), await asyncio.gather(*map(of, nodes)), strict=True))
+
+async def _preview(
+    api: ApiClient, node: str, key: str, proposal: Proposal, seconds: float
+) -> Preview:
+    """Puts the proposal into one node's spec, waits for the answer, and takes it out again."""
+
+    def patch_with_proposal(body: Json) -> Json:
+        now = time.time()
+        stored = (body.get("spec") or {}).get("diff") or {}
+        patch: Json = {other: None for other in stored if stored[other]["expires"] < now}
+        patch[key] = asdict(replace(proposal, expires=now + seconds))
+        return {"diff": patch}
+
+    await _patch_spec(api, node, patch_with_proposal)
+    try:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+            status = await _read_status(api, node)
+            answers = status.get("diff") or {}
+            if key in answers:
+                return msgspec.convert(answers[key], Preview)
+        return Preview(error=f"it has not answered within {seconds:g} s")
+    finally:
+        with suppress(ClusterError):  # a later `diff` takes it out, once it has expired
+            await api.call("PATCH", _path(node), {"spec": {"diff": {key: None}}}, media_type=MERGE)
 
 
 def _path(node: str) -> str:
     return f"{nodereport.PATH}/{segment(node)}"
 
 
-async def _patch(api: ApiClient, node: str, spec: Callable[[Json], Json]) -> None:
-    for tries_left in reversed(range(_CONFLICTS)):
-        if not (body := await api.get(_path(node))):
-            raise _silent(node)
-        unchanged = {"resourceVersion": body["metadata"]["resourceVersion"]}
+async def _read_status(api: ApiClient, node: str) -> Json:
+    body = await api.get(_path(node)) or {}
+    return body.get("status") or {}
+
+
+async def _patch_spec(api: ApiClient, node: str, make_patch: Callable[[Json], Json]) -> None:
+    """Patches a VFIONode's spec with what `make_patch` makes of the object as it is now.
+
+    If the object changes in between, the server refuses the patch, and it is made anew.
+    """
+    for attempt in range(1, _PATCH_ATTEMPTS + 1):
+        body = await api.get(_path(node))
+        if not body:
+            raise _no_report(node)
+        patch = {
+            "metadata": {"resourceVersion": body["metadata"]["resourceVersion"]},
+            "spec": make_patch(body),
+        }
         try:
-            await api.call(
-                "PATCH", _path(node), {"metadata": unchanged, "spec": spec(body)}, media_type=MERGE
-            )
+            await api.call("PATCH", _path(node), patch, media_type=MERGE)
             return
         except ClusterError as error:
-            if error.status != 409 or not tries_left:
+            if error.status != HTTPStatus.CONFLICT or attempt == _PATCH_ATTEMPTS:
                 raise

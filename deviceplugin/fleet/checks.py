@@ -1,4 +1,9 @@
-"""`kubectl vfio doctor`: every node's findings, alike ones together, and what only all show."""
+"""`kubectl vfio doctor`: every node's findings, and those that only the whole fleet shows.
+
+A node has examined itself, and its report has the findings. To those this adds what a node cannot
+know: that its report is stale, that its configuration lags, that KubeVirt's settings do not fit, or
+that no node at all has the device that a selector names by its serial.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,99 +17,153 @@ from deviceplugin.fleet.reported import Fleet, Reported
 from deviceplugin.kubevirt import checks
 from deviceplugin.kubevirt.permits import KubeVirtSettings
 
-FAULT, WARNING = Severity.FAULT, Severity.WARNING
+FAULT = Severity.FAULT
+WARNING = Severity.WARNING
 
 
 class FleetFinding(Struct, frozen=True):
+    """A finding, with all the nodes that have one like it."""
+
     finding: Finding
-    """As the first of its nodes words it."""
+    """The finding as the first of the nodes words it."""
     nodes: tuple[str, ...] = ()
+    """Empty for a finding about the fleet as a whole."""
 
 
 def examine(
-    fleet: Fleet, cluster: KubeVirtSettings | str | None, declared: Mapping[str, str | None]
+    fleet: Fleet,
+    config_digests: Mapping[str, str | None],
+    kubevirt: KubeVirtSettings | None,
+    kubevirt_error: str | None,
 ) -> list[FleetFinding]:
-    """`cluster` is a text where KubeVirt's settings could not be read."""
-    alike: dict[tuple[str, ...], list[tuple[str, Finding]]] = {}
-    configs = Counter((n.config_source, n.report.config) for n in fleet.nodes if n.report.config)
-    for each in fleet.nodes:
-        for finding in (*_gaps(each), *_lag(each, declared, configs), *each.report.findings):
-            alike.setdefault(findings.gist(finding), []).append((each.node, finding))
-    found = [
-        FleetFinding(same[0][1], tuple(dict.fromkeys(n for n, _ in same)))
-        for same in alike.values()
+    """All findings, faults first.
+
+    `config_digests` has the digest of each ConfigMap that nodes follow, or None if it is unread.
+    `kubevirt_error` says why KubeVirt's settings could not be read, if they could not.
+    """
+    of_fleet = list(_gaps_of_fleet(fleet, kubevirt_error))
+    if kubevirt:
+        of_fleet += _against_kubevirt(fleet.nodes, kubevirt)
+    of_fleet += _unmatched_serials(fleet.nodes)
+
+    found = _of_nodes(fleet.nodes, config_digests)
+    found += [FleetFinding(finding) for finding in findings.merged(of_fleet)]
+    return sorted(found, key=lambda entry: entry.finding.severity is not FAULT)
+
+
+def _of_nodes(
+    nodes: Sequence[Reported], config_digests: Mapping[str, str | None]
+) -> list[FleetFinding]:
+    """The findings about single nodes. Alike ones become one."""
+    usual_config = _most_common_config(nodes)
+    first_of_gist: dict[tuple[str, ...], Finding] = {}
+    nodes_of_gist: dict[tuple[str, ...], list[str]] = {}
+    for node in nodes:
+        lag = _config_lag(node, config_digests, usual_config)
+        for finding in *_gaps_of_node(node), *lag, *node.report.findings:
+            gist = findings.gist(finding)
+            first_of_gist.setdefault(gist, finding)
+            nodes_of_gist.setdefault(gist, []).append(node.node)
+    return [
+        FleetFinding(finding, nodes=tuple(dict.fromkeys(nodes_of_gist[gist])))
+        for gist, finding in first_of_gist.items()
     ]
-    found += map(FleetFinding, findings.merged(_of_all(fleet, cluster)))
-    return sorted(found, key=lambda each: each.finding.severity is not FAULT)
 
 
-def _gaps(node: Reported) -> Iterator[Finding]:
+def _gaps_of_node(node: Reported) -> Iterator[Finding]:
+    """The ways in which a report is not the whole and current truth."""
     if node.stale:
         problem = f"it could not be checked, and its report is stale: {node.stale}"
         yield Finding(FAULT, "stale", problem, "see `kubectl get nodes`, and its plugin's log")
     if more := node.report.more_findings:
-        hides_faults = node.report.faults > len(node.report.findings)
+        hides_faults = node.report.faults > len(node.report.findings)  # since faults come first
         problem = f"its report leaves {more} findings out"
         yield Finding(FAULT if hides_faults else WARNING, "omitted", problem, "run `doctor` there")
-    for what, why in node.open_requests():
-        yield Finding(WARNING, "request", f"{what} is open: {why}", "it is tried until it applies")
+    for problem in node.open_requests():
+        yield Finding(WARNING, "request", problem, "it is tried until it applies")
 
 
-def _lag(
-    node: Reported, declared: Mapping[str, str | None], configs: Counter[tuple[str, str]]
+def _most_common_config(nodes: Sequence[Reported]) -> str | None:
+    """The digest of the configuration that the most nodes have from one source."""
+    counts = Counter((n.config_source, n.report.config) for n in nodes if n.report.config)
+    if not counts:
+        return None
+    _source, digest = max(counts, key=lambda config: counts[config])
+    return digest
+
+
+def _config_lag(
+    node: Reported, config_digests: Mapping[str, str | None], usual_config: str | None
 ) -> Iterator[Finding]:
-    source, own = node.config_source, node.report.config
-    remedy = "kubelet passes an edit on within a minute or two; after that, see its plugin's log"
-    if node.stale or not own:
+    """Compares a node's configuration with its ConfigMap, or if it has none, with other nodes'."""
+    source = node.config_source
+    running = node.report.config
+    if node.stale or not running:
         return
-    if (wanted := declared.get(source)) not in (None, own):
-        problem = f"it runs the configuration {own}, but the ConfigMap {source} has {wanted}"
-        yield Finding(WARNING, "config", problem, remedy)
-    elif source and not wanted:
+    remedy = "kubelet passes an edit on within a minute or two; after that, see its plugin's log"
+    if not source:
+        if running != usual_config:
+            problem = f"it runs the configuration {running}, and most run {usual_config}"
+            yield Finding(WARNING, "config", problem, remedy)
+        return
+    declared = config_digests.get(source)
+    if not declared:
         problem = f"whether its configuration is current could not be checked: cannot read {source}"
         yield Finding(WARNING, "config", problem, "ask for the right to get that ConfigMap")
-    elif not wanted and (usual := configs.most_common(1)[0][0][1]) != own:
-        yield Finding(
-            WARNING, "config", f"it runs the configuration {own}, and most run {usual}", remedy
-        )
+    elif declared != running:
+        problem = f"it runs the configuration {running}, but the ConfigMap {source} has {declared}"
+        yield Finding(WARNING, "config", problem, remedy)
 
 
-def _of_all(fleet: Fleet, cluster: KubeVirtSettings | str | None) -> Iterator[Finding]:
+def _gaps_of_fleet(fleet: Fleet, kubevirt_error: str | None) -> Iterator[Finding]:
+    """What could not be checked about the fleet as a whole."""
     if not fleet.nodes:
-        yield Finding(
-            FAULT, "stale", "no node reports its devices", "see the log of the plugin's pods"
-        )
+        remedy = "see the log of the plugin's pods"
+        yield Finding(FAULT, "stale", "no node reports its devices", remedy)
     if fleet.unchecked:
         yield Finding(WARNING, "stale", fleet.unchecked, "ask for that right")
-    if isinstance(cluster, str):
-        problem = f"KubeVirt's settings were not checked: {cluster}"
+    if kubevirt_error is not None:
+        problem = f"KubeVirt's settings were not checked: {kubevirt_error}"
         yield Finding(WARNING, "kubevirt", problem, "ask for that right")
-    elif cluster:
-        yield from _kubevirt(fleet.nodes, cluster)
+
+
+def _unmatched_serials(nodes: Sequence[Reported]) -> Iterator[Finding]:
+    """The selectors by serial whose device no node has. One node cannot tell: another may."""
     answers: dict[tuple[str, str], set[bool | None]] = {}
-    for node in fleet.nodes:
+    for node in nodes:
         for resource in node.report.resources:
-            for selector, has in resource.serials.items():
-                answers.setdefault((resource.name, selector), set()).add(
-                    None if node.stale else has
-                )
+            for selector, has_device in resource.serials.items():
+                answer = None if node.stale else has_device
+                answers.setdefault((resource.name, selector), set()).add(answer)
     for (name, selector), said in answers.items():
         if True not in said:
-            has_it = "is known to have" if None in said else "has"
-            problem = f"no node {has_it} the device of {name} ({selector})"
+            has = "is known to have" if None in said else "has"
+            problem = f"no node {has} the device of {name} ({selector})"
             yield Finding(WARNING, "no-match", problem, "compare with `kubectl vfio list -o wide`")
 
 
-def _kubevirt(nodes: Sequence[Reported], cluster: KubeVirtSettings) -> Iterator[Finding]:
-    reported = [(node, r) for node in nodes for r in node.report.resources if r.api in list(Api)]
+def _against_kubevirt(nodes: Sequence[Reported], settings: KubeVirtSettings) -> Iterator[Finding]:
+    """The ways in which KubeVirt's settings do not fit the resources that the nodes serve."""
     resources = {
         Resource(r.name, api=Api(r.api), extended=r.extended, mdev_types=r.mdev_types)
-        for _, r in reported
+        for node in nodes
+        for r in node.report.resources
+        if r.api in list(Api)  # a later release may know another
     }
-    present: dict[str, set[tuple[str, ...]]] = {}
-    for node in (node for node in nodes if b'"mdevType"' in bytes(node.report.devices)):
-        for device in (d for d in node.devices() if d["mdevType"] and d["resource"]):
-            present.setdefault(device["resource"], set()).add((device["name"], device["mdevType"]))
+    mdev_types = _mdev_types_present(nodes)
     for resource in sorted(resources, key=lambda resource: resource.name):
-        yield from checks.for_vm(resource, cluster)
-        yield from checks.deletions(resource, present.get(resource.name, ()), cluster)
+        yield from checks.for_vm(resource, settings)
+        yield from checks.deletions(resource, mdev_types.get(resource.name, ()), settings)
+
+
+def _mdev_types_present(nodes: Sequence[Reported]) -> dict[str, set[tuple[str, str]]]:
+    """The types of each resource's mediated devices, each as its name and its directory."""
+    present: dict[str, set[tuple[str, str]]] = {}
+    for node in nodes:
+        if b'"mdevType"' not in bytes(node.report.devices):
+            continue  # which saves decoding the devices of a node that has no mdev
+        for device in node.devices():
+            if device["mdevType"] and device["resource"]:
+                spellings = device["name"], device["mdevType"]
+                present.setdefault(device["resource"], set()).add(spellings)
+    return present

@@ -1,12 +1,19 @@
-"""The status of a VFIONode: what one node says of itself to the cluster."""
+"""The status of a VFIONode: what one node says of itself to the cluster, and how it is made.
+
+`docs/fleet.md` lists the fields. A report is read by older and newer releases than its writer's, so
+each field that was added later has a default.
+
+A report stays under 256 KiB, however many devices the node has. Each list is therefore cut to a
+limit, and a field beside it says what is missing, so that no reader takes a part for the whole.
+"""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from deviceplugin import __version__
 from deviceplugin.core.holds import Hold
@@ -25,49 +32,69 @@ from deviceplugin.fleet.requests import EVERY_DEVICE, holds_version, lifted_by_c
 API_VERSION = f"{DOMAIN}/v1alpha1"
 PATH = f"/apis/{API_VERSION}/vfionodes"
 POD_LABEL = f"{DOMAIN}/reports"
-WAITING, BROKEN = "WaitingForDevice", "DeviceFault"
-"""The reasons of our Events on a pod."""
-HISTORY_BYTES = 48 << 10
-_MAX_BYTES = 200 << 10
-"""Without the history."""
-_MAX_ITEMS, _MAX_TEXT = 32, 800
+"""The label of the plugin's pods that are meant to report."""
+WAIT_EVENT = "WaitingForDevice"
+"""The reason of our Event on a pod that has waited long at the gate."""
+FAULT_EVENT = "DeviceFault"
+"""The reason of our Event on a pod whose device has gone wrong."""
+EMPTY_LIST = Raw(b"[]")
+
+HISTORY_BYTES = 48 * 1024
+_BYTES_WITHOUT_HISTORY = 200 * 1024
+_MAX_ITEMS = 32
+"""The limit for findings, for the devices of one finding, and for waits."""
+_MAX_TEXT = 800
 _MAX_RECORDS = 256
-NOTHING = Raw(b"[]")
+_MAX_HOLD_VERSIONS = 256
+_OTHERS = " others"
+"""Appears in `omitted` if devices that are not sound and free are left out. No field says that."""
 
 
 class _Part(Struct, frozen=True, rename="camel"):
-    pass
+    """The base of every part of a report, which spells its fields as Kubernetes does."""
 
 
 class Counts(_Part, frozen=True):
+    """How many devices there are, in all and in each state."""
+
     devices: int = 0
     free: int = 0
     owned: int = 0
     withheld: int = 0
-    """Or held by something that is not a pod."""
+    """The devices that are `withheld` or `held`."""
     retained: int = 0
-    """Those of the free ones that only one namespace can have."""
+    """How many of the free devices only one namespace can have."""
 
 
 class ResourceReport(Counts, frozen=True, kw_only=True):
+    """A resource of the node, with the counts of the devices that it offers."""
+
     name: str
     api: str = Api.DEVICE_PLUGIN
     expected: int = 0
+    """The resource's `expect`, or 0 if it has none."""
     extended: bool = False
+    """The resource's `extendedResource`: under DRA, a limit can ask for it too."""
     mdev_types: tuple[str, ...] = ()
     serials: Mapping[str, bool | None] = {}
-    """For each selector by serial, whether this node has such a device."""
+    """Whether this node has the device of each selector by serial. None if it cannot tell."""
 
 
 class Acknowledgement(_Part, frozen=True, omit_defaults=True):
+    """The node's answer to one request. With no error, and not open, the request is done."""
+
     id: str
+    """The ID of the request."""
     error: str = ""
     open: bool = False
-    """It is still being tried."""
+    """The request is still being tried."""
     seen: float = 0
+    """The `seen` that an open request is tried with. It is kept for a request that gave none."""
 
 
 class Progress(_Part, frozen=True):
+    """The answers to the requests of each kind, by the device that they name."""
+
     quarantine: Mapping[str, Acknowledgement] = {}
     retention: Mapping[str, Acknowledgement] = {}
     erase: Mapping[str, Acknowledgement] = {}
@@ -77,103 +104,141 @@ class AsOf(_Part, frozen=True):
     """The quarantines and faults, as a request to clear them has to name them."""
 
     holds: float = 0
-    """The time of the latest."""
+    """The time at which the latest of these holds began."""
     versions: Mapping[str, str] | None = None
     """The version of each device's holds, and of `all`. None if there are too many."""
 
 
 class Preview(_Part, frozen=True, omit_defaults=True):
+    """The answer to a `Proposal`: what the node would do under it, or why it cannot say."""
+
     changes: tuple[str, ...] = ()
     error: str = ""
 
 
 class NodeReport(Progress, frozen=True):
+    """The whole status of a VFIONode.
+
+    The long lists stay `Raw` JSON until they are needed, since a fleet's would take a GiB decoded.
+    """
+
     version: str = ""
+    """The plugin's release. Empty if the node has never reported."""
     pod: str = ""
-    """`namespace/name` of the plugin's pod, whose readiness says whether this is current."""
+    """`namespace/name` of the plugin's pod, whose readiness says whether the report is current."""
     config: str = ""
-    """A digest of the file that is in force."""
+    """A digest of the configuration file that is in force."""
     config_map: str = ""
+    """The name of the ConfigMap from which that file comes, in the namespace of `pod`."""
     as_of: AsOf | None = None
+    """None in the report of an older release."""
     totals: Counts = Counts()
     faults: int = 0
+    """How many findings are faults, counting any that are left out."""
     resources: tuple[ResourceReport, ...] = ()
-    devices: Raw = NOTHING
-    """As `status -o json` has them, less what is empty. Decoded, a fleet's would take a GiB."""
+    devices: Raw = EMPTY_LIST
+    """The devices as `status -o json` has them, less their empty fields."""
     omitted: str = ""
-    records: Raw = NOTHING
-    """The records of absent drives and of those that no resource selects, likewise."""
+    """A sentence about the devices that are left out, if any are."""
+    records: Raw = EMPTY_LIST
+    """The records of absent drives and of those that no resource selects, less empty fields."""
     more_records: int | None = None
-    """None in a report of a release before 0.4.0, which knows no versions of records either."""
+    """How many records are left out. None before 0.4.0, when records had no versions either."""
     findings: tuple[Finding, ...] = ()
     more_findings: int = 0
+    """How many findings are left out."""
     waits: tuple[GateWait, ...] = ()
     more_waits: tuple[str, ...] = ()
-    """The UIDs of the other pods that wait."""
-    history: Raw = NOTHING
+    """The UIDs of the waiting pods that `waits` leaves out."""
+    history: Raw = EMPTY_LIST
+    """The latest entries of the node's history."""
     history_is_whole: bool = False
     diff: Mapping[str, Preview] = {}
+    """The answer to each proposal, under the key that it has in the spec."""
+
+    @property
+    def omits_taken_devices(self) -> bool:
+        """Whether `devices` lacks more than the sound free ones, which are the first to go."""
+        return _OTHERS in self.omitted
 
 
 def make(host: HostFacts, about: NodeReport, past: Sequence[Entry], is_whole: bool) -> NodeReport:
-    """`about` has what does not follow from the facts."""
-    state, findings = host.state, diagnosis.examine(host)
+    """The node's report, cut to size.
+
+    `about` has the fields that do not follow from the facts, such as the answers to requests.
+    `past` is the end of the history, and `is_whole` says whether it is all of it.
+    """
+    state = host.state
+    findings = diagnosis.examine(host)
     offered: dict[str, list[DeviceStatus]] = {name: [] for name in state.pools}
-    for each in state.offered():
-        offered[each.resource.name if each.resource else ""].append(each)
-    gone = (
-        s for statuses in offered.values() for s in statuses if s.device.id in host.scan.vanished
-    )
+    gone = []
+    for status in state.offered():
+        offered[status.resource.name if status.resource else ""].append(status)
+        if status.device.id in host.scan.vanished:
+            gone.append(status)
     statuses = [*remedies.statuses(host), *gone]
-    records = describe.records(state, {each.device.id for each in statuses})
+    records = describe.records(state, {status.device.id for status in statuses})
+    resources = [
+        _resource_report(pool.resource, offered[name], host) for name, pool in state.pools.items()
+    ]
     report = replace(
         about,
-        records=_raw(list(map(_without_empty, records[:_MAX_RECORDS]))),
+        records=_raw([_without_empty(record) for record in records[:_MAX_RECORDS]]),
         more_records=len(records[_MAX_RECORDS:]),
         version=__version__,
         as_of=_as_of(state.usage.holds),
-        totals=Counts(*_counts(statuses)),
+        totals=_counts(statuses),
         faults=sum(finding.severity is Severity.FAULT for finding in findings),
-        resources=tuple(_resource(p.resource, offered[n], host) for n, p in state.pools.items()),
-        findings=tuple(map(_shortened, findings[:_MAX_ITEMS])),
+        resources=tuple(resources),
+        findings=tuple(_shortened(finding) for finding in findings[:_MAX_ITEMS]),
         more_findings=len(findings[_MAX_ITEMS:]),
         waits=state.usage.waits[:_MAX_ITEMS],
         more_waits=tuple(wait.pod for wait in state.usage.waits[_MAX_ITEMS:]),
     )
-    described = (describe.device(each, host.models) | describe.holders(each) for each in statuses)
-    devices = list(map(_without_empty, described))
+    devices = [
+        _without_empty(describe.device(status, host.models) | describe.holders(status))
+        for status in statuses
+    ]
     return _with_history(_with_devices(report, devices), past, is_whole)
 
 
 def _as_of(holds: Mapping[str, Sequence[Hold]]) -> AsOf:
-    lasting = {i: found for i, each in holds.items() if (found := lifted_by_clear(each))}
-    lasting[EVERY_DEVICE] = [hold for each in lasting.values() for hold in each]
-    latest = max((hold.since or 0 for hold in lasting[EVERY_DEVICE]), default=0)
-    if len(lasting) > _MAX_RECORDS:
+    clearable = {}
+    for device_id, on_device in holds.items():
+        if lifted := lifted_by_clear(on_device):
+            clearable[device_id] = lifted
+    clearable[EVERY_DEVICE] = [hold for lifted in clearable.values() for hold in lifted]
+    latest = max((hold.since or 0 for hold in clearable[EVERY_DEVICE]), default=0)
+    if len(clearable) > _MAX_HOLD_VERSIONS:
         return AsOf(latest)
-    return AsOf(latest, {i: holds_version(each) for i, each in lasting.items()})
+    return AsOf(latest, {device: holds_version(lifted) for device, lifted in clearable.items()})
 
 
 def _without_empty(described: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in described.items() if value not in (None, [], ())}
 
 
-def _counts(statuses: Sequence[DeviceStatus]) -> tuple[int, int, int, int, int]:
-    states = Counter(each.state for each in statuses)
-    retained = sum(bool(each.retained_for) for each in statuses if each.state is State.FREE)
-    withheld = states[State.WITHHELD] + states[State.HELD]
-    return len(statuses), states[State.FREE], states[State.OWNED], withheld, retained
+def _counts(statuses: Sequence[DeviceStatus]) -> Counts:
+    states = Counter(status.state for status in statuses)
+    return Counts(
+        devices=len(statuses),
+        free=states[State.FREE],
+        owned=states[State.OWNED],
+        withheld=states[State.WITHHELD] + states[State.HELD],
+        retained=sum(1 for s in statuses if s.state is State.FREE and s.retained_for),
+    )
 
 
-def _resource(
+def _resource_report(
     resource: Resource, offered: Sequence[DeviceStatus], host: HostFacts
 ) -> ResourceReport:
-    serials = {}
-    for selector in (each for each in resource.selectors if "serial" in each):
-        answers = {picks(selector, device) for device in host.state.inventory.devices.values()}
-        serials[overlaps.text(selector)] = True in answers or (None if None in answers else False)
+    serials: dict[str, bool | None] = {}
+    for selector in resource.selectors:
+        if "serial" in selector:
+            devices = host.state.inventory.devices.values()
+            serials[overlaps.text(selector)] = _any_true(picks(selector, d) for d in devices)
     return ResourceReport(
-        *_counts(offered),
+        **asdict(_counts(offered)),
         name=resource.name,
         api=resource.api,
         expected=resource.expect or 0,
@@ -183,7 +248,16 @@ def _resource(
     )
 
 
+def _any_true(answers: Iterable[bool | None]) -> bool | None:
+    """Like `any`, for answers in which None means "cannot tell"."""
+    distinct = set(answers)
+    if True in distinct:
+        return True
+    return None if None in distinct else False
+
+
 def _shortened(finding: Finding) -> Finding:
+    # A remedy is replaced and not cut, since it may have a command in it.
     remedy = finding.remedy if len(finding.remedy) <= _MAX_TEXT else "run `doctor` on that node"
     return replace(
         finding,
@@ -194,38 +268,47 @@ def _shortened(finding: Finding) -> Finding:
 
 
 def _with_devices(report: NodeReport, devices: Sequence[Mapping[str, Any]]) -> NodeReport:
-    room = _MAX_BYTES - _size(report)
+    """Adds the devices. If not all fit, it adds those that the counts say least about."""
+    room = _BYTES_WITHOUT_HISTORY - _size(report)
     if _size(devices) <= room:
         return replace(report, devices=_raw(devices))
-    telling = [each for each in devices if each["state"] != State.FREE or "holds" in each]
-    kept = set()
-    for each in sorted(telling, key=lambda each: each["state"] == State.OWNED and each["healthy"]):
-        if (room := room - _size(each) - 1) > 0:
-            kept.add(each["id"])
-    others = len(telling) - len(kept)
+
+    # First in line are the devices that are in trouble or on hold, and then the sound owned ones.
+    taken = [device for device in devices if device["state"] != State.FREE or "holds" in device]
+    taken.sort(key=lambda device: device["state"] == State.OWNED and device["healthy"])
+    taken_ids = {device["id"] for device in taken}
     # A request about a free drive has to name its version, so those get what room is left.
-    for each in devices if not others else ():
-        if "dataVersion" in each and each["id"] not in kept:
-            if (room := room - _size(each) - 1) <= 0:
-                break
-            kept.add(each["id"])
-    omitted = f"{len(devices) - len(kept) - others} sound free devices"
-    if others:
-        omitted += f" and {others} others"
+    free_drives = [d for d in devices if "dataVersion" in d and d["id"] not in taken_ids]
+    kept = set()
+    for device in *taken, *free_drives:
+        room -= _size_in_list(device)
+        if room <= 0:
+            break
+        kept.add(device["id"])
+
+    taken_left_out = len(taken) - len(kept & taken_ids)
+    omitted = f"{len(devices) - len(kept) - taken_left_out} sound free devices"
+    if taken_left_out:
+        omitted += f" and {taken_left_out}{_OTHERS}"
     return replace(
         report,
-        devices=_raw([each for each in devices if each["id"] in kept]),
+        devices=_raw([device for device in devices if device["id"] in kept]),
         omitted=f"{omitted} are only counted, to keep the node's report small",
     )
 
 
 def _with_history(report: NodeReport, past: Sequence[Entry], is_whole: bool) -> NodeReport:
-    room, kept = HISTORY_BYTES, []
+    """Adds as many of the latest entries as fit, oldest first."""
+    room = HISTORY_BYTES
+    kept = []
     for entry in sorted(past, key=lambda entry: entry.until or entry.since, reverse=True):
-        if (room := room - _size(entry) - 1) < 0:
+        room -= _size_in_list(entry)
+        if room < 0:
+            is_whole = False
             break
         kept.append(entry)
-    return replace(report, history=_raw(kept[::-1]), history_is_whole=is_whole and room >= 0)
+    kept.reverse()
+    return replace(report, history=_raw(kept), history_is_whole=is_whole)
 
 
 def _raw(value: object) -> Raw:
@@ -233,6 +316,11 @@ def _raw(value: object) -> Raw:
 
 
 def _size(value: object) -> int:
-    """As the API server writes it, which spends six bytes on each of three characters."""
+    """The length of the value's JSON as the API server writes it, which escapes <, > and &."""
     text = msgspec.json.encode(value)
-    return len(text) + 5 * sum(map(text.count, (b"<", b">", b"&")))
+    escaped = text.count(b"<") + text.count(b">") + text.count(b"&")
+    return len(text) + escaped * (len(r"\u003c") - len("<"))
+
+
+def _size_in_list(value: object) -> int:
+    return _size(value) + len(",")

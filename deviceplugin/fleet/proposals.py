@@ -1,4 +1,4 @@
-"""A file as `kubectl vfio diff` sends it: only what a node would get of it."""
+"""Turns the file that `kubectl vfio diff` is given into the `Proposal` that it sends to nodes."""
 
 import json
 
@@ -9,30 +9,36 @@ from deviceplugin.config.errors import ConfigError
 from deviceplugin.config.walker import Walker
 from deviceplugin.fleet.requests import MAX_CONFIG, Proposal
 
-_FOR_NODES = "resources", "serveAll", "handoffGuard"
+_KEYS_FOR_NODES = "resources", "serveAll", "handoffGuard"
+"""No other value is sent: every viewer can read a VFIONode, and `extraEnv` may be secret."""
 
 
 def read(path: str) -> Proposal:
-    """Other values stay here: every viewer can read a VFIONode, and `extraEnv` may be secret."""
-    schema.parse(data := document.read(path), path)
-    found, walker = wrappers.unwrap(data, path), Walker(path)
-    top = walker.mapping(found.root, "the file", None)
-    config = json.dumps({key: _plain(walker, top[key]) for key in _FOR_NODES if key in top})
+    """Reads a configuration or a values file. The proposal gets its `expires` when it is sent."""
+    data = document.read(path)
+    schema.parse(data, path)  # so that a mistake is reported once, and not by every node
+    root = wrappers.unwrap(data, path).root
+    walker = Walker(path)
+    top = walker.mapping(root, "the file", None)
+    config = json.dumps({key: _as_json(walker, top[key]) for key in _KEYS_FOR_NODES if key in top})
     if len(config) > MAX_CONFIG:
-        raise ConfigError(f"{path}: its resources are past the limit of {MAX_CONFIG >> 10} KiB")
+        raise ConfigError(f"{path}: its resources are past the limit of {MAX_CONFIG // 1024} KiB")
     if "prepare" not in top:  # a plain configuration, or values of which some are elsewhere
-        return Proposal(config, 0)
-    given = walker.mapping(top["prepare"], "prepare", None).items()
-    on = {key for key, value in given if walker.scalar(value, key, scalars.boolean)}
+        return Proposal(config, expires=0)
+
+    switches = walker.mapping(top["prepare"], "prepare", None)
+    on = {key for key, value in switches.items() if walker.scalar(value, key, scalars.boolean)}
+    prepares = bool(on & {"enabled", "watch", "external"})
+    # The values do not say how a `prepare` that runs outside the chart is set.
     restores = None if "external" in on else "restore" in on
-    return Proposal(config, 0, bool(on & {"enabled", "watch", "external"}), restores)
+    return Proposal(config, expires=0, prepares=prepares, restores=restores)
 
 
-def _plain(walker: Walker, node: yaml.Node) -> object:
+def _as_json(walker: Walker, node: yaml.Node) -> object:
+    """The YAML node as dicts and lists. Each scalar stays the text that was written."""
     if isinstance(node, yaml.MappingNode):
-        return {key: _plain(walker, each) for key, each in walker.mapping(node, "it", None).items()}
-    return (
-        [_plain(walker, each) for each in node.value]
-        if isinstance(node, yaml.SequenceNode)
-        else node.value
-    )
+        entries = walker.mapping(node, "it", None)
+        return {key: _as_json(walker, value) for key, value in entries.items()}
+    if isinstance(node, yaml.SequenceNode):
+        return [_as_json(walker, item) for item in node.value]
+    return node.value

@@ -1,151 +1,126 @@
-"""The nodes' reports as a reader has them, and what `list` and `history` take from those."""
+"""The nodes' reports as `kubectl vfio` has them, each with whether it can be believed."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from deviceplugin.core.state import history
+from deviceplugin.core.names import device_class
+from deviceplugin.core.selection.resources import Api
 from deviceplugin.core.state.history import Entry
-from deviceplugin.core.state.nodestate import State
 from deviceplugin.doctor import describe
 from deviceplugin.doctor.findings import some
-from deviceplugin.fleet.nodereport import NodeReport
+from deviceplugin.fleet.nodereport import NodeReport, ResourceReport
 from deviceplugin.fleet.requests import KINDS, NodeSpec
 
 Described = dict[str, Any]
-COLUMNS = "devices", "free", "retained", "owned", "withheld", "unavailable"
+"""A device or a record, with the JSON fields that `doctor/describe.py` gives it."""
+
+_UNRETAINED = ".unretained."
+"""Marks the variant of a DeviceClass that leaves retained devices out. See `device_class`."""
 
 
 class Reported(Struct, frozen=True):
+    """A node's report, with what the cluster says of that node."""
+
     node: str
     report: NodeReport
     stale: str | None = None
-    """Why it may be out of date."""
+    """Why the report may be out of date. None if it is current."""
     cordoned: bool = False
     spec: NodeSpec = NodeSpec()
+    """What people have asked of the node."""
+
+    @property
+    def plugin_namespace(self) -> str:
+        return self.report.pod.partition("/")[0]
 
     @property
     def config_source(self) -> str:
+        """`namespace/name` of the ConfigMap that the node follows. Empty if it names none."""
         name = self.report.config_map
-        return name and f"{self.report.pod.partition('/')[0]}/{name}"
+        return f"{self.plugin_namespace}/{name}" if name else ""
 
     @property
     def hides_taken_devices(self) -> bool:
-        """A report that is too large first leaves out the sound free ones."""
-        return " others" in self.report.omitted or bool(self.report.more_records)
+        """Whether the report leaves out a record, or a device that is not sound and free."""
+        return self.report.omits_taken_devices or bool(self.report.more_records)
+
+    def resource_serving(self, name: str) -> ResourceReport | None:
+        """The resource from which a pod gets devices that it asks for by this name or class."""
+        plain_class = name.replace(_UNRETAINED, ".")
+        for resource in self.report.resources:
+            is_dra = resource.api == Api.DRA
+            if name == resource.name and (resource.extended or not is_dra):
+                return resource
+            if is_dra and plain_class == device_class(resource.name):
+                return resource
+        return None
+
+    def count_free(self, name: str) -> int:
+        """How many devices are free for a pod that asks by this resource name or DeviceClass."""
+        resource = self.resource_serving(name)
+        if not resource:
+            return 0
+        return resource.free - resource.retained if _UNRETAINED in name else resource.free
 
     def devices(self) -> list[Described]:
-        own = {"node": self.node, "stale": bool(self.stale), "cordoned": self.cordoned}
-        return [
-            {**describe.EMPTY, **each, **own} for each in msgspec.json.decode(self.report.devices)
-        ]
+        """The devices, with their empty fields put back. Each call decodes them anew."""
+        of_node = {"node": self.node, "stale": bool(self.stale), "cordoned": self.cordoned}
+        stored = msgspec.json.decode(self.report.devices)
+        return [{**describe.EMPTY, **device, **of_node} for device in stored]
 
     def records(self) -> list[Described]:
+        """The records of absent and of unselected drives, with their empty fields put back."""
         stored = msgspec.json.decode(self.report.records)
-        return [{**describe.EMPTY_RECORD, **each, "node": self.node} for each in stored]
+        return [{**describe.EMPTY_RECORD, **record, "node": self.node} for record in stored]
 
     def history(self) -> list[Entry]:
         return msgspec.json.decode(self.report.history, type=list[Entry])
 
-    def open_requests(self) -> Iterator[tuple[str, str]]:
-        """Each, with why it is still open."""
+    def open_requests(self) -> Iterator[str]:
+        """A sentence for each request that has no final answer, which says why it has none."""
         for kind in KINDS:
             for device, request in getattr(self.spec, kind).items():
                 answer = getattr(self.report, kind).get(device)
-                what = f"the request for {kind} of {device}" + (
-                    f" by {request.by}" if request.by else ""
-                )
+                by = f" by {request.by}" if request.by else ""
+                is_open = f"the request for {kind} of {device}{by} is open"
                 if not answer or answer.id != request.id:
-                    yield what, "the node has not taken it yet"
+                    yield f"{is_open}: the node has not taken it yet"
                 elif answer.open:
-                    yield what, answer.error
+                    yield f"{is_open}: {answer.error}"
 
 
 class Fleet(Struct, frozen=True):
+    """The reports of all the nodes that a command is about, in the order of their names."""
+
     nodes: Sequence[Reported]
     unchecked: str | None = None
-    """Why nodes may be missing from those."""
+    """Why `nodes` may lack a node that runs the plugin."""
+
+    def named(self, name: str | None) -> Reported | None:
+        return next((node for node in self.nodes if node.node == name), None)
 
     def gaps(self, *, of_devices: bool = True) -> list[str]:
-        """What an answer from these reports has to be read with."""
-        gaps: dict[str, list[str]] = {}
-        for each in self.nodes:
-            found = [
-                each.stale and f"stale, since {each.stale}",
-                of_devices and each.report.omitted,
-            ]
-            found += (f"{what} is open: {why}" for what, why in each.open_requests())
-            for gap in filter(None, found):
-                gaps.setdefault(str(gap), []).append(each.node)
-        said = [f"{some(nodes)}: {gap}" for gap, nodes in gaps.items()]
-        return [*said, self.unchecked] if self.unchecked else said
+        """The caveats to print with any answer from these reports. Nodes share a like one.
 
-
-class Wanted(Struct, frozen=True):
-    resource: str | None = None
-    state: str | None = None
-    pod: str | None = None
-    namespace: str | None = None
-
-    def devices(self, node: Reported) -> list[Described]:
-        return list(filter(self._is_met_by, node.devices()))
-
-    def records(self, node: Reported) -> list[Described]:
-        """The wanted records. A record has no resource or pod, so only a namespace selects it."""
-        if self != Wanted(namespace=self.namespace):
-            return []
-        return [r for r in node.records() if not self.namespace or has_data_of(r, self.namespace)]
-
-    def _is_met_by(self, device: Described) -> bool:
-        pod = device["pod"] or {}
-        name = pod.get("name") or device["grantedTo"] or ""
-        is_unavailable = device["state"] == State.FREE and (device["stale"] or device["cordoned"])
-        return (
-            self.resource in (None, device["resource"])
-            and self.state in (None, "unavailable" if is_unavailable else device["state"])
-            and self.namespace in (None, name.partition("/")[0], device["retainedFor"])
-            and (not self.pod or history.is_pod(self.pod, name, pod.get("uid", "")))
-        )
+        Without `of_devices`, it is no gap that a report leaves devices out.
+        """
+        nodes_by_gap: dict[str, list[str]] = {}
+        for node in self.nodes:
+            gaps = []
+            if node.stale:
+                gaps.append(f"stale, since {node.stale}")
+            if of_devices and node.report.omitted:
+                gaps.append(node.report.omitted)
+            gaps += node.open_requests()
+            for gap in gaps:
+                nodes_by_gap.setdefault(gap, []).append(node.node)
+        lines = [f"{some(nodes)}: {gap}" for gap, nodes in nodes_by_gap.items()]
+        return [*lines, self.unchecked] if self.unchecked else lines
 
 
 def has_data_of(described: Described, namespace: str) -> bool:
     """Whether the device holds that namespace's data, or may."""
     return namespace == described["dataOf"] or namespace in described["mayHoldDataOf"]
-
-
-def totals(nodes: Iterable[Reported], by: str, wanted: Wanted) -> dict[str, Counter[str]]:
-    """A device is not free while it is retained, or on a node that takes no pods."""
-    found: dict[str, Counter[str]] = {}
-    for node in nodes:
-        if by == "namespace" or wanted != Wanted(wanted.resource):
-            rows = [_row(each, by) for each in wanted.devices(node)]
-        else:
-            rows = [
-                (
-                    node.node if by == "node" else r.name,
-                    Counter(
-                        devices=r.devices,
-                        free=r.free - r.retained,
-                        retained=r.retained,
-                        owned=r.owned,
-                        withheld=r.withheld,
-                    ),
-                )
-                for r in node.report.resources
-                if wanted.resource in (None, r.name)
-            ]
-        for key, counts in (row for row in rows if row[0]):
-            if node.stale or node.cordoned:
-                counts["unavailable"] = counts.pop("free", 0)
-            found.setdefault(key, Counter()).update(counts)
-    return dict(sorted(found.items()))
-
-
-def _row(device: Described, by: str) -> tuple[str, Counter[str]]:
-    pod = (device["pod"] or {}).get("name") or device["grantedTo"] or ""
-    state = {"held": "withheld", "free": "retained" if device["retainedFor"] else "free"}
-    key = pod.partition("/")[0] or device["retainedFor"] if by == "namespace" else device[by]
-    return key or "", Counter({"devices": 1, state.get(device["state"]) or device["state"]: 1})

@@ -1,7 +1,15 @@
-"""Reads every node's report from the API server, with whether it can be believed."""
+"""Reads every node's report from the API server, and judges whether it can be believed.
+
+A node writes only when something changes, so the age of its report says nothing. A report counts as
+current while both the Node and the plugin's pod are ready, since a plugin that cannot write its
+report is not ready. So `read` lists three things: the VFIONodes, the Nodes and the plugin's pods.
+
+The last functions read what the reports are compared with: labels, ConfigMaps and KubeVirt.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Sequence
+from http import HTTPStatus
 
 import msgspec
 from msgspec import Raw, Struct
@@ -11,7 +19,7 @@ from deviceplugin.core import names
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.doctor.findings import Severity
 from deviceplugin.fleet import nodereport
-from deviceplugin.fleet.nodereport import NOTHING, NodeReport
+from deviceplugin.fleet.nodereport import EMPTY_LIST, NodeReport
 from deviceplugin.fleet.reported import Fleet, Reported
 from deviceplugin.fleet.requests import NodeSpec
 from deviceplugin.kube.client import (
@@ -26,22 +34,32 @@ from deviceplugin.kube.client import (
 from deviceplugin.kubevirt import reader
 from deviceplugin.kubevirt.permits import KubeVirtSettings
 
-_PAGE = "100"
+_REPORTS_PER_PAGE = 100
+_NO_NODE = "<none>"
+"""What a table's Node column has for a pod that is not scheduled."""
+
 _Table = dict[str, dict[str, str]]
+"""The cells of each object's row, by the object's name and then by the column's."""
 
 
 class _Meta(Struct):
+    """What we read of the metadata of a VFIONode, or of a list of them."""
+
     name: str = ""
-    token: str = msgspec.field(default="", name="continue")
+    continue_token: str = msgspec.field(default="", name="continue")
 
 
 class _VfioNode(Struct):
+    """A VFIONode whose halves are still JSON, so that a bad one does not spoil its page."""
+
     metadata: _Meta
     spec: Raw = Raw(b"{}")
     status: Raw = Raw(b"{}")
 
 
 class _Page(Struct):
+    """A page of the list of VFIONodes."""
+
     metadata: _Meta
     items: list[_VfioNode]
 
@@ -49,145 +67,190 @@ class _Page(Struct):
 async def read(
     api: ApiClient, node: str | None = None, selector: str | None = None, *, history: bool = False
 ) -> Fleet:
-    """`selector` is for the Nodes' labels. Only either the devices or the history are kept."""
-    only = {"fieldSelector": f"metadata.name={node}"} if node else {}
-    labelled = {**only, **({"labelSelector": selector} if selector else {})}
+    """The reports of all nodes, or of one `node`, or of the Nodes whose labels meet `selector`.
+
+    The reports keep their devices and drop their history. With `history`, it is the reverse.
+    """
+    by_name = {"fieldSelector": f"metadata.name={node}"} if node else {}
+    by_labels = {"labelSelector": selector} if selector else {}
     reports, nodes, plugins = await asyncio.gather(
-        _reports(api, only, history),
-        _table(api, "/api/v1/nodes", labelled),
-        _plugins(api, "/api/v1"),
+        _read_reports(api, by_name, history),
+        _table(api, "/api/v1/nodes", by_name | by_labels),
+        _plugin_pods(api, "/api/v1"),
     )
     if selector and nodes is None:
-        raise ClusterError("you may not list Nodes, to see their labels", 403)
-    for namespace in (
-        {r.report.pod.partition("/")[0] for r in reports} - {""} if plugins is None else ()
-    ):
-        plugins = (plugins or {}) | (
-            await _plugins(api, f"/api/v1/namespaces/{segment(namespace)}") or {}
-        )
-    running = {each["Node"] for each in (plugins or {}).values()} - {"<none>"}
-    found = {each.node: _judged(each, nodes, plugins) for each in reports}
-    for name in running - found.keys():
-        found[name] = Reported(name, NodeReport(), "it runs the plugin, but has never reported")
-    wanted = (
-        n for n in sorted(found) if node in (None, n) and (not selector or n in (nodes or ()))
-    )
-    unchecked = "you may not list the plugin's pods, to see whether each node reports"
-    return Fleet([found[name] for name in wanted], unchecked if plugins is None else None)
+        raise ClusterError("you may not list Nodes, to see their labels", HTTPStatus.FORBIDDEN)
+    if plugins is None:
+        plugins = await _plugin_pods_by_namespace(api, reports)
+
+    by_node = {reported.node: _judged(reported, nodes, plugins) for reported in reports}
+    running = {pod["Node"] for pod in (plugins or {}).values()} - {_NO_NODE}
+    for name in running - by_node.keys():
+        stale = "it runs the plugin, but has never reported"
+        by_node[name] = Reported(name, NodeReport(), stale)
+
+    wanted = [name for name in sorted(by_node) if node in (None, name)]
+    if selector:
+        wanted = [name for name in wanted if name in (nodes or ())]
+    unchecked = None
+    if plugins is None:
+        unchecked = "you may not list the plugin's pods, to see whether each node reports"
+    return Fleet([by_node[name] for name in wanted], unchecked)
 
 
-def _judged(each: Reported, nodes: _Table | None, plugins: _Table | None) -> Reported:
-    conditions = (nodes or {}).get(each.node, {}).get("Status", "").split(",")
-    pod = (plugins or {}).get(each.report.pod.partition("/")[2], {})
-    ready, _, containers = pod.get("Ready", "0/1").partition("/")
+def _judged(reported: Reported, nodes: _Table | None, plugins: _Table | None) -> Reported:
+    """The report with whether it is stale, and whether its node is cordoned."""
+    # A Node's Status reads like "Ready,SchedulingDisabled", and a pod's Ready like "1/2".
+    conditions = (nodes or {}).get(reported.node, {}).get("Status", "").split(",")
+    pod_name = reported.report.pod.partition("/")[2]
+    pod = (plugins or {}).get(pod_name, {})
+    ready_containers, _, all_containers = pod.get("Ready", "0/1").partition("/")
     stale = None
-    if not each.report.version:
+    if reported.stale:
+        stale = reported.stale
+    elif not reported.report.version:
         stale = "it has never reported"
     elif nodes is None:
         stale = "you may not list Nodes, to see whether it is ready"
     elif "Ready" not in conditions:
         stale = "the node is not ready"
-    elif ready != containers:
+    elif ready_containers != all_containers:
         stale = "its plugin is not known to be ready"
-    return replace(each, stale=each.stale or stale, cordoned="SchedulingDisabled" in conditions)
+    return replace(reported, stale=stale, cordoned="SchedulingDisabled" in conditions)
 
 
-async def _reports(api: ApiClient, query: Query, history: bool) -> list[Reported]:
+async def _read_reports(api: ApiClient, query: Query, history: bool) -> list[Reported]:
     try:
-        return [_reported(body, history) async for body in _objects(api, query)]
+        return [_decoded(body, history) async for body in _vfio_nodes(api, query)]
     except ClusterError as error:
-        if error.status != 404:
+        if error.status != HTTPStatus.NOT_FOUND:
             raise
         problem = "this cluster has no VFIONode resource"
         remedy = "set `cluster.enabled: true` in the chart"
         raise Refused(Reason(Cause.GONE, problem, remedy)) from error
 
 
-async def _objects(api: ApiClient, query: Query) -> AsyncIterator[_VfioNode]:
-    token = None
-    while token != "":
-        asked = {**query, "limit": _PAGE, **({"continue": token} if token else {})}
+async def _vfio_nodes(api: ApiClient, query: Query) -> AsyncIterator[_VfioNode]:
+    """Lists the VFIONodes. `ApiClient.pages` will not do, since it decodes each page whole."""
+    page_query = {**query, "limit": str(_REPORTS_PER_PAGE)}
+    while True:
         with translated():
-            page = msgspec.json.decode(
-                await api.raw("GET", nodereport.PATH, query=asked), type=_Page
-            )
+            answer = await api.raw("GET", nodereport.PATH, query=page_query)
+            page = msgspec.json.decode(answer, type=_Page)
         for body in page.items:
             yield body
-        token = page.metadata.token
+        if not page.metadata.continue_token:
+            return
+        page_query["continue"] = page.metadata.continue_token
 
 
-def _reported(body: _VfioNode, history: bool) -> Reported:
-    """A report of a later release must not keep the others from being shown."""
+def _decoded(body: _VfioNode, history: bool) -> Reported:
+    """Decodes a VFIONode. An unreadable one counts as stale, so that the rest are still shown."""
+    name = body.metadata.name
     try:
-        try:
-            report = msgspec.json.decode(body.status, type=NodeReport)
-        except msgspec.ValidationError:
-            status = msgspec.json.decode(body.status)
-            for finding in (f for f in status["findings"] if f["severity"] not in list(Severity)):
-                finding["severity"] = Severity.FAULT
-            report = msgspec.json.decode(msgspec.json.encode(status), type=NodeReport)
+        report = _decode_status(body.status)
         spec = msgspec.json.decode(body.spec, type=NodeSpec)
     except (msgspec.ValidationError, LookupError, TypeError) as error:
-        return Reported(body.metadata.name, NodeReport(), f"this release cannot read it ({error})")
-    # A copy, so that the page can be freed.
-    devices, past = (
-        (NOTHING, report.history.copy()) if history else (report.devices.copy(), NOTHING)
-    )
-    return Reported(
-        body.metadata.name,
-        replace(report, devices=devices, history=past),
-        spec=replace(spec, diff={}),
-    )
+        return Reported(name, NodeReport(), stale=f"this release cannot read it ({error})")
+    # A `Raw` is a view of the whole page, and keeps that in memory unless it is copied.
+    if history:
+        report = replace(report, devices=EMPTY_LIST, history=report.history.copy())
+    else:
+        report = replace(report, devices=report.devices.copy(), history=EMPTY_LIST)
+    return Reported(name, report, spec=replace(spec, diff={}))
 
 
-async def _plugins(api: ApiClient, root: str) -> _Table | None:
+def _decode_status(status: Raw) -> NodeReport:
+    """Decodes a report. A finding of a severity that only a later release knows becomes a fault."""
+    try:
+        return msgspec.json.decode(status, type=NodeReport)
+    except msgspec.ValidationError:
+        plain = msgspec.json.decode(status)
+        for finding in plain["findings"]:
+            if finding["severity"] not in list(Severity):
+                finding["severity"] = Severity.FAULT
+        return msgspec.json.decode(msgspec.json.encode(plain), type=NodeReport)
+
+
+async def _plugin_pods(api: ApiClient, root: str) -> _Table | None:
     return await _table(api, f"{root}/pods", {"labelSelector": nodereport.POD_LABEL})
 
 
+async def _plugin_pods_by_namespace(api: ApiClient, reports: Sequence[Reported]) -> _Table | None:
+    """The plugin's pods in the namespaces that the reports name. None if they name none.
+
+    This is for a reader who may not list the pods of the whole cluster.
+    """
+    namespaces = {reported.plugin_namespace for reported in reports} - {""}
+    if not namespaces:
+        return None
+    pods: _Table = {}
+    for namespace in namespaces:
+        pods |= await _plugin_pods(api, f"/api/v1/namespaces/{segment(namespace)}") or {}
+    return pods
+
+
 async def _table(api: ApiClient, path: str, query: Query) -> _Table | None:
-    """As `kubectl get -o wide` shows them, which is all that we need. None without the right."""
-    found = {}
+    """The objects as `kubectl get -o wide` shows them. None if we may not list them.
+
+    The columns have all that we need, and are far smaller than whole Nodes and pods.
+    """
+    table = {}
     try:
         async for page in api.pages(path, {**query, "includeObject": "None"}, TABLE):
             with translated():
                 headers = [column["name"] for column in page["columnDefinitions"]]
                 for row in page["rows"] or ():
-                    found[row["cells"][0]] = dict(zip(headers, row["cells"], strict=False))
+                    name = row["cells"][0]
+                    table[name] = dict(zip(headers, row["cells"], strict=False))
     except ClusterError as error:
-        if error.status == 403:
+        if error.status == HTTPStatus.FORBIDDEN:
             return None
         raise
-    return found
+    return table
 
 
-async def nodes_labelled(api: ApiClient, labels: Json) -> Iterable[str] | None:
+async def nodes_labelled(api: ApiClient, labels: Json) -> frozenset[str] | None:
+    """The names of the Nodes that have all these labels. None if we may not list Nodes."""
     selector = ",".join(f"{key}={value}" for key, value in labels.items())
-    return await _table(api, "/api/v1/nodes", {"labelSelector": selector})
+    table = await _table(api, "/api/v1/nodes", {"labelSelector": selector})
+    return None if table is None else frozenset(table)
 
 
-async def declared(api: ApiClient, nodes: Sequence[Reported]) -> dict[str, str | None]:
+async def config_digests(api: ApiClient, nodes: Sequence[Reported]) -> dict[str, str | None]:
     """The digest of each ConfigMap that nodes follow, or None if it cannot be read."""
-    found: dict[str, str | None] = {}
-    for source in {each.config_source for each in nodes} - {""}:
-        namespace, name = map(segment, source.split("/", 1))
+    digests: dict[str, str | None] = {}
+    for source in {node.config_source for node in nodes} - {""}:
+        namespace, _, name = source.partition("/")
+        path = f"/api/v1/namespaces/{segment(namespace)}/configmaps/{segment(name)}"
         try:
-            body = await api.call("GET", f"/api/v1/namespaces/{namespace}/configmaps/{name}")
-            found[source] = names.digest((body.get("data") or {}).get("config.yaml", "").encode())
+            body = await api.call("GET", path)
         except ClusterError:
-            found[source] = None
-    return found
+            digests[source] = None
+            continue
+        text = (body.get("data") or {}).get("config.yaml", "")
+        digests[source] = names.digest(text.encode())
+    return digests
 
 
 async def kubevirt(api: ApiClient) -> KubeVirtSettings | None:
-    """None where it is not installed."""
-    found: list[Json] = []
-    for path in (
-        "kubevirt.io/v1/kubevirts",
-        "hco.kubevirt.io/v1/hyperconvergeds",
-        "hco.kubevirt.io/v1beta1/hyperconvergeds",
-    ):
-        if len(found) < 2 and (page := await api.get(f"/apis/{path}")):
-            found += page["items"][:1]
-        if not found:
-            return None
-    return reader.parse(found, "KubeVirt's resource")
+    """KubeVirt's settings, or None where it is not installed.
+
+    They are in the KubeVirt resource, and in the HyperConverged that owns it, if there is one.
+    """
+    own = await _first_object(api, "/apis/kubevirt.io/v1/kubevirts")
+    if own is None:
+        return None
+    documents = [own]
+    for version in "v1", "v1beta1":
+        if owner := await _first_object(api, f"/apis/hco.kubevirt.io/{version}/hyperconvergeds"):
+            documents.append(owner)
+            break
+    return reader.parse(documents, "KubeVirt's resource")
+
+
+async def _first_object(api: ApiClient, path: str) -> Json | None:
+    """The first object of a list. None if it is empty, or the cluster has no such resource."""
+    page = await api.get(path)
+    objects: list[Json] = page["items"] if page else []
+    return objects[0] if objects else None

@@ -7,18 +7,25 @@ from msgspec import Struct
 from deviceplugin.core import names
 from deviceplugin.core.holds import EFFECTS, Hold
 
+KINDS = "quarantine", "retention", "erase"
+"""The kinds of request. Each is a field of the spec, and of the status, which has the answers."""
 EVERY_DEVICE = "all"
-MAX_CONFIG = 256 << 10
+"""Stands in the place of a device, in a quarantine of the whole node."""
+MAX_CONFIG = 256 * 1024
+"""The greatest length of a proposal's configuration."""
 
 
 class _Asked(Struct, frozen=True, rename="camel", omit_defaults=True):
-    pass
+    """The base of every part of the spec, which spells its fields as Kubernetes does."""
 
 
 class NodeRequest(_Asked, frozen=True):
+    """A request about one device. Its kind is given by the field of the spec that it is in."""
+
     id: str
+    """A random ID, which the node's answer repeats."""
     by: str | None = None
-    """The chart's admission policy holds it to whom the API server has authenticated."""
+    """The author. The chart's admission policy checks that this is the authenticated user."""
     seen: float | None = None
     """The report's `asOf.holds` that the author of a quarantine saw."""
     version: str | None = None
@@ -28,9 +35,15 @@ class NodeRequest(_Asked, frozen=True):
     follow, after commas. For a quarantine it is from `asOf.versions`.
     """
     path: str | None = None
+    """Where the device is plugged in, which still finds it if a reboot has changed its address."""
     serial: str | None = None
+    """The serial that the author saw."""
+
+    # A quarantine has one of these two.
     reason: str | None = None
     clear: bool = False
+
+    # A request for retention has one of these three. An erase has none.
     retain_for: str | None = None
     keep_data: bool = False
     forget: bool = False
@@ -40,29 +53,35 @@ class Proposal(_Asked, frozen=True):
     """A configuration, of which the node is to say what it would do under it."""
 
     config: str
+    """The configuration, as JSON."""
     expires: float
+    """When its author stops waiting. After that, anyone may take the proposal out."""
     prepares: bool | None = None
+    """Whether `prepare` would run. None if that stays as it is on the node."""
     restores: bool | None = None
-    """Both are None where they stay as they are on that node."""
+    """Whether `prepare` would give devices back to the host. None if that stays as it is."""
 
 
 class NodeSpec(_Asked, frozen=True):
+    """The whole spec of a VFIONode. Requests are by device, and proposals by a random key."""
+
     quarantine: dict[str, NodeRequest] = {}
     retention: dict[str, NodeRequest] = {}
     erase: dict[str, NodeRequest] = {}
-    """Apart from the others, since it takes a right of its own."""
+    """Erases are kept apart from `retention`, since they take a right of their own."""
     diff: dict[str, Proposal] = {}
 
 
-KINDS = "quarantine", "retention", "erase"
-
-
 def lifted_by_clear(holds: Iterable[Hold]) -> list[Hold]:
+    """The holds that `quarantine --clear` ends, which are quarantines and faults."""
     return [hold for hold in holds if EFFECTS[hold.kind].ends_by_clear]
 
 
 def holds_version(holds: Iterable[Hold]) -> str:
-    """Names these quarantines and faults. Their times only tell them apart, since a clock that was
-    once ahead would make every later hold look old."""
+    """A digest of the quarantines and faults among these holds. Empty if there are none.
+
+    Their times serve only to tell them apart, and not to order them: a clock that was once ahead
+    would make every later hold look old.
+    """
     stamps = sorted((hold.kind.value, hold.since or 0) for hold in lifted_by_clear(holds))
     return names.digest(repr(stamps).encode()) if stamps else ""

@@ -12,10 +12,12 @@ from deviceplugin.fleet.reported import Described, Fleet, Reported, has_data_of
 
 
 class Target(Struct, frozen=True):
+    """A device or a record that an order is about."""
+
     node: str
     described: Described
     version: str
-    """As `NodeRequest.version`."""
+    """What the request gives as its `NodeRequest.version`."""
 
     @property
     def key(self) -> str:
@@ -24,63 +26,86 @@ class Target(Struct, frozen=True):
 
 
 class Choice(Struct, frozen=True):
+    """The targets of one order."""
+
     targets: Sequence[Target]
     left_out: Sequence[Reason] = ()
     """What the order does not reach, though its author may think that it does."""
 
 
 def at_addresses(node: Reported, addresses: Sequence[str], action: Action) -> Choice:
+    """The devices at these addresses. Raises Refused unless the action is possible for all.
+
+    An address that the report does not show is still a target, since a report can be cut short.
+    """
     reported = [*node.records(), *node.devices()]
-    by_address = {each["id"]: each for each in reported}
-    chosen = [by_address.get(i, {**describe.EMPTY, "id": i}) for i in addresses]
-    if problems := [why for each in chosen if (why := _why_not_possible(node, each, action))]:
+    by_address = {described["id"]: described for described in reported}
+    targets, problems = [], []
+    for address in addresses:
+        described = by_address.get(address, {**describe.EMPTY, "id": address})
+        targets.append(_target(node, described, reported))
+        if problem := _why_not_possible(node, described, action):
+            problems.append(problem)
+    if problems:
         raise Refused(*problems)
-    return Choice([_target(node, each, reported) for each in chosen])
+    return Choice(targets)
 
 
 def absent(fleet: Fleet, serials_or_ids: Sequence[str]) -> Choice:
-    records = [(node, each) for node in fleet.nodes for each in node.records() if not each["id"]]
+    """The records of absent drives with these names. Raises Refused unless each names just one."""
+    records = [
+        _target(node, record, reported=())
+        for node in fleet.nodes
+        for record in node.records()
+        if not record["id"]
+    ]
     targets = []
     for name in serials_or_ids:
         found = [
-            _target(node, each, ())
-            for node, each in records
-            if is_called(name, each["record"], each["serial"])
+            target
+            for target in records
+            if is_called(name, target.described["record"], target.described["serial"])
         ]
         if not found:
             raise Refused(retentionreasons.not_absent(name))
         if len(found) > 1:
-            raise Refused(
-                retentionreasons.several_absent(name, (f"{t.node} {t.key}" for t in found))
-            )
+            choices = [f"{target.node} {target.key}" for target in found]
+            raise Refused(retentionreasons.several_absent(name, choices))
         targets += found
     return Choice(targets)
 
 
 def of_namespace(fleet: Fleet, namespace: str, action: Action) -> Choice:
-    """All that holds this namespace's data and no other's."""
+    """The devices and records that hold this namespace's data, and no other's."""
     targets, left_out = [], []
     for node in fleet.nodes:
         reported = [*node.devices(), *node.records()]
-        for each in (each for each in reported if has_data_of(each, namespace)):
-            if action is Action.FORGET and each["id"]:
-                continue  # only absent ones are meant
-            if why := _why_left_out(node, each, namespace, action):
+        for described in reported:
+            if not has_data_of(described, namespace):
+                continue
+            if action is Action.FORGET and described["id"]:
+                continue  # only an absent drive can be forgotten
+            if why := _why_left_out(node, described, namespace, action):
                 left_out.append(why)
             else:
-                targets.append(_target(node, each, reported))
+                targets.append(_target(node, described, reported))
     return Choice(targets, [*left_out, *_gaps(fleet, namespace)])
 
 
 def _target(node: Reported, described: Described, reported: Sequence[Described]) -> Target:
-    """An order about a card reaches the drives of its IOMMU group, so it names their versions."""
-    group = described.get("iommuGroup")
-    members = [each for each in reported if group is not None and each.get("iommuGroup") == group]
-    versions = dict.fromkeys(filter(None, (each["dataVersion"] for each in (described, *members))))
-    return Target(node.node, described, ",".join(versions))
+    """The target for one device or record. `reported` is all that its node reports.
+
+    An order about a card reaches the drives of its IOMMU group, so it names their versions too.
+    """
+    members = [described]
+    if (group := described.get("iommuGroup")) is not None:
+        members += [other for other in reported if other.get("iommuGroup") == group]
+    versions = [member["dataVersion"] for member in members if member["dataVersion"]]
+    return Target(node.node, described, version=",".join(dict.fromkeys(versions)))
 
 
 def _name(node: Reported, described: Described) -> str:
+    """What a message calls the device or the record."""
     serial = f" ({described['serial']})" if described["serial"] else ""
     return f"{describe.subject(described)}{serial} on {node.node}"
 
@@ -88,31 +113,31 @@ def _name(node: Reported, described: Described) -> str:
 def _why_left_out(
     node: Reported, described: Described, namespace: str, action: Action
 ) -> Reason | None:
+    """Why an order for all of a namespace's devices must not reach this one."""
     name = _name(node, described)
     if not described["id"] and action is not Action.FORGET:
         problem = f"{name} is left out: that device is absent, and may have data of {namespace}"
         forget = f"kubectl vfio release {node.node} {described['record']} --forget"
-        return Reason(
-            Cause.GONE, problem, f"put it back; or if it is gone for good, run `{forget}`"
-        )
+        remedy = f"put it back; or if it is gone for good, run `{forget}`"
+        return Reason(Cause.GONE, problem, remedy)
     if described["dataOf"] != namespace:
-        others = [each for each in described["mayHoldDataOf"] if each != namespace]
-        problem = (
-            f"{name} is left out: it may also hold the data of {', '.join(others) or 'others'}"
-        )
+        others = ", ".join(other for other in described["mayHoldDataOf"] if other != namespace)
+        problem = f"{name} is left out: it may also hold the data of {others or 'others'}"
         return Reason(Cause.UNKNOWN_DATA, problem, "look at it, and name it singly if you mean it")
     return _why_not_possible(node, described, action)
 
 
 def _why_not_possible(node: Reported, described: Described, action: Action) -> Reason | None:
+    """Why the node could not carry the action out, as far as its report shows."""
     name = _name(node, described)
-    if node.report.more_records is None:
+    if node.report.more_records is None:  # a release before 0.4.0, whose records have no versions
         problem = f"{name} is left as it is: that node's plugin is of an older release"
         return Reason(Cause.UNSUPPORTED, problem, "run this again once it has been upgraded")
     if action is not Action.ERASE:
         return None
     driver = described["driver"]
-    if "record" in described and "vfio" not in (driver or ""):
+    is_unselected = "record" in described  # a drive that a resource selects is listed as a device
+    if is_unselected and "vfio" not in (driver or ""):
         problem = f"{name} is not on VFIO, through which we erase, but on {driver or 'no driver'}"
         remedy = f"on that node, run `vfio-device-plugin bind {described['id']}`; then ask again"
         return Reason(Cause.NOT_BOUND, problem, remedy)
@@ -124,10 +149,13 @@ def _why_not_possible(node: Reported, described: Described, action: Action) -> R
 
 
 def _gaps(fleet: Fleet, namespace: str) -> Iterator[Reason]:
-    gaps = [
-        f"{node.node}: {node.stale or node.report.omitted or 'it has too many records to report'}"
-        for node in fleet.nodes
-        if node.stale or node.hides_taken_devices
-    ]
-    for gap in filter(None, [*gaps, fleet.unchecked]):
+    """Why the namespace may have devices that the reports do not show."""
+    gaps = []
+    for node in fleet.nodes:
+        if node.stale or node.hides_taken_devices:
+            why = node.stale or node.report.omitted or "it has too many records to report"
+            gaps.append(f"{node.node}: {why}")
+    if fleet.unchecked:
+        gaps.append(fleet.unchecked)
+    for gap in gaps:
         yield Reason(Cause.UNREADABLE, f"{namespace} may have more ({gap})", "run it again later")

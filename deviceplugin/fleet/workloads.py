@@ -1,238 +1,306 @@
-"""Reads what a pod or a VM asks for, and how far it has come."""
+"""Reads from the API server what a pod or a VM asks for, and how far it has come, for `why`."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from urllib.parse import quote
+from http import HTTPStatus
 
 from msgspec.structs import replace
 
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.fleet import reports
+from deviceplugin.fleet.explanation import Want, Workload
 from deviceplugin.fleet.reported import Fleet
-from deviceplugin.fleet.why import Want, Workload
-from deviceplugin.kube.client import ApiClient, ClusterError, Json, translated
+from deviceplugin.kube.client import ApiClient, ClusterError, Json, segment, translated
 from deviceplugin.kube.resource import claim_path
 
-KINDS = {
+PLURALS = {
     **dict.fromkeys(["pod", "pods", "po"], "pods"),
     **dict.fromkeys(["vm", "vms", "virtualmachine", "virtualmachines"], "virtualmachines"),
     **dict.fromkeys(["vmi", "vmis", "virtualmachineinstance"], "virtualmachineinstances"),
 }
-_KUBEVIRTS = {
-    f"devices.kubevirt.io/{name}"
-    for name in (
-        "kvm",
-        "mshv",
-        "tun",
-        "vhost-net",
-        "vhost-vsock",
-        "sev",
-        "tdx",
-        "pr-helper",
-        "iommufd",
-    )
+"""The API's name for each kind of workload, by the spellings that a user may give."""
+
+_CORE_API = "/api/v1"
+_KUBEVIRT_API = "/apis/kubevirt.io/v1"
+_KUBEVIRTS_OWN_RESOURCES = {
+    "devices.kubevirt.io/kvm",
+    "devices.kubevirt.io/mshv",
+    "devices.kubevirt.io/tun",
+    "devices.kubevirt.io/vhost-net",
+    "devices.kubevirt.io/vhost-vsock",
+    "devices.kubevirt.io/sev",
+    "devices.kubevirt.io/tdx",
+    "devices.kubevirt.io/pr-helper",
+    "devices.kubevirt.io/iommufd",
 }
 """Every VM's pod has some of these, and none is hardware to pass through."""
-_BY_CLASS = "deviceclass.resource.kubernetes.io/"
+_CLASS_PREFIX = "deviceclass.resource.kubernetes.io/"
+"""A limit whose name begins so asks for devices of the DeviceClass that follows."""
 
 
 async def read(
     api: ApiClient, plural: str, namespace: str, name: str, fleet: Fleet | None
 ) -> Workload:
+    """Reads a pod, a VM or a VM's instance. The fleet tells which resources are ours."""
     with translated():
         if plural == "pods":
-            found = await _pod(
-                api, namespace, await _existing(api, "/api/v1", namespace, plural, name)
-            )
+            pod = await _get_existing(api, _CORE_API, namespace, plural, name)
+            workload = await _from_pod(api, namespace, pod)
         else:
-            found = await _vm(api, namespace, plural, name)
-        ours = {r.name for each in (fleet.nodes if fleet else ()) for r in each.report.resources}
-        wants = tuple(
-            want for want in found.wants if want.name in ours or want.name not in _KUBEVIRTS
-        )
-        strange = {want.name for want in wants if not want.is_class} - ours if fleet else set()
-        return replace(found, wants=wants, served_by_others=await _allocatable(api, strange))
+            workload = await _from_vm(api, namespace, plural, name)
+
+        nodes = fleet.nodes if fleet else ()
+        ours = {resource.name for node in nodes for resource in node.report.resources}
+        ignored = _KUBEVIRTS_OWN_RESOURCES - ours
+        wants = tuple(want for want in workload.wants if want.name not in ignored)
+        not_ours = {want.name for want in wants if not want.is_class} - ours
+        if fleet and not_ours:
+            workload = replace(workload, served_by_others=await _on_some_node(api, not_ours))
+        return replace(workload, wants=wants)
 
 
 def _path(root: str, namespace: str, plural: str, name: str = "") -> str:
-    return f"{root}/namespaces/{quote(namespace, safe='')}/{plural}/{quote(name, safe='')}".rstrip(
-        "/"
-    )
+    collection = f"{root}/namespaces/{segment(namespace)}/{plural}"
+    return f"{collection}/{segment(name)}" if name else collection
 
 
-async def _existing(api: ApiClient, root: str, namespace: str, plural: str, name: str) -> Json:
-    if not (body := await api.get(_path(root, namespace, plural, name))):
-        problem = f"the namespace {namespace} has no {plural[:-1]} {name}"
+async def _get_existing(api: ApiClient, root: str, namespace: str, plural: str, name: str) -> Json:
+    """The object that the user has named. Raises Refused if there is none."""
+    body = await api.get(_path(root, namespace, plural, name))
+    if not body:
+        problem = f"the namespace {namespace} has no {plural.removesuffix('s')} {name}"
         raise Refused(Reason(Cause.GONE, problem, "check the name, and give the namespace with -n"))
     return body
 
 
-async def _pod(api: ApiClient, namespace: str, pod: Json) -> Workload:
-    spec, status = pod["spec"], pod.get("status") or {}
-    generated = {
-        s["name"]: s.get("resourceClaimName") for s in status.get("resourceClaimStatuses") or ()
-    }
-    entries = [
-        {**each, "resourceClaimName": each.get("resourceClaimName") or generated.get(each["name"])}
-        for each in spec.get("resourceClaims") or ()
-    ]
-    claimed, problems = await _claims(api, namespace, entries, pod["metadata"]["uid"])
-    unscheduled = (c for c in status.get("conditions") or () if c["type"] == "PodScheduled")
-    containers = (
-        *(status.get("initContainerStatuses") or ()),
-        *(status.get("containerStatuses") or ()),
-    )
-    states = [each["state"].get("waiting") or {} for each in containers]
-    said = [status, *unscheduled, *states]
-    limited = (
-        Want(name.removeprefix(_BY_CLASS), count, name.startswith(_BY_CLASS))
-        for name, count in _limits(spec).items()
-    )
-    events, unchecked = await _events(api, namespace, pod["metadata"]["uid"])
+async def _from_pod(api: ApiClient, namespace: str, pod: Json) -> Workload:
+    uid = pod["metadata"]["uid"]
+    spec = pod["spec"]
+    status = pod.get("status") or {}
+    claimed, claim_problems = await _read_claims(api, namespace, _claim_entries(spec, status), uid)
+    events, unchecked = {}, []
+    try:
+        events = await _latest_events(api, namespace, uid)
+    except ClusterError as error:
+        unchecked.append(f"its Events cannot be read: {error}")
     return Workload(
-        (*limited, *claimed),
-        uid=pod["metadata"]["uid"],
+        wants=(*_wants_of_limits(spec), *claimed),
+        uid=uid,
         phase=status.get("phase", "Pending"),
         node=spec.get("nodeName"),
-        candidates=await _candidates(api, spec),
-        message=next(
-            filter(None, (each.get("message") or each.get("reason") for each in said)), None
-        ),
-        reason=status.get("reason") or next((s["reason"] for s in states if s.get("message")), ""),
+        candidates=await _nodes_allowed(api, spec),
+        message=_pod_message(status),
+        reason=_pod_reason(status),
         events=events,
-        problems=problems,
-        unchecked=unchecked,
+        claim_problems=claim_problems,
+        unchecked=tuple(unchecked),
     )
 
 
-async def _events(
-    api: ApiClient, namespace: str, uid: str
-) -> tuple[dict[str, str], tuple[str, ...]]:
+def _waiting_states(status: Json) -> list[Json]:
+    """The `waiting` state of each of a pod's containers. Empty for one that does not wait."""
+    init_containers = status.get("initContainerStatuses") or []
+    containers = status.get("containerStatuses") or []
+    return [container["state"].get("waiting") or {} for container in init_containers + containers]
+
+
+def _pod_message(status: Json) -> str | None:
+    """What is said of the pod as a whole, or else of its scheduling, or else of a container."""
+    conditions = status.get("conditions") or ()
+    scheduling = [condition for condition in conditions if condition["type"] == "PodScheduled"]
+    for source in status, *scheduling, *_waiting_states(status):
+        if said := source.get("message") or source.get("reason"):
+            return str(said)
+    return None
+
+
+def _pod_reason(status: Json) -> str:
+    """The pod's own reason, or else that of the first container that waits with a message."""
+    if status.get("reason"):
+        return str(status["reason"])
+    for waiting in _waiting_states(status):
+        if waiting.get("message"):
+            return str(waiting["reason"])
+    return ""
+
+
+async def _latest_events(api: ApiClient, namespace: str, uid: str) -> dict[str, str]:
+    """The message of the pod's latest Event, for each Event reason."""
     query = {"fieldSelector": f"involvedObject.uid={uid}"}
-    try:
-        found, _ = await api.items(_path("/api/v1", namespace, "events"), query)
-    except ClusterError as error:
-        return {}, (f"its Events cannot be read: {error}",)
-    found.sort(key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or "")
-    return {event.get("reason", ""): event.get("message", "") for event in found}, ()
+    events, _ = await api.items(_path(_CORE_API, namespace, "events"), query)
+    events.sort(key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or "")
+    return {event.get("reason", ""): event.get("message", "") for event in events}
 
 
-def _limits(spec: Json) -> Counter[str]:
-    """As the scheduler counts: a plain init container's devices are used again by the others."""
+def _wants_of_limits(spec: Json) -> Iterator[Want]:
+    """What a pod asks for by its containers' limits.
 
-    def of(container: Json) -> Counter[str]:
-        limits = (container.get("resources") or {}).get("limits") or {}
-        return Counter(
-            {k: int(v) for k, v in limits.items() if _may_be_ours(k) and str(v).isdigit()}
+    Containers and sidecars run together, so theirs add up. A plain init container has ended by
+    then, and the others use its devices again, so it counts only where it needs more.
+    """
+    init_containers = spec.get("initContainers") or ()
+    sidecars = [container for container in init_containers if container.get("restartPolicy")]
+    total: Counter[str] = Counter()
+    for container in *spec["containers"], *sidecars:
+        total += _device_limits(container)
+    for container in init_containers:
+        total |= _device_limits(container)  # which keeps the greater of each count
+    for name, count in total.items():
+        yield Want(name.removeprefix(_CLASS_PREFIX), count, is_class=name.startswith(_CLASS_PREFIX))
+
+
+def _device_limits(container: Json) -> Counter[str]:
+    limits = (container.get("resources") or {}).get("limits") or {}
+    counts: Counter[str] = Counter()
+    for name, quantity in limits.items():
+        if _may_be_ours(name) and str(quantity).isdigit():
+            counts[name] = int(quantity)
+    return counts
+
+
+def _may_be_ours(limit_name: str) -> bool:
+    """Whether a limit names one of our DeviceClasses, or any extended resource."""
+    if limit_name.startswith(_CLASS_PREFIX):
+        return limit_name.endswith(f".{DOMAIN}")
+    return "/" in limit_name and "kubernetes.io/" not in limit_name
+
+
+async def _from_vm(api: ApiClient, namespace: str, plural: str, name: str) -> Workload:
+    """A VM as far as it has come: its latest pod, or else its instance, or else its template."""
+    named = await _get_existing(api, _KUBEVIRT_API, namespace, plural, name)
+    instance = await api.get(_path(_KUBEVIRT_API, namespace, "virtualmachineinstances", name))
+    spec = instance["spec"] if instance else named["spec"]["template"]["spec"]
+    device_counts = _vm_devices(spec)
+    pod = await _latest_pod(api, namespace, instance) if instance else None
+    if pod:
+        workload = await _from_pod(api, namespace, pod)
+    else:
+        entries = spec.get("resourceClaims") or ()
+        claimed, claim_problems = await _read_claims(api, namespace, entries, pod_uid=None)
+        by_name = [Want(resource, count) for resource, count in device_counts.items()]
+        workload = Workload(
+            wants=(*by_name, *claimed),
+            phase="Pending" if instance else "not started",
+            candidates=await _nodes_allowed(api, spec),
+            message=_vm_message(instance or named),
+            claim_problems=claim_problems,
         )
 
-    first = spec.get("initContainers") or ()
-    lasting = [*spec["containers"], *(each for each in first if each.get("restartPolicy"))]
-    total = sum(map(of, lasting), Counter[str]())
-    for container in first:
-        total |= of(container)
-    return total
+    try:
+        settings = await reports.kubevirt(api)
+    except ClusterError as error:
+        if pod:  # KubeVirt has made the pod, so it has permitted the VM's devices
+            return workload
+        return replace(workload, unchecked=(f"KubeVirt's settings: {error}",))
+    return replace(workload, device_names=tuple(device_counts), kubevirt=settings)
 
 
-def _may_be_ours(name: str) -> bool:
-    if name.startswith(_BY_CLASS):
-        return name.endswith(f".{DOMAIN}")
-    return "/" in name and "kubernetes.io/" not in name
-
-
-async def _vm(api: ApiClient, namespace: str, plural: str, name: str) -> Workload:
-    root = "/apis/kubevirt.io/v1"
-    body = await _existing(api, root, namespace, plural, name)
-    instance = await api.get(_path(root, namespace, "virtualmachineinstances", name))
-    spec = instance["spec"] if instance else body["spec"]["template"]["spec"]
+def _vm_devices(spec: Json) -> Counter[str]:
+    """How many GPUs and host devices a VM asks for, by their `deviceName`."""
     devices = spec["domain"].get("devices") or {}
     entries = [*devices.get("gpus", ()), *devices.get("hostDevices", ())]
-    named = Counter(each["deviceName"] for each in entries if each.get("deviceName"))
-    pods: list[Json] = []
-    if instance:
-        query = {"labelSelector": f"kubevirt.io/created-by={instance['metadata']['uid']}"}
-        pods, _ = await api.items(_path("/api/v1", namespace, "pods"), query)
-    if pods:
-        found = await _pod(
-            api, namespace, max(pods, key=lambda p: p["metadata"]["creationTimestamp"])
-        )
-    else:
-        claimed, problems = await _claims(api, namespace, spec.get("resourceClaims") or (), None)
-        conditions = ((instance or body).get("status") or {}).get("conditions") or ()
-        found = Workload(
-            (*(Want(name, count) for name, count in named.items()), *claimed),
-            phase="Pending" if instance else "not started",
-            candidates=await _candidates(api, spec),
-            message="; ".join(each["message"] for each in conditions if each.get("message"))
-            or None,
-            problems=problems,
-        )
-    try:
-        return replace(found, device_names=tuple(named), kubevirt=await reports.kubevirt(api))
-    except ClusterError as error:
-        unchecked = [f"KubeVirt's settings: {error}"] * (not pods)  # or it has permitted the VM
-        return replace(found, unchecked=(*found.unchecked, *unchecked))
+    return Counter(entry["deviceName"] for entry in entries if entry.get("deviceName"))
 
 
-async def _claims(
-    api: ApiClient, namespace: str, entries: Iterable[Json], pod: str | None
+def _vm_message(vm_or_instance: Json) -> str | None:
+    conditions = (vm_or_instance.get("status") or {}).get("conditions") or ()
+    messages = [condition["message"] for condition in conditions if condition.get("message")]
+    return "; ".join(messages) or None
+
+
+async def _latest_pod(api: ApiClient, namespace: str, instance: Json) -> Json | None:
+    query = {"labelSelector": f"kubevirt.io/created-by={instance['metadata']['uid']}"}
+    pods, _ = await api.items(_path(_CORE_API, namespace, "pods"), query)
+    return max(pods, key=lambda pod: pod["metadata"]["creationTimestamp"], default=None)
+
+
+def _claim_entries(spec: Json, status: Json) -> list[Json]:
+    """A pod's `resourceClaims`, with the names of the claims that were made from templates."""
+    statuses = status.get("resourceClaimStatuses") or ()
+    generated = {entry["name"]: entry.get("resourceClaimName") for entry in statuses}
+    entries = []
+    for entry in spec.get("resourceClaims") or ():
+        claim_name = entry.get("resourceClaimName") or generated.get(entry["name"])
+        entries.append({**entry, "resourceClaimName": claim_name})
+    return entries
+
+
+async def _read_claims(
+    api: ApiClient, namespace: str, entries: Iterable[Json], pod_uid: str | None
 ) -> tuple[list[Want], tuple[str, ...]]:
+    """What the claims ask us for, and why any of them cannot serve the pod.
+
+    Where a claim has yet to be made, its template stands in.
+    """
     wants, problems = [], []
     for entry in entries:
-        kind, name = "resourceclaims", entry.get("resourceClaimName")
-        if not name:
-            kind, name = "resourceclaimtemplates", entry["resourceClaimTemplateName"]
-        if not (body := await api.get(claim_path(namespace, name, kind))):
-            problems.append(f"{kind}/{name} does not exist")
+        if name := entry.get("resourceClaimName"):
+            plural = "resourceclaims"
+        else:
+            name = entry["resourceClaimTemplateName"]
+            plural = "resourceclaimtemplates"
+        body = await api.get(claim_path(namespace, name, plural))
+        if not body:
+            problems.append(f"{plural}/{name} does not exist")
             continue
+        spec = body["spec"].get("spec", body["spec"])  # a template has the claim's inside its own
         status = body.get("status") or {}
-        ours = list(_requests(body["spec"].get("spec", body["spec"])))
-        others = [
-            c
-            for c in status.get("reservedFor") or ()
-            if c["uid"] != pod and c["resource"] == "pods"
-        ]
-        locked = any(each["driver"] == DOMAIN for each in status.get("devices") or ())
-        if ours and others:
-            problems.append(
-                f"the claim {name} serves one pod at a time, and pod {others[0]['name']} has it"
-            )
-        elif locked and not status.get("reservedFor"):
-            problems.append(f"the claim {name} is locked until its node has seen its last pod end")
-        wants += [replace(want, allocated=bool(status.get("allocation"))) for want in ours]
+        ours = list(_wants_of_claim(spec, is_allocated=bool(status.get("allocation"))))
+        wants += ours
+        if problem := _why_claim_is_taken(name, status, pod_uid, is_ours=bool(ours)):
+            problems.append(problem)
     return wants, tuple(problems)
 
 
-def _requests(spec: Json) -> Iterator[Want]:
-    for request in (spec.get("devices") or {}).get("requests") or ():
-        first, *others = request.get("firstAvailable") or [request["exactly"]]
-        if first["deviceClassName"].endswith(f".{DOMAIN}"):
-            narrowed = bool(others or first.get("selectors") or spec["devices"].get("constraints"))
-            yield Want(
-                first["deviceClassName"], first.get("count") or 1, is_class=True, narrowed=narrowed
-            )
+def _why_claim_is_taken(
+    name: str, status: Json, pod_uid: str | None, *, is_ours: bool
+) -> str | None:
+    consumers = status.get("reservedFor") or ()
+    for consumer in consumers:
+        if is_ours and consumer["uid"] != pod_uid and consumer["resource"] == "pods":
+            return f"the claim {name} serves one pod at a time, and pod {consumer['name']} has it"
+    has_our_status = any(entry["driver"] == DOMAIN for entry in status.get("devices") or ())
+    if has_our_status and not consumers:
+        return f"the claim {name} is locked until its node has seen its last pod end"
+    return None
 
 
-async def _candidates(api: ApiClient, spec: Json) -> frozenset[str] | None:
-    found = (
-        await reports.nodes_labelled(api, spec["nodeSelector"])
-        if spec.get("nodeSelector")
-        else None
-    )
-    return None if found is None else frozenset(found)
+def _wants_of_claim(spec: Json, *, is_allocated: bool) -> Iterator[Want]:
+    """The claim's requests for our DeviceClasses. Of alternatives, only the first is counted."""
+    devices = spec.get("devices") or {}
+    for request in devices.get("requests") or ():
+        first, *alternatives = request.get("firstAvailable") or [request["exactly"]]
+        if not first["deviceClassName"].endswith(f".{DOMAIN}"):
+            continue
+        yield Want(
+            name=first["deviceClassName"],
+            count=first.get("count") or 1,
+            is_class=True,
+            is_narrowed=bool(alternatives or first.get("selectors") or devices.get("constraints")),
+            is_allocated=is_allocated,
+        )
 
 
-async def _allocatable(api: ApiClient, names: set[str]) -> frozenset[str]:
-    """Whole Nodes are large, so they are read only about a name that is not ours."""
+async def _nodes_allowed(api: ApiClient, spec: Json) -> frozenset[str] | None:
+    """The nodes that the nodeSelector allows. None if there is none, or we may not list Nodes."""
+    if labels := spec.get("nodeSelector"):
+        return await reports.nodes_labelled(api, labels)
+    return None
+
+
+async def _on_some_node(api: ApiClient, resources: set[str]) -> frozenset[str]:
+    """Which of the resources some Node has in its capacity. Empty if we may not list Nodes.
+
+    This reads whole Nodes, which are large, so ask only about resources that are not ours.
+    """
     found: set[str] = set()
     try:
-        if names:
-            async for page in api.pages("/api/v1/nodes"):
-                for node in page["items"]:
-                    capacity = (node["status"].get("capacity") or {}).items()
-                    found |= names & {name for name, count in capacity if count != "0"}
+        async for page in api.pages("/api/v1/nodes"):
+            for node in page["items"]:
+                capacity = node["status"].get("capacity") or {}
+                found |= {name for name in resources if capacity.get(name, "0") != "0"}
     except ClusterError as error:
-        if error.status != 403:
+        if error.status != HTTPStatus.FORBIDDEN:
             raise
     return frozenset(found)

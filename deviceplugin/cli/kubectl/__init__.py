@@ -1,4 +1,9 @@
-"""`kubectl vfio`: the whole cluster's devices, from the nodes' VFIONode objects."""
+"""`kubectl vfio`: the whole cluster's devices, from the nodes' VFIONode objects.
+
+This package has the commands' flags and output, and `fleet/` does their work. `listing` and
+`answers` have the commands that show something, and `asks` those that change something. Each
+command gets its connection to the API server from `flags.with_api`.
+"""
 
 import signal
 import sys
@@ -18,13 +23,22 @@ def commands() -> None:
     """
 
 
-for _module in answers, asks, listing:
-    for _command in vars(_module).values():
-        if isinstance(_command, click.Command):
-            commands.add_command(_command)
+commands.add_command(answers.why)
+commands.add_command(answers.doctor)
+commands.add_command(answers.diff)
+commands.add_command(asks.quarantine)
+commands.add_command(asks.retain)
+commands.add_command(asks.release)
+commands.add_command(listing.list_devices)
+commands.add_command(listing.history)
 
 
 def main() -> None:
-    for number in signal.SIGTERM, signal.SIGHUP:  # so that kubectl's proxy ends with us
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _exit_on_signal)
+    signal.signal(signal.SIGHUP, _exit_on_signal)
     cli.run(commands, "kubectl vfio")
+
+
+def _exit_on_signal(number: int, _frame: object) -> None:
+    """Exits by an exception, so that kubectl's proxy is ended with us."""
+    sys.exit(128 + number)  # the status that a shell gives for death by that signal

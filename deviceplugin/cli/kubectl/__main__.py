@@ -1,3 +1,5 @@
+"""Lets `python -m deviceplugin.cli.kubectl` run `kubectl vfio`."""
+
 from deviceplugin.cli.kubectl import main
 
 main()

@@ -1,6 +1,8 @@
-"""`kubectl vfio why`, `doctor` and `diff`."""
+"""`kubectl vfio why`, `doctor` and `diff`: the commands that answer a question."""
 
 import sys
+from collections.abc import Mapping, Sequence
+from http import HTTPStatus
 
 import click
 import msgspec
@@ -10,10 +12,14 @@ from deviceplugin.cli.kubectl import flags
 from deviceplugin.core.reasons import Refused
 from deviceplugin.doctor.findings import Severity, some
 from deviceplugin.fleet import asking, checks, proposals, reports, workloads
-from deviceplugin.fleet.why import Fit, explain
+from deviceplugin.fleet.explanation import Explanation, WhyVerdict, Workload
+from deviceplugin.fleet.why import explain
 from deviceplugin.kube import kubectl
 from deviceplugin.kube.client import ApiClient, ClusterError
-from deviceplugin.kubevirt.permits import KubeVirtSettings
+
+# The exit statuses of `diff` are those of `kubectl diff`.
+_DIFF_FOUND = 1
+_DIFF_FAILED = 2
 
 
 @click.command()
@@ -23,33 +29,45 @@ from deviceplugin.kubevirt.permits import KubeVirtSettings
 @flags.with_api
 async def why(api: ApiClient, target: str, namespace: str | None, output_format: str) -> None:
     """Say why a pod or a VM is Pending, or waits for its device."""
-    kind, _, name = target.rpartition("/")
-    if not (plural := workloads.KINDS.get(kind.lower().partition(".")[0] or "pod")) or not name:
-        raise click.UsageError(f"{target!r}: expected pod/NAME, vm/NAME or vmi/NAME")
+    plural, name = _parse_target(target)
     try:
         fleet = await reports.read(api)
     except ClusterError as error:
-        if error.status != 403:
+        if error.status != HTTPStatus.FORBIDDEN:
             raise
-        fleet = None
-    namespace = namespace or kubectl.namespace(flags.given())
+        fleet = None  # a tenant may not read the reports, and still gets an answer
+    namespace = namespace or kubectl.namespace(flags.for_kubectl())
     workload = await workloads.read(api, plural, namespace, name, fleet)
-    found = explain(workload, fleet)
+    explanation = explain(workload, fleet)
     if output_format == "json":
-        output.as_json(msgspec.to_builtins(found))
-        return
-    asks = ", ".join(f"{count} of {name}" for name, count in found.asks.items())
+        output.as_json(msgspec.to_builtins(explanation))
+    else:
+        _print_explanation(target, workload, explanation)
+
+
+def _parse_target(target: str) -> tuple[str, str]:
+    """The API's plural and the name in KIND/NAME. A bare name is a pod's."""
+    kind, _, name = target.rpartition("/")
+    without_group = kind.lower().partition(".")[0]  # kubectl also takes vm.kubevirt.io/NAME
+    plural = workloads.PLURALS.get(without_group or "pod")
+    if not plural or not name:
+        raise click.UsageError(f"{target!r}: expected pod/NAME, vm/NAME or vmi/NAME")
+    return plural, name
+
+
+def _print_explanation(target: str, workload: Workload, explanation: Explanation) -> None:
+    asks = ", ".join(f"{count} of {name}" for name, count in explanation.asks.items())
     where = f" on {workload.node}" if workload.node else ""
     output.paragraph(
         f"{target} is {workload.phase}{where}. It asks for {asks or 'no device of ours'}."
     )
-    if found.verdict is Fit.NOT_THE_CAUSE:
+    if explanation.verdict is WhyVerdict.NOT_THE_CAUSE:
         click.echo("Devices are not the cause.")
     for label, texts in (
-        ("Cause: ", found.causes),
-        ("  - ", found.devices),
-        ("Could not check: ", found.unchecked),
-        ("Note: ", found.remarks),
+        ("Cause: ", explanation.causes),
+        ("  - ", explanation.devices),
+        ("Could not check: ", explanation.unchecked),
+        ("Note: ", explanation.remarks),
     ):
         for text in texts:
             output.paragraph(text, label)
@@ -61,33 +79,34 @@ async def why(api: ApiClient, target: str, namespace: str | None, output_format:
 async def doctor(api: ApiClient, output_format: str) -> None:
     """Show every node's findings, and check KubeVirt's settings. Exits with 1 on a fault."""
     fleet = await reports.read(api)
+    kubevirt = kubevirt_error = None
     try:
-        cluster: KubeVirtSettings | str | None = await reports.kubevirt(api)
+        kubevirt = await reports.kubevirt(api)
     except ClusterError as error:
-        cluster = str(error)
-    found = checks.examine(fleet, cluster, await reports.declared(api, fleet.nodes))
-    faults = sum(each.finding.severity is Severity.FAULT for each in found)
+        kubevirt_error = str(error)
+    config_digests = await reports.config_digests(api, fleet.nodes)
+    found = checks.examine(fleet, config_digests, kubevirt, kubevirt_error)
+    faults = sum(entry.finding.severity is Severity.FAULT for entry in found)
     if output_format == "json":
-        listed = [{**msgspec.to_builtins(each.finding), "nodes": each.nodes} for each in found]
+        listed = [{**msgspec.to_builtins(entry.finding), "nodes": entry.nodes} for entry in found]
         output.as_json({"findings": listed})
     else:
-        for each in found:
-            output.finding(
-                each.finding.severity, each.finding.problem, each.finding.remedy, some(each.nodes)
-            )
+        for entry in found:
+            finding = entry.finding
+            output.finding(finding.severity, finding.problem, finding.remedy, some(entry.nodes))
         click.echo(f"Faults: {faults}. Warnings: {len(found) - faults}. Nodes: {len(fleet.nodes)}.")
     sys.exit(1 if faults else 0)
 
 
 class _AsKubectlDiff(click.Command):
-    """There, 1 means a difference, so an error has to be more."""
+    """A command that exits with 2 when it is refused, since its 1 means a difference."""
 
     def invoke(self, ctx: click.Context) -> None:
         try:
             super().invoke(ctx)
         except Refused as refusal:
             output.paragraph(refusal, "Error: ", err=True)
-            sys.exit(2)
+            sys.exit(_DIFF_FAILED)
 
 
 @click.command(cls=_AsKubectlDiff)
@@ -109,20 +128,31 @@ async def diff(
 
     Exits with 1 if there is a difference, and with 2 if a node could not be checked.
     """
-    proposal, fleet = proposals.read(file), await reports.read(api, node, selector)
-    answers = await asking.previews(api, fleet.nodes, proposal, seconds)
-    changes = {name: each.changes for name, each in answers.items() if each.changes}
-    unchecked = [f"{name}: {each.error}" for name, each in answers.items() if each.error]
-    unchecked += filter(None, [fleet.unchecked if fleet.nodes else "no node reports its devices"])
+    proposal = proposals.read(file)
+    fleet = await reports.read(api, node, selector)
+    previews = await asking.previews(api, fleet.nodes, proposal, seconds)
+    changes = {name: preview.changes for name, preview in previews.items() if preview.changes}
+    unchecked = [f"{name}: {preview.error}" for name, preview in previews.items() if preview.error]
+    if not fleet.nodes:
+        unchecked.append("no node reports its devices")
+    elif fleet.unchecked:
+        unchecked.append(fleet.unchecked)
+
     if output_format == "json":
         output.as_json({"changes": changes, "unchecked": unchecked})
+    elif changes or unchecked:
+        _print_differences(changes, unchecked)
     else:
-        for name, lines in changes.items():
-            click.echo(f"{name} would:")
-            for line in lines:
-                output.paragraph(line, "  ")
-        for gap in unchecked:
-            output.paragraph(gap, "Could not check ")
-        if not (changes or unchecked):
-            click.echo(f"No difference on {len(answers)} nodes.")
-    sys.exit(2 if unchecked else 1 if changes else 0)
+        click.echo(f"No difference on {len(previews)} nodes.")
+    if unchecked:
+        sys.exit(_DIFF_FAILED)
+    sys.exit(_DIFF_FOUND if changes else 0)
+
+
+def _print_differences(changes: Mapping[str, Sequence[str]], unchecked: Sequence[str]) -> None:
+    for node, lines in changes.items():
+        click.echo(f"{node} would:")
+        for line in lines:
+            output.paragraph(line, "  ")
+    for gap in unchecked:
+        output.paragraph(gap, "Could not check ")

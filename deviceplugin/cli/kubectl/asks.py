@@ -1,4 +1,4 @@
-"""`kubectl vfio quarantine`, `retain` and `release`."""
+"""`kubectl vfio quarantine`, `retain` and `release`: the commands that send nodes requests."""
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
@@ -35,18 +35,29 @@ async def quarantine(
 ) -> None:
     """Take devices out of service, or put them back. A VM that has one keeps it."""
     text = quarantining.checked(addresses, everything, reason, clear)
-    there, by = asking.only(await reports.read(api, node), node), await asking.author(api)
-    known = {each["id"]: each for each in there.devices()}
-    as_of, asked = there.report.as_of or AsOf(), {}
-    for i in addresses or [EVERY_DEVICE]:
-        version = None if as_of.versions is None else as_of.versions.get(i, "")
-        asked[i] = asking.request(
-            known.get(i, {}), by=by, seen=as_of.holds, version=version, reason=text, clear=clear
+    reported = asking.only_node(await reports.read(api, node), node)
+    author = await asking.author(api)
+    devices = {device["id"]: device for device in reported.devices()}
+    as_of = reported.report.as_of or AsOf()
+    requests = {}
+    for address in addresses or [EVERY_DEVICE]:
+        # A device with no hold has the empty version. A report may also give no versions at all.
+        version = None if as_of.versions is None else as_of.versions.get(address, "")
+        requests[address] = asking.request(
+            devices.get(address, {}),
+            by=author,
+            seen=as_of.holds,
+            version=version,
+            reason=text,
+            clear=clear,
         )
-    await _ask(api, "quarantine", {node: asked}, seconds, f"is {'no longer ' * clear}quarantined")
+    outcome = "is no longer quarantined" if clear else "is quarantined"
+    await _send(api, "quarantine", {node: requests}, seconds, outcome)
 
 
-def _targets(command: Callable[..., Any]) -> Callable[..., Any]:
+def _order_parameters(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the parameters that `retain` and `release` share, and pass on to `_give_order`."""
+    # As with stacked decorators, the one that is applied last comes first on the command line.
     for decorate in (
         flags.timeout,
         retaining.yes,
@@ -64,19 +75,22 @@ def _targets(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @click.command()
-@_targets
+@_order_parameters
 @retaining.for_namespace
 @flags.with_api
-async def retain(api: ApiClient, tenant: str, **rest: Any) -> None:
+async def retain(api: ApiClient, tenant: str, **shared: Any) -> None:
     """Give devices, with what is on them, to a namespace."""
-    await _order(api, Order(Action.RETAIN, "", tenant), f"is retained for {tenant}", **rest)
+    order = Order(Action.RETAIN, by="", namespace=tenant)
+    await _give_order(api, order, f"is retained for {tenant}", **shared)
 
 
 @click.command()
-@_targets
+@_order_parameters
 @retaining.how
 @flags.with_api
-async def release(api: ApiClient, erase: bool, keep_data: bool, forget: bool, **rest: Any) -> None:
+async def release(
+    api: ApiClient, erase: bool, keep_data: bool, forget: bool, **shared: Any
+) -> None:
     """Free retained devices for any namespace. To erase takes a right of its own.
 
     With --forget, give the serial of a drive that is gone for good, or the ID of its record. NODE
@@ -88,10 +102,10 @@ async def release(api: ApiClient, erase: bool, keep_data: bool, forget: bool, **
         Action.KEEP_DATA: "is free",
         Action.FORGET: "is forgotten",
     }[action]
-    await _order(api, Order(action, ""), outcome, **rest)
+    await _give_order(api, Order(action, by=""), outcome, **shared)
 
 
-async def _order(
+async def _give_order(
     api: ApiClient,
     order: Order,
     outcome: str,
@@ -101,7 +115,12 @@ async def _order(
     yes: bool,
     seconds: int,
 ) -> None:
-    chosen = await _choose(api, order, node, addresses, retained_for)
+    """Shows what the order would do, has the user confirm it, and sends it to the nodes.
+
+    `outcome` is what to say of each device once it is done. The order's `by` is not used, since a
+    request's author is whoever the API server says that we are.
+    """
+    chosen = await _choose_targets(api, order, node, addresses, retained_for)
     for target in chosen.targets:
         output.paragraph(retaining.plan(order, target.described), f"  {target.node}: ")
     if not chosen.targets:
@@ -111,30 +130,35 @@ async def _order(
         return
     if not yes:
         click.confirm("Go ahead?", abort=True, err=True)
-    by, asked = await asking.author(api), dict[str, dict[str, NodeRequest]]()
+
+    author = await asking.author(api)
+    requests: dict[str, dict[str, NodeRequest]] = {}
     for target in chosen.targets:
-        asked.setdefault(target.node, {})[target.key] = asking.request(
+        requests.setdefault(target.node, {})[target.key] = asking.request(
             target.described,
-            by=by,
+            by=author,
             version=target.version,
             retain_for=order.namespace,
             keep_data=order.action is Action.KEEP_DATA,
             forget=order.action is Action.FORGET,
         )
     kind = "erase" if order.action is Action.ERASE else "retention"
-    await _ask(api, kind, asked, seconds, outcome, chosen.left_out)
+    await _send(api, kind, requests, seconds, outcome, chosen.left_out)
 
 
-async def _choose(
+async def _choose_targets(
     api: ApiClient,
     order: Order,
     node: str | None,
     addresses: Sequence[str],
     retained_for: str | None,
 ) -> targets.Choice:
+    """The devices or records that the command line means."""
     is_forgetting = order.action is Action.FORGET
     if is_forgetting and node and not (addresses or retained_for):
-        addresses, node = [node], None  # a serial is enough to find its node
+        # The one argument is a serial or a record's ID, which is enough to find its node.
+        addresses = [node]
+        node = None
     if bool(addresses) == bool(retained_for):
         raise click.UsageError("give either NODE and ADDRESS, or --retained-for NAMESPACE")
     if not is_forgetting:
@@ -144,28 +168,32 @@ async def _choose(
         return targets.of_namespace(fleet, retained_for, order.action)
     if is_forgetting:
         return targets.absent(fleet, addresses)
-    return targets.at_addresses(asking.only(fleet, node or ""), addresses, order.action)
+    return targets.at_addresses(asking.only_node(fleet, node or ""), addresses, order.action)
 
 
-async def _ask(
+async def _send(
     api: ApiClient,
     kind: str,
-    asked: Mapping[str, Mapping[str, NodeRequest]],
+    requests: Mapping[str, Mapping[str, NodeRequest]],
     seconds: int,
     outcome: str,
     left_out: Sequence[Reason] = (),
 ) -> None:
+    """Sends the requests, which are by node and then by device, and prints each one that is done.
+
+    Raises Refused at the end if any is not done, or if something was `left_out` beforehand.
+    """
     answers = await asyncio.gather(
-        *(asking.ask(api, n, kind, r, seconds) for n, r in asked.items())
+        *(asking.ask(api, node, kind, of_node, seconds) for node, of_node in requests.items())
     )
     problems = []
-    for node, by_device in zip(asked, answers, strict=True):
+    for node, by_device in zip(requests, answers, strict=True):
         for device, problem in by_device.items():
             if problem:
                 problems.append(problem)
             else:
-                output.paragraph(
-                    f"{'each device' if device == EVERY_DEVICE else device} on {node} {outcome}"
-                )
+                subject = "each device" if device == EVERY_DEVICE else device
+                output.paragraph(f"{subject} on {node} {outcome}")
     if problems or left_out:
-        raise Refused(*dict.fromkeys(problems), *left_out)
+        distinct = dict.fromkeys(problems)  # a silent node gives the same one for each device
+        raise Refused(*distinct, *left_out)

@@ -1,21 +1,23 @@
-"""`kubectl vfio list` and `history`."""
+"""`kubectl vfio list` and `history`: the commands that show what the reports have."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import click
 
-from deviceplugin.cli import history as on_node
+from deviceplugin.cli import history as node_history
 from deviceplugin.cli import options, output, retention
 from deviceplugin.cli.kubectl import flags
 from deviceplugin.core.devices.identity import Identity
-from deviceplugin.core.state import history as entries
+from deviceplugin.core.reasons import Cause
+from deviceplugin.core.state.history import Filter
 from deviceplugin.core.state.nodestate import State
 from deviceplugin.doctor import describe
-from deviceplugin.fleet import asking, reported, reports
-from deviceplugin.fleet.reported import Described, Fleet, Wanted
+from deviceplugin.fleet import asking, overview, reports
+from deviceplugin.fleet.overview import TOTALS_COLUMNS, UNAVAILABLE, Wanted
+from deviceplugin.fleet.reported import Described, Fleet
 from deviceplugin.kube.client import ApiClient
 
-_WIDE = {
+_WIDE_COLUMNS = {
     "PCI ID": "pciId",
     "USB ID": "usbId",
     "NUMA": "numaNode",
@@ -23,6 +25,7 @@ _WIDE = {
     "PATH": "path",
     "DATA": "dataState",
 }
+"""The columns that `-o wide` adds: each header, with the JSON field that it shows."""
 
 
 @click.command("list")
@@ -30,7 +33,7 @@ _WIDE = {
 @flags.selector
 @flags.namespace
 @click.option("--resource", help="Only this resource's.")
-@click.option("--state", type=click.Choice([*map(str, State), "unavailable"]), help="Only these.")
+@click.option("--state", type=click.Choice([*map(str, State), UNAVAILABLE]), help="Only these.")
 @click.option("--pod", metavar="[NAMESPACE/]NAME", help="Only this pod's, or this VM's.")
 @click.option("--by", type=click.Choice(["resource", "node", "namespace"]), help="Show totals.")
 @options.output("table", "wide", "json")
@@ -44,55 +47,72 @@ async def list_devices(
     **filters: str | None,
 ) -> None:
     """Show every node's devices, who has them, and why one is withheld."""
-    fleet, wanted = await reports.read(api, node, selector), Wanted(**filters)
-    devices = (device for each in fleet.nodes for device in wanted.devices(each))
-    records = [record for each in fleet.nodes for record in wanted.records(each)]
+    fleet = await reports.read(api, node, selector)
+    wanted = Wanted(**filters)
+    # A generator, so that only one node's devices are decoded at a time.
+    devices = (device for reported in fleet.nodes for device in wanted.devices(reported))
+    records = [record for reported in fleet.nodes for record in wanted.records(reported)]
     if by:
-        count = _totals(fleet, by, wanted, output_format)
+        count = _print_totals(fleet, by, wanted, output_format)
     elif output_format == "json":
         count = output.as_json_list("devices", devices, records=records, unchecked=fleet.gaps())
     else:
-        count = _table(devices, _WIDE if output_format == "wide" else {})
+        count = _print_devices(devices, _WIDE_COLUMNS if output_format == "wide" else {})
         retention.print_records(records, ["node"])
+
     if not fleet.nodes:
-        click.echo(
-            f"No node {'that matches ' * bool(node or selector)}reports its devices.", err=True
-        )
+        no_node = "No node that matches" if node or selector else "No node"
+        click.echo(f"{no_node} reports its devices.", err=True)
     elif not count:
-        asked = [f"--{name} {value}" for name, value in filters.items() if value]
-        output.paragraph(
-            f"No reported device matches {' '.join(asked)}."
-            if asked
-            else "No devices are reported.",
-            err=True,
-        )
+        output.paragraph(_why_no_devices(filters), err=True)
     for gap in fleet.gaps():
         output.note(f"{gap}.")
 
 
-def _table(devices: Iterable[Described], more: dict[str, str]) -> int:
-    rows = [
-        (
-            d["node"] + " (stale)" * d["stale"] + " (cordoned)" * d["cordoned"],
-            *(d[key] for key in ("id", "resource", *more.values(), "state")),
-            _by_or_why(d),
-        )
-        for d in devices
-    ]
+def _why_no_devices(filters: Mapping[str, str | None]) -> str:
+    given = " ".join(f"--{name} {value}" for name, value in filters.items() if value)
+    return f"No reported device matches {given}." if given else "No devices are reported."
+
+
+def _print_devices(devices: Iterable[Described], more_columns: Mapping[str, str]) -> int:
+    """Prints the table of devices, and returns how many it has."""
+    headers = "NODE", "DEVICE", "RESOURCE", *more_columns, "STATE", "BY, OR WHY"
+    fields = "id", "resource", *more_columns.values(), "state"
+    rows = []
+    for device in devices:
+        cells = [device[field] for field in fields]
+        rows.append((_node_cell(device), *cells, _by_or_why_cell(device)))
     if rows:
-        output.table(("NODE", "DEVICE", "RESOURCE", *more, "STATE", "BY, OR WHY"), rows, cut=False)
+        output.table(headers, rows, cut=False)
     return len(rows)
 
 
-def _by_or_why(device: Described) -> str | None:
+def _node_cell(device: Described) -> str:
+    cell: str = device["node"]
+    if device["stale"]:
+        cell += " (stale)"
+    if device["cordoned"]:
+        cell += " (cordoned)"
+    return cell
+
+
+def _by_or_why_cell(device: Described) -> str | None:
+    """Who has the device, and why it is withheld. A reason that only names a holder is left out."""
     who = describe.who(device)
-    says_the_same = who and device["cause"] in ("owned", "held")
-    return "; ".join(filter(None, (who, None if says_the_same else device["reason"]))) or None
+    reason: str | None = device["reason"]
+    if not who:
+        return reason or None
+    if not reason or device["cause"] in (Cause.OWNED, Cause.HELD):
+        return who
+    return f"{who}; {reason}"
 
 
-def _totals(fleet: Fleet, by: str, wanted: Wanted, output_format: str) -> int:
-    found = reported.totals(fleet.nodes, by, wanted).items()
-    rows = [{by: key, **{each: counts[each] for each in reported.COLUMNS}} for key, counts in found]
+def _print_totals(fleet: Fleet, by: str, wanted: Wanted, output_format: str) -> int:
+    """Prints a row of totals for each resource, node or namespace, and returns how many."""
+    rows = [
+        {by: key, **{column: counts[column] for column in TOTALS_COLUMNS}}
+        for key, counts in overview.totals(fleet.nodes, by, wanted).items()
+    ]
     if output_format == "json":
         output.as_json({"totals": rows, "unchecked": fleet.gaps()})
     elif rows:
@@ -102,8 +122,8 @@ def _totals(fleet: Fleet, by: str, wanted: Wanted, output_format: str) -> int:
 
 @click.command()
 @click.argument("node", required=False)
-@click.argument("address", required=False, type=on_node.device)
-@on_node.filters
+@click.argument("address", required=False, type=node_history.device)
+@node_history.filters
 @flags.namespace
 @flags.selector
 @options.output()
@@ -119,28 +139,37 @@ async def history(
     output_format: str,
 ) -> None:
     """Show who had each device, and each hold, erase and change."""
-    known = (
-        _identity(asking.only(await reports.read(api, node), node).devices(), address)
-        if node
-        else None
-    )
-    wanted = entries.Filter(known or address, pod, namespace, since or 0)
-    fleet, rows = await reports.read(api, node, selector, history=True), list[Described]()
+    identity = None
+    if node:
+        # This takes a read of its own, since the one for the history drops the devices.
+        devices = asking.only_node(await reports.read(api, node), node).devices()
+        identity = _identity_at(address, devices)
+    wanted = Filter(device=identity or address, pod=pod, namespace=namespace, since=since or 0)
+
+    fleet = await reports.read(api, node, selector, history=True)
     gaps = fleet.gaps(of_devices=False)
-    for each in fleet.nodes:
-        past = each.history()
-        rows += ({**describe.entry(e), "node": each.node} for e in past if wanted.keeps(e))
-        if not (each.report.history_is_whole or each.stale) and (
-            gap := on_node.reach(past, wanted)
-        ):
-            gaps.append(f"{each.node}: {gap}; `history` on that node may have more")
-    on_node.show(sorted(rows, key=lambda row: row["since"]), output_format)
+    rows: list[Described] = []
+    for reported in fleet.nodes:
+        past = reported.history()
+        for entry in past:
+            if wanted.keeps(entry):
+                rows.append({**describe.entry(entry), "node": reported.node})
+        if reported.report.history_is_whole or reported.stale:  # a stale one has its gap already
+            continue
+        if gap := node_history.reach(past, wanted):
+            gaps.append(f"{reported.node}: {gap}; `history` on that node may have more")
+    node_history.show(sorted(rows, key=lambda row: row["since"]), output_format)
     for gap in gaps:
         output.note(f"{gap}.")
 
 
-def _identity(devices: Sequence[Described], address: str | None) -> Identity | None:
-    there = (each for each in devices if each["id"] == address)
-    return next(
-        (Identity(d["path"] or d["id"], d["pciId"] or d["usbId"], d["serial"]) for d in there), None
-    )
+def _identity_at(address: str | None, devices: Sequence[Described]) -> Identity | None:
+    """The identity of the device now at the address, which finds it under earlier ones too."""
+    for device in devices:
+        if device["id"] == address:
+            return Identity(
+                place=device["path"] or device["id"],
+                model=device["pciId"] or device["usbId"],
+                serial=device["serial"],
+            )
+    return None
