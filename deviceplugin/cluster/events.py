@@ -1,8 +1,16 @@
-"""Changes of health become Events on the Node, and long waits and faults Events on the pod."""
+"""Changes of health become Events on the Node, and long waits and faults Events on the pod.
+
+Each round compares the node's state with what the last round has told of. A round that fails is
+repeated as a whole, so an Event may be sent twice. A tenant can read these Events, so their words
+name no other tenant.
+"""
 
 import asyncio
 import time
 from collections.abc import Callable, Iterator, Mapping
+from http import HTTPStatus
+
+from msgspec import Struct
 
 from deviceplugin.core.names import PROGRAM, printable, timestamp
 from deviceplugin.core.reasons import Reason
@@ -14,97 +22,139 @@ from deviceplugin.node.node import Node
 
 _SETTLE_SECONDS = 0.5
 _PAUSE_SECONDS = 5
-"""After any Event, so that a device that flaps cannot flood the server."""
+"""The pause after a round with any Event, so that a device that flaps cannot flood the server."""
 _MAX_MESSAGE = 1000
+_MAX_NAME_PREFIX = 200
+"""An Event is named after its object, whose own name may leave no room for a suffix."""
+
+
+class _KubernetesEvent(Struct, frozen=True):
+    """An Event that is to be sent."""
+
+    involved_object: Json
+    reason: str
+    message: str
+    type: str = "Warning"
 
 
 class Events:
+    """Follows the node's state, and sends an Event for whatever is new in it."""
+
     def __init__(self, node: Node, api: ApiClient) -> None:
         self._node = node
         self._api = api
-        self._troubles: Mapping[str, Reason] = {}
-        self._waits: set[tuple[str, str]] = set()
-        self._broken: set[tuple[str, Reason]] = set()
+        self._told_troubles: Mapping[str, Reason] = {}
+        """Why each unhealthy device is so, by its ID."""
+        self._told_waits: set[tuple[str, str]] = set()
+        """The UID of each waiting pod, with its problem."""
+        self._told_faults: set[tuple[str, Reason]] = set()
+        """The UID of each pod whose device has gone wrong, with the reason."""
 
     async def run(self, worked: Callable[[], None]) -> None:
+        """Runs until an Event cannot be sent. It calls `worked` whenever some have been."""
         async for _ in self._node.states.follow():
             await asyncio.sleep(_SETTLE_SECONDS)
-            state, name = self._node.state, self._node.settings.node_name
-            troubles, waits = (
-                _troubles(state),
-                [w for w in state.usage.waits if w.refused and w.name],
-            )
-            # Kubelet gives its name as the UID, and `kubectl describe node` looks for that.
-            events = [
-                ({"kind": "Node", "name": name, "uid": name}, *e)
-                for e in self._changes(troubles, state)
-            ]
-            for wait in (each for each in waits if (each.pod, each.problem) not in self._waits):
-                events.append((_pod(wait.name, wait.pod), "Warning", WAIT_EVENT, wait.told))
-            broken = dict(_broken(state))
-            for key in broken.keys() - self._broken:
-                events.append(broken[key])
-            for event in events:
-                await self._send(*event)
-            self._troubles, self._waits = troubles, {(wait.pod, wait.problem) for wait in waits}
-            self._broken = set(broken)
-            if events:
+            if await self._send_news(self._node.state):
                 worked()
                 await asyncio.sleep(_PAUSE_SECONDS)
 
-    def _changes(
-        self, now: Mapping[str, Reason], state: NodeState
-    ) -> Iterator[tuple[str, str, str]]:
+    async def _send_news(self, state: NodeState) -> bool:
+        """Sends the Events of one round, and says whether there were any."""
+        troubles = _troubles(state)
+        # A short wait is no news, and a pod whose name we do not know can get no Event.
+        waits = [wait for wait in state.usage.waits if wait.refused and wait.name]
+        faults = _faults_under_pods(state)
+
+        events = list(self._changes_of_health(troubles, state))
+        for wait in waits:
+            if (wait.pod, wait.problem) not in self._told_waits:
+                pod = _pod_reference(wait.name, wait.pod)
+                events.append(_KubernetesEvent(pod, WAIT_EVENT, wait.told))
+        events += [faults[key] for key in faults.keys() - self._told_faults]
+        for event in events:
+            await self._send(event)
+
+        self._told_troubles = troubles
+        self._told_waits = {(wait.pod, wait.problem) for wait in waits}
+        self._told_faults = set(faults)
+        return bool(events)
+
+    def _changes_of_health(
+        self, troubles: Mapping[str, Reason], state: NodeState
+    ) -> Iterator[_KubernetesEvent]:
+        """The Events on the Node: one for each cause of new trouble, and one for all recoveries."""
+        name = self._node.settings.node_name
+        # Kubelet gives its name as the UID, and `kubectl describe node` looks for that.
+        node = {"kind": "Node", "name": name, "uid": name}
+
         by_cause: dict[str, list[str]] = {}
-        for device_id in (i for i in now if now[i] != self._troubles.get(i)):
-            by_cause.setdefault(now[device_id].cause, []).append(device_id)
+        for device_id, reason in troubles.items():
+            if reason != self._told_troubles.get(device_id):
+                by_cause.setdefault(reason.cause, []).append(device_id)
         for first, *others in by_cause.values():
             also = f" (the same holds for {some(others)})" if others else ""
-            yield "Warning", "DeviceUnhealthy", f"{now[first]}{also}"
-        if sound := [i for i in self._troubles if i not in now and state.pool_of(i)]:
-            yield "Normal", "DeviceHealthy", f"healthy again: {some(sound)}"
+            yield _KubernetesEvent(node, "DeviceUnhealthy", f"{troubles[first]}{also}")
 
-    async def _send(self, about: Json, kind: str, reason: str, message: str) -> None:
+        recovered = [
+            device_id
+            for device_id in self._told_troubles
+            if device_id not in troubles and state.pool_of(device_id)
+        ]
+        if recovered:
+            message = f"healthy again: {some(recovered)}"
+            yield _KubernetesEvent(node, "DeviceHealthy", message, type="Normal")
+
+    async def _send(self, event: _KubernetesEvent) -> None:
+        about = event.involved_object
+        name_prefix = about["name"][:_MAX_NAME_PREFIX].rstrip(".-")
         now = timestamp(time.time())
-        event = {
-            "metadata": {"generateName": f"{about['name'][:200].rstrip('.-')}-"},
+        body = {
+            "metadata": {"generateName": f"{name_prefix}-"},
             "involvedObject": {"apiVersion": "v1", **about},
-            "type": kind,
-            "reason": reason,
-            "message": printable(message)[:_MAX_MESSAGE],
+            "type": event.type,
+            "reason": event.reason,
+            "message": printable(event.message)[:_MAX_MESSAGE],
             "source": {"component": PROGRAM, "host": self._node.settings.node_name},
             "firstTimestamp": now,
             "lastTimestamp": now,
             "count": 1,
         }
+        namespace = about.get("namespace", "default")
         try:
-            await self._api.call(
-                "POST", f"/api/v1/namespaces/{about.get('namespace', 'default')}/events", event
-            )
+            await self._api.call("POST", f"/api/v1/namespaces/{namespace}/events", body)
         except ClusterError as error:
             # A pod's namespace may be on its way out, which must not hold the other Events up.
-            if not (about["kind"] == "Pod" and error.status in (403, 404)):
+            may_be_leaving = error.status in (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
+            if not (about["kind"] == "Pod" and may_be_leaving):
                 raise
 
 
-def _pod(name: str | None, uid: str) -> Json:
-    namespace, _, short = (name or "").partition("/")
-    return {"kind": "Pod", "namespace": namespace, "name": short, "uid": uid}
+def _pod_reference(full_name: str | None, uid: str) -> Json:
+    namespace, _, name = (full_name or "").partition("/")
+    return {"kind": "Pod", "namespace": namespace, "name": name, "uid": uid}
 
 
-def _broken(state: NodeState) -> Iterator[tuple[tuple[str, Reason], tuple[Json, str, str, str]]]:
-    """What has gone wrong with a device under its pod."""
-    for owner in (owner for owner in state.usage.owners if owner.name):
-        for why in filter(None, (state.why_broken(i, owner) for i in owner.given)):
-            told = str(why.told_to(owner.namespace))
-            yield (owner.pod, why), (_pod(owner.name, owner.pod), "Warning", FAULT_EVENT, told)
+def _faults_under_pods(state: NodeState) -> dict[tuple[str, Reason], _KubernetesEvent]:
+    """An Event for what has gone wrong with each owned device, by the pod's UID and the reason."""
+    events = {}
+    for owner in state.usage.owners:
+        if not owner.name:
+            continue
+        for device_id in owner.given:
+            if reason := state.why_broken(device_id, owner):
+                pod = _pod_reference(owner.name, owner.pod)
+                message = str(reason.told_to(owner.namespace))
+                events[owner.pod, reason] = _KubernetesEvent(pod, FAULT_EVENT, message)
+    return events
 
 
 def _troubles(state: NodeState) -> dict[str, Reason]:
-    """A holder or an erase comes with each pod, and is no news. A tenant can read these Events."""
-    offers = (offer for pool in state.pools.values() for offer in pool.offers.values())
-    return {
-        o.device.id: why.told_to(None)
-        for o in offers
-        if (why := state.reason(o)) and not (why.is_about_holder or why.is_routine_hold)
-    }
+    """Why each offered device that is in trouble is so, in words that any tenant may read."""
+    troubles = {}
+    for pool in state.pools.values():
+        for offer in pool.offers.values():
+            reason = state.reason(offer)
+            # A holder or an erase comes with each pod, and is no news.
+            if reason and not (reason.is_about_holder or reason.is_routine_hold):
+                troubles[offer.device.id] = reason.told_to(None)
+    return troubles

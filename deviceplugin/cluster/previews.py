@@ -1,4 +1,4 @@
-"""Answers `kubectl vfio diff`, by this node's own planners. It only looks."""
+"""Answers `kubectl vfio diff` with this node's own planners. Nothing on the node is changed."""
 
 from collections.abc import Mapping
 
@@ -12,17 +12,26 @@ from deviceplugin.look import facts
 from deviceplugin.node.node import Node
 from deviceplugin.plans import preview
 
+# A preview goes into the node's report, which has to stay small.
 _MAX_LINES = 200
+_MAX_LINE_LENGTH = 300
+_MAX_ERROR_LENGTH = 2000
 
 
 async def answer(
-    node: Node, asked: Mapping[str, Proposal], known: Mapping[str, Preview]
+    node: Node, proposals: Mapping[str, Proposal], known: Mapping[str, Preview]
 ) -> dict[str, Preview]:
-    return {i: known.get(i) or await in_thread(_foresee, node, each) for i, each in asked.items()}
+    """The preview of each proposal, under its key. A `known` one is not worked out again."""
+    previews = {}
+    for key, proposal in proposals.items():
+        previews[key] = known.get(key) or await in_thread(_foresee, node, proposal)
+    return previews
 
 
 def _foresee(node: Node, proposal: Proposal) -> Preview:
-    settings, seen = node.settings, node.observe()
+    """What the node would do under the proposal, or why it could not run it."""
+    settings = node.settings
+    seen = node.observe()
     try:
         everywhere = schema.parse(proposal.config.encode(), "the file", settings.guard)
         config = schema.on_node(everywhere, "the file", settings.node_name, node.live_config.labels)
@@ -30,9 +39,13 @@ def _foresee(node: Node, proposal: Proposal) -> Preview:
             raise Refused(*missing)
         after = facts.under(settings, config)
     except (ConfigError, Refused, OSError) as error:
-        return Preview(error="; ".join(str(error).split("\n"))[:2000])
+        one_line = str(error).replace("\n", "; ")
+        return Preview(error=one_line[:_MAX_ERROR_LENGTH])
+
     prepares = after.scan.preparing if proposal.prepares is None else proposal.prepares
     restores = seen.stored.restores if proposal.restores is None else proposal.restores
     lines = list(preview.differences(node.state, after, prepares=bool(prepares), restores=restores))
-    more = [f"and {len(lines) - _MAX_LINES} more"] * (len(lines) > _MAX_LINES)
-    return Preview((*(line[:300] for line in lines[:_MAX_LINES]), *more))
+    changes = [line[:_MAX_LINE_LENGTH] for line in lines[:_MAX_LINES]]
+    if len(lines) > _MAX_LINES:
+        changes.append(f"and {len(lines) - _MAX_LINES} more")
+    return Preview(tuple(changes))
