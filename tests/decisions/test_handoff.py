@@ -450,6 +450,15 @@ def test_nothing_is_released_while_the_owners_are_unknown():
     assert rule.release(ALLOCATED, known, unprepared=True) == Refuse(UNREADABLE)
 
 
+@pytest.mark.parametrize("taken", [GPU, SOLO])
+def test_a_pod_with_devices_under_both_guards_waits_for_the_owner_of_either(taken):
+    both = Config((resource(NAME, GPU, guard=Guard.PODS), resource("b.io/y", SOLO)))
+    old = owner("old", taken)
+    known = facts(old, config=both, pools=pools.assign(HOST, both, {}, frozenset()))
+    request = replace(asks(GPU), others={SOLO: "b.io/y"})
+    assert rule.decide(request, known) == Wait(Awaited.OWNER, holderreasons.owned(taken, old))
+
+
 def test_an_owner_of_several_members_holds_once():
     found = KnownHolders((OLD,), dict.fromkeys([GPU, AUDIO], (process(),))).of(AUDIO, HOST)
     assert (found.owners, found.processes) == ((OLD,), (process(),))

@@ -61,11 +61,13 @@ class KnownHolders(Struct, frozen=True, dict=True):
         """The holders of this device, each named once."""
         owners: list[Owner] = []
         processes: list[Process] = []
-        rival = None
+        rivals: list[RivalClaim] = []
         for reached in sorted(scope([device_id], inventory)):
             owners += [o for o in self.owners_by_device.get(reached, ()) if o not in owners]
             processes += [p for p in self.processes.get(reached, ()) if p not in processes]
-            rival = rival or self.rival_claims.get(reached)
+            if reached in self.rival_claims:
+                rivals.append(self.rival_claims[reached])
+        rival = rivals[0] if rivals else None
         return Holders(device_id, tuple(owners), tuple(processes), rival)
 
     def why_taken(self, device_ids: Iterable[str], inventory: Inventory) -> Reason | None:

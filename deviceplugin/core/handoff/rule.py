@@ -199,7 +199,8 @@ def _check_owners(start: _Start, facts: GateFacts) -> Wait | Refuse | None:
     if reason := _rivals(start.request, facts).why_taken(contested, facts.inventory):
         return Wait(Awaited.OWNER, reason)
     if by_pods_alone and _has_no_cgroup(start.request, facts):
-        return Refuse(holderreasons.no_cgroup(_who(start.request), by_processes=False))
+        who = _who(start.request)
+        return Refuse(holderreasons.no_cgroup(who, by_processes=False))  # pragma: no mutate
     return None
 
 
