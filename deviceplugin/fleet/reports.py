@@ -153,6 +153,7 @@ def _decoded(body: _VfioNode, history: bool) -> Reported:
     except (msgspec.ValidationError, LookupError, TypeError) as error:
         return Reported(name, NodeReport(), stale=f"this release cannot read it ({error})")
     # A `Raw` is a view of the whole page, and keeps that in memory unless it is copied.
+    report = replace(report, records=report.records.copy())
     if history:
         report = replace(report, devices=EMPTY_LIST, history=report.history.copy())
     else:
