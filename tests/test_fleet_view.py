@@ -23,6 +23,7 @@ def findings(fleet, check):
 def test_a_node_that_may_not_write_its_report_is_not_ready_and_so_stale(fleet):
     rig, probes = fleet.node("one"), free_address()
     fleet.shows("one", free=2)
+    logged(rig, "is registered with kubelet")
     rig.kill()
     fleet.serve(rig, f"--metrics-address={probes}")
     logged(rig, "is registered with kubelet", 2)

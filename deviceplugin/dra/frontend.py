@@ -143,9 +143,9 @@ class _Driver:
         """Takes kubelet's word on whether it has accepted the driver."""
         if request.plugin_registered:
             self._problems.report(None)
-            log.info("the DRA driver %s is registered with kubelet", DOMAIN)
             self._node.registrations.succeeded(DOMAIN)
             self._node.meter.registered(DOMAIN)
+            log.info("the DRA driver %s is registered with kubelet", DOMAIN)
         else:
             self._problems.report(f"kubelet refused the DRA driver: {request.error}")
             self._node.registrations.waiting_for_kubelet(DOMAIN)  # it has shown it can reach us

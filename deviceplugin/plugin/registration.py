@@ -140,9 +140,9 @@ class Registration:
 
         self._missed_streams = 0
         self._problems.report(None)
-        log.info("%s is registered with kubelet", resource, extra={"resource": resource})
         self._registrations.succeeded(resource)
         self._node.meter.registered(resource)
+        log.info("%s is registered with kubelet", resource, extra={"resource": resource})
         while servicer.streams.value:
             await servicer.streams.changed()
         return "kubelet ended the stream"
