@@ -1,4 +1,8 @@
-"""What each error means for each file that we write, by drivers/pci/iov.c and drivers/vfio/mdev."""
+"""Says what a failed write to sysfs means, and what to do about it.
+
+The same errno means different things for different files. Each table gives a cause and a remedy
+by errno, as the kernel's drivers/pci/iov.c and drivers/vfio/mdev use those numbers.
+"""
 
 import errno
 import os
@@ -32,15 +36,30 @@ _ANYWHERE = {
     errno.ENOENT: ("the file has gone", "see `dmesg` for what has happened to the device"),
     errno.ENODEV: ("the device has gone, or has left that driver", "see `dmesg`"),
 }
+_DENIED = (errno.EACCES, errno.EPERM)
+_UNKNOWN = ("its driver has refused", "see `dmesg`")
 
 
-def why_write_failed(path: str, error: str, *, as_root: bool) -> Reason:
-    """`error` is as strerror has it."""
-    denied = ("we may not", "run as root")
-    if as_root:
-        denied = ("even root may not", "use a privileged pod, and see the audit log for a policy")
-    known = {errno.EACCES: denied, errno.EPERM: denied, **_ANYWHERE}
-    known |= _BY_FILE.get(os.path.basename(path), {})
-    meanings = (meaning for number, meaning in known.items() if os.strerror(number) == error)
-    cause, remedy = next(meanings, ("its driver has refused", "see `dmesg`"))
-    return Reason(Cause.UNWRITABLE, f"writing {path} failed ({error}): {cause}", remedy)
+def why_write_failed(path: str, dd_output: str, *, as_root: bool) -> Reason:
+    """The reason for a failed write, from what `dd` has printed in the C locale."""
+    error_text = dd_output.rpartition(": ")[2]
+    cause, remedy = _meaning(os.path.basename(path), _errno_of(error_text), as_root=as_root)
+    return Reason(Cause.UNWRITABLE, f"writing {path} failed ({error_text}): {cause}", remedy)
+
+
+def _errno_of(error_text: str) -> int | None:
+    """The reverse of strerror. `dd` does not give the number, only this text for it."""
+    numbers = {os.strerror(number): number for number in errno.errorcode}
+    return numbers.get(error_text)
+
+
+def _meaning(file_name: str, number: int | None, *, as_root: bool) -> tuple[str, str]:
+    """The cause and the remedy of an errno, for a write to a file of that name."""
+    if number is None:
+        return _UNKNOWN
+    if number in _DENIED:
+        if as_root:
+            return "even root may not", "use a privileged pod, and see the audit log for a policy"
+        return "we may not", "run as root"
+    meanings = _ANYWHERE | _BY_FILE.get(file_name, {})
+    return meanings.get(number, _UNKNOWN)

@@ -21,22 +21,26 @@ from deviceplugin.store import retention as files
 
 
 def before_rebinding(
-    settings: Settings, now: HostFacts, taken: Sequence[Device], given_back: Sequence[Device]
+    settings: Settings, now: HostFacts, moved: Sequence[Device], given_back: Sequence[Device]
 ) -> None:
-    """Notes what a change of driver would hide or bring about.
+    """Stores in the records what a change of driver would hide or bring about.
 
     Once a drive is on VFIO, nothing shows that the host has used it. And the host may write to a
     drive that it gets back.
     """
-    on_host = [device for device in taken if device.is_storage and not device.vfio]
+    on_host = [device for device in moved if device.is_storage and not device.vfio]
     uses = diskuse.of(settings.machine, on_host)
-    unread = (replace(d, problem="its disks do not answer") for d in on_host if d not in uses)
+    silent = [device for device in on_host if device not in uses]
+    unread = (replace(device, problem="its disks do not answer") for device in silent)
     if reason := devicereasons.why_unread(unread):
         raise Refused(reason)
+
     is_used = any(use != DiskUse() for use in uses.values())
     drives = [device for device in given_back if device.is_storage]
-    standings = filter(None, (now.notes(device.id).standing for device in (*uses, *drives)))
-    if not (is_used or drives) or not any(map(orders.may_change_with_host, standings)):
+    if not (is_used or drives):
+        return
+    standings = (now.notes(device.id).standing for device in (*uses, *drives))
+    if not any(standing and orders.may_change_with_host(standing) for standing in standings):
         return
 
     def with_drives_given_back(node: NodeRecords) -> NodeRecords:
@@ -49,8 +53,8 @@ def before_rebinding(
 
 def retained_vfs(now: HostFacts, pf: Device) -> list[int]:
     """The indexes of the PF's VFs that hold a tenant's data, whether or not they exist just now."""
-    own = now.notes(pf.id).standing
-    return list(own.vfs_with_data) if own and pf.is_storage else []
+    standing = now.notes(pf.id).standing
+    return list(standing.vfs_with_data) if standing and pf.is_storage else []
 
 
 def note_serial(settings: Settings, now: HostFacts, device: Device, serial: str) -> None:
@@ -58,9 +62,11 @@ def note_serial(settings: Settings, now: HostFacts, device: Device, serial: str)
 
     It leaves the first write of a boot to others, since `prepare` can run before all disks show.
     """
-    host, stored = now.state.inventory, files.follow(settings.store).document
+    host = now.state.inventory
+    stored = files.follow(settings.store).document
     if not (device.is_storage and stored and stored.ours.boot_id == host.boot_id):
         return
     host = replace(host, devices={**host.devices, device.id: replace(device, serial=serial)})
+    # An edit first matches the records to the host, and that alone stores the serial.
     with suppress(Refused):  # `serve` will find it among the sightings
         retention.edit(settings, replace(now.situation, host=host), lambda node: node)
