@@ -1,4 +1,12 @@
-"""Erases a drive for which there is consent. It never goes to the host's nvme driver for that."""
+"""Erases a drive for which there is consent, and keeps the drive's record while it does.
+
+There are two callers. `release` erases one drive on an admin's order, with `on_order`.
+`prepare --watch` erases every drive that is due, with `Erasers`. Both have the unit's lock for the
+whole erase, and read the consent again once they have that lock.
+
+The drive stays on VFIO throughout. On the host's nvme driver, the host might mount or activate
+what a tenant has left on it.
+"""
 
 import logging
 import signal
@@ -9,7 +17,7 @@ from contextlib import suppress
 from functools import partial
 
 from deviceplugin.config.errors import ConfigError
-from deviceplugin.core.devices.device import IsolationUnit
+from deviceplugin.core.devices.device import Device, IsolationUnit
 from deviceplugin.core.holds import BY_PREPARE
 from deviceplugin.core.offers import kinds
 from deviceplugin.core.reasons import Reason, Refused
@@ -26,40 +34,47 @@ from deviceplugin.provision.change import CHANGED, change
 from deviceplugin.provision.erase.wipe import wipe
 from deviceplugin.provision.vfio import serials
 from deviceplugin.provision.vfio.nvme import Controller
-from deviceplugin.provision.vfio.opening import OpenDevice, briefly
+from deviceplugin.provision.vfio.opening import OpenDevice, as_own_command
 from deviceplugin.provision.writes import INTERRUPTS
 from deviceplugin.store import history
 from deviceplugin.store import retention as files
 from deviceplugin.store.retention import StoredRetention
 
 log = logging.getLogger(__name__)
+
 _PROGRESS_SECONDS = 2
+"""The least time between two reports of progress."""
 
 
 def with_serial(settings: Settings, address: str) -> HostFacts:
     """A look at the host, after the drive's serial has been read if it can be."""
     now = facts.look(settings)
     device = now.state.inventory.devices.get(address)
-    if not (
-        device and device.vfio and device.is_nvme and device.serial is None and not device.parent
-    ):
+    if not (device and _has_serial_to_read(device)):
         return now
-    with change(settings, kinds.units_of([address], now.state.inventory), "release", {}) as now:
-        if held := list(now.why_in_use(device)):
-            raise Refused(*held)
+    units = kinds.units_of([address], now.state.inventory)
+    with change(settings, units, by="release", takes={}) as now:
+        if obstacles := list(now.why_in_use(device)):
+            raise Refused(*obstacles)
         serials.identify(settings, device, now)
     return facts.look(settings)
 
 
+def _has_serial_to_read(device: Device) -> bool:
+    """Whether this is a whole NVMe drive on VFIO whose serial is not known yet."""
+    return device.vfio and device.is_nvme and device.serial is None and not device.parent
+
+
 def on_order(settings: Settings, address: str, order: Order, tell: Callable[[str], None]) -> str:
-    touched = kinds.units_of([address], facts.look(settings).state.inventory)
-    with change(settings, touched, "release", {}) as now:
+    """Stores an admin's order to erase a drive, erases it, and returns the name of the method."""
+    units = kinds.units_of([address], facts.look(settings).state.inventory)
+    with change(settings, units, by="release", takes={}) as now:
         orders.carry_out(settings, now, address, order)
         return _erase(settings, facts.look(settings), address, tell)
 
 
 def due(now: HostFacts) -> dict[str, Consent]:
-    """The drives that are to be erased."""
+    """The drives that are to be erased, each with the consent to that."""
     found = {}
     for drive in now.state.inventory.storage:
         policy = policies.declared_policy(drive, now.state.config)
@@ -69,66 +84,74 @@ def due(now: HostFacts) -> dict[str, Consent]:
 
 
 def _obstacles(now: HostFacts, address: str) -> tuple[Reason, ...]:
-    """Consent outlasts a reboot, so a drive that is due may be on the host's driver."""
+    """Why a drive that is due cannot be erased now.
+
+    Consent outlasts a reboot, so the drive may even be on the host's driver.
+    """
     drive = now.state.inventory.devices[address]
-    unfit = retentionreasons.why_not_erasable(drive)
-    return (unfit,) if unfit else tuple(now.why_in_use(drive))
+    if unfit := retentionreasons.why_not_erasable(drive):
+        return (unfit,)
+    return tuple(now.why_in_use(drive))
 
 
 class Erasers:
-    """For `prepare --watch`. Each drive has a thread, since one can take an hour."""
+    """The erases of `prepare --watch`. Each drive has a thread, since one can take an hour."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._threads: dict[str, threading.Thread] = {}
 
-    def follow(self, now: HostFacts) -> Iterator[Step]:
-        """Starts those that are due, and yields those that have to wait."""
-        self._threads = {i: thread for i, thread in self._threads.items() if thread.is_alive()}
+    def start_due(self, now: HostFacts) -> Iterator[Step]:
+        """Starts to erase the drives that are due, and yields a step for each that has to wait."""
+        self._threads = {
+            address: thread for address, thread in self._threads.items() if thread.is_alive()
+        }
         for address in due(now).keys() - self._threads.keys():
             if obstacles := _obstacles(now, address):
-                yield Step(address, None, obstacles)
+                yield Step(address, obstacles=obstacles)
             else:
-                arguments = address, kinds.units_of([address], now.state.inventory)
-                self._threads[address] = threading.Thread(
-                    target=self._run, args=arguments, daemon=True
-                )
-                self._threads[address].start()
+                units = kinds.units_of([address], now.state.inventory)
+                thread = threading.Thread(target=self._run, args=(address, units), daemon=True)
+                self._threads[address] = thread
+                thread.start()
 
-    def _run(self, address: str, touched: set[IsolationUnit]) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTS)
+    def _run(self, address: str, units: set[IsolationUnit]) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTS)  # they are for the main thread
+        tell = partial(log.info, "erasing %s: %s", address)
         try:
-            with change(self._settings, touched, BY_PREPARE, {}) as now:
+            with change(self._settings, units, by=BY_PREPARE, takes={}) as now:
                 if address in due(now):
-                    method = _erase(
-                        self._settings, now, address, partial(log.info, "erasing %s: %s", address)
-                    )
+                    method = _erase(self._settings, now, address, tell)
                     log.info("%s has been erased by %s, and is free", address, method)
         except (Refused, ConfigError, OSError, CannotLook) as error:
             log.warning("%s is not erased: %s", address, error)
 
 
 def _erase(settings: Settings, now: HostFacts, address: str, tell: Callable[[str], None]) -> str:
-    """Returns the method. The caller has the unit's lock."""
+    """Erases a drive that is due, and returns the name of the method.
+
+    The caller has the unit's lock.
+    """
     if not (consent := due(now).get(address)):
         raise Refused(CHANGED)
     if obstacles := _obstacles(now, address):
         raise Refused(*obstacles)
-    device, account = (
-        now.state.inventory.devices[address],
-        _Account(settings, now, address, consent),
-    )
-    with briefly(), OpenDevice(settings.machine, device, now) as opened:
+    device = now.state.inventory.devices[address]
+    recorder = _EraseRecorder(settings, now, address, consent)
+    with as_own_command(), OpenDevice(settings.machine, device, now) as opened:
         opened.open()
         try:
             with Controller(opened) as drive:
-                method = wipe(drive, device.serial or "", partial(account.progress, tell))
+                method = wipe(drive, device.serial or "", partial(recorder.progress, tell))
         except _NotBegun:
             raise
-        except (Refused, OSError) as error:
-            account.failed(error.reasons[0].problem if isinstance(error, Refused) else str(error))
+        except Refused as refusal:
+            recorder.failed(refusal.reasons[0].problem)
             raise
-    account.succeeded(method)
+        except OSError as error:
+            recorder.failed(str(error))
+            raise
+    recorder.succeeded(method)
     return method
 
 
@@ -136,27 +159,32 @@ class _NotBegun(Refused):
     """The record has changed or cannot be written. That is no failure of the drive."""
 
 
-class _Account:
-    """Keeps one erase's record, and writes its end into the history."""
+class _EraseRecorder:
+    """Keeps the drive's record during one erase, and writes the outcome into the history."""
 
     def __init__(self, settings: Settings, now: HostFacts, address: str, consent: Consent) -> None:
-        self._settings, self._now, self._address, self._consent = settings, now, address, consent
+        self._settings = settings
+        self._now = now
+        self._address = address
+        self._consent = consent
         self._last_told: str | None = None
-        self._next_telling = 0.0
+        self._quiet_until = 0.0
 
     def progress(self, tell: Callable[[str], None], text: str) -> None:
-        if text == self._last_told or time.monotonic() < self._next_telling:
+        """Stores and tells how far the erase is. The first call marks the erase as begun."""
+        if text == self._last_told or time.monotonic() < self._quiet_until:
             return
         if self._last_told is None:
             self._mark_begun(text)
         else:
             with suppress(Refused):  # the erase goes on whether or not its progress shows
                 self._update(lambda node: erasing.with_progress(node, self._consent, text))
-        self._last_told, self._next_telling = text, time.monotonic() + _PROGRESS_SECONDS
+        self._last_told = text
+        self._quiet_until = time.monotonic() + _PROGRESS_SECONDS
         tell(text)
 
     def _mark_begun(self, text: str) -> None:
-        """This has to be on disk before the first write, or the data would pass for whole."""
+        """The mark has to be on disk before the first write, or the data would pass for whole."""
 
         def begun(node: NodeRecords) -> NodeRecords:
             return _or_refuse(erasing.with_progress(node, self._consent, text))
@@ -168,28 +196,36 @@ class _Account:
 
     def failed(self, why: str) -> None:
         self._update(lambda node: erasing.with_failure(node, self._consent, why, time.time()))
-        self._note("failed-erase", why)
+        self._note_in_history("failed-erase", why)
 
     def succeeded(self, method: str) -> None:
         self._update(lambda node: erasing.with_success(node, self._consent, time.time()))
-        self._note("erase", f"by {method}")
+        self._note_in_history("erase", f"by {method}")
 
-    def _update(self, change: Callable[[NodeRecords], NodeRecords | None]) -> None:
-        """An erase outlasts its look at the host, so this matches no record to a device."""
+    def _update(self, edit: Callable[[NodeRecords], NodeRecords | None]) -> None:
+        """Edits the stored records as they are, without matching them to the host's devices.
 
-        def changed(stored: StoredRetention) -> NodeRecords:
-            return _or_refuse(change(stored.ours) if stored.to_import is None else None)
+        An erase takes so long that its look at the host is too old for that.
+        """
 
-        files.edit(self._settings.store, changed)
+        def edited(stored: StoredRetention) -> NodeRecords:
+            if stored.to_import is not None:
+                raise Refused(CHANGED)
+            return _or_refuse(edit(stored.ours))
 
-    def _note(self, event: str, detail: str) -> None:
-        standing, host = self._now.notes(self._address).standing, self._now.state.inventory
+        files.edit(self._settings.store, edited)
+
+    def _note_in_history(self, event: str, detail: str) -> None:
+        standing = self._now.notes(self._address).standing
         assert standing
-        by, namespace = standing.retention.by or "reclaimPolicy", standing.data_of
+        by = standing.retention.by or "reclaimPolicy"
+        namespace = standing.data_of
+        host = self._now.state.inventory
         history.note(self._settings.store, host, event, [self._address], by, detail, namespace)
 
 
 def _or_refuse(node: NodeRecords | None) -> NodeRecords:
+    """The functions of `erasing` return None if the record is no longer the one consented to."""
     if node is None:
         raise Refused(CHANGED)
     return node

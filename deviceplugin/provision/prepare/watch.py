@@ -122,7 +122,7 @@ def _one_round(
         each = rounds.Round(settings, restore, _log, attempts, alone)
         attempts.follow(each.now.state.config)
         each.run()
-        each.left += erasers.follow(each.now)
+        each.left += erasers.start_due(each.now)
         return rounds.taken_by(step for step in each.left if step.only_waits), _pending(each.left)
     except drivers.Interrupted:
         raise

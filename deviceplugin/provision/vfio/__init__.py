@@ -1,1 +1,6 @@
-"""Opens a device through VFIO, as QEMU would: to test it, read its serial or erase it."""
+"""Opens a device through VFIO, as QEMU would: to test it, read its serial or erase it.
+
+- `opening` opens the device, and is the place to begin. `uapi` has the kernel's ioctls for that.
+- `nvme` drives an open NVMe controller. `nvmespec` has the specification's numbers and layouts.
+- `selftest` and `serials` are two uses of an open device. The third is `provision/erase/`.
+"""

@@ -1,6 +1,16 @@
 """As much of an NVMe driver as it takes to identify and erase a drive: one command at a time.
 
-The numbers are those of the NVMe base specification, as linux/nvme.h has them.
+A controller takes commands from a submission queue and answers in a completion queue. Both are
+rings in our memory, which it reaches by DMA. We write a command into the ring, and say so in a
+register called a doorbell. Then we poll for the completion, so no interrupt is needed. One pair
+of queues is for admin commands, such as Identify and Format, and a second is for reads and writes.
+
+The pages of the memory that the controller can reach:
+
+    0, 1   the admin queues: submission, completion
+    2, 3   the I/O queues: submission, completion
+    4, 5   the data of the current command
+    6      its metadata
 """
 
 import struct
@@ -9,167 +19,219 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Self
 
-from msgspec import Struct
-
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.provision.vfio.opening import CONFIG_REGION, OpenDevice
+from deviceplugin.provision.vfio import nvmespec, uapi
+from deviceplugin.provision.vfio.nvmespec import (
+    PAGE,
+    ControllerCapabilities,
+    IdentifyController,
+    NvmeCommand,
+    NvmeCompletion,
+)
+from deviceplugin.provision.vfio.opening import OpenDevice
 
-PAGE = 4096
 DATA_BYTES = 2 * PAGE
-"""What two page pointers reach, so that no list of pages is needed."""
+"""The most data that a command can have: what its two page pointers reach without a list."""
+METADATA_BYTES = PAGE
 COMMAND_SECONDS = 60
 
-_CAP, _CC, _CSTS, _AQA, _ASQ, _ACQ, _DOORBELLS = 0, 0x14, 0x1C, 0x24, 0x28, 0x30, 0x1000
-_ENABLED = 1 | 6 << 16 | 4 << 20  # with the standard sizes of a command and a completion
-_READY, _FATAL = 1, 2
-_PCI_COMMAND, _MEMORY_AND_DMA_WITHOUT_INTX = 4, 0x406
-_CREATE_SUBMISSION_QUEUE, _CREATE_COMPLETION_QUEUE, _IDENTIFY = 0x01, 0x05, 0x06
-_DEPTH = 2
-# The pages of our memory. The first four are the queues.
-_DATA, _METADATA = 4 * PAGE, 6 * PAGE
-_COMMAND = struct.Struct("<BxHI8xQQQ6I")
+_DATA_OFFSET = 4 * PAGE
+_METADATA_OFFSET = _DATA_OFFSET + DATA_BYTES
+_QUEUE_ENTRIES = 2
+"""The smallest queue that NVMe allows. One entry always stays empty, so it takes one command."""
+_COMMAND_IDS = 0x8000
+_REGISTER_BYTES = 4
+
+# The command register of PCI's config space, as in linux/pci_regs.h.
+_PCI_COMMAND = 0x04
+_PCI_COMMAND_MEMORY = 0x2
+_PCI_COMMAND_MASTER = 0x4  # allows DMA
+_PCI_COMMAND_INTX_DISABLE = 0x400
 
 
 class CommandFailed(Refused):
+    """The drive has completed a command with a status other than success."""
+
     def __init__(self, what: str, status: int) -> None:
         problem = f"the drive has refused {what} (NVMe status {status:#x})"
         super().__init__(Reason(Cause.FAULT, problem, "look that status up in the drive's manual"))
         self.status = status
 
 
-class Description(Struct, frozen=True):
-    """From Identify Controller."""
+class _QueuePair:
+    """A submission queue and its completion queue. The two move in step."""
 
-    serial: str
-    sharing: int
-    number: int
-    admin_commands: int
-    unallocated: int
-    sanitizes: int
-    commands: int
-    formats: int
-
-
-class _Queue:
-    def __init__(self, number: int) -> None:
-        self.number = number
-        self.submissions, self.completions = 2 * number * PAGE, (2 * number + 1) * PAGE
+    def __init__(self, qid: int) -> None:
+        self.qid = qid
+        self.submission_offset = 2 * qid * PAGE
+        self.completion_offset = self.submission_offset + PAGE
+        self.submission_doorbell = 2 * qid
+        self.completion_doorbell = 2 * qid + 1
         self.sent = 0
+        """How many commands have been sent so far."""
 
 
 class Controller(AbstractContextManager["Controller"]):
+    """The NVMe controller of an open device. It is enabled for the length of the `with` block.
+
+    Wherever a method takes `what`, that is the command's name in the message of a failure.
+    """
+
     def __init__(self, device: OpenDevice) -> None:
         self.device = device
-        self.capabilities = self.register(_CAP) | self.register(_CAP + 4) << 32
-        self._admin, self._io = _Queue(0), _Queue(1)
-        self._has_io_queue = False
+        self.capabilities = ControllerCapabilities.parse(self._wide_register(nvmespec.CAP))
+        self._admin = _QueuePair(0)
+        self._io = _QueuePair(1)
+        self._has_io_queues = False
 
     def __enter__(self) -> Self:
         device = self.device
-        device.write(CONFIG_REGION, _PCI_COMMAND, struct.pack("<H", _MEMORY_AND_DMA_WITHOUT_INTX))
-        if self.capabilities >> 48 & 0xF:
+        pci_command = _PCI_COMMAND_MEMORY | _PCI_COMMAND_MASTER | _PCI_COMMAND_INTX_DISABLE
+        device.write(
+            uapi.VFIO_PCI_CONFIG_REGION_INDEX, _PCI_COMMAND, struct.pack("<H", pci_command)
+        )
+        if self.capabilities.mpsmin:  # a drive that does not answer reads as all ones
             raise failure("the drive does not answer, or needs pages of more than 4 KiB")
-        self._switch(on=False)
-        device.memory[:_DATA] = bytes(_DATA)
-        self.set_register(_AQA, (_DEPTH - 1) * 0x10001)
-        for register, queue in (_ASQ, self._admin.submissions), (_ACQ, self._admin.completions):
-            high, low = divmod(device.iova + queue, 1 << 32)
-            self.set_register(register, low)
-            self.set_register(register + 4, high)
-        self._switch(on=True)
+        self._set_enabled(False)
+        device.memory[:_DATA_OFFSET] = bytes(_DATA_OFFSET)  # empties the queues
+        self.set_register(nvmespec.AQA, nvmespec.admin_queue_attributes(_QUEUE_ENTRIES))
+        self._set_wide_register(nvmespec.ASQ, device.iova + self._admin.submission_offset)
+        self._set_wide_register(nvmespec.ACQ, device.iova + self._admin.completion_offset)
+        self._set_enabled(True)
         return self
 
     def __exit__(self, *_: object) -> None:
         with suppress(Refused):  # VFIO's reset follows
-            self._switch(on=False)
+            self._set_enabled(False)
 
     def register(self, offset: int) -> int:
-        return int.from_bytes(self.device.read(0, offset, 4), "little")
+        """Reads a register of 32 bits."""
+        data = self.device.read(uapi.VFIO_PCI_BAR0_REGION_INDEX, offset, _REGISTER_BYTES)
+        return int.from_bytes(data, "little")
 
     def set_register(self, offset: int, value: int) -> None:
-        self.device.write(0, offset, value.to_bytes(4, "little"))
+        data = value.to_bytes(_REGISTER_BYTES, "little")
+        self.device.write(uapi.VFIO_PCI_BAR0_REGION_INDEX, offset, data)
 
-    def _switch(self, *, on: bool) -> None:
-        self.set_register(_CC, _ENABLED if on else 0)
-        seconds = max(self.capabilities >> 24 & 0xFF, 2) / 2
-        _wait(lambda: bool(self.register(_CSTS) & _READY) == on, seconds, "its reset")
+    def _wide_register(self, offset: int) -> int:
+        """Reads a register of 64 bits, in two halves."""
+        low = self.register(offset)
+        high = self.register(offset + _REGISTER_BYTES)
+        return high << 32 | low
 
-    def describe(self) -> Description:
-        data = self.identify(1)
-        serial = data[4:24].decode(errors="replace").strip(" \0")
-        return Description(serial, *struct.unpack_from("<76xBxH176xH38xQ24xI188xH2xB", data))
+    def _set_wide_register(self, offset: int, value: int) -> None:
+        high, low = divmod(value, 1 << 32)
+        self.set_register(offset, low)
+        self.set_register(offset + _REGISTER_BYTES, high)
 
-    def identify(self, what: int, namespace: int = 0) -> bytes:
-        return self.admin("Identify", _IDENTIFY, namespace, what)[:PAGE]
+    def _set_enabled(self, enabled: bool) -> None:
+        """Enables or disables the controller, and waits for it to follow. Disabling resets it."""
+
+        def has_followed() -> bool:
+            is_ready = bool(self.register(nvmespec.CSTS) & nvmespec.CSTS_RDY)
+            return is_ready == enabled
+
+        configuration = nvmespec.CC_EN | nvmespec.CC_IOSQES | nvmespec.CC_IOCQES
+        self.set_register(nvmespec.CC, configuration if enabled else 0)
+        seconds = max(self.capabilities.to / 2, 1)
+        _wait_until(has_followed, seconds, "its reset")
+
+    def describe(self) -> IdentifyController:
+        return IdentifyController.parse(self.identify(nvmespec.CNS_CONTROLLER))
+
+    def identify(self, cns: int, nsid: int = 0) -> bytes:
+        """The page that Identify returns. `cns` says which one."""
+        command = NvmeCommand(nvmespec.ADMIN_IDENTIFY, nsid, cdw10=cns)
+        return self.admin("Identify", command)[:PAGE]
 
     def admin(
         self,
         what: str,
-        opcode: int,
-        namespace: int,
-        *words: int,
+        command: NvmeCommand,
+        *,
         data: bytes = b"",
         seconds: float = COMMAND_SECONDS,
     ) -> bytes:
-        """`words` begin at the command's tenth. Returns what is in the data buffer afterwards."""
-        return self._run(self._admin, what, (opcode, namespace, *words), data, seconds, _DATA)
+        """Runs an admin command, and returns what is in the data buffer afterwards."""
+        return self._run(self._admin, what, command, data=data, seconds=seconds)
 
-    def io(self, what: str, opcode: int, namespace: int, *words: int, data: bytes = b"") -> bytes:
-        if not self._has_io_queue:
-            queue, sized = self._io, (_DEPTH - 1) << 16 | self._io.number
-            for command, place in (
-                ((_CREATE_COMPLETION_QUEUE, 0, sized, 1), queue.completions),
-                ((_CREATE_SUBMISSION_QUEUE, 0, sized, queue.number << 16 | 1), queue.submissions),
-            ):
-                self._run(self._admin, "a queue", command, b"", COMMAND_SECONDS, place)
-            self._has_io_queue = True
-        return self._run(self._io, what, (opcode, namespace, *words), data, COMMAND_SECONDS, _DATA)
+    def io(self, what: str, command: NvmeCommand, *, data: bytes = b"") -> bytes:
+        """Runs an I/O command, and returns what is in the data buffer afterwards."""
+        if not self._has_io_queues:
+            self._create_io_queues()
+        return self._run(self._io, what, command, data=data)
+
+    def _create_io_queues(self) -> None:
+        """The completion queue comes first, since the submission queue refers to it."""
+        queues = self._io
+        command = nvmespec.create_completion_queue(queues.qid, _QUEUE_ENTRIES)
+        self._run(self._admin, "a queue", command, points_at=queues.completion_offset)
+        command = nvmespec.create_submission_queue(queues.qid, _QUEUE_ENTRIES)
+        self._run(self._admin, "a queue", command, points_at=queues.submission_offset)
+        self._has_io_queues = True
 
     def _run(
         self,
-        queue: _Queue,
+        queues: _QueuePair,
         what: str,
-        command: tuple[int, ...],
-        data: bytes,
-        seconds: float,
-        place: int,
+        command: NvmeCommand,
+        *,
+        data: bytes = b"",
+        seconds: float = COMMAND_SECONDS,
+        points_at: int = _DATA_OFFSET,
     ) -> bytes:
-        memory, iova = self.device.memory, self.device.iova
-        opcode, namespace, *words = (*command, *[0] * (8 - len(command)))
-        lap, slot = divmod(queue.sent, _DEPTH)
-        queue.sent += 1
-        memory[_DATA : _METADATA + PAGE] = data.ljust(DATA_BYTES + PAGE, b"\0")
-        pointers = (iova + _METADATA) * queue.number, iova + place, iova + place + PAGE
-        at = queue.submissions + slot * _COMMAND.size
-        _COMMAND.pack_into(memory, at, opcode, queue.sent & 0x7FFF, namespace, *pointers, *words)
+        """Sends a command and waits for it. Raises CommandFailed if the drive refuses it.
 
-        def status() -> int:
-            return int(struct.unpack_from("<H", memory, queue.completions + slot * 16 + 14)[0])
+        `points_at` is the offset in our memory that the command's data pointer gets.
+        """
+        memory, iova = self.device.memory, self.device.iova
+        lap, slot = divmod(queues.sent, _QUEUE_ENTRIES)
+        queues.sent += 1
+        buffer_bytes = DATA_BYTES + METADATA_BYTES
+        memory[_DATA_OFFSET : _DATA_OFFSET + buffer_bytes] = data.ljust(buffer_bytes, b"\0")
+        entry = command.pack(
+            cid=queues.sent % _COMMAND_IDS,
+            mptr=iova + _METADATA_OFFSET if queues is self._io else 0,
+            prp1=iova + points_at,
+            prp2=iova + points_at + PAGE,
+        )
+        start = queues.submission_offset + slot * nvmespec.COMMAND_BYTES
+        memory[start : start + nvmespec.COMMAND_BYTES] = entry
 
         def is_done() -> bool:
-            if self.register(_CSTS) & _FATAL:
+            if self.register(nvmespec.CSTS) & nvmespec.CSTS_CFS:
                 raise failure(f"the drive has failed, or gone, during {what}")
-            return status() & 1 != lap & 1  # the drive flips that bit with each lap
+            phase_of_this_lap = (lap + 1) % 2
+            return self._completion(queues, slot).phase == phase_of_this_lap
 
-        self._ring(2 * queue.number, queue.sent)
-        _wait(is_done, seconds, what)
-        self._ring(2 * queue.number + 1, queue.sent)
-        if code := status() >> 1 & 0x7FF:
-            raise CommandFailed(what, code)
-        return memory[_DATA:_METADATA]
+        next_slot = queues.sent % _QUEUE_ENTRIES
+        self._ring(queues.submission_doorbell, next_slot)
+        _wait_until(is_done, seconds, what)
+        self._ring(queues.completion_doorbell, next_slot)
+        if status := self._completion(queues, slot).status:
+            raise CommandFailed(what, status)
+        return memory[_DATA_OFFSET:_METADATA_OFFSET]
 
-    def _ring(self, doorbell: int, count: int) -> None:
-        stride = 4 << (self.capabilities >> 32 & 0xF)
-        self.set_register(_DOORBELLS + doorbell * stride, count % _DEPTH)
+    def _completion(self, queues: _QueuePair, slot: int) -> NvmeCompletion:
+        start = queues.completion_offset + slot * nvmespec.COMPLETION_BYTES
+        return NvmeCompletion.parse(self.device.memory[start : start + nvmespec.COMPLETION_BYTES])
+
+    def _ring(self, doorbell: int, next_slot: int) -> None:
+        """Tells the controller up to where we have written a queue, or read it."""
+        stride = _REGISTER_BYTES << self.capabilities.dstrd
+        self.set_register(nvmespec.DOORBELLS + doorbell * stride, next_slot)
 
 
 def failure(problem: str) -> Refused:
+    """The exception to raise for a drive that misbehaves."""
     return Refused(Reason(Cause.FAULT, problem, "see `dmesg`, and the drive's own log"))
 
 
-def _wait(condition: Callable[[], bool], seconds: float, what: str) -> None:
+def _wait_until(condition: Callable[[], bool], seconds: float, what: str) -> None:
+    """Polls ever more slowly, since a read is done at once and a Format can take an hour."""
     began = time.monotonic()
     while not condition():
-        if (waited := time.monotonic() - began) > seconds:
+        waited = time.monotonic() - began
+        if waited > seconds:
             raise failure(f"the drive has not finished {what} within {seconds:.0f} s")
         time.sleep(min(waited / 10, 0.5))

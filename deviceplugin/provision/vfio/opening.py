@@ -1,4 +1,12 @@
-"""Opens a device as QEMU would, with memory for its DMA. Opening it resets it, as does closing."""
+"""Opens a device as QEMU would, with memory for its DMA. Opening it resets it, as does closing.
+
+The kernel has two ways in. The older one puts the device's IOMMU group into a container, and asks
+the group for the device. The newer one opens the device's own node, its cdev, and binds that to
+iommufd. Both end with a descriptor, in which each of the device's regions (its BARs and its config
+space) has an offset, and with some of our memory mapped at an I/O virtual address (IOVA).
+
+Each step has a name, so that a failure says which step has failed, and what the likely cause is.
+"""
 
 import ctypes
 import errno
@@ -6,7 +14,7 @@ import fcntl
 import mmap
 import os
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -18,39 +26,35 @@ from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.selection.resources import Interface
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.host.machine import Machine
+from deviceplugin.provision.vfio import uapi
 
-# From linux/vfio.h and linux/iommufd.h.
-_SET_IOMMU, _GROUP_GET_STATUS, _GROUP_SET_CONTAINER = 0x3B66, 0x3B67, 0x3B68
-_GROUP_GET_DEVICE_FD, _GET_REGION_INFO, _IOMMU_MAP_DMA = 0x3B6A, 0x3B6C, 0x3B71
-_BIND_IOMMUFD, _ATTACH_IOMMUFD_PT, _IOAS_ALLOC, _IOAS_MAP = 0x3B76, 0x3B77, 0x3B81, 0x3B85
-_TYPE1V2_IOMMU, _GROUP_VIABLE, _DMA_READ_WRITE, _IOAS_READ_WRITE = 3, 1, 3, 6
-CONFIG_REGION = 7
-_IOVA, _MEMORY_BYTES = 1 << 24, 32 << 10
+_IOVA = 1 << 24
+"""Where the device sees our memory, if it is opened through its group."""
+_MEMORY_BYTES = 32 * 1024
 STAND_IN_BYTES = 1 << 20
 """A simulated device is one file: this much for its DMA, and then as much for each region."""
 
-
-def ioctl(descriptor: int, request: int, layout: str, *fields: int) -> tuple[int, ...]:
-    """Each of these structures begins with its own size. Returns the other fields."""
-    shape = struct.Struct("=I" + layout)
-    buffer = bytearray(shape.pack(shape.size, *fields))
-    fcntl.ioctl(descriptor, request, buffer)
-    return shape.unpack(buffer)[1:]
+_UNEXPLAINED = Reason(Cause.FAULT, "the kernel gives no further reason", "see `dmesg`")
 
 
 @contextmanager
-def briefly() -> Iterator[None]:
-    """Names this process so that `serve` neither withholds a device over it, nor takes it for the
-    host's use of a drive. The name stays one of ours, since `serve` may read it a moment late."""
-    own = Path("/proc/self/comm")
-    own.write_text(names.SELFTEST)
+def as_own_command() -> Iterator[None]:
+    """Gives this process a name by which `serve` knows it for one of our own commands.
+
+    `serve` then neither withholds the device, nor concludes that the host has used a drive.
+    The name that follows is one of ours too, since `serve` may read it a moment late.
+    """
+    process_name = Path("/proc/self/comm")
+    process_name.write_text(names.SELFTEST)
     try:
         yield
     finally:
-        own.write_text(names.PROGRAM)
+        process_name.write_text(names.PROGRAM)
 
 
 class OpenDevice(ExitStack):
+    """A device that `open()` opens, and that the end of the `with` block closes."""
+
     def __init__(
         self,
         machine: Machine,
@@ -58,16 +62,25 @@ class OpenDevice(ExitStack):
         host: HostFacts,
         tell: Callable[[str], None] = lambda step: None,
     ) -> None:
+        """`tell` is called with the name of each step that has worked."""
         super().__init__()
-        self._machine, self._device, self._host, self._tell = machine, device, host, tell
+        self._machine = machine
+        self._device = device
+        self._host = host
+        self._tell = tell
         self._stand_in = machine.stand_in(device.id)
-        self._offsets: dict[int, int] = {}
-        self.descriptor, self.iova = -1, _IOVA
+        self._region_offsets: dict[int, int] = {}
+        self.descriptor = -1
         self.memory = mmap.mmap(-1, _MEMORY_BYTES)
-        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        """The memory that the device can read and write."""
+        self.iova = _IOVA
+        """The address under which the device reaches `memory`."""
+        self._memory_address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
 
     def open(self, interface: Interface = Interface.AUTO) -> None:
-        device, group = self._device, self._host.state.inventory.group_of(self._device)
+        """Opens the device. Where both ways in are there and allowed, it takes the group."""
+        device = self._device
+        group = self._host.state.inventory.group_of(device)
         if group and group.no_iommu:
             raise Refused(devicereasons.unprotected(device))
         if self._stand_in:
@@ -83,103 +96,116 @@ class OpenDevice(ExitStack):
         else:
             raise Refused(devicereasons.no_node(device, f"/dev/vfio/{device.group}"))
 
-    def region(self, index: int) -> tuple[int, int, int]:
-        """Its flags, its size, and its offset in the descriptor."""
+    def region(self, index: int) -> uapi.VfioRegionInfo:
+        """A region's flags, its size, and its offset in the descriptor."""
         if self._stand_in:
-            return 0, STAND_IN_BYTES, STAND_IN_BYTES * (index + 1)
-        flags, _, _, size, at = ioctl(self.descriptor, _GET_REGION_INFO, "IIIQQ", 0, index, 0, 0, 0)
-        return flags, size, at
+            return uapi.VfioRegionInfo(size=STAND_IN_BYTES, offset=STAND_IN_BYTES * (index + 1))
+        info = uapi.VfioRegionInfo(index=index)
+        uapi.ioctl(self.descriptor, uapi.VFIO_DEVICE_GET_REGION_INFO, info)
+        return info
 
     def read(self, region: int, offset: int, size: int) -> bytes:
-        return os.pread(self.descriptor, size, self._start(region) + offset)
+        return os.pread(self.descriptor, size, self._start_of(region) + offset)
 
     def write(self, region: int, offset: int, data: bytes) -> None:
-        os.pwrite(self.descriptor, data, self._start(region) + offset)
+        os.pwrite(self.descriptor, data, self._start_of(region) + offset)
 
-    def _start(self, region: int) -> int:
-        if region not in self._offsets:
-            self._offsets[region] = self.region(region)[2]
-        return self._offsets[region]
+    def _start_of(self, region: int) -> int:
+        if region not in self._region_offsets:
+            self._region_offsets[region] = self.region(region).offset
+        return self._region_offsets[region]
 
     def _through_group(self, node: str) -> int:
-        container, group = self._open(CONTROL_NODE), self._open(node)
+        """Opens the device by way of its group's node, and returns the device's descriptor."""
+        container = self._open_node(CONTROL_NODE)
+        group = self._open_node(node)
         with self.step("check that the group is viable"):
-            if not ioctl(group, _GROUP_GET_STATUS, "I", 0)[0] & _GROUP_VIABLE:
+            status = uapi.VfioGroupStatus()
+            uapi.ioctl(group, uapi.VFIO_GROUP_GET_STATUS, status)
+            if not status.flags & uapi.VFIO_GROUP_FLAGS_VIABLE:
                 raise Refused(self._why_blocked())
-        with self.step("attach the IOMMU", EPERM=self._why_no_iommu):
-            fcntl.ioctl(group, _GROUP_SET_CONTAINER, struct.pack("i", container))
-            fcntl.ioctl(container, _SET_IOMMU, _TYPE1V2_IOMMU)
-        with self.step("map a page for DMA", ENOMEM=_locked_memory):
-            ioctl(
-                container,
-                _IOMMU_MAP_DMA,
-                "IQQQ",
-                _DMA_READ_WRITE,
-                self._address,
-                _IOVA,
-                len(self.memory),
+        with self.step("attach the IOMMU", {errno.EPERM: self._why_no_iommu}):
+            fcntl.ioctl(group, uapi.VFIO_GROUP_SET_CONTAINER, struct.pack("i", container))
+            fcntl.ioctl(container, uapi.VFIO_SET_IOMMU, uapi.VFIO_TYPE1V2_IOMMU)
+        with self.step("map a page for DMA", {errno.ENOMEM: _no_lockable_memory}):
+            mapping = uapi.VfioIommuType1DmaMap(
+                flags=uapi.VFIO_DMA_MAP_FLAG_READ | uapi.VFIO_DMA_MAP_FLAG_WRITE,
+                vaddr=self._memory_address,
+                iova=_IOVA,
+                size=len(self.memory),
             )
+            uapi.ioctl(container, uapi.VFIO_IOMMU_MAP_DMA, mapping)
         with self.step("open the device"):
+            # Python returns the ioctl's own result only if the argument is mutable.
             name = bytearray(self._device.id.encode() + b"\0")
-            descriptor: int = fcntl.ioctl(group, _GROUP_GET_DEVICE_FD, name)
+            descriptor: int = fcntl.ioctl(group, uapi.VFIO_GROUP_GET_DEVICE_FD, name)
             self.callback(os.close, descriptor)
         return descriptor
 
     def _through_cdev(self, node: str) -> int:
-        iommufd, descriptor = self._open(IOMMUFD_NODE), self._open(node)
-        with self.step("bind the device to iommufd", EPERM=self._why_no_iommu):
-            ioctl(descriptor, _BIND_IOMMUFD, "IiI", 0, iommufd, 0)
-        with self.step("attach the IOMMU", EPERM=self._why_no_iommu):
-            _, space = ioctl(iommufd, _IOAS_ALLOC, "II", 0, 0)
-            ioctl(descriptor, _ATTACH_IOMMUFD_PT, "II", 0, space)
-        with self.step("map a page for DMA", ENOMEM=_locked_memory):
-            *_, self.iova = ioctl(
-                iommufd,
-                _IOAS_MAP,
-                "IIIQQQ",
-                _IOAS_READ_WRITE,
-                space,
-                0,
-                self._address,
-                len(self.memory),
-                0,
+        """Opens the device by way of its own node and iommufd, and returns its descriptor."""
+        iommufd = self._open_node(IOMMUFD_NODE)
+        descriptor = self._open_node(node)
+        with self.step("bind the device to iommufd", {errno.EPERM: self._why_no_iommu}):
+            binding = uapi.VfioDeviceBindIommufd(iommufd=iommufd)
+            uapi.ioctl(descriptor, uapi.VFIO_DEVICE_BIND_IOMMUFD, binding)
+        with self.step("attach the IOMMU", {errno.EPERM: self._why_no_iommu}):
+            address_space = uapi.IommuIoasAlloc()
+            uapi.ioctl(iommufd, uapi.IOMMU_IOAS_ALLOC, address_space)
+            attachment = uapi.VfioDeviceAttachIommufdPt(pt_id=address_space.out_ioas_id)
+            uapi.ioctl(descriptor, uapi.VFIO_DEVICE_ATTACH_IOMMUFD_PT, attachment)
+        with self.step("map a page for DMA", {errno.ENOMEM: _no_lockable_memory}):
+            mapping = uapi.IommuIoasMap(
+                flags=uapi.IOMMU_IOAS_MAP_READABLE | uapi.IOMMU_IOAS_MAP_WRITEABLE,
+                ioas_id=address_space.out_ioas_id,
+                user_va=self._memory_address,
+                length=len(self.memory),
             )
+            uapi.ioctl(iommufd, uapi.IOMMU_IOAS_MAP, mapping)
+            self.iova = mapping.iova
         return descriptor
 
-    def _open(self, node: str) -> int:
-        with self.step(f"open {node}", EPERM=_rights, EACCES=_rights):
+    def _open_node(self, node: str) -> int:
+        with self.step(f"open {node}", {errno.EPERM: _no_rights, errno.EACCES: _no_rights}):
             descriptor = os.open(self._machine.host(node), os.O_RDWR)
         self.callback(os.close, descriptor)
         return descriptor
 
     @contextmanager
     def step(
-        self, what: str, quiet: bool = False, **explain: Callable[[], Reason]
+        self, what: str, causes: Mapping[int, Callable[[], Reason]] = {}, *, quiet: bool = False
     ) -> Iterator[None]:
-        """`explain` has the likely cause of each error, by that error's name."""
+        """Turns a failure of the block into a refusal that begins "cannot `what`".
+
+        `causes` gives the likely cause of each errno. A step that works is told, unless `quiet`.
+        """
         try:
             yield
         except Refused as refusal:
             why = refusal.reasons[0]
             raise Refused(Reason(why.cause, f"cannot {what}: {why.problem}", why.remedy)) from None
         except OSError as error:
-            why = Reason(Cause.FAULT, "the kernel gives no further reason", "see `dmesg`")
-            why = explain.get(errno.errorcode.get(error.errno or 0, ""), lambda: why)()
+            explain = causes.get(error.errno or 0)
+            why = explain() if explain else _UNEXPLAINED
             problem = f"cannot {what} ({error.strerror}): {why.problem}"
             raise Refused(Reason(why.cause, problem, why.remedy)) from error
         if not quiet:
             self._tell(what)
 
-    def _why_blocked(self) -> Reason:
+    def _blockers(self) -> list[Device]:
+        """The members of the device's group that are on a host driver."""
         members = self._host.state.inventory.members(self._device)
-        if blockers := list(filter(vfio.blocks_group, members)):
+        return [member for member in members if vfio.blocks_group(member)]
+
+    def _why_blocked(self) -> Reason:
+        if blockers := self._blockers():
             return devicereasons.blocked(self._device, blockers)
-        return Reason(
-            Cause.BLOCKED, "a member of its group is on a host driver", "see `list --tree`"
-        )
+        problem = "a member of its group is on a host driver"
+        return Reason(Cause.BLOCKED, problem, "see `list --tree`")
 
     def _why_no_iommu(self) -> Reason:
-        if any(map(vfio.blocks_group, self._host.state.inventory.members(self._device))):
+        """The likeliest of the three causes for which the kernel answers EPERM."""
+        if self._blockers():
             return self._why_blocked()
         if self._host.details(self._device).has_rmrr and self._host.platform.remaps_interrupts:
             problem = "the firmware reserves memory for its group (RMRR)"
@@ -187,11 +213,12 @@ class OpenDevice(ExitStack):
         return devicereasons.no_interrupt_remapping()
 
 
-def _rights() -> Reason:
-    remedy = "run as root" if os.geteuid() else "run it on the node, or in a privileged pod"
+def _no_rights() -> Reason:
+    is_root = os.geteuid() == 0
+    remedy = "run it on the node, or in a privileged pod" if is_root else "run as root"
     return Reason(Cause.UNREADABLE, "we may not", remedy)
 
 
-def _locked_memory() -> Reason:
+def _no_lockable_memory() -> Reason:
     problem = "this process may lock no more memory"
     return Reason(Cause.UNSUPPORTED, problem, "raise `ulimit -l`, or add the capability IPC_LOCK")

@@ -6,25 +6,28 @@ from deviceplugin.host.devices import serials
 from deviceplugin.look.settings import Settings
 from deviceplugin.provision import retention
 from deviceplugin.provision.vfio.nvme import Controller
-from deviceplugin.provision.vfio.opening import CONFIG_REGION, OpenDevice, briefly
+from deviceplugin.provision.vfio.opening import OpenDevice, as_own_command
+from deviceplugin.provision.vfio.uapi import VFIO_PCI_CONFIG_REGION_INDEX
 from deviceplugin.store import sightings
 
 
 def identify(settings: Settings, device: Device, now: HostFacts) -> None:
-    with briefly(), OpenDevice(settings.machine, device, now) as opened:
+    """Opens the device, which resets it, to read and note its serial."""
+    with as_own_command(), OpenDevice(settings.machine, device, now) as opened:
         opened.open()
-        note(settings, device, now, opened)
+        read_and_note(settings, device, now, opened)
 
 
-def note(settings: Settings, device: Device, now: HostFacts, opened: OpenDevice) -> str:
-    """Empty if it has none."""
+def read_and_note(settings: Settings, device: Device, now: HostFacts, opened: OpenDevice) -> str:
+    """Notes and returns the serial of a device that is open. It is empty if the device has none."""
     with opened.step(f"read the serial of {device.id}", quiet=True):
         if device.is_nvme:
             with Controller(opened) as controller:
-                serial = controller.describe().serial
+                serial = controller.describe().sn
         else:
-            size = min(opened.region(CONFIG_REGION)[1], serials.CONFIG_BYTES)
-            serial = serials.in_config(opened.read(CONFIG_REGION, 0, size)) or ""
+            size = min(opened.region(VFIO_PCI_CONFIG_REGION_INDEX).size, serials.CONFIG_BYTES)
+            config_space = opened.read(VFIO_PCI_CONFIG_REGION_INDEX, 0, size)
+            serial = serials.in_config(config_space) or ""
     sightings.note_serial(settings.store, now.state.inventory, device, serial)
     retention.note_serial(settings, now, device, serial)
     return serial

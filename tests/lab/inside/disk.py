@@ -10,6 +10,7 @@ import sys
 from holder import open_device
 
 from deviceplugin.provision.vfio.nvme import Controller
+from deviceplugin.provision.vfio.nvmespec import NvmeCommand
 
 SECRET = b"a tenant's secret".ljust(512, b".")
 MAP_DMA, REGION_BITS = 0x3B71, 40
@@ -35,17 +36,18 @@ address, action = sys.argv[1:]
 with Controller(device := Device(address)) as drive:
 
     def attach(detach=False):
-        drive.admin("attach", 0x15, 2, int(detach), data=struct.pack("<HH", 1, 0))
+        drive.admin(
+            "attach", NvmeCommand(0x15, 2, cdw10=int(detach)), data=struct.pack("<HH", 1, 0)
+        )
 
     if 2 not in struct.unpack_from("<2I", drive.identify(2)):
         attach()
     drive.set_register(0x50, 1)
     if action == "write":
         for namespace in 1, 2:
-            drive.io("a write", 1, namespace, 4000, data=SECRET)
+            drive.io("a write", NvmeCommand(1, namespace, cdw10=4000), data=SECRET)
         device.write(2, 0, SECRET)
-    found = [drive.io("a read", 2, namespace, 4000) for namespace in (1, 2)] + [
-        device.read(2, 0, 512)
-    ]
+    found = [drive.io("a read", NvmeCommand(2, namespace, cdw10=4000)) for namespace in (1, 2)]
+    found.append(device.read(2, 0, 512))
     print("secrets:", *(int(each.startswith(SECRET)) for each in found))
     attach(detach=True)
