@@ -1,22 +1,26 @@
-"""Plans for moving devices between drivers. The kernel refuses none of the dangers; these do."""
+"""Plans the moves of devices between drivers, for `bind` and `unbind`.
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+The kernel will take a disk from under a mounted file system, or a NIC from under the node's only
+link. So whatever protects the host and its pods from a move has to be in these plans.
 
-from msgspec.structs import replace
+A VM needs a device's whole IOMMU group, so a plan covers more than the devices that were named.
+The other functions of the same card go along, and a bridge that blocks the group loses its driver.
 
-from deviceplugin.core import reasons
+`plan_bind` and `plan_unbind` return the moves, or raise Refused with the obstacles.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+
 from deviceplugin.core.devices import devicereasons
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.devices.notes import Binding
 from deviceplugin.core.offers import vfio
-from deviceplugin.core.offers.pools import why_unidentified
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.selection.resources import Config, Resource
+from deviceplugin.core.selection.resources import Config
 from deviceplugin.core.selection.selectors import picks
 from deviceplugin.core.state.hostfacts import HostFacts
-from deviceplugin.plans import pfs
-from deviceplugin.plans.steps import Move, Rebinding, Step
+from deviceplugin.plans.steps import Move
 
 
 def plan_bind(
@@ -27,195 +31,152 @@ def plan_bind(
     allowed_displays: Collection[str] = (),
     chosen: Mapping[str, str] = {},
 ) -> list[Move]:
-    """`chosen` has the VFIO driver for those devices that are not to get their usual one."""
-    inventory = now.state.inventory
-    named = _devices(addresses, inventory)
+    """The moves that put these devices on VFIO, and make their groups usable.
+
+    `force` takes even what the host uses, but never what a pod or a process has. A device in
+    `allowed_displays` may be taken although it is the boot display. `chosen` has the VFIO driver
+    for each device that is not to get its usual one.
+    """
+    inventory, config = now.state.inventory, now.state.config
+    named = _bindable_devices(addresses, inventory)
     moves: dict[str, Move] = {}
-    problems, overridable = [], []
+    problems: list[Reason] = []
+    overridable: list[Reason] = []
     for device in named:
         reason = vfio.why_not_passable(device, inventory)
+        # Not being bound is what we are about to mend. A PF's VFs are judged below, as overridable.
         if reason and reason.cause is not Cause.NOT_BOUND and not device.has_vfs:
             problems.append(reason)
             continue
         for member in inventory.members(device):
-            if member.vfio and _is_on_another(member, chosen):
-                moves[member.id] = Move(member, chosen[member.id], override=chosen[member.id])
-            elif member.vfio:
-                if _is_unfinished(member, now):
-                    moves[member.id] = Move(member, member.driver, override=member.driver)
+            if member.vfio:
+                if move := _move_within_vfio(member, chosen, now):
+                    moves[member.id] = move
             elif member.is_bridge:
                 if vfio.blocks_group(member):
-                    moves[member.id] = Move(member, None)
-            elif member not in named and (by := _excluded_by(member, device, now.state.config)):
+                    moves[member.id] = Move(member, driver=None)
+            elif member not in named and (by := _excluded_by(member, device, config)):
                 if vfio.blocks_group(member):
                     problems.append(devicereasons.excluded(device, member, by))
-            elif any(each.same_card(member) for each in named):
+            elif any(asked_for.same_card(member) for asked_for in named):
                 driver = chosen.get(member.id) or now.details(member).vfio_driver
                 moves[member.id] = Move(member, driver, override=driver)
             else:
                 overridable.append(devicereasons.shared(device, member))
-    for device in (move.device for move in moves.values() if move.takes or not move.device.vfio):
+
+    for move in moves.values():
+        device = move.device
+        if device.vfio and not move.takes:
+            continue  # it stays on its driver, so nobody loses it
         problems += now.why_held(device)
         overridable += now.why_host_needs(device, spare_display=device.id in allowed_displays)
-    _refuse(problems + ([] if force else overridable))
+    if not force:
+        problems += overridable
+    refuse_if_any(problems)
     return list(moves.values())
 
 
+def _move_within_vfio(device: Device, chosen: Mapping[str, str], now: HostFacts) -> Move | None:
+    """The move, if any, that a device needs although it is on VFIO already."""
+    if needs_other_vfio_driver(device, chosen):
+        return Move(device, chosen[device.id], override=chosen[device.id])
+    if is_unfinished(device, now):  # the move changes no driver, but finishes the note
+        return Move(device, device.driver, override=device.driver)
+    return None
+
+
 def plan_unbind(addresses: Sequence[str], now: HostFacts) -> list[Move]:
+    """The moves that give these devices back to the host."""
     moves = ways_back(addresses, now)
-    _refuse([reason for move in moves if move.device.vfio for reason in now.why_held(move.device)])
+    leaving = [move.device for move in moves if move.device.vfio]
+    refuse_if_any([reason for device in leaving for reason in now.why_held(device)])
     return moves
 
 
 def ways_back(addresses: Sequence[str], now: HostFacts) -> list[Move]:
-    """Whether or not the devices are free."""
+    """The moves that give these devices' cards back, whether or not somebody has them."""
     inventory = now.state.inventory
-    leaving = {
-        member.id: member
-        for device in _devices(addresses, inventory)
-        for member in inventory.members(device)
-        if device.same_card(member) and not member.vgpu_type
-        if member.vfio or _is_unfinished(member, now)
-    }
+    leaving: dict[str, Device] = {}
+    for device in _bindable_devices(addresses, inventory):
+        for member in inventory.members(device):
+            is_ours_to_move = device.same_card(member) and not member.vgpu_type
+            if is_ours_to_move and (member.vfio or is_unfinished(member, now)):
+                leaving[member.id] = member
+    # Once nothing of a group stays on VFIO, the bridges whose driver we took get it back.
     for device in list(leaving.values()):
         members = inventory.members(device)
         if all(member.id in leaving for member in members if member.vfio):
-            bridges = (m for m in members if m.is_bridge and not m.driver)
-            leaving |= {m.id: m for m in bridges if now.notes(m.id).binding}
-    return [way_back(device, now.notes(device.id).binding) for device in leaving.values()]
+            for member in members:
+                if member.is_bridge and not member.driver and now.notes(member.id).binding:
+                    leaving[member.id] = member
+    return [_way_back(device, now.notes(device.id).binding) for device in leaving.values()]
 
 
-def way_back(device: Device, note: Binding | None) -> Move:
-    driver, override = (note.driver, note.override) if note else (None, None)
+def _way_back(device: Device, note: Binding | None) -> Move:
+    """The move to where the note says that the device came from."""
     if device.driver and not device.vfio:  # it is back already, or never left
-        return Move(device, device.driver, override, giving_back=True)
-    return Move(device, driver, override, not note or note.kernel_chooses, giving_back=True)
+        override = note.override if note else None
+        return Move(device, device.driver, override=override, giving_back=True)
+    if not note:
+        return Move(device, driver=None, kernel_chooses=True, giving_back=True)
+    return Move(
+        device,
+        note.driver,
+        override=note.override,
+        kernel_chooses=note.kernel_chooses,
+        giving_back=True,
+    )
 
 
-def _is_on_another(device: Device, chosen: Mapping[str, str]) -> bool:
-    names = (chosen.get(device.id, device.driver) or "", device.driver or "")
-    return len({name.replace("-", "_") for name in names}) > 1 and not device.makes_vgpus
+def needs_other_vfio_driver(device: Device, chosen: Mapping[str, str]) -> bool:
+    """Whether another driver is chosen for the device than the one that it is on."""
+    if device.id not in chosen or device.makes_vgpus:
+        return False
+    # A module's name has underscores where its driver's may have hyphens.
+    wanted = chosen[device.id].replace("-", "_")
+    current = (device.driver or "").replace("-", "_")
+    return wanted != current
 
 
-def _is_unfinished(device: Device, now: HostFacts) -> bool:
-    return bool((note := now.notes(device.id).binding) and note.unfinished)
+def is_unfinished(device: Device, now: HostFacts) -> bool:
+    """Whether a run has begun to move the device, and has neither finished nor rolled back."""
+    note = now.notes(device.id).binding
+    return note is not None and note.unfinished
 
 
 def _excluded_by(member: Device, named: Device, config: Config) -> str | None:
-    """The resource that keeps it out, unless another one wants it."""
+    """The name of a resource whose `exclude` keeps `member` from being bound along with `named`.
+
+    A match that cannot be told (None) counts as a match. A member that a resource selects is never
+    kept out.
+    """
     if config.resource_for(member):
         return None
-    concerned = (
-        r
-        for r in config.resources
-        if r.selects(named) or any(picks(s, member) is not False for s in r.selectors)
-    )
-    return next((r.name for r in concerned if r.excludes(member) is not False), None)
+    for resource in config.resources:
+        may_pick_member = any(
+            picks(selector, member) is not False for selector in resource.selectors
+        )
+        is_concerned = resource.selects(named) or may_pick_member
+        if is_concerned and resource.excludes(member) is not False:
+            return resource.name
+    return None
 
 
-def _devices(addresses: Sequence[str], inventory: Inventory) -> list[Device]:
-    _refuse([devicereasons.no_such_device(a) for a in addresses if a not in inventory.devices])
+def _bindable_devices(addresses: Sequence[str], inventory: Inventory) -> list[Device]:
+    """The devices at these addresses. Raises Refused unless they are all PCI devices."""
+    missing = [address for address in addresses if address not in inventory.devices]
+    refuse_if_any([devicereasons.no_such_device(address) for address in missing])
     devices = [inventory.devices[address] for address in addresses]
+
+    mdevs = [f"{device.id} is a mediated device" for device in devices if device.mdev]
     remedy = "it needs no binding; its card's driver makes and removes it"
-    mdevs = (device.id for device in devices if device.mdev)
-    _refuse([Reason(Cause.UNSUPPORTED, f"{i} is a mediated device", remedy) for i in mdevs])
-    usb = (device.id for device in devices if device.usb)
-    _refuse([Reason(Cause.UNSUPPORTED, f"{i} is a USB device", "it needs no binding") for i in usb])
+    refuse_if_any([Reason(Cause.UNSUPPORTED, problem, remedy) for problem in mdevs])
+
+    usb = [f"{device.id} is a USB device" for device in devices if device.usb]
+    refuse_if_any([Reason(Cause.UNSUPPORTED, problem, "it needs no binding") for problem in usb])
     return devices
 
 
-def _refuse(problems: Sequence[Reason]) -> None:
+def refuse_if_any(problems: Sequence[Reason]) -> None:
     if problems:
         raise Refused(*dict.fromkeys(problems))
-
-
-def bindings(now: HostFacts, restore: bool) -> Iterator[Step]:
-    """Each IOMMU group is bound, or refused, by itself."""
-    inventory, config = now.state.inventory, now.state.config
-    declared = (resource.prepare for resource in config.resources if resource.prepare)
-    displays = {address for preparation in declared for address in preparation.allow_boot_display}
-    for wanted in _groups_to_bind(now):
-        members = inventory.members(wanted[0])
-        chosen = {d.id: driver for d in wanted if (driver := _declared_driver(d, now))}
-        is_whole = not any(map(vfio.blocks_group, members)) and all(
-            d.vfio and not _is_on_another(d, chosen) for d in wanted
-        )
-        if is_whole and not any(_is_unfinished(member, now) for member in members):
-            continue
-        takes = tuple(d.id for d in wanted if d.vfio and _is_on_another(d, chosen))
-        try:
-            _refuse(list(filter(None, [why_unidentified(wanted[0], inventory, config)])))
-            moves = plan_bind([d.id for d in wanted], now, allowed_displays=displays, chosen=chosen)
-            _refuse([reason for move in moves for reason in now.why_host_keeps(move.device)])
-            if moves:
-                yield Step(wanted[0].id, Rebinding(tuple(moves)), (), takes)
-        except Refused as refusal:
-            yield Step(wanted[0].id, None, refusal.reasons, takes)
-    for device in (d for d in inventory.devices.values() if not (d.vfio or d.is_bridge)):
-        if (doubt := config.doubt_about(device)) and doubt[0].prepare:
-            yield Step(
-                device.id, None, (devicereasons.unidentified(device, doubt[0].name, doubt[1]),)
-            )
-
-
-def _declared_driver(device: Device, now: HostFacts) -> str | None:
-    resource = wanted_by(device, now)
-    return resource.prepare.driver if resource and resource.prepare else None
-
-
-def _groups_to_bind(now: HostFacts) -> list[list[Device]]:
-    groups: dict[int | None, list[Device]] = {}
-    for device in now.state.inventory.devices.values():
-        resource = wanted_by(device, now)
-        if resource and resource.prepare and resource.prepare.bind and not resource.types:
-            stays = device.is_bridge or device.mdev or device.makes_vgpus
-            if not (stays or (not device.vfio and pfs.is_parent(device, now))):
-                groups.setdefault(device.group, []).append(device)
-    return list(groups.values())
-
-
-def wanted_by(device: Device, now: HostFacts) -> Resource | None:
-    """Also as it was before we took it, or a selector by `driver` would have it flap."""
-    config, note = now.state.config, now.notes(device.id).binding
-    return config.resource_for(device) or (
-        config.resource_for(replace(device, driver=note.driver)) if note else None
-    )
-
-
-def may_be_wanted(device: Device, now: HostFacts) -> bool:
-    return bool(device.problem or wanted_by(device, now) or now.state.config.doubt_about(device))
-
-
-def returns(now: HostFacts, restore: bool) -> Iterator[Step]:
-    """What a killed run left half way goes back even without `restore`."""
-    inventory, done = now.state.inventory, set[str]()
-    to_bind = {wanted[0].group for wanted in _groups_to_bind(now)}
-    noted = {i: r.binding for i, r in now.state.usage.notes.items() if r.binding}
-    for address, note in sorted(noted.items()):
-        device = inventory.devices.get(address)
-        if not device or address in done or device.group in to_bind:
-            continue
-        members = inventory.members(device)
-        wanted = any(may_be_wanted(m, now) for m in members) or now.state.config.undecided
-        half_way = note.unfinished and not all(m.vfio for m in members if device.same_card(m))
-        may_go = note.unfinished or (restore and note.by_prepare)
-        if not (half_way or (device.vfio and may_go and not wanted)):
-            continue
-        ours = {i for i, n in noted.items() if n.unfinished or (n.by_prepare and not half_way)}
-        moves = [move for move in ways_back([address], now) if move.device.id in ours]
-        done.update(move.device.id for move in moves)
-        leaving = [move.device for move in moves if move.device.vfio]
-        if drives := [d.id for d in leaving if d.is_storage]:
-            yield Step(address, None, (_stays_bound(drives[0]),))
-        else:
-            held = tuple(dict.fromkeys(reason for d in leaving for reason in now.why_held(d)))
-            yield Step(address, Rebinding(tuple(moves)), held, tuple(d.id for d in leaving))
-
-
-def _stays_bound(address: str) -> Reason:
-    problem = (
-        f"{address} is a storage controller, and the host might mount or activate what a VM "
-        "has left on it"
-    )
-    remedy = f"it stays on VFIO until you {reasons.run(f'unbind {address}')}"
-    return Reason(Cause.NOT_SELECTED, problem, remedy)

@@ -1,4 +1,4 @@
-"""Which PFs the configuration's `prepare.vfs` means."""
+"""Finds the PFs that `prepare.vfs` names: by address, by path, or by network interface."""
 
 import difflib
 
@@ -10,44 +10,65 @@ from deviceplugin.plans import cards
 
 
 def declared(now: HostFacts) -> tuple[dict[str, int], list[str]]:
-    """Each PF's count, and the names that lead to none. The largest count serves them all."""
+    """The declared count of VFs for each PF's address, and the names that lead to no PF.
+
+    If several resources name one PF, the largest count serves them all.
+    """
     counts: dict[str, int] = {}
     unknown = []
-    for prepare in filter(None, (r.prepare for r in now.state.config.resources)):
-        for name, count in prepare.vfs.items():
-            inventory = now.state.inventory
-            pf = inventory.devices.get(name) or inventory.by_place.get(name)
-            if pf := pf or _by_interface(now).get(name):
+    for resource in now.state.config.resources:
+        if not resource.prepare:
+            continue
+        for name, count in resource.prepare.vfs.items():
+            if pf := _find(name, now):
                 counts[pf.id] = max(count, counts.get(pf.id, 0))
             else:
                 unknown.append(name)
     return counts, unknown
 
 
+def _find(name: str, now: HostFacts) -> Device | None:
+    inventory = now.state.inventory
+    return (
+        inventory.devices.get(name) or inventory.by_place.get(name) or _by_interface(now).get(name)
+    )
+
+
 def is_parent(device: Device, now: HostFacts) -> bool:
-    """It has VFs or vGPUs, or may be meant to have them. A PF can share its VFs' IDs."""
+    """Whether the device has VFs or vGPUs, or may be meant to have them.
+
+    Such a device must stay on its driver. A selector may pick it all the same, since a PF can have
+    the same IDs as its VFs.
+    """
     if device.has_vfs or cards.makers(device, now.state.config):
         return True
     if device.parent or not now.details(device).total_vfs:
         return False
     counts, unknown = declared(now)
-    return bool(counts.get(device.id) or unknown)
+    return bool(counts.get(device.id) or unknown)  # an unknown name might mean this device
 
 
 def why_unknown(name: str, now: HostFacts) -> Reason:
-    if ":" in name:
+    """The reason for a name that leads to no PF. It suggests the most similar interface."""
+    if ":" in name:  # an address or a path, and so no interface
         return devicereasons.no_such_device(name)
-    present = {n: pf for n, pf in _by_interface(now).items() if now.details(pf).total_vfs}
-    remedy = "no card with SR-IOV shows an interface; check that its driver is loaded"
-    if near := difflib.get_close_matches(name, present, n=1, cutoff=0):
-        pf = present[near[0]]
-        remedy = (
-            f"if it is now {near[0]}, write that; or its path, {pf.path}, which outlasts a rename"
-        )
+    with_sriov = {
+        interface: pf for interface, pf in _by_interface(now).items() if now.details(pf).total_vfs
+    }
+    if matches := difflib.get_close_matches(name, with_sriov, n=1, cutoff=0):
+        nearest = matches[0]
+        path = with_sriov[nearest].path
+        remedy = f"if it is now {nearest}, write that; or its path, {path}, which outlasts a rename"
+    else:
+        remedy = "no card with SR-IOV shows an interface; check that its driver is loaded"
     return Reason(Cause.GONE, f"this host has no interface {name}", remedy)
 
 
 def _by_interface(now: HostFacts) -> dict[str, Device]:
-    devices = now.state.inventory.devices.values()
-    pfs = (d for d in devices if d.driver and not (d.vfio or d.parent or d.is_bridge))
-    return {name.lower(): pf for pf in pfs for name in now.details(pf).interfaces}
+    """The devices that could be PFs, by the lower-case names of their network interfaces."""
+    found = {}
+    for device in now.state.inventory.devices.values():
+        if device.driver and not (device.vfio or device.parent or device.is_bridge):
+            for interface in now.details(device).interfaces:
+                found[interface.lower()] = device
+    return found

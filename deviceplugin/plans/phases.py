@@ -5,41 +5,63 @@ from collections.abc import Callable, Iterator, Sequence
 from msgspec.structs import replace
 
 from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.reasons import Reason
 from deviceplugin.core.state.hostfacts import HostFacts
-from deviceplugin.plans import cards, drivers, serials, vfs
+from deviceplugin.plans import cards, driverphases, serials, vfs
 from deviceplugin.plans.steps import Step
 
 Phase = Callable[[HostFacts, bool], Iterator[Step]]
+"""Plans one kind of change. Its arguments are a look, and whether `--restore` was given."""
 
 
-def _unread(now: HostFacts, restore: bool) -> Iterator[Step]:
+def _unread_cards(now: HostFacts, restore: bool) -> Iterator[Step]:
     """Names each card that cannot be read, since there is no telling whether it is as declared."""
-    host = now.state.inventory
+    inventory = now.state.inventory
     if not (restore or any(resource.prepare for resource in now.state.config.resources)):
         return
-    unread = {host.card_of(d.id): d for d in reversed([*host.devices.values()]) if d.problem}
-    for card, device in sorted(unread.items()):
-        yield Step(card, None, (devicereasons.unreadable(device, device),))
+    first_unread_of_card: dict[str, Device] = {}
+    for device in inventory.devices.values():
+        if device.problem:
+            first_unread_of_card.setdefault(inventory.card_of(device.id), device)
+    for card, device in sorted(first_unread_of_card.items()):
+        yield Step(card, obstacles=(devicereasons.unreadable(device, device),))
 
 
 def _sparing_unread(phase: Phase) -> Phase:
+    """The same phase, but a step that touches an unreadable card has that as its only obstacle."""
+
     def steps(now: HostFacts, restore: bool) -> Iterator[Step]:
-        devices = now.state.inventory.devices
         for step in phase(now, restore):
-            concerned = list(filter(None, map(devices.get, sorted(step.touches))))
-            reason = next(filter(None, map(now.why_unread, concerned)), None)
+            reason = _why_unread(step, now)
             yield replace(step, obstacles=(reason,)) if reason else step
 
     return steps
 
 
+def _why_unread(step: Step, now: HostFacts) -> Reason | None:
+    for device_id in sorted(step.touches):
+        device = now.state.inventory.devices.get(device_id)
+        if device and (reason := now.why_unread(device)):
+            return reason
+    return None
+
+
 _CHANGES: Sequence[Phase] = (
-    *(serials.identifications, cards.removals, drivers.returns, vfs.vf_counts),
-    *(drivers.bindings, vfs.probes, cards.creations),
+    serials.identifications,  # first, since a selector may ask for a serial
+    cards.removals,
+    driverphases.returns,
+    vfs.vf_counts,
+    driverphases.bindings,
+    vfs.probes,  # after the bindings, so that the host's drivers get only the VFs that are left
+    cards.creations,
 )
-PHASES: Sequence[Phase] = (*map(_sparing_unread, _CHANGES), _unread)
+PHASES: Sequence[Phase] = (*map(_sparing_unread, _CHANGES), _unread_cards)
 
 
 def outlook(now: HostFacts, restore: bool) -> list[Step]:
-    """Every phase on the host as it is. What a step would only make possible is not among them."""
+    """The steps of every phase, all planned on the host as it is now.
+
+    So a step that only an earlier one would make possible is missing, such as binding a new VF.
+    """
     return [step for phase in PHASES for step in phase(now, restore)]

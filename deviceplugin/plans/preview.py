@@ -6,9 +6,9 @@ from deviceplugin.core.selection.resources import Resource
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.plans import phases
-from deviceplugin.plans.steps import CreationPlan, Move, Rebinding, Removal, Step
+from deviceplugin.plans.steps import CreationPlan, Move, Rebinding, Removal, Step, with_type
 
-_KEYS = {
+_CONFIG_KEYS = {
     "api": "api",
     "guard": "handoffGuard",
     "unit": "unit",
@@ -21,41 +21,58 @@ _KEYS = {
     "expect": "expect",
     "partitions": "partitions",
 }
+"""The fields of a resource whose change is reported, each with its key in the configuration."""
 
 
 def differences(
     before: NodeState, after: HostFacts, *, prepares: bool, restores: bool
 ) -> Iterator[str]:
-    was, will = _offers(before), _offers(after.state)
-    for i, name in sorted(was - will):
-        owner = next(iter(before.usage.holders.owners_by_device.get(i, ())), None)
-        yield f"withdraw {i} from {name}" + (f"; {owner} keeps it" if owner else "")
-    for i, name in sorted(will - was):
-        why = after.state.reason(after.state.pools[name].offers[i])
-        yield f"offer {i} as {name}" + (f", but withhold it: {why.problem}" if why else "")
+    """One line for each thing that would change between the two states of the node.
+
+    `prepares` and `restores` say whether `prepare --watch` runs there, and with `--restore`.
+    """
+    offered_before = _offers(before)
+    offered_after = _offers(after.state)
+    for device_id, name in sorted(offered_before - offered_after):
+        line = f"withdraw {device_id} from {name}"
+        if owners := before.usage.holders.owners_by_device.get(device_id):
+            line += f"; {owners[0]} keeps it"
+        yield line
+    for device_id, name in sorted(offered_after - offered_before):
+        line = f"offer {device_id} as {name}"
+        if why := after.state.reason(after.state.pools[name].offers[device_id]):
+            line += f", but withhold it: {why.problem}"
+        yield line
     for name, pool in after.state.pools.items():
         if name in before.pools and pool.offers:
-            yield from _settings(before.pools[name].resource, pool.resource)
-    for step in phases.outlook(after, restores) if prepares else ():
-        yield from _step(step, after.state)
+            yield from _describe_settings(before.pools[name].resource, pool.resource)
+    if prepares:
+        for step in phases.outlook(after, restores):
+            yield from _describe_step(step, after.state)
 
 
 def _offers(state: NodeState) -> set[tuple[str, str]]:
-    """Less those that are lost, and only stay listed."""
-    offers = ((i, name) for name, pool in state.pools.items() for i in pool.offers)
-    return {
-        (i, name) for i, name in offers if (d := state.inventory.devices.get(i)) and d.is_passed
-    }
+    """Each offered device with its resource's name, less the lost ones that only stay listed."""
+    offers = set()
+    for name, pool in state.pools.items():
+        for device_id in pool.offers:
+            device = state.inventory.devices.get(device_id)
+            if device and device.is_passed:
+                offers.add((device_id, name))
+    return offers
 
 
-def _settings(before: Resource, after: Resource) -> Iterator[str]:
-    if keys := [
-        key for field, key in _KEYS.items() if getattr(before, field) != getattr(after, field)
-    ]:
-        yield f"change {', '.join(keys)} of {after.name}"
+def _describe_settings(before: Resource, after: Resource) -> Iterator[str]:
+    changed = [
+        key
+        for field, key in _CONFIG_KEYS.items()
+        if getattr(before, field) != getattr(after, field)
+    ]
+    if changed:
+        yield f"change {', '.join(changed)} of {after.name}"
 
 
-def _step(step: Step, state: NodeState) -> Iterator[str]:
+def _describe_step(step: Step, state: NodeState) -> Iterator[str]:
     if step.obstacles and not step.only_waits:
         if step.failed:
             yield f"refuse to prepare {step.subject}: {step.obstacles[0].problem}"
@@ -63,19 +80,23 @@ def _step(step: Step, state: NodeState) -> Iterator[str]:
     when = f", once it may: {step.obstacles[0].problem}" if step.obstacles else ""
     match step.change:
         case Rebinding(moves):
-            yield from (_move(move, state) + when for move in moves)
-        case Removal():
-            yield from (
-                f"remove {line.rpartition(':')[0]}{when}" for line in str(step.change).split("\n")
-            )
+            for move in moves:
+                yield _describe_move(move, state) + when
+        case Removal(devices):
+            for device in devices:
+                yield f"remove {with_type(device)}{when}"
+        case CreationPlan():
+            yield f"create on {step.change}{when}"
         case None:
-            yield f"{'give back' if step.takes else 'prepare'} {step.subject}{when}"
-        case change:
-            yield f"{'create on' if isinstance(change, CreationPlan) else 'change'} {change}{when}"
+            verb = "give back" if step.takes else "prepare"
+            yield f"{verb} {step.subject}{when}"
+        case _:
+            yield f"change {step.change}{when}"
 
 
-def _move(move: Move, state: NodeState) -> str:
+def _describe_move(move: Move, state: NodeState) -> str:
     if move.giving_back:
         return f"give back {move}"
-    resource = state.config.resource_for(move.device)
-    return f"bind {move}" + (f", for {resource.name}" if resource else "")
+    if resource := state.config.resource_for(move.device):
+        return f"bind {move}, for {resource.name}"
+    return f"bind {move}"

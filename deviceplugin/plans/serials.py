@@ -2,22 +2,36 @@
 
 from collections.abc import Iterator
 
+from deviceplugin.core.devices.device import Device
 from deviceplugin.core.offers import vfio
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.plans.steps import Identification, Step
 
 
 def identifications(now: HostFacts, restore: bool) -> Iterator[Step]:
-    """Opening a device resets it, so a card is opened only where a selector hangs on its serial."""
-    inventory, config = now.state.inventory, now.state.config
+    """The phase that reads the serials of devices on VFIO.
+
+    Opening a device resets it. So a device is opened only if its serial is needed.
+    """
+    inventory = now.state.inventory
     for device in inventory.devices.values():
         if not device.vfio or device.serial is not None or device.parent:
             continue
-        doubt = config.doubt_about(device)
-        is_offered = any(map(now.state.pool_of, inventory.member_ids(device.id)))
-        if not ((doubt and doubt[1] == "serial") or (device.is_nvme and is_offered)):
+        if not _is_serial_needed(device, now):
             continue
         if any(map(vfio.blocks_group, inventory.members(device))):
-            continue
-        if not (held := tuple(now.why_in_use(device))) or doubt:
-            yield Step(device.id, Identification(device), held)
+            continue  # it cannot be opened
+        obstacles = tuple(now.why_in_use(device))
+        # A drive that is in use is worth a report only while its selection is in doubt.
+        if not obstacles or now.state.config.doubt_about(device):
+            yield Step(device.id, Identification(device), obstacles)
+
+
+def _is_serial_needed(device: Device, now: HostFacts) -> bool:
+    """Whether a selector asks for the device's serial, or it is an NVMe drive that is offered."""
+    if doubt := now.state.config.doubt_about(device):
+        _, unknown_key = doubt
+        if unknown_key == "serial":
+            return True
+    is_offered = any(map(now.state.pool_of, now.state.inventory.member_ids(device.id)))
+    return device.is_nvme and is_offered

@@ -1,6 +1,6 @@
-"""From `prepare.vfs`, and from what we made before, to steps for VFs."""
+"""Plans how many VFs each PF gets, from `prepare.vfs` and from the notes of what we made before."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from deviceplugin.core import reasons
 from deviceplugin.core.devices import devicereasons
@@ -9,71 +9,126 @@ from deviceplugin.core.devices.notes import VfCount
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.plans import cards, pfs
-from deviceplugin.plans.drivers import may_be_wanted
+from deviceplugin.plans.driverphases import may_be_wanted
 from deviceplugin.plans.steps import Step, VfChange, VfProbe
 
 
 def vf_counts(now: HostFacts, restore: bool) -> Iterator[Step]:
+    """The phase that gives each PF its declared count of VFs, or with `restore`, its former one."""
     inventory, config = now.state.inventory, now.state.config
     counts, unknown = pfs.declared(now)
-    yield from (Step(name, None, (pfs.why_unknown(name, now),)) for name in unknown)
+    for name in unknown:
+        yield Step(name, obstacles=(pfs.why_unknown(name, now),))
     for card in inventory.devices.values():
+        # An NVIDIA card that has no mdev types of its own makes its vGPUs on VFs.
         if card.driver == "nvidia" and cards.makers(card, config) and not card.has_mdev_types:
             counts.setdefault(card.id, now.details(card).total_vfs)
     for address, count in counts.items():
         if step := plan_vfs(inventory.devices[address], count, now):
             yield step
-    # A name that leads nowhere may be that of one of ours, whose interface has been renamed.
-    for address, _ in _noted(now) if restore and not unknown else ():
-        made, pf = inventory.descendants(address), inventory.devices[address]
-        if address in counts or config.undecided or any(may_be_wanted(d, now) for d in made):
+    # A name that leads nowhere may be that of one of our PFs, whose interface has been renamed.
+    if restore and not unknown:
+        yield from _former_counts(counts, now)
+
+
+def _former_counts(declared: Mapping[str, int], now: HostFacts) -> Iterator[Step]:
+    """Steps that undo our change on each PF whose VFs nothing wants any more."""
+    inventory = now.state.inventory
+    for address in _vf_notes(now):
+        pf = inventory.devices[address]
+        if address in declared or now.state.config.undecided:
             continue
-        # VFs that are made anew go to the host's drivers.
-        if (note := own_note(pf, now)) and not (note.before and pf.is_storage):
-            yield from filter(None, [plan_vfs(pf, note.before, now, giving_back=True)])
+        if any(may_be_wanted(device, now) for device in inventory.descendants(address)):
+            continue
+        note = own_note(pf, now)
+        if not note:
+            continue
+        if note.before and pf.is_storage:
+            continue  # VFs that are made anew would go to the host's drivers, with their data
+        if step := plan_vfs(pf, note.before, now, giving_back=True):
+            yield step
 
 
 def own_note(pf: Device, now: HostFacts) -> VfCount | None:
-    """Its note, if its VFs are still the very ones that we left."""
+    """The PF's note, if the VFs that it has now are still the very ones that we left."""
     note = now.notes(pf.id).vf_count
-    first = (vf.inode for vf in now.state.inventory.children(pf.id) if vf.vf_index == 0)
-    return note if note and (note.unfinished or note.made == next(first, 0)) else None
+    children = now.state.inventory.children(pf.id)
+    first_vf_inode = next((vf.inode for vf in children if vf.vf_index == 0), 0)
+    if note and (note.unfinished or note.made == first_vf_inode):
+        return note
+    return None
 
 
-def _noted(now: HostFacts) -> list[tuple[str, VfCount]]:
-    return [(i, r.vf_count) for i, r in now.state.usage.notes.items() if r.vf_count]
+def _vf_notes(now: HostFacts) -> dict[str, VfCount]:
+    """The note of each PF whose count we have changed, by its address."""
+    notes = now.state.usage.notes
+    return {address: noted.vf_count for address, noted in notes.items() if noted.vf_count}
 
 
 def plan_vfs(pf: Device, count: int, now: HostFacts, *, giving_back: bool = False) -> Step | None:
-    inventory, by_script = now.state.inventory, pf.driver == "nvidia"
+    """The step that gives a PF that many VFs. None if it has them."""
+    inventory = now.state.inventory
+    by_script = pf.driver == "nvidia"
     vfs = [device for device in inventory.children(pf.id) if not device.mdev]
-    if len(vfs) == count or (by_script and vfs and count):
+    if len(vfs) == count:
         return None
-    total, note = now.details(pf).total_vfs, own_note(pf, now)
-    if note and note.unreachable and note.unreachable[0] == count:
-        return Step(pf.id, None, (Reason(Cause.UNSUPPORTED, *note.unreachable[1:]),))
+    if by_script and vfs and count:
+        return None  # the script knows only all VFs or none
+    note = own_note(pf, now)
+    if note and note.unreachable:
+        tried_count, problem, remedy = note.unreachable
+        if tried_count == count:
+            return Step(pf.id, obstacles=(Reason(Cause.UNSUPPORTED, problem, remedy),))
+
+    if reason := _why_impossible(pf, count, now):
+        obstacles = [reason]
+    elif by_script:
+        obstacles = list(now.why_held(pf))  # the script takes the card off its driver
+        if count:
+            count = now.details(pf).total_vfs
+    else:  # the count can only change by way of 0, which destroys every VF
+        obstacles = list(_why_vfs_must_stay(vfs, now))
+
+    guest_drives = [vf for vf in vfs if vf.is_storage and (vf.vfio or not vf.driver)]
+    change = VfChange(
+        pf.id,
+        before=len(vfs),
+        after=count,
+        by_script=by_script,
+        giving_back=giving_back,
+        kept_off=tuple(vf.vf_index or 0 for vf in guest_drives),
+    )
+    takes = tuple(device.id for device in inventory.descendants(pf.id) if device.vfio)
+    return Step(pf.id, change, obstacles=tuple(dict.fromkeys(obstacles)), takes=takes)
+
+
+def _why_impossible(pf: Device, count: int, now: HostFacts) -> Reason | None:
+    """Why the PF cannot have that many VFs, whoever uses it."""
+    total = now.details(pf).total_vfs
     if pf.vfio:
         problem = f"{pf.id} is itself bound to VFIO, so it gets no VFs"
-        obstacles = [Reason(Cause.UNSUPPORTED, problem, reasons.run(f"unbind {pf.id}"))]
-    elif not total:
-        obstacles = [devicereasons.no_sriov(pf)]
-    elif count > total:
+        return Reason(Cause.UNSUPPORTED, problem, reasons.run(f"unbind {pf.id}"))
+    if not total:
+        return devicereasons.no_sriov(pf)
+    if count > total:
         problem = f"{pf.id} can have at most {total} VFs, not {count}"
         remedy = "lower the count, or raise the card's own limit in its firmware"
-        obstacles = [Reason(Cause.UNSUPPORTED, problem, remedy)]
-    elif not pf.driver:
+        return Reason(Cause.UNSUPPORTED, problem, remedy)
+    if not pf.driver:
         problem = f"{pf.id} has no driver, and only its own driver can make VFs"
-        obstacles = [Reason(Cause.NOT_BOUND, problem, "load that driver")]
-    elif by_script:  # it takes the card off its driver
-        count, obstacles = count and total, list(now.why_held(pf))
-    else:  # the count can only change by way of 0, which destroys every VF
-        checks = (now.why_held, now.why_host_needs, now.why_host_keeps)
-        obstacles = [reason for vf in vfs for check in checks for reason in check(vf)]
-    takes = tuple(device.id for device in inventory.descendants(pf.id) if device.vfio)
-    guests = (vf.vf_index or 0 for vf in vfs if vf.is_storage and (vf.vfio or not vf.driver))
-    change = VfChange(pf.id, len(vfs), count, by_script, giving_back, tuple(guests))
-    return Step(pf.id, change, tuple(dict.fromkeys(obstacles)), takes)
+        return Reason(Cause.NOT_BOUND, problem, "load that driver")
+    return None
+
+
+def _why_vfs_must_stay(vfs: Sequence[Device], now: HostFacts) -> Iterator[Reason]:
+    for vf in vfs:
+        yield from now.why_held(vf)
+        yield from now.why_host_needs(vf)
+        yield from now.why_host_keeps(vf)
 
 
 def probes(now: HostFacts, restore: bool) -> Iterator[Step]:
-    return (Step(pf, VfProbe(pf)) for pf, note in _noted(now) if note.unprobed or note.unfinished)
+    """The phase that ends each change of a count, by offering VFs to the host's drivers."""
+    for address, note in _vf_notes(now).items():
+        if note.unprobed or note.unfinished:
+            yield Step(address, VfProbe(address))

@@ -1,4 +1,9 @@
-"""Every write to sysfs, and every program that we run on the host."""
+"""Every write to sysfs, and every program that we run on the host.
+
+A write to sysfs runs a driver's code, and can hang in the kernel, where not even SIGKILL ends it.
+So each write is made by a child process, `dd`, which can be left behind. And a write can succeed
+although the driver has not done what was asked, so callers check the result with `expect`.
+"""
 
 import os
 import signal
@@ -17,15 +22,19 @@ _T = TypeVar("_T")
 
 WRITE_SECONDS = 15
 INTERRUPTS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+"""The signals that stop a command in good order, with a roll-back."""
 _PROBE_SECONDS = 3
+"""How long a driver may take, after a write, to show the result."""
+_QUOTED_CHARACTERS = 500
+"""How much of the end of a failed program's output goes into the message."""
 
 
 class Hung(Refused):
-    pass
+    """A read or a write has not come back from the kernel. Another one would hang too."""
 
 
 def interruptible() -> None:
-    """So that any polite way of stopping us rolls back, as Ctrl-C does."""
+    """Makes SIGTERM and SIGHUP raise KeyboardInterrupt, so that they roll back as Ctrl-C does."""
     for number in signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) != signal.SIG_IGN:  # under `nohup` we are meant to go on
             signal.signal(number, signal.default_int_handler)
@@ -33,18 +42,20 @@ def interruptible() -> None:
 
 @contextmanager
 def uninterrupted() -> Iterator[list[int]]:
-    """Holds signals back, so that a roll-back runs to its end. Yields those that arrive."""
+    """Holds signals back, so that a roll-back runs to its end. Yields the ones that arrive."""
     received: list[int] = []
-    heeded = (number for number in INTERRUPTS if signal.getsignal(number) != signal.SIG_IGN)
-    handlers = {n: signal.signal(n, lambda number, _: received.append(number)) for n in heeded}
+    earlier_handlers = {}
+    for number in INTERRUPTS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            earlier_handlers[number] = signal.signal(number, lambda got, _: received.append(got))
     try:
         yield received
     finally:
-        for number, handler in handlers.items():
+        for number, handler in earlier_handlers.items():
             signal.signal(number, handler)
 
 
-def asking(card: str, read: Callable[[], _T]) -> _T:
+def ask_card(card: str, read: Callable[[], _T]) -> _T:
     """Reads from a card in the middle of a change, with a deadline."""
     try:
         return deadlines.DRIVERS.one(card, read)
@@ -56,12 +67,13 @@ def asking(card: str, read: Callable[[], _T]) -> _T:
         raise Refused(Reason(Cause.UNREADABLE, problem, "see `dmesg`")) from None
 
 
-def shown(card: str, path: str) -> str | None:
-    return asking(card, lambda: driverreads.attribute(path))
+def read_attribute(card: str, path: str) -> str | None:
+    """Reads one of the card's files in sysfs, with a deadline."""
+    return ask_card(card, lambda: driverreads.attribute(path))
 
 
 def expect(condition: Callable[[], bool], problem: str) -> None:
-    """A write that succeeds does not mean that the driver did."""
+    """Waits briefly for a write to show its effect, and raises Refused with `problem` if none."""
     deadline = time.monotonic() + _PROBE_SECONDS
     while not condition():
         if time.monotonic() > deadline:
@@ -70,43 +82,45 @@ def expect(condition: Callable[[], bool], problem: str) -> None:
 
 
 def write(path: str, text: str, seconds: float = WRITE_SECONDS) -> None:
+    """Writes one line to a file that exists. Raises Refused, or Hung after that many seconds."""
     command = ["dd", f"of={path}", "conv=nocreat", "status=none"]
-    if said := _failure(command, text + "\n", f"writing {path}", seconds):
-        error = said.rpartition(": ")[2]
-        raise Refused(errnos.why_write_failed(path, error, as_root=os.geteuid() == 0))
+    if complaint := _run_child(command, text + "\n", f"writing {path}", seconds):
+        raise Refused(errnos.why_write_failed(path, complaint, as_root=os.geteuid() == 0))
 
 
 def assign(card: str, path: str, text: str) -> None:
-    """For an attribute that shows what was written to it."""
+    """Writes to an attribute that shows what was written to it, and checks that it does."""
     write(path, text)
-    expect(lambda: shown(card, path) in (text, text or "(null)"), f"{path} did not take {text!r}")
+    accepted = [text] if text else ["", "(null)"]  # as an empty `driver_override` reads
+    expect(lambda: read_attribute(card, path) in accepted, f"{path} did not take {text!r}")
 
 
 def run(command: Sequence[str], what: str, seconds: float) -> None:
-    if said := _failure(command, "", what, seconds):
+    """Runs a program, and raises Refused if it fails. `what` names the deed in that message."""
+    if complaint := _run_child(command, "", what, seconds):
+        problem = f"{what} failed ({complaint[-_QUOTED_CHARACTERS:]})"
         remedy = "mend what it says" if os.geteuid() == 0 else "run as root"
-        raise Refused(Reason(Cause.UNWRITABLE, f"{what} failed ({said[-500:]})", remedy))
+        raise Refused(Reason(Cause.UNWRITABLE, problem, remedy))
 
 
-def _failure(command: Sequence[str], text: str, what: str, seconds: float) -> str | None:
-    """In a child: a write that hangs in the kernel cannot be killed, only left behind."""
+def _run_child(command: Sequence[str], stdin: str, what: str, seconds: float) -> str | None:
+    """Runs a program. Returns None if it succeeds, and otherwise its output as one line."""
     try:
         child = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env={**os.environ, "LC_ALL": "C"},
-            start_new_session=True,
+            env={**os.environ, "LC_ALL": "C"},  # `errnos` reads the text of an error
+            start_new_session=True,  # so that Ctrl-C reaches only us
         )
     except OSError as error:
         check_shortage(error)
-        raise Refused(
-            Reason(Cause.UNWRITABLE, f"{what} failed ({error})", f"install {command[0]}")
-        ) from error
+        problem = f"{what} failed ({error})"
+        raise Refused(Reason(Cause.UNWRITABLE, problem, f"install {command[0]}")) from error
     try:
         try:
-            said = child.communicate(text.encode(), seconds)[0]
+            output, _ = child.communicate(stdin.encode(), seconds)
         except KeyboardInterrupt:
             child.wait(seconds)  # the roll-back must start from what the kernel has really done
             raise
@@ -114,5 +128,7 @@ def _failure(command: Sequence[str], text: str, what: str, seconds: float) -> st
         child.kill()
         problem = f"{what} has hung in the kernel for {seconds:.0f} s (PID {child.pid})"
         raise Hung(Reason(Cause.IN_USE, problem, "end whatever uses the device")) from None
-    words = " ".join(said.decode(errors="replace").split())
-    return words or f"it ended with status {child.returncode}" if child.returncode else None
+    if child.returncode == 0:
+        return None
+    one_line = " ".join(output.decode(errors="replace").split())
+    return one_line or f"it ended with status {child.returncode}"

@@ -8,13 +8,17 @@ from deviceplugin.host.devices.mdevs import available, types_directory
 from deviceplugin.host.devices.sysfs import is_present
 from deviceplugin.host.io.paths import MDEV_DEVICES, Paths
 from deviceplugin.plans.cards import mdev_uuid
-from deviceplugin.provision.writes import asking, expect, write
+from deviceplugin.provision.writes import ask_card, expect, write
 
 
 def make(paths: Paths, card: str, parent: str, kind: str) -> Iterator[str]:
-    """One at each step. The room is read anew, since a card's types draw on one pool."""
-    for uuid in (mdev_uuid(parent, kind, index) for index in range(MAX_VFS)):
-        if not asking(card, partial(available, paths, parent, kind)):
+    """Makes one more mediated device each time that it is advanced, and yields the UUID.
+
+    It ends when `parent` is full. The room is read anew each time, since a card's types share it.
+    """
+    for index in range(MAX_VFS):
+        uuid = mdev_uuid(parent, kind, index)
+        if not ask_card(card, partial(available, paths, parent, kind)):
             return
         if not is_present(paths, uuid):
             write(f"{types_directory(paths, parent)}/{kind}/create", uuid)

@@ -1,8 +1,18 @@
-"""One round of `prepare`: makes the host as declared, going on past whatever it must refuse."""
+"""One round of `prepare`: makes the host as declared, going on past whatever it must refuse.
+
+A round goes through the phases of `plans/phases.py`. In each phase it does this:
+
+1. Plan the steps from the latest look. A step with an obstacle is left undone.
+2. If any step is ready, hold and lock its devices, as `provision/change.py` tells.
+3. Plan again from the look that was taken under the locks, and carry out those steps.
+4. Look again, so that the next phase sees what this one has made.
+
+So a host that is as declared costs one look, and no lock is taken.
+"""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -14,6 +24,7 @@ from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.look import facts
 from deviceplugin.look.settings import Settings
 from deviceplugin.plans import cards
+from deviceplugin.plans.driverphases import binds_devices
 from deviceplugin.plans.phases import PHASES, Phase
 from deviceplugin.plans.steps import (
     Change,
@@ -34,81 +45,99 @@ from deviceplugin.store import history, locks, sightings
 BUSY = Reason(
     Cause.IN_USE, "another `prepare` is running on this node", "leave the work to that one"
 )
-
-
+BUSY_SECONDS = 2
+"""How long to wait for another `prepare` to let go of the node."""
 _EDITED = Reason(Cause.HELD, "the configuration is being written", "run it again once that is done")
-_WHOLE_TRIES = 10
+_CONFIG_READ_TRIES = 10
 
 
 class Attempts:
-    """Says whether a change may be tried now. This one always does; `--watch` has a wiser one."""
+    """Says whether a change may be tried now. Here it always may; `--watch` spaces its tries."""
 
     def why_not_yet(self, step: Step) -> tuple[Reason, ...]:
+        """The reasons to put the step off. There are none if it may be tried now."""
         return ()
 
     def made(self, step: Step, failure: tuple[Reason, ...]) -> None:
-        pass
+        """Takes note that the step has been tried. `failure` is empty if it has worked."""
 
 
 def once(settings: Settings, tell: Callable[[Change], None], *, restore: bool) -> list[Step]:
-    """Returns what it could not do, with the reasons."""
+    """Runs one round, and returns the steps that it has left undone, each with the reasons."""
     interruptible()
-    with locks.Lock(settings.store, [locks.PREPARE]) as alone:
-        (work := Round(settings, restore, tell, Attempts(), alone)).run()
-    return work.left
+    with locks.Lock(settings.store, [locks.PREPARE]) as prepare_lock:
+        this_round = Round(
+            settings, restore=restore, tell=tell, attempts=Attempts(), prepare_lock=prepare_lock
+        )
+        this_round.run()
+    return this_round.left
 
 
 class Round:
+    """One pass through all phases, under one version of the configuration."""
+
     def __init__(
         self,
         settings: Settings,
+        *,
         restore: bool,
         tell: Callable[[Change], None],
         attempts: Attempts,
-        alone: locks.Lock,
+        prepare_lock: locks.Lock,
     ) -> None:
-        """`alone` is taken before the first change."""
+        """Takes the first look. `tell` is called with each change, just before it is made.
+
+        `prepare_lock` keeps any other `prepare` off the node. It is taken before the first change.
+        """
         self._settings = settings
         self._restore = restore
         self._tell = tell
         self._attempts = attempts
-        self._alone = alone
-        self._has_made_vfs = False
-        self._content = _whole_config(settings)
+        self._prepare_lock = prepare_lock
+        self._has_changed_vfs = False
+        self._config_content = _read_settled_config(settings)
         self.now = self._look()
+        """The latest look at the host."""
         self.left: list[Step] = []
+        """The steps that are left undone, each with its obstacles."""
 
     def run(self) -> None:
-        resources = self.now.state.config.resources
-        if any(r.prepare and r.prepare.bind and not r.types for r in resources):
-            try:
-                drivers.load_driver(self._settings.machine, "vfio-pci")
-            except Refused as refusal:
-                self.left.append(Step("vfio-pci", None, refusal.reasons))
+        self._load_vfio_pci()
         for phase in PHASES:
-            earlier = list(self.left)
-            if ready := self._ready(phase, self.now):
-                self._alone.take(BUSY, 2)
-                self._change(phase, ready, earlier)
+            left_before = list(self.left)
+            if ready := self._plan(phase, self.now):
+                self._prepare_lock.take(BUSY, BUSY_SECONDS)
+                self._run_phase(phase, ready, left_before)
                 self.now = self._look()
 
+    def _load_vfio_pci(self) -> None:
+        """Loads the driver if any resource binds devices, whether or not one needs that now."""
+        if not any(binds_devices(resource) for resource in self.now.state.config.resources):
+            return
+        try:
+            drivers.load_driver(self._settings.machine, "vfio-pci")
+        except Refused as refusal:
+            self.left.append(Step("vfio-pci", obstacles=refusal.reasons))
+
     def _look(self) -> HostFacts:
-        now = self._checked(facts.look(self._settings, keep_up=True))
+        """Looks at the host, and notes which NICs and drives the host is seen to use."""
+        now = facts.look(self._settings, keep_up=True)
+        self._check_look(now)
         if uses := dict(_new_host_uses(now)):
             sightings.note_host_uses(self._settings.store, now.state.inventory, uses)
         return now
 
-    def _checked(self, now: HostFacts) -> HostFacts:
-        if self._settings.read_config() != self._content:
+    def _check_look(self, now: HostFacts) -> None:
+        """Raises Refused if no plan may rest on this look."""
+        if self._settings.read_config() != self._config_content:
             raise Refused(_EDITED)
         if now.scan.holds_unknown:
             raise Refused(now.scan.holds_unknown)
         if now.way_back_outdated:  # a plan without those notes would forget what is ours
             raise Refused(now.way_back_outdated)
-        return now
 
-    def _ready(self, phase: Phase, now: HostFacts) -> list[Step]:
-        """The others are left."""
+    def _plan(self, phase: Phase, now: HostFacts) -> list[Step]:
+        """Returns the phase's steps that can be carried out now, and adds the others to `left`."""
         steps = [
             step if step.obstacles else replace(step, obstacles=self._attempts.why_not_yet(step))
             for step in phase(now, self._restore)
@@ -116,14 +145,19 @@ class Round:
         self.left += (step for step in steps if step.obstacles)
         return [step for step in steps if not step.obstacles]
 
-    def _change(self, phase: Phase, ready: Sequence[Step], left_before: list[Step]) -> None:
-        touched, takes = {each for step in ready for each in step.touches}, taken_by(ready)
-        wanted = kinds.units_of(touched, self.now.state.inventory)
+    def _run_phase(self, phase: Phase, ready: Sequence[Step], left_before: list[Step]) -> None:
+        """Holds and locks what the `ready` steps need, plans again, and carries that plan out."""
+        touched = {device_id for step in ready for device_id in step.touches}
+        takes = taken_by(ready)
+        units = kinds.units_of(touched, self.now.state.inventory)
         try:
-            with change(self._settings, wanted, BY_PREPARE, takes) as now:
-                self.left = left_before
-                for step in self._ready(phase, self._checked(now)):
-                    if step.touches <= touched and takes.keys() >= {*step.takes}:
+            with change(self._settings, units, BY_PREPARE, takes) as now:
+                self.left = left_before  # the second plan replaces the first
+                self._check_look(now)
+                for step in self._plan(phase, now):
+                    is_locked = step.touches <= touched
+                    is_held = all(device_id in takes for device_id in step.takes)
+                    if is_locked and is_held:
                         self._apply(step, now)
                     else:
                         self.left.append(replace(step, obstacles=(CHANGED,)))
@@ -133,8 +167,11 @@ class Round:
             self.left += (replace(step, obstacles=refusal.reasons) for step in ready)
 
     def _apply(self, step: Step, now: HostFacts) -> None:
+        """Carries out one step. If that fails, the step is left undone and the round goes on."""
         assert step.change
-        if not (isinstance(step.change, VfProbe) and self._has_made_vfs):
+        # To the user, the probe that follows new VFs is part of making them.
+        is_told_already = isinstance(step.change, VfProbe) and self._has_changed_vfs
+        if not is_told_already:
             self._tell(step.change)
         failure: tuple[Reason, ...] = ()
         try:
@@ -142,40 +179,58 @@ class Round:
         except drivers.Interrupted:
             raise
         except Refused as refusal:
-            self.left.append(replace(step, obstacles=(failure := refusal.reasons)))
-        if failure or not isinstance(step.change, Rebinding | Identification | VfProbe):
-            what = str(step.change).replace("\n", "; ") + "".join(f"; {r.problem}" for r in failure)
-            event, subjects = "failed-change" if failure else "change", step.takes or [step.subject]
-            history.note(
-                self._settings.store, now.state.inventory, event, subjects, BY_PREPARE, what
-            )
-        self._has_made_vfs |= isinstance(step.change, VfChange)
+            failure = refusal.reasons
+            self.left.append(replace(step, obstacles=failure))
+        self._note_in_history(step, failure, now)
+        if isinstance(step.change, VfChange):
+            self._has_changed_vfs = True
         self._attempts.made(step, failure)
 
+    def _note_in_history(self, step: Step, failure: tuple[Reason, ...], now: HostFacts) -> None:
+        # `drivers.apply` notes each move itself. The other two are worth a line only if they fail.
+        if not failure and isinstance(step.change, Rebinding | Identification | VfProbe):
+            return
+        event = "failed-change" if failure else "change"
+        subjects = step.takes or [step.subject]
+        parts = str(step.change).split("\n") + [reason.problem for reason in failure]
+        detail = "; ".join(parts)
+        history.note(self._settings.store, now.state.inventory, event, subjects, BY_PREPARE, detail)
 
-def _whole_config(settings: Settings) -> bytes | None:
-    for _ in range(_WHOLE_TRIES):
+
+def _read_settled_config(settings: Settings) -> bytes | None:
+    """The content of the configuration file, once the file counts as completely written."""
+    for _ in range(_CONFIG_READ_TRIES):
         content = settings.read_config()
-        if not (seconds := settings.config_whole_in()):
+        seconds_to_wait = settings.config_whole_in()
+        if not seconds_to_wait:
             return content
-        time.sleep(seconds)
+        time.sleep(seconds_to_wait)
     raise Refused(_EDITED)
 
 
 def _new_host_uses(now: HostFacts) -> Iterator[tuple[str, str]]:
-    """Of any NIC or drive, since an edit may select it just while it is idle."""
+    """Each NIC or drive that the host is seen to use for the first time, with that use.
+
+    Devices that no resource selects count too, since an edit may select one just while it is idle.
+    """
     for device in now.state.inventory.devices.values():
         on_host = device.driver and not device.vfio and (device.is_network or device.is_storage)
         if on_host and not now.notes(device.id).host_use:
             details = now.details(device)
-            lasting = (c for c in details.clients if not PROBES.search(c))
-            if use := next(chain(details.host_uses, lasting), None):
-                yield device.id, use
+            lasting_clients = [client for client in details.clients if not PROBES.search(client)]
+            if uses := [*details.host_uses, *lasting_clients]:
+                yield device.id, uses[0]
 
 
 def taken_by(steps: Iterable[Step]) -> dict[str, str]:
-    said = ((step, str(step.change or "changing its driver").split("\n")[0]) for step in steps)
-    return {i: text for step, text in said for i in step.takes}
+    """The devices that these steps take from pods, each with one line on what will happen."""
+    takes = {}
+    for step in steps:
+        description = str(step.change) if step.change else "changing its driver"
+        first_line = description.split("\n")[0]
+        for device_id in step.takes:
+            takes[device_id] = first_line
+    return takes
 
 
 def _carry_out(settings: Settings, planned: Change, now: HostFacts) -> None:
@@ -194,17 +249,23 @@ def _carry_out(settings: Settings, planned: Change, now: HostFacts) -> None:
                     mdevs.remove(settings.machine, device.id)
                 else:
                     vgpus.remove(settings, device)
-        case CreationPlan(card, parents, kind, profile, count):
-            if profile:
-                spare = (now.state.inventory.devices[vf] for vf in parents)
-                made = (vf.id for vf in spare if vgpus.make(settings, vf, profile[0]))
-            else:
-                made = (
-                    i
-                    for each in parents
-                    for i in mdevs.make(settings.machine, card, each, kind or "")
-                )
-            if (done := len(list(islice(made, count)))) < (count or 1):
-                raise Refused(
-                    cards.no_room(card, profile[1] if profile else kind or "", done, more=True)
-                )
+        case CreationPlan():
+            _create(settings, planned, now)
+
+
+def _create(settings: Settings, plan: CreationPlan, now: HostFacts) -> None:
+    """Makes as many devices as planned. Where the plan is to fill the card, one is enough."""
+    made = list(islice(_make_one_by_one(settings, plan, now), plan.count))
+    if len(made) < (plan.count or 1):
+        raise Refused(cards.no_room(plan.card, plan.type_name, len(made), more=True))
+
+
+def _make_one_by_one(settings: Settings, plan: CreationPlan, now: HostFacts) -> Iterator[str]:
+    """Makes one more mdev or vGPU each time that it is advanced, until the card is full."""
+    for parent in plan.parents:
+        if plan.profile:
+            vf = now.state.inventory.devices[parent]
+            if vgpus.make(settings, vf, plan.profile.number):
+                yield vf.id
+        else:
+            yield from mdevs.make(settings.machine, plan.card, parent, plan.type_name)

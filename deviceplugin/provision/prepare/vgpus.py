@@ -1,30 +1,37 @@
-"""Gives NVIDIA's VFs their vGPU profiles. A profile shows no maker, so ours are noted first."""
+"""Gives NVIDIA's VFs their vGPU profiles.
+
+Nothing shows who has set a profile, so each of ours is noted before it is set.
+"""
 
 from deviceplugin.core.devices.device import Device
 from deviceplugin.host.devices import nvidia
 from deviceplugin.host.io.paths import PCI_DEVICES
 from deviceplugin.host.machine import Machine
 from deviceplugin.look.settings import Settings
-from deviceplugin.provision.writes import asking, expect, shown, write
+from deviceplugin.provision.writes import ask_card, expect, read_attribute, write
 from deviceplugin.store import notes
+
+_NO_PROFILE = 0
 
 
 def make(settings: Settings, vf: Device, number: int) -> bool:
-    """Whether it still fitted on the card."""
-    listed = asking(vf.parent or vf.id, lambda: nvidia.creatable(settings.machine, vf.id))
-    if fits := number in listed:
-        notes.note_profile(settings.store, vf, number, listed)
-        _set(settings.machine, vf, number)
-    return fits
+    """Gives the VF the profile with that number. Returns False if the card has no room for it."""
+    listed = ask_card(vf.parent or vf.id, lambda: nvidia.creatable(settings.machine, vf.id))
+    if number not in listed:
+        return False
+    notes.note_profile(settings.store, vf, number, listed)
+    _set_profile(settings.machine, vf, number)
+    return True
 
 
 def remove(settings: Settings, vf: Device) -> None:
-    _set(settings.machine, vf, 0)
-    notes.note_profile(settings.store, vf, 0, {})
+    """Takes the VF's profile away. The VF itself stays."""
+    _set_profile(settings.machine, vf, _NO_PROFILE)
+    notes.note_profile(settings.store, vf, _NO_PROFILE, {})
 
 
-def _set(machine: Machine, vf: Device, number: int) -> None:
+def _set_profile(machine: Machine, vf: Device, number: int) -> None:
     file = machine.host(f"{PCI_DEVICES}/{vf.id}/nvidia/current_vgpu_type")
     write(file, str(number))
     problem = f"{vf.id} did not take the vGPU type {number}"
-    expect(lambda: shown(vf.parent or vf.id, file) == str(number), problem)
+    expect(lambda: read_attribute(vf.parent or vf.id, file) == str(number), problem)

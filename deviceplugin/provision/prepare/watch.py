@@ -1,4 +1,11 @@
-"""`prepare --watch`: a round after each edit and each hardware event."""
+"""`prepare --watch`: a round after each edit and each hardware event.
+
+The rounds run on the main thread, where a signal can roll one back. A second thread waits for
+events, and only wakes the first. Each erase has a thread of its own.
+
+Between rounds, the devices that a change waits to take stay on hold, and what is left undone is
+announced, so that `serve` and the other commands can show it.
+"""
 
 import asyncio
 import logging
@@ -8,6 +15,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+
+from msgspec import Struct
 
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.holds import BY_PREPARE, PendingChange
@@ -30,150 +39,217 @@ from deviceplugin.tasks import first_of
 log = logging.getLogger(__name__)
 
 _SETTLE_SECONDS = 0.2
+"""How long to wait after an event, so that a burst of events causes one round."""
 _POLL_SECONDS = 2
-"""No event tells that a pod has ended."""
-_FIRST_DELAY, _GROWTH, _LONGEST_DELAY = 5, 4, 3600
-_Outcome = tuple[Mapping[str, str], tuple[PendingChange, ...]]
-"""The devices that it waits to take, and all that is left to do."""
+"""The pause between rounds while a change waits for a holder. No event tells that a pod ends."""
+_FIRST_DELAY_SECONDS = 5
+_DELAY_GROWTH = 4
+_LONGEST_DELAY_SECONDS = 3600
+
+
+class _RoundOutcome(Struct, frozen=True):
+    """What a round has left undone."""
+
+    takes: Mapping[str, str] = {}
+    """The devices that a change waits to take, each with what will happen to it."""
+    pending: tuple[PendingChange, ...] = ()
+
+
+class _LastAttempt(Struct, frozen=True):
+    """The latest try at one change."""
+
+    delay: float
+    """For how many seconds the next try was put off."""
+    retry_at: float
+    """When that delay ends, by the monotonic clock."""
+    failure: tuple[Reason, ...]
+    """Why the try failed. Empty if it worked."""
 
 
 class SpacedAttempts(rounds.Attempts):
-    """A change that is needed again is put off, even if it worked: something is undoing it."""
+    """Puts off each further try at a change for longer and longer.
+
+    That goes for a change that has worked too: if it is needed again, something is undoing it.
+    """
 
     def __init__(self) -> None:
         self._config = Config()
-        self._tried: dict[str, tuple[float, float, tuple[Reason, ...]]] = {}
-        """For each change: when it was last tried, the delay since, and why it failed."""
+        self._tried: dict[str, _LastAttempt] = {}
 
-    def follow(self, config: Config) -> None:
-        """An edit is a reason to try at once."""
+    def forget_if_edited(self, config: Config) -> None:
+        """An edit of the configuration is a reason to try everything at once."""
         if config != self._config:
-            self._config, self._tried = config, {}
+            self._config = config
+            self._tried = {}
 
-    def next_retry(self) -> float | None:
-        left = (at + delay - time.monotonic() for at, delay, _ in self._tried.values())
-        return min((each for each in left if each > 0), default=None)
+    def seconds_to_next_retry(self) -> float | None:
+        """How long it is until the next delay ends. None if no change is being put off."""
+        now = time.monotonic()
+        waits = [last.retry_at - now for last in self._tried.values() if last.retry_at > now]
+        return min(waits, default=None)
 
     def why_not_yet(self, step: Step) -> tuple[Reason, ...]:
-        at, delay, failure = self._tried.get(_key(step), (0, 0, ()))
-        if time.monotonic() >= at + delay:
+        last = self._tried.get(_change_key(step))
+        if not last or time.monotonic() >= last.retry_at:
             return ()
+        if last.failure:
+            return last.failure
         problem = f"something undoes what `prepare` does to {step.subject}"
-        return failure or (
-            Reason(Cause.OTHER_PLUGIN, problem, "stop the other tool that manages it"),
-        )
+        return (Reason(Cause.OTHER_PLUGIN, problem, "stop the other tool that manages it"),)
 
     def made(self, step: Step, failure: tuple[Reason, ...]) -> None:
         now = time.monotonic()
-        at, delay, _ = self._tried.get(_key(step), (0, 0, ()))
-        recurs = delay and now < at + delay + _LONGEST_DELAY
-        delay = min(delay * _GROWTH, _LONGEST_DELAY) if recurs else _FIRST_DELAY
-        self._tried[_key(step)] = now, delay, failure
+        last = self._tried.get(_change_key(step))
+        if last and now < last.retry_at + _LONGEST_DELAY_SECONDS:
+            delay = min(last.delay * _DELAY_GROWTH, _LONGEST_DELAY_SECONDS)
+        else:  # the first try, or the first for a long time
+            delay = _FIRST_DELAY_SECONDS
+        self._tried[_change_key(step)] = _LastAttempt(delay, now + delay, failure)
         if failure:
             log.warning("%s; trying again in %d s", Refused(*failure), delay)
 
 
-def _key(step: Step) -> str:
+def _change_key(step: Step) -> str:
+    """What makes two steps the same change. `takes` tells giving a device back from binding it."""
     return f"{type(step.change).__name__} {step.subject} {bool(step.takes)}"
 
 
 def run(settings: Settings, *, restore: bool) -> None:
-    """Until it is interrupted. The rounds stay on this thread, where a signal rolls one back."""
-    changed, attempts = threading.Event(), SpacedAttempts()
+    """Keeps the host as declared, until it is interrupted."""
+    changed = threading.Event()
+    attempts = SpacedAttempts()
     problems = ProblemLog("the host is as declared")
-    outcome: _Outcome = {}, ()
+    outcome = _RoundOutcome()
     erasers = Erasers(settings)
+    prepare_lock = locks.Lock(settings.store, [locks.PREPARE])
     writes.interruptible()
     with (
-        locks.Lock(settings.store, [locks.PREPARE]).take(rounds.BUSY, 2) as alone,
+        prepare_lock.take(rounds.BUSY, rounds.BUSY_SECONDS),
         StandingHolds(settings.store, BY_PREPARE, restore) as standing,
-        _events(settings, changed) as events,
+        _event_thread(settings, changed) as events,
     ):
         log.info("keeping the host as %s declares it", settings.config_file)
         while events.is_alive():
             changed.clear()
             with suppress(CannotLook):  # the round will say so
-                alone.take(rounds.BUSY, 2)
-            takes, pending = outcome = _one_round(
-                settings, restore, attempts, alone, erasers, outcome
+                prepare_lock.take(rounds.BUSY, rounds.BUSY_SECONDS)
+            outcome = _one_round(
+                settings,
+                restore=restore,
+                attempts=attempts,
+                prepare_lock=prepare_lock,
+                erasers=erasers,
+                last=outcome,
             )
             with suppress(Refused, CannotLook):  # a change that needs its hold will say so
-                standing.keep(takes, pending)
-            said = dict.fromkeys(f"{p.problem}; {p.remedy}" for p in pending)
-            problems.report("; also, ".join(said) or None)
+                standing.keep(outcome.takes, outcome.pending)
+            problems.report(_summary(outcome.pending))
             driverreads.end_idle_children()
-            pause = _POLL_SECONDS if any(p.waiting for p in pending) else settings.rescan_interval
-            if pending:  # only a change that is left undone has a retry to wake for
-                pause = min(pause, attempts.next_retry() or pause)
-            if changed.wait(pause):
+            if changed.wait(_pause(settings, outcome.pending, attempts)):
                 time.sleep(_SETTLE_SECONDS)
     raise Refused(Reason(Cause.UNREADABLE, "the watch for events has ended", "start it again"))
 
 
 def _one_round(
     settings: Settings,
+    *,
     restore: bool,
     attempts: SpacedAttempts,
-    alone: locks.Lock,
+    prepare_lock: locks.Lock,
     erasers: Erasers,
-    last: _Outcome,
-) -> _Outcome:
+    last: _RoundOutcome,
+) -> _RoundOutcome:
+    """Runs a round, and starts the erases that are due. If it fails, the earlier holds stay."""
     try:
-        each = rounds.Round(settings, restore, _log, attempts, alone)
-        attempts.follow(each.now.state.config)
-        each.run()
-        each.left += erasers.start_due(each.now)
-        return rounds.taken_by(step for step in each.left if step.only_waits), _pending(each.left)
+        this_round = rounds.Round(
+            settings,
+            restore=restore,
+            tell=_log_change,
+            attempts=attempts,
+            prepare_lock=prepare_lock,
+        )
+        attempts.forget_if_edited(this_round.now.state.config)
+        this_round.run()
+        left = [*this_round.left, *erasers.start_due(this_round.now)]
+        takes = rounds.taken_by(step for step in left if step.only_waits)
+        return _RoundOutcome(takes, tuple(_as_pending(step) for step in left if step.obstacles))
     except drivers.Interrupted:
         raise
     except (ConfigError, Refused, OSError, CannotLook) as error:
-        problem = "nothing is changed: " + "; ".join(str(error).split("\n"))
-        return last[0], (
-            PendingChange("", problem, "correct that, which needs no restart", False, True),
+        failure = PendingChange(
+            subject="",
+            problem="nothing is changed: " + str(error).replace("\n", "; "),
+            remedy="correct that, which needs no restart",
+            waiting=False,
+            failed=True,
         )
+        return _RoundOutcome(last.takes, (failure,))
 
 
-def _pending(left: Sequence[Step]) -> tuple[PendingChange, ...]:
-    return tuple(
-        PendingChange(
-            s.subject, why.problem, why.remedy, s.only_waits, s.failed and not s.only_waits
-        )
-        for s in left
-        for why in s.obstacles[:1]
+def _as_pending(step: Step) -> PendingChange:
+    """A step that is left undone, as it is announced: with the first of its obstacles."""
+    why = step.obstacles[0]
+    return PendingChange(
+        subject=step.subject,
+        problem=why.problem,
+        remedy=why.remedy,
+        waiting=step.only_waits,
+        failed=step.failed and not step.only_waits,
     )
 
 
-def _log(change: Change) -> None:
+def _summary(pending: Sequence[PendingChange]) -> str | None:
+    """One line for the log, with each distinct problem once. None if there is no problem."""
+    distinct = dict.fromkeys(f"{change.problem}; {change.remedy}" for change in pending)
+    return "; also, ".join(distinct) or None
+
+
+def _pause(settings: Settings, pending: Sequence[PendingChange], attempts: SpacedAttempts) -> float:
+    """The seconds until the next round, if no event comes first."""
+    is_waiting = any(change.waiting for change in pending)
+    pause = _POLL_SECONDS if is_waiting else settings.rescan_interval
+    # Only a change that is left undone has a retry to wake for.
+    if pending and (retry := attempts.seconds_to_next_retry()):
+        return min(pause, retry)
+    return pause
+
+
+def _log_change(change: Change) -> None:
     for line in str(change).split("\n"):
         log.info("%s", line)
 
 
 @contextmanager
-def _events(settings: Settings, changed: threading.Event) -> Iterator[threading.Thread]:
-    """The thread ends before Python does, whose exit would close inotify under it."""
+def _event_thread(settings: Settings, changed: threading.Event) -> Iterator[threading.Thread]:
+    """Runs a thread that sets `changed` at each event.
+
+    The thread has to end before Python does, whose exit would close inotify under it.
+    """
     stop = Future[None]()
-    thread = threading.Thread(target=_follow, args=(settings, changed, stop), daemon=True)
+    thread = threading.Thread(target=_follow_events, args=(settings, changed, stop), daemon=True)
     thread.start()
     try:
         yield thread
     finally:
-        if stop.set_running_or_notify_cancel():
+        if stop.set_running_or_notify_cancel():  # a thread that ended by itself has cancelled it
             stop.set_result(None)
         thread.join()
 
 
-def _follow(settings: Settings, changed: threading.Event, stop: Future[None]) -> None:
+def _follow_events(settings: Settings, changed: threading.Event, stop: Future[None]) -> None:
+    """Watches the hardware, the configuration and the state files, until `stop` has a result."""
+
     async def stopped() -> None:
         await asyncio.wrap_future(stop)
 
     async def follow() -> None:
         paths = settings.machine
         directories = (paths.group_nodes, paths.cdev_nodes, *paths.buses_without_uevents())
-        watches = [watch.Watch(each, watch.ENTRIES, changed.set) for each in directories]
+        watches = [watch.Watch(directory, watch.ENTRIES, changed.set) for directory in directories]
         watches += notes.watches(settings.store, changed.set, [FromCluster, *retention.DOCUMENTS])
         watcher = watch.Watcher(watches + settings.config_watches(changed.set))
         changed.set()  # for what happened before the watches stood
         await first_of(watcher.run(), uevents.follow(lambda _: changed.set()), stopped())
 
-    signal.pthread_sigmask(signal.SIG_BLOCK, writes.INTERRUPTS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, writes.INTERRUPTS)  # they are for the main thread
     asyncio.run(follow())
