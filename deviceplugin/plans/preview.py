@@ -27,7 +27,7 @@ _CONFIG_KEYS = {
 def differences(
     before: NodeState, after: HostFacts, *, prepares: bool, restores: bool
 ) -> Iterator[str]:
-    """One line for each thing that would change between the two states of the node.
+    """Yields a line for each thing that would change between the two states of the node.
 
     `prepares` and `restores` say whether `prepare --watch` runs there, and with `--restore`.
     """

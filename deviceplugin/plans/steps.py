@@ -14,7 +14,7 @@ _PASSING_CAUSES = Cause.UNIDENTIFIED, Cause.UNRESPONSIVE
 
 
 class Move(Struct, frozen=True):
-    """One device's change of driver. `device` is as it was seen before the move."""
+    """The change of one device's driver. `device` is as it was seen before the move."""
 
     device: Device
     driver: str | None
@@ -121,7 +121,7 @@ Change = Rebinding | VfChange | VfProbe | Removal | CreationPlan | Identificatio
 
 
 class Step(Struct, frozen=True):
-    """One piece of `prepare`'s work. It is carried out only if it has no obstacles."""
+    """A piece of `prepare`'s work. It is carried out only if it has no obstacles."""
 
     subject: str
     """The device that the step is about, or the name of an interface or driver that is missing."""

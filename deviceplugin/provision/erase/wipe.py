@@ -47,7 +47,7 @@ _DONE = nvmespec.SSTAT_COMPLETED, nvmespec.SSTAT_COMPLETED_WITHOUT_DEALLOCATING
 
 
 class _SanitizeMethod(Struct, frozen=True):
-    """One of the kinds of Sanitize: its name in our messages, and its action in the command."""
+    """A kind of Sanitize: its name in our messages, and its action in the command."""
 
     name: str
     sanact: int

@@ -1,4 +1,4 @@
-"""One round of `prepare`: makes the host as declared, going on past whatever it must refuse.
+"""A round of `prepare`: makes the host as declared, going on past whatever it must refuse.
 
 A round goes through the phases of `plans/phases.py`. In each phase it does this:
 
@@ -74,7 +74,7 @@ def once(settings: Settings, tell: Callable[[Change], None], *, restore: bool) -
 
 
 class Round:
-    """One pass through all phases, under one version of the configuration."""
+    """A single pass through all phases, under one version of the configuration."""
 
     def __init__(
         self,

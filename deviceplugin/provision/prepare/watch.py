@@ -59,7 +59,7 @@ class _LastAttempt(Struct, frozen=True):
     """The latest try at one change."""
 
     delay: float
-    """For how many seconds the next try was put off."""
+    """The seconds by which the next try was put off."""
     retry_at: float
     """When that delay ends, by the monotonic clock."""
     failure: tuple[Reason, ...]
@@ -199,7 +199,7 @@ def _as_pending(step: Step) -> PendingChange:
 
 
 def _summary(pending: Sequence[PendingChange]) -> str | None:
-    """One line for the log, with each distinct problem once. None if there is no problem."""
+    """The line for the log, with each distinct problem once. None if there is no problem."""
     distinct = dict.fromkeys(f"{change.problem}; {change.remedy}" for change in pending)
     return "; also, ".join(distinct) or None
 
