@@ -72,6 +72,16 @@ def test_storage_with_no_record_is_withheld_until_a_person_says_whose_it_is(rig,
     Tenants(rig).visit("team-a")
 
 
+@pytest.mark.parametrize(("selector", "is_advised"), [({"address": A}, True), (None, False)])
+def test_doctor_advises_retain_for_only_where_it_would_apply(rig, host, selector, is_advised):
+    host.add(A, "144d:a808", group=1, pci_class="010802")
+    declare(rig, selector)
+    findings = json.loads(rig.run("doctor", "-o", "json").stdout)["findings"]
+    (remedy,) = (each["remedy"] for each in findings if each["check"] == "unknown-data")
+    advice = "--for NAMESPACE`, or add `retainFor: NAMESPACE` to its resource; or free it"
+    assert (advice in remedy) == is_advised
+
+
 def test_retain_for_says_whose_it_is_only_where_it_names_that_very_drive(rig, host, drives):
     plug(host, A, drives("S1"), group=1)
     declare(rig, retainFor="team-a")
