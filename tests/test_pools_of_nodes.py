@@ -96,7 +96,9 @@ def test_a_report_of_4096_devices_stays_small_and_says_what_it_leaves_out(quaran
     holds = (Hold(HoldKind.QUARANTINE, d.id, f"<{d.group}>" * 70) for d in devices[:quarantined])
     usage = Usage(notes=with_holds({}, holds))
     state = state_with(hosts.inventory(*devices), Config(serve_all=True), usage)
-    past = [history.about("change", d.id, state.inventory, 1, detail="<" * 70) for d in devices]
+    past = [
+        history.entry_about("change", d.id, state.inventory, 1, detail="<" * 70) for d in devices
+    ]
     made = nodereport.make(
         HostFacts(state, UsageScan(usage, "", True), lambda _: DeviceDetails()),
         nodereport.NodeReport(),

@@ -11,6 +11,7 @@ from deviceplugin.core import names
 from deviceplugin.core.devices import identity
 from deviceplugin.core.state.history import Entry, Filter, parse_since
 from deviceplugin.doctor import describe
+from deviceplugin.doctor.describe import device
 from deviceplugin.look import facts
 from deviceplugin.look.settings import Settings
 from deviceplugin.store import history as stored_history
@@ -20,13 +21,13 @@ def _parse_moment(text: str) -> float:
     return parse_since(text, time.time())
 
 
-filters = options.stacked(
+filter_options = options.stacked(
     options.option("--since", type=_parse_moment, metavar="7d|DATE", help="Only from then on."),
     options.option("--pod", metavar="[NAMESPACE/]NAME", help="Only its own."),
 )
 
 
-def device(text: str) -> str:
+def parse_device(text: str) -> str:
     """Parses the argument that names a device: an address, or else a serial or a path."""
     try:
         return names.parse_device_id(text)
@@ -36,7 +37,7 @@ def device(text: str) -> str:
 
 @click.command()
 @click.argument("address", required=False, type=device, shell_complete=options.complete_address)
-@filters
+@filter_options
 @options.option("-n", "--namespace", help="Only this namespace's.")
 @options.host(snapshots=False)
 @options.output()
@@ -65,12 +66,14 @@ def history(
         since=since or 0,
     )
     entries, is_whole = stored_history.read(settings.store)
-    show([describe.entry(entry) for entry in entries if wanted.keeps(entry)], output_format)
-    if not is_whole and (gap := reach(entries, wanted)):
+    print_entries(
+        [describe.entry(entry) for entry in entries if wanted.keeps(entry)], output_format
+    )
+    if not is_whole and (gap := note_on_missing_past(entries, wanted)):
         output.note(f"{gap}.")
 
 
-def reach(entries: Sequence[Entry], wanted: Filter) -> str | None:
+def note_on_missing_past(entries: Sequence[Entry], wanted: Filter) -> str | None:
     """A note on how far back a history goes whose oldest part is missing.
 
     None if it goes back as far as the filter asks.
@@ -83,7 +86,7 @@ def reach(entries: Sequence[Entry], wanted: Filter) -> str | None:
     return f"nothing is shown from before {names.timestamp(oldest)}"
 
 
-def show(rows: Sequence[Mapping[str, Any]], output_format: str) -> None:
+def print_entries(rows: Sequence[Mapping[str, Any]], output_format: str) -> None:
     """Prints rows from `describe.entry`. Those of a whole cluster also have the key `node`."""
     if output_format == "json":
         output.as_json({"history": rows})

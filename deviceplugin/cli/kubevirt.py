@@ -55,7 +55,7 @@ def print_kubevirt(
     else:
         declared = settings.declared_resources()
         documents = [permits.patch(state, declared, kubevirt)]
-        notes += checks.notes(state, declared, kubevirt)
+        notes += checks.patch_notes(state, declared, kubevirt)
 
     for note in dict.fromkeys(notes):
         output.note(f"{note}.")

@@ -41,7 +41,7 @@ def quarantine(
       vfio-device-plugin quarantine 0000:3b:00.0 --reason "fan failing"
       vfio-device-plugin quarantine --all --clear
     """
-    reason = checked(addresses, everything, reason, clear)
+    reason = checked_reason(addresses, everything, reason, clear)
     if everything:
         state = facts.look(settings, as_served=True).state
         inventory = state.inventory
@@ -58,7 +58,7 @@ def quarantine(
     click.echo("\n".join(lines) or "Nothing to do.")
 
 
-def checked(
+def checked_reason(
     addresses: Sequence[str], everything: bool, reason: str | None, clear: bool
 ) -> str | None:
     """Checks that the `arguments` go together. Returns the reason to store, or None for --clear."""

@@ -27,7 +27,7 @@ yes: Callable[[Any], Any] = options.consent("-y", "--yes", help="Do not ask.")
 for_namespace: Callable[[Any], Any] = click.option(
     "--for", "tenant", required=True, type=names.parse_namespace, metavar="NAMESPACE", help="Whose."
 )
-how = options.stacked(
+release_flags = options.stacked(
     options.consent("--erase", help="Erase and check the NVMe drive first."),
     options.consent("--keep-data", help="The next VM can read what is on it."),
     options.consent("--forget", help="Drop the record of an absent drive, by serial or ID."),
@@ -52,7 +52,7 @@ def parse_address(typed: str) -> str:
         raise click.BadParameter(f"{typed!r}: {error}", param_hint="'ADDRESS'") from error
 
 
-def plan(order: Order, described: Mapping[str, Any]) -> str:
+def plan_in_words(order: Order, described: Mapping[str, Any]) -> str:
     """What the order would do to that device or record, for the person to confirm."""
     outcome = {
         Action.RETAIN: f"goes to {order.namespace}, with all that is on it",
@@ -121,7 +121,7 @@ def retain(settings: Settings, address: str, tenant: str, yes: bool) -> None:
 
 @click.command()
 @click.argument("address", shell_complete=options.complete_address)
-@how
+@release_flags
 @yes
 @options.host(snapshots=False)
 def release(
@@ -177,7 +177,7 @@ def _forget(settings: Settings, name: str, order: Order, yes: bool) -> None:
     (absent,) = matches
 
     described = describe.record(None, absent.identity, absent.standing)
-    output.paragraph(plan(order, described), "  ")
+    output.paragraph(plan_in_words(order, described), "  ")
     _confirm(yes)
     order = replace(order, versions=frozenset([absent.standing.version]))
     orders.forget(settings, shown, absent, order)
@@ -189,7 +189,7 @@ def _confirmed_order(shown: HostFacts, address: str, order: Order, yes: bool) ->
     statuses = [shown.state.status(device) for device in orders.targets(shown, address, order)]
     for status in statuses:
         described = describe.device(status, shown.models) | describe.data(status.standing)
-        output.paragraph(plan(order, described), "  ")
+        output.paragraph(plan_in_words(order, described), "  ")
     _confirm(yes)
     versions = frozenset(status.standing.version for status in statuses if status.standing)
     serial = shown.state.inventory.devices[address].serial or None

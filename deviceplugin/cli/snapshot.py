@@ -26,7 +26,7 @@ def snapshot(settings: Settings, file: str, identifiers: bool, force: bool) -> N
     """
     host = options.look(settings)
     tree = capture.tree(settings.machine, host, identifiers=identifiers)
-    data = archive.pack(tree, capture.usage(host, identifiers=identifiers))
+    data = archive.pack(tree, capture.usage_scan(host, identifiers=identifiers))
     output.save(file, data, force=force)
     device_count = len(host.state.inventory.devices)
     output.paragraph(f"Saved {device_count} devices in {len(data)} bytes.", err=True)

@@ -15,7 +15,7 @@ from msgspec import Struct
 from deviceplugin.core.names import PROGRAM, printable, timestamp
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.state.nodestate import NodeState
-from deviceplugin.doctor.findings import some
+from deviceplugin.doctor.findings import short_list
 from deviceplugin.fleet.nodereport import FAULT_EVENT, WAIT_EVENT
 from deviceplugin.kube.client import ApiClient, ClusterError, Json
 from deviceplugin.node.node import Node
@@ -92,7 +92,7 @@ class Events:
             if reason != self._told_troubles.get(device_id):
                 by_cause.setdefault(reason.cause, []).append(device_id)
         for first, *others in by_cause.values():
-            also = f" (the same holds for {some(others)})" if others else ""
+            also = f" (the same holds for {short_list(others)})" if others else ""
             yield _KubernetesEvent(node, "DeviceUnhealthy", f"{troubles[first]}{also}")
 
         recovered = [
@@ -101,7 +101,7 @@ class Events:
             if device_id not in troubles and state.pool_of(device_id)
         ]
         if recovered:
-            message = f"healthy again: {some(recovered)}"
+            message = f"healthy again: {short_list(recovered)}"
             yield _KubernetesEvent(node, "DeviceHealthy", message, type="Normal")
 
     async def _send(self, event: _KubernetesEvent) -> None:

@@ -41,8 +41,8 @@ from deviceplugin.kube.client import (
     Backoff,
     ClusterError,
     Json,
+    as_cluster_error,
     in_cluster,
-    translated,
 )
 from deviceplugin.logs import ProblemLog
 from deviceplugin.look.observations import Observations
@@ -159,7 +159,7 @@ class Publisher:
         """Answers all that this VFIONode asks, and has the report written if that is needed."""
         answers_before = self._answers()
         await self._requests.apply(body)
-        with translated():
+        with as_cluster_error():
             proposals = msgspec.convert(body.get("spec") or {}, NodeSpec).diff
         self._previews = await previews.answer(self._node, proposals, self._previews)
 

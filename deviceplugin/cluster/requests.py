@@ -18,7 +18,7 @@ from deviceplugin.core import names
 from deviceplugin.fleet.nodereport import Acknowledgement, AsOf, Progress
 from deviceplugin.fleet.requests import KINDS, NodeRequest, NodeSpec
 from deviceplugin.host.io.threads import in_thread
-from deviceplugin.kube.client import Json, translated
+from deviceplugin.kube.client import Json, as_cluster_error
 from deviceplugin.node.node import Node
 from deviceplugin.store.documents import FromCluster
 
@@ -49,7 +49,7 @@ class Requests:
 
     async def apply(self, body: Json) -> None:
         """Applies each request of this VFIONode that has no final answer yet."""
-        with translated():
+        with as_cluster_error():
             spec = msgspec.convert(body.get("spec") or {}, NodeSpec)
             status = body.get("status") or {}
         reported, as_of = Progress(), AsOf()

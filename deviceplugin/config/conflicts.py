@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from deviceplugin.core import names
-from deviceplugin.core.selection.resources import Api, Guard, Policy, Resource, Unit
+from deviceplugin.core.selection.resources import Api, CountedAs, Guard, Policy, Resource
 from deviceplugin.core.selection.selectors import wants_mdev, wants_usb
 
 _USB_SELECTOR_KEYS = {"usbId", "usbPort", "serial", "path", "numaNode"}
@@ -16,7 +16,7 @@ def within(resource: Resource) -> Iterator[str]:
         yield from _conflicts_with_usb(resource)
     if _mixes_pci_and_mdev(resource):
         yield "mixes PCI and mdev selectors, but a resource holds one kind of device"
-    if resource.guard is Guard.OFF and resource.unit is Unit.FUNCTION:
+    if resource.guard is Guard.OFF and resource.unit is CountedAs.FUNCTION:
         yield (
             "`unit: function` cannot go with `handoffGuard: false`: "
             "only the guard keeps two pods from splitting a group"

@@ -59,7 +59,7 @@ def read(path: str) -> bytes:
     return data
 
 
-def whole_in(path: str) -> float:
+def seconds_until_whole(path: str) -> float:
     """How many seconds to wait until the file counts as completely written. 0 if it does now.
 
     Half of a file can be a valid configuration, and yet lack an `exclude`.

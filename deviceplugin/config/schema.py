@@ -19,13 +19,13 @@ from deviceplugin.core import names
 from deviceplugin.core.selection.resources import (
     Api,
     Config,
+    CountedAs,
     Creation,
     Guard,
     Interface,
     Policy,
     Preparation,
     Resource,
-    Unit,
 )
 from deviceplugin.core.selection.selectors import Selector, wants_usb
 
@@ -41,7 +41,7 @@ class _Setting(Struct, frozen=True):
 _SETTINGS: Mapping[str, _Setting] = {
     "name": _Setting("name", names.parse_resource_name),
     "handoffGuard": _Setting("guard", scalars.guard),
-    "unit": _Setting("unit", scalars.choice(Unit)),
+    "unit": _Setting("unit", scalars.choice(CountedAs)),
     "interface": _Setting("interface", scalars.choice(Interface)),
     "api": _Setting("api", scalars.choice(Api)),
     "cdi": _Setting("cdi", scalars.boolean),

@@ -57,7 +57,7 @@ def quote(severity: Severity, reason: Reason, device: str | None = None) -> Find
     return Finding(severity, reason.cause, reason.problem, reason.remedy, device)
 
 
-def some(texts: Sequence[str]) -> str:
+def short_list(texts: Sequence[str]) -> str:
     """The texts as a list in a sentence. A long one is cut, and ends in "and 5 more"."""
     listed = ", ".join(texts[:_MAX_NAMED])
     left_out = len(texts) - _MAX_NAMED
@@ -89,7 +89,7 @@ def _join(alike: Sequence[Finding]) -> Finding:
     unnamed = [device for device in devices if device not in first.problem]
     if len(devices) < 2 or not unnamed:
         return replace(first, devices=devices)
-    problem = f"{first.problem} (the same holds for {some(unnamed)})"
+    problem = f"{first.problem} (the same holds for {short_list(unnamed)})"
     return replace(first, problem=problem, remedy=_joint_remedy(alike), devices=devices)
 
 

@@ -8,7 +8,7 @@ from deviceplugin.core.reasons import run
 from deviceplugin.core.selection.resources import Api, Guard
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.doctor import remedies
-from deviceplugin.doctor.findings import FAULT, WARNING, Finding, quote, some
+from deviceplugin.doctor.findings import FAULT, WARNING, Finding, quote, short_list
 
 ONLY_FOR_VFIO = "no-iommu", "interrupt-remapping", "module"
 """The codes of the findings that do not matter to a node that serves only USB devices."""
@@ -60,7 +60,7 @@ def _no_iommu_backend(host: HostFacts) -> Iterator[Finding]:
 def _cdi_off(host: HostFacts) -> Iterator[Finding]:
     """A resource needs CDI, and containerd has that off, or may have."""
     resources = (pool.resource for pool in host.state.pools.values())
-    names = some(
+    names = short_list(
         [resource.name for resource in resources if resource.cdi or resource.api is Api.DRA]
     )
     if not names:

@@ -16,7 +16,7 @@ from deviceplugin.core.retention import retentionreasons
 from deviceplugin.core.retention.records import DataState
 from deviceplugin.core.selection.resources import Api, Policy
 from deviceplugin.core.state.hostfacts import HostFacts
-from deviceplugin.doctor.findings import FAULT, WARNING, Finding, some
+from deviceplugin.doctor.findings import FAULT, WARNING, Finding, short_list
 
 _DRIVE_PREFIX = "drive-"
 _MAX_NAME_LENGTH = 63
@@ -29,7 +29,7 @@ def examine(host: HostFacts) -> Iterator[Finding]:
         yield from check(host)
 
 
-def own_name(resource: str, drive: Device, host: Inventory) -> str:
+def resource_name_for_drive(resource: str, drive: Device, host: Inventory) -> str:
     """A resource name for this one drive, in that resource's domain."""
     known = identity.of(drive, host)
     # A VF shows its PF's serial, so only its place tells it from its siblings.
@@ -64,7 +64,7 @@ def _pooled_drives(host: HostFacts) -> Iterator[Finding]:
             continue
         resources = [
             {
-                "name": own_name(name, drive, inventory),
+                "name": resource_name_for_drive(name, drive, inventory),
                 "selectors": [lasting_selector(drive, inventory)],
             }
             for drive in drives
@@ -101,8 +101,9 @@ def _like_drives(host: HostFacts) -> Iterator[Finding]:
             by_model.setdefault(drive.pci_id, {})[device_id] = standing.data_of
     for namespace_by_drive in by_model.values():
         if len(set(namespace_by_drive.values())) > 1:
+            drives = short_list(list(namespace_by_drive))
             problem = (
-                f"the like drives {some(list(namespace_by_drive))} hold different parties' data, "
+                f"the like drives {drives} hold different parties' data, "
                 "so after a reboot they will wait until their serials have been read"
             )
             remedy = "declare `prepare: true` on their resources, which does that"

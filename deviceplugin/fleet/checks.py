@@ -153,7 +153,7 @@ def _against_kubevirt(nodes: Sequence[Reported], settings: KubeVirtSettings) -> 
     mdev_types = _mdev_types_present(nodes)
     for resource in sorted(resources, key=lambda resource: resource.name):
         yield from checks.for_vm(resource, settings)
-        yield from checks.deletions(resource, mdev_types.get(resource.name, ()), settings)
+        yield from checks.mdev_deletions(resource, mdev_types.get(resource.name, ()), settings)
 
 
 def _mdev_types_present(nodes: Sequence[Reported]) -> dict[str, set[tuple[str, str]]]:

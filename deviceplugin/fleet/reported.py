@@ -10,7 +10,7 @@ from deviceplugin.core.names import device_class
 from deviceplugin.core.selection.resources import Api
 from deviceplugin.core.state.history import Entry
 from deviceplugin.doctor import describe
-from deviceplugin.doctor.findings import some
+from deviceplugin.doctor.findings import short_list
 from deviceplugin.fleet.nodereport import NodeReport, ResourceReport
 from deviceplugin.fleet.requests import KINDS, NodeSpec
 
@@ -117,7 +117,7 @@ class Fleet(Struct, frozen=True):
             gaps += node.open_requests()
             for gap in gaps:
                 nodes_by_gap.setdefault(gap, []).append(node.node)
-        lines = [f"{some(nodes)}: {gap}" for gap, nodes in nodes_by_gap.items()]
+        lines = [f"{short_list(nodes)}: {gap}" for gap, nodes in nodes_by_gap.items()]
         return [*lines, self.unchecked] if self.unchecked else lines
 
 

@@ -28,8 +28,8 @@ from deviceplugin.kube.client import (
     ClusterError,
     Json,
     Query,
+    as_cluster_error,
     segment,
-    translated,
 )
 from deviceplugin.kubevirt import reader
 from deviceplugin.kubevirt.permits import KubeVirtSettings
@@ -134,7 +134,7 @@ async def _vfio_nodes(api: ApiClient, query: Query) -> AsyncIterator[_VfioNode]:
     """Lists the VFIONodes. `ApiClient.pages` will not do, since it decodes each page whole."""
     page_query = {**query, "limit": str(_REPORTS_PER_PAGE)}
     while True:
-        with translated():
+        with as_cluster_error():
             answer = await api.raw("GET", nodereport.PATH, query=page_query)
             page = msgspec.json.decode(answer, type=_Page)
         for body in page.items:
@@ -199,7 +199,7 @@ async def _table(api: ApiClient, path: str, query: Query) -> _Table | None:
     table = {}
     try:
         async for page in api.pages(path, {**query, "includeObject": "None"}, TABLE):
-            with translated():
+            with as_cluster_error():
                 headers = [column["name"] for column in page["columnDefinitions"]]
                 for row in page["rows"] or ():
                     name = row["cells"][0]

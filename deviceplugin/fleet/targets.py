@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.retention import retentionreasons
-from deviceplugin.core.retention.orders import Action, is_called
+from deviceplugin.core.retention.orders import Action, matches_typed_name
 from deviceplugin.doctor import describe
 from deviceplugin.fleet.reported import Described, Fleet, Reported, has_data_of
 
@@ -64,7 +64,7 @@ def absent(fleet: Fleet, serials_or_ids: Sequence[str]) -> Choice:
         found = [
             target
             for target in records
-            if is_called(name, target.described["record"], target.described["serial"])
+            if matches_typed_name(name, target.described["record"], target.described["serial"])
         ]
         if not found:
             raise Refused(retentionreasons.not_absent(name))

@@ -22,7 +22,7 @@ from deviceplugin.core.names import device_class
 from deviceplugin.core.selection.resources import Api
 from deviceplugin.core.state.nodestate import State
 from deviceplugin.doctor import describe
-from deviceplugin.doctor.findings import some
+from deviceplugin.doctor.findings import short_list
 from deviceplugin.fleet.explanation import MAX_LISTED, Explanation, Workload
 from deviceplugin.fleet.reported import Described, Fleet, Reported
 
@@ -66,7 +66,7 @@ def check(
         _explain_lack(workload, unmet, fleet, nodes, answer)
         return
 
-    answer.remarks.append(f"enough is free on {some(fitting)}, by the reports")
+    answer.remarks.append(f"enough is free on {short_list(fitting)}, by the reports")
     # The scheduler counts nodes, and names none. If it spares fewer nodes than the reports do, it
     # must disagree with them about at least one.
     if _scheduler_lacks_devices(workload, unmet, spared_nodes=len(fitting) - 1):

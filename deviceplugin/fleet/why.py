@@ -101,7 +101,7 @@ def _causes_in_kubevirt(workload: Workload) -> Iterator[str]:
         if not checks.is_permitted(name, settings):
             yield f"KubeVirt does not permit {name} in its permittedHostDevices; {remedy}"
     if any(want.is_class for want in workload.wants):
-        for finding in checks.claims(settings):
+        for finding in checks.claim_findings(settings):
             yield f"{finding.problem}; {finding.remedy}"
 
 

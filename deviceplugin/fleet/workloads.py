@@ -11,7 +11,7 @@ from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.fleet import reports
 from deviceplugin.fleet.explanation import Want, Workload
 from deviceplugin.fleet.reported import Fleet
-from deviceplugin.kube.client import ApiClient, ClusterError, Json, segment, translated
+from deviceplugin.kube.client import ApiClient, ClusterError, Json, as_cluster_error, segment
 from deviceplugin.kube.resource import claim_path
 
 PLURALS = {
@@ -43,7 +43,7 @@ async def read(
     api: ApiClient, plural: str, namespace: str, name: str, fleet: Fleet | None
 ) -> Workload:
     """Reads a pod, a VM or a VM's instance. The fleet tells which resources are ours."""
-    with translated():
+    with as_cluster_error():
         if plural == "pods":
             pod = await _get_existing(api, _CORE_API, namespace, plural, name)
             workload = await _from_pod(api, namespace, pod)

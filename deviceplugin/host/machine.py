@@ -47,7 +47,7 @@ class Machine(Paths, frozen=True):
         """The directory that has the host's /etc. In a pod, only the host's PID 1 leads there."""
         return "/proc/1/root" if self.host_root == "/" else self.host_root
 
-    def stand_in(self, address: str) -> str | None:
+    def simulated_registers(self, address: str) -> str | None:
         """The plain file that simulates the device's registers. A real device has none."""
         return None
 
@@ -102,7 +102,7 @@ class SimulatedMachine(Machine, frozen=True):
         # inotify reports changes in plain directories, though not in the real sysfs.
         return [self.host(bus) for bus in (PCI_DEVICES, MDEV_DEVICES, USB_DEVICES)]
 
-    def stand_in(self, address: str) -> str | None:
+    def simulated_registers(self, address: str) -> str | None:
         file = self.host(f"{PCI_DEVICES}/{address}/registers")
         return file if os.path.exists(file) else None
 

@@ -20,8 +20,8 @@ from deviceplugin.core.selection.resources import Config, default_name
 from deviceplugin.core.selection.selectors import Selector
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.doctor import remedies
-from deviceplugin.doctor.findings import some
-from deviceplugin.doctor.retentionchecks import lasting_selector, own_name
+from deviceplugin.doctor.findings import short_list
+from deviceplugin.doctor.retentionchecks import lasting_selector, resource_name_for_drive
 
 _HEADER = """\
 # {what} for vfio-device-plugin. The first resource that selects a device gets it.
@@ -130,7 +130,7 @@ class Draft:
             )
 
     def _add_drive(self, drive: Device, model: str | None, host: Inventory) -> None:
-        name = own_name(DOMAIN, drive, host)
+        name = resource_name_for_drive(DOMAIN, drive, host)
         if self.add(name, lasting_selector(drive, host)):
             self._comments[name] = [_listing(drive, model), _SAY_WHOSE_DATA]
 
@@ -139,7 +139,11 @@ class Draft:
         host = seen.state.inventory
         by_name: dict[str, list[Device]] = {}
         for device in remedies.candidates(seen):
-            name = own_name(DOMAIN, device, host) if device.is_storage else default_name(device)
+            name = (
+                resource_name_for_drive(DOMAIN, device, host)
+                if device.is_storage
+                else default_name(device)
+            )
             if name and name not in self.resources:
                 by_name.setdefault(name, []).append(device)
         for name, devices in by_name.items():
@@ -170,13 +174,13 @@ class Draft:
         for device in host.present(today):
             resource = config.resource_for(device)
             before = today[device.id]
-            after = resource.name if resource and device.is_passed else ""
+            after = resource.name if resource and device.can_be_opened else ""
             stays_with_its_plugin = not after and before not in self.resources
             if after != before and not stays_with_its_plugin:
                 ids_by_change.setdefault((before, after), []).append(device.id)
         for (before, after), ids in ids_by_change.items():
             outcome = f"would become {after}" if after else "would not be offered"
-            self.notes.append(f"check the selectors: {some(ids)}, today {before}, {outcome}")
+            self.notes.append(f"check the selectors: {short_list(ids)}, today {before}, {outcome}")
 
     def render(self, *, as_values: bool) -> str:
         """The text of the file: a configuration, or with `as_values`, the Helm chart's values."""

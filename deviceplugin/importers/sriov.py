@@ -11,7 +11,7 @@ from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.selection.selectors import picks
-from deviceplugin.doctor.findings import some
+from deviceplugin.doctor.findings import short_list
 from deviceplugin.importers.drafts import Draft, parse_selector
 from deviceplugin.importers.sriovconfig import SriovResource
 
@@ -225,7 +225,7 @@ def _check_is_vfio(
         raise _Stays("it is for RDMA")
     if on_kernel := _on_kernel_drivers(pool):
         drivers = ", ".join(sorted({device.driver or "" for device in on_kernel}))
-        ids = some([device.id for device in on_kernel])
+        ids = short_list([device.id for device in on_kernel])
         raise _Stays(f"it has devices on a kernel driver ({drivers}: {ids})")
     driver_lists = [selector.get("driver", []) for selector in selectors]
     if any(named and "vfio" not in "".join(named) for named in driver_lists):

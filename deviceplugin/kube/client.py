@@ -141,7 +141,7 @@ def through_proxy(socket: str) -> "ApiClient":
 
 
 @contextmanager
-def translated() -> Iterator[None]:
+def as_cluster_error() -> Iterator[None]:
     """Turns the failures of a call into a `ClusterError`.
 
     Also put it around code that picks an answer apart, since that may not have the expected shape.
@@ -180,7 +180,7 @@ class ApiClient:
     ) -> Json:
         """Makes one request as `raw` does, and decodes the answer."""
         answer = await self.raw(method, path, body, query, media_type)
-        with translated():
+        with as_cluster_error():
             return msgspec.json.decode(answer, type=dict)
 
     async def raw(
@@ -208,7 +208,7 @@ class ApiClient:
         deadline = time.monotonic() + _THROTTLED_SECONDS
         backoff = Backoff()
         while True:
-            with translated():
+            with as_cluster_error():
                 http = await self._http()
                 response = await http.request(
                     method, path, params=params, headers=headers, content=content
@@ -248,7 +248,7 @@ class ApiClient:
     ) -> tuple[list[Json], str]:
         """All the objects of a list, and the version from which to watch them."""
         pages = [page async for page in self.pages(path, query, media_type)]
-        with translated():
+        with as_cluster_error():
             objects = [item for page in pages for item in page.get("items") or ()]
             return objects, pages[-1]["metadata"]["resourceVersion"]
 
@@ -293,7 +293,7 @@ class ApiClient:
         }
         # A connection can die without a word, so we stop listening soon after the server should.
         timeout = httpx2.Timeout(_CALL_SECONDS, read=seconds + _CALL_SECONDS)
-        with translated(), suppress(httpx2.ReadTimeout, httpx2.RemoteProtocolError):
+        with as_cluster_error(), suppress(httpx2.ReadTimeout, httpx2.RemoteProtocolError):
             http = await self._http()
             async with http.stream(
                 "GET", path, params=params, headers={"Accept": media_type}, timeout=timeout

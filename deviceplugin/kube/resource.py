@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from deviceplugin.core.names import DOMAIN
-from deviceplugin.kube.client import APPLY, ApiClient, Json, segment, translated
+from deviceplugin.kube.client import APPLY, ApiClient, Json, as_cluster_error, segment
 
 GROUP_VERSION = "resource.k8s.io/v1"
 _ROOT = f"/apis/{GROUP_VERSION}"
@@ -72,7 +72,7 @@ class ResourceApi:
         self._our_slices = {"fieldSelector": f"spec.nodeName={node_name},spec.driver={DOMAIN}"}
 
     async def node_uid(self) -> str:
-        with translated():
+        with as_cluster_error():
             node = await self._api.call("GET", f"/api/v1/nodes/{self._node_name}")
             return str(node["metadata"]["uid"])
 
@@ -100,7 +100,7 @@ class ResourceApi:
     async def claim(self, namespace: str, name: str, uid: str) -> ResourceClaim | None:
         """The claim with this UID. None if it is gone, even where another has taken its name."""
         body = await self._api.get(claim_path(namespace, name))
-        with translated():
+        with as_cluster_error():
             if not body or body["metadata"]["uid"] != uid:
                 return None
             return _parse_claim(namespace, name, body)

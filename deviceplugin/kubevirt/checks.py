@@ -41,19 +41,19 @@ def examine(
     findings += _gate_findings(here, cluster, patch_remedy)
     for resource in declared:
         present = map(mdevtypes.spellings, mdevtypes.on_this_node(state, resource.name))
-        findings += deletions(resource, present, cluster, patch_remedy)
+        findings += mdev_deletions(resource, present, cluster, patch_remedy)
     findings += _rival_entries(state, cluster)
     findings += _rival_mdev_makers(declared, cluster)
     for resource in here:
         if resource.needs_claim:
-            findings += claims(cluster)
+            findings += claim_findings(cluster)
     return findings
 
 
 def for_vm(resource: Resource, cluster: KubeVirtSettings) -> list[Finding]:
     """Why KubeVirt would refuse a VM that asks for the resource."""
     if resource.needs_claim:
-        refusals = claims(cluster)
+        refusals = claim_findings(cluster)
     else:
         refusals = _entry_faults(resource.name, cluster, _APPLY_THE_PATCH)
     return [*refusals, *_gate_findings([resource], cluster, _APPLY_THE_PATCH)]
@@ -118,7 +118,7 @@ def _gate_findings(
             )
 
 
-def deletions(
+def mdev_deletions(
     resource: Resource,
     present: Iterable[Sequence[str]],
     cluster: KubeVirtSettings,
@@ -214,7 +214,7 @@ def _selector_among(
     return selector if permits.as_compared(kind, selector) in ours else None
 
 
-def claims(cluster: KubeVirtSettings) -> Iterator[Finding]:
+def claim_findings(cluster: KubeVirtSettings) -> Iterator[Finding]:
     """Why this version of KubeVirt cannot start a VM whose devices come by a claim."""
     version = cluster.version
     shown = ".".join(map(str, version))
@@ -230,7 +230,7 @@ def claims(cluster: KubeVirtSettings) -> Iterator[Finding]:
         )
 
 
-def notes(
+def patch_notes(
     state: NodeState, everywhere: Sequence[Resource], before: KubeVirtSettings | None
 ) -> Iterator[str]:
     """What somebody should know before they apply the patch to the settings `before`."""

@@ -80,7 +80,9 @@ def of_snapshot(settings: Settings, scan: UsageScan, *, as_served: bool = False)
     host = inventory.read(settings.machine, config, scan.serials, {}, hung=scan.unresponsive)
     originals = {i: replace(d, inode=scan.inodes.get(i, 0)) for i, d in host.devices.items()}
     host = replace(host, devices=originals | {device.id: device for device in scan.usb})
-    state = state_with(host, exclusions.followed(config, scan.excluded, host), scan.usage)
+    state = state_with(
+        host, exclusions.with_present_addresses(config, scan.excluded, host), scan.usage
+    )
     return replace(details.add_to(settings.machine, state, scan), broken_config=broken)
 
 

@@ -47,7 +47,11 @@ class KubeletFacts(Struct, frozen=True):
 
     def rival_claims(self, host: Inventory) -> dict[str, RivalClaim]:
         """Each device that another DRA driver has given to a pod, with that claim."""
-        return {i: claim for claim, nodes in self.claimed_nodes.items() for i in host.behind(nodes)}
+        return {
+            i: claim
+            for claim, nodes in self.claimed_nodes.items()
+            for i in host.members_opened_by(nodes)
+        }
 
     def devices_behind(self, listed: Iterable[ListedDevice], host: Inventory) -> dict[str, str]:
         """Our IDs for a rival's devices, each with the rival's resource."""

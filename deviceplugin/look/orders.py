@@ -45,7 +45,7 @@ def targets(now: HostFacts, address: str, order: Order) -> list[Device]:
     if order.action is not Action.ERASE and not device.is_storage:
         # The person means whatever is retained in that unit, such as the GPU of this audio device.
         found = [m for m in host.members(device) if m.id in now.state.under_retention] or found
-    problems = list(now.why_in_use(device)) if device.is_passed else []
+    problems = list(now.why_held_past_gate(device)) if device.can_be_opened else []
     for each in found:
         its_order = order if each is device else replace(order, serial=None)
         if problem := orders.why_not_ordered(its_order, each, now.notes(each.id).standing):

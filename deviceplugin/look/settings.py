@@ -77,11 +77,11 @@ class Settings(Struct, frozen=True):
 
         return document.read(self.config_file)
 
-    def config_whole_in(self) -> float:
+    def seconds_until_config_is_whole(self) -> float:
         """For how many more seconds the file has to rest before it counts as completely written."""
         from deviceplugin.config import document
 
-        return document.whole_in(self.config_file) if self.config_file else 0
+        return document.seconds_until_whole(self.config_file) if self.config_file else 0
 
     def parse_config(self, content: bytes | None, labels: Mapping[str, str] | None) -> Config:
         """What that content means for a node with these labels. Raises ConfigError."""

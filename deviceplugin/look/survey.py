@@ -111,7 +111,8 @@ def _granted_on_host_drivers(
         for grant in grants
         if grant.resource not in for_vfio
         for device in on_host
-        if device.id in grant.ids or any(nvidia.is_card(machine, device, i) for i in grant.ids)
+        if device.id in grant.ids
+        or any(nvidia.may_be_granted_as(machine, device, i) for i in grant.ids)
     }
 
 

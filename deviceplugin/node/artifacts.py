@@ -119,4 +119,4 @@ def _described(pools: Pools, kept: _KeptGrants, host: Inventory) -> Iterator[_Fi
                 yield _FileEntry(name, offer.device, settings, by_name and offer.reason is None)
     for (name, device_id), settings in kept.items():
         if device := host.devices.get(device_id):
-            yield _FileEntry(name, device, settings, device.is_passed or bool(device.problem))
+            yield _FileEntry(name, device, settings, device.can_be_opened or bool(device.problem))

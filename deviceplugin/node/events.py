@@ -77,7 +77,9 @@ class EventRouter:
 
     def _on_node(self, node: str, is_gone: bool) -> None:
         """Has the node's group read again, or everything if we know of no such node."""
-        self._hardware.reread(self._hardware.latest.inventory.behind([node]), urgent=is_gone)
+        self._hardware.reread(
+            self._hardware.latest.inventory.members_opened_by([node]), urgent=is_gone
+        )
 
     def _on_uevent(self, event: uevents.Uevent | None) -> None:
         hardware = self._hardware

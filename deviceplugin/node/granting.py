@@ -174,7 +174,7 @@ class Granting:
             self._existing_pods(),
             is_gated=state.is_gated(resource),
         )
-        if not state.inventory.grouped.isdisjoint(asked):
+        if not state.inventory.in_shared_groups.isdisjoint(asked):
             self._on_change()  # only in a shared group can a grant change what is advertised
         return granted
 

@@ -150,7 +150,7 @@ class HardwareWatch:
     async def _rescan(self) -> None:
         interval = self._settings.rescan_interval
         while True:
-            pause = min(self.live_config.whole_in or interval, interval)
+            pause = min(self.live_config.seconds_until_whole or interval, interval)
             was_prompted = await self.changed.wait(pause, SETTLE_SECONDS)
             await self.read(is_timed=not was_prompted)
 

@@ -23,7 +23,7 @@ class LiveConfig:
         self.never_accepted = False
         """Whether the file has been broken ever since this process started."""
         self.labels = settings.labels()
-        self.whole_in = 0.0
+        self.seconds_until_whole = 0.0
         """For how many more seconds an edit has to rest before it is applied."""
         try:
             self.config = self._accept(self._read())
@@ -44,8 +44,10 @@ class LiveConfig:
         try:
             content = self._read()
             # After the read, so that a write in between is noticed.
-            self.whole_in = 0 if content == self._content else self._settings.config_whole_in()
-            if self.whole_in:
+            self.seconds_until_whole = (
+                0 if content == self._content else self._settings.seconds_until_config_is_whole()
+            )
+            if self.seconds_until_whole:
                 return
             config = self._accept(content)
         except (ConfigError, Refused) as error:

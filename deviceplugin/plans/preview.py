@@ -57,7 +57,7 @@ def _offers(state: NodeState) -> set[tuple[str, str]]:
     for name, pool in state.pools.items():
         for device_id in pool.offers:
             device = state.inventory.devices.get(device_id)
-            if device and device.is_passed:
+            if device and device.can_be_opened:
                 offers.add((device_id, name))
     return offers
 

@@ -21,7 +21,7 @@ def identifications(now: HostFacts, restore: bool) -> Iterator[Step]:
             continue
         if any(map(vfio.blocks_group, inventory.members(device))):
             continue  # it cannot be opened
-        obstacles = tuple(now.why_in_use(device))
+        obstacles = tuple(now.why_held_past_gate(device))
         # A drive that is in use is worth a report only while its selection is in doubt.
         if not obstacles or now.state.config.doubt_about(device):
             yield Step(device.id, Identification(device), obstacles)

@@ -106,7 +106,7 @@ def _platform_files(machine: Machine, facts: Platform) -> dict[str, str]:
     return files
 
 
-def usage(seen: HostFacts, *, identifiers: bool) -> UsageScan:
+def usage_scan(seen: HostFacts, *, identifiers: bool) -> UsageScan:
     """The scan for the manifest: that of the look `seen`, plus what the tree cannot show."""
     host, scanned = seen.state.inventory, seen.scan.usage
     notes = {

@@ -73,7 +73,7 @@ def entry(
 ) -> Entry:
     """The entry for something that has been done to a device just now."""
     fields = {"by": by, "detail": detail[:_MAX_DETAIL_LENGTH], "namespace": namespace or ""}
-    return history.about(event, device_id, host, time.time(), **fields)
+    return history.entry_about(event, device_id, host, time.time(), **fields)
 
 
 def note_entries(store: Store, entries: Sequence[Entry]) -> None:

@@ -130,7 +130,7 @@ class NoteFiles:
 
     def with_moved_exclusions(self, config: Config, host: Inventory) -> Config:
         """The configuration, with each `exclude` extended to where its device is now."""
-        return exclusions.followed(config, self._sightings.excluded, host)
+        return exclusions.with_present_addresses(config, self._sightings.excluded, host)
 
     def facts(self, host: Inventory) -> StoredFacts:
         store = self._store

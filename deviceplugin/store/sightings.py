@@ -26,7 +26,7 @@ def keep_up(store: Store, stored: Sightings, config: Config, host: Inventory) ->
 
 
 def _updated(stored: Sightings, config: Config, host: Inventory) -> Sightings:
-    meanings = exclusions.noted(stored.excluded, config, host)
+    meanings = exclusions.updated_meanings(stored.excluded, config, host)
     excluded_by = exclusions.named_by(meanings, stored.excluded_by, config)
     excluded = {name: meanings[name] for name in excluded_by}
     return Sightings(

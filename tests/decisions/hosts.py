@@ -6,7 +6,7 @@ from deviceplugin.core.devices.device import Device, Group
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.pods.owners import Claim, Owner
 from deviceplugin.core.pods.processes import Process
-from deviceplugin.core.selection.resources import Config, Resource, Unit
+from deviceplugin.core.selection.resources import Config, CountedAs, Resource
 
 GPU, AUDIO, SOLO, PF, VF = (
     f"0000:{a}" for a in ("01:00.0", "01:00.1", "02:00.0", "03:00.0", "03:00.1")
@@ -53,7 +53,7 @@ def without(address, host=HOST):
 
 def resource(name=NAME, *addresses, **settings):
     selector = {"address": frozenset(addresses)} if addresses else {"vendor": frozenset(["10de"])}
-    return Resource(name, (selector,), **{"unit": Unit.FUNCTION, **settings})
+    return Resource(name, (selector,), **{"unit": CountedAs.FUNCTION, **settings})
 
 
 def config(**settings):

@@ -1,10 +1,10 @@
 import pytest
 
 from deviceplugin.core.offers import pools
-from deviceplugin.core.selection.resources import Api, Config, Unit
+from deviceplugin.core.selection.resources import Api, Config, CountedAs
 from tests.decisions.hosts import AUDIO, GPU, HOST, NAME, SOLO, VF, changed, resource, without
 
-WHOLE, PARTS = resource(NAME, GPU, AUDIO, unit=Unit.GROUP), resource(NAME, GPU, AUDIO)
+WHOLE, PARTS = resource(NAME, GPU, AUDIO, unit=CountedAs.GROUP), resource(NAME, GPU, AUDIO)
 FIRST, EVERY = resource("a.io/first", SOLO), resource()
 
 POOLS = {

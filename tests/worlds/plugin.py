@@ -37,7 +37,7 @@ class Plugin:
         self.situation = Situation(host, config, rules, users or Users(owners), unread)
         self.host = host
         matched = matching.match(records, self.situation.host, 0)
-        self.records = assessment.followed(matched, self.situation, 0)
+        self.records = assessment.with_policies_and_users(matched, self.situation, 0)
 
     @cached_property
     def standings(self):
@@ -47,7 +47,9 @@ class Plugin:
         return self.standings[address].retention.state
 
     def _concerned(self, address, tenant):
-        return entry.concerned(tenant, [address, *self.host.parents(address)], self.standings)
+        return entry.devices_with_a_say(
+            tenant, [address, *self.host.parents(address)], self.standings
+        )
 
     def admits(self, address, tenant):
         barred = (
@@ -65,7 +67,9 @@ class Plugin:
         for i in self._concerned(address, tenant):
             device, before = self.host.devices[i], self.standings[i].retention
             rule = self.situation.rules.get(i)
-            after = entry.entered(tenant, device, self.host, before, rule, 0, may_borrow=True)
+            after = entry.retention_after_start(
+                tenant, device, self.host, before, rule, 0, may_borrow=True
+            )
             records = updates.with_retention(records, device, self.host, after)
         return records
 

@@ -10,7 +10,7 @@ import msgspec
 from deviceplugin.cli import options, output
 from deviceplugin.cli.kubectl import flags
 from deviceplugin.core.reasons import Refused
-from deviceplugin.doctor.findings import Severity, some
+from deviceplugin.doctor.findings import Severity, short_list
 from deviceplugin.fleet import asking, checks, proposals, reports, workloads
 from deviceplugin.fleet.explanation import Explanation, WhyVerdict, Workload
 from deviceplugin.fleet.why import explain
@@ -93,7 +93,9 @@ async def doctor(api: ApiClient, output_format: str) -> None:
     else:
         for entry in found:
             finding = entry.finding
-            output.finding(finding.severity, finding.problem, finding.remedy, some(entry.nodes))
+            output.finding(
+                finding.severity, finding.problem, finding.remedy, short_list(entry.nodes)
+            )
         click.echo(f"Faults: {faults}. Warnings: {len(found) - faults}. Nodes: {len(fleet.nodes)}.")
     sys.exit(1 if faults else 0)
 

@@ -34,7 +34,7 @@ async def quarantine(
     seconds: int,
 ) -> None:
     """Take devices out of service, or put them back. A VM that has one keeps it."""
-    text = quarantining.checked(addresses, everything, reason, clear)
+    text = quarantining.checked_reason(addresses, everything, reason, clear)
     reported = asking.only_node(await reports.read(api, node), node)
     author = await asking.author(api)
     devices = {device["id"]: device for device in reported.devices()}
@@ -86,7 +86,7 @@ async def retain(api: ApiClient, tenant: str, **shared: Any) -> None:
 
 @click.command()
 @_order_parameters
-@retaining.how
+@retaining.release_flags
 @flags.with_api
 async def release(
     api: ApiClient, erase: bool, keep_data: bool, forget: bool, **shared: Any
@@ -122,7 +122,7 @@ async def _give_order(
     """
     chosen = await _choose_targets(api, order, node, addresses, retained_for)
     for target in chosen.targets:
-        output.paragraph(retaining.plan(order, target.described), f"  {target.node}: ")
+        output.paragraph(retaining.plan_in_words(order, target.described), f"  {target.node}: ")
     if not chosen.targets:
         if chosen.left_out:
             raise Refused(*chosen.left_out)

@@ -122,8 +122,8 @@ def _print_totals(fleet: Fleet, by: str, wanted: Wanted, output_format: str) -> 
 
 @click.command()
 @click.argument("node", required=False)
-@click.argument("address", required=False, type=node_history.device)
-@node_history.filters
+@click.argument("address", required=False, type=node_history.parse_device)
+@node_history.filter_options
 @flags.namespace
 @flags.selector
 @options.output()
@@ -156,9 +156,9 @@ async def history(
                 rows.append({**describe.entry(entry), "node": reported.node})
         if reported.report.history_is_whole or reported.stale:  # a stale one has its gap already
             continue
-        if gap := node_history.reach(past, wanted):
+        if gap := node_history.note_on_missing_past(past, wanted):
             gaps.append(f"{reported.node}: {gap}; `history` on that node may have more")
-    node_history.show(sorted(rows, key=lambda row: row["since"]), output_format)
+    node_history.print_entries(sorted(rows, key=lambda row: row["since"]), output_format)
     for gap in gaps:
         output.note(f"{gap}.")
 

@@ -129,7 +129,7 @@ class Device(Struct, frozen=True, gc=False):
         return bool(self.model or self.mdev)
 
     @property
-    def is_passed(self) -> bool:
+    def can_be_opened(self) -> bool:
         """Whether a pod could open the device on the driver that it has."""
         return self.vfio or self.kind != "vfio"
 

@@ -85,14 +85,14 @@ def of(device: Device, host: Inventory) -> Identity:
 def _has_own_serial(card: Device, host: Inventory) -> bool:
     """Whether the card shows a serial that no other card of its model shows."""
     own = as_shown(card)
-    shown = [as_shown(device) for device in host.showing(card.serial)]
+    shown = [as_shown(device) for device in host.with_serial(card.serial)]
     alike = [other for other in shown if compare(own, other) is Likeness.SAME_SERIAL]
     return len(alike) == 1  # the card itself
 
 
 def find(known: Identity, host: Inventory) -> Device | None:
     """The device that has this serial, or else whatever is in its place, even another device."""
-    for card in host.showing(known.serial):
+    for card in host.with_serial(known.serial):
         candidates = host.children(card.id) if known.is_vf else [card]
         for device in candidates:
             if compare(known, of(device, host)) is Likeness.SAME_SERIAL:

@@ -51,7 +51,7 @@ class Inventory(Struct, frozen=True, dict=True):
                 found.setdefault(device.serial, []).append(device)
         return found
 
-    def showing(self, serial: str | None) -> list[Device]:
+    def with_serial(self, serial: str | None) -> list[Device]:
         """The cards and drives that show this serial. VFs, which show their PF's, are left out."""
         return self.by_serial.get(serial, []) if serial else []
 
@@ -154,7 +154,7 @@ class Inventory(Struct, frozen=True, dict=True):
         return [self.devices.get(member) or self.other_members[member] for member in member_ids]
 
     @cached_property
-    def grouped(self) -> frozenset[str]:
+    def in_shared_groups(self) -> frozenset[str]:
         """The IDs of the devices that share their IOMMU group with another."""
         shared = (group for group in self.groups.values() if len(group.members) > 1)
         return frozenset(member for group in shared for member in group.members)
@@ -169,7 +169,7 @@ class Inventory(Struct, frozen=True, dict=True):
             return device_id, device.usb.node
         return self.member_ids(device_id)
 
-    def behind(self, nodes: Collection[str]) -> set[str]:
+    def members_opened_by(self, nodes: Collection[str]) -> set[str]:
         """The IDs of the members of the units that these device nodes open."""
         found: set[str] = set()
         groups: list[Group | None] = []
@@ -206,6 +206,6 @@ class Inventory(Struct, frozen=True, dict=True):
         answering = {
             device.id: replace(device, problem=None, unresponsive=None)
             for device in self.devices.values()
-            if device.problem and device.is_described and device.is_passed
+            if device.problem and device.is_described and device.can_be_opened
         }
         return replace(self, devices={**self.devices, **answering})

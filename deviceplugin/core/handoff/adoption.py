@@ -28,7 +28,7 @@ def devices_of(assignment: Assignment, inventory: Inventory, ours: Collection[st
     found = set(assignment.ids & inventory.devices.keys())
     if assignment.resource in ours:
         found.update(aliases(assignment.ids, inventory))
-    return found or inventory.behind(assignment.nodes)
+    return found or inventory.members_opened_by(assignment.nodes)
 
 
 def aliases(their_ids: Iterable[str], inventory: Inventory) -> dict[str, str]:
@@ -36,7 +36,7 @@ def aliases(their_ids: Iterable[str], inventory: Inventory) -> dict[str, str]:
     return {
         member: their_id
         for their_id in their_ids
-        for member in inventory.behind([f"/dev/vfio/{their_id}"])
+        for member in inventory.members_opened_by([f"/dev/vfio/{their_id}"])
     }
 
 

@@ -182,7 +182,7 @@ def _kept_by_retain_for(start: _Start, facts: GateFacts) -> dict[str, tuple[str,
 def _entering(start: _Start, facts: GateFacts) -> list[str]:
     """The devices whose records of retention have a say in this start, and will note it."""
     reached = holders.scope(start.wanted, facts.inventory)
-    entering = entry.concerned(start.request.tenant, reached, facts.standings)
+    entering = entry.devices_with_a_say(start.request.tenant, reached, facts.standings)
     if start.is_restart and not any(owner.adopted for owner in start.owned.values()):
         # The pod has passed this check before, so records that cannot be read need not stop it.
         return [i for i in entering if not facts.standings[i].is_unread]
@@ -270,7 +270,7 @@ def _let_pass(start: _Start, facts: GateFacts) -> Pass:
 
     has_no_cgroup = _has_no_cgroup(request, facts)
     retentions = {
-        device_id: entry.entered(
+        device_id: entry.retention_after_start(
             request.tenant,
             host.devices[device_id],
             host,

@@ -23,7 +23,7 @@ from deviceplugin.core.names import address_order
 from deviceplugin.core.offers import grantreasons, kinds
 from deviceplugin.core.pods.owners import OpenGrant
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.selection.resources import Config, GrantSettings, Resource, Unit
+from deviceplugin.core.selection.resources import Config, CountedAs, GrantSettings, Resource
 
 
 class Offer(Struct, frozen=True, gc=False):
@@ -113,9 +113,11 @@ def _representatives(in_unit: list[_Selected], pinned: frozenset[str]) -> list[_
         return in_unit
     in_use = [(device, resource) for device, resource in in_unit if device.id in pinned]
     first_device, first_resource = (in_use or in_unit)[0]
-    if first_resource.unit is Unit.GROUP:
+    if first_resource.unit is CountedAs.GROUP:
         return [(first_device, first_resource)]
-    return [(d, r) for d, r in in_unit if r.unit is Unit.FUNCTION and r.api is first_resource.api]
+    return [
+        (d, r) for d, r in in_unit if r.unit is CountedAs.FUNCTION and r.api is first_resource.api
+    ]
 
 
 def _lost(previous: Pools, selected: set[str], config: Config) -> Iterator[_Selected]:

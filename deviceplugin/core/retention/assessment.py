@@ -59,7 +59,7 @@ def to_be_read(
     return unread - {change.subject for change in pending}
 
 
-def followed(node: NodeRecords, situation: Situation, now: float) -> NodeRecords:
+def with_policies_and_users(node: NodeRecords, situation: Situation, now: float) -> NodeRecords:
     """The records with what follows from the policies, and from who has used the devices.
 
     Only `serve` stores the result, since a command may have been given another configuration.

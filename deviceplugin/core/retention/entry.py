@@ -15,7 +15,9 @@ from deviceplugin.core.retention.states import Happening, Tenant, Trigger
 from deviceplugin.core.selection.resources import Policy
 
 
-def concerned(tenant: Tenant, device_ids: Iterable[str], standings: Standings) -> list[str]:
+def devices_with_a_say(
+    tenant: Tenant, device_ids: Iterable[str], standings: Standings
+) -> list[str]:
     """The devices, among those that a pod would reach, whose retention has a say in its start."""
     return [
         device_id
@@ -25,7 +27,7 @@ def concerned(tenant: Tenant, device_ids: Iterable[str], standings: Standings) -
 
 
 def _has_a_say(standing: Standing, tenant: Tenant) -> bool:
-    return not standing.is_open and not states.is_back(tenant, standing.retention)
+    return not standing.is_open and not states.may_restart(tenant, standing.retention)
 
 
 def is_namespace_unchecked(tenant: Tenant, standing: Standing) -> bool:
@@ -57,7 +59,7 @@ def _is_from_namesake(tenant: Tenant, retention: Retention) -> bool:
     return has_same_name and tenant.namespace_uid != retention.namespace_uid
 
 
-def entered(
+def retention_after_start(
     tenant: Tenant,
     device: Device,
     host: Inventory,

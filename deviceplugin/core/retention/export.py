@@ -83,7 +83,7 @@ def _caution_about(
     if effective.state is not DataState.NEW or standing.is_open or standing.kept_for:
         return None
     # 0.3.0 withholds a drive with no record too, unless one of these three misleads it.
-    has_neighbours_policy = device.id in host.grouped
+    has_neighbours_policy = device.id in host.in_shared_groups
     has_shared_serial = device.serial in node.shared_serials
     has_former_owner = bool(own.accounted)
     if has_neighbours_policy or has_shared_serial or has_former_owner:

@@ -161,7 +161,7 @@ def _record_for(node: NodeRecords, entry: ExportedRecord, host: Inventory) -> Re
     card = _card_identity(entry)
     there = host.by_place.get(card.place)
     if card.model is None:
-        pf = next(iter(host.showing(card.serial)), there)
+        pf = next(iter(host.with_serial(card.serial)), there)
         card = replace(card, model=pf.model if pf else entry.identity.model)
     alike = [device for device in host.devices.values() if device.model == card.model]
     # 0.3.0 stored no class. Without a like device to ask, a drive is the strictest reading.

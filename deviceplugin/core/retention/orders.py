@@ -135,11 +135,11 @@ def absent_by_name(absent: Iterable[AbsentDevice], typed: str) -> list[AbsentDev
     return [
         device
         for device in absent
-        if is_called(typed, device.standing.record, device.identity.serial)
+        if matches_typed_name(typed, device.standing.record, device.identity.serial)
     ]
 
 
-def is_called(typed: str, record_id: str, serial: str | None) -> bool:
+def matches_typed_name(typed: str, record_id: str, serial: str | None) -> bool:
     """Whether what a person has typed is this record's ID or this serial, in any letter case."""
     return typed.strip().lower() in {record_id, serial.lower() if serial else None}
 

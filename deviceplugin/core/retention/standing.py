@@ -129,7 +129,7 @@ class StandingReader:
 
 def while_unreadable(host: Inventory, rules: ReclaimRules) -> Standings:
     """The standings while the records cannot be read: any device could hold anybody's data."""
-    keeping = (device.id for device in host.keeping_data if device.is_passed)
+    keeping = (device.id for device in host.keeping_data if device.can_be_opened)
     return dict.fromkeys((*rules, *keeping), _UNREADABLE)
 
 

@@ -152,7 +152,7 @@ class Tenant(Struct, frozen=True):
         return self.name.partition("/")[0] if self.name else None
 
 
-def is_back(tenant: Tenant, retention: Retention) -> bool:
+def may_restart(tenant: Tenant, retention: Retention) -> bool:
     """Whether this very pod has the device by right already, and so may restart in any state."""
     return retention.pod is not None and (tenant.is_unnamed_restart or tenant.pod == retention.pod)
 

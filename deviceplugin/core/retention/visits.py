@@ -186,7 +186,9 @@ def _after_visit(
     if _has_met_no_strangers_data(retention, before.kept_for, visit):
         # An owner that came without the gate has agreed to no erase. One that waits there will.
         may_borrow = not visit.is_owner
-        return entry.entered(tenant, device, host, retention, rule, now, may_borrow=may_borrow)
+        return entry.retention_after_start(
+            tenant, device, host, retention, rule, now, may_borrow=may_borrow
+        )
 
     if _is_noted_already(retention, visit):
         return retention

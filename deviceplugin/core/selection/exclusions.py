@@ -1,9 +1,9 @@
 """Keeps an `exclude` on the device that it first meant, when that device's name changes.
 
 Suppose the operator excludes 0000:3b:00.0, and a new card then renumbers the buses. The excluded
-device must not be offered under its new address. So `noted` works out which device each name means,
-and `store/sightings.py` stores that. `followed` then adds the device's present address to the
-`exclude`.
+device must not be offered under its new address. So `updated_meanings` works out which device each
+name means, and `store/sightings.py` stores that. `with_present_addresses` then adds the device's
+present address to the `exclude`.
 
 A *name* here is a PCI address, a USB port, or the address or network interface of a PF.
 """
@@ -26,7 +26,7 @@ _NAMING_KEYS = frozenset({"address", "parent", "usbPort"})
 """The selector keys whose values are names."""
 
 
-def noted(meanings: Meanings, config: Config, host: Inventory) -> Meanings:
+def updated_meanings(meanings: Meanings, config: Config, host: Inventory) -> Meanings:
     """The meanings, completed by what this look shows and by the names that are new.
 
     A name is noted once. What it comes to match later is excluded too, but is not followed.
@@ -59,7 +59,7 @@ def named_by(names: Iterable[str], before: Mapping[str, str], config: Config) ->
     return found
 
 
-def followed(config: Config, meanings: Meanings, host: Inventory) -> Config:
+def with_present_addresses(config: Config, meanings: Meanings, host: Inventory) -> Config:
     """The configuration, with the device's present address beside each name that is outdated."""
     present_addresses = {}
     for name, known in meanings.items():

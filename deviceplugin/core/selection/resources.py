@@ -34,7 +34,7 @@ class Guard(Enum):
     OFF = "false"
 
 
-class Unit(StrEnum):
+class CountedAs(StrEnum):
     """`unit`: whether a whole IOMMU group counts as one device, or each selected function does."""
 
     GROUP = "group"
@@ -101,7 +101,7 @@ class Resource(Struct, frozen=True):
     nodes: tuple[str, ...] = ("*",)
     """Globs for the names of the nodes that serve the resource."""
     guard: Guard = Guard.FULL
-    unit: Unit = Unit.GROUP
+    unit: CountedAs = CountedAs.GROUP
     interface: Interface = Interface.AUTO
     api: Api = Api.DEVICE_PLUGIN
     cdi: bool = False

@@ -109,7 +109,7 @@ def parse_since(text: str, now: float) -> float:
         raise ValueError("expected a span such as 2h or 7d, or a date such as 2026-12-01") from None
 
 
-def about(event: str, device_id: str, host: Inventory, now: float, **fields: object) -> Entry:
+def entry_about(event: str, device_id: str, host: Inventory, now: float, **fields: object) -> Entry:
     """An entry about this device, dated `now`. `fields` are further fields of `Entry`."""
     device = host.devices.get(device_id)
     known = identity.of(device, host) if device else Identity(device_id)
@@ -158,7 +158,7 @@ def changes(
             yield replace(entry, **fields)
     for key, span in current.items():
         if key not in ongoing:
-            yield about(span.event, span.device, host, now, lasts=True, **span.fields)
+            yield entry_about(span.event, span.device, host, now, lasts=True, **span.fields)
 
 
 def _ownerships(usage: Usage) -> dict[SpanKey, _CurrentSpan]:

@@ -187,7 +187,7 @@ class HostFacts(Struct, frozen=True):
             if part.driver and not part.vfio:
                 yield from self.why_held_through_driver(part)
 
-    def why_in_use(self, device: Device) -> Iterator[Reason]:
+    def why_held_past_gate(self, device: Device) -> Iterator[Reason]:
         """The reasons of `why_held`, less the pods that have yet to pass the gate.
 
         Those pods cannot start while the caller has the unit's lock, since the gate waits for it.
@@ -235,11 +235,11 @@ class HostFacts(Struct, frozen=True):
         """The holder of the device's unit, or else a pod that has its grant, or else any doubt."""
         host = self.state.inventory
         members = host.members(device)
-        if not any(member.is_passed for member in members):
+        if not any(member.can_be_opened for member in members):
             return  # whatever the ledger says, as after a reboot: nobody can have opened this group
 
         usage = self.state.usage
-        if device.is_passed:
+        if device.can_be_opened:
             pods = self.scan.granted or {}
             granted = [pods[member.id] for member in members if pods.get(member.id)]
         else:
@@ -264,7 +264,7 @@ class HostFacts(Struct, frozen=True):
         doubt = f"cannot tell whether {device.id} is in use"
         for unseen in (*scan.unseen, *scan.unguarded):
             yield Reason(Cause.HELD, f"{doubt}: {unseen.problem}", unseen.remedy)
-        if scan.granted is None and device.is_passed:
+        if scan.granted is None and device.can_be_opened:
             problem = f"{doubt}: kubelet does not say which devices its pods have"
             yield Reason(Cause.HELD, problem, scan.kubelet_remedy)
 

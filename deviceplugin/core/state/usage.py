@@ -63,9 +63,11 @@ class Usage(Struct, frozen=True, rename="camel", dict=True):
 
     def pinned(self, inventory: Inventory) -> frozenset[str]:
         """The devices that pods have, and for which another member of their group could stand."""
-        if not ((self.given or self.owners) and inventory.grouped):
+        if not ((self.given or self.owners) and inventory.in_shared_groups):
             return frozenset()
-        return inventory.grouped & set(self.given).union(*(owner.given for owner in self.owners))
+        return inventory.in_shared_groups & set(self.given).union(
+            *(owner.given for owner in self.owners)
+        )
 
     def with_retention(self, found: Assessment) -> "Usage":
         """This usage, with whose data each device holds, and the holds that follow from that."""

@@ -55,7 +55,7 @@ def _suspects(inventory: Inventory, pools: Pools, usage: Usage) -> set[str]:
     for holds in usage.holds.values():
         unusual.update(hold.device for hold in holds if _affects_health(hold))
     # An owner's members include the node of a USB device, which may be another device's by now.
-    unusual |= inventory.behind(unusual)
+    unusual |= inventory.members_opened_by(unusual)
     members = {member for each in unusual for member in inventory.member_ids(each)}
     return members | {made.id for member in members for made in inventory.descendants(member)}
 
@@ -66,7 +66,7 @@ def _reached_unknown_to_kubernetes(
     """What owners can reach, except where Kubernetes knows all there is: this pod has this one."""
     if not usage.owners:
         return
-    entangled = inventory.grouped.union(inventory.with_children)
+    entangled = inventory.in_shared_groups.union(inventory.with_children)
     for owner in usage.owners:
         for member in owner.members:
             pool = pools.get(owner.given.get(member, ""))

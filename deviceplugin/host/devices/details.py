@@ -24,7 +24,7 @@ from deviceplugin.host.devices import (
 from deviceplugin.host.devices.clients import Clients
 from deviceplugin.host.io import deadlines
 from deviceplugin.host.io.failures import ReadFailed
-from deviceplugin.host.io.files import attribute, entries, integer, readable
+from deviceplugin.host.io.files import attribute, entries, integer, valid_unicode
 from deviceplugin.host.io.paths import GROUPS, PCI_DEVICES
 from deviceplugin.host.machine import Machine
 
@@ -37,7 +37,7 @@ def add_to(machine: Machine, state: NodeState, scan: UsageScan) -> HostFacts:
     unpassed = [
         device
         for device in devices.values()
-        if not (device.is_passed or device.is_bridge or device.unresponsive)
+        if not (device.can_be_opened or device.is_bridge or device.unresponsive)
     ]
     devices |= overrides.add_to(machine, unpassed)
     mdev_room = mdevs.room(machine, state.inventory)
@@ -106,11 +106,11 @@ def _read(machine: Machine, device: Device, use: HostUse) -> DeviceDetails:
 
 
 def _interfaces_down(directory: str, interfaces: Container[str]) -> tuple[str, ...]:
-    """The `interfaces` that are down. They are listed again, as `readable` may change a name."""
+    """The `interfaces` that are down. They are listed again, as decoding may change a name."""
     return tuple(
-        readable(name)
+        valid_unicode(name)
         for name in sorted(entries(f"{directory}/net"))
-        if readable(name) in interfaces and not hostuse.is_up(f"{directory}/net/{name}")
+        if valid_unicode(name) in interfaces and not hostuse.is_up(f"{directory}/net/{name}")
     )
 
 

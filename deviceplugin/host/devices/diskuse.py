@@ -13,7 +13,7 @@ from deviceplugin.host.devices import hostuse
 from deviceplugin.host.devices.clients import Clients
 from deviceplugin.host.io import deadlines
 from deviceplugin.host.io.failures import ReadFailed
-from deviceplugin.host.io.files import attribute, integer, matching, readable
+from deviceplugin.host.io.files import attribute, integer, matching, valid_unicode
 from deviceplugin.host.io.paths import PCI_DEVICES, USB_DEVICES
 from deviceplugin.host.machine import Machine
 
@@ -39,7 +39,7 @@ def of(machine: Machine, drives: Iterable[Device], *, quick: bool = False) -> di
             del found[drive]
             continue
         if lasting:
-            found[drive] = replace(found[drive], use=readable(lasting[0]))
+            found[drive] = replace(found[drive], use=valid_unicode(lasting[0]))
     return found
 
 
@@ -55,7 +55,7 @@ def _by_the_kernel(machine: Machine, drive: Device, quick: bool) -> DiskUse:
     # With NVMe multipath, Linux 6.1 counts writes only on the hidden disk of each path.
     hidden_disks = matching(directory, "nvme/nvme*/nvme*c*n*")
     return DiskUse(
-        use=readable(uses[0]) if uses else None,
+        use=valid_unicode(uses[0]) if uses else None,
         writes=sum(_sectors_written(disk) for disk in (*disks, *hidden_disks)),
     )
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.state.hostfacts import HostUse
-from deviceplugin.host.io.files import attribute, entries, link_name, matching, readable, walk
+from deviceplugin.host.io.files import attribute, entries, link_name, matching, valid_unicode, walk
 from deviceplugin.host.io.paths import PCI_DEVICES
 from deviceplugin.host.machine import Machine
 
@@ -53,7 +53,7 @@ def uses(machine: Machine, device: Device) -> HostUse:
         found += [use for disk in disks for use in disk_uses(machine, disk)]
     except OSError as error:
         doubts.append(f"its mounts and routes cannot be checked ({error})")
-    return HostUse(uses=tuple(map(readable, found)), doubts=tuple(map(readable, doubts)))
+    return HostUse(uses=tuple(map(valid_unicode, found)), doubts=tuple(map(valid_unicode, doubts)))
 
 
 def of_usb(machine: Machine, directory: str) -> str | None:
@@ -65,7 +65,7 @@ def of_usb(machine: Machine, directory: str) -> str | None:
         use = next(_uses_in_turn(machine, nics, disks), None)
     except OSError as error:
         return f"its mounts and routes cannot be checked ({error})"
-    return readable(use) if use else None
+    return valid_unicode(use) if use else None
 
 
 def _is_keyboard(usb_directory: str) -> bool:

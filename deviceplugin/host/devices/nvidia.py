@@ -25,7 +25,7 @@ def information(machine: Machine, address: str, field: str) -> str | None:
     return found[1] if found else None
 
 
-def is_card(machine: Machine, device: Device, granted_id: str) -> bool:
+def may_be_granted_as(machine: Machine, device: Device, granted_id: str) -> bool:
     """Whether an ID that NVIDIA's plugin for containers has granted may mean this device.
 
     That plugin names devices by UUID. Where the UUIDs cannot be compared, the answer is yes.

@@ -25,7 +25,7 @@ from deviceplugin.host.io.files import (
     integer,
     link_name,
     read_bytes,
-    readable,
+    valid_unicode,
 )
 from deviceplugin.host.io.paths import MDEV_DEVICES, PCI_DEVICES, SLOTS, Paths
 
@@ -67,7 +67,9 @@ def interfaces(directory: str) -> tuple[str, ...]:
     net = f"{directory}/net"
     ports = {name: attribute(f"{net}/{name}/phys_port_name") for name in sorted(entries(net))}
     return tuple(
-        readable(name) for name, port in ports.items() if not _REPRESENTOR.fullmatch(port or "")
+        valid_unicode(name)
+        for name, port in ports.items()
+        if not _REPRESENTOR.fullmatch(port or "")
     )
 
 
@@ -279,7 +281,7 @@ def _slots(directory: str) -> Mapping[str | None, str]:
     )
     if len(addresses) < len(slots):
         raise ReadFailed(f"cannot read the slots in {SLOTS}")
-    return {addresses[name]: readable(name) for name in slots}
+    return {addresses[name]: valid_unicode(name) for name in slots}
 
 
 def _has(name: str, dir_fd: int) -> bool:

@@ -62,7 +62,7 @@ def attribute(path: str, directory: int | None = None) -> str | None:
         return None
 
 
-def readable(name: str) -> str:
+def valid_unicode(name: str) -> str:
     """A name as valid Unicode. The kernel allows any bytes, as in the name of an interface."""
     return os.fsencode(name).decode(errors="replace")
 

@@ -31,7 +31,7 @@ from deviceplugin.core.offers import kinds
 from deviceplugin.core.pods.processes import Evidence, Process, Processes, holders_among
 from deviceplugin.host.io import deadlines
 from deviceplugin.host.io.failures import check_failure, check_shortage
-from deviceplugin.host.io.files import NodeNumber, attribute, integer, node_number, readable
+from deviceplugin.host.io.files import NodeNumber, attribute, integer, node_number, valid_unicode
 from deviceplugin.host.io.paths import PCI_DEVICES
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.pods import cgroups, procfs
@@ -263,7 +263,7 @@ class _ProcessDescriber:
                 pod = None  # a shell in our own pod was granted nothing, so it is the host's
             try:
                 # The kernel cuts a name at 15 bytes, also inside a character.
-                command = readable(psutil.Process(pid).name())
+                command = valid_unicode(psutil.Process(pid).name())
             except psutil.Error:
                 continue
             started = procfs.started(pid)

@@ -153,7 +153,7 @@ class RetentionEvidence:
         try:
             async with asyncio.timeout(_API_SECONDS):
                 body = await self._api.get(f"/api/v1/namespaces/{client.segment(name)}")
-            with client.translated():
+            with client.as_cluster_error():
                 return str(body["metadata"]["uid"]) if body else _UID_OF_DELETED
         except TimeoutError:
             return _UID_UNANSWERED

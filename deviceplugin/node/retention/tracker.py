@@ -132,7 +132,7 @@ class RetentionTracker:
         """The records with all that follows from the situation."""
         now = time.time()
         node = retention.opened(self._with_unstored(stored), situation, self._predecessor, now)
-        return assessment.followed(node, situation, now)
+        return assessment.with_policies_and_users(node, situation, now)
 
     async def write(self, change: Change) -> None:
         """Stores the records after that change. Raises Refused unless they are on disk."""
@@ -143,7 +143,7 @@ class RetentionTracker:
         """As `write`, for a caller that has just read the files, and has a situation of its own."""
 
         def changed(node: NodeRecords) -> NodeRecords:
-            return change(assessment.followed(node, situation, time.time()))
+            return change(assessment.with_policies_and_users(node, situation, time.time()))
 
         try:
             await in_thread(

@@ -54,7 +54,7 @@ def with_serial(settings: Settings, address: str) -> HostFacts:
         return now
     units = kinds.units_of([address], now.state.inventory)
     with change(settings, units, by="release", takes={}) as now:
-        if obstacles := list(now.why_in_use(device)):
+        if obstacles := list(now.why_held_past_gate(device)):
             raise Refused(*obstacles)
         serials.identify(settings, device, now)
     return facts.look(settings)
@@ -91,7 +91,7 @@ def _obstacles(now: HostFacts, address: str) -> tuple[Reason, ...]:
     drive = now.state.inventory.devices[address]
     if unfit := retentionreasons.why_not_erasable(drive):
         return (unfit,)
-    return tuple(now.why_in_use(drive))
+    return tuple(now.why_held_past_gate(drive))
 
 
 class Erasers:

@@ -201,7 +201,7 @@ def _read_settled_config(settings: Settings) -> bytes | None:
     """The content of the configuration file, once the file counts as completely written."""
     for _ in range(_CONFIG_READ_TRIES):
         content = settings.read_config()
-        seconds_to_wait = settings.config_whole_in()
+        seconds_to_wait = settings.seconds_until_config_is_whole()
         if not seconds_to_wait:
             return content
         time.sleep(seconds_to_wait)

@@ -68,7 +68,7 @@ class OpenDevice(ExitStack):
         self._device = device
         self._host = host
         self._tell = tell
-        self._stand_in = machine.stand_in(device.id)
+        self._stand_in = machine.simulated_registers(device.id)
         self._region_offsets: dict[int, int] = {}
         self.descriptor = -1
         self.memory = mmap.mmap(-1, _MEMORY_BYTES)

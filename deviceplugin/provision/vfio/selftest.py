@@ -63,7 +63,7 @@ def _testable_device(address: str, host: HostFacts) -> Device:
         raise Refused(reason)
     # A pod at the gate may be waiting for this very drive's serial, so it is no obstacle.
     is_awaited = device.is_nvme and device.serial is None
-    obstacles = list(host.why_in_use(device) if is_awaited else host.why_held(device))
+    obstacles = list(host.why_held_past_gate(device) if is_awaited else host.why_held(device))
     if obstacles:
         raise Refused(*obstacles)
     return device

@@ -178,7 +178,9 @@ def test_a_device_that_nothing_resets_is_retained_until_a_reboot():
 
 def test_a_pod_that_gets_past_anothers_loan_does_not_take_it_over():
     rule, lent = ReclaimRule(Policy.ERASE, resource()), record(**LENT)
-    after = entry.entered(OURS.tenant, DRIVE.devices[SOLO], DRIVE, lent, rule, 0, may_borrow=True)
+    after = entry.retention_after_start(
+        OURS.tenant, DRIVE.devices[SOLO], DRIVE, lent, rule, 0, may_borrow=True
+    )
     assert (after.state, after.loan) == ("retained", None)
 
 

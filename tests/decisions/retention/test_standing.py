@@ -12,7 +12,7 @@ from deviceplugin.core.retention.assessment import Assessment, Situation
 from deviceplugin.core.retention.policies import ReclaimRule
 from deviceplugin.core.retention.records import AbsentDevice, DataState, Doubt, Retention, Standing
 from deviceplugin.core.retention.visits import Users
-from deviceplugin.core.selection.resources import Api, Config, Policy, Resource, Unit
+from deviceplugin.core.selection.resources import Api, Config, CountedAs, Policy, Resource
 from deviceplugin.core.state.devicenotes import NO_NOTES
 from deviceplugin.core.state.usage import Usage
 from tests.decisions.retention.values import (
@@ -69,7 +69,7 @@ class TestRules:
 
     def test_no_drive_goes_by_its_neighbours_policy(self):
         members = card(1), drive(2, group=1), drive(3, group=1), card(4, group=1)
-        first = selecting(members[0], reclaim_policy=REUSE, unit=Unit.GROUP, api=Api.DRA)
+        first = selecting(members[0], reclaim_policy=REUSE, unit=CountedAs.GROUP, api=Api.DRA)
         second = selecting(members[1], name="a.io/second", reclaim_policy=ERASE)
         assert rules_of(host(*members, drive(5, group=1, driver=None)), first, second) == {
             at(2): ReclaimRule(ERASE, second),
@@ -297,7 +297,7 @@ class TestAssessment:
         owner = Owner("next", {}, (at(2),), "b/next")
         situation = Situation(there, config, rules_of(there, *config.resources), Users([owner]))
         node = matching.match(known((S1, LENT), (drive(3, "S3"), FREE)), situation.host, NOW)
-        node = assessment.followed(node, situation, NOW)
+        node = assessment.with_policies_and_users(node, situation, NOW)
         assert [(each.state, each.since) for each in node.retentions()] == [
             ("retained", NOW),
             ("unknown", NOW),

@@ -184,11 +184,11 @@ def test_who_may_start(retention, kept_for, admitted):
 
 
 def test_only_the_pod_that_has_the_device_is_back():
-    assert states.is_back(Tenant("vm"), LENT) and states.is_back(
+    assert states.may_restart(Tenant("vm"), LENT) and states.may_restart(
         Tenant(is_unnamed_restart=True), LENT
     )
-    assert not states.is_back(Tenant("other"), LENT)
-    assert not states.is_back(Tenant(is_unnamed_restart=True), OF_A)
+    assert not states.may_restart(Tenant("other"), LENT)
+    assert not states.may_restart(Tenant(is_unnamed_restart=True), OF_A)
 
 
 PLAIN_A, DIFFER = replace(OF_A, changes=0), Doubt.LOOKALIKES

@@ -7,7 +7,7 @@ from deviceplugin.core.offers import pools
 from deviceplugin.core.retention import matching, policies, updates
 from deviceplugin.core.retention.records import DataState, Doubt, Loan, NodeRecords, Retention
 from deviceplugin.core.retention.standing import StandingReader
-from deviceplugin.core.selection.resources import Config, Resource, Unit
+from deviceplugin.core.selection.resources import Config, CountedAs, Resource
 from tests.decisions import hosts
 
 NOW, MODEL = 7, "144d:a808"
@@ -105,7 +105,7 @@ def summary(node):
 
 def selecting(*devices, name="a.io/x", **settings):
     selectors = tuple({"usbPort" if d.usb else "address": frozenset([d.id])} for d in devices)
-    return Resource(name, selectors, **{"unit": Unit.FUNCTION, **settings})
+    return Resource(name, selectors, **{"unit": CountedAs.FUNCTION, **settings})
 
 
 def rules_of(there, *resources):
