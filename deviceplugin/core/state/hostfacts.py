@@ -205,7 +205,10 @@ class HostFacts(Struct, frozen=True):
         return replace(self, state=state, scan=scan).why_held(device)
 
     def _is_behind_gate(self, device: Device) -> bool:
-        """Whether every pod that gets a member of the device's unit from us must pass the gate."""
+        """Whether every pod that gets a member of the device's unit from us must pass the gate.
+
+        A pod under DRA always must, since NodePrepareResources takes it through the gate.
+        """
         state = self.state
         for member in state.inventory.member_ids(device.id):
             pool = state.pool_of(member)
@@ -222,7 +225,7 @@ class HostFacts(Struct, frozen=True):
         )
 
     def why_held_through_driver(self, device: Device) -> Iterator[Reason]:
-        """Why a device on a host driver is not free: another plugin's pod, or a process, has it."""
+        """The part of `why_held` for a device on a host driver: a process or pod that has it."""
         if pod := self.scan.host_grants.get(device.id):
             problem = f"kubelet has granted {device.id} to pod {pod}, through another plugin"
             yield Reason(Cause.OWNED, problem, "delete that pod first")

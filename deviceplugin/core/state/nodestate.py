@@ -194,7 +194,10 @@ class NodeState(Struct, frozen=True, dict=True):
         return {*usage.holders.owners_by_device, *usage.processes, *self.withheld, *companions}
 
     def concerns(self, device: Device) -> bool:
-        """Whether somebody has meant the device for passthrough, so that reports should show it."""
+        """Whether the device is meant for passthrough, or may be.
+
+        Reports show these devices by default, and a quarantine of the whole node covers them.
+        """
         if device.vfio or "vfio" in (device.override or "") or "vfio" in (device.driver or ""):
             return True
         if device.unresponsive:  # there may be no telling, and the operator has to know
@@ -279,6 +282,10 @@ def compose(
     unserved: Mapping[str, Reason],
     rules: ReclaimRules,
 ) -> NodeState:
-    """The state of these facts. `unserved` has the devices that `serve` itself cannot serve."""
+    """The node's state, with `withheld` worked out from these facts.
+
+    `unserved` has the devices that `serve` withholds because it cannot write their CDI spec, or
+    cannot read the holds. Its reason replaces any other in `withheld`.
+    """
     withheld = {**withholding.withheld(inventory, pools, usage), **unserved}
     return NodeState(inventory, config, pools, usage, withheld, rules)

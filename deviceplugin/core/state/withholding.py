@@ -63,7 +63,11 @@ def _suspects(inventory: Inventory, pools: Pools, usage: Usage) -> set[str]:
 def _reached_unknown_to_kubernetes(
     inventory: Inventory, pools: Pools, usage: Usage
 ) -> Iterator[str]:
-    """What owners can reach, except where Kubernetes knows all there is: this pod has this one."""
+    """The members of the owners' units that Kubernetes may not count as taken.
+
+    A device is left out if it is alone in its group, has no children, and is still offered under
+    the ID, the resource and the API by which its owner got it.
+    """
     if not usage.owners:
         return
     entangled = inventory.in_shared_groups.union(inventory.with_children)
@@ -141,7 +145,8 @@ def _is_accounted_for(
     """Whether Kubernetes counts the device as taken under this resource, and sends no pod."""
     is_same_api = _has_same_api(owner, resource)
     if owner.claim and owner.claim.consumers and not is_same_api:
-        return False  # the claim outlives its pod, and kubelet does not know of it
+        # `consumers` are not pods. They keep the claim past its pod, unknown to kubelet.
+        return False
     if device_id in owner.aliases:
         return False  # kubelet counts the earlier plugin's ID instead
     if is_same_api and owner.given.get(device_id) == resource.name:
