@@ -180,6 +180,8 @@ def still_waiting(gated: Iterable[Assignment], known: OwnerFacts) -> tuple[str, 
     """The pods that have a grant of ours, and have yet to pass the gate.
 
     The ledger stores them, since after our restart they would look like pods that are running.
+    `gated` has the assignments that this process has allocated, and for which kubelet is sure to
+    call the gate. A pod stays listed until the gate lets it pass, or the checkpoint drops it.
     """
     cgroups, checkpoint = known.seen.cgroups, known.seen.checkpoint
     existing = {pod for pod, cgroup in cgroups.items() if cgroup.presence is not Presence.MISSING}

@@ -119,6 +119,8 @@ def why_superseded(request: Request, seen: PodScan, reallocated: Sequence[str]) 
     """Why the call is for a pod from which kubelet has moved on, if it is.
 
     Kubelet does not cancel the PreStartContainer of a deleted pod, and would start the container.
+    The gate therefore asks this once more after it has stored a pass. An unnamed pod matches no
+    entry of the checkpoint, so it can pass only while the checkpoint cannot be read.
     """
     if request.claim:
         return None
@@ -128,7 +130,10 @@ def why_superseded(request: Request, seen: PodScan, reallocated: Sequence[str]) 
 
 
 def _check_facts_are_current(start: _Start, facts: GateFacts) -> Wait | Refuse | None:
-    """A new pod needs every fact read afresh. Any pod needs a scan that shows its units as is."""
+    """A new pod needs every fact read afresh.
+
+    Any pod, even in a restart, waits while its starting units differ from the last hardware scan.
+    """
     if facts.ownership.unreadable and not start.is_restart:
         return Refuse(facts.ownership.unreadable)
     if facts.unknown and not start.is_restart:
@@ -161,13 +166,17 @@ def _check_retention(start: _Start, facts: GateFacts) -> Wait | Refuse | None:
             return Wait(Awaited.RETENTION, reason)
     for device_id in entering:
         if entry.is_namespace_unchecked(tenant, facts.standings[device_id]):
+            # Without its UID, the namespace could be a later one with the same name as the data's.
             # No wait would help: only kubelet's next call asks the API server again.
             return Refuse(retentionreasons.unchecked_namespace(device_id))
     return None
 
 
 def _kept_by_retain_for(start: _Start, facts: GateFacts) -> dict[str, tuple[str, str]]:
-    """The pod's new devices that are under a `retainFor`, each with its resource and namespace."""
+    """The pod's new devices that are under a `retainFor`, each with its resource and namespace.
+
+    A resource's `retainFor` names the one namespace that may have its devices, even blank ones.
+    """
     if start.request.tenant.is_unnamed_restart:
         return {}
     kept = {}
