@@ -127,6 +127,7 @@ class Allocations:
     def of_the_same_pod(self, resource: str) -> set[str]:
         """What the pod that now asks for this resource has probably just got of other resources.
 
+        GetPreferredAllocation prefers devices near these, and kubelet does not name the pod there.
         Kubelet admits one pod at a time, so a resource that comes round again is a new pod's.
         """
         since = time.monotonic() - _SAME_POD_SECONDS

@@ -187,7 +187,7 @@ class HardwareWatch:
             self._failure = None
 
     def _read_or_fail(self, before: HardwareScan, is_timed: bool) -> HardwareScan:
-        """Notes a failure for the gate, which must know of it while `in_thread` tries again."""
+        """Reads the host. A failure shows in `unknown`, for the gate, while `in_thread` retries."""
         try:
             return self._read_host(before, is_timed)
         except CannotLook as error:
@@ -195,7 +195,7 @@ class HardwareWatch:
             self._failure = reasons.not_known(what, error, "see `dmesg`")
             raise
         finally:
-            driverreads.end_idle_children()
+            driverreads.end_idle_children()  # the helper processes for reads that can hang
 
     def _read_host(self, before: HardwareScan, is_timed: bool) -> HardwareScan:
         began, settings = time.monotonic(), self._settings

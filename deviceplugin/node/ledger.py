@@ -6,6 +6,9 @@ The ledger has the owners, the open grants and the faults. It changes in two way
 - `update` is for an observation, such as a fault. It counts even while the disk is full.
 
 Both are called inside `locked`, so each rests on a look that no other change has overtaken.
+
+Each save also writes the boot copy, which is under /var/run and lasts until the next reboot. It
+outlasts the loss of the state directory, and takes an `update` that the state file cannot.
 """
 
 import asyncio
@@ -114,7 +117,10 @@ class LiveLedger:
         self._set(ledger)
 
     async def update(self, **changes: object) -> None:
-        """Changes these fields of the ledger, and stores it if that is possible."""
+        """Changes these fields of the ledger, and stores it if that is possible.
+
+        If it is not, or the state file has never been readable, `sync` stores the change later.
+        """
         ledger = replace(self.current, **changes)
         if self._stored and ledger != self.current:
             try:
@@ -124,12 +130,15 @@ class LiveLedger:
         self._set(ledger)
 
     async def sync(self) -> None:
-        """Writes whatever the disk lacks or has lost, and reports a state file in trouble."""
+        """Writes whatever the disk lacks or has lost, and reports a state file in trouble.
+
+        Only `serve` writes the ledger, so memory wins. A file that cannot be read is left as it is.
+        """
         async with self.locked() as known:
             if known.unreadable:
                 self.problems.report(known.unreadable)
                 return
-            reading = await in_thread(self._file.read)
+            reading = await in_thread(self._file.read)  # also undoes a deletion or an edit
             try:
                 if reading.outdated:
                     raise Refused(reading.outdated)

@@ -72,6 +72,7 @@ class LiveConfig:
             return self._settings.parse_config(self._read(), None)
 
     def _read(self) -> bytes | None:
+        """The file's content, or None if no file was given. Raises ConfigError, even on a hang."""
         file = self._settings.config_file
         if not file:
             return None

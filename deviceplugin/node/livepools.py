@@ -18,17 +18,20 @@ class LivePools:
     def __init__(self) -> None:
         self.pools: Pools = {}
         self.rules: ReclaimRules = {}
+        """By device, the reclaim policy: what happens to a pod's data once the pod is gone."""
         # What the pools were last made from.
         self._host = Inventory({}, {})
         self._config = Config()
         self._pinned: frozenset[str] = frozenset()
+        """The devices of shared groups that pods have. Each stays the one offered for its group."""
         self._being_removed: set[str] = set()
         self._lost_mdevs: frozenset[str] = frozenset()
 
     async def update(self, scan: HardwareScan, usage: Usage) -> frozenset[str] | None:
         """Brings `pools` and `rules` up to date.
 
-        Returns the only devices whose offers can have changed, or None if any can have.
+        Returns the only devices whose offers can have changed, or None if any can have. A lost
+        mediated device that merely stops being listed does not count as a change.
         """
         host, config, before = scan.inventory, scan.config, self.pools
         pinned, being_removed = usage.pinned(host), _being_removed(usage)

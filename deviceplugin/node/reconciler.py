@@ -104,7 +104,7 @@ class Reconciler:
 
         # The files come first: kubelet may start a container as soon as it sees a device listed.
         if scan.began != self.published_scan.began:
-            changed = None  # a whole read also brings back a file that somebody has deleted
+            changed = None  # each whole or timed read also brings back a deleted file
         await self._artifacts.update(pools, seen.usage, seen.host, changed)
 
         # Pods may have come and gone while those two steps waited for their threads.
@@ -114,7 +114,11 @@ class Reconciler:
         return seen.state(pools, rules, retention, self._unserved(seen, pools))
 
     def _unserved(self, seen: Observations, pools: Pools) -> Mapping[str, Reason]:
-        """The devices that we cannot serve because of our own files, each with the reason."""
+        """The devices to withhold from kubelet because of our own files, each with the reason.
+
+        While the quarantines or exclusions have never been readable, that is every device.
+        Otherwise it is the devices of each resource whose CDI spec cannot be written.
+        """
         if seen.stored.holds_unknown:
             return dict.fromkeys(seen.host.devices, seen.stored.holds_unknown)
         return {
