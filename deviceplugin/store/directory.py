@@ -3,8 +3,8 @@
 Each file has a copy, which is written first and stands in for it while it is damaged or missing. So
 a file that is cut short or deleted loses no owner, and stops no pod.
 
-A read that fails or hangs is no damage: the file may be whole, and be read again in a moment. So
-nothing counts as stored meanwhile.
+A read that fails or hangs is no damage: the file may be whole, and be read again in a moment. The
+copy stands in for it meanwhile, but writes are refused, lest the file fall behind its copy.
 
 `Store` reads and writes a file once. `FollowedFile` is for a file that a process reads again and
 again. It remembers the content, and so can bring back what is lost with both copies.
@@ -73,7 +73,11 @@ def read_document(path: str, kind: type[_D]) -> _D:
 
 
 def read_if_whole(path: str, kind: type[_D]) -> _D | None:
-    """None if the file is missing or damaged. Raises Refused if it cannot be read just now."""
+    """The document, or None if its file is missing, damaged, of another format or barred to us.
+
+    Raises Refused if the read gives an I/O error or hangs, since the file may yet be whole. Raises
+    Shortage if we are out of descriptors or memory.
+    """
     try:
         return read_document(path, kind)
     except UNREADABLE:

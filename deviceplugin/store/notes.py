@@ -207,7 +207,11 @@ def watches(
 
 
 def _current(store: Store, notes: Mapping[str, _N | None]) -> dict[str, _N]:
-    """The notes that are about the very device that has their address now."""
+    """The notes that are about the very device that has their address now. A None is left out.
+
+    A note ends when the device's sysfs directory is gone or made anew: with a reboot, a hot-swap,
+    or a VF that is made again. A change of driver does not end it.
+    """
     boot = files.boot_id(store.host) if notes else ""
     return {
         i: note

@@ -60,7 +60,11 @@ def note_serial(store: Store, host: Inventory, device: Device, serial: str) -> N
 
 
 def host_uses(stored: Sightings, host: Inventory) -> dict[str, str]:
-    """How the host was seen to use each device, by the ID that the device has now."""
+    """How the host was seen to use each device, by the ID that the device has now.
+
+    `prepare` notes these uses, and leaves such a NIC or drive to the host even while it is idle:
+    a link that is down, or a disk that is unmounted, may soon be back.
+    """
     uses = {}
     for known, use in stored.host_uses:
         device = identity.find_itself(known, host)
