@@ -62,7 +62,8 @@ def to_be_read(
 def with_policies_and_users(node: NodeRecords, situation: Situation, now: float) -> NodeRecords:
     """The records with what follows from the policies, and from who has used the devices.
 
-    Only `serve` stores the result, since a command may have been given another configuration.
+    Only `serve` and its gate call this, since a command may have been given another configuration.
+    A command calls `visits.with_users` alone, and does not store the result.
     """
     node = evidence.with_policies(node, situation.host, situation.config, now)
     return visits.with_users(node, situation.host, situation.rules, situation.users, now)

@@ -4,7 +4,7 @@ A guessed drive gets a *stand-in* record, with what its candidates agree on. The
 they are, so that the drive's serial can still find the true one once it has been read.
 
 A guess is *settled* when nothing more can be learnt, or when its candidates would no longer cover
-the truth: once the serials have been tried, when the drive's state changes, or when it leaves. The
+the truth: once the serials have been read, when the drive's state changes, or when it leaves. The
 stand-in then becomes the drive's own record, and so for all guessed drives of that model. Each of
 them uses up one candidate. Those that are *left over* stay, as the records of absent drives.
 """
@@ -134,7 +134,12 @@ def _agreed(possible: Sequence[Retention]) -> Retention:
 
 
 def revise_guesses(node: NodeRecords, now: float) -> NodeRecords:
-    """Brings each stand-in up to date, and settles the guesses that cannot wait."""
+    """Gives each stand-in what its candidates now agree on, after a look or a change to them.
+
+    A guess is settled if a pod has used the drive on an answer that no longer holds, or if all
+    guessed drives of the model have had their serials read. A drive that turns out to have no
+    serial shows an empty one, which counts as read. A failed read leaves the guess open.
+    """
     current = guesses(node)
     unread_models = {guess.identity.model for guess in current if guess.identity.serial is None}
     revised, due = [], []
@@ -172,7 +177,11 @@ def _revised(stand_in: Record, answers: Mapping[int | None, Retention], now: flo
 
 
 def disproved(guessed: Retention, found: Retention, now: float) -> Retention:
-    """The retention of a drive that was treated as `guessed`, and turns out to be `found`."""
+    """The retention of a drive that was wrongly treated as `guessed`. It is always unknown.
+
+    The drive may hold the data of `guessed.namespace` as well as that of `found`, and the pod that
+    has it may still restart. A caller that knows only that the guess was wrong passes it as both.
+    """
     doubted = Happening(
         Trigger.DOUBTED,
         now,

@@ -110,7 +110,10 @@ def _with_shared_serials(node: NodeRecords, host: Inventory) -> NodeRecords:
 
 
 def _follow_present(node: NodeRecords, host: Inventory, now: float) -> NodeRecords:
-    """Row 1. A record stays with the device that has stayed, and learns its serial."""
+    """Row 1. A record stays with the device that has stayed, and learns its serial.
+
+    The record of a device that has gone, or has been replaced, becomes absent or is dropped.
+    """
     here = node.by_address.values()
     leaving = [record for record in here if not _has_stayed(record, host)]
     # A drive that leaves becomes a candidate, which must not cast doubt on a guess that is in use.

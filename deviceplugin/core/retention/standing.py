@@ -182,8 +182,9 @@ def _with_children(standing: Standing, children: list[Retention]) -> Standing:
 
 
 def _leftovers_by_suspect(node: NodeRecords) -> dict[str, dict[str, tuple[str, ...]]]:
-    """The leftovers without a serial that only one device might be, by that device's record.
+    """Each drive's `Standing.leftovers`, by the ID of its record.
 
+    These are the leftover records that only this drive might be, and that have no telling serial.
     An order settles a guess, so this looks at the records as they would be by then.
     """
     for guess in guessing.guesses(node):
