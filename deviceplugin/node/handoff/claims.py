@@ -49,6 +49,9 @@ class ClaimOwners:
 
         `undo` has the steps that take back what Prepare did. The rule is asked before each, since a
         container may start in between. The owner leaves the ledger last, so a crash loses no step.
+
+        `unprepared` says that kubelet has called Unprepare, as against our own review of the claim.
+        Raises Refused if the ledger cannot be read, or if the claim's end cannot be stored.
         """
         for step in undo:
             async with self._ledger.locked(claim=claim.uid) as known:

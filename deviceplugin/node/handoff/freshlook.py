@@ -21,7 +21,7 @@ class FreshLook(Struct, frozen=True):
 
     current: Inventory
     enabled: Processes = {}
-    """The units that sysfs shows to be open. It is not read where processes can be seen."""
+    """The units that sysfs shows to be open. Left empty if every guard is the full one."""
     failure: Reason | None = None
     """Why the devices could not be read. `current` is then the host as it was last read."""
 

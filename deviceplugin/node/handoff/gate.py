@@ -138,7 +138,10 @@ class Gate:
             await self._processes.scan_since(call.scan_after, within=_SCAN_AHEAD_SECONDS)
 
     async def _try(self, call: _Call) -> Pass | Wait:
-        """One try, as this module's docstring tells it. Raises Refused if the rule refuses."""
+        """One try, as this module's docstring tells it. Raises Refused if the rule refuses.
+
+        A pod that is refused in step 4 stays in the ledger, like any owner, until it is replaced.
+        """
         request, scope = call.request, self._scope(call.request)
         async with self._ledger.locked(scope, request.possible_pods) as known:
             verdict = await self._try_with_units_locked(call, known, scope)
@@ -240,9 +243,14 @@ class Gate:
     async def _store_waiting(
         self, verdict: Wait | Refuse, request: Request, known: OwnerFacts
     ) -> None:
-        """Stores that the pod has not started, so that it is not adopted after our next restart."""
+        """Stores that the pod has not started, so that it is not adopted after our next restart.
+
+        Adoption goes by kubelet's checkpoint, which has no DRA claims, so a claim needs no mark.
+        The open grants are stored too. A write that fails raises nothing.
+        """
         grants, waiting = self._pods.open_grants(), set(known.waiting)
         if request.pod:
+            # Kubelet knows of a named pod's grants, so from now on the ledger's copy will do.
             self._allocations.recorded(request.starting)
             if not request.claim and _has_never_started(request.pod, verdict, known):
                 waiting.add(request.pod)

@@ -92,6 +92,11 @@ class GateRetention:
         return rules
 
     async def _store(self, verdict: Pass, judged: Standings, situation: Situation) -> None:
+        """Stores the verdict's retentions, or none if a record is no longer as it was judged.
+
+        The write also stores what the tracker knows beyond the files, and any use by the host that
+        it finds just then. So a verdict without retentions may need it too.
+        """
         host = situation.host
         changed: list[str] = []
 

@@ -179,7 +179,10 @@ class PodWatch:
         self.kubelet = facts
 
     def _our_assignments(self) -> list[Assignment]:
-        """Kubelet's assignments that are of our resources, or of devices that this host has."""
+        """Kubelet's assignments that are of our resources, or of devices that this host has.
+
+        The latter may be from a plugin that we have replaced, whose pods have to be adopted too.
+        """
         host, ours = self._hardware.latest.inventory, self._hardware.latest.resources
         return [
             each
@@ -194,7 +197,12 @@ class PodWatch:
         return pods - {owner.pod for owner in owners if _is_settled(owner)}
 
     async def _look_at_cgroups(self, pods: Set[str]) -> None:
-        """Sees which of these pods are gone, and adopts those that run and never met the gate."""
+        """Sees which of these pods are gone, and adopts those that run and never met the gate.
+
+        To *adopt* a pod is to store it as an owner, so that the next pod waits for it. A pod that
+        is sure to meet the gate is stored as waiting instead. An owner that is gone is forgotten
+        here only if its devices have left the host too, since no next pod will then replace it.
+        """
         host, ours = self._hardware.latest.inventory, self._hardware.latest.resources
         assignments = self._our_assignments()
         async with self._ledger.locked(pods=pods) as known:
@@ -204,12 +212,14 @@ class PodWatch:
 
             owners = adoption.adopt(ungated, known, host, ours)
             owners = adoption.forget(owners, known.gone, host)
+            # This only completes the entries that release 0.2.0 or earlier has stored.
             owners = adoption.with_instances(owners, known.gone, host)
             await self._ledger.update(
                 owners=self.kubelet.with_names(owners),
                 waiting=adoption.still_waiting(gated, known),
                 grants=adoption.still_open(self.open_grants(), known),
             )
+            # Kubelet and the ledger both have these grants, so Allocate's copy can be dropped.
             recorded = _given_to_existing_pods(known.seen) & self._ledger.current.grants.keys()
             self._allocations.recorded(recorded)
 
