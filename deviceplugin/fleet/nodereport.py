@@ -47,7 +47,7 @@ _MAX_TEXT = 800
 _MAX_RECORDS = 256
 _MAX_HOLD_VERSIONS = 256
 _OTHERS = " others"
-"""Appears in `omitted` if devices that are not sound and free are left out. No field says that."""
+"""The mark in `omitted` that more than sound free devices are left out. Readers search for it."""
 
 
 class _Part(Struct, frozen=True, rename="camel"):
@@ -268,7 +268,7 @@ def _shortened(finding: Finding) -> Finding:
 
 
 def _with_devices(report: NodeReport, devices: Sequence[Mapping[str, Any]]) -> NodeReport:
-    """Adds the devices. If not all fit, it adds those that the counts say least about."""
+    """The report with its devices. If not all fit, the sound free ones are the first to go."""
     room = _BYTES_WITHOUT_HISTORY - _size(report)
     if _size(devices) <= room:
         return replace(report, devices=_raw(devices))

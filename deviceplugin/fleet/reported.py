@@ -103,9 +103,9 @@ class Fleet(Struct, frozen=True):
         return next((node for node in self.nodes if node.node == name), None)
 
     def gaps(self, *, of_devices: bool = True) -> list[str]:
-        """The caveats to print with any answer from these reports. Nodes share a like one.
+        """The caveats to print with any answer from these reports, each once, with its nodes.
 
-        Without `of_devices`, it is no gap that a report leaves devices out.
+        That a report leaves devices out is a caveat only if `of_devices` is true.
         """
         nodes_by_gap: dict[str, list[str]] = {}
         for node in self.nodes:

@@ -238,6 +238,7 @@ async def kubevirt(api: ApiClient) -> KubeVirtSettings | None:
     """KubeVirt's settings, or None where it is not installed.
 
     They are in the KubeVirt resource, and in the HyperConverged that owns it, if there is one.
+    Raises ClusterError if either cannot be listed, and ConfigError if one has an unexpected shape.
     """
     own = await _first_object(api, "/apis/kubevirt.io/v1/kubevirts")
     if own is None:

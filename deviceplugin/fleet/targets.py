@@ -52,7 +52,10 @@ def at_addresses(node: Reported, addresses: Sequence[str], action: Action) -> Ch
 
 
 def absent(fleet: Fleet, serials_or_ids: Sequence[str]) -> Choice:
-    """The records of absent drives with these names. Raises Refused unless each names just one."""
+    """The targets of `release --forget`: the records of absent drives, by serial or record ID.
+
+    Raises Refused unless each name matches exactly one record in the fleet.
+    """
     records = [
         _target(node, record, reported=())
         for node in fleet.nodes

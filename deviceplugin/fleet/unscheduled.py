@@ -5,8 +5,8 @@ The reports and the scheduler's message are weighed against each other:
 - By the reports, no node has enough. That is a cause, unless a stale report may hide a node that
   does. It then takes the scheduler's agreement, and is only a remark without that.
 - By the reports, some nodes have enough. The scheduler is believed over them, so it is a cause all
-  the same if the scheduler finds too few devices on one of those. Otherwise devices are cleared,
-  except under DRA, where the scheduler knows more than the reports do.
+  the same if the scheduler finds too few devices on one of those. Otherwise devices are not the
+  cause, except that under DRA this is unchecked, since the scheduler knows more than the reports.
 - We may not read the reports. It is a cause only if the scheduler finds too few on every node.
 
 Throughout, `unmet` is how many free devices the workload needs, by resource or DeviceClass.

@@ -34,6 +34,9 @@ Which checks run depends on how far the workload has come:
 
 At either stage, a claim that is missing, taken or locked is a cause. A resource of another plugin
 is unchecked, unless the pod runs.
+
+The *gate* is the plugin's check just before a container starts. A pod waits there while its device
+cannot be handed over, as when another process still holds it.
 """
 
 import re

@@ -116,7 +116,11 @@ def _pod_message(status: Json) -> str | None:
 
 
 def _pod_reason(status: Json) -> str:
-    """The pod's own reason, or else that of the first container that waits with a message."""
+    """The pod's own reason, or else that of the first container that waits with a message.
+
+    A wait with no message, such as ContainerCreating, is routine. To count it would hide the Event
+    about a claim that cannot be prepared, which `why` heeds only while there is no reason.
+    """
     if status.get("reason"):
         return str(status["reason"])
     for waiting in _waiting_states(status):
