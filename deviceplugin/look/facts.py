@@ -43,6 +43,7 @@ def look(settings: Settings, *, as_served: bool = False, keep_up: bool = False) 
 
     With `as_served`, a broken configuration gives way to the last good one, as it does in `serve`.
     With `keep_up`, what the look shows is also written down, such as a serial that has appeared.
+    Only `prepare` asks for that.
     """
     config, broken = _config(settings, as_served)
     return replace(under(settings, config, keep_up=keep_up), broken_config=broken)
@@ -176,6 +177,7 @@ def _assess(
     """What the records of retention say, together with what this look shows.
 
     What follows from a policy or from a pod's end shows only once `serve` has stored it.
+    `stored` and `ledger` are None if unreadable. Without `stored`, all data counts as unknown.
     """
     if stored is None:
         return assessment.assess(None, situation)

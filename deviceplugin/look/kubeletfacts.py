@@ -54,7 +54,11 @@ class KubeletFacts(Struct, frozen=True):
         }
 
     def devices_behind(self, listed: Iterable[ListedDevice], host: Inventory) -> dict[str, str]:
-        """Our IDs for a rival's devices, each with the rival's resource."""
+        """Our IDs for a rival's devices, each with the rival's resource.
+
+        A rival's ID counts only if it is also ours. Under a resource in `by_group_number`, a number
+        stands for every member of that IOMMU group. Any other ID is left out.
+        """
         found = {}
         for resource, their_id in sorted(listed):
             as_assigned = Assignment("", resource, frozenset([their_id]))

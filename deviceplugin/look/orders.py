@@ -37,7 +37,11 @@ _LOCK_SECONDS = 5
 
 
 def targets(now: HostFacts, address: str, order: Order) -> list[Device]:
-    """The devices that an order for this address would change. Raises Refused if it cannot be."""
+    """The devices that an order for this address would change.
+
+    Raises Refused if the device is missing, may be in use, has changed since the order's author saw
+    it, or is to be erased and cannot be. A pod that still waits at the gate is no obstacle.
+    """
     host = now.state.inventory
     if not (device := host.devices.get(address)):
         raise Refused(devicereasons.no_such_device(address))
@@ -141,9 +145,14 @@ class _OrderedRecords:
                 self._as_seen = self._applied(order, self._as_seen, device, before)
 
     def _check(self, order: Order, device: Device, before: Standing) -> None:
+        """Raises Refused unless the order still fits, now that the records are read under lock.
+
+        A drive that the host uses cannot be released with its data, since it would not stay free.
+        """
+        # A device that had no standing to show has no version in the order.
         if self._now.notes(device.id).standing and orders.is_outdated(order, before):
             raise Refused(reasons.changed_since(device.id))
-        if not before.record:
+        if not before.record:  # only a VF that cannot be placed in its PF's record has no ID
             raise Refused(holderreasons.could_not_tell([device.id], "its PF cannot be read"))
         use = self._uses.get(device, DiskUse()).use
         if use and order.action is Action.KEEP_DATA:

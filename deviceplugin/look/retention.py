@@ -84,7 +84,11 @@ def opened(
 def with_host_use(
     settings: Settings, node: NodeRecords, situation: Situation, now: float, *, quick: bool = False
 ) -> NodeRecords:
-    """The records after a look at what the host does with each drive that its use would change."""
+    """The records after a look at whether the host uses, or has written to, the drives.
+
+    Such use makes a drive that is free or being erased unknown, and a lent one retained. Other
+    drives are not read. `quick` is for polling: it neither opens a disk nor reads the processes.
+    """
     drives = evidence.at_risk_from_the_host(node, situation.host)
     for drive, use in diskuse.of(settings.machine, drives, quick=quick).items():
         node = evidence.with_host_use(node, drive, use, now)
