@@ -11,7 +11,6 @@ from deviceplugin.core import names
 from deviceplugin.core.devices import identity
 from deviceplugin.core.state.history import Entry, Filter, parse_since
 from deviceplugin.doctor import describe
-from deviceplugin.doctor.describe import device
 from deviceplugin.look import facts
 from deviceplugin.look.settings import Settings
 from deviceplugin.store import history as stored_history
@@ -36,7 +35,7 @@ def parse_device(text: str) -> str:
 
 
 @click.command()
-@click.argument("address", required=False, type=device, shell_complete=options.complete_address)
+@click.argument("address", required=False, type=parse_device, shell_complete=options.complete_address)
 @filter_options
 @options.option("-n", "--namespace", help="Only this namespace's.")
 @options.host(snapshots=False)
