@@ -227,6 +227,7 @@ def test_prepare_goes_on_past_a_refusal_and_then_writes_nothing(rig, host, kerne
     assert rig.run("prepare").returncode == 0
     start(rig)
     run_pod(rig, "vm", {GPUS: [GPU]})
+    until(lambda: "name-of-vm" in rig.run("history").stdout)  # which is `serve`'s last write
     before = tree(rig)
     assert (rig.run("prepare").stdout, tree(rig)) == ("Nothing to do.\n", before)
 
