@@ -82,7 +82,11 @@ class KubeletFacts(Struct, frozen=True):
         if self.listed is None or self.unknown:
             facts = replace(facts, claimed_nodes={**last.claimed_nodes, **self.claimed_nodes})
         if self.unknown:
-            facts = replace(facts, rival_grants=last.rival_grants | self.rival_grants)
+            facts = replace(
+                facts,
+                rival_grants=last.rival_grants | self.rival_grants,
+                by_group_number=last.by_group_number | self.by_group_number,
+            )
         if self.is_checkpoint_failing:
             facts = replace(facts, assignments=last.assignments)
         return facts

@@ -11,6 +11,8 @@ from deviceplugin.core.handoff.verdicts import Awaited, Pass, Refuse, Wait
 from deviceplugin.core.holds import Hold, HoldKind
 from deviceplugin.core.retention.records import DataState, Doubt, Retention, Standing
 from deviceplugin.core.selection.resources import Guard
+from deviceplugin.look.kubeletfacts import KubeletFacts
+from tests.decisions import hosts
 from tests.decisions.facts import GRANTED, NEW, NOTHING, asks, facts, owner
 from tests.decisions.hosts import AUDIO, GPU, HOST, changed, process, without
 
@@ -113,3 +115,10 @@ def test_a_grant_that_outlives_its_resource_is_no_restart():
 def test_unreadable_records_of_retention(owners, standing, passes):
     verdict = rule.decide(asks(GPU, name="a/b"), facts(*owners, standings={GPU: standing}))
     assert isinstance(verdict, Pass) == passes
+
+
+def test_a_rivals_grant_by_group_number_outlasts_kubelets_silence():
+    listed = frozenset([("b.io/y", "2")])
+    last = KubeletFacts(rival_grants=listed, by_group_number=frozenset(["b.io/y"]))
+    now = KubeletFacts(unknown=reasons.not_known("what", "why", "remedy")).completed_by(last)
+    assert now.devices_behind(now.rival_grants, hosts.HOST) == {hosts.SOLO: "b.io/y"}
