@@ -303,3 +303,14 @@ def test_both_doctors_agree(fleet, holders):
     local = json.loads(rig.run("doctor", "-o", "json").stdout)["findings"]
     remote = json.loads(fleet.kubectl("doctor", "-o", "json").stdout)["findings"]
     assert len(local) == 4 and remote == [{**each, "nodes": ["one"]} for each in local]
+
+
+def test_a_kubevirt_resource_of_a_strange_shape_is_only_unchecked(fleet, kubevirt):
+    fleet.node("one")
+    fleet.shows("one", free=2)
+    kubevirt("KubeVirt", {"configuration": {"permittedHostDevices": "all"}})
+    spec = {"domain": {"devices": {"gpus": [{"name": "gpu", "deviceName": GPUS}]}}}
+    kubevirt("VirtualMachine", {"template": {"spec": spec}})
+    assert "KubeVirt's settings" in fleet.why("vm/it")
+    findings = json.loads(fleet.kubectl("doctor", "-o", "json").stdout)["findings"]
+    assert any("permittedHostDevices" in each["problem"] for each in findings)

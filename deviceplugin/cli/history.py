@@ -35,7 +35,9 @@ def parse_device(text: str) -> str:
 
 
 @click.command()
-@click.argument("address", required=False, type=parse_device, shell_complete=options.complete_address)
+@click.argument(
+    "address", required=False, type=parse_device, shell_complete=options.complete_address
+)
 @filter_options
 @options.option("-n", "--namespace", help="Only this namespace's.")
 @options.host(snapshots=False)

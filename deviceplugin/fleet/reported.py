@@ -43,7 +43,7 @@ class Reported(Struct, frozen=True):
         return f"{self.plugin_namespace}/{name}" if name else ""
 
     @property
-    def hides_taken_devices(self) -> bool:
+    def may_omit_retained_data(self) -> bool:
         """Whether the report leaves out a record, or a device that is not sound and free."""
         return self.report.omits_taken_devices or bool(self.report.more_records)
 

@@ -155,7 +155,7 @@ def _gaps(fleet: Fleet, namespace: str) -> Iterator[Reason]:
     """Why the namespace may have devices that the reports do not show."""
     gaps = []
     for node in fleet.nodes:
-        if node.stale or node.hides_taken_devices:
+        if node.stale or node.may_omit_retained_data:
             why = node.stale or node.report.omitted or "it has too many records to report"
             gaps.append(f"{node.node}: {why}")
     if fleet.unchecked:

@@ -197,7 +197,7 @@ def _owner_uid(device: Described) -> str | None:
 
 def _gaps_in_report(workload: Workload, node: Reported) -> Iterator[str]:
     """Why even a current report may fail to show the pod's trouble."""
-    if node.hides_taken_devices and workload.phase == "Running":
+    if node.report.omits_taken_devices and workload.phase == "Running":
         yield f"on {node.node}, {node.report.omitted}"
     if not node.report.as_of:
         yield f"the plugin on {node.node} is older, and reports too little"

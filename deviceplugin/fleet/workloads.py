@@ -6,6 +6,7 @@ from http import HTTPStatus
 
 from msgspec.structs import replace
 
+from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.fleet import reports
@@ -193,7 +194,7 @@ async def _from_vm(api: ApiClient, namespace: str, plural: str, name: str) -> Wo
 
     try:
         settings = await reports.kubevirt(api)
-    except ClusterError as error:
+    except (ClusterError, ConfigError) as error:
         if pod:  # KubeVirt has made the pod, so it has permitted the VM's devices
             return workload
         return replace(workload, unchecked=(f"KubeVirt's settings: {error}",))

@@ -9,6 +9,7 @@ import msgspec
 
 from deviceplugin.cli import options, output
 from deviceplugin.cli.kubectl import flags
+from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.reasons import Refused
 from deviceplugin.doctor.findings import Severity, short_list
 from deviceplugin.fleet import asking, checks, proposals, reports, workloads
@@ -82,7 +83,7 @@ async def doctor(api: ApiClient, output_format: str) -> None:
     kubevirt = kubevirt_error = None
     try:
         kubevirt = await reports.kubevirt(api)
-    except ClusterError as error:
+    except (ClusterError, ConfigError) as error:
         kubevirt_error = str(error)
     config_digests = await reports.config_digests(api, fleet.nodes)
     found = checks.examine(fleet, config_digests, kubevirt, kubevirt_error)
