@@ -105,7 +105,7 @@ FAULTS = [
     Fault(
         "a claim's end ends a loan that something else reserves",
         "node/handoff/claims.py",
-        "if not (claim.devices and claim.consumers):",
+        "if not (claim.devices and claim.non_pods):",
         "if True:",
         "test_erase_consent.py dra",
     ),

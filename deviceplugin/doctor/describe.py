@@ -57,7 +57,7 @@ def _claim(claim: Claim) -> dict[str, Any]:
     return {
         "uid": claim.uid,
         "name": f"{claim.namespace}/{claim.name}",
-        "consumers": claim.consumers,
+        "consumers": claim.non_pods,
     }
 
 

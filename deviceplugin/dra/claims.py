@@ -198,7 +198,7 @@ class Claims:
             requests=requests,
             pod_claim_name=stored.pod_claim_name,
             prepared=True,
-            consumers=_consumers_other_than_pods(stored),
+            non_pods=_consumers_other_than_pods(stored),
         )
         return Request(resources, pod.uid, name=f"{stored.namespace}/{pod.name}", claim=claim)
 
@@ -257,7 +257,7 @@ def _claim_status(stored: ResourceClaim) -> ClaimStatus:
         uid=stored.uid,
         devices=frozenset(describe.device_id(result.device) for result in stored.results),
         pods=frozenset(consumer.uid for consumer in stored.consumers),
-        consumers=_consumers_other_than_pods(stored),
+        non_pods=_consumers_other_than_pods(stored),
         locked=stored.has_our_status,
     )
 

@@ -195,7 +195,7 @@ def _healthy_devices(state: NodeState) -> list[_SliceDevice]:
         if state.reason(offer):
             continue
         device = offer.device
-        is_under_retention = device.id in state.by_namespace
+        is_under_retention = device.id in state.needing_namespace
         retained_for = state.status(device).retained_for if is_under_retention else None
         healthy.append(_SliceDevice(device, resource, retained_for))
     return sorted(healthy, key=lambda entry: address_order(entry.device.id))

@@ -167,7 +167,9 @@ def _owners(
     seen = podscan.scan(settings.machine, pods, ledger.owners)
     gone = ownership.gone(ledger.owners, seen)
     known = OwnerFacts(ledger.owners, gone, seen, ledger.waiting)
-    owners = adoption.with_instances(adoption.adopt(assignments, known, host, ours), gone, host)
+    owners = adoption.with_instances_of_older_owners(
+        adoption.adopt(assignments, known, host, ours), gone, host
+    )
     return kubelet.with_names(owners), gone
 
 

@@ -42,7 +42,7 @@ class Artifacts:
         self._kept: _KeptGrants = {}
         self._with_device_info: set[tuple[str, str]] = set()
         self._problems = ProblemLog("device-info files are written again")
-        self.unserved: Mapping[str, Reason] = {}
+        self.unserved_resources: Mapping[str, Reason] = {}
         """The resources whose CDI spec could not be written, so that no container could start."""
 
     async def update(
@@ -51,7 +51,7 @@ class Artifacts:
         """Writes what is due. `changed` has the only devices that differ, or is None if any may."""
         kept = _kept_grants(usage, pools)
         if changed is None or kept != self._kept or _show_in_files(changed, pools, host):
-            self.unserved = await in_thread(self._write, pools, kept, host)
+            self.unserved_resources = await in_thread(self._write, pools, kept, host)
             self._kept = kept
 
     def _write(self, pools: Pools, kept: _KeptGrants, host: Inventory) -> dict[str, Reason]:

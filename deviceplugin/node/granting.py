@@ -73,12 +73,12 @@ class Allocations:
 
     def passed(self, device_ids: Collection[str]) -> None:
         """Notes that a pod is through the gate with these devices."""
-        self.recorded(device_ids)
+        self.mark_recorded(device_ids)
         for device_id in device_ids:
             self._passed[device_id] = self._allocated_at(device_id)
             self._before_gate.pop(device_id, None)
 
-    def recorded(self, device_ids: Iterable[str]) -> None:
+    def mark_recorded(self, device_ids: Iterable[str]) -> None:
         """Notes that both kubelet and the ledger know of these devices' grants by now."""
         for device_id in device_ids:
             self._unrecorded.pop(device_id, None)

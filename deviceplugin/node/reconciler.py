@@ -123,6 +123,6 @@ class Reconciler:
             return dict.fromkeys(seen.host.devices, seen.stored.holds_unknown)
         return {
             device_id: reason
-            for resource, reason in self._artifacts.unserved.items()
+            for resource, reason in self._artifacts.unserved_resources.items()
             for device_id in pools[resource].offers
         }

@@ -176,7 +176,7 @@ def note_profile(store: Store, vf: Device, number: int, listed: Mapping[int, str
     """
 
     def changed(stored: Prepared) -> Prepared:
-        note = Profile(sysfs.instance(store.host, vf.id), number) if number else None
+        note = Profile(sysfs.own_instance(store.host, vf.id), number) if number else None
         model = vf.pci_id or ""
         return replace(
             stored,
@@ -216,5 +216,5 @@ def _current(store: Store, notes: Mapping[str, _N | None]) -> dict[str, _N]:
     return {
         i: note
         for i, note in notes.items()
-        if note and note.instance == sysfs.instance(store.host, i, boot)
+        if note and note.instance == sysfs.own_instance(store.host, i, boot)
     }

@@ -46,7 +46,7 @@ from tests.decisions.hosts import (
 QUARANTINED = reasons.on_hold(Hold(HoldKind.QUARANTINE, GPU, "fan"))
 UNREADABLE = reasons.unreadable_state("state.json", "cut short")
 OLD_CLAIM = owner("old", GPU, claim=claim("c", GPU))
-VM_CLAIM = owner("old", GPU, claim=claim("c", GPU, prepared=False, consumers=("vm",)))
+VM_CLAIM = owner("old", GPU, claim=claim("c", GPU, prepared=False, non_pods=("vm",)))
 RIVAL = RivalClaim("ns/theirs", "gpu.b.io")
 
 
@@ -418,7 +418,7 @@ def test_a_pod_is_gone_only_by_each_of_its_records_and_only_if_it_was_looked_at(
 OTHER = owner("other", SOLO, claim=claim("d", SOLO))
 ALLOCATED = ClaimStatus("c", frozenset([GPU]))
 RESERVED = replace(ALLOCATED, pods=frozenset(["old"]))
-FOR_A_VM = replace(ALLOCATED, consumers=("vm",))
+FOR_A_VM = replace(ALLOCATED, non_pods=("vm",))
 
 
 @pytest.mark.parametrize(

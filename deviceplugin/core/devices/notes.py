@@ -11,7 +11,7 @@ class Note(Struct, frozen=True, rename="camel"):
     """Something stored about one device, which holds until a reboot or a hot-swap."""
 
     instance: str
-    """The device's `Inventory.instance` at the time. The note ends when that changes."""
+    """The boot and the device's sysfs inode at the time. The note ends when either changes."""
 
 
 class Binding(Note, frozen=True):

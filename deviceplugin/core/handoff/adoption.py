@@ -148,7 +148,7 @@ def _confirmed(
     return tuple(owner for owner in updated if not is_ruled_out(owner))
 
 
-def with_instances(
+def with_instances_of_older_owners(
     owners: Iterable[Owner], gone: Collection[str], host: Inventory
 ) -> tuple[Owner, ...]:
     """Adds `instances` to the owners that 0.2.0 or earlier has stored with addresses alone.

@@ -104,7 +104,7 @@ class ClaimStatus(Struct, frozen=True):
     """Our devices that are allocated to the claim."""
     pods: frozenset[str] = frozenset()
     """The UID of each entry in the claim's `reservedFor`, by which its pods are found."""
-    consumers: tuple[str, ...] = ()
+    non_pods: tuple[str, ...] = ()
     """The entries of `reservedFor` that are not pods."""
     locked: bool = False
     """Whether the claim has our entry in `status.devices`, which keeps it allocated."""

@@ -49,7 +49,7 @@ def owned(device_id: str, owner: Owner) -> Reason:
     """The device's unit has an owner that is still a holder."""
     cause = Cause.OWNED
     problem = f"{unit_name(device_id)} belongs to {owner}"
-    if owner.claim and owner.claim.consumers:  # the claim is reserved for something that is no pod
+    if owner.claim and owner.claim.non_pods:  # the claim is reserved for something that is no pod
         cause = Cause.HELD
         remedy = "it is free when that entry has left the claim's reservedFor"
     elif owner.claim:

@@ -75,7 +75,7 @@ def is_holder(owner: Owner, gone: Collection[str]) -> bool:
     """Whether the owner still has its devices. Under DRA, its claim can outlast the pod."""
     if owner.pod not in gone:
         return True
-    return owner.claim is not None and bool(owner.claim.prepared or owner.claim.consumers)
+    return owner.claim is not None and bool(owner.claim.prepared or owner.claim.non_pods)
 
 
 def same_claim(one: Claim | None, other: Claim | None) -> bool:

@@ -62,7 +62,7 @@ def decide(request: Request, facts: GateFacts) -> Verdict:
     return (
         _check_grant(start, facts)
         or _check_facts_are_current(start, facts)
-        or _check_holds(start, facts)
+        or _check_not_withheld(start, facts)
         or _check_retention(start, facts)
         or _check_owners(start, facts)
         or _check_open_in_sysfs(start, facts)
@@ -143,7 +143,7 @@ def _check_facts_are_current(start: _Start, facts: GateFacts) -> Wait | Refuse |
     return None
 
 
-def _check_holds(start: _Start, facts: GateFacts) -> Refuse | None:
+def _check_not_withheld(start: _Start, facts: GateFacts) -> Refuse | None:
     """A fault or a quarantine keeps a device from new pods, but not from its owner."""
     for device_id in sorted(start.new):
         reason = facts.withheld.get(device_id)
@@ -308,7 +308,7 @@ def release(claim: ClaimStatus, known: OwnerFacts, *, unprepared: bool) -> Verdi
             owners.append(owner)
             continue
         is_allocated = not claim.devices.isdisjoint(owner.claim.requests)
-        unprepared_claim = replace(owner.claim, prepared=False, consumers=claim.consumers)
+        unprepared_claim = replace(owner.claim, prepared=False, non_pods=claim.non_pods)
         afterwards = replace(owner, claim=unprepared_claim)
         if unprepared:
             is_in_use = not ownership.is_gone(afterwards, known.seen)
@@ -318,7 +318,7 @@ def release(claim: ClaimStatus, known: OwnerFacts, *, unprepared: bool) -> Verdi
             is_in_use = may_yet_start or not ownership.is_gone(owner, known.seen)
         if is_in_use:
             return Wait(Awaited.OWNER, holderreasons.owned(next(iter(owner.given)), owner))
-        if is_allocated and claim.consumers:  # something that is not a pod keeps the device
+        if is_allocated and claim.non_pods:  # something that is not a pod keeps the device
             owners.append(afterwards)
     return Pass(tuple(owners))
 

@@ -48,7 +48,7 @@ class Claim(Struct, frozen=True, rename="camel"):
     """For each device, the name of the claim's request that it was allocated for."""
     pod_claim_name: str | None = None
     prepared: bool = True
-    consumers: tuple[str, ...] = ()
+    non_pods: tuple[str, ...] = field(default=(), name="consumers")
     """The entries of the claim's `reservedFor` that are not pods."""
 
     def __str__(self) -> str:
@@ -100,8 +100,8 @@ class Owner(Struct, frozen=True, rename="camel"):
         pod = f"pod {self.name} ({self.pod})" if self.name else f"pod {self.pod}"
         if self.claim is None:
             return f"(perhaps) {pod}" if self.presumed else pod
-        if self.claim.consumers:
-            return f"{', '.join(self.claim.consumers)} through {self.claim}"
+        if self.claim.non_pods:
+            return f"{', '.join(self.claim.non_pods)} through {self.claim}"
         return f"{pod} through {self.claim}"
 
 

@@ -294,7 +294,7 @@ class Standing(_Stored, frozen=True):
     @property
     def is_unread(self) -> bool:
         """Whether the node's records cannot be read, so that nothing is known of the device."""
-        return not self.record and self.retention.doubt is Doubt.UNREADABLE
+        return not self.record and self.retention.doubt == Doubt.UNREADABLE
 
     @property
     def data_of(self) -> str | None:

@@ -185,7 +185,7 @@ class HostFacts(Struct, frozen=True):
         for part in (device, *host.descendants(device.id), *host.behind_controller(device.id)):
             yield from self._why_held_through_vfio(part)
             if part.driver and not part.vfio:
-                yield from self.why_held_through_driver(part)
+                yield from self._why_held_through_driver(part)
 
     def why_held_past_gate(self, device: Device) -> Iterator[Reason]:
         """The reasons of `why_held`, less the pods that have yet to pass the gate.
@@ -224,7 +224,7 @@ class HostFacts(Struct, frozen=True):
             if not owner.admission or owner.admission.boot_id == self.scan.boot_id
         )
 
-    def why_held_through_driver(self, device: Device) -> Iterator[Reason]:
+    def _why_held_through_driver(self, device: Device) -> Iterator[Reason]:
         """The part of `why_held` for a device on a host driver: a process or pod that has it."""
         if pod := self.scan.host_grants.get(device.id):
             problem = f"kubelet has granted {device.id} to pod {pod}, through another plugin"

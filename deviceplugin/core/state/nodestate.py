@@ -118,7 +118,7 @@ class NodeState(Struct, frozen=True, dict=True):
         return frozenset(i for i, standing in standings if standing and not standing.is_open)
 
     @cached_property
-    def by_namespace(self) -> frozenset[str]:
+    def needing_namespace(self) -> frozenset[str]:
         """The devices for which the gate needs a pod's namespace.
 
         They are the units of the devices `under_retention`, and whatever is made of those.
@@ -136,7 +136,7 @@ class NodeState(Struct, frozen=True, dict=True):
         if not pool or pool.resource.guard is not Guard.OFF or pool.resource.retain_for:
             return True
         # Even under `handoffGuard: false`, no pod may skip the gate to somebody's data.
-        return not self.by_namespace.isdisjoint(pool.offers)
+        return not self.needing_namespace.isdisjoint(pool.offers)
 
     def registrations(self) -> set[str]:
         """The resources that are to be registered with kubelet's device plugin API.

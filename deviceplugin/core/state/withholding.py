@@ -144,8 +144,8 @@ def _is_accounted_for(
 ) -> bool:
     """Whether Kubernetes counts the device as taken under this resource, and sends no pod."""
     is_same_api = _has_same_api(owner, resource)
-    if owner.claim and owner.claim.consumers and not is_same_api:
-        # `consumers` are not pods. They keep the claim past its pod, unknown to kubelet.
+    if owner.claim and owner.claim.non_pods and not is_same_api:
+        # They keep the claim past its pod, unknown to kubelet.
         return False
     if device_id in owner.aliases:
         return False  # kubelet counts the earlier plugin's ID instead

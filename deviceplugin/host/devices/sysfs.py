@@ -73,7 +73,7 @@ def interfaces(directory: str) -> tuple[str, ...]:
     )
 
 
-def instance(paths: Paths, address: str, boot: str | None = None) -> str:
+def own_instance(paths: Paths, address: str, boot: str | None = None) -> str:
     """The boot ID and the inode of a function's directory, or "" if there is no such function.
 
     The value changes with a reboot or a hot-swap, as sysfs does not reuse inode numbers.

@@ -65,7 +65,7 @@ class ClaimOwners:
             if isinstance(verdict, Wait):
                 return verdict
             # A drive stays lent while something that is not a pod has the claim reserved.
-            if not (claim.devices and claim.consumers):
+            if not (claim.devices and claim.non_pods):
                 await self._retention.end_loans({claim.uid})
             if verdict.owners != known.owners:
                 await self._ledger.commit(owners=verdict.owners)

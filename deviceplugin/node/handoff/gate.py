@@ -251,7 +251,7 @@ class Gate:
         grants, waiting = self._pods.open_grants(), set(known.waiting)
         if request.pod:
             # Kubelet knows of a named pod's grants, so from now on the ledger's copy will do.
-            self._allocations.recorded(request.starting)
+            self._allocations.mark_recorded(request.starting)
             if not request.claim and _has_never_started(request.pod, verdict, known):
                 waiting.add(request.pod)
         await self._ledger.update(waiting=tuple(sorted(waiting)), grants=grants)

@@ -43,7 +43,9 @@ class GateRetention:
         """Whether the pod's namespace has a say in whether it may have its devices."""
         state = self._states.value
         reached = holders.scope(request.devices, state.inventory)
-        return not state.by_namespace.isdisjoint(reached) or bool(self._rules_of_grants(request))
+        return not state.needing_namespace.isdisjoint(reached) or bool(
+            self._rules_of_grants(request)
+        )
 
     def why_unknown(self, request: Request) -> Reason | None:
         """Why the records are only as last read, if they are, and the pod's devices keep data."""

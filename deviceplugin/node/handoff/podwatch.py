@@ -213,7 +213,7 @@ class PodWatch:
             owners = adoption.adopt(ungated, known, host, ours)
             owners = adoption.forget(owners, known.gone, host)
             # This only completes the entries that release 0.2.0 or earlier has stored.
-            owners = adoption.with_instances(owners, known.gone, host)
+            owners = adoption.with_instances_of_older_owners(owners, known.gone, host)
             await self._ledger.update(
                 owners=self.kubelet.with_names(owners),
                 waiting=adoption.still_waiting(gated, known),
@@ -221,7 +221,7 @@ class PodWatch:
             )
             # Kubelet and the ledger both have these grants, so Allocate's copy can be dropped.
             recorded = _given_to_existing_pods(known.seen) & self._ledger.current.grants.keys()
-            self._allocations.recorded(recorded)
+            self._allocations.mark_recorded(recorded)
 
 
 def _is_settled(owner: Owner) -> bool:

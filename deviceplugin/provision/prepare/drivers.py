@@ -277,7 +277,7 @@ def _unfinished_note(machine: Machine, device: Device, now: HostFacts, by_prepar
     pf_note = now.notes(device.parent).vf_count
     is_unprobed_vf = bool(pf_note and pf_note.unprobed and not device.driver)
     return Binding(
-        instance=sysfs.instance(machine, device.id),
+        instance=sysfs.own_instance(machine, device.id),
         driver=None if device.vfio else device.driver,
         override=None if has_stale_override else device.override,
         serial=device.serial or None,

@@ -77,7 +77,7 @@ def _unfinished_note(
         unprobed = unprobed or earlier.unprobed
         kept_off.update(earlier.kept_off)
     return VfCount(
-        instance=sysfs.instance(machine, pf.id),
+        instance=sysfs.own_instance(machine, pf.id),
         before=count_before,
         unprobed=unprobed,
         kept_off=tuple(sorted(kept_off)),

@@ -382,6 +382,8 @@ class TestAfterAReleaseWithoutRetention:
         ],
     )
     def test_an_owners_address_counts_only_within_its_boot(self, boot, gone, others, instance):
-        (owner,) = adoption.with_instances([earlier("a", boot, (at(1),))], gone, host(S1, *others))
+        (owner,) = adoption.with_instances_of_older_owners(
+            [earlier("a", boot, (at(1),))], gone, host(S1, *others)
+        )
         assert owner.instances == {at(1): instance}
-        assert adoption.with_instances([owner], [], host(S2)) == (owner,)
+        assert adoption.with_instances_of_older_owners([owner], [], host(S2)) == (owner,)
