@@ -15,6 +15,7 @@ def make(paths: Paths, card: str, parent: str, kind: str) -> Iterator[str]:
     """Makes one more mediated device each time that it is advanced, and yields the UUID.
 
     It ends when `parent` is full. The room is read anew each time, since a card's types share it.
+    `parent` is the card itself or one of its VFs, and `kind` is the type's directory in sysfs.
     """
     for index in range(MAX_VFS):
         uuid = mdev_uuid(parent, kind, index)

@@ -198,7 +198,11 @@ class Round:
 
 
 def _read_settled_config(settings: Settings) -> bytes | None:
-    """The content of the configuration file, once the file counts as completely written."""
+    """The content of the configuration file, once the file counts as completely written.
+
+    Half of a file can be valid, and yet lack an `exclude`. The result is None if the settings name
+    no file. A file that is missing or unreadable raises ConfigError.
+    """
     for _ in range(_CONFIG_READ_TRIES):
         content = settings.read_config()
         seconds_to_wait = settings.seconds_until_config_is_whole()
@@ -211,6 +215,7 @@ def _read_settled_config(settings: Settings) -> bytes | None:
 def _new_host_uses(now: HostFacts) -> Iterator[tuple[str, str]]:
     """Each NIC or drive that the host is seen to use for the first time, with that use.
 
+    Once the use is noted, `prepare` leaves the device to the host even while it is idle.
     Devices that no resource selects count too, since an edit may select one just while it is idle.
     """
     for device in now.state.inventory.devices.values():

@@ -151,7 +151,10 @@ def _vfs(machine: Machine, pf: str) -> list[str]:
 
 
 def _run_nvidias_script(machine: Machine, change: VfChange) -> None:
-    """Runs the host's copy of the script. It is licensed with the driver, so our image has none."""
+    """Has `sriov-manage` give a PF on NVIDIA's driver all of its VFs, or none.
+
+    The script is licensed with the driver, so our image has none, and the host's copy is run.
+    """
     pf = change.parent
     wants_vfs = change.after > 0
     arguments = ["-e" if wants_vfs else "-d", pf]

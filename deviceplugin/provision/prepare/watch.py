@@ -237,7 +237,11 @@ def _event_thread(settings: Settings, changed: threading.Event) -> Iterator[thre
 
 
 def _follow_events(settings: Settings, changed: threading.Event, stop: Future[None]) -> None:
-    """Watches the hardware, the configuration and the state files, until `stop` has a result."""
+    """Sets `changed` at each event, until `stop` has a result or a watch ends.
+
+    The events are changes of the hardware, of the configuration, of what `serve` has stored from
+    the cluster, and of the records of retention. Other state files count only when deleted.
+    """
 
     async def stopped() -> None:
         await asyncio.wrap_future(stop)
