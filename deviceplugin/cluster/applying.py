@@ -108,7 +108,11 @@ def _quarantine(settings: Settings, state: NodeState, device: str, request: Node
 
 
 def _order(kind: str, request: NodeRequest) -> Order:
-    """The order that a request about retention means. Raises ValueError if it is malformed."""
+    """The order that a `retention` or `erase` request means. Raises ValueError if it is malformed.
+
+    `version` lists the versions of the records that the author saw. The order is later refused if
+    the device's record has none of them, or if the device has another serial.
+    """
     if request.version is None:
         raise ValueError("it names no `version`; ask anew with the `kubectl vfio` of this release")
     given = {
@@ -135,7 +139,10 @@ def _forget(settings: Settings, record_id: str, order: Order) -> None:
 
 
 def _check_can_begin(settings: Settings, host: Inventory, address: str, order: Order) -> None:
-    """Keeps an order that would have to wait out of the batch. An erase has its lock for long."""
+    """Raises if the order would have to wait: for the eraser to start, or for its unit's lock.
+
+    The batch takes all its locks together, so one drive's long erase would hold up every order.
+    """
     if order.action is Action.ERASE and not locks.is_taken(settings.store, locks.PREPARE):
         raise Refused(_NO_ERASER)
     (unit_lock,) = locks.of_units([kinds.unit_of(address, host)])
@@ -146,7 +153,12 @@ def _check_can_begin(settings: Settings, host: Inventory, address: str, order: O
 def _order_all(
     settings: Settings, host: Inventory, batch: Mapping[str, tuple[str, Order]]
 ) -> Errors:
-    """Carries out the order for each address. The batch also has each one's name in its request."""
+    """Carries out a batch of orders with one look at the host, and returns the errors.
+
+    `batch` maps a device's present address to its name in the request, and to its order. A refusal
+    of one order stops no other, but a failure to lock, look or write is the error of them all.
+    An erase is only recorded as due here, and `prepare --watch` does it.
+    """
     errors: Errors = {}
     named = {address: device for address, (device, _) in batch.items()}
     ordered = {address: order for address, (_, order) in batch.items()}

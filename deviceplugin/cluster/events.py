@@ -154,7 +154,8 @@ def _troubles(state: NodeState) -> dict[str, Reason]:
     for pool in state.pools.values():
         for offer in pool.offers.values():
             reason = state.reason(offer)
-            # A holder or an erase comes with each pod, and is no news.
+            # A device that a pod or a process has, or that is retained or being erased between two
+            # pods, is in ordinary use and not in trouble.
             if reason and not (reason.is_about_holder or reason.is_routine_hold):
                 troubles[offer.device.id] = reason.told_to(None)
     return troubles

@@ -214,6 +214,7 @@ class Publisher:
         """The node's report as plain JSON, which can be compared with the stored one."""
         node = self._node
         try:
+            # Read more than fits, since the file repeats some entries. `make` cuts it to size.
             entries, is_whole = history.read(node.settings.store, 2 * nodereport.HISTORY_BYTES)
         except Refused:
             entries, is_whole = [], False

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _REMEMBERED = 1024
 _REFUSED = " refused"
-"""Follows the key of a request in `FromCluster.applied` if it was refused. Releases store this."""
+"""The suffix of a refused request's key in `FromCluster.applied`. It is on disk, so must stay."""
 
 
 class Requests:
@@ -48,7 +48,10 @@ class Requests:
         await self._remember(labels=labels)
 
     async def apply(self, body: Json) -> None:
-        """Applies each request of this VFIONode that has no final answer yet."""
+        """Applies each request of this VFIONode that has no final answer yet, and sets `progress`.
+
+        A request's failure goes into its answer. A malformed spec raises ClusterError.
+        """
         with as_cluster_error():
             spec = msgspec.convert(body.get("spec") or {}, NodeSpec)
             status = body.get("status") or {}
@@ -79,7 +82,8 @@ class Requests:
         for device, request in requests.items():
             answer = earlier.get(device)
             if not answer or answer.id != request.id:
-                # A quarantine that names no state was asked for while this report stood.
+                # A request to clear may lack `seen`, the time of the latest quarantine or fault
+                # that its author saw. The author is then taken to have seen the stored report.
                 answer = Acknowledgement(request.id, open=True, seen=as_of.holds)
             key = _key(device, request)
             if not answer.open:
