@@ -51,7 +51,11 @@ def makers(card: Device, config: Config) -> list[Resource]:
 
 
 def removals(now: HostFacts, restore: bool) -> Iterator[Step]:
-    """The phase that removes our devices that are of the wrong type, too many, or undeclared."""
+    """The phase that removes our devices that are of the wrong type, too many, or undeclared.
+
+    Undeclared ones go only with `restore`, and not while the configuration is `undecided`: until
+    the node's labels are known, a resource with a `nodeSelector` may turn out to declare them.
+    """
     config = now.state.config
     for card in _cards(now):
         if any(resource.creates_on(card) is None for resource in config.resources):
@@ -132,7 +136,7 @@ def _plan_vgpus(
     card: Device, resource: Resource, count: int | None, now: HostFacts
 ) -> CreationPlan | None:
     """The plan to give that many VFs a profile. None if there is no room for any."""
-    spare_vfs = [vf for vf in _vfs(card, now) if vf.vgpu_type == 0]
+    spare_vfs = [vf for vf in _vfs(card, now) if vf.vgpu_type == 0]  # None: it can have no profile
     if not spare_vfs:
         return None
     for number, name in now.details(spare_vfs[0]).creatable_profiles:
@@ -202,7 +206,10 @@ def _names_profile(resource: Resource, number: int | None, name: str) -> bool:
 
 
 def _profiles(card: Device, now: HostFacts) -> dict[int, str]:
-    """The vGPU profiles that the card supports. A full card lists none, so earlier lists count."""
+    """The name of each vGPU profile that the card supports, by its number.
+
+    A full card lists none, so this adds the ones that `prepare` has stored for the card's model.
+    """
     vfs = _vfs(card, now)
     if not vfs:
         return {}

@@ -170,7 +170,10 @@ def _is_to_be_restored(device: Device, note: Binding, now: HostFacts, restore: b
 
 
 def _own_ways_back(address: str, now: HostFacts, *, only_unfinished: bool) -> list[Move]:
-    """The moves that give a card back, less those of devices that a person has bound."""
+    """The moves that give a card back, for the devices that `prepare` has bound.
+
+    A device whose move is unfinished goes back too, whoever began that move.
+    """
     moves = []
     for move in drivers.ways_back([address], now):
         note = now.notes(move.device.id).binding

@@ -73,6 +73,7 @@ def _describe_settings(before: Resource, after: Resource) -> Iterator[str]:
 
 
 def _describe_step(step: Step, state: NodeState) -> Iterator[str]:
+    """Yields the lines for a step of `prepare`. A step that is left to a person has none."""
     if step.obstacles and not step.only_waits:
         if step.failed:
             yield f"refuse to prepare {step.subject}: {step.obstacles[0].problem}"
@@ -87,7 +88,7 @@ def _describe_step(step: Step, state: NodeState) -> Iterator[str]:
                 yield f"remove {with_type(device)}{when}"
         case CreationPlan():
             yield f"create on {step.change}{when}"
-        case None:
+        case None:  # if it takes devices, it is a move between VFIO drivers that has to wait
             verb = "give back" if step.takes else "prepare"
             yield f"{verb} {step.subject}{when}"
         case _:

@@ -129,7 +129,7 @@ class Step(Struct, frozen=True):
     """None if the obstacles leave nothing to plan."""
     obstacles: tuple[Reason, ...] = ()
     takes: tuple[str, ...] = ()
-    """The devices that the step takes away from VFIO, and that no new pod must get meanwhile."""
+    """The devices that the step takes off their VFIO driver. No new pod must get them meanwhile."""
 
     @property
     def only_waits(self) -> bool:
