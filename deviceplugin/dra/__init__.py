@@ -7,4 +7,7 @@ which serves kubelet's calls and starts the other parts.
 - `claims` answers Prepare and Unprepare. `claimfiles` writes what a claim's containers get.
 - `health` streams each device's health to kubelet.
 - `classes` checks the DeviceClasses that stand in for extended resources.
+
+Two parts of the `Node` come up often. The *ledger* (`node/ledger`) records which pod owns which
+device. The *gate* (`node/handoff/gate`) holds a starting pod back until it owns its devices.
 """

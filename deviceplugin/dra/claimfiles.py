@@ -144,7 +144,7 @@ def _metadata_devices(
 def _write_metadata(
     paths: Paths, claim: Claim, request: str, devices: list[dict[str, object]]
 ) -> str:
-    """Writes the metadata file of one request, and returns its path on the host."""
+    """Writes one request's metadata file unless it is up to date, and returns its host path."""
     document: dict[str, object] = {
         "kind": "DeviceMetadata",
         "metadata": {

@@ -283,6 +283,9 @@ def _whole_claim_device(cdi_id: str, named_after: api.Device) -> api.Device:
 
     Kubelet gives an entry to the containers that name its request, and to those that name none.
     No container can name this entry's request.
+
+    Kubelet lists the entry in the pod's status like a device, and looks up its health by name. So
+    the entry borrows the name of a real device, `named_after`, or its health would be Unknown.
     """
     return api.Device(
         request_names=[_NO_REQUEST],

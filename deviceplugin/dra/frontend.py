@@ -50,7 +50,11 @@ class _ClaimFailure(Struct, frozen=True):
 
 
 async def run(node: Node) -> None:
-    """Runs all the parts of the DRA front end, until one of them ends."""
+    """Runs all the parts of the DRA front end, until one of them raises.
+
+    `serve` starts this once a resource uses DRA, or the ledger has a claim. Missing credentials or
+    an unreachable API server do not end it: the parts report that, and try again.
+    """
     cluster = ResourceApi(in_cluster(node.settings.kubeconfig), node.settings.node_name)
     claims = Claims(node, cluster)
     await first_of(
