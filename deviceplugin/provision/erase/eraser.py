@@ -86,7 +86,9 @@ def due(now: HostFacts) -> dict[str, Consent]:
 def _obstacles(now: HostFacts, address: str) -> tuple[Reason, ...]:
     """Why a drive that is due cannot be erased now.
 
-    Consent outlasts a reboot, so the drive may even be on the host's driver.
+    Consent outlasts a reboot, so the drive may even be on the host's driver. A pod that has yet to
+    pass the gate, our check before its containers start, is no obstacle: it cannot start while
+    the erase has the unit's lock.
     """
     drive = now.state.inventory.devices[address]
     if unfit := retentionreasons.why_not_erasable(drive):
@@ -102,7 +104,10 @@ class Erasers:
         self._threads: dict[str, threading.Thread] = {}
 
     def start_due(self, now: HostFacts) -> Iterator[Step]:
-        """Starts to erase the drives that are due, and yields a step for each that has to wait."""
+        """Starts to erase the drives that are due, and yields a step for each that has to wait.
+
+        `prepare --watch` calls this after each round, and reports those steps as pending.
+        """
         self._threads = {
             address: thread for address, thread in self._threads.items() if thread.is_alive()
         }
@@ -116,6 +121,7 @@ class Erasers:
                 thread.start()
 
     def _run(self, address: str, units: set[IsolationUnit]) -> None:
+        """Erases one drive in its thread. If the drive stays due, a later round tries again."""
         signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTS)  # they are for the main thread
         tell = partial(log.info, "erasing %s: %s", address)
         try:
@@ -130,7 +136,9 @@ class Erasers:
 def _erase(settings: Settings, now: HostFacts, address: str, tell: Callable[[str], None]) -> str:
     """Erases a drive that is due, and returns the name of the method.
 
-    The caller has the unit's lock.
+    The caller has the unit's lock. Success is recorded as "free". A failure once the drive is open
+    is recorded as "failed", which ends the consent, so only an admin's order tries again. An
+    earlier failure, or `_NotBegun`, leaves the record as it is.
     """
     if not (consent := due(now).get(address)):
         raise Refused(CHANGED)
@@ -184,7 +192,11 @@ class _EraseRecorder:
         tell(text)
 
     def _mark_begun(self, text: str) -> None:
-        """The mark has to be on disk before the first write, or the data would pass for whole."""
+        """Stores that the erase has begun, or raises `_NotBegun`, which stops the erase.
+
+        That has to be on disk before the first write, or the data would pass for whole. Unlike
+        `_update`, this first matches the records to the host, and migrates an older release's.
+        """
 
         def begun(node: NodeRecords) -> NodeRecords:
             return _or_refuse(erasing.with_progress(node, self._consent, text))
