@@ -82,8 +82,9 @@ def is_foreign(name: str) -> bool:
 def vfio_nodes(paths: Paths) -> dict[str, frozenset[str]]:
     """The host's nodes that other drivers' CDI devices grant, by each device's CDI name.
 
-    Only the specs that mention /dev/vfio/ count. Raises ReadFailed if a spec cannot be read just
-    now, since it may name any of our devices.
+    PodResources gives only the CDI names in another driver's claim, so these nodes tell which of
+    our devices the claim has. Only the specs that mention /dev/vfio/ count. Raises ReadFailed if a
+    spec cannot be read just now, since it may name any of our devices.
     """
     found = {}
     for directory in (paths.host(_STATIC_DIRECTORY), paths.host(DIRECTORY)):
@@ -121,7 +122,8 @@ def publish(paths: Paths, nodes: Mapping[str, Mapping[str, Iterable[str]]]) -> d
     """Writes a spec for each resource, and removes those of any other resource of ours.
 
     `nodes` has each device's nodes, by resource and then by the device's name in the spec. Returns
-    the error of each resource whose spec could not be written.
+    the error of each resource whose spec could not be written. Such a resource is left with no
+    spec, so no container could start with its devices.
     """
     directory = paths.host(DIRECTORY)
     failures = {}

@@ -76,7 +76,10 @@ class Listing(Struct, frozen=True):
     names: frozenset[str]
     """Every listed pod, with or without a device."""
     contested: frozenset[str]
-    """The pods that are listed with the same device as another pod."""
+    """The pods that are listed with the same device as another pod.
+
+    `pods` has only the last of them, so a device does not tell which name goes with a UID.
+    """
 
 
 def read_checkpoint(paths: Paths) -> Checkpoint:
@@ -119,7 +122,11 @@ def _assignment(content: bytes) -> Assignment:
 
 
 def _granted_nodes(alloc_resp: bytes) -> frozenset[str]:
-    """The host paths in a stored grant, and its CDI names without their `vendor/class=`."""
+    """The host paths in a stored grant, and its CDI names without their `vendor/class=`.
+
+    Kubelet replays the grant at each start of the container, so `grants.why_stale` checks that both
+    still lead to the pod's devices. The paths also tell which devices another plugin has granted.
+    """
     try:
         grant = deviceplugin_pb2.ContainerAllocateResponse.FromString(alloc_resp)
     except DecodeError:
@@ -192,7 +199,7 @@ def _rival_claims(pods: Iterable[Any]) -> dict[str, RivalClaim]:
 def _call(channel: grpc.Channel, method: str, request: Message, deadline: float) -> Any:
     """Calls a method of PodResources, and tries again while kubelet throttles us.
 
-    Kubelet limits the rate of these calls, and many pods at the gate can reach that limit.
+    Kubelet limits the rate of these calls, and many pods that wait to start can reach that limit.
     """
     service = podresources_pb2.DESCRIPTOR.services_by_name["PodResourcesLister"]
     while True:
@@ -208,7 +215,8 @@ def _call(channel: grpc.Channel, method: str, request: Message, deadline: float)
 def served_by_us(paths: Paths, resources: set[str]) -> set[str]:
     """The resources among these that `serve` has a socket for.
 
-    The sockets tell that even to a command which does not have the configuration of `serve`.
+    A command that lacks the configuration of `serve` would otherwise take our own resources for
+    another plugin's. Only the sockets' names are read, so one that was left behind counts too.
     """
     sockets = entries(paths.device_plugins) if resources else []
     return {

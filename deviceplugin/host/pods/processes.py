@@ -1,5 +1,7 @@
 """Finds the processes that hold units, through /proc.
 
+A *unit* is what one pod owns at a time: an IOMMU group, or a device that stands by itself.
+
 The kernel does not say who has a device. Opening a group's node would tell whether it is busy, but
 would make a real opener fail at that moment, so it is never done. A scan goes by three kinds of
 evidence instead:
@@ -85,7 +87,10 @@ def _open_files(pid: int) -> set[NodeNumber]:
 def _units_by_node(
     machine: Machine, units: Iterable[IsolationUnit]
 ) -> dict[NodeNumber, IsolationUnit]:
-    """The unit that each node opens, by the node's number."""
+    """The unit that each node opens, by the number that `_open_files` gives for that node.
+
+    That number is the device number, or on a simulated host the inode of a plain file.
+    """
     found: dict[NodeNumber, IsolationUnit] = {}
     root = machine.host("")
     for unit in units:

@@ -113,7 +113,10 @@ def is_dying(pid: int, started_at: int | None = None) -> bool:
 
 
 def has_device(pid: int) -> bool:
-    """Whether the process has a descriptor or a memory mapping of any VFIO device."""
+    """Whether the process has a descriptor or a mapping of a VFIO device, got through its group.
+
+    A node in /dev/vfio/devices does not count. False if we may not look into the process.
+    """
     try:
         for directory, name in descriptors(pid):
             with suppress(FileNotFoundError):
