@@ -89,7 +89,7 @@ def _describe_step(step: Step, state: NodeState) -> Iterator[str]:
         case CreationPlan():
             yield f"create on {step.change}{when}"
         case None:  # if it takes devices, it is a move between VFIO drivers that has to wait
-            verb = "give back" if step.takes else "prepare"
+            verb = "change the driver of" if step.takes else "prepare"
             yield f"{verb} {step.subject}{when}"
         case _:
             yield f"change {step.change}{when}"

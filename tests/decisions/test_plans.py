@@ -1,18 +1,20 @@
 import pytest
+from msgspec.structs import replace
 
 from deviceplugin.core.devices.notes import Binding
 from deviceplugin.core.reasons import Refused
-from deviceplugin.core.selection.resources import Config
+from deviceplugin.core.selection.resources import Config, Preparation
 from deviceplugin.core.state.devicenotes import DeviceNotes
 from deviceplugin.core.state.hostfacts import DeviceDetails, HostFacts, UsageScan
 from deviceplugin.core.state.usage import Usage
 from deviceplugin.look.facts import state_with
-from deviceplugin.plans import drivers, vfs
+from deviceplugin.plans import drivers, preview, vfs
 from deviceplugin.plans.steps import VfChange
 from tests.decisions.hosts import (
     AUDIO,
     GPU,
     HOST,
+    NAME,
     PF,
     SOLO,
     VF,
@@ -21,6 +23,7 @@ from tests.decisions.hosts import (
     inventory,
     owner,
     process,
+    resource,
 )
 
 BRIDGE = "0000:00:1e.0"
@@ -104,3 +107,13 @@ def test_the_vf_count_changes_only_while_the_vfs_are_free():
     assert (plan(4).change, plan(4).obstacles, plan(4).takes) == (VfChange(PF, 1, 4), (), (VF,))
     assert plan(4, Usage((owner("pod", VF),))).obstacles[0].cause == "owned"
     assert not plan(5).only_waits
+
+
+def test_a_move_between_vfio_drivers_that_has_to_wait_is_not_shown_as_giving_back():
+    declared = resource(NAME, SOLO, prepare=Preparation(driver="mlx5_vfio_pci"))
+    now = facts(HOST, Usage((owner("vm", SOLO),)))
+    after = replace(now, state=state_with(HOST, Config((declared,)), now.state.usage))
+    lines = list(preview.differences(after.state, after, prepares=True, restores=False))
+    assert [line.partition(", once it may")[0] for line in lines] == [
+        f"change the driver of {SOLO}"
+    ]
