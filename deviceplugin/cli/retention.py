@@ -159,7 +159,7 @@ def _erase(settings: Settings, address: str, order: Order, yes: bool) -> None:
     """Asks, and erases the drive. Its serial is read first, so that the question can name it."""
     from deviceplugin.provision.erase import eraser
 
-    shown = eraser.with_serial(settings, address)
+    shown = eraser.look_after_reading_serial(settings, address)
     order = _confirmed_order(shown, address, order, yes)
     method = eraser.on_order(settings, address, order, output.paragraph)
     click.echo(f"{address} has been erased by {method}, and is free")

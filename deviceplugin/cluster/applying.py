@@ -53,7 +53,7 @@ def apply(
     return errors
 
 
-def may_pass(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     """Whether a request that has met this error is worth another try."""
     if isinstance(error, Locked | OutdatedLook):
         return True

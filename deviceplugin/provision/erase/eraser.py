@@ -46,7 +46,7 @@ _PROGRESS_SECONDS = 2
 """The least time between two reports of progress."""
 
 
-def with_serial(settings: Settings, address: str) -> HostFacts:
+def look_after_reading_serial(settings: Settings, address: str) -> HostFacts:
     """A look at the host, after the drive's serial has been read if it can be."""
     now = facts.look(settings)
     device = now.state.inventory.devices.get(address)
