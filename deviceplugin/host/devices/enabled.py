@@ -1,4 +1,7 @@
-"""Tells from sysfs that a device is open, though not by whom. That takes no privilege."""
+"""Tells from sysfs that a device is open, though not by whom. That takes no privilege.
+
+`handoffGuard: pods` goes by this, since it does without the right to read processes' open files.
+"""
 
 from collections.abc import Iterable
 
@@ -14,7 +17,8 @@ _DISABLE_IDLE_D3 = "/sys/module/vfio_pci/parameters/disable_idle_d3"
 def scan(paths: Paths, host: Inventory, device_ids: Iterable[str]) -> Processes:
     """The members of these devices' units that are open, each with `UNSEEN` for its holder.
 
-    A unit is open if any member is. A member that cannot be read counts as open.
+    A unit is open if any member is. A member that cannot be read counts as open. A vGPU's VF
+    or a mediated device shows no sign of being open, and so counts as free.
     """
 
     def is_open(device_id: str) -> bool:
@@ -48,7 +52,7 @@ def _is_function_open(paths: Paths, address: str) -> bool:
     if count != 1:
         return count > 1
     # A count of 1 can be left from before the bind. But a free device sleeps if it may, so one that
-    # may sleep and is awake is open.
+    # may sleep and is awake is open. One that may not sleep counts as free, though it may be open.
     return (
         attribute(f"{directory}/power/runtime_status") == "active"
         and attribute(f"{directory}/power/control") == "auto"

@@ -4,7 +4,8 @@ A read of thousands of devices is slow, so there are four ways to look:
 
 - `read` reads everything.
 - `refresh` reads some groups again after an event, and puts them into the last inventory.
-- `look_again` reads some groups again for the gate, and returns those alone.
+- `look_again` reads some groups again for the gate, and returns those alone. The gate is the
+  check, just before a container starts, that its pod may have its devices.
 - `is_quiet` only checks what can change with no event, so that a timer need not `read`.
 
 No node in /dev/vfio is ever opened, since a real opener would then get EBUSY.

@@ -76,7 +76,9 @@ def interfaces(directory: str) -> tuple[str, ...]:
 def own_instance(paths: Paths, address: str, boot: str | None = None) -> str:
     """The boot ID and the inode of a function's directory, or "" if there is no such function.
 
-    The value changes with a reboot or a hot-swap, as sysfs does not reuse inode numbers.
+    The value changes with a reboot or a hot-swap, as sysfs does not reuse inode numbers. A stored
+    note about a function carries it, and holds only while it is the same. A VF has its own value
+    here, which changes when the VF is made again, whereas `Inventory.instance` gives its PF's.
     """
     directory = paths.host(f"{PCI_DEVICES}/{address}")
     try:
@@ -192,7 +194,10 @@ class Reader:
         )
 
     def mdev(self, uuid: str, find_parent: Callable[[str], Device | None]) -> Device:
-        """Reads a mediated device, which takes its IDs and its place from its parent."""
+        """Reads a mediated device, which takes its IDs and its place from its parent.
+
+        `find_parent` gives None for a parent that is no PCI function. The device then has no IDs.
+        """
         path = directory_of(self.paths, uuid)
         try:
             parent_id = os.path.basename(os.path.dirname(os.readlink(path)))

@@ -158,6 +158,9 @@ def _with_description(machine: Machine, device: Device) -> Device:
 def _place(port: str, root_hub: Path, controller: Device | None) -> str:
     """Where the device is plugged in, in a form that outlasts a reboot.
 
+    An example is `pci0000:00/14.0/usb0-2.3`. Retention records know a disk again by its place, and
+    take all before the last slash for the place of its controller.
+
     Buses get their numbers as they are found, so the number may change. But the buses of one
     controller come in a fixed order, so the bus's rank among those stands in for its number.
     """
