@@ -1,4 +1,9 @@
-"""`bind` and `unbind`: move devices to VFIO and back, once the user has agreed to the plan."""
+"""`bind` and `unbind`: move devices to VFIO and back, once the user has agreed to the plan.
+
+`plans/drivers.py` decides what moves. Both commands take a card's other functions along, and refuse
+a device that a pod or a process has. `bind` notes each device's driver for `unbind`, which lets the
+kernel choose one if there is no note.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -83,7 +88,10 @@ def _confirm_and_move(
     yes: bool,
     dry_run: bool,
 ) -> bool:
-    """Shows the plan, and carries it out if the user agrees. Returns whether anything was moved."""
+    """Shows the plan, and carries it out if the user agrees. Returns whether anything was moved.
+
+    `plan` is called again under the locks, and a plan that has changed meanwhile is refused.
+    """
 
     def show_and_ask(moves: Sequence[Move]) -> bool:
         click.echo("Plan:" if moves else "Nothing to do.")

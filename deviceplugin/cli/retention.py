@@ -156,7 +156,11 @@ def _change_record(settings: Settings, address: str, order: Order, yes: bool) ->
 
 
 def _erase(settings: Settings, address: str, order: Order, yes: bool) -> None:
-    """Asks, and erases the drive. Its serial is read first, so that the question can name it."""
+    """Asks, erases the drive, and frees it if the erase succeeds.
+
+    A serial that is not known yet is read first, so that the question can name it. That resets the
+    drive, even if the answer is then "no".
+    """
     from deviceplugin.provision.erase import eraser
 
     shown = eraser.look_after_reading_serial(settings, address)

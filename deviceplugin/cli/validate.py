@@ -29,6 +29,7 @@ def validate(file: str | None, config: str | None) -> None:
     unwrapped = wrappers.unwrap(data, path)
 
     is_from_config_option = bool(config) and not file
+    # `is_rendered` means that the file is the chart's ConfigMap, and not the values that made it.
     is_chart_values = not is_from_config_option and not unwrapped.is_rendered
     if is_chart_values and (problems := chart.problems(unwrapped)):
         raise ConfigError(*problems, "for a file that is not for the chart, give it as --config")
