@@ -43,6 +43,10 @@ def no_interrupt_remapping(*, allowed: bool = False) -> Reason:
 
 
 def framebuffer(device_id: str, name: str) -> Reason:
+    """The firmware's framebuffer, which /proc/iomem calls `name`, occupies a BAR of the device.
+
+    Only `doctor` and `selftest` report this. The device is still bound and offered.
+    """
     if name in ("efifb", "vesafb"):
         argument = f"video={name}:off"
     else:

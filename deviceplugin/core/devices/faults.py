@@ -174,6 +174,7 @@ def _was_counted(device: Device, seen: HardwareChange) -> bool:
     if seen.before is None:
         return True  # by the process before us
     earlier = seen.before.devices.get(device.id)
+    # A device that could not be read may have shown `vfio` as False, so a change proves no bind.
     return earlier is not None and (earlier.vfio == device.vfio or bool(earlier.problem))
 
 

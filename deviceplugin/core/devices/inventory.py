@@ -162,6 +162,7 @@ class Inventory(Struct, frozen=True, dict=True):
     def reach(self, device_id: str) -> tuple[str, ...]:
         """What a container with this device can reach: its unit's members, and a USB device's node.
 
+        An owner records these IDs and paths, and holds any device whose reach includes one of them.
         The node counts by itself, since the container keeps it when another device gets its number.
         """
         device = self.devices.get(device_id)
@@ -202,7 +203,11 @@ class Inventory(Struct, frozen=True, dict=True):
         return replace(self, devices=devices, groups=groups)
 
     def as_last_read(self) -> "Inventory":
-        """This host as if no read had failed, for a decision that the gate will make again."""
+        """This host as if no read had failed, for a decision that the gate will make again.
+
+        The gate is the check just before a container starts. A device that was never read, or that
+        no pod could open, keeps its problem.
+        """
         answering = {
             device.id: replace(device, problem=None, unresponsive=None)
             for device in self.devices.values()
