@@ -9,8 +9,8 @@ While that thread is past its deadline the subject is *overdue*, and further wor
 once. So a subject has one stuck thread at most, costs its deadline only once, and is in order again
 as soon as that thread's call returns.
 
-A stuck thread belongs to the whole process, so all callers share the instances at the end of this
-module: `KERNEL`, `DRIVERS` and `FILES`.
+A stuck thread belongs to the whole process, so an instance of `Deadlines` has to last as long.
+Most callers share those at the end of this module: `KERNEL`, `DRIVERS` and `FILES`.
 """
 
 import errno

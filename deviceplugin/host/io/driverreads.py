@@ -61,6 +61,10 @@ def _idle_child() -> _Child | None:
 
 
 def _new_child() -> _Child:
+    """Starts a child, and waits until it is ready. Raises Shortage if that fails.
+
+    Only a deadline of `DRIVERS` is extended for the wait. Under any other, it counts as the read's.
+    """
     try:
         child = subprocess.Popen(
             [sys.executable, "-P", readerchild.__file__],

@@ -182,11 +182,13 @@ def remove(path: str) -> None:
 
 
 def node_number(status: os.stat_result) -> NodeNumber:
-    """A node's device number, or the inode of the plain file that simulates a node.
+    """The key by which a descriptor in /proc/PID/fd is matched to a device node.
 
-    A node's name would not do. Minors are reused, so a container's node can bear one group's name
-    and open another. They are not reused while open, so a descriptor from before an unbind matches
-    nothing.
+    The key is the device number. Any other file, such as a simulated node, is known by its inode.
+
+    A node's name would not do. The kernel reuses minor numbers, so a container's old /dev/vfio/7
+    may now open another IOMMU group than 7. A minor is not reused while it is open, so a descriptor
+    from before an unbind matches no present device.
     """
     if stat.S_ISBLK(status.st_mode):
         return -status.st_rdev  # negative, since a character device can have the same number
