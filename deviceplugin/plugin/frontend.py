@@ -16,7 +16,10 @@ _OUR_SOCKET = re.compile(r"vfio-[0-9a-f]{8}-[0-9a-f]{6}\.sock")
 
 
 async def run(node: Node) -> None:
-    """Serves the device plugin API for the node's resources, until it is cancelled."""
+    """Serves the device plugin API for the node's resources, until it is cancelled.
+
+    The daemon always runs this, even while there is no resource to register.
+    """
     await in_thread(_remove_dead_sockets, node.machine.device_plugins)
     running: dict[tuple[str, bool], asyncio.Task[None]] = {}
     async with asyncio.TaskGroup() as group:

@@ -9,6 +9,10 @@ One attempt goes like this:
 The attempt ends when a step fails, the stream ends, our socket is removed or kubelet.sock is
 replaced. Kubelet never dials again by itself, so the next attempt follows. The first start, a
 restart of kubelet and a failure all take this one path.
+
+While the resource is not registered, a clock runs in `node.registrations`. If it runs too long, the
+liveness probe fails and we are restarted. `trying` starts the clock unless it is running, and
+`waiting_for_kubelet` sets it back, after a failure that a restart of ours would not mend.
 """
 
 import asyncio
@@ -182,7 +186,7 @@ class Registration:
             await asyncio.sleep(_RETRY_SECONDS)
 
     def _report_failure(self, error: grpc.aio.AioRpcError, endpoint: str) -> None:
-        """Logs a Register that has failed, and notes if a restart of ours would not help."""
+        """Logs a Register that has failed, and sets the clock back if no restart would help."""
         # The socket's name is new each time, and would make the same problem look new to the log.
         details = (error.details() or "").replace(endpoint, "our socket")
         self._complain(f"Register failed: {details}")

@@ -126,7 +126,14 @@ class Servicer:
         self.streams.set((self.streams.value or 0) + change)
 
     def _listing(self, state: NodeState, in_grace: Set[str]) -> _Listing:
-        """What kubelet is to see. The drives `in_grace` are withheld, but stay Healthy."""
+        """The devices that kubelet is to see, sorted by ID.
+
+        A device is Unhealthy if no pod could open it (`offer.reason`), or if it must not be handed
+        out now (`state.withheld`). The drives `in_grace` are withheld, but stay Healthy.
+
+        An earlier plugin's IDs that pods still have, the aliases, are listed too. The scheduler
+        counts those pods against the resource, so the node would otherwise seem short of devices.
+        """
         offers = state.offers_of(self._resource)
         withheld: Set[str] = state.withheld.keys() - in_grace
         if state.is_gated(self._resource) and not self._is_gated:
@@ -196,6 +203,7 @@ class Servicer:
         except Refused as refusal:
             log.warning("refused to allocate %s: %s", self._resource, refusal)
             # Kubelet shows the error on the pod, and Allocate does not say whose pod that is.
+            # So the error gets each reason's public wording, which names no tenant.
             for_any_tenant = [reason.told_to(None) for reason in refusal.reasons]
             raise Refused(*for_any_tenant) from None
         responses = [self._container_response(grant) for grant in granted]
