@@ -330,3 +330,18 @@ class TestUnderDra:
         rig.kill()
         rig.serve(f"--kubeconfig={api.kubeconfig}")
         until(lambda: "team-a, which is gone" in "".join(findings(rig)))
+
+
+@pytest.mark.parametrize("parent_is_pci", [True, False], ids=["on a card", "on no PCI device"])
+def test_a_mediated_device_can_be_retained(rig, host, parent_is_pci):
+    host.add(A, group=1, driver="vendor")
+    uuid = host.add_mdev("f715f63c-0d00-4007-9c5a-b07b0c6c05de", A, "mtty-1", "Serial", group=2)
+    if not parent_is_pci:
+        (host.root / "sys/bus/pci/devices" / A).unlink()
+    declare(rig, {"mdevType": "mtty-1"}, reclaimPolicy="retain")
+    start(rig, DRIVES)
+    tenants = Tenants(rig, device=uuid)
+    pod = tenants.admit("team-a")
+    rig.plugin(DRIVES).pre_start([uuid], 5)
+    tenants.end(pod)
+    assert "another namespace's data" in tenants.is_barred("team-b")

@@ -106,17 +106,21 @@ def look_again(machine: Machine, known: Inventory, device_ids: Iterable[str]) ->
 
 def has_instance(machine: Machine, device_id: str, instance: str) -> bool:
     """Whether that very device is on the bus just now. See `Inventory.instance`."""
-    if names.UUID.fullmatch(device_id):
+    is_mdev = names.UUID.fullmatch(device_id)
+    if is_mdev:
         path = f"{MDEV_DEVICES}/{device_id}/.."  # a mediated device has its parent's instance
     elif ":" in device_id:
         path = f"{PCI_DEVICES}/{device_id}"
     else:
         path = f"{USB_DEVICES}/{device_id}"
     try:
-        return f"{boot_id(machine)}/{os.stat(machine.host(path)).st_ino}" == instance
+        inode = os.stat(machine.host(path)).st_ino
     except OSError as error:
         check_failure(error)
         return False
+    boot = boot_id(machine)
+    # An inventory does not have a parent that is no PCI function, and so gives it the inode 0.
+    return instance == f"{boot}/{inode}" or bool(is_mdev and instance == f"{boot}/0")
 
 
 def is_quiet(machine: Machine, known: Inventory) -> bool:
