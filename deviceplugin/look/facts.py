@@ -75,16 +75,16 @@ def devices(settings: Settings) -> Inventory:
     return NoteFiles(settings.store).read_host(Config(), served, hung=served.unresponsive)
 
 
-def of_snapshot(settings: Settings, scan: UsageScan, *, as_served: bool = False) -> HostFacts:
+def of_snapshot(settings: Settings, scan: UsageScan) -> HostFacts:
     """Reads an unpacked snapshot. Its `scan` stands in for the pods and the state files."""
-    config, broken = _config(settings, as_served)
+    config = settings.load_config()
     host = inventory.read(settings.machine, config, scan.serials, {}, hung=scan.unresponsive)
     originals = {i: replace(d, inode=scan.inodes.get(i, 0)) for i, d in host.devices.items()}
     host = replace(host, devices=originals | {device.id: device for device in scan.usb})
     state = state_with(
         host, exclusions.with_present_addresses(config, scan.excluded, host), scan.usage
     )
-    return replace(details.add_to(settings.machine, state, scan), broken_config=broken)
+    return details.add_to(settings.machine, state, scan)
 
 
 def state_with(host: Inventory, config: Config, usage: Usage) -> NodeState:
