@@ -29,7 +29,11 @@ def planned_steps(host: HostFacts) -> list[Step]:
 
 
 def differences(host: HostFacts, planned: Sequence[Step]) -> Iterator[Finding]:
-    """A finding for each planned step."""
+    """A finding for each planned step. Most are faults.
+
+    A step with obstacles is only a warning if it is left to a person on purpose (not `failed`), or
+    if it would take devices off the VFIO driver that they are on (`takes`).
+    """
     # `prepare --watch` tells of these itself, and `hostchecks` passes that on.
     already_reported = {change.subject for change in host.state.usage.pending}
     for step in planned:

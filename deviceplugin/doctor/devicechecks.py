@@ -117,6 +117,7 @@ def _no_reset(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
 
 
 def _boot_display(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
+    """The device is the boot display. The warning stays even if `allowBootDisplay` names it."""
     device = status.device
     if host.details(device).boot_display:
         yield _warning(

@@ -126,6 +126,10 @@ def _labels_unknown(host: HostFacts) -> Iterator[Finding]:
 
 
 def _extended_resource_dropped(host: HostFacts) -> Iterator[Finding]:
+    """A DRA resource has `extendedResource: true`, but its DeviceClass lacks that, or is missing.
+
+    Only a running `serve` reads the classes from the API server, so without it nothing is found.
+    """
     for name in host.state.usage.not_extended:
         yield Finding(
             FAULT,
@@ -172,7 +176,11 @@ def _broken_config(host: HostFacts) -> Iterator[Finding]:
 
 
 def _cgroups_not_found(host: HostFacts) -> Iterator[Finding]:
-    """The hand-off guard cannot find pods' cgroups, by which it tells that a pod is gone."""
+    """The hand-off guard cannot find pods' cgroups, by which it tells that a pod is gone.
+
+    Either a pod that waits at the gate has no cgroup (`missing`), or kubelet has pods (`listed`)
+    and no pod's cgroup can be seen at all.
+    """
     guards = host.state.config.guards - {Guard.OFF}
     pods = host.scan.pods
     sees_no_pod = pods.listed and not pods.seen

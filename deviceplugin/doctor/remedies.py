@@ -44,7 +44,10 @@ def statuses(host: HostFacts, *, everything: bool = False) -> list[DeviceStatus]
 
 
 def candidates(host: HostFacts) -> list[Device]:
-    """Unbound devices of the kinds that are usually passed through, which the host can spare."""
+    """The devices off VFIO, of the kinds that are usually passed through, that the host can spare.
+
+    `init` suggests resources for them, and `why_empty` advises to bind the first.
+    """
     unbound = [device for device in host.state.inventory.devices.values() if not device.vfio]
     usual: list[Device] = []
     for pci_class in _USUAL_CLASSES:

@@ -1,7 +1,8 @@
 """`doctor`'s checks of what is retained, and of what is to be erased.
 
-Each is a function in `CHECKS`, at the end of this file. `own_name` and `lasting_selector` word the
-advice to give each drive a resource of its own, which `init` follows too.
+Each is a function in `CHECKS`, at the end of this file. `resource_name_for_drive` and
+`lasting_selector` word the advice to give each drive a resource of its own, which `init` follows
+too.
 """
 
 import json
