@@ -3,7 +3,8 @@
 **The cost.** A set of devices has a cost, and the cheapest set wins. The cost has five terms:
 
 1. `_OWN`: what each device brings by itself. It gains if kubelet must include it, or if the same
-   pod was just given another function of its group. It loses if it is busy.
+   pod was just given another function of its group. It loses if it is busy. Last, a partition
+   loses for the other free partitions that it overlaps.
 2. `_SPAN`: the branches of the PCIe tree that the set spans: NUMA nodes, then root complexes, root
    ports, each layer of switches, and groups.
 3. `_NEARNESS`: a gain for each branch that a device shares with what the same pod was just given.
@@ -107,7 +108,7 @@ class Tree:
         bridges = device.upstream[: self._height]
         # All routes are padded to one length. A device with no root port above it is padded with
         # its group, or all such devices would seem to share a port.
-        has_root_port = len(bridges) >= 2
+        has_root_port = len(bridges) >= 2  # `upstream` begins with the root complex
         filler = None if has_root_port else device.group
         padding = (filler,) * (self._height - len(bridges))
         return (device.numa_node, *bridges, *padding, device.group)

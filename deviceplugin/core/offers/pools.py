@@ -8,7 +8,8 @@ selectors match":
   `unit: function`.
 - A device that was offered and has gone stays listed, as Unhealthy.
 
-The `why_…` functions check offered devices against a fresh look, for Allocate and for the gate.
+The `why_…` functions check offered devices against a look at the host, for Allocate and for the
+*gate*, which is the check just before a container starts.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -70,7 +71,8 @@ def assign(inventory: Inventory, config: Config, previous: Pools, pinned: frozen
     """Puts every selected device into its resource's pool.
 
     `previous` has the pools before this look, whose lost devices stay listed. The `pinned` devices
-    are those that pods have: each goes on standing for its unit, whatever else joins that.
+    are the members of shared groups that pods have: each goes on standing for its unit, whatever
+    else joins that.
     """
     by_unit: dict[str, list[_Selected]] = {}
     for device in inventory.devices.values():
@@ -108,7 +110,12 @@ def _can_be_listed(device: Device, inventory: Inventory) -> bool:
 
 
 def _representatives(in_unit: list[_Selected], pinned: frozenset[str]) -> list[_Selected]:
-    """The selected members of one unit that are offered. The first one's resource decides."""
+    """The selected members of one unit that are offered.
+
+    The lowest pinned address decides, or else the lowest of all. If its resource has `unit: group`,
+    it alone is offered. Otherwise so is each member whose resource has `unit: function` and the
+    same `api`, so that a unit is never split between the device plugin API and DRA.
+    """
     if len(in_unit) == 1:
         return in_unit
     in_use = [(device, resource) for device, resource in in_unit if device.id in pinned]
@@ -142,7 +149,8 @@ def reassign(
 ) -> Pools:
     """Gives what `assign` would, quickly, where only the `changed` devices differ from before.
 
-    They have to make up whole units.
+    `changed` has to make up whole units, and `config` and `pinned` have to be those that `previous`
+    was made from. `serve` calls this when it has read only some groups again.
     """
     present = inventory.present(sorted(changed, key=address_order))
     only_changed = replace(inventory, devices={device.id: device for device in present})
@@ -165,7 +173,8 @@ def reassign(
 def lost_mdevs(pools: Pools, inventory: Inventory) -> frozenset[str]:
     """The listed mediated devices that are gone.
 
-    Other tools make them anew under other UUIDs, so unlike addresses, these would pile up.
+    Other tools make them anew under other UUIDs, so unlike addresses, these would pile up. The
+    caller drops each through `without` once no pod has it.
     """
     return frozenset(
         device_id
@@ -192,7 +201,10 @@ def are_sound(device_ids: Sequence[str], offers: Mapping[str, Offer]) -> bool:
 def why_not_grantable(
     resource: str, device_ids: Iterable[str], pools: Pools, config: Config, now: Inventory
 ) -> Reason | None:
-    """Why one container cannot have these devices. `now` is a fresh look at their units."""
+    """Why one container cannot have these devices, whoever may hold them.
+
+    `now` is a fresh look at their units or, failing that, the inventory that `pools` came from.
+    """
     pool, seen = pools.get(resource), set()
     for device_id in device_ids:
         if pool is None or device_id not in pool.offers:
@@ -201,7 +213,7 @@ def why_not_grantable(
             return grantreasons.repeated_id(device_id)
         seen.add(device_id)
         offer, device = pool.offers[device_id], now.devices.get(device_id)
-        if device is offer.device and offer.reason is None:  # so it is still selected
+        if device is offer.device and offer.reason is None:  # not read again, so still selected
             reason = kinds.of(device).why_not_usable(device, now, pool.resource)
         else:
             reason = why_changed(device_id, now, pool.resource, config)

@@ -26,6 +26,10 @@ def blocks_group(member: Device) -> bool:
 
 
 def why_not_passable(device: Device, inventory: Inventory) -> Reason | None:
+    """Why the device itself cannot be passed. `why_not_usable` adds its group and its nodes.
+
+    `device.vfio` is also true of any mdev, and of a vendor driver's VF that has a vGPU profile.
+    """
     if device.problem:
         return devicereasons.unreadable(device, device)
     if device.group is None:
