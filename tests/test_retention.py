@@ -333,7 +333,7 @@ class TestUnderDra:
 
 
 @pytest.mark.parametrize("parent_is_pci", [True, False], ids=["on a card", "on no PCI device"])
-def test_a_mediated_device_can_be_retained(rig, host, parent_is_pci):
+def test_a_mediated_device_stays_retained_through_a_reboot(rig, host, parent_is_pci):
     host.add(A, group=1, driver="vendor")
     uuid = host.add_mdev("f715f63c-0d00-4007-9c5a-b07b0c6c05de", A, "mtty-1", "Serial", group=2)
     if not parent_is_pci:
@@ -341,7 +341,10 @@ def test_a_mediated_device_can_be_retained(rig, host, parent_is_pci):
     declare(rig, {"mdevType": "mtty-1"}, reclaimPolicy="retain")
     start(rig, DRIVES)
     tenants = Tenants(rig, device=uuid)
-    pod = tenants.admit("team-a")
-    rig.plugin(DRIVES).pre_start([uuid], 5)
-    tenants.end(pod)
+    tenants.visit("team-a")
+    rig.kill()
+    host.reboot()
+    rig.serve()
     assert "another namespace's data" in tenants.is_barred("team-b")
+    tenants.admit("team-a")
+    rig.plugin(DRIVES).pre_start([uuid], 5)
