@@ -1,9 +1,11 @@
 """Work that never returns holds up neither its caller nor any other subject."""
 
+import sys
 import threading
 
 import pytest
 
+from deviceplugin.host.io import driverreads
 from deviceplugin.host.io.deadlines import Deadlines
 from deviceplugin.host.io.failures import ReadFailed
 from deviceplugin.sim.rig import until
@@ -63,3 +65,14 @@ def test_a_failed_read_costs_its_own_result_and_any_other_error_is_raised():
     with pytest.raises(ZeroDivisionError):
         deadlines.each(read, {0: "card"})
     assert deadlines.one("card", lambda: deadlines.one("card", lambda: "nested")) == "nested"
+
+
+def test_a_slow_start_of_the_reader_is_not_held_against_any_card(tmp_path, monkeypatch):
+    slow_python = tmp_path / "python"
+    slow_python.write_text(f'#!/bin/sh\nsleep 2\nexec {sys.executable} "$@"\n')
+    slow_python.chmod(0o755)
+    (attribute := tmp_path / "driver_override").write_text("vfio-pci\n")
+    driverreads.end_idle_children()
+    monkeypatch.setattr(sys, "executable", str(slow_python))
+    assert Deadlines(1).one("card", lambda: driverreads.attribute(str(attribute))) == "vfio-pci"
+    driverreads.end_idle_children()

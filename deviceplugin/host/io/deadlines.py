@@ -32,6 +32,9 @@ _PATIENCE_SECONDS = 0.05
 """A subject that takes this long no longer holds up the rest, which go to another thread."""
 
 
+_instances: list["Deadlines"] = []
+
+
 class Deadlines:
     """The subjects of one kind that threads are working on, each with the time that it is due."""
 
@@ -40,6 +43,7 @@ class Deadlines:
         self._due: dict[str, float] = {}
         self._released = threading.Condition()
         self._this_thread = threading.local()
+        _instances.append(self)
 
     def overdue(self) -> set[str]:
         """The subjects whose threads are past their deadlines just now."""
@@ -180,6 +184,12 @@ DRIVERS = Deadlines(DEVICE_SECONDS)
 the reads that hang, and those under `KERNEL` still work meanwhile."""
 FILES = Deadlines(FILE_SECONDS)
 """The deadline of each path, for our own files, kubelet's files and the cgroups."""
+
+
+def restart_clocks(extra_seconds: float = 0) -> None:
+    """Calls `restart_clock` on whichever deadlines this thread is working under."""
+    for deadlines in _instances:
+        deadlines.restart_clock(extra_seconds)
 
 
 def overdue_cards() -> set[str]:

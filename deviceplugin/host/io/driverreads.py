@@ -61,10 +61,7 @@ def _idle_child() -> _Child | None:
 
 
 def _new_child() -> _Child:
-    """Starts a child, and waits until it is ready. Raises Shortage if that fails.
-
-    Only a deadline of `DRIVERS` is extended for the wait. Under any other, it counts as the read's.
-    """
+    """Starts a child, and waits until it is ready. Raises Shortage if that fails."""
     try:
         child = subprocess.Popen(
             [sys.executable, "-P", readerchild.__file__],
@@ -76,9 +73,9 @@ def _new_child() -> _Child:
     except OSError as error:
         raise Shortage(f"cannot look at the host just now ({error.strerror})") from error
     _children.add(child)
-    deadlines.DRIVERS.restart_clock(_START_SECONDS)
+    deadlines.restart_clocks(_START_SECONDS)
     _reply(child, None)  # the child says that it is ready
-    deadlines.DRIVERS.restart_clock()
+    deadlines.restart_clocks()
     return child
 
 
