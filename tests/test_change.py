@@ -179,6 +179,14 @@ class TestChange:
         with serve.take(None), pytest.raises(Refused, match="has not confirmed"):
             changing.change(settings, unit_of(rig, GPU), "bind", {}).__enter__()
 
+    def test_standing_holds_begin_beside_another_commands_change(self, rig, settings):
+        with (
+            changing.change(settings, unit_of(rig, GPU), "bind", {}),
+            changing.StandingHolds(settings.store, "prepare", False) as standing,
+        ):
+            standing.keep({OTHER: "what"}, ())
+            assert len(announcements.read(settings.store)) == 2
+
     def test_standing_holds_follow_what_is_waited_for(self, settings):
         def held():
             running = announcements.read(settings.store).values()

@@ -221,6 +221,11 @@ class TestTheHost:
         there = host(*on_host, *vfs, vf(hba(7), 0, vfio=False, id="0000:07:00.1"))
         assert evidence.at_risk_from_the_host(known(*pairs), there) == [*on_host[::2], vfs[0]]
 
+    def test_a_passed_drive_does_not_hide_the_next_one(self):
+        on_host = drive(2, "S2", driver="nvme")
+        node = known((S1, FREE), (on_host, FREE))
+        assert evidence.at_risk_from_the_host(node, host(S1, on_host)) == [on_host]
+
     def test_or_one_that_a_guess_hides(self):
         unread = drive(1, driver="nvme")
         for first, expected in (FREE, [unread]), (OF_B, []):
@@ -233,6 +238,12 @@ class TestTheHost:
 
 def under(node, devices, *resources, boot="one"):
     return evidence.with_policies(node, host(*devices, boot=boot), Config(resources), NOW)
+
+
+def test_an_absent_drive_does_not_keep_a_new_policy_from_the_next_one():
+    node = look(known((S1, OF_A), (S2, FREE)), S2)
+    after = under(node, [S2], selecting(S2, reclaim_policy=Policy.REUSE))
+    assert after.retention_of(S2).state is DataState.NEW
 
 
 class TestPolicies:

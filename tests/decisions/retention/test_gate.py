@@ -9,9 +9,11 @@ from deviceplugin.core.pods.processes import UNSEEN
 from deviceplugin.core.retention import entry, retentionreasons
 from deviceplugin.core.retention.policies import ReclaimRule
 from deviceplugin.core.retention.records import DataState, Doubt, Loan, Retention, Standing
+from deviceplugin.core.retention.states import Tenant
 from deviceplugin.core.selection.resources import Guard, Policy
 from tests.decisions.facts import GRANTED, MISSING, NEW, NOTHING, asks, facts, owner, seen
 from tests.decisions.hosts import AUDIO, GPU, HOST, NAME, SOLO, changed, claim, resource
+from tests.decisions.retention.values import OF_A
 
 DRIVE = changed(SOLO, pci_class="010802", serial="S1", inode=5)
 OURS, THEIRS = asks(SOLO, name="a/vm"), asks(SOLO, name="b/vm")
@@ -198,3 +200,14 @@ def test_a_pod_that_has_passed_once_is_no_longer_only_adopted(earlier, now):
     (merged,) = ownership.admit(second, [first], ())
     assert merged.adopted == (earlier and now)
     assert merged.instances == {GPU: "boot/1", SOLO: "boot/2"}
+
+
+@pytest.mark.parametrize(
+    ("name", "uid", "cause"),
+    [("a/vm", "first", None), ("a/vm", "later", "unknown-data"), ("b/vm", "other", "retained")],
+    ids=["the namespace itself", "a later one of its name", "another"],
+)
+def test_only_a_namesake_shows_that_the_namespace_is_gone(name, uid, cause):
+    standing = Standing(replace(OF_A, namespace_uid="first"), "record")
+    reason = entry.why_barred(Tenant("vm", name, uid), "0000:01:00.0", standing)
+    assert (reason and reason.cause) == cause

@@ -341,6 +341,14 @@ class TestAfterAReleaseWithoutRetention:
         predecessor = Predecessor(owners, before, is_older)
         return older.after_release_without_retention(node, host(S1), config, predecessor, NOW)
 
+    def test_a_new_drive_does_not_spare_the_next_one(self):
+        second = drive(2, "S2")
+        by_claim = Config((selecting(S1, second, api=Api.DRA),))
+        node, predecessor = known((S1, NEW), (second, OF_A)), Predecessor([], by_claim, True)
+        there = host(S1, second)
+        after = older.after_release_without_retention(node, there, by_claim, predecessor, NOW)
+        assert after.retention_of(second).state is DataState.UNKNOWN
+
     @pytest.mark.parametrize(
         ("owners", "configs", "is_doubted"),
         [
