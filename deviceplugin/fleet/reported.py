@@ -1,6 +1,6 @@
 """The nodes' reports as `kubectl vfio` has them, each with whether it can be believed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -31,6 +31,8 @@ class Reported(Struct, frozen=True):
     cordoned: bool = False
     spec: NodeSpec = NodeSpec()
     """What people have asked of the node."""
+    is_starting: bool = False
+    """The report is stale only because a ready node's plugin is not ready, which may soon pass."""
 
     @property
     def plugin_namespace(self) -> str:
@@ -101,6 +103,19 @@ class Fleet(Struct, frozen=True):
 
     def named(self, name: str | None) -> Reported | None:
         return next((node for node in self.nodes if node.node == name), None)
+
+    def awaited(self, config_digests: Mapping[str, str | None]) -> list[str]:
+        """The nodes that should soon report on their ConfigMap as it is now, but have yet to.
+
+        A node that is down is not among them, since to wait for it would be no use.
+        """
+        awaited = []
+        for node in self.nodes:
+            declared = config_digests.get(node.config_source)
+            lags = not node.stale and declared not in (None, node.report.config)
+            if node.is_starting or lags:
+                awaited.append(node.node)
+        return awaited
 
     def gaps(self, *, of_devices: bool = True) -> list[str]:
         """The caveats to print with any answer from these reports, each once, with its nodes.

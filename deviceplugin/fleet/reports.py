@@ -87,7 +87,8 @@ async def read(
     running = {pod["Node"] for pod in (plugins or {}).values()} - {_NO_NODE}
     for name in running - by_node.keys():
         stale = "it runs the plugin, but has never reported"
-        by_node[name] = Reported(name, NodeReport(), stale)
+        is_starting = "Ready" in _conditions(name, nodes)
+        by_node[name] = Reported(name, NodeReport(), stale, is_starting=is_starting)
 
     wanted = [name for name in sorted(by_node) if node in (None, name)]
     if selector:
@@ -100,11 +101,10 @@ async def read(
 
 def _judged(reported: Reported, nodes: _Table | None, plugins: _Table | None) -> Reported:
     """The report with whether it is stale, and whether its node is cordoned."""
-    # A Node's Status reads like "Ready,SchedulingDisabled", and a pod's Ready like "1/2".
-    conditions = (nodes or {}).get(reported.node, {}).get("Status", "").split(",")
+    conditions = _conditions(reported.node, nodes)
     pod_name = reported.report.pod.partition("/")[2]
     pod = (plugins or {}).get(pod_name, {})
-    ready_containers, _, all_containers = pod.get("Ready", "0/1").partition("/")
+    ready_containers, _, all_containers = pod.get("Ready", "0/1").partition("/")  # as in "1/2"
     stale = None
     if reported.stale:
         stale = reported.stale
@@ -116,7 +116,18 @@ def _judged(reported: Reported, nodes: _Table | None, plugins: _Table | None) ->
         stale = "the node is not ready"
     elif ready_containers != all_containers:
         stale = "its plugin is not known to be ready"
-    return replace(reported, stale=stale, cordoned="SchedulingDisabled" in conditions)
+    lacks_only_its_plugin = "Ready" in conditions and plugins is not None and not reported.stale
+    return replace(
+        reported,
+        stale=stale,
+        cordoned="SchedulingDisabled" in conditions,
+        is_starting=bool(stale) and lacks_only_its_plugin,
+    )
+
+
+def _conditions(node: str, nodes: _Table | None) -> list[str]:
+    """The words of a Node's Status column, which reads like "Ready,SchedulingDisabled"."""
+    return (nodes or {}).get(node, {}).get("Status", "").split(",")
 
 
 async def _read_reports(api: ApiClient, query: Query, history: bool) -> list[Reported]:
@@ -222,16 +233,19 @@ async def config_digests(api: ApiClient, nodes: Sequence[Reported]) -> dict[str,
     """The digest of each ConfigMap that nodes follow, or None if it cannot be read."""
     digests: dict[str, str | None] = {}
     for source in {node.config_source for node in nodes} - {""}:
-        namespace, _, name = source.partition("/")
-        path = f"/api/v1/namespaces/{segment(namespace)}/configmaps/{segment(name)}"
         try:
-            body = await api.call("GET", path)
+            digests[source] = names.digest((await config_text(api, source)).encode())
         except ClusterError:
             digests[source] = None
-            continue
-        text = (body.get("data") or {}).get("config.yaml", "")
-        digests[source] = names.digest(text.encode())
     return digests
+
+
+async def config_text(api: ApiClient, source: str) -> str:
+    """The configuration in the ConfigMap that `source` names as `namespace/name`."""
+    namespace, _, name = source.partition("/")
+    path = f"/api/v1/namespaces/{segment(namespace)}/configmaps/{segment(name)}"
+    body = await api.call("GET", path)
+    return str((body.get("data") or {}).get("config.yaml", ""))
 
 
 async def kubevirt(api: ApiClient) -> KubeVirtSettings | None:
