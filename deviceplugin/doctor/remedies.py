@@ -137,10 +137,11 @@ def _bind_obstacles(addresses: Sequence[str], host: HostFacts) -> list[str]:
     if past_uses:
         return past_uses
     to_vfio = [move.device for move in moves if move.driver]  # a bridge only loses its driver
-    return [f"{device.id} is part of the chipset" for device in to_vfio if _is_chipset(device)]
+    return [f"{device.id} is part of the chipset" for device in to_vfio if is_chipset(device)]
 
 
-def _is_chipset(device: Device) -> bool:
+def is_chipset(device: Device) -> bool:
+    """Whether the device is of a class that the host cannot run without."""
     if device.pci_class.startswith(_OTHER_BRIDGE_CLASS):
         return False
     return device.pci_class.startswith(_CHIPSET_CLASSES)
