@@ -58,9 +58,10 @@ class Settings(Struct, frozen=True):
             return self.parse_config(last.content, self.labels())
         return None
 
-    def store_accepted_config(self, content: bytes) -> None:
-        assert self.config_file
-        self.store.save_if_changed(LastConfig(_stored_name(self.config_file), content))
+    def store_accepted_config(self, content: bytes | None, refusal: str = "") -> None:
+        """Stores what `serve` runs with. `refusal` says why that is not what its file has now."""
+        if self.config_file and content is not None:
+            self.store.save_if_changed(LastConfig(_stored_name(self.config_file), content))
 
     def declared_resources(self) -> tuple[Resource, ...]:
         """Every resource in the file, also those that are for other nodes."""
