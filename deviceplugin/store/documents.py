@@ -136,11 +136,18 @@ class Sightings(Document, frozen=True):
 
 
 class LastConfig(Document, frozen=True):
-    """The last configuration that `serve` has accepted, and the file that it came from."""
+    """The last configuration that `serve` has accepted, and the options that go with it."""
 
     FILE = "last-config.json"
     path: str = ""
+    """The file, as `serve` sees it. Empty if `serve` was started with none."""
     content: bytes = b""
+    refusal: str = ""
+    """What is wrong with the file, while `serve` goes on with this earlier content."""
+    handoff_guard: str = ""
+    node_name: str = ""
+    node_labels: Mapping[str, str] | None = None
+    """The labels that `serve` was given as an option, if any."""
 
 
 class Served(Document, frozen=True):
@@ -152,12 +159,16 @@ class Served(Document, frozen=True):
     waits: tuple[GateWait, ...] = ()
     vgpu_names: Mapping[int, str] = {}
     not_extended: tuple[str, ...] = ()
+    without_class: tuple[str, ...] = ()
+    """The resources among `not_extended` that have no DeviceClass at all."""
     confirmed: tuple[str, ...] = ()
     """The announced changes whose devices `serve` will grant to no further pod."""
     just_granted: tuple[str, ...] = ()
     """The devices that it had granted by then, and that kubelet may not show yet."""
     unresponsive: tuple[str, ...] = ()
     """The cards that do not answer, so that no command gets stuck on them as well."""
+    usb_offers: Mapping[str, str] = {}
+    """The USB devices that `serve` advertises, each with its resource."""
 
 
 class FromCluster(Document, frozen=True):
