@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from deviceplugin.core.devices import identity
+from deviceplugin.core import names
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.reasons import run
@@ -32,26 +32,45 @@ def examine(host: HostFacts) -> Iterator[Finding]:
 
 def resource_name_for_drive(resource: str, drive: Device, host: Inventory) -> str:
     """A resource name for this one drive, in that resource's domain."""
-    known = identity.of(drive, host)
-    # A VF shows its PF's serial, so only its place tells it from its siblings.
-    label = known.serial if known.serial and not drive.parent else known.place.removeprefix("pci")
-    label = re.sub("[^A-Za-z0-9]+", "-", label)
-    room = _MAX_NAME_LENGTH - len(_DRIVE_PREFIX)
-    label = label[-room:].strip("-")
+    place = (drive.path or drive.id).removeprefix("pci")
+    label = _as_label(_own_serial(drive, host) or "") or _as_label(place)
     domain, _, _ = resource.partition("/")
     return f"{domain}/{_DRIVE_PREFIX}{label}"
 
 
+def _as_label(text: str) -> str:
+    """The end of the text, as it can stand in a drive's resource name. That may leave nothing."""
+    room = _MAX_NAME_LENGTH - len(_DRIVE_PREFIX)
+    return re.sub("[^A-Za-z0-9]+", "-", text)[-room:].strip("-")
+
+
 def lasting_selector(device: Device, host: Inventory) -> dict[str, str]:
-    """A selector for this very device, which still finds it once the buses have other numbers."""
-    known = identity.of(device, host)
-    if device.usb:
-        which_one = {"serial": known.serial} if known.serial else {"usbPort": device.id}
-        return {"usbId": device.usb.model, **which_one}
-    if device.is_nvme and known.serial and not device.parent:
-        return {"id": device.pci_id or "", "serial": known.serial}
-    place_key = "path" if device.path else "address"
-    return {"id": device.pci_id or "", place_key: known.place}
+    """A selector for this very device, which still finds it once the buses have other numbers.
+
+    The selector names the device singly, so a `retainFor` beside it covers a new drive.
+    """
+    model = {"usbId": device.usb.model} if device.usb else {"id": device.pci_id or ""}
+    # Any other card hides its serial while it sleeps, and a controller's disks stay in their place.
+    if (device.usb or device.is_nvme) and (serial := _own_serial(device, host)):
+        return {**model, "serial": serial}
+    return {**model, **_place_selector(device)}
+
+
+def _place_selector(device: Device) -> dict[str, str]:
+    """A selector for whatever is in the device's place."""
+    if device.path and names.PATH.fullmatch(device.path):
+        return {"path": device.path}
+    # The USB controller of a system on a chip is no PCI device, so no `path` can name its ports.
+    return {"usbPort" if device.usb else "address": device.id}
+
+
+def _own_serial(device: Device, host: Inventory) -> str | None:
+    """The device's serial, unless it names no single device.
+
+    A VF shows its PF's serial, and cheap USB enclosures of several makes show one and the same.
+    """
+    showing_it = [card.id for card in host.with_serial(device.serial)]
+    return device.serial if showing_it == [device.id] else None
 
 
 def _pooled_drives(host: HostFacts) -> Iterator[Finding]:
