@@ -32,7 +32,7 @@ def differences(host: HostFacts, planned: Sequence[Step]) -> Iterator[Finding]:
     """A finding for each planned step. Most are faults.
 
     A step with obstacles is only a warning if it is left to a person on purpose (not `failed`), or
-    if it would take devices off the VFIO driver that they are on (`takes`).
+    if its obstacles may end by themselves (`only_waits`). `prepare --watch` judges it likewise.
     """
     # `prepare --watch` tells of these itself, and `hostchecks` passes that on.
     already_reported = {change.subject for change in host.state.usage.pending}
@@ -41,7 +41,7 @@ def differences(host: HostFacts, planned: Sequence[Step]) -> Iterator[Finding]:
             continue
         if step.obstacles:
             obstacle = step.obstacles[0]
-            severity = FAULT if step.failed and not step.takes else WARNING
+            severity = FAULT if step.failed and not step.only_waits else WARNING
             problem = f"`prepare` cannot make the host as declared: {obstacle.problem}"
             yield Finding(severity, "prepare", problem, obstacle.remedy, step.subject)
         else:
@@ -61,6 +61,8 @@ def selector_findings(host: HostFacts, planned: Sequence[Step]) -> Iterator[Find
                 yield from _missed_selector(resource, selector, host)
         for selector in resource.exclude:
             yield from _stale_exclusion(resource, selector, host)
+    for device_id, reason in host.state.missed_usb_devices().items():
+        yield Finding(FAULT, "usb-selector", reason.problem, reason.remedy, device_id)
     yield from _moved_exclusions(host)
     for problem, remedy in overlaps.find(config.resources):
         yield Finding(WARNING, "shadowed", problem, remedy)
@@ -79,7 +81,10 @@ def _missed_selector(resource: Resource, selector: Selector, host: HostFacts) ->
     if "serial" in selector:
         return  # only one node of a cluster has that device, so the others are bound to miss it
     # `picks` gives None where it cannot tell, and that is no miss.
-    if all(picks(selector, device) is False for device in host.state.inventory.devices.values()):
+    devices = host.state.inventory.devices.values()
+    if "path" in selector and any(device.usb and matches(selector, device) for device in devices):
+        return  # it selects that USB device, or else `missed_usb_devices` says why not
+    if all(picks(selector, device) is False for device in devices):
         problem = f"a selector of {resource.name} matches nothing on this node ({wanted})"
         remedy = f"{run('list --all')} and correct it, or keep the resource to other `nodes`"
         yield Finding(WARNING, "no-match", problem, remedy)

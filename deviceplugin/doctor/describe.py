@@ -71,6 +71,7 @@ def holders(status: DeviceStatus) -> dict[str, Any]:
             for hold in status.holds
         ],
         **data(status.standing),
+        "lost": status.lost and str(status.lost),
         "grantedTo": status.granted_to,
         "pod": owner and {"uid": owner.pod, "name": owner.name},
         "processes": [
@@ -168,7 +169,8 @@ def who(described: Mapping[str, Any]) -> str | None:
         if consumers := claim.get("consumers"):
             return ", ".join(consumers) + through_claim
     if pod := described.get("pod"):
-        return f"pod {pod.get('name') or pod['uid']}{through_claim}"
+        loss = ", which has lost it" if described.get("lost") else ""
+        return f"pod {pod.get('name') or pod['uid']}{through_claim}{loss}"
     if processes := described.get("processes"):
         return ", ".join(_process_in_words(process) for process in processes) or None
 

@@ -80,7 +80,8 @@ def of_snapshot(settings: Settings, scan: UsageScan) -> HostFacts:
     config = settings.load_config()
     host = inventory.read(settings.machine, config, scan.serials, {}, hung=scan.unresponsive)
     originals = {i: replace(d, inode=scan.inodes.get(i, 0)) for i, d in host.devices.items()}
-    host = replace(host, devices=originals | {device.id: device for device in scan.usb})
+    usb = {device.id: device for device in scan.usb}
+    host = replace(host, devices=originals | usb, boot_id=scan.boot_id)
     state = state_with(
         host, exclusions.with_present_addresses(config, scan.excluded, host), scan.usage
     )

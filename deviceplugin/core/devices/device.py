@@ -47,7 +47,11 @@ class Usb(Struct, frozen=True):
     has_storage: bool = False
     product: str | None = None
     host_use: str | None = None
-    """What the host does with the device, in words. None if it does nothing."""
+    """What the host does with the device's disks or network interfaces, in words, if anything."""
+    is_keyboard: bool = False
+    """Whether the device can type on the host's console, as a security key can too."""
+    unauthorized: str | None = None
+    """The sysfs name of the device, or of one of its interfaces, if the kernel blocks that."""
     numbers: tuple[tuple[str, int], ...] = ()
     """The device's own node and then its host drivers' nodes, each with its device number."""
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from msgspec import Struct
 from msgspec.structs import replace
 
+from deviceplugin.core import names
 from deviceplugin.core.devices.device import STORAGE_CLASSES, Device, Group
 
 _GROUP_NODE = re.compile(r"/dev/vfio/(?:noiommu-)?(?P<number>[0-9]{1,9})")
@@ -30,6 +31,8 @@ class Inventory(Struct, frozen=True, dict=True):
     is_vm: bool = False
     """This and `cpu_vendor` are read only on a host with no groups, to word the remedy."""
     boot_id: str = ""
+    usb_controllers: Mapping[int, str] = {}
+    """The PCI address of the controller of each USB bus, by the bus's number."""
 
     # Finding devices.
 
@@ -136,6 +139,13 @@ class Inventory(Struct, frozen=True, dict=True):
         return [
             device for device in plugged_in if device.usb and device.usb.controller == device_id
         ]
+
+    def controller_of(self, device_id: str) -> str | None:
+        """The controller of a USB port, even of an empty one. None for any other ID."""
+        if not names.is_usb_port(device_id):
+            return None
+        bus, _, _ = device_id.partition("-")
+        return self.usb_controllers.get(int(bus))
 
     # Units: what goes to a pod together.
 

@@ -26,6 +26,12 @@ def other_plugin(device_id: str, resource: str) -> Reason:
     )
 
 
+def granted(device_id: str, pod: str) -> Reason:
+    """Why a command leaves a device alone whose pod has yet to pass the gate."""
+    problem = f"kubelet has granted {unit_name(device_id)} to pod {pod}"
+    return Reason(Cause.OWNED, problem, "delete that pod first")
+
+
 def granted_elsewhere(device_id: str, resource: str) -> Reason:
     problem = f"kubelet has given {device_id} to a pod as {resource}"
     return Reason(Cause.OWNED, problem, "it is free when that pod is gone")

@@ -5,11 +5,13 @@ A USB device is a unit by itself. Unlike VFIO, the kernel lets any number of pro
 
 from collections.abc import Iterable
 
-from deviceplugin.core.devices import devicereasons
+from deviceplugin.core import names
+from deviceplugin.core.devices import devicereasons, identity, usbreasons
 from deviceplugin.core.devices.device import Device, IsolationUnit, Usb
 from deviceplugin.core.devices.inventory import Inventory
-from deviceplugin.core.reasons import Cause, Reason
-from deviceplugin.core.selection.resources import Interface, Resource
+from deviceplugin.core.reasons import Reason
+from deviceplugin.core.selection.resources import Config, Interface, Resource
+from deviceplugin.core.selection.selectors import matches, wants_usb
 
 UNIT_NAME = "the USB device"
 GRANT_PREFIXES: tuple[str, ...] = "/dev/bus/usb/", "usb-"
@@ -50,16 +52,61 @@ def why_not_passable(device: Device, inventory: Inventory) -> Reason | None:
     if device.problem:
         return devicereasons.unreadable(device, device)
     if _usb(device).is_hub:
-        return Reason(Cause.UNSUPPORTED, f"{device.id} is a USB hub", "pass the devices behind it")
+        return usbreasons.hub(device)
     return None
 
 
 def why_not_usable(device: Device, inventory: Inventory, resource: Resource) -> Reason | None:
-    """A device that the host uses is withheld, since QEMU would take it from the host's drivers."""
-    if use := _usb(device).host_use:
-        problem = f"the host uses {device.id}: {use}"
-        return Reason(Cause.IN_USE, problem, "it is offered once that has ended")
-    return why_not_passable(device, inventory)
+    """A keyboard has to be named singly, since its model may also be that of the host's console.
+
+    That is asked only of a resource that selects the device, so an owner keeps its keyboard
+    whatever has been configured since.
+    """
+    if reason := why_not_offerable(device, inventory):
+        return reason
+    if _usb(device).is_keyboard and resource.selects(device):
+        has_own_serial = identity.of(device, inventory).serial
+        shared_serials = () if has_own_serial else (device.serial or "",)
+        if not resource.singles_out(device, shared_serials):
+            return usbreasons.keyboard(device, resource.name, single_selector(device, inventory))
+    return None
+
+
+def why_not_offerable(device: Device, inventory: Inventory) -> Reason | None:
+    """Why no resource could offer the device just now, not even with its `single_selector`.
+
+    A device that the host uses is withheld, since QEMU would take it from the host's drivers.
+    """
+    usb = _usb(device)
+    if usb.host_use:
+        return usbreasons.used_by_host(device, usb.host_use)
+    if reason := why_not_passable(device, inventory):
+        return reason
+    return usbreasons.unauthorized(device, usb.unauthorized) if usb.unauthorized else None
+
+
+def single_selector(device: Device, inventory: Inventory) -> dict[str, str]:
+    """A selector that names this very device, by the most lasting means that the device has."""
+    usb = _usb(device)
+    if serial := identity.of(device, inventory).serial:
+        return {"usbId": usb.model, "serial": serial}
+    if names.PATH.fullmatch(usb.place):
+        return {"usbId": usb.model, "path": usb.place}
+    return {"usbId": usb.model, "usbPort": device.id}  # its controller is no PCI device
+
+
+def why_selector_misses(device: Device, inventory: Inventory, config: Config) -> Reason | None:
+    """Why no resource has the device, although a selector gives its `serial` or its `path`."""
+    if config.resource_for(device):
+        return None
+    for resource in config.resources:
+        for selector in resource.selectors:
+            names_one_device = "serial" in selector or "path" in selector
+            if names_one_device and not wants_usb(selector) and matches(selector, device):
+                return usbreasons.lacks_usb_key(
+                    device, resource.name, single_selector(device, inventory)
+                )
+    return None
 
 
 def is_reset(device: Device, inventory: Inventory) -> bool:

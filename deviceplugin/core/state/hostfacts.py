@@ -21,6 +21,7 @@ from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.retention.assessment import Situation
 from deviceplugin.core.retention.visits import Users
 from deviceplugin.core.selection.resources import Api
+from deviceplugin.core.state import bootdisplay, usbcontrollers
 from deviceplugin.core.state.devicenotes import NO_NOTES, DeviceNotes
 from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.core.state.usage import Usage
@@ -186,6 +187,7 @@ class HostFacts(Struct, frozen=True):
             yield from self._why_held_through_vfio(part)
             if part.driver and not part.vfio:
                 yield from self._why_held_through_driver(part)
+        yield from usbcontrollers.why_empty_ports_are_held(device, self.state)
 
     def why_held_past_gate(self, device: Device) -> Iterator[Reason]:
         """The reasons of `why_held`, less the pods that have yet to pass the gate.
@@ -255,9 +257,7 @@ class HostFacts(Struct, frozen=True):
         if reason := usage.holders.of(device.id, host).reason:
             yield reason
         elif granted:
-            unit = holderreasons.unit_name(device.id)
-            problem = f"kubelet has granted {unit} to pod {granted[0]}"
-            yield Reason(Cause.OWNED, problem, "delete that pod first")
+            yield holderreasons.granted(device.id, granted[0])
         else:
             yield from self._why_maybe_held(device)
 
@@ -281,29 +281,17 @@ class HostFacts(Struct, frozen=True):
                 f"{device.id} has mediated devices, which would be destroyed if it left its driver"
             )
             yield Reason(Cause.IN_USE, problem, "remove them first, or use `bind --force`")
-        yield from self._why_controller_is_needed(device)
+        yield from usbcontrollers.why_needed(device, self.state, self.scan.vanished)
         if device.makes_vgpus:
             problem = f"{device.id} is a VF for vGPUs, which has to stay on {device.driver}"
             remedy = "give it a vGPU profile with `prepare.create` instead"
             yield Reason(Cause.UNSUPPORTED, problem, remedy)
-        if details.boot_display and not spare_display:
-            remedy = (
-                "if the host can do without a console, use `bind --force` or `allowBootDisplay`"
-            )
-            yield Reason(Cause.IN_USE, f"{device.id} is the boot display", remedy)
+        is_console = details.boot_display and not spare_display
+        if is_console and (reason := bootdisplay.why_kept(device, self.state)):
+            yield reason
         for use in (*details.host_uses, *details.host_doubts):
             problem = f"the host uses {device.id}: {use}"
             yield Reason(Cause.IN_USE, problem, "end that first, or use `bind --force`")
-
-    def _why_controller_is_needed(self, device: Device) -> Iterator[Reason]:
-        """Each USB device behind this controller that a resource selects or the host uses."""
-        for plugged in self.state.inventory.behind_controller(device.id):
-            if resource := self.state.config.resource_for(plugged):
-                problem = f"{device.id} would take the USB device {plugged.id} from {resource.name}"
-                yield Reason(Cause.IN_USE, problem, "select only one of the two")
-            elif plugged.usb and plugged.usb.host_use:
-                problem = f"the host uses {plugged.id}, behind {device.id}: {plugged.usb.host_use}"
-                yield Reason(Cause.IN_USE, problem, "move that, or use `bind --force`")
 
     def why_host_keeps(self, device: Device) -> Iterator[Reason]:
         """Why `prepare` leaves the host a device that it was seen to use, and does not use now.

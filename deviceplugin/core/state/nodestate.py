@@ -10,12 +10,12 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from deviceplugin.core import reasons
-from deviceplugin.core.devices import devicereasons
+from deviceplugin.core import names, reasons
+from deviceplugin.core.devices import devicereasons, usbreasons
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.holds import Hold, HoldKind
-from deviceplugin.core.offers import kinds
+from deviceplugin.core.offers import kinds, usb
 from deviceplugin.core.offers.pools import Offer, Pool, Pools, pool_of, why_unidentified
 from deviceplugin.core.pods.owners import Owner, by_value
 from deviceplugin.core.pods.processes import Process
@@ -62,6 +62,8 @@ class DeviceStatus(Struct, frozen=True):
     """The name of a pod that has been granted the device, and has yet to pass the gate."""
     standing: Standing | None = None
     """Which namespace's data the device holds. None for a device that keeps no data."""
+    lost: Reason | None = None
+    """Set if the device has left the bus under its owner. A new pod may still be able to use it."""
 
     @property
     def is_broken(self) -> bool:
@@ -184,8 +186,16 @@ class NodeState(Struct, frozen=True, dict=True):
         """The offered devices that are gone from the host, each with its resource."""
         devices = self.inventory.devices
         return {
-            i: name for name, pool in self.pools.items() for i in pool.offers if i not in devices
+            i: name
+            for name, pool in self.pools.items()
+            for i, offer in pool.offers.items()
+            if i not in devices and not self._is_in_another_port(offer.device)
         }
+
+    def _is_in_another_port(self, gone: Device) -> bool:
+        """Whether a USB device that has left its port shows its serial in another."""
+        alike = self.inventory.with_serial(gone.serial) if gone.usb else []
+        return any(device.usb_id == gone.usb_id for device in alike)
 
     def busy(self) -> set[str]:
         """The devices for which a new pod would have to wait, or that would split a group."""
@@ -204,25 +214,46 @@ class NodeState(Struct, frozen=True, dict=True):
             return True
         if device.is_bridge:
             return False
+        if device.usb and device.id in self.usage.holders.owners_by_device:
+            return True  # it may have come back under its pod with an ID that nothing selects
         return bool(self.config.resource_for(device) or self.config.doubt_about(device))
 
     def why_broken(self, device_id: str, owner: Owner) -> Reason | None:
         """What has gone wrong with the device since that owner got it, if anything has."""
         host = self.inventory
-        if not (device := host.devices.get(device_id)):
-            return devicereasons.gone(device_id)
-        then = owner.instances.get(device_id)
-        if (
-            then
-            and then.startswith(host.boot_id)
-            and device.inode
-            and then != host.instance(device)
-        ):
-            return devicereasons.replugged(device_id)
+        if reason := self._why_lost(device_id, owner):
+            return reason
         for hold in withholding.holds_on(device_id, host, self.usage):
             if hold.kind is HoldKind.FAULT:
                 return reasons.on_hold(hold)
         return None
+
+    def losses(self) -> Iterator[tuple[str, Owner, Reason]]:
+        """Each device that has left the bus under a pod, back or not, with that pod."""
+        for owner in self.usage.owners:
+            for device_id in owner.given:
+                if reason := self._why_lost(device_id, owner):
+                    yield device_id, owner, reason
+
+    def _why_lost(self, device_id: str, owner: Owner) -> Reason | None:
+        """How the owner has lost a device that it was given, and what that device has become."""
+        device, resource = self.inventory.devices.get(device_id), owner.given[device_id]
+        if device is None:
+            if names.is_usb_port(device_id):
+                return usbreasons.lost_and_gone(device_id, resource, self._free_offers(resource))
+            return devicereasons.gone(device_id)
+        if not _was_replugged(device, owner, self.inventory):
+            return None
+        if not device.usb:
+            return devicereasons.replugged(device_id)
+        selected_by = self.config.resource_for(device)
+        is_selected = selected_by is not None and selected_by.name == resource
+        return usbreasons.lost_and_back(device, resource, is_selected=is_selected)
+
+    def _free_offers(self, resource: str) -> list[str]:
+        """The resource's Healthy devices that no pod has."""
+        offers = self.offers_of(resource).items()
+        return [i for i, offer in offers if not (self.reason(offer) or self.usage.is_taken(i))]
 
     def offered(self) -> Iterator[DeviceStatus]:
         """The status of every offered device, pool by pool."""
@@ -250,6 +281,7 @@ class NodeState(Struct, frozen=True, dict=True):
     ) -> DeviceStatus:
         found = self.usage.holders.of(device.id, self.inventory)
         owner = found.owners[0] if found.owners else None
+        was_given = owner is not None and device.id in owner.given
         return DeviceStatus(
             device,
             resource,
@@ -260,6 +292,7 @@ class NodeState(Struct, frozen=True, dict=True):
             withholding.holds_on(device.id, self.inventory, self.usage),
             self.usage.granted_to.get(device.id),
             self.usage.notes.get(device.id, NO_NOTES).standing,
+            self._why_lost(device.id, owner) if owner and was_given else None,
         )
 
     def _why_not_offered(self, device: Device) -> Reason:
@@ -271,7 +304,27 @@ class NodeState(Struct, frozen=True, dict=True):
         for member in self.inventory.member_ids(device.id):
             if self.pool_of(member):
                 return devicereasons.companion(device, member)
+        if device.usb and (reason := usb.why_selector_misses(device, self.inventory, self.config)):
+            return reason
         return devicereasons.not_selected(device)
+
+    def missed_usb_devices(self) -> dict[str, Reason]:
+        """The USB devices that a selector seems to mean, and does not select."""
+        host = self.inventory
+        return {
+            device.id: reason
+            for device in host.devices.values()
+            if device.usb and (reason := usb.why_selector_misses(device, host, self.config))
+        }
+
+
+def _was_replugged(device: Device, owner: Owner, host: Inventory) -> bool:
+    """Whether the device has been made anew in this boot, since the owner got it."""
+    then = owner.instances.get(device.id)
+    is_instance_known = host.devices.get(device.parent or "", device).inode != 0
+    if not (then and then.startswith(host.boot_id) and is_instance_known):
+        return False
+    return then != host.instance(device)
 
 
 def compose(

@@ -57,9 +57,7 @@ def uses(machine: Machine, device: Device) -> HostUse:
 
 
 def of_usb(machine: Machine, directory: str) -> str | None:
-    """The first use that the host makes of a USB device, or what keeps us from telling."""
-    if _is_keyboard(directory):
-        return "it is a keyboard"
+    """The first use of a USB device's disks or interfaces, or what keeps us from telling."""
     nics, disks = nics_and_disks(machine, f"{directory}/")
     try:
         use = next(_uses_in_turn(machine, nics, disks), None)
@@ -68,7 +66,8 @@ def of_usb(machine: Machine, directory: str) -> str | None:
     return valid_unicode(use) if use else None
 
 
-def _is_keyboard(usb_directory: str) -> bool:
+def is_keyboard(usb_directory: str) -> bool:
+    """Whether one of the host's drivers takes letters from this USB device."""
     for file in matching(usb_directory, "*:*/**/input*/capabilities/key"):
         # The file is a bitmap of key codes, in hexadecimal words with the lowest last.
         lowest_word = (attribute(str(file)) or "0").split()[-1]

@@ -59,13 +59,15 @@ def read(
     _add_noted_serials(devices, serials)
     _add_serials_of_nvme_vfs(devices)
     _add_vgpu_names(devices, nvidia.profile_names(machine, devices.values(), vgpu_names))
+    usb_controllers = {}
     if with_usb:
         from deviceplugin.host.devices import usb
 
+        usb_controllers = usb.controllers(machine, devices.values())
         devices |= usb.read(machine, usb.ports(machine), pci=devices, last=last)
     nodes = {f"/dev/vfio/{name}" for name in entries(machine.host("/dev/vfio"))}
     host = _with_groups(reader, devices, has_node=nodes.__contains__)
-    host = replace(host, boot_id=boot_id(machine))
+    host = replace(host, boot_id=boot_id(machine), usb_controllers=usb_controllers)
     if host.groups:
         return host
     # The remedy for a host without an IOMMU depends on these.

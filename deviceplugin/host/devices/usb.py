@@ -22,10 +22,13 @@ from deviceplugin.host.io.files import (
     matching,
     read_bytes,
 )
-from deviceplugin.host.io.paths import USB_DEVICES
+from deviceplugin.host.io.paths import PCI_DEVICES, USB_DEVICES
 from deviceplugin.host.machine import Machine
 
 _ROOT_HUB = re.compile(r"usb[0-9]+")
+_CONTROLLER_PCI_CLASS = "0c03"
+_INPUT_MAJOR = 13
+"""The major number of the nodes in /dev/input."""
 
 # How the kernel numbers the nodes in /dev/bus/usb.
 _USB_DEVICE_MAJOR = 189
@@ -62,6 +65,17 @@ def ports(machine: Machine) -> list[str]:
     """The ports that have a device, such as `1-2.3`, in order. A port is its device's ID."""
     listed = filter(names.USB_PORT.fullmatch, entries(machine.host(USB_DEVICES)))
     return sorted(listed, key=names.address_order)
+
+
+def controllers(machine: Machine, pci: Iterable[Device]) -> dict[int, str]:
+    """The address of each bus's controller, by the bus's number. An empty bus counts too."""
+    found = {}
+    for device in pci:
+        if device.pci_class.startswith(_CONTROLLER_PCI_CLASS) and not device.problem:
+            children = entries(machine.host(f"{PCI_DEVICES}/{device.id}"))
+            for root_hub in filter(_ROOT_HUB.fullmatch, children):
+                found[_bus_of(root_hub)] = device.id
+    return found
 
 
 def read(
@@ -134,9 +148,18 @@ def _from_kernel(machine: Machine, port: str, pci: Mapping[str, Device]) -> Devi
             plug=plug,
             controller=controller.id if controller else None,
             is_hub=is_hub,
+            unauthorized=_unauthorized(real_path),
             numbers=tuple(numbers),
         ),
     )
+
+
+def _unauthorized(directory: Path) -> str | None:
+    """The name of the device if the kernel blocks it, or else of its first blocked interface."""
+    for file in directory / "authorized", *sorted(matching(directory, "*:*/authorized")):
+        if attribute(str(file)) == "0":
+            return file.parent.name
+    return None
 
 
 def _with_description(machine: Machine, device: Device) -> Device:
@@ -152,7 +175,20 @@ def _with_description(machine: Machine, device: Device) -> Device:
         product=description.product,
         host_use=None if is_hub else hostuse.of_usb(machine, directory),
     )
+    if not is_hub and hostuse.is_keyboard(directory):
+        usb = replace(usb, is_keyboard=True, numbers=_without_input_nodes(usb.numbers))
     return replace(device, serial=description.serial, usb=usb)
+
+
+def _without_input_nodes(numbers: Iterable[tuple[str, int]]) -> tuple[tuple[str, int], ...]:
+    """A keyboard's nodes, less those in /dev/input, whose openers are not to count as holders.
+
+    systemd-logind listens to keyboards for the power key, and never lets go. A keyboard is offered
+    only if the operator has named it, and so has said that the host can do without its keys.
+    """
+    return tuple(
+        (node, number) for node, number in numbers if number < 0 or os.major(number) != _INPUT_MAJOR
+    )
 
 
 def _place(port: str, root_hub: Path, controller: Device | None) -> str:

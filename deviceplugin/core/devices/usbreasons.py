@@ -1,0 +1,111 @@
+"""Each "no" that is about a USB device, or about the controller that it is plugged into."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.reasons import Cause, Reason, run
+
+KEYBOARD = "it is a keyboard"
+"""The host's use of a keyboard, worded like `Usb.host_use`."""
+
+
+def hub(device: Device) -> Reason:
+    problem = f"{device.id} is a USB hub"
+    remedy = f"select the devices that are plugged into it instead: {run('list --all')}"
+    return Reason(Cause.UNSUPPORTED, problem, remedy)
+
+
+def used_by_host(device: Device, use: str) -> Reason:
+    problem = f"the host uses {device.id}: {use}"
+    return Reason(Cause.IN_USE, problem, "it is offered once that has ended")
+
+
+def keyboard(device: Device, resource: str, selector: Mapping[str, str]) -> Reason:
+    """The resource selects a keyboard only by its model. `selector` would name it singly."""
+    problem = f"the host uses {device.id}: {KEYBOARD}, and {resource} does not name it singly"
+    remedy = f"if the host can do without it, add the selector `{_as_yaml(selector)}` there"
+    return Reason(Cause.IN_USE, problem, remedy)
+
+
+def unauthorized(device: Device, name: str) -> Reason:
+    """The kernel blocks `name`, which is the device or one of its interfaces."""
+    return Reason(
+        Cause.BLOCKED,
+        f"the kernel has not authorized {name}, so no VM could use {device.id}",
+        "allow it in USBGuard if the host runs that, or else run "
+        f"`echo 1 > /sys/bus/usb/devices/{name}/authorized` on the node or in the container "
+        "`prepare`",
+    )
+
+
+def lacks_usb_key(device: Device, resource: str, selector: Mapping[str, str]) -> Reason:
+    """A selector fits the device, but is not one for USB. `selector` would select it."""
+    return Reason(
+        Cause.NOT_SELECTED,
+        f"a selector of {resource} fits the USB device {device.id}, but does not select it, "
+        "since it has neither `usbId` nor `usbPort`",
+        f"write `{_as_yaml(selector)}` in its place, in a resource that is only for USB devices",
+    )
+
+
+def _as_yaml(selector: Mapping[str, str]) -> str:
+    """A selector that can be pasted. Each value is quoted, since a device chooses its serial."""
+    return "{" + ", ".join(f"{key}: {json.dumps(value)}" for key, value in selector.items()) + "}"
+
+
+# What a pod has lost. QEMU never looks for a device again, so each remedy needs a new pod.
+
+
+def lost_and_gone(device_id: str, resource: str, free: Sequence[str]) -> Reason:
+    """The port is empty. The device may have returned as one of the resource's `free` ones."""
+    problem = f"the VM has lost {device_id}, which is gone from its port"
+    if not free:
+        return Reason(Cause.GONE, problem, "plug it in again; the VM then needs a restart")
+    problem += f", and {resource} now offers {', '.join(free)}"
+    return Reason(Cause.GONE, problem, "the VM needs a restart to get one of those")
+
+
+def lost_and_back(now: Device, resource: str, *, is_selected: bool) -> Reason:
+    """The port has a device again, which the pod's resource may or may not select.
+
+    Some devices return with another USB ID once the guest has loaded their firmware.
+    """
+    assert now.usb
+    problem = f"the VM has lost {now.id}, which was replugged and is now a {now.usb.model}"
+    remedy = "the VM needs a restart, which gives it a new pod"
+    if not is_selected:
+        problem += f", which {resource} does not select"
+        selector = _as_yaml({"usbId": now.usb.model})
+        remedy = f"if that is the same device, add the selector `{selector}` there; then {remedy}"
+    if now.usb.controller:
+        remedy += f"; to avoid such losses, pass its controller {now.usb.controller} instead"
+    return Reason(Cause.GONE, problem, remedy)
+
+
+# Why a controller stays on the host's driver.
+
+
+def selected_behind(controller: Device, device_id: str, resource: str) -> Reason:
+    problem = f"{controller.id} would take the USB device {device_id} from {resource}"
+    return Reason(Cause.IN_USE, problem, "select only one of the two")
+
+
+def expected_behind(controller: Device, device_id: str, resource: str) -> Reason:
+    """A device that the resource advertises is off the bus, perhaps only for a moment."""
+    return Reason(
+        Cause.IN_USE,
+        f"{controller.id} would take the USB device {device_id} from {resource}, "
+        "once that is back on the bus",
+        "select only one of the two; or if that device has left for good, "
+        + run(f"bind --force {controller.id}"),
+    )
+
+
+def used_behind(controller: Device, device_id: str, use: str) -> Reason:
+    problem = f"the host uses {device_id}, behind {controller.id}: {use}"
+    remedy = (
+        "unplug that, or move it to a port of another controller; to take it from the host as it "
+        f"is, {run(f'bind --force {controller.id}')}"
+    )
+    return Reason(Cause.IN_USE, problem, remedy)
