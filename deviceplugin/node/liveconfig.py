@@ -40,7 +40,9 @@ class LiveConfig:
     def reload(self) -> None:
         """Reads the file again, and applies it if it is whole and good."""
         if self._settings.config_file is None:
+            self._settings.store_accepted_config(None)
             return
+        refusal = ""
         try:
             content = self._read()
             # After the read, so that a write in between is noticed.
@@ -52,14 +54,14 @@ class LiveConfig:
             config = self._accept(content)
         except (ConfigError, Refused) as error:
             self.problems.report(reasons.last_good_config(error))
+            refusal = str(error)
         else:
             self.problems.report(None)
             self.never_accepted = False
             if config != self.config:
                 log.info("applying the edited configuration")
                 self.config = config
-        if self._content is not None:
-            self._settings.store_accepted_config(self._content)
+        self._settings.store_accepted_config(self._content, refusal)
 
     def _stand_in(self, error: Exception) -> Config:
         """The configuration to start with when the file is refused. Raises if there is none."""
