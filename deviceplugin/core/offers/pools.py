@@ -86,7 +86,7 @@ def assign(inventory: Inventory, config: Config, previous: Pools, pinned: frozen
     resources = {resource.name: resource for resource in config.resources}
     offers: dict[str, dict[str, Offer]] = {name: {} for name in resources}
     for in_unit in by_unit.values():
-        for device, resource in _representatives(in_unit, pinned):
+        for device, resource in representatives(in_unit, pinned):
             resources[resource.name] = resource
             reason = kinds.of(device).why_not_usable(device, inventory, resource)
             if not reason and len(inventory.member_ids(device.id)) > 1:
@@ -109,7 +109,7 @@ def _can_be_listed(device: Device, inventory: Inventory) -> bool:
     return not kinds.of(device).why_not_passable(device, inventory)
 
 
-def _representatives(in_unit: list[_Selected], pinned: frozenset[str]) -> list[_Selected]:
+def representatives(in_unit: list[_Selected], pinned: frozenset[str]) -> list[_Selected]:
     """The selected members of one unit that are offered.
 
     The lowest pinned address decides, or else the lowest of all. If its resource has `unit: group`,
