@@ -5,10 +5,11 @@ feature is off drops the field without a word, so we read the classes back.
 """
 
 import asyncio
+from collections.abc import Mapping
 
 from deviceplugin.core.names import device_class
 from deviceplugin.core.state.nodestate import NodeState
-from deviceplugin.kube.client import ClusterError
+from deviceplugin.kube.client import ClusterError, Json
 from deviceplugin.kube.resource import ResourceApi
 from deviceplugin.logs import ProblemLog
 from deviceplugin.node.node import Node
@@ -24,11 +25,12 @@ async def run(node: Node, cluster: ResourceApi) -> None:
     while True:
         wanted = _extended_resources(node.state)
         try:
-            unserved = await _unserved(wanted, cluster)
+            classes = {name: await cluster.device_class(device_class(name)) for name in wanted}
         except ClusterError as error:
             problems.report(f"cannot read our DeviceClasses: {error}")
         else:
-            node.set_not_extended(unserved)
+            unserved = _unserved(classes)
+            node.set_not_extended(unserved, [name for name in unserved if classes[name] is None])
             if unserved:
                 problems.report(f"no DeviceClass serves {', '.join(unserved)} in `limits`")
             else:
@@ -37,13 +39,12 @@ async def run(node: Node, cluster: ResourceApi) -> None:
         await first_of(asyncio.sleep(pause), _extended_resources_changed(node, wanted))
 
 
-async def _unserved(resources: list[str], cluster: ResourceApi) -> list[str]:
+def _unserved(classes: Mapping[str, Json | None]) -> list[str]:
     """The resources whose DeviceClass is missing, or does not have their name as extended."""
-    classes = {name: await cluster.device_class(device_class(name)) or {} for name in resources}
     return [
         name
         for name, stored in classes.items()
-        if stored.get("spec", {}).get("extendedResourceName") != name
+        if (stored or {}).get("spec", {}).get("extendedResourceName") != name
     ]
 
 

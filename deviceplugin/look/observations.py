@@ -54,6 +54,7 @@ class Observations(Struct, frozen=True, dict=True, kw_only=True):
     """The grants that Allocate has made, and that neither kubelet nor the ledger may have yet."""
     waits: tuple[GateWait, ...] = ()
     not_extended: tuple[str, ...] = ()
+    without_class: tuple[str, ...] = ()
 
     @cached_property
     def usage(self) -> Usage:
@@ -75,6 +76,7 @@ class Observations(Struct, frozen=True, dict=True, kw_only=True):
             changes=self.stored.changes,
             pending=self.stored.pending,
             not_extended=self.not_extended,
+            without_class=self.without_class,
         )
 
     def _given(self) -> dict[str, str]:

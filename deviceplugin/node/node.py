@@ -160,9 +160,10 @@ class Node:
             self.live_config.labels = labels
             self._hardware.changed.set()
 
-    def set_not_extended(self, resources: Sequence[str]) -> None:
+    def set_not_extended(self, resources: Sequence[str], without_class: Sequence[str]) -> None:
         """Says which resources have `extendedResource: true`, while their DeviceClass does not."""
         self._reconciler.not_extended = tuple(resources)
+        self._reconciler.without_class = tuple(without_class)
         self._stale.set()
 
     def _hardware_was_read(self, has_changed: bool) -> None:

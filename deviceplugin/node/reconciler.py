@@ -57,6 +57,7 @@ class Reconciler:
         """The scan of the hardware that the published state was made from."""
         self.not_extended: tuple[str, ...] = ()
         """See `Usage.not_extended`. The DRA front end finds that out."""
+        self.without_class: tuple[str, ...] = ()
 
     def observe(self, scan: HardwareScan | None = None) -> Observations:
         """What the loops have last found. `scan` stands in for the latest one of the hardware."""
@@ -74,6 +75,7 @@ class Reconciler:
             just_granted=self._allocations.just_granted(),
             waits=self._waits.all(),
             not_extended=self.not_extended,
+            without_class=self.without_class,
         )
 
     async def run(self) -> None:

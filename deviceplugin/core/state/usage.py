@@ -46,6 +46,8 @@ class Usage(Struct, frozen=True, rename="camel", dict=True):
     pending: tuple[PendingChange, ...] = ()
     not_extended: tuple[str, ...] = ()
     """The resources with `extendedResource: true` whose DeviceClass does not say so."""
+    without_class: tuple[str, ...] = ()
+    """The resources among `not_extended` that have no DeviceClass at all."""
     absent: tuple[AbsentDevice, ...] = ()
     """The devices that have a record of retention, and are not there."""
 
