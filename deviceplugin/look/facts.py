@@ -63,7 +63,9 @@ def under(settings: Settings, config: Config, *, keep_up: bool = False) -> HostF
     found = _assess(settings, records.document, ledger, seen.situation(rules))
     state = seen.state(assigned, rules, found)
 
-    vanished = {i: name for i, name in served.vanished.items() if i not in seen.host.devices}
+    # A USB device may have left just now, before `serve` has noticed.
+    advertised = {**served.usb_offers, **served.vanished}
+    vanished = {i: name for i, name in advertised.items() if i not in seen.host.devices}
     scan = survey.of(settings, seen, state, vanished)
     facts = details.add_to(settings.machine, state, scan)
     return replace(facts, users=seen.users, way_back_outdated=seen.stored.way_back_outdated)
@@ -143,6 +145,7 @@ def _observe(
         processes=found,
         waits=served.waits,
         not_extended=served.not_extended,
+        without_class=served.without_class,
     )
 
 

@@ -7,7 +7,7 @@ A kind is more than its module here. It also needs a reader in `host/devices/`, 
 selector keys, and its entry for KubeVirt. CONTRIBUTING.md lists the places.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
 from deviceplugin.core import names
@@ -15,7 +15,7 @@ from deviceplugin.core.devices.device import Device, IsolationUnit
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.offers import usb, vfio
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.selection.resources import Interface, Resource
+from deviceplugin.core.selection.resources import Config, Interface, Resource
 
 
 class Kind(Protocol):
@@ -56,6 +56,17 @@ class Kind(Protocol):
 
     def why_stale(self, device_ids: Iterable[str], nodes: Iterable[str], /) -> Reason:
         """The reason for a stored grant of these devices whose nodes no longer lead to them."""
+
+    def why_gone_from_owner(self, device_id: str, resource: str, free: Sequence[str], /) -> Reason:
+        """The reason for a pod whose device is gone. `free` has what its resource offers now."""
+
+    def why_replugged_under_owner(self, now: Device, resource: str, config: Config, /) -> Reason:
+        """The reason for a pod whose device has been away, and is what `now` shows."""
+
+    def why_selector_misses(
+        self, device: Device, inventory: Inventory, config: Config, /
+    ) -> Reason | None:
+        """Why no resource has the device, although a selector seems to mean it."""
 
 
 KINDS: Mapping[str, Kind] = {"vfio": vfio, "usb": usb}

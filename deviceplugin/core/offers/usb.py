@@ -3,7 +3,7 @@
 A USB device is a unit by itself. Unlike VFIO, the kernel lets any number of processes open it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from deviceplugin.core import names
 from deviceplugin.core.devices import devicereasons, identity, usbreasons
@@ -46,6 +46,16 @@ def cdi_name(device: Device) -> str:
 
 def why_stale(device_ids: Iterable[str], nodes: Iterable[str]) -> Reason:
     return devicereasons.replugged(", ".join(device_ids))
+
+
+def why_gone_from_owner(device_id: str, resource: str, free: Sequence[str]) -> Reason:
+    return usbreasons.lost_and_gone(device_id, resource, free)
+
+
+def why_replugged_under_owner(now: Device, resource: str, config: Config) -> Reason:
+    selected_by = config.resource_for(now)
+    is_selected = selected_by is not None and selected_by.name == resource
+    return usbreasons.lost_and_back(now, resource, is_selected=is_selected)
 
 
 def why_not_passable(device: Device, inventory: Inventory) -> Reason | None:

@@ -3,14 +3,14 @@
 Their unit is the IOMMU group: whoever opens one member can reach them all.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from deviceplugin.core.devices import devicereasons
 from deviceplugin.core.devices.device import CONTROL_NODE, IOMMUFD_NODE, Device, IsolationUnit
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.offers import grantreasons
 from deviceplugin.core.reasons import Reason
-from deviceplugin.core.selection.resources import Interface, Resource
+from deviceplugin.core.selection.resources import Config, Interface, Resource
 
 UNIT_NAME = "the IOMMU group of"
 GRANT_PREFIXES: tuple[str, ...] = ("/dev/vfio/",)
@@ -118,6 +118,18 @@ def cdi_name(device: Device) -> str:
 
 def why_stale(device_ids: Iterable[str], nodes: Iterable[str]) -> Reason:
     return grantreasons.stale_grant(device_ids, nodes)
+
+
+def why_gone_from_owner(device_id: str, resource: str, free: Sequence[str]) -> Reason:
+    return devicereasons.gone(device_id)
+
+
+def why_replugged_under_owner(now: Device, resource: str, config: Config) -> Reason:
+    return devicereasons.replugged(now.id)
+
+
+def why_selector_misses(device: Device, inventory: Inventory, config: Config) -> Reason | None:
+    return None  # a selector is for this kind unless it says otherwise
 
 
 def is_reset(device: Device, inventory: Inventory) -> bool:

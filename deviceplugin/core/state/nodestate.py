@@ -10,12 +10,12 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from deviceplugin.core import names, reasons
-from deviceplugin.core.devices import devicereasons, usbreasons
+from deviceplugin.core import reasons
+from deviceplugin.core.devices import devicereasons
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.holds import Hold, HoldKind
-from deviceplugin.core.offers import kinds, usb
+from deviceplugin.core.offers import kinds
 from deviceplugin.core.offers.pools import Offer, Pool, Pools, pool_of, why_unidentified
 from deviceplugin.core.pods.owners import Owner, by_value
 from deviceplugin.core.pods.processes import Process
@@ -238,17 +238,12 @@ class NodeState(Struct, frozen=True, dict=True):
     def _why_lost(self, device_id: str, owner: Owner) -> Reason | None:
         """How the owner has lost a device that it was given, and what that device has become."""
         device, resource = self.inventory.devices.get(device_id), owner.given[device_id]
+        kind = kinds.of_id(device_id)
         if device is None:
-            if names.is_usb_port(device_id):
-                return usbreasons.lost_and_gone(device_id, resource, self._free_offers(resource))
-            return devicereasons.gone(device_id)
-        if not _was_replugged(device, owner, self.inventory):
-            return None
-        if not device.usb:
-            return devicereasons.replugged(device_id)
-        selected_by = self.config.resource_for(device)
-        is_selected = selected_by is not None and selected_by.name == resource
-        return usbreasons.lost_and_back(device, resource, is_selected=is_selected)
+            return kind.why_gone_from_owner(device_id, resource, self._free_offers(resource))
+        if _was_replugged(device, owner, self.inventory):
+            return kind.why_replugged_under_owner(device, resource, self.config)
+        return None
 
     def _free_offers(self, resource: str) -> list[str]:
         """The resource's Healthy devices that no pod has."""
@@ -304,9 +299,8 @@ class NodeState(Struct, frozen=True, dict=True):
         for member in self.inventory.member_ids(device.id):
             if self.pool_of(member):
                 return devicereasons.companion(device, member)
-        if device.usb and (reason := usb.why_selector_misses(device, self.inventory, self.config)):
-            return reason
-        return devicereasons.not_selected(device)
+        missed = kinds.of(device).why_selector_misses(device, self.inventory, self.config)
+        return missed or devicereasons.not_selected(device)
 
     def missed_usb_devices(self) -> dict[str, Reason]:
         """The USB devices that a selector seems to mean, and does not select."""
@@ -314,7 +308,7 @@ class NodeState(Struct, frozen=True, dict=True):
         return {
             device.id: reason
             for device in host.devices.values()
-            if device.usb and (reason := usb.why_selector_misses(device, host, self.config))
+            if (reason := kinds.of(device).why_selector_misses(device, host, self.config))
         }
 
 

@@ -45,7 +45,19 @@ def _served(state: NodeState, just_granted: Collection[str], names: Mapping[int,
         waits=tuple(wait for wait in usage.waits if wait.refused),
         vgpu_names={**names, **learnt},
         not_extended=usage.not_extended,
+        without_class=usage.without_class,
         confirmed=usage.changes,
         just_granted=tuple(just_granted) if usage.changes else (),
         unresponsive=tuple(sorted(state.inventory.unresponsive)),
+        usb_offers=_present_usb_offers(state),
     )
+
+
+def _present_usb_offers(state: NodeState) -> dict[str, str]:
+    """Each advertised USB device that is on the bus, with its resource."""
+    usb_pools = (pool for pool in state.pools.values() if pool.resource.is_usb)
+    return {
+        device.id: pool.resource.name
+        for pool in usb_pools
+        for device in state.inventory.present(pool.offers)
+    }
