@@ -31,6 +31,7 @@ from deviceplugin.core.offers import grants, placement
 from deviceplugin.core.offers.pools import Pool
 from deviceplugin.core.reasons import Cause, Refused
 from deviceplugin.core.state.nodestate import NodeState
+from deviceplugin.host.pods import cdi
 from deviceplugin.node.node import Node
 from deviceplugin.plugin import prestart
 from deviceplugin.plugin.grace import GracePeriods
@@ -214,7 +215,7 @@ class Servicer:
         response = api.ContainerAllocateResponse(envs=grant.variables)
         if resource.cdi:
             for name in grant.cdi_names:
-                response.cdi_devices.add(name=f"{resource.name}={name}")
+                response.cdi_devices.add(name=f"{cdi.kind_of(resource.name)}={name}")
         else:
             for path in grant.nodes:
                 response.devices.add(container_path=path, host_path=path, permissions="rwm")

@@ -37,6 +37,18 @@ def node_edits(nodes: Iterable[str]) -> Edits:
     return {"deviceNodes": [{"path": node} for node in nodes]}
 
 
+def kind_of(resource: str) -> str:
+    """The `vendor/class` of a resource's spec. That is its name, where Kata Containers looks.
+
+    But the runtimes' CDI parser crashes on a vendor or a class of one character. Such a name goes
+    whole into the vendor, joined by an underscore, which no other resource's domain can have.
+    """
+    domain, _, short_name = resource.partition("/")
+    if len(domain) == 1 or len(short_name) == 1:
+        return f"{domain}_{short_name}/device"
+    return resource
+
+
 def spec(kind: str, devices: Mapping[str, Edits]) -> bytes:
     """The content of a spec file. `kind` is `vendor/class`, and `devices` is by name."""
     # Older runtimes reject a newer version, so it is the lowest that allows these names.
@@ -134,7 +146,7 @@ def publish(paths: Paths, nodes: Mapping[str, Mapping[str, Iterable[str]]]) -> d
         name = _file_name(resource)
         edits = {device: node_edits(device_nodes) for device, device_nodes in by_device.items()}
         try:
-            files.ensure(f"{directory}/{name}", spec(resource, edits))
+            files.ensure(f"{directory}/{name}", spec(kind_of(resource), edits))
             written.add(name)
         except OSError as error:
             # The old spec is then removed below, since it may name another device's group.
