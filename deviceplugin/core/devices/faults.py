@@ -185,12 +185,12 @@ def _stands(device_id: str, fault: Fault, seen: HardwareChange) -> bool:
         return False
     if _is_cleared(fault, seen.cleared(device_id)):
         return False
+    if fault.kind is FaultKind.FAILED_RECOVERY and seen.recoveries.get(device_id):
+        return False  # the kernel says so only once, whether or not this look can read the device
     if device.problem or any(port.problem for port in seen.now.present(device.upstream)):
         return True  # what cannot be read proves no recovery
     if fault.kind is FaultKind.OFF_THE_BUS:
         return not device.responds
-    if fault.kind is FaultKind.FAILED_RECOVERY and seen.recoveries.get(device_id):
-        return False
     return _errors(device, seen.now) >= fault.fatal_errors  # fewer: it was enumerated afresh
 
 
