@@ -9,7 +9,7 @@ from deviceplugin.core.offers import kinds
 from deviceplugin.core.pods.owners import Owner
 from deviceplugin.core.pods.processes import Evidence, Process
 from deviceplugin.core.pods.scans import RivalClaim
-from deviceplugin.core.reasons import Cause, Reason, run
+from deviceplugin.core.reasons import ASK_THE_OPERATOR, Cause, Reason, run
 
 _MAX_PROCESSES_SHOWN = 3
 
@@ -114,7 +114,19 @@ def superseded(device_ids: Iterable[str]) -> Reason:
 
 def not_in_checkpoint(device_ids: Iterable[str]) -> Reason:
     problem = f"kubelet's checkpoint no longer gives {', '.join(device_ids)} to the pod that asks"
-    return Reason(Cause.BAD_REQUEST, problem, "if the pod still exists, kubelet will ask again")
+    return Reason(Cause.BAD_REQUEST, problem, "if the pod still exists, re-create it")
+
+
+def shared_in_checkpoint(device_ids: Iterable[str], pods: Iterable[str]) -> Reason:
+    """Kubelet's checkpoint has the same devices for several pods, so it names none of them."""
+    gives = f"kubelet's checkpoint gives {', '.join(device_ids)} to several pods"
+    doubt = "so there is no telling which one asks"
+    return Reason(
+        Cause.BAD_REQUEST,
+        f"{gives} ({', '.join(pods)}), {doubt}",
+        "delete those pods; kubelet corrects its checkpoint when it admits the next one",
+        public=(f"{gives}, {doubt}", ASK_THE_OPERATOR),
+    )
 
 
 def no_cgroup(who: str, *, by_processes: bool) -> Reason:

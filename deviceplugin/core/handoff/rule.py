@@ -34,7 +34,7 @@ from deviceplugin.core.handoff.verdicts import Awaited, Pass, Refuse, Verdict, W
 from deviceplugin.core.offers import grants, kinds, pools
 from deviceplugin.core.pods.owners import OpenGrant, Owner
 from deviceplugin.core.pods.processes import Processes
-from deviceplugin.core.pods.scans import PodScan, Presence
+from deviceplugin.core.pods.scans import Assignment, PodScan, Presence
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.retention import entry, retentionreasons
 from deviceplugin.core.selection.resources import GrantSettings, Guard
@@ -125,8 +125,17 @@ def why_superseded(request: Request, seen: PodScan, reallocated: Sequence[str]) 
     if request.claim:
         return None
     if seen.checkpoint is not None and all(a.pod != request.pod for a in seen.checkpoint):
+        sharing = _pods_with_same_ids(request, seen.checkpoint)
+        if request.pod is None and len(sharing) > 1:
+            return holderreasons.shared_in_checkpoint(request.starting, sharing)
         return holderreasons.not_in_checkpoint(request.starting)
     return holderreasons.superseded(reallocated) if reallocated else None
+
+
+def _pods_with_same_ids(request: Request, checkpoint: Iterable[Assignment]) -> list[str]:
+    """The pods to which the checkpoint gives just the IDs of this call, under its resource."""
+    their_ids, resources = set(request.their_ids), set(request.starting.values())
+    return sorted({a.pod for a in checkpoint if a.resource in resources and a.ids == their_ids})
 
 
 def _check_facts_are_current(start: _Start, facts: GateFacts) -> Wait | Refuse | None:
