@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.reasons import run
 from deviceplugin.core.selection import overlaps
-from deviceplugin.core.selection.resources import Resource
+from deviceplugin.core.selection.resources import Config, Resource
 from deviceplugin.core.selection.selectors import Selector, matches, picks
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.doctor.findings import FAULT, WARNING, Finding
@@ -18,6 +18,8 @@ from deviceplugin.plans.steps import Identification, Step
 
 _MODEL_KEYS = "id", "vendor", "device"
 _PLACE_KEYS = "address", "path"
+_LIST_PATHS = run("list --all -o json")
+"""The command that shows each device's `path`, for which the tables have no room."""
 
 
 def planned_steps(host: HostFacts) -> list[Step]:
@@ -74,7 +76,7 @@ def _missed_selector(resource: Resource, selector: Selector, host: HostFacts) ->
     other_models = _other_models(selector, host)
     for device in other_models:
         problem = f"{resource.name} expects {wanted}, but {device.id} is a {device.pci_id}"
-        remedy = f"addresses shift when cards are added: {run('list --all')}, and select by `path`"
+        remedy = f"addresses shift when cards are added: {_LIST_PATHS}, and select by `path`"
         yield Finding(FAULT, "other-model", problem, remedy, device.id)
     if other_models:
         return
@@ -111,7 +113,10 @@ def _stale_exclusion(resource: Resource, selector: Selector, host: HostFacts) ->
     matches_nothing = all(matches(selector, device) is False for device in devices)
     if matches_nothing and any(resource.selects(device) for device in devices):
         problem = f"an `exclude` of {resource.name} matches nothing ({overlaps.text(selector)})"
-        remedy = f"if its device has moved, it is no longer excluded: {run('list --all')}"
+        remedy = (
+            f"if its device has moved, it is no longer excluded: {_LIST_PATHS}, and write the "
+            "device's `path` there; if it is gone, take that entry out"
+        )
         yield Finding(WARNING, "exclude", problem, remedy)
 
 
@@ -119,6 +124,14 @@ def _moved_exclusions(host: HostFacts) -> Iterator[Finding]:
     """An excluded device is known to have another address or name than `exclude` gives it."""
     for name, address in host.state.config.moved.items():
         problem = f"`exclude` names {name}, but the device that it meant is now {address}"
-        path = host.state.inventory.devices[address].path
-        remedy = f"both stay excluded until you write `path: {path}` in its place"
+        if _is_excluded_as_parent(name, host.state.config):
+            key_and_value = f'parent: "{address}"'  # the PF's path would match none of its VFs
+        else:
+            key_and_value = f"path: {host.state.inventory.devices[address].path}"
+        remedy = f"both stay excluded until you write `{key_and_value}` in its place"
         yield Finding(WARNING, "exclude", problem, remedy, address)
+
+
+def _is_excluded_as_parent(name: str, config: Config) -> bool:
+    selectors = (selector for resource in config.resources for selector in resource.exclude)
+    return any(name in selector.get("parent", ()) for selector in selectors)

@@ -122,7 +122,9 @@ class SimulatedMachine(Machine, frozen=True):
         return True
 
     def own_pids(self, unreadable: Iterable[int]) -> Iterable[int]:
-        return ()
+        # The machine that runs the simulation has many that are nothing to this host.
+        in_its_pods = self.pods_by_pid()
+        return [pid for pid in unreadable if pid in in_its_pods]
 
     def pods_by_pid(self) -> Mapping[int, str]:
         return cgroups.members(self)

@@ -184,5 +184,8 @@ def _claimed_nodes(
 
 
 def _why_unknown(failure: ReadFailed) -> Reason:
-    remedy = "see kubelet's log, and the node's disks"
+    remedy = (
+        "start kubelet if it is down, mount its directory here if a socket is missing, or repair "
+        "the file that cannot be read"
+    )
     return reasons.not_known("which devices other pods have", failure, remedy)

@@ -192,7 +192,8 @@ class HardwareWatch:
             return self._read_host(before, is_timed)
         except CannotLook as error:
             what = "what has become of the devices"
-            self._failure = reasons.not_known(what, error, "see `dmesg`")
+            remedy = "free some memory or open files if those are short, or mend what `dmesg` names"
+            self._failure = reasons.not_known(what, error, remedy)
             raise
         finally:
             driverreads.end_idle_children()  # the helper processes for reads that can hang

@@ -16,9 +16,14 @@ def hub(device: Device) -> Reason:
     return Reason(Cause.UNSUPPORTED, problem, remedy)
 
 
-def used_by_host(device: Device, use: str) -> Reason:
-    problem = f"the host uses {device.id}: {use}"
-    return Reason(Cause.IN_USE, problem, "it is offered once that has ended")
+def used_by_host(device: Device) -> Reason:
+    """The host uses the device's disk or network interface, or we cannot tell that it does not."""
+    assert device.usb
+    if device.usb.is_use_in_doubt:
+        remedy = "set `handoffGuard: true`, with which the chart lets the plugin check them"
+    else:
+        remedy = "end that on the host, and the device is offered by itself"
+    return Reason(Cause.IN_USE, f"the host uses {device.id}: {device.usb.host_use}", remedy)
 
 
 def keyboard(device: Device, resource: str, selector: Mapping[str, str]) -> Reason:

@@ -86,7 +86,11 @@ def held_by_processes(device_id: str, processes: Sequence[Process]) -> Reason:
         )
     if processes[0].evidence is Evidence.ENABLED:
         problem = f"{device_id} is open, by a process that `handoffGuard: pods` cannot see"
-        return Reason(Cause.HELD, problem, f"{run('status')} as root on the node to see which")
+        remedy = (
+            "end that process; to see which it is, set `handoffGuard: true`, or "
+            f"{run('status')} as root on the node"
+        )
+        return Reason(Cause.HELD, problem, remedy)
     if processes[0].evidence is Evidence.UNREADABLE:
         problem = f"{device_id} is in use, perhaps by {who}, whose open files cannot be read"
         remedy = "end whatever uses it; `doctor` names any right that we lack"
@@ -97,7 +101,8 @@ def held_by_processes(device_id: str, processes: Sequence[Process]) -> Reason:
 
 def could_not_tell(device_ids: Iterable[str], why: object) -> Reason:
     problem = f"cannot tell whether {', '.join(device_ids)} is free: {why}"
-    return Reason(Cause.HELD, problem, "kubelet will ask again")
+    remedy = "kubelet will ask again; if this lasts, repair what fails or hangs on the node"
+    return Reason(Cause.HELD, problem, remedy)
 
 
 def unfinished_look(device_ids: Iterable[str]) -> Reason:

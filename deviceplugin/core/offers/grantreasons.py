@@ -10,7 +10,8 @@ _MAX_ID_SHOWN = 80
 
 def unknown_id(device_id: str, resource: str) -> Reason:
     problem = f"{device_id[:_MAX_ID_SHOWN]!r} is not a device of {resource}"
-    return Reason(Cause.BAD_REQUEST, problem, f"{run('list')} to see those that are")
+    remedy = f"re-create the pod, so that it gets one that is; to see those, {run('list')}"
+    return Reason(Cause.BAD_REQUEST, problem, remedy)
 
 
 def repeated_id(device_id: str) -> Reason:

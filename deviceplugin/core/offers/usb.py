@@ -89,7 +89,7 @@ def why_not_offerable(device: Device, inventory: Inventory) -> Reason | None:
     """
     usb = _usb(device)
     if usb.host_use:
-        return usbreasons.used_by_host(device, usb.host_use)
+        return usbreasons.used_by_host(device)
     if reason := why_not_passable(device, inventory):
         return reason
     return usbreasons.unauthorized(device, usb.unauthorized) if usb.unauthorized else None

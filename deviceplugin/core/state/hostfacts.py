@@ -274,13 +274,14 @@ class HostFacts(Struct, frozen=True):
     def why_host_needs(self, device: Device, *, spare_display: bool = False) -> Iterator[Reason]:
         """Why the host cannot spare the device. `spare_display` lets the boot display go."""
         details = self.details(device)
+        by_force = reasons.run(f"bind --force {device.id}")
         if device.has_vfs:
             yield devicereasons.has_vfs(device)
         if any(child.mdev for child in self.state.inventory.children(device.id)):
             problem = (
                 f"{device.id} has mediated devices, which would be destroyed if it left its driver"
             )
-            yield Reason(Cause.IN_USE, problem, "remove them first, or use `bind --force`")
+            yield Reason(Cause.IN_USE, problem, f"remove them first, or {by_force}")
         yield from usbcontrollers.why_needed(device, self.state, self.scan.vanished)
         if device.makes_vgpus:
             problem = f"{device.id} is a VF for vGPUs, which has to stay on {device.driver}"
@@ -289,9 +290,14 @@ class HostFacts(Struct, frozen=True):
         is_console = details.boot_display and not spare_display
         if is_console and (reason := bootdisplay.why_kept(device, self.state)):
             yield reason
-        for use in (*details.host_uses, *details.host_doubts):
-            problem = f"the host uses {device.id}: {use}"
-            yield Reason(Cause.IN_USE, problem, "end that first, or use `bind --force`")
+        for use in details.host_uses:
+            # To end the use is not enough for `prepare`, which remembers it: see `why_host_keeps`.
+            bind = reasons.run(f"bind {device.id}")
+            remedy = f"end that first, then {bind}; with `--force`, that takes it as it is"
+            yield Reason(Cause.IN_USE, f"the host uses {device.id}: {use}", remedy)
+        for doubt in details.host_doubts:
+            remedy = f"if that lasts, and you know that the host can spare it, {by_force}"
+            yield Reason(Cause.IN_USE, f"the host uses {device.id}: {doubt}", remedy)
 
     def why_host_keeps(self, device: Device) -> Iterator[Reason]:
         """Why `prepare` leaves the host a device that it was seen to use, and does not use now.

@@ -56,14 +56,14 @@ def uses(machine: Machine, device: Device) -> HostUse:
     return HostUse(uses=tuple(map(valid_unicode, found)), doubts=tuple(map(valid_unicode, doubts)))
 
 
-def of_usb(machine: Machine, directory: str) -> str | None:
+def of_usb(machine: Machine, directory: str) -> HostUse:
     """The first use of a USB device's disks or interfaces, or what keeps us from telling."""
     nics, disks = nics_and_disks(machine, f"{directory}/")
     try:
         use = next(_uses_in_turn(machine, nics, disks), None)
     except OSError as error:
-        return f"its mounts and routes cannot be checked ({error})"
-    return valid_unicode(use) if use else None
+        return HostUse(doubts=(f"its mounts and routes cannot be checked ({error})",))
+    return HostUse(uses=(valid_unicode(use),) if use else ())
 
 
 def is_keyboard(usb_directory: str) -> bool:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from deviceplugin.core import names
 from deviceplugin.core.devices.device import Device, Usb
+from deviceplugin.core.state.hostfacts import HostUse
 from deviceplugin.host.devices import cards, hostuse
 from deviceplugin.host.io.failures import ReadFailed, check_failure, check_shortage
 from deviceplugin.host.io.files import (
@@ -168,12 +169,14 @@ def _with_description(machine: Machine, device: Device) -> Device:
     directory = machine.host(f"{USB_DEVICES}/{device.id}")
     description = _description(directory, device.inode)
     is_hub = device.usb.is_hub or _CLASS_HUB in description.interface_classes
+    found = HostUse() if is_hub else hostuse.of_usb(machine, directory)
     usb = replace(
         device.usb,
         is_hub=is_hub,
         has_storage=_CLASS_MASS_STORAGE in description.interface_classes,
         product=description.product,
-        host_use=None if is_hub else hostuse.of_usb(machine, directory),
+        host_use=next(iter(found.uses + found.doubts), None),
+        is_use_in_doubt=bool(found.doubts),
     )
     if not is_hub and hostuse.is_keyboard(directory):
         usb = replace(usb, is_keyboard=True, numbers=_without_input_nodes(usb.numbers))
