@@ -76,6 +76,8 @@ class ResourceReport(Counts, frozen=True, kw_only=True):
     extended: bool = False
     """The resource's `extendedResource`: under DRA, a limit can ask for it too."""
     mdev_types: tuple[str, ...] = ()
+    retain_for: str | None = None
+    """The resource's `retainFor`: the one namespace that may have its devices."""
     serials: Mapping[str, bool | None] = {}
     """Whether this node has the device of each selector by serial. None if it cannot tell."""
 
@@ -244,6 +246,7 @@ def _resource_report(
         expected=resource.expect or 0,
         extended=resource.extended,
         mdev_types=resource.mdev_types,
+        retain_for=resource.retain_for,
         serials=serials,
     )
 

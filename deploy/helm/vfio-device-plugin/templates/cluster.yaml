@@ -98,10 +98,17 @@ rules:
     resourceNames: [{{ quote $name }}]
     verbs: [get]
   - apiGroups: [resource.k8s.io]
-    resources: [resourceclaims, resourceclaimtemplates]
+    resources: [resourceclaims, resourceclaimtemplates, deviceclasses]
     verbs: [get]
   - apiGroups: [kubevirt.io, hco.kubevirt.io]
     resources: [kubevirts, hyperconvergeds, virtualmachines, virtualmachineinstances]
     verbs: [get, list]
+  # A stopped VM's devices may be in its instancetype, of which KubeVirt keeps a copy in a revision.
+  - apiGroups: [instancetype.kubevirt.io]
+    resources: [virtualmachineinstancetypes, virtualmachineclusterinstancetypes]
+    verbs: [get]
+  - apiGroups: [apps]
+    resources: [controllerrevisions]
+    verbs: [get]
 {{- end }}
 {{- end }}
