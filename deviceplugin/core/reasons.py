@@ -125,7 +125,21 @@ def exists(path: str) -> Reason:
 
 
 def unreadable_state(path: str, error: object) -> Reason:
-    remedy = "it is left as it is: repair it, or move it away to start afresh"
+    remedy = "it is left as it is: repair it, or move it away, which forgets all that it says"
+    return _unread_state(path, error, remedy)
+
+
+def failed_read_of_state(path: str, error: object) -> Reason:
+    """Why a state file that may well be whole is not known: its read has failed, or hangs."""
+    return _unread_state(path, error, "leave it there, and mend its disk; no restart is needed")
+
+
+def barred_state(path: str, error: object) -> Reason:
+    """Why a state file that may well be whole is not known: this process may not read it."""
+    return _unread_state(path, error, "run as root, or let this user read it")
+
+
+def _unread_state(path: str, error: object, remedy: str) -> Reason:
     return Reason(Cause.UNREADABLE, f"cannot read the state file {path} ({error})", remedy)
 
 
@@ -149,7 +163,7 @@ def on_hold(hold: Hold) -> Reason:
             return Reason(Cause.FAULT, f"{device} {hold.reason}", remedy, hold=hold.kind)
         case _:
             problem = f"{device} is kept from new pods, since `{hold.by}` has to change it"
-            remedy = "that happens once no pod has it"
+            remedy = "that happens once no pod has it, so stop any that does"
             return Reason(Cause.DRAINING, f"{problem} ({hold.reason})", remedy, hold=hold.kind)
 
 

@@ -83,7 +83,16 @@ def read_if_whole(path: str, kind: type[_D]) -> _D | None:
     except UNREADABLE:
         return None
     except ReadFailed as error:
-        raise Refused(reasons.unreadable_state(path, error)) from error
+        raise Refused(why_unread(path, error)) from error
+
+
+def why_unread(path: str, error: Exception) -> Reason:
+    """The reason for a failed read of a state file. Only a damaged file is to be moved away."""
+    if isinstance(error, ReadFailed):
+        return reasons.failed_read_of_state(path, error)
+    if isinstance(error, PermissionError):
+        return reasons.barred_state(path, error.strerror)
+    return reasons.unreadable_state(path, error)
 
 
 @contextmanager
@@ -128,7 +137,7 @@ class Store:
         except (*UNREADABLE, ReadFailed) as error:
             if copy := read_if_whole(path + _COPY, kind):
                 return copy, reasons.damaged_state(path, path + _COPY, error)
-            raise Refused(reasons.unreadable_state(path, error)) from error
+            raise Refused(why_unread(path, error)) from error
 
     def load(self, kind: type[_D]) -> _D:
         """The stored document, for a caller that leaves it to others to report damage."""

@@ -83,7 +83,7 @@ class NoteFiles:
             is_preparing = bool(locks.is_taken(store, locks.PREPARE))
         except ReadFailed as error:
             self._announced, is_preparing = {}, False
-            holds_outdated = reasons.unreadable_state(store.directory, error)
+            holds_outdated = reasons.failed_read_of_state(store.directory, error)
         never_read = [each.problem for each in (quarantines, seen) if each.document is None]
         readings = quarantines, seen, bindings, prepared
         self._without_notes = StoredFacts(
