@@ -20,7 +20,7 @@ from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.devices.device import Device, IsolationUnit
 from deviceplugin.core.holds import BY_PREPARE
 from deviceplugin.core.offers import kinds
-from deviceplugin.core.reasons import Reason, Refused
+from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.retention import erasing, policies, retentionreasons
 from deviceplugin.core.retention.erasing import Consent
 from deviceplugin.core.retention.orders import Order
@@ -99,9 +99,13 @@ def _obstacles(now: HostFacts, address: str) -> tuple[Reason, ...]:
 class Erasers:
     """The erases of `prepare --watch`. Each drive has a thread, since one can take an hour."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, wake: Callable[[], None] = lambda: None) -> None:
+        """`wake` asks for a new round, in which a failure is reported."""
         self._settings = settings
         self._threads: dict[str, threading.Thread] = {}
+        self._wake = wake
+        self._failures: dict[Consent, tuple[Reason, ...]] = {}
+        """Why the last try at an erase has failed. It stands until a later try gets further."""
 
     def start_due(self, now: HostFacts) -> Iterator[Step]:
         """Starts to erase the drives that are due, and yields a step for each that has to wait.
@@ -111,26 +115,58 @@ class Erasers:
         self._threads = {
             address: thread for address, thread in self._threads.items() if thread.is_alive()
         }
-        for address in due(now).keys() - self._threads.keys():
-            if obstacles := _obstacles(now, address):
-                yield Step(address, obstacles=obstacles)
-            else:
-                units = kinds.units_of([address], now.state.inventory)
-                thread = threading.Thread(target=self._run, args=(address, units), daemon=True)
-                self._threads[address] = thread
-                thread.start()
+        consents = due(now)
+        for consent in self._failures.copy().keys() - consents.values():
+            self._failures.pop(consent, None)
+        for address, consent in consents.items():
+            failure = self._failures.get(consent, ())
+            is_running = address in self._threads
+            obstacles = () if is_running else _obstacles(now, address)
+            if not (is_running or obstacles):
+                self._start(now, address, consent)
+            if obstacles or failure:
+                yield Step(address, obstacles=obstacles or failure)
 
-    def _run(self, address: str, units: set[IsolationUnit]) -> None:
+    def _start(self, now: HostFacts, address: str, consent: Consent) -> None:
+        units = kinds.units_of([address], now.state.inventory)
+        thread = threading.Thread(target=self._run, args=(address, consent, units), daemon=True)
+        self._threads[address] = thread
+        thread.start()
+
+    def _run(self, address: str, consent: Consent, units: set[IsolationUnit]) -> None:
         """Erases one drive in its thread. If the drive stays due, a later round tries again."""
         signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTS)  # they are for the main thread
-        tell = partial(log.info, "erasing %s: %s", address)
+
+        def tell(progress: str) -> None:
+            log.info("erasing %s: %s", address, progress)
+            self._note_failure(consent, ())
+
         try:
             with change(self._settings, units, by=BY_PREPARE, takes={}) as now:
                 if address in due(now):
                     method = _erase(self._settings, now, address, tell)
                     log.info("%s has been erased by %s, and is free", address, method)
         except (Refused, ConfigError, OSError, CannotLook) as error:
-            log.warning("%s is not erased: %s", address, error)
+            if self._note_failure(consent, _as_reasons(error)):
+                log.warning("%s is not erased: %s", address, error)
+
+    def _note_failure(self, consent: Consent, failure: tuple[Reason, ...]) -> bool:
+        """Notes why an erase does not go on, or with no reasons that it does. True if that is news.
+
+        Only news asks for a round, since each round tries again.
+        """
+        if self._failures.get(consent, ()) == failure:
+            return False
+        self._failures[consent] = failure
+        self._wake()
+        return True
+
+
+def _as_reasons(error: Exception) -> tuple[Reason, ...]:
+    if isinstance(error, Refused):
+        return error.reasons
+    problem = "the erase cannot begin: " + str(error).replace("\n", "; ")
+    return (Reason(Cause.UNREADABLE, problem, "correct that, and it is tried again by itself"),)
 
 
 def _erase(settings: Settings, now: HostFacts, address: str, tell: Callable[[str], None]) -> str:
