@@ -95,8 +95,9 @@ def test_another_drive_than_the_one_that_was_meant_is_left_alone(rig, drive):
 def test_nothing_else_is_erased(rig, host, drive):
     host.add(B, group=2)
     host.bind(A, "nvme")
+    assert "is not on VFIO" in flat(erase(rig).stderr)
     vf = host.add_vf(A, 0, "01:00.1", group=3)
-    for address, said in (B, "is no NVMe drive"), (vf, "is a VF"), (A, "is not on VFIO"):
+    for address, said in (B, "is no NVMe drive"), (vf, "is a VF"), (A, "has VFs"):
         assert said in flat(rig.run("release", address, "--erase", "-y").stderr)
     assert drive.has_secret
 

@@ -24,8 +24,15 @@ from deviceplugin.look import facts, orders
 from deviceplugin.look.settings import Settings
 
 yes: Callable[[Any], Any] = options.consent("-y", "--yes", help="Do not ask.")
+# No variable sets `--for`. Naming the namespace is consent to its reading the data, and a variable
+# that stayed exported would give the next tenant's drive to the last one.
 for_namespace: Callable[[Any], Any] = click.option(
-    "--for", "tenant", required=True, type=names.parse_namespace, metavar="NAMESPACE", help="Whose."
+    "--for",
+    "tenant",
+    required=True,
+    type=names.parse_namespace,
+    metavar="NAMESPACE",
+    help="Who gets the device, and may read what is on it.",
 )
 release_flags = options.stacked(
     options.consent("--erase", help="Erase and check the NVMe drive first."),

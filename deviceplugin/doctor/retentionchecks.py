@@ -49,11 +49,14 @@ def lasting_selector(device: Device, host: Inventory) -> dict[str, str]:
 
     The selector names the device singly, so a `retainFor` beside it covers a new drive.
     """
-    model = {"usbId": device.usb.model} if device.usb else {"id": device.pci_id or ""}
     # Any other card hides its serial while it sleeps, and a controller's disks stay in their place.
     if (device.usb or device.is_nvme) and (serial := _own_serial(device, host)):
-        return {**model, "serial": serial}
-    return {**model, **_place_selector(device)}
+        return _model_selector(device) | {"serial": serial}
+    return _model_selector(device) | _place_selector(device)
+
+
+def _model_selector(device: Device) -> dict[str, str]:
+    return {"usbId": device.usb.model} if device.usb else {"id": device.pci_id or ""}
 
 
 def _place_selector(device: Device) -> dict[str, str]:
@@ -93,7 +96,10 @@ def _pooled_drives(host: HostFacts) -> Iterator[Finding]:
             f"{name} has {len(drives)} retained drives, and kubelet may give a VM any of them, "
             "so not the one with its data"
         )
-        remedy = f"give each a name of its own: `{json.dumps(resources)}`"
+        remedy = (
+            f"give each a name of its own, and have its VM ask for that: `{json.dumps(resources)}`"
+            f"; put these before {name}, and copy its other settings into each"
+        )
         yield Finding(WARNING, "drive-pool", problem, remedy)
 
 
@@ -117,7 +123,10 @@ def _like_drives(host: HostFacts) -> Iterator[Finding]:
     for device_id, rule in host.state.rules.items():
         drive = host.state.inventory.devices[device_id]
         standing = host.notes(device_id).standing
-        if standing and _is_whole_nvme_drive(drive) and not rule.resource.prepare:
+        # A serial that is empty or shared would settle nothing, however soon it were read.
+        may_be_told_apart = drive.serial is None or _own_serial(drive, host.state.inventory)
+        is_left_unread = drive.is_nvme and not drive.parent and not rule.resource.prepare
+        if standing and is_left_unread and may_be_told_apart:
             by_model.setdefault(drive.pci_id, {})[device_id] = standing.data_of
     for namespace_by_drive in by_model.values():
         if len(set(namespace_by_drive.values())) > 1:
@@ -130,19 +139,14 @@ def _like_drives(host: HostFacts) -> Iterator[Finding]:
             yield Finding(WARNING, "like-drives", problem, remedy)
 
 
-def _is_whole_nvme_drive(device: Device) -> bool:
-    """Whether the device is an NVMe drive, and not just a VF of one."""
-    return device.is_nvme and not device.parent
-
-
 def _never_erasable(host: HostFacts) -> Iterator[Finding]:
     """The policy `erase` covers a device of a kind that we cannot erase."""
     for device_id, rule in host.state.rules.items():
         if rule.policy is not Policy.ERASE:
             continue
         device = host.state.inventory.devices[device_id]
-        if _is_whole_nvme_drive(device):
-            continue  # what keeps such a drive from being erased can pass, as an unread serial does
+        if not retentionreasons.can_never_be_erased(device):
+            continue  # whatever else keeps a drive from being erased can pass
         if reason := retentionreasons.why_not_erasable(device):
             problem = f"{rule.resource.name} is to be erased, but {reason.problem}; it is retained"
             yield Finding(FAULT, "erase", problem, "take `reclaimPolicy: erase` out", device_id)
@@ -163,6 +167,37 @@ def _no_eraser(host: HostFacts) -> Iterator[Finding]:
         yield Finding(FAULT, "erase", problem, "set `prepare.watch: true` in the chart")
 
 
+def _erase_cut_short(host: HostFacts) -> Iterator[Finding]:
+    """An erase has begun, and the command that did it has ended, as by Ctrl-C."""
+    usage = host.state.usage
+    if host.scan.preparing is not False or usage.changes:
+        return  # `prepare --watch` would begin again, and any command at work has announced itself
+    for device_id, notes in usage.notes.items():
+        retention = notes.standing.retention if notes.standing else None
+        if retention and retention.state is DataState.ERASING and retention.has_begun:
+            problem = f"the erase of {device_id} was cut short, and nothing goes on with it"
+            yield Finding(FAULT, "erase", problem, run(f"release {device_id} --erase"), device_id)
+
+
+def _missed_by_retain_for(host: HostFacts) -> Iterator[Finding]:
+    """A resource has `retainFor`, but selects a new drive only as one of its kind."""
+    inventory = host.state.inventory
+    for device_id, rule in host.state.rules.items():
+        standing = host.notes(device_id).standing
+        if not (standing and retentionreasons.is_missed_by_retain_for(standing)):
+            continue
+        # Not by its serial, which may be the very one that another drive has shown too.
+        device = inventory.devices[device_id]
+        selector = json.dumps(_model_selector(device) | _place_selector(device))
+        name = rule.resource.name
+        problem = f"`retainFor` of {name} does not cover {device_id}: no selector names it singly"
+        remedy = (
+            f"if {standing.retain_for} may read what is on it, "
+            f"add `{selector}` to that resource's `selectors`"
+        )
+        yield Finding(WARNING, "retain-for", problem, remedy, device_id)
+
+
 def _kept_for_another(host: HostFacts) -> Iterator[Finding]:
     """A resource's `retainFor` names one namespace, and its device is retained for another."""
     for device_id, rule in host.state.rules.items():
@@ -172,9 +207,14 @@ def _kept_for_another(host: HostFacts) -> Iterator[Finding]:
             continue
         actual = standing.retention.namespace
         if actual != wanted:
-            problem = f"{rule.resource.name} is kept for {wanted}, but {device_id} for {actual}"
-            release = run(f"release {device_id} --erase")
-            remedy = f"no pod can have it until you {release}, or `retain`"
+            problem = (
+                f"{rule.resource.name} is kept for {wanted}, but {device_id} for {actual}, "
+                "so no pod can have it"
+            )
+            remedy = (
+                f"to leave it with {actual}, write `retainFor: {actual}`; or, to give it away "
+                f"with that data, {retentionreasons.remedy_by_order(device_id, standing)}"
+            )
             yield Finding(FAULT, "retain-for", problem, remedy, device_id)
 
 
@@ -183,6 +223,8 @@ CHECKS: tuple[Callable[[HostFacts], Iterator[Finding]], ...] = (
     _like_drives,
     _never_erasable,
     _no_eraser,
+    _erase_cut_short,
+    _missed_by_retain_for,
     _kept_for_another,
 )
 """The checks, in the order of their findings."""

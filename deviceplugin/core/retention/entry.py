@@ -48,7 +48,7 @@ def why_barred(tenant: Tenant, device_id: str, standing: Standing) -> Reason | N
         return retentionreasons.to_be_erased(device_id)
     hold = retentionreasons.hold(device_id, replace(standing, retention=retention))
     assert hold  # only a device that any pod may have is without one
-    return retentionreasons.on_hold(hold)
+    return retentionreasons.on_hold(hold, standing)
 
 
 def _is_from_namesake(tenant: Tenant, retention: Retention) -> bool:

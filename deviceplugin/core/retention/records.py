@@ -284,6 +284,10 @@ class Standing(_Stored, frozen=True):
     """The namespace of a `retainFor` that names this very drive, while the drive is new."""
     is_named_singly: bool = False
     """Whether a selector names this new drive singly, so that a `retainFor` would be enough."""
+    retain_for: str | None = None
+    """The `retainFor` of the device's resource, whether or not it applies. Only remedies use it."""
+    is_unerasable: bool = False
+    """Whether `release --erase` would refuse the device. Only remedies use it."""
     needs_serial: str | None = None
     """Why no new pod may have the drive before its serial has been read."""
     leftovers: Mapping[str, tuple[str, ...]] = {}

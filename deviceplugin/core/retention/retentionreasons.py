@@ -1,12 +1,16 @@
 """The words for each hold and refusal that is about the data on a device.
 
 A reason that names a namespace also has `public` words, so that no tenant is told of another.
+
+A remedy here hands data over or destroys it, so each says which of the two it does. And it offers
+only the commands that this very device would take: we can erase nothing but NVMe drives.
 """
 
 from collections.abc import Iterable
 
 from deviceplugin.core.devices.device import Device
-from deviceplugin.core.holds import BY_RETAIN_FOR, BY_SERVE, Hold, HoldKind
+from deviceplugin.core.holds import BY_RETAIN_FOR, BY_SERVE, Hold, HoldKind, PendingChange
+from deviceplugin.core.names import PROGRAM
 from deviceplugin.core.reasons import ASK_THE_OPERATOR, Cause, Reason, run
 from deviceplugin.core.retention.records import DataState, Doubt, Retention, Standing
 
@@ -14,6 +18,8 @@ from deviceplugin.core.retention.records import DataState, Doubt, Retention, Sta
 MAY_BE_SWAPPED = "it may be any of several drives of its model, which hold different data"
 BEING_READ = "it could have been swapped, and `prepare --watch` is about to check that"
 NEEDED_TO_ERASE = "an erase has to name it"
+
+_FREE_AFTER_ERASE = "it is free when that has ended"
 
 
 def orphaned(namespace: str) -> str:
@@ -80,34 +86,34 @@ def hold(device_id: str, standing: Standing) -> Hold | None:
     return Hold(HoldKind.UNKNOWN_DATA, device_id, why_unknown(retention), BY_SERVE, since)
 
 
-def on_hold(hold: Hold, *, suggests_retain_for: bool = False) -> Reason:
+def on_hold(
+    hold: Hold,
+    standing: Standing | None = None,
+    pending: Iterable[PendingChange] = (),
+    *,
+    suggests_retain_for: bool = False,
+) -> Reason:
     """The reason that people are given for one of retention's holds.
 
-    `suggests_retain_for` is for a new drive that a selector names singly, where that key would do.
+    `standing` is that of the hold's own device. `pending` is what `prepare --watch` has to do.
     """
     device = hold.device
-    erase = f"release {device} --erase"
-    ways_out = run(f"retain {device} --for NAMESPACE")
-    if suggests_retain_for:
-        ways_out += ", or add `retainFor: NAMESPACE` to its resource"
-    ways_out += f"; or free it, with `{erase}` or `--keep-data`"
+    standing = standing or Standing(Retention(DataState.UNKNOWN), record="")
     public_problem = f"{device} is withheld, since it may hold somebody's data"
     public_remedy = ASK_THE_OPERATOR
     match hold.kind:
         case HoldKind.RETENTION:
             cause = Cause.RETAINED
             problem = f"{device} is retained for the namespace {hold.reason}"
-            remedy = f"to pass it on, {ways_out}"
+            remedy = f"to give it to another with that data, {remedy_by_order(device, standing)}"
             public_problem = f"{device} holds another namespace's data"
         case HoldKind.ERASE:
-            cause = Cause.ERASING
-            public_problem = f"{device} is being erased"
-            problem = f"{public_problem} ({hold.reason})"
-            remedy = public_remedy = "it is free when that has ended"
+            return _being_erased(hold, pending)
         case HoldKind.FAILED_ERASE:
             cause = Cause.FAILED_ERASE
             problem = f"{device} could not be erased: {hold.reason}"
-            remedy = f"to try again, {run(erase)}"
+            again = run(f"release {device} --erase")
+            remedy = f"to try again, {again}; or else {remedy_without_our_erase(device)}"
         case HoldKind.UNIDENTIFIED:
             cause = Cause.UNIDENTIFIED
             problem = f"the serial of {device} has to be read first: {hold.reason}"
@@ -115,36 +121,110 @@ def on_hold(hold: Hold, *, suggests_retain_for: bool = False) -> Reason:
         case _:
             cause = Cause.UNKNOWN_DATA
             problem = f"{device} may hold anybody's data: {hold.reason}"
-            remedy = f"say whose it is: {ways_out}"
+            if is_missed_by_retain_for(standing):
+                problem += ", and `retainFor` covers it only if a selector names it singly"
+            remedy = _remedy_for_unknown_data(device, standing)
     return Reason(cause, problem, remedy, public=(public_problem, public_remedy), hold=hold.kind)
+
+
+def is_missed_by_retain_for(standing: Standing) -> bool:
+    """Whether a new drive is withheld though its resource has a `retainFor`."""
+    is_new = standing.retention.state is DataState.NEW and not standing.is_open
+    return is_new and bool(standing.retain_for) and not standing.kept_for
+
+
+def _remedy_for_unknown_data(device_id: str, standing: Standing) -> str:
+    if standing.is_unread:  # an order would be refused, since it could not be stored
+        return f"mend what `{PROGRAM} doctor` says that it cannot read"
+    by_order = remedy_by_order(device_id, standing)
+    if standing.retain_for:  # no other namespace could start on it
+        return f"if {standing.retain_for} may read what is on it, {by_order}"
+    if standing.is_named_singly:
+        return f"say whose it is: add `retainFor: NAMESPACE` to its resource, or {by_order}"
+    return f"say whose it is: {by_order}"
+
+
+def remedy_by_order(device_id: str, standing: Standing) -> str:
+    """The end of a remedy: `retain`, and then each kind of `release` that the device takes."""
+    retain = run(f"retain {device_id} --for {standing.retain_for or 'NAMESPACE'}")
+    remedy = f"{retain}; or, if any pod may read it, {run(f'release {device_id} --keep-data')}"
+    if not standing.is_unerasable:
+        remedy += f"; or, to destroy the data, {run(f'release {device_id} --erase')}"
+    return remedy
+
+
+def remedy_without_our_erase(device_id: str) -> str:
+    """How to get a blank device where we cannot erase it. No VM can start on it until `retain`."""
+    retain = run(f"retain {device_id} --for NAMESPACE")
+    release = run(f"release {device_id} --keep-data")
+    return (
+        f"{retain} for a namespace that may read its data, "
+        f"erase it from a VM there, stop that VM, and then {release}"
+    )
+
+
+def _being_erased(hold: Hold, pending: Iterable[PendingChange]) -> Reason:
+    """The reason for a drive that is due or being erased, with what keeps the eraser from it."""
+    device = hold.device
+    public = f"{device} is being erased", f"{_FREE_AFTER_ERASE}; if it stays so, {ASK_THE_OPERATOR}"
+    if obstacle := next((change for change in pending if change.subject == device), None):
+        problem, remedy = f"{device} cannot be erased yet: {obstacle.problem}", obstacle.remedy
+    else:
+        problem = f"{device} is being erased ({hold.reason})"
+        remedy = f"{_FREE_AFTER_ERASE}; if nothing works on it, {run(f'release {device} --erase')}"
+    return Reason(Cause.ERASING, problem, remedy, public, hold=HoldKind.ERASE)
 
 
 def to_be_erased(device_id: str) -> Reason:
     """Why a pod has to wait for a drive that is lent to another."""
-    return on_hold(Hold(HoldKind.ERASE, device_id, "once its present pod has ended"))
+    public = f"{device_id} is being erased", _FREE_AFTER_ERASE
+    problem = f"{device_id} is being erased (once its present pod has ended)"
+    return Reason(Cause.ERASING, problem, _FREE_AFTER_ERASE, public, hold=HoldKind.ERASE)
+
+
+def can_never_be_erased(device: Device) -> bool:
+    """Whether no change of the host would let us erase the device. An empty serial is final."""
+    return not device.is_nvme or bool(device.parent) or device.serial == ""
+
+
+def takes_erase_order(device: Device) -> bool:
+    """Whether `release --erase` would go ahead. It reads a serial that is not known yet."""
+    return device.vfio and not device.has_vfs and not can_never_be_erased(device)
 
 
 def why_not_erasable(device: Device) -> Reason | None:
-    """Why we cannot erase this device. None if we can."""
-    other_way = f"erase it from a VM, and then {run(f'release {device.id} --keep-data')}"
-    if not device.is_nvme:
-        problem, remedy = "is no NVMe drive, and we can erase nothing else", other_way
-    elif device.parent:
-        problem, remedy = "is a VF, which may share its storage with others", other_way
-    elif not device.vfio:
-        problem, remedy = "is not on VFIO, through which we erase", run(f"bind {device.id}")
+    """Why we cannot erase this device. None if we can.
+
+    What cannot be mended comes first, so that nobody follows a remedy only to be refused again.
+    """
+    if can_never_be_erased(device):
+        problem = _why_never_erasable(device)
+        remedy = remedy_without_our_erase(device.id)
     elif device.has_vfs:
-        problem, remedy = "has VFs, which share its storage", "remove them first"
-    elif not device.serial:
-        problem, remedy = "has shown no serial, which an erase names", run(f"selftest {device.id}")
+        problem = "has VFs, which share its storage"
+        remedy = f'put `"{device.id}": 0` under `prepare.vfs`, and {run("prepare")} to remove them'
+    elif not device.vfio:
+        problem = "is not on VFIO, through which we erase"
+        remedy = run(f"bind {device.id}")
+    elif device.serial is None:
+        problem = "has shown no serial, which an erase names"
+        remedy = run(f"selftest {device.id}")
     else:
         return None
     return Reason(Cause.UNSUPPORTED, f"{device.id} {problem}", remedy)
 
 
+def _why_never_erasable(device: Device) -> str:
+    if not device.is_nvme:
+        return "is no NVMe drive, and we can erase nothing else"
+    if device.parent:
+        return "is a VF, which may share its storage with others"
+    return "has no serial, by which an erase makes sure of its drive"
+
+
 def used_by_the_host(device_id: str, use: str) -> Reason:
     problem = f"the host uses {device_id}, so it would not stay free: {use}"
-    return Reason(Cause.IN_USE, problem, "end that first")
+    return Reason(Cause.IN_USE, problem, "end that use on the host, and run this again")
 
 
 def not_absent(name: str) -> Reason:
@@ -161,7 +241,9 @@ def several_absent(name: str, records: Iterable[str]) -> Reason:
 def kept_for_another(resource: str, namespace: str) -> Reason:
     public = f"{resource} is kept for another namespace", ASK_THE_OPERATOR
     problem = f"{resource} is kept for the namespace {namespace}"
-    return Reason(Cause.RETAINED, problem, "change its `retainFor`", public)
+    # To change `retainFor` is no remedy: it would give a new drive away, and moves no other.
+    remedy = f"stop that pod or VM, and start it in {namespace}, or with another resource"
+    return Reason(Cause.RETAINED, problem, remedy, public)
 
 
 def no_namespace(device_id: str) -> Reason:
@@ -169,10 +251,12 @@ def no_namespace(device_id: str) -> Reason:
         Cause.RETAINED,
         f"the pod's namespace decides whether it may have {device_id}, and kubelet does not say "
         "just now which that is",
-        "it is asked again; but it never tells of a device that only an init container asks for",
+        "it is asked again; but if only an init container asks for the device, "
+        "have one of the pod's other containers ask for it too",
     )
 
 
 def unchecked_namespace(device_id: str) -> Reason:
     problem = f"the API server does not say whether {device_id} is retained for this very namespace"
-    return Reason(Cause.RETAINED, problem, "it is asked again")
+    remedy = "the pod starts by itself once the plugin can read namespaces from it again"
+    return Reason(Cause.RETAINED, problem, remedy)

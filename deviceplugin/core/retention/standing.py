@@ -77,6 +77,8 @@ class StandingReader:
         vfs = record.vfs if record and record.address == device.id else {}
         return replace(
             standing,
+            retain_for=rule.resource.retain_for if rule else None,
+            is_unerasable=not retentionreasons.takes_erase_order(device),
             needs_serial=self._why_serial_is_needed(device, standing),
             leftovers=self._leftovers.get(standing.record, {}),
             vfs_with_data=tuple(index for index, part in vfs.items() if part.holds_data),

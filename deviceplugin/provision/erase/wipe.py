@@ -17,7 +17,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
 
-from deviceplugin.core.reasons import Cause, Reason, Refused
+from deviceplugin.core.reasons import Cause, Reason, Refused, run
+from deviceplugin.core.retention import retentionreasons
 from deviceplugin.provision.vfio import nvmespec
 from deviceplugin.provision.vfio.nvme import (
     DATA_BYTES,
@@ -70,7 +71,7 @@ def wipe(
     """
     about = drive.describe()
     sanitize = _strongest_sanitize(about)
-    _check_serial(about, serial)
+    _check_serial(drive, about, serial)
     _check_not_shared(drive, about)
     if not sanitize:
         _check_erasable_without_sanitize(drive, about)
@@ -80,7 +81,7 @@ def wipe(
         _finish_earlier_sanitize(drive, sanitize, tell, patience)
     namespaces = _attach_all(drive, about)
     if not (namespaces or sanitize):
-        raise _cannot_erase("it has no namespace to erase through, and no sanitize")
+        raise _cannot_erase(drive, "it has no namespace to erase through, and no sanitize")
     marks = [mark for namespace in namespaces for mark in _write_marks(drive, namespace)]
 
     if sanitize:
@@ -104,22 +105,24 @@ def _strongest_sanitize(about: IdentifyController) -> _SanitizeMethod | None:
     return None
 
 
-def _cannot_erase(why: str) -> Refused:
-    remedy = "erase it with its vendor's tool, and then release it with `--keep-data`"
+def _cannot_erase(drive: Controller, why: str) -> Refused:
+    remedy = retentionreasons.remedy_without_our_erase(drive.device.address)
     return Refused(Reason(Cause.UNSUPPORTED, why, remedy))
 
 
-def _check_serial(about: IdentifyController, serial: str) -> None:
+def _check_serial(drive: Controller, about: IdentifyController, serial: str) -> None:
     if about.sn != serial:
         problem = "it is another drive than the one that was to be erased"
-        raise Refused(Reason(Cause.GONE, problem, "look at it again, and ask anew"))
+        read_again = run(f"selftest {drive.device.address}")
+        remedy = f"{read_again}, which shows its serial, and ask anew only if you mean that drive"
+        raise Refused(Reason(Cause.GONE, problem, remedy))
 
 
 def _check_not_shared(drive: Controller, about: IdentifyController) -> None:
     """An erase through one controller can destroy the data that another one serves."""
     is_alone = _is_only_controller(drive, about)
     if about.is_vf or not is_alone:
-        raise _cannot_erase("it may share its storage with another controller")
+        raise _cannot_erase(drive, "it may share its storage with another controller")
 
 
 def _is_only_controller(drive: Controller, about: IdentifyController) -> bool:
@@ -132,11 +135,13 @@ def _is_only_controller(drive: Controller, about: IdentifyController) -> bool:
 
 def _check_erasable_without_sanitize(drive: Controller, about: IdentifyController) -> None:
     if not (about.has_format or about.has_write_zeroes):
-        raise _cannot_erase("it has neither sanitize, Format nor Write Zeroes")
+        raise _cannot_erase(drive, "it has neither sanitize, Format nor Write Zeroes")
     has_unallocated_room = about.has_namespace_management and about.unvmcap > 0
     has_persistent_memory = drive.capabilities.pmrs
     if has_unallocated_room or has_persistent_memory:
-        raise _cannot_erase("it has room outside its namespaces, which only a sanitize would reach")
+        raise _cannot_erase(
+            drive, "it has room outside its namespaces, which only a sanitize would reach"
+        )
 
 
 def _finish_earlier_sanitize(
@@ -251,7 +256,7 @@ def _describe_namespace(drive: Controller, nsid: int) -> IdentifyNamespace:
     # A block's metadata goes into one buffer or the other, as the namespace is formatted.
     fits = namespace.block_bytes + namespace.ms <= DATA_BYTES and namespace.ms <= METADATA_BYTES
     if not (has_blocks and fits):
-        raise _cannot_erase(f"its namespace {nsid} has blocks that we cannot read and write")
+        raise _cannot_erase(drive, f"its namespace {nsid} has blocks that we cannot read and write")
     return namespace
 
 

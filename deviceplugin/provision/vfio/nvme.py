@@ -54,7 +54,7 @@ class CommandFailed(Refused):
 
     def __init__(self, what: str, status: int) -> None:
         problem = f"the drive has refused {what} (NVMe status {status:#x})"
-        super().__init__(Reason(Cause.FAULT, problem, "look that status up in the drive's manual"))
+        super().__init__(_misbehaves(problem))
         self.status = status
 
 
@@ -224,7 +224,13 @@ class Controller(AbstractContextManager["Controller"]):
 
 def failure(problem: str) -> Refused:
     """The exception to raise for a drive that misbehaves."""
-    return Refused(Reason(Cause.FAULT, problem, "see `dmesg`, and the drive's own log"))
+    return Refused(_misbehaves(problem))
+
+
+def _misbehaves(problem: str) -> Reason:
+    # Opening the drive has reset it already, so only a loss of power does more.
+    remedy = "try again; if that fails too, switch the node off and on, or else replace the drive"
+    return Reason(Cause.FAULT, problem, remedy)
 
 
 def _wait_until(condition: Callable[[], bool], seconds: float, what: str) -> None:

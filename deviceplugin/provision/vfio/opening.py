@@ -22,7 +22,7 @@ from deviceplugin.core import names
 from deviceplugin.core.devices import devicereasons
 from deviceplugin.core.devices.device import CONTROL_NODE, IOMMUFD_NODE, Device
 from deviceplugin.core.offers import vfio
-from deviceplugin.core.reasons import Cause, Reason, Refused
+from deviceplugin.core.reasons import Cause, Reason, Refused, run
 from deviceplugin.core.selection.resources import Interface
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.host.machine import Machine
@@ -33,8 +33,6 @@ _IOVA = 1 << 24
 _MEMORY_BYTES = 32 * 1024
 STAND_IN_BYTES = 1 << 20
 """A simulated device is one file: this much for its DMA, and then as much for each region."""
-
-_UNEXPLAINED = Reason(Cause.FAULT, "the kernel gives no further reason", "see `dmesg`")
 
 
 @contextmanager
@@ -66,6 +64,7 @@ class OpenDevice(ExitStack):
         super().__init__()
         self._machine = machine
         self._device = device
+        self.address = device.id
         self._host = host
         self._tell = tell
         self._stand_in = machine.simulated_registers(device.id)
@@ -186,7 +185,7 @@ class OpenDevice(ExitStack):
             raise Refused(Reason(why.cause, f"cannot {what}: {why.problem}", why.remedy)) from None
         except OSError as error:
             explain = causes.get(error.errno or 0)
-            why = explain() if explain else _UNEXPLAINED
+            why = explain() if explain else _unexplained()
             problem = f"cannot {what} ({error.strerror}): {why.problem}"
             raise Refused(Reason(why.cause, problem, why.remedy)) from error
         if not quiet:
@@ -201,7 +200,8 @@ class OpenDevice(ExitStack):
         if blockers := self._blockers():
             return devicereasons.blocked(self._device, blockers)
         problem = "a member of its group is on a host driver"
-        return Reason(Cause.BLOCKED, problem, "see `list --tree`")
+        remedy = f"{run('list --all --tree')}, and `bind` each member that has another driver"
+        return Reason(Cause.BLOCKED, problem, remedy)
 
     def _why_no_iommu(self) -> Reason:
         """The likeliest of the three causes for which the kernel answers EPERM."""
@@ -213,9 +213,15 @@ class OpenDevice(ExitStack):
         return devicereasons.no_interrupt_remapping()
 
 
+def _unexplained() -> Reason:
+    remedy = "mend what the node's `dmesg` says of it, or else reboot the node; then try again"
+    return Reason(Cause.FAULT, "the kernel gives no further reason", remedy)
+
+
 def _no_rights() -> Reason:
-    is_root = os.geteuid() == 0
-    remedy = "run it on the node, or in a privileged pod" if is_root else "run as root"
+    remedy = "run as root"
+    if os.geteuid() == 0:  # so it is the container that may not
+        remedy = "run it in our pod's container `prepare` (`prepare.watch: true`), or on the node"
     return Reason(Cause.UNREADABLE, "we may not", remedy)
 
 

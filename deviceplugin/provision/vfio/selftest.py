@@ -58,7 +58,9 @@ def _testable_device(address: str, host: HostFacts) -> Device:
     if not (device := inventory.devices.get(address)):
         raise Refused(devicereasons.no_such_device(address))
     if device.usb:
-        raise Refused(Reason(Cause.UNSUPPORTED, f"{address} is a USB device", "it has no test"))
+        problem = f"{address} is a USB device, and only VFIO devices have a test"
+        remedy = f"{reasons.run('doctor')}, which checks it without opening it"
+        raise Refused(Reason(Cause.UNSUPPORTED, problem, remedy))
     if reason := vfio.why_not_passable(device, inventory):
         raise Refused(reason)
     # A pod at the gate may be waiting for this very drive's serial, so it is no obstacle.
@@ -90,7 +92,8 @@ def _why_bar_is_taken(device: Device, host: HostFacts) -> Reason:
     if name := host.platform.framebuffers.get(device.id):
         return devicereasons.framebuffer(device.id, name)
     problem = "a driver on the host is using the device's memory"
-    return Reason(Cause.IN_USE, problem, "see /proc/iomem")
+    remedy = f"unload the driver that the node's /proc/iomem lists under {device.id}"
+    return Reason(Cause.IN_USE, problem, remedy)
 
 
 def _set_up_interrupt(opened: OpenDevice) -> None:

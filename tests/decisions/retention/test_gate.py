@@ -36,8 +36,9 @@ def on_drive(*owners, policy=Policy.RETAIN, pods=None, **fields):
 
 
 def waits(**fields):
-    hold = retentionreasons.hold(SOLO, Standing(record(**fields), "id"))
-    return Wait(Awaited.RETENTION, retentionreasons.on_hold(hold))
+    standing = Standing(record(**fields), "id")
+    hold = retentionreasons.hold(SOLO, standing)
+    return Wait(Awaited.RETENTION, retentionreasons.on_hold(hold, standing))
 
 
 ORPHANED = {"namespace": "a", "doubt": Doubt.NAMESPACE_DELETED}

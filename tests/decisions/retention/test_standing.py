@@ -101,7 +101,8 @@ class TestByPolicy:
         ],
     )
     def test_an_offered_drive(self, retention, settings, expected):
-        assert of(S1, retention, **settings) == Standing(retention, "", **expected)
+        for_remedies = {"retain_for": settings.get("retain_for")}
+        assert of(S1, retention, **settings) == Standing(retention, "", **expected, **for_remedies)
 
     def test_without_a_rule_only_data_counts(self):
         node = known((S1, NEW), (S2, FREE), (hba(3), OF_A), (card(4), OF_A), (card(5), NEW))
@@ -125,7 +126,8 @@ class TestByPolicy:
     def test_a_card_starts_as_free_under_the_id_that_its_record_will_have(self):
         resource = selecting(card(1), reclaim_policy=RETAIN)
         (found,) = standings(known(), host(card(1)), resource).values()
-        assert found == Standing(Retention(DataState.FREE), known((card(1), OF_A)).records[0].id)
+        record_id = known((card(1), OF_A)).records[0].id
+        assert found == Standing(Retention(DataState.FREE), record_id, is_unerasable=True)
         left = replace(HAS_LEFT, accounted=("vm",))
         assert of(card(1), left).retention == Retention(
             DataState.FREE, accounted=("vm",), changes=2
