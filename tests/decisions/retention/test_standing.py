@@ -231,8 +231,10 @@ class TestParents:
         node = known((PF, NEW), *zip(vfs, (OF_A, FREE, OF_B), strict=True))
         found = standings(node, host(PF, *vfs), selecting(*vfs))
         record = node.records[0].id
-        assert found[PF.id] == Standing(NEW, record, is_open=True, vfs_with_data=(0, 2))
-        assert found[vfs[2].id] == Standing(OF_B, f"{record}.2")
+        assert found[PF.id] == Standing(
+            NEW, record, is_open=True, vfs_with_data=(0, 2), is_unerasable=True
+        )
+        assert found[vfs[2].id] == Standing(OF_B, f"{record}.2", is_unerasable=True)
 
     def test_the_vfs_of_a_card_have_a_standing_only_with_a_record(self):
         pf = card(1, has_vfs=True)
