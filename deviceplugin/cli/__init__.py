@@ -15,6 +15,8 @@ import sys
 import click
 
 from deviceplugin import __version__
+from deviceplugin.cli import completion
+from deviceplugin.cli.groups import CommandGroup
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.names import PROGRAM, printable
 from deviceplugin.core.reasons import Refused
@@ -45,7 +47,7 @@ _COMMAND_MODULES = {
 }
 
 
-class _LazyCommands(click.Group):
+class _LazyCommands(CommandGroup):
     """A group that imports a command's module only when the command is asked for."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -71,12 +73,17 @@ def commands() -> None:
     \b
     Example:
       vfio-device-plugin doctor
+
+    \b
+    For completion in bash (or with zsh_source or fish_source, in those):
+      eval "$(_VFIO_DEVICE_PLUGIN_COMPLETE=bash_source vfio-device-plugin)"
     """
 
 
 def main() -> None:
     # gRPC's C core would write lines of its own into our log, as when kubelet goes away.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    completion.mend_bash()
     run(commands, PROGRAM)
 
 

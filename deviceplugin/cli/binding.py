@@ -10,7 +10,7 @@ from functools import partial
 
 import click
 
-from deviceplugin.cli import options, output
+from deviceplugin.cli import completion, options, output
 from deviceplugin.core import names, reasons
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.look.settings import Settings
@@ -25,7 +25,7 @@ _shared_arguments = options.stacked(
         nargs=-1,
         required=True,
         callback=options.device_id,
-        shell_complete=options.complete_address,
+        shell_complete=completion.pci_addresses,
     ),
     options.consent("-y", "--yes", help="Do not ask."),
     options.option("--dry-run", is_flag=True, help="Show the plan, and stop."),

@@ -25,7 +25,7 @@ from deviceplugin.look.settings import Settings
 )
 @options.output()
 def doctor(settings: Settings, kubevirt_file: str | None, output_format: str) -> None:
-    """Check the chain from the IOMMU to KubeVirt, and say what mends it.
+    """Check all from the IOMMU to KubeVirt, and say what to mend.
 
     Exits with 1 on a fault, and with 0 on warnings alone.
 

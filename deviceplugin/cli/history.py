@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
 from typing import Any
 
 import click
@@ -95,9 +96,37 @@ def print_entries(rows: Sequence[Mapping[str, Any]], output_format: str) -> None
     if not rows:
         click.echo("Nothing in the history matches.", err=True)
         return
-    keys = [key for key in ("since", "until", "node", "device", "event") if key in rows[0]]
-    cells = []
-    for row in rows:
-        who = row["pod"] or row["podUid"] or row["by"]
-        cells.append([*(row[key] for key in keys), who, row["detail"]])
-    output.table([*map(str.upper, keys), "WHO", "DETAIL"], cells, cut=False)
+    cells = [_wide_cells(row) if output.is_wide() else _narrow_cells(row) for row in rows]
+    output.table(list(cells[0]), [list(by_header.values()) for by_header in cells])
+
+
+def _wide_cells(row: Mapping[str, Any]) -> dict[str, object]:
+    times = {"SINCE": row["since"], "UNTIL": row["until"]}
+    return {**times, **_event_cells(row), "WHO": _who(row), "DETAIL": row["detail"]}
+
+
+def _narrow_cells(row: Mapping[str, Any]) -> dict[str, object]:
+    times = {"SINCE": row["since"], "FOR": row["until"] and _duration(row["since"], row["until"])}
+    who_and_what = ": ".join(filter(None, (_who(row), row["detail"])))
+    return {**times, **_event_cells(row), "WHO, WHAT": who_and_what or None}
+
+
+def _event_cells(row: Mapping[str, Any]) -> dict[str, object]:
+    return {key.upper(): row[key] for key in ("node", "device", "event") if key in row}
+
+
+def _who(row: Mapping[str, Any]) -> str | None:
+    who: str | None = row["pod"] or row["podUid"] or row["by"]
+    return who
+
+
+def _duration(since: str, until: str) -> str:
+    """The time between two timestamps in its two largest units, such as `3h12m`."""
+    span = max(datetime.fromisoformat(until) - datetime.fromisoformat(since), timedelta())
+    minutes, seconds = divmod(span.seconds, 60)
+    hours, minutes = divmod(minutes, 60)
+    if span.days:
+        return f"{span.days}d{hours}h"
+    if hours:
+        return f"{hours}h{minutes}m"
+    return f"{minutes}m{seconds}s" if minutes else f"{seconds}s"

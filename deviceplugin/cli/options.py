@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from deviceplugin.cli import completion
+from deviceplugin.cli.output import set_variant
 from deviceplugin.core import names
 from deviceplugin.core.selection.resources import Guard
 from deviceplugin.host import machine
-from deviceplugin.host.io.files import entries
-from deviceplugin.host.io.paths import PCI_DEVICES, Paths
+from deviceplugin.host.io.paths import Paths
 from deviceplugin.look.settings import Settings
 from deviceplugin.store import directory
 
@@ -56,17 +57,43 @@ def stacked(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return decorate
 
 
+_FORMATS = "table", "wide", "json", "yaml"
+_VARIANTS = {"wide": "table", "yaml": "json"}
+"""The formats that are another form of a table or of JSON, each with the one that it varies."""
+
+
+class _OutputOption(click.Option):
+    """`--output`, whose variable is shared by commands that have different formats."""
+
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        """The variable's value, unless that is a format of other commands only."""
+        value = super().resolve_envvar_value(ctx)
+        assert isinstance(self.type, click.Choice)
+        of_others = set(_FORMATS).difference(self.type.choices)
+        return None if value and value.lower() in of_others else value
+
+
 def output(*formats: str) -> Callable[[_F], _F]:
-    """The option `--output`, which arrives as `output_format`. The first format is the default."""
-    formats = formats or ("table", "json")
+    """The option `--output`, which arrives as `output_format`. The first format is the default.
+
+    With no `formats`, the command gets "table" or "json". The user may also ask for one of the
+    `_VARIANTS`, which `output.table` and `output.as_json` see to.
+    """
     return option(
         "-o",
         "--output",
         "output_format",
-        type=click.Choice(formats, case_sensitive=False),
-        default=formats[0],
+        cls=_OutputOption,
+        type=click.Choice(formats or _FORMATS, case_sensitive=False),
+        default=formats[0] if formats else "table",
+        callback=None if formats else _base_format,
         help="How to print the result.",
     )
+
+
+def _base_format(context: click.Context, parameter: object, chosen: str) -> str:
+    set_variant(context, chosen)
+    return _VARIANTS.get(chosen, chosen)
 
 
 def _check_interval(context: object, parameter: object, seconds: float) -> float:
@@ -217,7 +244,5 @@ def _parse_device_id(text: str) -> str:
         raise click.BadParameter(f"{text!r}: {error}") from error
 
 
-def complete_address(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
-    """The host's PCI addresses that begin with what was typed, for the shell's completion."""
-    paths = Paths(context.params.get("host_root") or "/")
-    return sorted(name for name in entries(paths.host(PCI_DEVICES)) if name.startswith(typed))
+complete_address = completion.device_ids
+"""The `shell_complete` of an argument that names a device."""

@@ -7,6 +7,7 @@ Paragraphs and cells go through `printable`, since they quote names that others 
 import json
 import re
 import shutil
+import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
@@ -14,16 +15,28 @@ from itertools import zip_longest
 import click
 import msgspec
 
+from deviceplugin.cli.tables import EMPTY_CELL, Cells, TableLayout, TableLine
 from deviceplugin.core.names import printable
 from deviceplugin.core.reasons import Reason, Refused, exists
 
 _MIN_WIDTH = 60
-_MIN_LAST_COLUMN = 12
-_TABLE_INDENT = "  "
-_COLUMN_GAP = 2
-_ELLIPSIS = "..."
 _UNBREAKABLE_SPACE = "\0"
 """Stands in for a space while text is wrapped. No printable text has this character."""
+
+
+def set_variant(context: click.Context, name: str) -> None:
+    """Has this command print its tables "wide", or its JSON as "yaml"."""
+    context.meta[__name__] = name
+
+
+def _variant() -> str | None:
+    context = click.get_current_context(silent=True)
+    return context.meta.get(__name__) if context else None
+
+
+def is_wide() -> bool:
+    """Whether `-o wide` was given."""
+    return _variant() == "wide"
 
 
 def width() -> int:
@@ -48,7 +61,15 @@ def paragraph(text: object, indent: str = "", *, err: bool = False) -> None:
         break_long_words=False,
         break_on_hyphens=False,
     )
-    click.echo(wrapped.replace(_UNBREAKABLE_SPACE, " "), err=err)
+    fitted = "\n".join(map(_outdented, wrapped.split("\n")))
+    click.echo(fitted.replace(_UNBREAKABLE_SPACE, " "), err=err)
+
+
+def _outdented(line: str) -> str:
+    """The line with less indent, if a long name or command would fit only then."""
+    excess = len(line) - width()
+    can_fit = excess > 0 and line.startswith(" " * excess)
+    return line[excess:] if can_fit else line
 
 
 def note(text: object) -> None:
@@ -70,32 +91,47 @@ def table(
     rows: Sequence[Sequence[object]],
     notes: Sequence[Reason | None] = (),
     *,
-    cut: bool = True,
+    headings: Sequence[str] = (),
+    cut: bool = False,
 ) -> None:
-    """Prints a table, with "-" for a cell that is None.
+    """Prints a table, with "-" for a cell that is None. `tables.py` says how it is made to fit.
 
-    `notes` has a reason or None for each row, and a reason is printed under its row. `cut` shortens
-    the last column to fit the line.
+    `notes` has a reason or None for each row, and a reason is printed under its row. `headings`
+    names the columns that may go above their rows. `cut` lets the last column be shortened, which
+    is only for text that nobody has to type. With `-o wide`, a row is one line of any length.
     """
-    lines = [[_cell_text(cell) for cell in row] for row in (headers, *rows)]
-    *padded_columns, _last_column = zip(*lines, strict=True)
-    widths = [max(map(len, column)) + _COLUMN_GAP for column in padded_columns]
-    room_for_last = max(width() - len(_TABLE_INDENT) - sum(widths), _MIN_LAST_COLUMN)
+    texts = [dict(zip(headers, map(_cell_text, row), strict=True)) for row in rows]
+    room = sys.maxsize if is_wide() else width()
+    layout = TableLayout(headers, texts, room, headings=headings, cut=cut)
+    by_heading: dict[tuple[str, ...], list[tuple[Cells, Reason | None]]] = {}
+    for row, reason in zip_longest(texts, notes):
+        by_heading.setdefault(layout.heading(row), []).append((row, reason))
 
-    reasons = (None, *notes)  # the headers have none
-    for line, reason in zip_longest(lines, reasons):
-        *cells, last = line
-        if cut and len(last) > room_for_last:
-            last = last[: room_for_last - len(_ELLIPSIS)] + _ELLIPSIS
-        padded = "".join(map(str.ljust, cells, widths))
-        print(f"{_TABLE_INDENT}{padded}{last}".rstrip())
-        if reason:
-            paragraph(reason.problem, "    why: ")
-            paragraph(reason.remedy, "    fix: ")
+    print(layout.header_line())
+    earlier: tuple[str, ...] = ()
+    for heading, section in by_heading.items():
+        # An outer heading, such as a node's above its resources, is not said again.
+        for depth, line in enumerate(heading, start=1):
+            if heading[:depth] != earlier[:depth]:
+                print(line)
+        earlier = heading
+        for row, reason in section:
+            _print_row(layout.lines(row), reason)
+
+
+def _print_row(lines: Iterable[TableLine], reason: Reason | None) -> None:
+    for line in lines:
+        if line.label is None:
+            print(line.text)
+        else:
+            paragraph(line.text, line.label)
+    if reason:
+        paragraph(reason.problem, "    why: ")
+        paragraph(reason.remedy, "    fix: ")
 
 
 def _cell_text(cell: object) -> str:
-    return "-" if cell is None else printable(str(cell))
+    return EMPTY_CELL if cell is None else printable(str(cell))
 
 
 def save(file: str, data: bytes, *, force: bool) -> None:
@@ -109,8 +145,14 @@ def save(file: str, data: bytes, *, force: bool) -> None:
 
 
 def as_json(value: object) -> None:
-    """Prints a value as indented JSON."""
-    click.echo(_indented_json(value))
+    """Prints a value as indented JSON, or with `-o yaml` as the same data in YAML."""
+    if _variant() == "yaml":
+        from deviceplugin.config import document  # YAML costs start-up time
+
+        # By way of JSON, since YAML's dumper takes no enums.
+        click.echo(document.dump(json.loads(json.dumps(value))), nl=False)
+    else:
+        click.echo(_indented_json(value))
 
 
 def as_json_list(key: str, items: Iterable[object], **rest: object) -> int:
@@ -118,6 +160,10 @@ def as_json_list(key: str, items: Iterable[object], **rest: object) -> int:
 
     The items are printed one at a time, since all of them together might not fit in memory.
     """
+    if _variant() == "yaml":
+        listed = list(items)
+        as_json({key: listed, **rest})
+        return len(listed)
     print(f'{{\n  "{key}": [', end="")
     count = 0
     for item in items:

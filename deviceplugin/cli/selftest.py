@@ -17,7 +17,7 @@ from deviceplugin.provision.vfio.selftest import run
 )
 @options.host(snapshots=False)
 def selftest(settings: Settings, address: str, interface: str | None) -> None:
-    """Open a free device as QEMU would, and say if a VM could start with it.
+    """Open a free device as QEMU would, to see if a VM could.
 
     Opening a device resets it. A pod that arrives meanwhile waits.
 

@@ -125,15 +125,18 @@ def in_cluster(kubeconfig: str | None) -> "ApiClient":
     return ApiClient(connect)
 
 
-def through_proxy(socket: str) -> "ApiClient":
-    """A client for the `kubectl proxy` that listens on this Unix socket."""
+def through_proxy(socket: str, call_seconds: float = 0) -> "ApiClient":
+    """A client for the `kubectl proxy` that listens on this Unix socket.
+
+    `call_seconds` is how long to wait for an answer, or 0 for the default.
+    """
     transport = httpx2.AsyncHTTPTransport(uds=socket, verify=False)  # it is plain HTTP
 
     def connect() -> httpx2.AsyncClient:
         return httpx2.AsyncClient(
             base_url="http://localhost",
             transport=transport,
-            timeout=_PROXY_CALL_SECONDS,
+            timeout=call_seconds or _PROXY_CALL_SECONDS,
             trust_env=False,
         )
 

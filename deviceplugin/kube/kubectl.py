@@ -13,7 +13,7 @@ _LOGIN_SECONDS = 120
 
 
 @contextmanager
-def connected(flags: Sequence[str]) -> Iterator[ApiClient]:
+def connected(flags: Sequence[str], call_seconds: float = 0) -> Iterator[ApiClient]:
     """Runs `kubectl proxy` with these flags, and gives a client that goes through it.
 
     The proxy acts with the user's rights, so it listens on a socket that no other user can reach.
@@ -25,13 +25,15 @@ def connected(flags: Sequence[str]) -> Iterator[ApiClient]:
             try:
                 if not _wait_until_listening(proxy):
                     raise ClusterError("kubectl cannot use the kubeconfig")
-                yield through_proxy(socket)
+                yield through_proxy(socket, call_seconds)
             finally:
                 proxy.kill()
 
 
 def _start_proxy(socket: str, flags: Sequence[str]) -> subprocess.Popen[bytes]:
-    command = ["kubectl", "proxy", f"--unix-socket={socket}", *flags]
+    # Unlike kubectl's other commands, the proxy drops a path in the server's URL unless it is told
+    # not to. Rancher tells its clusters apart by such a path.
+    command = ["kubectl", "proxy", f"--unix-socket={socket}", "--append-server-path", *flags]
     environment = {**os.environ, "KUBERC": "off"}  # a kuberc's defaults could make it open a port
     try:
         return subprocess.Popen(command, stdout=subprocess.PIPE, env=environment)
@@ -52,3 +54,9 @@ def namespace(flags: Sequence[str]) -> str:
     command = ["kubectl", "config", "view", "--minify", only_namespace, *flags]
     shown = subprocess.run(command, capture_output=True, text=True)
     return shown.stdout.strip() or "default"
+
+
+def contexts(flags: Sequence[str]) -> list[str]:
+    """The names of the contexts in the kubeconfig that kubectl uses with these flags."""
+    command = ["kubectl", "config", "get-contexts", "--output=name", *flags]
+    return subprocess.run(command, capture_output=True, text=True).stdout.splitlines()

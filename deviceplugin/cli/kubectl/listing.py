@@ -36,7 +36,7 @@ _WIDE_COLUMNS = {
 @click.option("--state", type=click.Choice([*map(str, State), UNAVAILABLE]), help="Only these.")
 @click.option("--pod", metavar="[NAMESPACE/]NAME", help="Only this pod's, or this VM's.")
 @click.option("--by", type=click.Choice(["resource", "node", "namespace"]), help="Show totals.")
-@options.output("table", "wide", "json")
+@options.output()
 @flags.with_api
 async def list_devices(
     api: ApiClient,
@@ -46,7 +46,7 @@ async def list_devices(
     output_format: str,
     **filters: str | None,
 ) -> None:
-    """Show every node's devices, who has them, and why one is withheld."""
+    """Show every node's devices, and who has them."""
     fleet = await reports.read(api, node, selector)
     wanted = Wanted(**filters)
     # A generator, so that only one node's devices are decoded at a time.
@@ -57,7 +57,7 @@ async def list_devices(
     elif output_format == "json":
         count = output.as_json_list("devices", devices, records=records, unchecked=fleet.gaps())
     else:
-        count = _print_devices(devices, _WIDE_COLUMNS if output_format == "wide" else {})
+        count = _print_devices(devices, _WIDE_COLUMNS if output.is_wide() else {})
         retention.print_records(records, ["node"])
 
     if not fleet.nodes:
@@ -83,7 +83,7 @@ def _print_devices(devices: Iterable[Described], more_columns: Mapping[str, str]
         cells = [device[field] for field in fields]
         rows.append((_node_cell(device), *cells, _by_or_why_cell(device)))
     if rows:
-        output.table(headers, rows, cut=False)
+        output.table(headers, rows, headings=("NODE", "RESOURCE"))
     return len(rows)
 
 
@@ -116,12 +116,13 @@ def _print_totals(fleet: Fleet, by: str, wanted: Wanted, output_format: str) -> 
     if output_format == "json":
         output.as_json({"totals": rows, "unchecked": fleet.gaps()})
     elif rows:
-        output.table([key.upper() for key in rows[0]], [list(row.values()) for row in rows])
+        headers = [key.upper() for key in rows[0]]
+        output.table(headers, [list(row.values()) for row in rows], headings=headers[:1])
     return len(rows)
 
 
 @click.command()
-@click.argument("node", required=False)
+@click.argument("node", required=False, type=flags.parse_node)
 @click.argument("address", required=False, type=node_history.parse_device)
 @node_history.filter_options
 @flags.namespace
