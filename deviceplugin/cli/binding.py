@@ -101,6 +101,7 @@ def _confirm_and_move(
             return False
         return yes or click.confirm("Go ahead?", abort=True, err=True)
 
+    options.note_configuration(settings)
     is_done = carry_out(settings, command, plan, show_and_ask)
     if is_done:
         click.echo("Done.")

@@ -35,7 +35,7 @@ def doctor(settings: Settings, kubevirt_file: str | None, output_format: str) ->
       vfio-device-plugin doctor --kubevirt permits.yaml
     """
     kubevirt = reader.read(kubevirt_file) if kubevirt_file else None
-    host = options.look(settings, as_served=True)
+    host = options.read_host(settings)
     kubevirt_findings: list[Finding] = []
     if kubevirt:
         # A broken file is a finding of its own, and reading it again would only raise.

@@ -12,13 +12,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from deviceplugin.cli import completion
-from deviceplugin.cli.output import set_variant
+from deviceplugin.cli.output import note, set_variant
 from deviceplugin.core import names
+from deviceplugin.core.reasons import Refused
 from deviceplugin.core.selection.resources import Guard
 from deviceplugin.host import machine
 from deviceplugin.host.io.paths import Paths
 from deviceplugin.look.settings import Settings
 from deviceplugin.store import directory
+from deviceplugin.store.documents import LastConfig
 
 if TYPE_CHECKING:
     from deviceplugin.core.state.hostfacts import HostFacts
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 _F = TypeVar("_F", bound=Callable[..., Any])
 _DEFAULT_PATHS = Paths()
 _MAX_RESCAN_SECONDS = 86400
+_GUARDS = {guard.value: guard for guard in Guard}
 
 
 def option(*spellings: str, **settings: Any) -> Callable[[_F], _F]:
@@ -132,11 +135,15 @@ def _parse_labels(
     return labels or None
 
 
-def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def host(
+    *, snapshots: bool, like_serve: bool = True
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """The options that say what to look at. The command gets them first, as one `Settings`.
 
-    `snapshots` lets `--host-root` name a snapshot's file as well as a directory.
+    `snapshots` lets `--host-root` name a snapshot's file as well as a directory. With `like_serve`,
+    an option that is not given is as `serve` has it.
     """
+    as_for_serve = "that of `serve`, else " if like_serve else ""
     or_snapshot = ", or a snapshot" if snapshots else ""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
@@ -144,8 +151,8 @@ def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., No
             "--config",
             type=click.Path(allow_dash=True),
             metavar="FILE",
-            help="The configuration, or a Helm values file. Without one, every VFIO-bound "
-            "device is offered.",
+            help="The configuration, or a Helm values file. "
+            f" [default: {as_for_serve}offer every VFIO-bound device]",
         )
         @option(
             "--host-root",
@@ -165,7 +172,11 @@ def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., No
             default=directory.DEFAULT,
             help="Where owners, faults and quarantines are kept.",
         )
-        @option("--node-name", metavar="NAME", help="[default: $NODE_NAME, else the host name]")
+        @option(
+            "--node-name",
+            metavar="NAME",
+            help=f"[default: $NODE_NAME, else {as_for_serve}the host name]",
+        )
         @option(
             "--node-label",
             multiple=True,
@@ -175,10 +186,10 @@ def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., No
         )
         @option(
             "--handoff-guard",
-            type=click.Choice([guard.value for guard in Guard], case_sensitive=False),
-            default=Guard.FULL.value,
+            type=click.Choice(_GUARDS, case_sensitive=False),
             help="Whom a new pod waits for, where its resource does not say: any earlier "
-            "holder of its device (true), only pods, or nobody.",
+            "holder of its device (true), only pods, or nobody. "
+            f" [default: {as_for_serve}true]",
         )
         @functools.wraps(command)
         def with_settings(
@@ -188,18 +199,26 @@ def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., No
             state_dir: str,
             node_name: str | None,
             node_label: dict[str, str] | None,
-            handoff_guard: str,
+            handoff_guard: str | None,
             **own_options: Any,
         ) -> None:
             host = machine.at(os.path.abspath(host_root), os.path.abspath(kubelet_dir))
-            name = node_name or os.environ.get("NODE_NAME") or os.uname().nodename
+            store = directory.Store(os.path.abspath(state_dir), host)
+            # A snapshot is of another host than the one that this state directory is on.
+            is_this_host = os.path.isdir(host_root)
+            served = LastConfig()
+            if like_serve and is_this_host:
+                served = _what_serve_runs_with(store, is_needed=config is None)
+            name = node_name or os.environ.get("NODE_NAME") or served.node_name
+            follows_serve = config is None and bool(served.path)
             settings = Settings(
                 machine=host,
-                store=directory.Store(os.path.abspath(state_dir), host),
-                config_file=config,
-                node_name=name.strip().lower(),
-                guard=Guard(handoff_guard),
-                node_labels=node_label,
+                store=store,
+                config_file=served.path if follows_serve else config,
+                follows_serve=follows_serve,
+                node_name=(name or os.uname().nodename).strip().lower(),
+                guard=_GUARDS.get(handoff_guard or served.handoff_guard, Guard.FULL),
+                node_labels=node_label or served.node_labels,
                 user=_user(),
             )
             command(settings, **own_options)
@@ -209,7 +228,26 @@ def host(*, snapshots: bool) -> Callable[[Callable[..., None]], Callable[..., No
     return decorate
 
 
-def look(settings: Settings, *, as_served: bool = False) -> "HostFacts":
+def _what_serve_runs_with(store: directory.Store, *, is_needed: bool) -> LastConfig:
+    """The configuration and options that `serve` has stored. They are empty if it never ran."""
+    try:
+        return store.load(LastConfig)
+    except Refused as refusal:
+        if is_needed:
+            problem = refusal.reasons[0].problem
+            note(f"going by no configuration, since {problem}. Give one with --config.")
+        return LastConfig()
+
+
+def look(settings: Settings) -> "HostFacts":
+    """Reads the node as `read_host` does, and says so if the configuration's file is broken."""
+    facts = read_host(settings)
+    if facts.broken_config:
+        note(f"`serve` is {facts.broken_config}.")
+    return facts
+
+
+def read_host(settings: Settings, *, as_served: bool = True) -> "HostFacts":
     """Reads the node, or the snapshot that `--host-root` names.
 
     A snapshot stays unpacked until the command ends, since some facts are read only on demand.
@@ -217,8 +255,16 @@ def look(settings: Settings, *, as_served: bool = False) -> "HostFacts":
     """
     from deviceplugin.snapshot import source
 
+    note_configuration(settings)
     facts = source.host_or_snapshot(settings, as_served=as_served)
     return click.get_current_context().with_resource(facts)
+
+
+def note_configuration(settings: Settings) -> None:
+    """Says which configuration the command goes by, if that is not one that the user gave."""
+    if settings.follows_serve:
+        runs = "runs" if settings.is_serving() else "last ran"
+        note(f"going by the configuration that `serve` {runs} with, {settings.config_file}.")
 
 
 def _user() -> str:

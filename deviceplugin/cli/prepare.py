@@ -42,7 +42,8 @@ def prepare(
 ) -> None:
     """Bind and make the devices that the `prepare` keys declare.
 
-    It writes nothing when all is right, and goes on past a device that it must refuse.
+    It writes nothing when all is right, and goes on past a device that it must refuse. With no
+    --config it goes by that of a running `serve`, but not with --watch or --exit-zero.
 
     \b
     Example:
@@ -51,6 +52,8 @@ def prepare(
     """
     if settings.config_file is None:
         raise click.UsageError("give --config: the `prepare` keys in that file say what to do")
+    if settings.follows_serve and not dry_run:
+        _check_may_follow_serve(settings, is_unattended=watch or exit_zero)
     if watch and dry_run:
         raise click.UsageError("--dry-run stops after one look, so it cannot go with --watch")
     is_snapshot = not os.path.isdir(settings.machine.host_root)
@@ -75,6 +78,19 @@ def prepare(
     sys.exit(1 if has_failed and not exit_zero else 0)
 
 
+def _check_may_follow_serve(settings: Settings, *, is_unattended: bool) -> None:
+    """Lets `serve`'s copy of the configuration change the host only if it is surely up to date."""
+    if is_unattended:
+        why = "--watch and --exit-zero run unattended, and go only by a file that they are given"
+    elif not settings.is_serving():
+        why = "`serve` is not running, so the configuration that it last had may be out of date"
+    elif broken := settings.refusal_by_serve():
+        why = f"`serve` is {broken.problem}"
+    else:
+        return
+    raise click.UsageError(f"give --config: {why}")
+
+
 def _watch(settings: Settings, log_format: str, *, restore: bool) -> None:
     """Runs `prepare --watch` until it is interrupted, which is its normal end."""
     from deviceplugin.provision.prepare import watch
@@ -94,11 +110,12 @@ def _prepare_once(settings: Settings, *, restore: bool, dry_run: bool) -> bool:
             output.paragraph(line)
 
     if dry_run:
-        steps_left = phases.outlook(options.look(settings), restore)
+        steps_left = phases.outlook(options.read_host(settings, as_served=False), restore)
         for step in steps_left:
             if step.change and not step.obstacles:
                 print_change(step.change)
     else:
+        options.note_configuration(settings)
         steps_left = rounds.once(settings, print_change, restore=restore)
 
     # Several steps can have the same obstacle, which is printed once.

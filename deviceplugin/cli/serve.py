@@ -26,7 +26,7 @@ def _listen_address(context: object, parameter: object, text: str | None) -> tup
 
 
 @click.command()
-@options.host(snapshots=False)
+@options.host(snapshots=False, like_serve=False)
 @options.rescan_interval
 @options.option(
     "--metrics-address",

@@ -30,5 +30,7 @@ def snapshot(settings: Settings, file: str, identifiers: bool, force: bool) -> N
     output.save(file, data, force=force)
     device_count = len(host.state.inventory.devices)
     output.paragraph(f"Saved {device_count} devices in {len(data)} bytes.", err=True)
+    if settings.config_file:
+        output.note("the configuration is not in it. Whoever reads it needs that too, as --config.")
     if host.state.config.selects_by("serial") and not identifiers:
         output.note("your `serial` selectors will match only with --identifiers.")

@@ -1,16 +1,23 @@
-"""The options that every command takes, and how the configuration is found from them."""
+"""The options that every command takes, and how the configuration is found from them.
+
+`serve` reads a file. A command that is given none goes by the copy that `serve` stores, and not by
+that file, whose path is one in `serve`'s container and may mean nothing on the host.
+"""
 
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deviceplugin.config.errors import ConfigError
-from deviceplugin.core import names
+from deviceplugin.core import names, reasons
+from deviceplugin.core.reasons import Reason
 from deviceplugin.core.selection.resources import Config, Guard, Resource
 from deviceplugin.host.io.watch import WRITES, Watch
 from deviceplugin.host.machine import Machine
+from deviceplugin.store import locks
 from deviceplugin.store.directory import Store
 from deviceplugin.store.documents import FromCluster, LastConfig
 
@@ -33,6 +40,8 @@ class Settings(Struct, frozen=True):
     """Labels that were given as an option. They stand in for those from the API server."""
     user: str = ""
     """Who runs the command, for the history."""
+    follows_serve: bool = False
+    """Whether the content is `serve`'s stored copy. `config_file` then only names it."""
 
     def labels(self) -> Mapping[str, str] | None:
         """The node's labels, as given or as `serve` last stored them. None if they are unknown."""
@@ -60,20 +69,54 @@ class Settings(Struct, frozen=True):
 
     def store_accepted_config(self, content: bytes | None, refusal: str = "") -> None:
         """Stores what `serve` runs with. `refusal` says why that is not what its file has now."""
-        if self.config_file and content is not None:
-            self.store.save_if_changed(LastConfig(_stored_name(self.config_file), content))
+        if content is not None:
+            assert self.config_file
+            accepted = LastConfig(_stored_name(self.config_file), content)
+        elif self.config_file is None:
+            accepted = LastConfig()
+        else:
+            # The file has been broken since the start, so `serve` runs with what is stored.
+            accepted = self.store.load_or_empty(LastConfig)
+            if accepted.path != _stored_name(self.config_file):
+                return
+        self.store.save_if_changed(
+            replace(
+                accepted,
+                refusal="; ".join(map(names.printable, refusal.split("\n"))),
+                handoff_guard=self.guard.value,
+                node_name=names.printable(self.node_name),
+                node_labels=_printable_labels(self.node_labels),
+            )
+        )
+
+    def is_serving(self) -> bool:
+        """Whether `serve` is known to be running."""
+        return bool(locks.is_taken(self.store, locks.SERVE))
+
+    def refusal_by_serve(self) -> Reason | None:
+        """What a running `serve` finds wrong with the file whose stored copy we go by."""
+        if not (self.follows_serve and self.is_serving()):
+            return None
+        refusal = self.store.load_or_empty(LastConfig).refusal
+        return reasons.last_good_config(refusal) if refusal else None
 
     def declared_resources(self) -> tuple[Resource, ...]:
         """Every resource in the file, also those that are for other nodes."""
-        if self.config_file is None:
+        content = self.read_config()
+        if content is None or self.config_file is None:
             return ()
         from deviceplugin.config import schema
 
-        return schema.load(self.config_file, self.guard).resources
+        return schema.parse(content, self.config_file, self.guard).resources
 
     def read_config(self) -> bytes | None:
         if self.config_file is None:
             return None
+        if self.follows_serve:
+            last = self.store.load(LastConfig)
+            if last.path != self.config_file:
+                raise ConfigError("`serve` has just changed to another configuration; try again")
+            return last.content
         from deviceplugin.config import document  # YAML costs start-up time
 
         return document.read(self.config_file)
@@ -82,7 +125,9 @@ class Settings(Struct, frozen=True):
         """For how many more seconds the file has to rest before it counts as completely written."""
         from deviceplugin.config import document
 
-        return document.seconds_until_whole(self.config_file) if self.config_file else 0
+        if not self.config_file or self.follows_serve:
+            return 0
+        return document.seconds_until_whole(self.config_file)
 
     def parse_config(self, content: bytes | None, labels: Mapping[str, str] | None) -> Config:
         """What that content means for a node with these labels. Raises ConfigError."""
@@ -105,6 +150,13 @@ class Settings(Struct, frozen=True):
             return name in followed
 
         return [Watch(os.path.dirname(path), WRITES, tell, is_followed) for path in paths]
+
+
+def _printable_labels(labels: Mapping[str, str] | None) -> dict[str, str] | None:
+    """The labels in a form that JSON can hold, which an argument's stray bytes are not."""
+    if labels is None:
+        return None
+    return {names.printable(key): names.printable(value) for key, value in labels.items()}
 
 
 def _stored_name(path: str) -> str:

@@ -24,7 +24,8 @@ def host_or_snapshot(settings: Settings, *, as_served: bool) -> Iterator[HostFac
     With `as_served`, a look at a host uses the last good configuration if the file is broken.
     """
     if os.path.isdir(settings.machine.host_root):
-        yield facts.look(settings, as_served=as_served)
+        seen = facts.look(settings, as_served=as_served)
+        yield replace(seen, broken_config=seen.broken_config or settings.refusal_by_serve())
         return
     with tempfile.TemporaryDirectory(prefix="vfio-snapshot-") as root:
         try:
