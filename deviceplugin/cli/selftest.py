@@ -3,6 +3,7 @@
 import click
 
 from deviceplugin.cli import options, output
+from deviceplugin.core import names
 from deviceplugin.core.selection.resources import Interface
 from deviceplugin.look.settings import Settings
 from deviceplugin.provision.vfio.selftest import run
@@ -25,7 +26,8 @@ def selftest(settings: Settings, address: str, interface: str | None) -> None:
     Example:
       vfio-device-plugin selftest 0000:3b:00.0
     """
-    output.note("opening a device resets it, as the start of a VM does.")
+    if not names.is_usb_port(address):  # which is refused, and never opened
+        output.note("opening a device resets it, as the start of a VM does.")
     chosen = Interface(interface) if interface else None
     run(settings, address, chosen, lambda step: output.paragraph(step, "ok: "))
     click.echo(f"A VM could start with {address}.")

@@ -8,7 +8,7 @@ import msgspec
 
 from deviceplugin.cli import listing, options, output, retention
 from deviceplugin.core.state.nodestate import DeviceStatus
-from deviceplugin.doctor import describe, remedies
+from deviceplugin.doctor import describe, losses, remedies
 from deviceplugin.look.settings import Settings
 
 
@@ -29,15 +29,26 @@ def status(settings: Settings, output_format: str) -> None:
         for shown in statuses
     }
     records = describe.records(host.state, described)
+    lost = list(losses.examine(host))
     pending = host.state.usage.pending
 
     if output_format == "json":
         devices = list(described.values())
         output.as_json(
-            {"devices": devices, "records": records, "pending": msgspec.to_builtins(pending)}
+            {
+                "devices": devices,
+                "records": records,
+                "pending": msgspec.to_builtins(pending),
+                "lost": [
+                    {"device": loss.device, "problem": loss.problem, "remedy": loss.remedy}
+                    for loss in lost
+                ],
+            }
         )
     else:
         listing.print_sections(statuses, lambda section: _print_table(section, described))
+        for loss in lost:
+            output.paragraph(f"{loss.problem}; {loss.remedy}", "Lost: ")
         retention.print_records(records)
         for change in pending:
             label = "`prepare` waits: " if change.waiting else "`prepare`: "
@@ -54,6 +65,8 @@ def _print_table(
 ) -> None:
     """Prints one section. `described` has each device's JSON fields, by its ID."""
     field_by_header = {"DEVICE": "id", "GROUP": "iommuGroup", "STATE": "state"}
+    if section[0].device.usb:
+        del field_by_header["GROUP"]
     if any(member.standing for member in section):
         field_by_header["DATA"] = "dataState"
     rows = []

@@ -3,7 +3,7 @@
 import click
 
 from deviceplugin.cli import options, output
-from deviceplugin.config import chart, document, schema, wrappers
+from deviceplugin.config import chart, document, retention, schema, wrappers
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.selection import overlaps
 
@@ -33,7 +33,8 @@ def validate(file: str | None, config: str | None) -> None:
     is_chart_values = not is_from_config_option and not unwrapped.is_rendered
     if is_chart_values and (problems := chart.problems(unwrapped)):
         raise ConfigError(*problems, "for a file that is not for the chart, give it as --config")
-    for problem, remedy in overlaps.find(loaded.resources):
+    warnings = *overlaps.find(loaded.resources), *retention.warnings(loaded.resources)
+    for problem, remedy in warnings:
         output.paragraph(f"{problem}; {remedy}", "Warning: ", err=True)
     if unwrapped.is_partial:
         output.note("it takes further values from elsewhere, which were not checked.")
