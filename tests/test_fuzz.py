@@ -20,7 +20,7 @@ from deviceplugin.core.state.usage import Usage
 from deviceplugin.host.devices import pciids
 from deviceplugin.host.pods import cgroups, kubelet
 from deviceplugin.importers import drafts, plugins, sriovconfig
-from deviceplugin.kubevirt import permits, reader
+from deviceplugin.kubevirt import patching, reader, supply
 from deviceplugin.look import facts
 from deviceplugin.snapshot import archive
 from deviceplugin.store.directory import Store
@@ -207,8 +207,7 @@ def test_imports(paths, tmp_path, data):
     with suppress(ConfigError):
         cluster = reader.read(str(file))
         plugins.from_kubevirt(draft, cluster, read_host(paths))
-        json.dumps(
-            permits.patch(facts.state_with(read_host(paths), Config(), Usage()), (), cluster)
-        )
+        state = facts.state_with(read_host(paths), Config(), Usage())
+        json.dumps(patching.patch(supply.on_node(state, ()), cluster))
     written = schema.parse(draft.render(as_values=False).encode(), "draft")
     assert len(written.resources) == len(draft.resources)

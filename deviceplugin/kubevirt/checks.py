@@ -1,62 +1,71 @@
-"""Whether KubeVirt has been told what it needs, and what a patch will bring about.
+"""Whether KubeVirt has been told what it needs.
 
-Throughout, `cluster` is KubeVirt's settings, and `everywhere` has the resources that the
-configuration declares for all nodes. `permits` explains the other terms.
+Throughout, `cluster` is KubeVirt's settings, and `patch_remedy` is the remedy of the findings that
+the patch is there to mend. `permits` explains the other terms.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from deviceplugin.core.devices.device import Device
 from deviceplugin.core.reasons import run
 from deviceplugin.core.selection.resources import Resource
-from deviceplugin.core.selection.selectors import Selector, mdev_spelling, wants_mdev
+from deviceplugin.core.selection.selectors import mdev_spelling
 from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.doctor.findings import Finding, Severity
 from deviceplugin.kubevirt import mdevtypes, permits
-from deviceplugin.kubevirt.permits import MDEV, PCI, Entry, KubeVirtSettings
+from deviceplugin.kubevirt.permits import KubeVirtSettings
+from deviceplugin.kubevirt.supply import Supply, on_node
 
-_APPLY_THE_PATCH = f"{run('kubevirt FILE')} on that resource, and apply the patch that it prints"
 _DRA_GATES_ON_BY_DEFAULT = (1, 9)
 """The version of KubeVirt from which its feature gates for DRA are on without being listed."""
 _READS_OUR_METADATA = (1, 8, 3)
 """The version from which KubeVirt looks for a claim's metadata file where we mount it."""
 
 
+def cluster_remedy() -> str:
+    """How a user of `kubectl vfio` applies the patch."""
+    return "run `kubectl vfio kubevirt --permit`"
+
+
+def node_remedy() -> str:
+    """How to apply the patch, for a command on a node. The chart may lack `cluster.enabled`."""
+    by_hand = f"{run('kubevirt FILE')} on that resource, and apply the patch that it prints"
+    return f"{cluster_remedy()}; without `cluster.enabled`, {by_hand}"
+
+
 def examine(
-    state: NodeState,
-    everywhere: Sequence[Resource],
-    cluster: KubeVirtSettings,
-    patch_remedy: str = _APPLY_THE_PATCH,
+    state: NodeState, everywhere: Sequence[Resource], cluster: KubeVirtSettings
 ) -> list[Finding]:
-    """All that is wrong with KubeVirt's settings, as seen from this node.
+    """All that is wrong, as seen from one node. `everywhere` has the resources of all nodes."""
+    return findings(on_node(state, everywhere), cluster, node_remedy())
 
-    `patch_remedy` is the remedy of the findings that the patch is there to mend.
-    """
-    declared = permits.declared(state, everywhere)
-    here = [pool.resource for pool in state.pools.values()]
-    findings: list[Finding] = []
-    for resource in here:
+
+def findings(supply: Supply, cluster: KubeVirtSettings, patch_remedy: str) -> list[Finding]:
+    """All that is wrong with KubeVirt's settings."""
+    in_use = supply.in_use()
+    found: list[Finding] = []
+    for resource in in_use:
         if not resource.needs_claim:
-            findings += _entry_faults(resource.name, cluster, patch_remedy)
-    findings += _gate_findings(here, cluster, patch_remedy)
-    for resource in declared:
-        present = map(mdevtypes.spellings, mdevtypes.on_this_node(state, resource.name))
-        findings += mdev_deletions(resource, present, cluster, patch_remedy)
-    findings += _rival_entries(state, cluster)
-    findings += _rival_mdev_makers(declared, cluster)
-    for resource in here:
-        if resource.needs_claim:
-            findings += claim_findings(cluster)
-    return findings
+            found += _entry_faults(resource.name, cluster, patch_remedy)
+    found += _gate_findings(in_use, cluster, patch_remedy)
+    for resource in supply.resources():
+        present = map(mdevtypes.spellings, mdevtypes.present(supply, resource.name))
+        found += mdev_deletions(resource, present, cluster, patch_remedy)
+    found += _rival_entries(supply, cluster)
+    found += _rival_mdev_makers(supply.resources(), cluster, patch_remedy)
+    if any(resource.needs_claim for resource in in_use):
+        found += claim_findings(cluster)
+    return found
 
 
-def for_vm(resource: Resource, cluster: KubeVirtSettings) -> list[Finding]:
+def for_vm(
+    resource: Resource, cluster: KubeVirtSettings, patch_remedy: str = cluster_remedy()
+) -> list[Finding]:
     """Why KubeVirt would refuse a VM that asks for the resource."""
     if resource.needs_claim:
         refusals = claim_findings(cluster)
     else:
-        refusals = _entry_faults(resource.name, cluster, _APPLY_THE_PATCH)
-    return [*refusals, *_gate_findings([resource], cluster, _APPLY_THE_PATCH)]
+        refusals = _entry_faults(resource.name, cluster, patch_remedy)
+    return [*refusals, *_gate_findings([resource], cluster, patch_remedy)]
 
 
 def _fault(problem: str, remedy: str) -> Finding:
@@ -71,21 +80,17 @@ def is_permitted(name: str, cluster: KubeVirtSettings) -> bool:
     """Whether KubeVirt lets a VM ask for the resource of this name."""
     if cluster.permitted is None:
         return True  # with no permittedHostDevices at all, KubeVirt checks nothing
-    entries = _entries_named(name, cluster.permitted.keys(), cluster)
-    return any(not permits.is_disabled(entry) for entry in entries)
-
-
-def _entries_named(name: str, kinds: Iterable[str], cluster: KubeVirtSettings) -> list[Entry]:
-    entries = (entry for kind in kinds for entry in cluster.entries(kind))
-    return [entry for entry in entries if entry.get("resourceName") == name]
+    entries = (entry for of_kind in cluster.permitted.values() for entry in of_kind)
+    return any(
+        entry["resourceName"] == name and not permits.is_disabled(entry) for entry in entries
+    )
 
 
 def _entry_faults(name: str, cluster: KubeVirtSettings, patch_remedy: str) -> Iterator[Finding]:
     """The faults of a resource that has no entry, or has one that is not external."""
     if not is_permitted(name, cluster):
         yield _fault(f"{name} is not in KubeVirt's permittedHostDevices", patch_remedy)
-    entries = _entries_named(name, (PCI, MDEV, cluster.usb), cluster)
-    if any(map(permits.is_built_in, entries)):
+    if any(entry["resourceName"] == name for _, entry in cluster.built_in_entries()):
         yield _fault(
             f"{name} lacks `externalResourceProvider: true`, "
             "so KubeVirt serves the same hardware under the same name",
@@ -97,7 +102,14 @@ def _gate_findings(
     resources: Sequence[Resource], cluster: KubeVirtSettings, patch_remedy: str
 ) -> Iterator[Finding]:
     """The findings for feature gates that the resources need, and that are or may be off."""
-    remedy = "turn it on in the HyperConverged resource" if cluster.hyperconverged else patch_remedy
+    remedy = patch_remedy
+    if cluster.hyperconverged:
+        # Its operator turns off each beta gate that it does not know, and those of DRA are such.
+        remedy = (
+            "a HyperConverged has no setting for it, so use `api: device-plugin`; or take it out "
+            "of KubeVirt's `disabledFeatureGates` by the unsupported annotation "
+            "`kubevirt.kubevirt.io/jsonpatch` on the HyperConverged"
+        )
     disabled = {gate.lower() for gate in cluster.disabled_gates}
     for gate in permits.gates_to_allow(resources):
         if gate.lower() in disabled:
@@ -122,7 +134,7 @@ def mdev_deletions(
     resource: Resource,
     present: Iterable[Sequence[str]],
     cluster: KubeVirtSettings,
-    patch_remedy: str = _APPLY_THE_PATCH,
+    patch_remedy: str = cluster_remedy(),
 ) -> Iterator[Finding]:
     """A fault for each of a resource's mdev types whose devices KubeVirt deletes.
 
@@ -153,7 +165,7 @@ def _spellings_by_type(
 
 
 def _rival_mdev_makers(
-    resources: Sequence[Resource], cluster: KubeVirtSettings
+    resources: Sequence[Resource], cluster: KubeVirtSettings, patch_remedy: str
 ) -> Iterator[Finding]:
     """A finding for each resource that makes mediated devices, if KubeVirt makes some too.
 
@@ -168,50 +180,38 @@ def _rival_mdev_makers(
                 f"KubeVirt makes mediated devices ({', '.join(sorted(cluster.made_types))}), "
                 f"and so does {resource.name}; on one card, each would undo the other's work"
             )
+            # Without an entry, KubeVirt deletes the devices of a type that it no longer makes.
             remedy = "take the types of our cards out of its mediatedDevicesConfiguration"
+            if not all(cluster.has_external_entry([typed]) for typed in resource.mdev_types):
+                remedy = f"{patch_remedy}; only then {remedy}"
             if resource.types & kubevirt_types:
                 yield _fault(problem, remedy)
             else:
-                yield _warning(problem, remedy)
+                yield _warning(f"{problem}, though on different cards all is well", remedy)
 
 
-def _rival_entries(state: NodeState, cluster: KubeVirtSettings) -> Iterator[Finding]:
+def _rival_entries(supply: Supply, cluster: KubeVirtSettings) -> Iterator[Finding]:
     """A fault for each entry by which KubeVirt's plugin takes our hardware under another name."""
-    for name, pool in state.pools.items():
-        devices = [offer.device for offer in pool.offers.values()]
-        for kind, ours in _selectors_matching(devices, cluster).items():
-            for entry in filter(permits.is_built_in, cluster.entries(kind)):
-                rival = entry.get("resourceName")
-                selector = _selector_among(ours, kind, entry, cluster)
-                if selector is not None and rival not in state.pools:
-                    problem = (
-                        f"KubeVirt's own plugin serves {selector} as {rival}, and this plugin "
-                        f"as {name}"
-                    )
-                    remedy = f"remove the entry {rival}"
-                    yield Finding(Severity.FAULT, "other-plugin", problem, remedy)
+    our_names = dict.fromkeys(resource.name for resource in supply.in_use())
+    for name in our_names:
+        devices = supply.devices(name)
+        for kind, entry in cluster.built_in_entries():
+            rival = entry["resourceName"]
+            selector = cluster.taken_by(kind, entry, devices)
+            if selector is not None and rival not in our_names:
+                problem = (
+                    f"KubeVirt's own plugin serves {selector} as {rival}, and this plugin as {name}"
+                )
+                remedy = (
+                    f"remove the entry {rival} from permittedHostDevices; or if VMs ask for that "
+                    "name, give it to our resource, and permit that"
+                )
+                yield Finding(Severity.FAULT, "other-plugin", problem, remedy)
 
 
-def _selectors_matching(
-    devices: Sequence[Device], cluster: KubeVirtSettings
-) -> dict[str, set[str]]:
-    """The selectors by which KubeVirt would take one of these devices, for each of its lists."""
-    mdev_names = (mdevtypes.spellings(device.mdev)[0] for device in devices if device.mdev)
-    return {
-        PCI: {device.pci_id for device in devices if device.pci_id and not device.mdev},
-        MDEV: set(map(mdevtypes.as_compared, mdev_names)),
-        cluster.usb: {device.usb.model for device in devices if device.usb},
-    }
-
-
-def _selector_among(
-    ours: set[str], kind: str, entry: Entry, cluster: KubeVirtSettings
-) -> str | None:
-    """The entry's selector if it is one of `ours`, and otherwise None."""
-    if kind == cluster.usb:
-        return min(ours.intersection(permits.usb_ids(entry)), default=None)
-    selector = cluster.selector(kind, entry)
-    return selector if permits.as_compared(kind, selector) in ours else None
+def refuses_claims(cluster: KubeVirtSettings) -> bool:
+    """Whether KubeVirt looks for a VM's `hostDevices` in its lists even if they come by a claim."""
+    return cluster.version[:2] == (1, 8) and cluster.permitted is not None
 
 
 def claim_findings(cluster: KubeVirtSettings) -> Iterator[Finding]:
@@ -222,76 +222,9 @@ def claim_findings(cluster: KubeVirtSettings) -> Iterator[Finding]:
     # A HyperConverged tells only two of the numbers, and 1.8 alone may well be new enough.
     if version and version < _READS_OUR_METADATA[: len(version)]:
         yield _fault(f"KubeVirt {shown} cannot find a device that comes by our claims", remedy)
-    elif version[:2] == (1, 8) and cluster.permitted is not None:
+    elif refuses_claims(cluster):
         yield _warning(
             f"KubeVirt {shown} refuses a VM's `hostDevices` that come by a claim "
-            "while permittedHostDevices exists",
-            f"{remedy}, or list them under `gpus` with the feature gate GPUsWithDRA",
+            "while permittedHostDevices exists, though it takes `gpus` under the gate GPUsWithDRA",
+            remedy,
         )
-
-
-def patch_notes(
-    state: NodeState, everywhere: Sequence[Resource], before: KubeVirtSettings | None
-) -> Iterator[str]:
-    """What somebody should know before they apply the patch to the settings `before`."""
-    after = permits.patched(state, everywhere, before or permits.BLANK_SETTINGS)
-    yield from _notes_on_other_vms(before, after)
-    yield from _notes_on_where_to_apply(after)
-    yield from _notes_on_what_is_left_out(state, everywhere)
-    if before:
-        yield from _notes_on_what_stays_wrong(state, everywhere, after)
-
-
-def _notes_on_other_vms(before: KubeVirtSettings | None, after: KubeVirtSettings) -> Iterator[str]:
-    if before is None:
-        yield (
-            "this replaces the lists that KubeVirt has now, which can make it refuse other VMs and "
-            "delete other plugins' mediated devices, and it leaves the feature gate alone; "
-            "give it the KubeVirt resource to merge with"
-        )
-    elif before.permitted is None and after.permitted is not None:
-        yield (
-            "this creates permittedHostDevices, which turns KubeVirt's check of names on for every "
-            "VM: one that uses another plugin's device gets no pod until that name is listed too"
-        )
-
-
-def _notes_on_where_to_apply(after: KubeVirtSettings) -> Iterator[str]:
-    if after.manager == "HyperConverged":
-        yield (
-            "the HyperConverged operator owns this KubeVirt resource, and will undo the patch; run "
-            "this on the output of `kubectl get hyperconverged -A -o yaml`, and patch that instead"
-        )
-    elif after.manager:
-        yield f"{after.manager} manages this resource, and may undo the patch; change it there"
-    if after.hyperconverged:
-        yield f"apply it to `hyperconvergeds.{after.api_version}.hco.kubevirt.io`, in that version"
-
-
-def _notes_on_what_is_left_out(state: NodeState, everywhere: Sequence[Resource]) -> Iterator[str]:
-    """The notes on devices of other nodes that the patch cannot know of."""
-    if not everywhere:
-        yield "with no --config, this has only the devices of this node"
-    for resource in everywhere:
-        only_here = mdevtypes.not_configured(state, resource)
-        if only_here or any(map(_selects_mdevs_without_type, resource.selectors)):
-            yield (
-                f"{resource.name} does not spell its types as sysfs does, so this protects only "
-                f"those of this node ({', '.join(sorted(only_here)) or 'none'}), and KubeVirt will "
-                "delete the others; give each selector its exact `mdevType`"
-            )
-
-
-def _selects_mdevs_without_type(selector: Selector) -> bool:
-    return wants_mdev(selector) and "mdevType" not in selector
-
-
-def _notes_on_what_stays_wrong(
-    state: NodeState, everywhere: Sequence[Resource], after: KubeVirtSettings
-) -> Iterator[str]:
-    """The findings that are left after the patch."""
-    # To advise the patch again would not help. It cannot protect a type whose selector a
-    # HyperConverged has in another entry.
-    remedy = "remove the other entry for that type"
-    for finding in examine(state, everywhere, after, patch_remedy=remedy):
-        yield f"{finding.problem}; {finding.remedy}"

@@ -1,57 +1,40 @@
-"""Example workloads that ask for one of our resources: a VM, or a plain pod.
+"""The manifests of an example workload: a VM, or a plain pod.
 
-Where the functions of a unit are offered one by one, such as a GPU and its audio, the workload asks
-for all of them. Each function is then one *part* of what it asks for.
+Each function that the workload asks for has a name in it: `device0`, `device1`, and so on. Those
+that come through DRA share one claim, whose template is printed first.
 """
 
+import itertools
 import json
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from deviceplugin.core.names import DOMAIN, device_class
-from deviceplugin.core.reasons import Cause, Reason, Refused, run
-from deviceplugin.core.state.nodestate import NodeState
+from deviceplugin.kubevirt.examples import Example
+from deviceplugin.kubevirt.supply import Function
 
 Manifest = dict[str, Any]
-_NAME = "vfio-example"
+_NamedCard = dict[str, Function]
+"""A card's functions, by their names in the workload."""
+
+DEFAULT_NAME = "vfio-example"
+NO_DISK = "YOUR-CONTAINER-DISK"
+_CLAIM = "devices"
 _SHOW_PCI = "env | grep PCI_RESOURCE; ls /dev/vfio"
 _SHOW_USB = "env | grep USB; ls /dev/bus/usb/*"
-_CLAIM = {"name": "devices", "resourceClaimTemplateName": _NAME}
 
 
-def pinned_serial(state: NodeState, resource: str, asked: str | None) -> str | None:
-    """The serial of the device that a workload is always to get, spelled as the device has it.
-
-    If the user has `asked` for none, it is that of the resource's first drive, if there is a drive.
-    Raises Refused if the serial is unknown, or if the workload has no way to choose by it.
-    """
-    pool = state.pools[resource]
-    devices = [offer.device for offer in pool.offers.values()]
-    candidates = devices if asked else [device for device in devices if device.is_storage]
-    serials = {device.serial.lower(): device.serial for device in candidates if device.serial}
-    if asked is None:
-        return next(iter(serials.values()), None)
-    serial = serials.get(asked.strip().lower())
-    if not serial:
-        problem = f"{resource} has no device with the serial {asked} on this node"
-        raise Refused(Reason(Cause.GONE, problem, run("list")))
-    if len(devices) > 1 and not pool.resource.needs_claim:
-        problem = f"only a claim can choose among the {len(devices)} devices of {resource}"
-        remedy = "give each a name, as `doctor` prints them"
-        raise Refused(Reason(Cause.UNSUPPORTED, problem, remedy))
-    return serial
-
-
-def virtual_machine(state: NodeState, resource: str, serial: str | None) -> list[Manifest]:
-    """A VirtualMachine that uses the resource, after its claim template if it needs one."""
-    parts = _parts(state, resource)
-    templates = _claim_templates(state, parts, serial)
+def virtual_machine(example: Example, name: str, disk: str) -> list[Manifest]:
+    """A VirtualMachine that boots the container disk, after its claim template if it needs one."""
+    cards = _named(example)
     host_devices = []
-    for name, part_resource in parts.items():
-        if templates:
-            host_devices.append({"name": name, "claimName": _CLAIM["name"], "requestName": name})
-        else:
-            host_devices.append({"name": name, "deviceName": part_resource})
+    for card in cards:
+        for key, function in card.items():
+            if _needs_claim(card):
+                host_devices.append({"name": key, "claimName": _CLAIM, "requestName": key})
+            else:
+                host_devices.append({"name": key, "deviceName": function.resource.name})
     instance: Manifest = {
         "domain": {
             "memory": {"guest": "2Gi"},
@@ -60,65 +43,80 @@ def virtual_machine(state: NodeState, resource: str, serial: str | None) -> list
                 "hostDevices": host_devices,
             },
         },
-        "volumes": [{"name": "root", "containerDisk": {"image": "YOUR-CONTAINER-DISK"}}],
+        "volumes": [{"name": "root", "containerDisk": {"image": disk}}],
     }
+    templates = _claim_templates(example, cards, name)
     if templates:
-        instance["resourceClaims"] = [_CLAIM]
+        instance["resourceClaims"] = [{"name": _CLAIM, "resourceClaimTemplateName": name}]
     spec = {"runStrategy": "Always", "template": {"spec": instance}}
-    return [*templates, _manifest("kubevirt.io/v1", "VirtualMachine", spec)]
+    return [*templates, _manifest("kubevirt.io/v1", "VirtualMachine", example, name, spec)]
 
 
-def pod(state: NodeState, resource: str, serial: str | None) -> list[Manifest]:
+def pod(example: Example, name: str) -> list[Manifest]:
     """A pod that prints what it was granted, after its claim template if it needs one."""
-    parts = _parts(state, resource)
-    templates = _claim_templates(state, parts, serial)
-    container: Manifest = {
+    cards = _named(example)
+    commands = (_SHOW_USB if f.resource.is_usb else _SHOW_PCI for f in example.functions())
+    resources: Manifest = {}
+    container = {
         "name": "main",
         "image": "busybox",
-        "command": ["sh", "-c", _SHOW_USB if state.pools[resource].resource.is_usb else _SHOW_PCI],
+        "command": ["sh", "-c", "; ".join(dict.fromkeys(commands))],
         "securityContext": {"capabilities": {"add": ["IPC_LOCK"]}},  # to map memory for DMA
+        "resources": resources,
     }
     spec = {"restartPolicy": "Never", "containers": [container]}
+    by_limit = [function for card in cards if not _needs_claim(card) for function in card.values()]
+    if by_limit:
+        resources["limits"] = dict(Counter(function.resource.name for function in by_limit))
+    templates = _claim_templates(example, cards, name)
     if templates:
-        container["resources"] = {"claims": [{"name": _CLAIM["name"]}]}
-        spec["resourceClaims"] = [_CLAIM]
-    else:
-        container["resources"] = {"limits": dict(Counter(parts.values()))}
-    return [*templates, _manifest("v1", "Pod", spec)]
+        resources["claims"] = [{"name": _CLAIM}]
+        spec["resourceClaims"] = [{"name": _CLAIM, "resourceClaimTemplateName": name}]
+    return [*templates, _manifest("v1", "Pod", example, name, spec)]
 
 
-def _parts(state: NodeState, resource: str) -> dict[str, str]:
-    """The resource of each part, by the part's name in the workload: `device0`, `device1`, …
-
-    The parts are the offered functions in the unit of the resource's first device.
-    """
-    resources = []
-    if first_device := next(iter(state.pools[resource].offers), None):
-        for member in state.inventory.member_ids(first_device):
-            if pool := state.pool_of(member):
-                resources.append(pool.resource.name)
-    return {f"device{index}": name for index, name in enumerate(resources or [resource])}
+def _named(example: Example) -> list[_NamedCard]:
+    numbers = itertools.count()
+    return [{f"device{next(numbers)}": function for function in card} for card in example.cards]
 
 
-def _claim_templates(state: NodeState, parts: dict[str, str], serial: str | None) -> list[Manifest]:
-    """The one ResourceClaimTemplate for the parts, or none if they need no claim."""
-    if not state.pools[parts["device0"]].resource.needs_claim:
+def _needs_claim(card: _NamedCard) -> bool:
+    return any(function.resource.needs_claim for function in card.values())
+
+
+def _claim_templates(example: Example, cards: Sequence[_NamedCard], name: str) -> list[Manifest]:
+    """The one ResourceClaimTemplate for the cards that need a claim, or none if none does."""
+    claimed = list(filter(_needs_claim, cards))
+    if not claimed:
         return []
-    # Each part gets a request of its own, since KubeVirt takes exactly one device from a request.
-    requests: list[Manifest] = [
-        {"name": name, "exactly": {"deviceClassName": device_class(resource)}}
-        for name, resource in parts.items()
-    ]
-    if serial:
-        attributes = f'device.attributes["{DOMAIN}"]'
-        pinned = f'"serial" in {attributes} && {attributes}.serial == {json.dumps(serial)}'
-        requests[0]["exactly"]["selectors"] = [{"cel": {"expression": pinned}}]
+    requests, constraints = [], []
+    for card in claimed:
+        # Each function gets a request of its own, since KubeVirt takes one device from a request.
+        for key, function in card.items():
+            exactly: Manifest = {"deviceClassName": device_class(function.resource.name)}
+            if function.device.id in example.pinned:
+                exactly["selectors"] = [_by_serial(function.device.serial)]
+            requests.append({"name": key, "exactly": exactly})
+        if len(card) > 1:  # its functions have to come from one card
+            constraint: Manifest = {"matchAttribute": f"{DOMAIN}/iommuGroup"}
+            if len(claimed) > 1:  # without this, a constraint is on all requests
+                constraint["requests"] = list(card)
+            constraints.append(constraint)
     devices: Manifest = {"requests": requests}
-    if len(parts) > 1:  # they have to come from one unit
-        devices["constraints"] = [{"matchAttribute": f"{DOMAIN}/iommuGroup"}]
+    if constraints:
+        devices["constraints"] = constraints
     spec = {"spec": {"devices": devices}}
-    return [_manifest("resource.k8s.io/v1", "ResourceClaimTemplate", spec)]
+    return [_manifest("resource.k8s.io/v1", "ResourceClaimTemplate", example, name, spec)]
 
 
-def _manifest(api_version: str, kind: str, spec: Manifest) -> Manifest:
-    return {"apiVersion": api_version, "kind": kind, "metadata": {"name": _NAME}, "spec": spec}
+def _by_serial(serial: str | None) -> Manifest:
+    attributes = f'device.attributes["{DOMAIN}"]'
+    expression = f'"serial" in {attributes} && {attributes}.serial == {json.dumps(serial)}'
+    return {"cel": {"expression": expression}}
+
+
+def _manifest(api_version: str, kind: str, example: Example, name: str, spec: Manifest) -> Manifest:
+    metadata = {"name": name}
+    if namespaces := example.namespaces():
+        metadata["namespace"] = namespaces[0]
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec}

@@ -7,7 +7,7 @@ type in our configuration may still not name it for KubeVirt.
 
 from deviceplugin.core.devices.device import MdevType
 from deviceplugin.core.selection.resources import Resource
-from deviceplugin.core.state.nodestate import NodeState
+from deviceplugin.kubevirt.supply import Supply
 
 _NVIDIA_PREFIXES = ("grid_", "nvidia_")
 
@@ -22,12 +22,9 @@ def spellings(mdev_type: MdevType) -> list[str]:
     return [text for text in (mdev_type.name, mdev_type.directory) if text]
 
 
-def on_this_node(state: NodeState, resource_name: str) -> set[MdevType]:
-    """The types of the mediated devices that a resource offers on this node."""
-    pool = state.pools.get(resource_name)
-    if pool is None:
-        return set()
-    return {offer.device.mdev for offer in pool.offers.values() if offer.device.mdev}
+def present(supply: Supply, resource_name: str) -> set[MdevType]:
+    """The types of the mediated devices that the nodes are known to have of a resource."""
+    return {device.mdev for device in supply.devices(resource_name) if device.mdev}
 
 
 def configured(resource: Resource) -> set[str]:
@@ -43,11 +40,11 @@ def configured(resource: Resource) -> set[str]:
     return found
 
 
-def not_configured(state: NodeState, resource: Resource) -> set[str]:
-    """A resource's types on this node that the configuration does not spell as KubeVirt would."""
+def not_configured(supply: Supply, resource: Resource) -> set[str]:
+    """A resource's present types that the configuration does not spell as KubeVirt would."""
     known = set(map(as_compared, configured(resource)))
     missing = set()
-    for mdev_type in on_this_node(state, resource.name):
+    for mdev_type in present(supply, resource.name):
         in_sysfs = spellings(mdev_type)
         if known.isdisjoint(map(as_compared, in_sysfs)):
             missing.add(in_sysfs[0])

@@ -1,28 +1,18 @@
-"""KubeVirt's settings, and the patch that lets it use our resources.
+"""KubeVirt's settings, as far as they decide whether a VM can use our resources.
 
 KubeVirt's `permittedHostDevices` has one list for each *kind* of device: PCI, mediated and USB.
 An *entry* of a list has a resource's name and a *selector*, such as a PCI ID or an mdev type.
 KubeVirt serves an entry's devices with a plugin of its own, unless the entry is *external*, which
 means that it has `externalResourceProvider: true`. So each of our resources needs such an entry.
-
-A patch replaces whole lists, so ours repeats the entries of other names. Two quirks shape it:
-
-- KubeVirt deletes every mdev whose type no external entry names, even under a running VM. So the
-  patch names each type that we serve, and never drops an external entry for a type.
-- A HyperConverged resource, which owns a KubeVirt resource and is patched in its place, allows
-  each selector only once.
 """
 
-import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
+from deviceplugin.core.devices.device import Device
 from deviceplugin.core.selection.resources import Resource
-from deviceplugin.core.selection.selectors import wants_mdev
-from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.kubevirt import mdevtypes
 
 Entry = Mapping[str, Any]
@@ -34,8 +24,6 @@ HOST_DEVICES_GATE = "HostDevices"
 NO_SUCH_VENDOR = "ffff"
 """The vendor in a placeholder. KubeVirt demands a selector of an external PCI entry, though it
 never uses it."""
-_MAX_ID_COMBINATIONS = 64
-"""The most PCI IDs that are made from the `vendor` and `device` lists of one of our selectors."""
 
 
 class KubeVirtSettings(Struct, frozen=True):
@@ -57,6 +45,19 @@ class KubeVirtSettings(Struct, frozen=True):
     """False if KubeVirt has been told neither to make nor to delete mediated devices."""
     made_types: frozenset[str] = frozenset()
     """The mdev types that KubeVirt makes itself, on some node."""
+    name: str = ""
+    namespace: str = ""
+    resource_version: str = ""
+    """The `metadata.resourceVersion` at which the resource was read."""
+
+    @property
+    def kind(self) -> str:
+        return "HyperConverged" if self.hyperconverged else "KubeVirt"
+
+    @property
+    def group_version(self) -> str:
+        """The resource's `apiVersion`."""
+        return f"hco.kubevirt.io/{self.api_version}" if self.hyperconverged else "kubevirt.io/v1"
 
     @property
     def usb(self) -> str:
@@ -76,26 +77,36 @@ class KubeVirtSettings(Struct, frozen=True):
         """The selector of a PCI or mdev entry. Empty if it has none."""
         return str(entry.get(self.selector_key(kind)) or "")
 
-    def keeps(self, spellings: Iterable[str]) -> bool:
+    def taken_by(self, kind: str, entry: Entry, devices: Iterable[Device]) -> str | None:
+        """The selector by which the entry means one of these devices. None if it means none."""
+        if kind == self.usb:
+            models = {device.usb_id for device in devices}
+            return min((model for model in usb_ids(entry) if model in models), default=None)
+        if kind == MDEV:
+            theirs = [mdevtypes.spellings(device.mdev)[0] for device in devices if device.mdev]
+        else:
+            theirs = [device.pci_id for device in devices if device.pci_id and not device.mdev]
+        selector = self.selector(kind, entry)
+        is_meant = any(as_compared(kind, selector) == as_compared(kind, each) for each in theirs)
+        return selector if is_meant else None
+
+    def built_in_entries(self) -> list[tuple[str, Entry]]:
+        """The entries that KubeVirt serves with its own plugin, each with the key of its list."""
+        entries = ((kind, entry) for kind in (PCI, MDEV, self.usb) for entry in self.entries(kind))
+        return [(kind, entry) for kind, entry in entries if is_built_in(entry)]
+
+    def keeps(self, spellings: Sequence[str]) -> bool:
         """Whether KubeVirt leaves alone the mdevs of the type that has these spellings."""
-        if not self.handles_mdevs:
-            return True
-        kept = set(self.made_types)
+        is_made = not self.made_types.isdisjoint(map(mdevtypes.as_compared, spellings))
+        return is_made or not self.handles_mdevs or self.has_external_entry(spellings)
+
+    def has_external_entry(self, spellings: Sequence[str]) -> bool:
+        """Whether an external entry names the mdev type that has these spellings."""
+        named = set()
         for entry in self.entries(MDEV):
             if is_external(entry) and not is_disabled(entry):
-                kept.add(mdevtypes.as_compared(self.selector(MDEV, entry)))
-        return not kept.isdisjoint(map(mdevtypes.as_compared, spellings))
-
-
-BLANK_SETTINGS = KubeVirtSettings(hyperconverged=False, permitted=None)
-"""What a patch starts from if the user has not given us the resource as it is."""
-
-
-class _WantedEntries(Struct, frozen=True):
-    """The external entries that one of our resources needs in one list."""
-
-    kind: str
-    selectors: set[str]
+                named.add(mdevtypes.as_compared(self.selector(MDEV, entry)))
+        return not named.isdisjoint(map(mdevtypes.as_compared, spellings))
 
 
 def is_external(entry: Entry) -> bool:
@@ -133,11 +144,6 @@ def _four_hex_digits(number: str) -> str:
     return number.lower().removeprefix("0x").zfill(4)
 
 
-def declared(state: NodeState, everywhere: Iterable[Resource]) -> list[Resource]:
-    """The resources of all nodes. With no configuration, there is only this node to go by."""
-    return list(everywhere) or [pool.resource for pool in state.pools.values()]
-
-
 def needed_gates(resources: Iterable[Resource]) -> list[str]:
     """The feature gates that have to be on before a VM can use these resources."""
     if any(resource.needs_claim for resource in resources):
@@ -151,154 +157,3 @@ def gates_to_allow(resources: Sequence[Resource]) -> list[str]:
     if any(resource.needs_claim for resource in resources):
         gates.append("GPUsWithDRA")  # a VM may also list a claim's device under `gpus`
     return gates
-
-
-def patch(
-    state: NodeState, everywhere: Iterable[Resource], existing: KubeVirtSettings | None
-) -> dict[str, Any]:
-    """The merge patch for KubeVirt's resource. `everywhere` has the resources of all nodes.
-
-    Without the `existing` settings, it leaves the feature gates alone: it would drop the others.
-    """
-    after = patched(state, everywhere, existing or BLANK_SETTINGS)
-    settings: dict[str, Any] = {}
-    if after.permitted is not None:
-        settings["permittedHostDevices"] = after.permitted
-    if after.hyperconverged:
-        if after.api_version == "v1beta1":
-            return {"spec": settings}
-        return {"spec": {"virtualization": settings}}
-    if existing:
-        gates = {"featureGates": after.feature_gates}
-        if existing.disabled_gates:
-            gates["disabledFeatureGates"] = after.disabled_gates
-        settings["developerConfiguration"] = gates
-    return {"spec": {"configuration": settings}}
-
-
-def patched(
-    state: NodeState, everywhere: Iterable[Resource], cluster: KubeVirtSettings
-) -> KubeVirtSettings:
-    """KubeVirt's settings as they will be after the patch."""
-    resources = declared(state, everywhere)
-    feature_gates = dict.fromkeys([*cluster.feature_gates, *needed_gates(resources)])
-    # Letter case is ignored, as it is where `checks` looks for a gate that is off.
-    allowed = set() if cluster.hyperconverged else set(map(str.lower, gates_to_allow(resources)))
-    return replace(
-        cluster,
-        permitted=_patched_lists(state, resources, cluster),
-        feature_gates=list(feature_gates),
-        disabled_gates=[gate for gate in cluster.disabled_gates if gate.lower() not in allowed],
-    )
-
-
-def _patched_lists(
-    state: NodeState, resources: Sequence[Resource], cluster: KubeVirtSettings
-) -> dict[str, list[Entry]] | None:
-    """`permittedHostDevices` as it will be after the patch."""
-    # The selectors by kind and name. A name can be declared several times, for different nodes.
-    wanted: dict[tuple[str, str], set[str]] = {}
-    for resource in resources:
-        if needs := _wanted_entries(resource, state, cluster):
-            wanted.setdefault((needs.kind, resource.name), set()).update(needs.selectors)
-    if not wanted and cluster.permitted is None:
-        return None  # empty lists would turn KubeVirt's check of names on for nothing
-
-    our_names = {resource.name for resource in resources}
-    permitted = {
-        kind: [entry for entry in entries if not _is_replaced(kind, entry, wanted, our_names)]
-        for kind, entries in (cluster.permitted or {}).items()
-    }
-    for (kind, name), selectors in wanted.items():
-        entries = permitted.setdefault(kind, [])
-        external = {"resourceName": name, "externalResourceProvider": True}
-        if kind == cluster.usb:
-            entries.append(external)  # an external USB entry needs no selectors
-        else:
-            for selector in _usable_selectors(kind, selectors, entries, cluster):
-                entries.append({cluster.selector_key(kind): selector, **external})
-    return permitted
-
-
-def _wanted_entries(
-    resource: Resource, state: NodeState, cluster: KubeVirtSettings
-) -> _WantedEntries | None:
-    """The list in which a resource belongs, with its selectors. None if it needs no entry."""
-    if resource.is_usb:
-        return _WantedEntries(cluster.usb, set())
-    if any(map(wants_mdev, resource.selectors)) or mdevtypes.on_this_node(state, resource.name):
-        return _WantedEntries(MDEV, _mdev_selectors(resource, state, cluster))
-    if resource.needs_claim:
-        return None  # KubeVirt does not check what comes by a claim
-    if not resource.selectors:  # with no configuration, a resource is made from its devices
-        offers = state.pools[resource.name].offers.values()
-        return _WantedEntries(PCI, {offer.device.pci_id or "" for offer in offers})
-    pci_ids = set(_configured_pci_ids(resource))
-    return _WantedEntries(PCI, pci_ids or _existing_selectors(PCI, resource, cluster))
-
-
-def _mdev_selectors(resource: Resource, state: NodeState, cluster: KubeVirtSettings) -> set[str]:
-    """A single spelling of each of a resource's types. Those already in KubeVirt stay."""
-    existing = sorted(_existing_selectors(MDEV, resource, cluster))
-    spellings = {mdevtypes.as_compared(spelling): spelling for spelling in existing}
-    ours = mdevtypes.configured(resource) | mdevtypes.not_configured(state, resource)
-    for spelling in sorted(ours):
-        spellings.setdefault(mdevtypes.as_compared(spelling), spelling)
-    return set(spellings.values())
-
-
-def _existing_selectors(kind: str, resource: Resource, cluster: KubeVirtSettings) -> set[str]:
-    """The selectors that one of KubeVirt's lists already has under the resource's name."""
-    named = (entry for entry in cluster.entries(kind) if entry.get("resourceName") == resource.name)
-    return {cluster.selector(kind, entry) for entry in named} - {""}
-
-
-def _configured_pci_ids(resource: Resource) -> Iterator[str]:
-    """The PCI IDs that a resource's selectors give, as `id` or as `vendor` with `device`."""
-    for selector in resource.selectors:
-        yield from selector.get("id", ())
-        pairs = itertools.product(selector.get("vendor", ()), selector.get("device", ()))
-        for vendor, device in itertools.islice(pairs, _MAX_ID_COMBINATIONS):
-            yield f"{vendor}:{device}"
-
-
-def _is_replaced(
-    kind: str, entry: Entry, wanted: Collection[tuple[str, str]], our_names: Collection[str]
-) -> bool:
-    """Whether the patch drops an existing entry, in favour of those that it writes itself."""
-    name = entry.get("resourceName")
-    if (kind, name) in wanted:
-        return True
-    # One of our names is in a list where it no longer belongs.
-    keeps_mdevs_alive = kind == MDEV and is_external(entry)
-    return name in our_names and not keeps_mdevs_alive
-
-
-def _usable_selectors(
-    kind: str, wanted: Iterable[str], others: Iterable[Entry], cluster: KubeVirtSettings
-) -> list[str]:
-    """The selectors for a resource's entries, in a list that has the `others`. Never empty."""
-    taken: set[str] = set()
-    if cluster.hyperconverged:  # which allows each selector only once
-        taken = {cluster.selector(kind, entry) for entry in others}
-    usable = []
-    for selector in sorted(wanted):
-        spelling = _free_spelling(kind, selector, taken)
-        if spelling is not None and spelling not in usable:
-            usable.append(spelling)
-    return usable or [_placeholder(kind, taken)]
-
-
-def _free_spelling(kind: str, selector: str, taken: Collection[str]) -> str | None:
-    """A spelling of the selector that is not taken. In an mdev type, a space and `_` are alike."""
-    spellings = [selector]
-    if kind == MDEV:
-        spellings += [mdevtypes.as_compared(selector), selector.replace("_", " ")]
-    return next((spelling for spelling in spellings if spelling not in taken), None)
-
-
-def _placeholder(kind: str, taken: Collection[str]) -> str:
-    """A selector that matches no device and is not taken, for an entry that has no real one."""
-    template = "no-such-type-{:x}" if kind == MDEV else NO_SUCH_VENDOR + ":{:04x}"
-    candidates = (template.format(number) for number in range(0xFFFF, 0, -1))
-    return next(candidate for candidate in candidates if candidate not in taken)

@@ -89,6 +89,9 @@ class _OwnerReference(_Camel):
 
 
 class _Metadata(_Camel):
+    name: str = ""
+    namespace: str = ""
+    resource_version: str = ""
     labels: dict[str, Any] | None = None
     annotations: dict[str, Any] | None = None
     owner_references: list[_OwnerReference] | None = None
@@ -150,15 +153,19 @@ def _settings(body: _Object, path: str) -> KubeVirtSettings:
     disabled_gates = developer.disabled_feature_gates or ()
     gates_on = [*feature_gates, *_hyperconverged_gates(spec, on=True)]
     mdevs = configuration.mediated_devices_configuration or _Mdevs()
+    metadata = body.metadata or _Metadata()
     return KubeVirtSettings(
         hyperconverged=is_hyperconverged,
         permitted=_permitted(configuration, path),
         feature_gates=feature_gates,
         disabled_gates=[*disabled_gates, *_hyperconverged_gates(spec, on=False)],
         api_version="v1" if is_v1 else "v1beta1",
-        manager=_manager(body.metadata or _Metadata()),
+        manager=_manager(metadata),
         handles_mdevs=_handles_mdevs(mdevs, gates_on),
         made_types=frozenset(mdevs.types()),
+        name=metadata.name,
+        namespace=metadata.namespace,
+        resource_version=metadata.resource_version,
     )
 
 

@@ -11,7 +11,7 @@ import sys
 import click
 
 from deviceplugin import __version__, cli
-from deviceplugin.cli.kubectl import answers, asks, listing
+from deviceplugin.cli.kubectl import answers, asks, kubevirt, listing
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -23,6 +23,7 @@ def commands() -> None:
     """
 
 
+commands.add_command(kubevirt.kubevirt)
 commands.add_command(answers.why)
 commands.add_command(answers.doctor)
 commands.add_command(answers.diff)

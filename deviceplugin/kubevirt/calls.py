@@ -1,0 +1,144 @@
+"""The calls by which `kubectl vfio kubevirt --permit` checks a patch, and applies it."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+
+from deviceplugin.core.reasons import Cause, Reason, Refused
+from deviceplugin.kube.client import MERGE, ApiClient, ClusterError, Json, as_cluster_error, segment
+from deviceplugin.kubevirt import harm
+from deviceplugin.kubevirt.harm import VmDevices
+from deviceplugin.kubevirt.permits import KubeVirtSettings
+from deviceplugin.kubevirt.supply import Supply
+
+_KUBEVIRT = "/apis/kubevirt.io/v1"
+_INSTANCETYPES = "/apis/instancetype.kubevirt.io/v1beta1"
+
+
+def lacks_right(right: str, problem: str) -> Reason:
+    remedy = f"have an administrator run this, or ask for the right to {right}"
+    return Reason(Cause.UNREADABLE, problem, remedy)
+
+
+@contextmanager
+def needing(right: str) -> Iterator[None]:
+    """Names the right that a call lacked. The chart's roles do not have all that is needed here."""
+    try:
+        yield
+    except ClusterError as error:
+        if error.status != HTTPStatus.FORBIDDEN:
+            raise
+        raise Refused(lacks_right(right, str(error))) from error
+
+
+async def apply(api: ApiClient, cluster: KubeVirtSettings, patch: Json) -> bool:
+    """Patches the resource, unless it has changed since it was read. Returns whether it did.
+
+    The patch repeats whole lists, so it would undo another's edit of them.
+    """
+    plural = f"{cluster.kind.lower()}s"
+    namespace = segment(cluster.namespace)
+    path = f"/apis/{cluster.group_version}/namespaces/{namespace}/{plural}/{segment(cluster.name)}"
+    body = {"metadata": {"resourceVersion": cluster.resource_version}, **patch}
+    # By default the server would drop a list that an older KubeVirt lacks, and report success.
+    query = {"fieldValidation": "Strict"}
+    try:
+        with needing(f"patch {plural} in the namespace {cluster.namespace}"):
+            await api.call("PATCH", path, body, query, MERGE)
+    except ClusterError as error:
+        if error.status == HTTPStatus.CONFLICT:
+            return False
+        if error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
+            remedy = "nothing was changed; if that is about an unknown field, upgrade KubeVirt"
+            raise Refused(Reason(Cause.BAD_REQUEST, str(error), remedy)) from error
+        raise
+    return True
+
+
+async def refuse_harm(
+    api: ApiClient, supply: Supply, before: KubeVirtSettings, after: KubeVirtSettings
+) -> None:
+    """Raises Refused if the patch would stop a VM, or if we may not look whether it would."""
+    if not harm.is_possible(before, after):
+        return
+    with needing("read the VMs and instancetypes of all namespaces, which this patch could stop"):
+        vms = await _vms_with_devices(api)
+    if reasons := list(harm.reasons(supply, before, after, vms)):
+        raise Refused(*reasons)
+
+
+async def _vms_with_devices(api: ApiClient) -> list[VmDevices]:
+    """The VMs of all namespaces that ask for devices, whether they run or not."""
+    running = {}
+    with as_cluster_error():
+        async for instance in _objects(api, f"{_KUBEVIRT}/virtualmachineinstances"):
+            node = (instance.get("status") or {}).get("nodeName")
+            running[_full_name(instance)] = _asked(instance, _devices(instance.get("spec")), node)
+
+        found = list(running.values())
+        known_types: dict[str, Json] = {}
+        async for vm in _objects(api, f"{_KUBEVIRT}/virtualmachines"):
+            spec = vm.get("spec") or {}
+            instance_of_vm = running.get(_full_name(vm))
+            node = instance_of_vm.node if instance_of_vm else None
+            found.append(_asked(vm, _devices((spec.get("template") or {}).get("spec")), node))
+            if path := _instancetype_path(vm):
+                if path not in known_types:
+                    known_types[path] = await _instancetype_spec(api, path)
+                found.append(_asked(vm, known_types[path], node))
+    return [vm for vm in found if vm.names or vm.has_claimed_host_device]
+
+
+async def _objects(api: ApiClient, path: str) -> AsyncIterator[Json]:
+    """Each object of a list, a page at a time. None if the cluster has no such resource."""
+    try:
+        async for page in api.pages(path):
+            for item in page.get("items") or ():
+                yield item
+    except ClusterError as error:
+        if error.status != HTTPStatus.NOT_FOUND:
+            raise
+
+
+def _full_name(body: Json) -> str:
+    return f"{body['metadata']['namespace']}/{body['metadata']['name']}"
+
+
+def _devices(instance_spec: Json | None) -> Json:
+    return ((instance_spec or {}).get("domain") or {}).get("devices") or {}
+
+
+def _asked(vm: Json, devices: Json, node: str | None) -> VmDevices:
+    """What the `gpus` and `hostDevices` in `devices` ask for."""
+    host_devices = devices.get("hostDevices") or []
+    entries = [*host_devices, *(devices.get("gpus") or ())]
+    names = frozenset(entry["deviceName"] for entry in entries if entry.get("deviceName"))
+    by_claim = any(entry.get("claimName") for entry in host_devices)
+    return VmDevices(_full_name(vm), names, by_claim, node)
+
+
+def _instancetype_path(vm: Json) -> str | None:
+    """Where the instancetype of a VM is. None if it has none.
+
+    KubeVirt copies an instancetype into a ControllerRevision when it first sees the VM, and from
+    then on goes by that copy.
+    """
+    namespace = f"namespaces/{segment(vm['metadata']['namespace'])}"
+    matcher = (vm.get("spec") or {}).get("instancetype") or {}
+    reference = (vm.get("status") or {}).get("instancetypeRef") or {}
+    copied = (reference.get("controllerRevisionRef") or {}).get("name")
+    if revision := matcher.get("revisionName") or copied:
+        return f"/apis/apps/v1/{namespace}/controllerrevisions/{segment(revision)}"
+    if not matcher.get("name"):
+        return None
+    name = segment(matcher["name"])
+    if (matcher.get("kind") or "").lower().startswith("virtualmachineinstancetype"):
+        return f"{_INSTANCETYPES}/{namespace}/virtualmachineinstancetypes/{name}"
+    return f"{_INSTANCETYPES}/virtualmachineclusterinstancetypes/{name}"
+
+
+async def _instancetype_spec(api: ApiClient, path: str) -> Json:
+    """The `spec` of an instancetype or of its copy. Empty if it is gone: no VM starts with it."""
+    body = await api.get(path) or {}
+    instancetype = body.get("data") or body
+    return instancetype.get("spec") or {}
