@@ -24,7 +24,9 @@ Errors = dict[str, Exception]
 
 _FAILURES = Refused, ValueError, ConfigError, OSError
 _NO_ERASER = Reason(
-    Cause.UNREADABLE, "`prepare --watch`, which erases, is not running", "set `prepare.watch: true`"
+    Cause.UNREADABLE,
+    "`prepare --watch`, which erases, is not running",
+    "set `prepare.watch: true` in the chart",
 )
 
 

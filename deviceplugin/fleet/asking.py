@@ -42,7 +42,7 @@ def only_node(fleet: Fleet, node: str) -> Reported:
 
 def _no_report(node: str) -> Refused:
     problem = f"no node {node} reports its devices"
-    return Refused(Reason(Cause.GONE, problem, "see `kubectl get vfionodes`"))
+    return Refused(Reason(Cause.GONE, problem, "name one that `kubectl get vfionodes` lists"))
 
 
 def request(device: Described, **fields: object) -> NodeRequest:
@@ -120,7 +120,7 @@ def _why_not_done(node: str, answer: Json, seconds: float) -> Reason | None:
     if answer.get("open"):
         remedy = "the request stands, and is tried again"
     else:
-        remedy = "nothing has changed"
+        remedy = "nothing has changed, so ask again after that"
     return Reason(Cause.BAD_REQUEST, f"{node} said: {answer['error']}", remedy)
 
 

@@ -10,9 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
+from deviceplugin.core.reasons import Reason, run
 from deviceplugin.core.selection.resources import Api, Resource
 from deviceplugin.doctor import findings
 from deviceplugin.doctor.findings import Finding, Severity
+from deviceplugin.fleet import advice
 from deviceplugin.fleet.reported import Fleet, Reported
 from deviceplugin.kubevirt import checks
 from deviceplugin.kubevirt.permits import KubeVirtSettings
@@ -33,16 +35,18 @@ class FleetFinding(Struct, frozen=True):
 def examine(
     fleet: Fleet,
     config_digests: Mapping[str, str | None],
-    kubevirt: KubeVirtSettings | None,
-    kubevirt_error: str | None,
+    kubevirt: KubeVirtSettings | Reason | None,
 ) -> list[FleetFinding]:
     """All findings, faults first.
 
-    `config_digests` has the digest of each ConfigMap that nodes follow, or None if it is unread.
-    `kubevirt_error` says why KubeVirt's settings could not be read, if they could not.
+    `config_digests` has the digest of each ConfigMap that nodes follow and that exists, or None if
+    it is unread. `kubevirt` is KubeVirt's settings, or why they could not be read.
     """
-    of_fleet = list(_gaps_of_fleet(fleet, kubevirt_error))
-    if kubevirt:
+    of_fleet = list(_gaps_of_fleet(fleet))
+    if isinstance(kubevirt, Reason):
+        problem = f"KubeVirt's settings were not checked: {kubevirt.problem}"
+        of_fleet.append(Finding(WARNING, "kubevirt", problem, kubevirt.remedy))
+    elif kubevirt:
         of_fleet += _against_kubevirt(fleet.nodes, kubevirt)
     of_fleet += _unmatched_serials(fleet.nodes)
 
@@ -74,13 +78,16 @@ def _gaps_of_node(node: Reported) -> Iterator[Finding]:
     """The ways in which a report is not the whole and current truth."""
     if node.stale:
         problem = f"it could not be checked, and its report is stale: {node.stale}"
-        yield Finding(FAULT, "stale", problem, "see `kubectl get nodes`, and its plugin's log")
+        yield Finding(FAULT, "stale", problem, advice.remedy_for_stale(node))
     if more := node.report.more_findings:
         hides_faults = node.report.faults > len(node.report.findings)  # since faults come first
         problem = f"its report leaves {more} findings out"
-        yield Finding(FAULT if hides_faults else WARNING, "omitted", problem, "run `doctor` there")
+        remedy = f"to see them all, {run('doctor')} there"
+        yield Finding(FAULT if hides_faults else WARNING, "omitted", problem, remedy)
     for problem in node.open_requests():
-        yield Finding(WARNING, "request", problem, "it is tried until it applies")
+        yield Finding(
+            WARNING, "request", problem, "mend what holds it up, and it applies by itself"
+        )
 
 
 def _most_common_config(nodes: Sequence[Reported]) -> str | None:
@@ -100,31 +107,35 @@ def _config_lag(
     running = node.report.config
     if node.stale or not running:
         return
-    remedy = "kubelet passes an edit on within a minute or two; after that, see its plugin's log"
     if not source:
         if running != usual_config:
             problem = f"it runs the configuration {running}, and most run {usual_config}"
-            yield Finding(WARNING, "config", problem, remedy)
+            yield Finding(WARNING, "config", problem, "give it the same file as the others")
         return
-    declared = config_digests.get(source)
-    if not declared:
+    if source not in config_digests:
+        problem = f"its configuration comes from the ConfigMap {source}, which does not exist"
+        yield Finding(WARNING, "config", problem, "run `helm upgrade`, which makes it anew")
+    elif not (declared := config_digests[source]):
         problem = f"whether its configuration is current could not be checked: cannot read {source}"
-        yield Finding(WARNING, "config", problem, "ask for the right to get that ConfigMap")
+        yield Finding(WARNING, "config", problem, advice.remedy_for_rights())
     elif declared != running:
         problem = f"it runs the configuration {running}, but the ConfigMap {source} has {declared}"
+        remedy = (
+            "kubelet passes an edit on within a minute or two; after that, see its plugin's log"
+        )
         yield Finding(WARNING, "config", problem, remedy)
 
 
-def _gaps_of_fleet(fleet: Fleet, kubevirt_error: str | None) -> Iterator[Finding]:
+def _gaps_of_fleet(fleet: Fleet) -> Iterator[Finding]:
     """What could not be checked about the fleet as a whole."""
-    if not fleet.nodes:
-        remedy = "see the log of the plugin's pods"
-        yield Finding(FAULT, "stale", "no node reports its devices", remedy)
     if fleet.unchecked:
-        yield Finding(WARNING, "stale", fleet.unchecked, "ask for that right")
-    if kubevirt_error is not None:
-        problem = f"KubeVirt's settings were not checked: {kubevirt_error}"
-        yield Finding(WARNING, "kubevirt", problem, "ask for that right")
+        yield Finding(WARNING, "stale", fleet.unchecked, advice.remedy_for_rights())
+    if not fleet.nodes:
+        # A node on which the plugin has a pod is among the nodes, even before it has reported.
+        remedy = "let the chart's `nodeSelector` and `tolerations` include some node"
+        if fleet.unchecked:
+            remedy = advice.remedy_for_rights()
+        yield Finding(FAULT, "stale", "no node reports its devices", remedy)
 
 
 def _unmatched_serials(nodes: Sequence[Reported]) -> Iterator[Finding]:
@@ -139,7 +150,11 @@ def _unmatched_serials(nodes: Sequence[Reported]) -> Iterator[Finding]:
         if True not in said:
             has = "is known to have" if None in said else "has"
             problem = f"no node {has} the device of {name} ({selector})"
-            yield Finding(WARNING, "no-match", problem, "compare with `kubectl vfio list -o wide`")
+            remedy = (
+                f"plug it in, or correct the serial; on its node, {run('list --all -o json')} "
+                "to see every device's"
+            )
+            yield Finding(WARNING, "no-match", problem, remedy)
 
 
 def _against_kubevirt(nodes: Sequence[Reported], settings: KubeVirtSettings) -> Iterator[Finding]:

@@ -24,9 +24,28 @@ class Want(Struct, frozen=True):
     """The claim has its devices already, so no free ones are needed."""
 
 
+class VmDetails(Struct, frozen=True):
+    """What only a VM or its instance has, and no plain pod."""
+
+    is_bare_instance: bool
+    """The user has named an instance that belongs to no VirtualMachine."""
+    device_names: tuple[str, ...]
+    """The `deviceName` of each of its GPUs and host devices."""
+    has_host_devices: bool
+    instance_version: str | None
+    """The `resourceVersion` of the instance. None if the VM has not been started."""
+    refusal: str | None
+    """KubeVirt's words for why it could not make the instance's pod."""
+    settings: KubeVirtSettings | None
+    """KubeVirt's settings. None if they could not be read."""
+
+
 class Workload(Struct, frozen=True):
     """A pod or a VM: what it asks for, and how far it has come."""
 
+    namespace: str
+    name: str
+    """The name that the user has given, which for a VM is not its pod's."""
     wants: tuple[Want, ...]
     uid: str = ""
     """The pod's UID. Empty for a VM that has no pod yet."""
@@ -46,10 +65,9 @@ class Workload(Struct, frozen=True):
     """Why a claim cannot serve the workload: it is missing, taken or locked."""
     served_by_others: frozenset[str] = frozenset()
     """The wanted resources that no report has and some Node does. They are another plugin's."""
-    device_names: tuple[str, ...] = ()
-    """The `deviceName` of each of a VM's GPUs and host devices."""
-    kubevirt: KubeVirtSettings | None = None
-    """KubeVirt's settings, which are read only for a VM."""
+    missing_classes: frozenset[str] = frozenset()
+    """The wanted DeviceClasses that do not exist."""
+    vm: VmDetails | None = None
     unchecked: tuple[str, ...] = ()
     """What could not be read about the workload."""
 

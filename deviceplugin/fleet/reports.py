@@ -9,16 +9,19 @@ The last functions read what the reports are compared with: labels, ConfigMaps a
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 from http import HTTPStatus
 
 import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from deviceplugin.config.errors import ConfigError
 from deviceplugin.core import names
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.doctor.findings import Severity
-from deviceplugin.fleet import nodereport
+from deviceplugin.fleet import advice, nodereport
+from deviceplugin.fleet.advice import Staleness
 from deviceplugin.fleet.nodereport import EMPTY_LIST, NodeReport
 from deviceplugin.fleet.reported import Fleet, Reported
 from deviceplugin.fleet.requests import NodeSpec
@@ -83,12 +86,14 @@ async def read(
     if plugins is None:
         plugins = await _plugin_pods_by_namespace(api, reports)
 
-    by_node = {reported.node: _judged(reported, nodes, plugins) for reported in reports}
     running = {pod["Node"] for pod in (plugins or {}).values()} - {_NO_NODE}
+    by_node = {
+        reported.node: _judged(reported, nodes, plugins, has_plugin=reported.node in running)
+        for reported in reports
+    }
     for name in running - by_node.keys():
-        stale = "it runs the plugin, but has never reported"
         is_starting = "Ready" in _conditions(name, nodes)
-        by_node[name] = Reported(name, NodeReport(), stale, is_starting=is_starting)
+        by_node[name] = Reported(name, NodeReport(), Staleness.NO_OBJECT, is_starting=is_starting)
 
     wanted = [name for name in sorted(by_node) if node in (None, name)]
     if selector:
@@ -99,7 +104,9 @@ async def read(
     return Fleet([by_node[name] for name in wanted], unchecked)
 
 
-def _judged(reported: Reported, nodes: _Table | None, plugins: _Table | None) -> Reported:
+def _judged(
+    reported: Reported, nodes: _Table | None, plugins: _Table | None, *, has_plugin: bool
+) -> Reported:
     """The report with whether it is stale, and whether its node is cordoned."""
     conditions = _conditions(reported.node, nodes)
     pod_name = reported.report.pod.partition("/")[2]
@@ -108,14 +115,18 @@ def _judged(reported: Reported, nodes: _Table | None, plugins: _Table | None) ->
     stale = None
     if reported.stale:
         stale = reported.stale
-    elif not reported.report.version:
-        stale = "it has never reported"
     elif nodes is None:
-        stale = "you may not list Nodes, to see whether it is ready"
+        stale = Staleness.MAY_NOT_LIST_NODES
     elif "Ready" not in conditions:
-        stale = "the node is not ready"
+        stale = Staleness.NODE_NOT_READY
+    elif plugins is not None and not has_plugin:
+        stale = Staleness.NO_PLUGIN
+    elif not reported.report.version:
+        stale = Staleness.NO_STATUS
+    elif plugins is None:
+        stale = Staleness.MAY_NOT_LIST_PODS
     elif ready_containers != all_containers:
-        stale = "its plugin is not known to be ready"
+        stale = Staleness.PLUGIN_NOT_READY
     lacks_only_its_plugin = "Ready" in conditions and plugins is not None and not reported.stale
     return replace(
         reported,
@@ -189,16 +200,20 @@ async def _plugin_pods(api: ApiClient, root: str) -> _Table | None:
 
 
 async def _plugin_pods_by_namespace(api: ApiClient, reports: Sequence[Reported]) -> _Table | None:
-    """The plugin's pods in the namespaces that the reports name. None if they name none.
+    """The plugin's pods in the namespaces that the reports name.
 
-    This is for a reader who may not list the pods of the whole cluster.
+    This is for a reader who may not list the pods of the whole cluster. Returns None if the reports
+    name no namespace, or if we may not list the pods there either.
     """
     namespaces = {reported.plugin_namespace for reported in reports} - {""}
     if not namespaces:
         return None
     pods: _Table = {}
     for namespace in namespaces:
-        pods |= await _plugin_pods(api, f"/api/v1/namespaces/{segment(namespace)}") or {}
+        found = await _plugin_pods(api, f"/api/v1/namespaces/{segment(namespace)}")
+        if found is None:
+            return None
+        pods |= found
     return pods
 
 
@@ -230,13 +245,19 @@ async def nodes_labelled(api: ApiClient, labels: Json) -> frozenset[str] | None:
 
 
 async def config_digests(api: ApiClient, nodes: Sequence[Reported]) -> dict[str, str | None]:
-    """The digest of each ConfigMap that nodes follow, or None if it cannot be read."""
+    """The digest of each ConfigMap that nodes follow, or None if we may not read it.
+
+    A ConfigMap that does not exist is left out.
+    """
     digests: dict[str, str | None] = {}
     for source in {node.config_source for node in nodes} - {""}:
         try:
             digests[source] = names.digest((await config_text(api, source)).encode())
-        except ClusterError:
-            digests[source] = None
+        except ClusterError as error:
+            if error.status == HTTPStatus.FORBIDDEN:
+                digests[source] = None
+            elif error.status != HTTPStatus.NOT_FOUND:
+                raise
     return digests
 
 
@@ -252,17 +273,33 @@ async def kubevirt(api: ApiClient) -> KubeVirtSettings | None:
     """KubeVirt's settings, or None where it is not installed.
 
     They are in the KubeVirt resource, and in the HyperConverged that owns it, if there is one.
-    Raises ClusterError if either cannot be listed, and ConfigError if one has an unexpected shape.
+    Raises ClusterError if the first cannot be listed, and ConfigError for an unexpected shape.
     """
     own = await _first_object(api, "/apis/kubevirt.io/v1/kubevirts")
     if own is None:
         return None
     documents = [own]
     for version in "v1", "v1beta1":
-        if owner := await _first_object(api, f"/apis/hco.kubevirt.io/{version}/hyperconvergeds"):
-            documents.append(owner)
-            break
+        path = f"/apis/hco.kubevirt.io/{version}/hyperconvergeds"
+        # KubeVirt lets every user read its own resource, which has the settings that are in force.
+        # Most users are refused a HyperConverged, even where that kind is not installed.
+        with suppress(ClusterError):
+            if owner := await _first_object(api, path):
+                documents.append(owner)
+                break
     return reader.parse(documents, "KubeVirt's resource")
+
+
+async def kubevirt_or_why_not(api: ApiClient) -> KubeVirtSettings | Reason | None:
+    """As `kubevirt`, but it returns the reason if the settings are forbidden or malformed."""
+    try:
+        return await kubevirt(api)
+    except ConfigError as error:
+        return Reason(Cause.UNREADABLE, str(error), "correct that with `kubectl edit`")
+    except ClusterError as error:
+        if error.status != HTTPStatus.FORBIDDEN:
+            raise
+        return Reason(Cause.UNREADABLE, str(error), advice.remedy_for_rights())
 
 
 async def _first_object(api: ApiClient, path: str) -> Json | None:

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.retention import retentionreasons
 from deviceplugin.core.retention.orders import Action, matches_typed_name
 from deviceplugin.doctor import describe
+from deviceplugin.fleet import advice
 from deviceplugin.fleet.reported import Described, Fleet, Reported, has_data_of
 
 
@@ -37,11 +39,15 @@ def at_addresses(node: Reported, addresses: Sequence[str], action: Action) -> Ch
     """The devices at these addresses. Raises Refused unless the action is possible for all.
 
     An address that the report does not show is still a target, since a report can be cut short.
+    That will not do for an erase, which has to name the drive's serial.
     """
     reported = [*node.records(), *node.devices()]
     by_address = {described["id"]: described for described in reported}
     targets, problems = [], []
     for address in addresses:
+        if action is Action.ERASE and address not in by_address:
+            problems.append(_not_reported(node, address))
+            continue
         described = by_address.get(address, {**describe.EMPTY, "id": address})
         targets.append(_target(node, described, reported))
         if problem := _why_not_possible(node, described, action):
@@ -49,6 +55,12 @@ def at_addresses(node: Reported, addresses: Sequence[str], action: Action) -> Ch
     if problems:
         raise Refused(*problems)
     return Choice(targets)
+
+
+def _not_reported(node: Reported, address: str) -> Reason:
+    problem = f"the report of {node.node} has no drive {address}"
+    remedy = f"name one that `kubectl vfio list --node {node.node}` shows"
+    return Reason(Cause.GONE, problem, remedy)
 
 
 def absent(fleet: Fleet, serials_or_ids: Sequence[str]) -> Choice:
@@ -70,12 +82,20 @@ def absent(fleet: Fleet, serials_or_ids: Sequence[str]) -> Choice:
             if matches_typed_name(name, target.described["record"], target.described["serial"])
         ]
         if not found:
-            raise Refused(retentionreasons.not_absent(name))
+            raise Refused(*_why_not_found(fleet, name))
         if len(found) > 1:
             choices = [f"{target.node} {target.key}" for target in found]
             raise Refused(retentionreasons.several_absent(name, choices))
         targets += found
     return Choice(targets)
+
+
+def _why_not_found(fleet: Fleet, name: str) -> list[Reason]:
+    """Why no record has this name. That there is none can be said only of whole reports."""
+    if gaps := list(_gaps(fleet, f"no report has a record {name}, but a node may")):
+        return gaps
+    remedy = "name one that `kubectl vfio list` shows as absent"
+    return [replace(retentionreasons.not_absent(name), remedy=remedy)]
 
 
 def of_namespace(fleet: Fleet, namespace: str, action: Action) -> Choice:
@@ -92,7 +112,7 @@ def of_namespace(fleet: Fleet, namespace: str, action: Action) -> Choice:
                 left_out.append(why)
             else:
                 targets.append(_target(node, described, reported))
-    return Choice(targets, [*left_out, *_gaps(fleet, namespace)])
+    return Choice(targets, [*left_out, *_gaps(fleet, f"{namespace} may have more")])
 
 
 def _target(node: Reported, described: Described, reported: Sequence[Described]) -> Target:
@@ -126,39 +146,62 @@ def _why_left_out(
     if described["dataOf"] != namespace:
         others = ", ".join(other for other in described["mayHoldDataOf"] if other != namespace)
         problem = f"{name} is left out: it may also hold the data of {others or 'others'}"
-        return Reason(Cause.UNKNOWN_DATA, problem, "look at it, and name it singly if you mean it")
+        singly = f"{node.node} {described['id'] or described['record']}"
+        remedy = f"if you mean it all the same, give `{singly}` in the place of --retained-for"
+        return Reason(Cause.UNKNOWN_DATA, problem, remedy)
     return _why_not_possible(node, described, action)
 
 
 def _why_not_possible(node: Reported, described: Described, action: Action) -> Reason | None:
     """Why the node could not carry the action out, as far as its report shows."""
     name = _name(node, described)
-    if node.report.more_records is None:  # a release before 0.4.0, whose records have no versions
+    if _is_older(node):
         problem = f"{name} is left as it is: that node's plugin is of an older release"
         return Reason(Cause.UNSUPPORTED, problem, "run this again once it has been upgraded")
     if action is not Action.ERASE:
         return None
-    driver = described["driver"]
-    is_unselected = "record" in described  # a drive that a resource selects is listed as a device
-    if is_unselected and "vfio" not in (driver or ""):
+    address, driver = described["id"], described["driver"]
+    if not advice.may_be_nvme(described):
+        problem = f"{name} is no NVMe drive, and we can erase nothing else"
+        release = f"kubectl vfio release {node.node} {address} --keep-data"
+        return Reason(Cause.UNSUPPORTED, problem, f"erase it from a VM, and then run `{release}`")
+    if "vfio" not in (driver or ""):
         problem = f"{name} is not on VFIO, through which we erase, but on {driver or 'no driver'}"
-        remedy = f"on that node, run `vfio-device-plugin bind {described['id']}`; then ask again"
-        return Reason(Cause.NOT_BOUND, problem, remedy)
+        return Reason(Cause.NOT_BOUND, problem, _remedy_in_prepare(node, f"bind {address} --yes"))
     if not described["serial"]:
         problem = f"the report shows no serial of {name}, which an erase names"
-        remedy = "only an NVMe drive can be erased; `prepare` reads its serial"
-        return Reason(Cause.UNIDENTIFIED, problem, remedy)
+        return Reason(Cause.UNIDENTIFIED, problem, _remedy_in_prepare(node, f"selftest {address}"))
     return None
 
 
-def _gaps(fleet: Fleet, namespace: str) -> Iterator[Reason]:
-    """Why the namespace may have devices that the reports do not show."""
-    gaps = []
+def _remedy_in_prepare(node: Reported, arguments: str) -> str:
+    """The remedy that is a command for the container `prepare`, which an erase needs anyway."""
+    command = advice.on_node(node, arguments, "prepare")
+    return f"with `prepare.watch: true`, run {command}; then ask again"
+
+
+def _is_older(node: Reported) -> bool:
+    """Whether the node's release is from before 0.4.0, and so reports no records or versions."""
+    return node.report.more_records is None
+
+
+def _gaps(fleet: Fleet, doubt: str) -> Iterator[Reason]:
+    """Why the reports may not show all devices and records. `doubt` says what follows from that."""
     for node in fleet.nodes:
-        if node.stale or node.may_omit_retained_data:
-            why = node.stale or node.report.omitted or "it has too many records to report"
-            gaps.append(f"{node.node}: {why}")
+        if node.stale:
+            why = node.stale
+            remedy = f"{advice.remedy_for_stale(node)}; then run this again"
+        elif _is_older(node):
+            why = "its plugin is of an older release"
+            remedy = "run this again once it has been upgraded"
+        elif node.may_omit_retained_data:
+            why = "it has too many records to report"
+            if node.report.omits_taken_devices:
+                why = node.report.omitted
+            status = advice.on_node(node, "status")
+            remedy = f"see them all with {status}, and run `retain` or `release` in the same way"
+        else:
+            continue
+        yield Reason(Cause.UNREADABLE, f"{doubt} ({node.node}: {why})", remedy)
     if fleet.unchecked:
-        gaps.append(fleet.unchecked)
-    for gap in gaps:
-        yield Reason(Cause.UNREADABLE, f"{namespace} may have more ({gap})", "run it again later")
+        yield Reason(Cause.UNREADABLE, f"{doubt} ({fleet.unchecked})", advice.remedy_for_rights())

@@ -9,12 +9,14 @@ The reports and the scheduler's message are weighed against each other:
   cause, except that under DRA this is unchecked, since the scheduler knows more than the reports.
 - We may not read the reports. It is a cause only if the scheduler finds too few on every node.
 
-Throughout, `unmet` is how many free devices the workload needs, by resource or DeviceClass.
+Throughout, `unmet` is how many free devices the workload needs, by resource or DeviceClass. A
+device that is kept for another namespace does not count as free. The scheduler does count it, but
+the pod would then wait at the gate for ever.
 """
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -23,6 +25,7 @@ from deviceplugin.core.selection.resources import Api
 from deviceplugin.core.state.nodestate import State
 from deviceplugin.doctor import describe
 from deviceplugin.doctor.findings import short_list
+from deviceplugin.fleet import advice
 from deviceplugin.fleet.explanation import MAX_LISTED, Explanation, Workload
 from deviceplugin.fleet.reported import Described, Fleet, Reported
 
@@ -37,6 +40,30 @@ class _CandidateNodes(Struct, frozen=True):
     """The nodes that serve any of the unmet names."""
     usable: Sequence[Reported]
     """The serving nodes that are neither cordoned, stale nor ruled out by the nodeSelector."""
+    namespace: str
+    """The workload's namespace."""
+
+    def count_free(self, node: Reported, name: str) -> int:
+        """How many devices of a resource or DeviceClass the workload could start on."""
+        resource = node.resource_serving(name)
+        if not resource or resource.retain_for not in (None, self.namespace):
+            return 0
+        if not resource.retained:
+            return resource.free
+        own = [d for d in _free_but_retained(name, node) if d["retainedFor"] == self.namespace]
+        # An unretained DeviceClass leaves out even the namespace's own.
+        return min(node.count_free(name), resource.free - resource.retained + len(own))
+
+    def have_enough(self, unmet: Mapping[str, int]) -> list[Reported]:
+        """The usable nodes that have all that the workload needs."""
+        return [
+            node
+            for node in self.usable
+            if all(self.count_free(node, name) >= count for name, count in unmet.items())
+        ]
+
+    def most_free(self, name: str) -> int:
+        return max((self.count_free(node, name) for node in self.usable), default=0)
 
     @property
     def where(self) -> str:
@@ -61,12 +88,14 @@ def check(
         return
 
     nodes = _candidates(workload, unmet, fleet)
-    fitting = [node.node for node in nodes.usable if _has_enough(node, unmet)]
+    answer.causes += _missing_classes(workload, nodes)
+    fitting = [node.node for node in nodes.have_enough(unmet)]
     if not fitting:
         _explain_lack(workload, unmet, fleet, nodes, answer)
         return
 
     answer.remarks.append(f"enough is free on {short_list(fitting)}, by the reports")
+    answer.remarks += _risks_of_retained(unmet, nodes)
     # The scheduler counts nodes, and names none. If it spares fewer nodes than the reports do, it
     # must disagree with them about at least one.
     if _scheduler_lacks_devices(workload, unmet, spared_nodes=len(fitting) - 1):
@@ -86,11 +115,15 @@ def _candidates(workload: Workload, unmet: Mapping[str, int], fleet: Fleet) -> _
     usable = [node for node in serving if not (node.cordoned or node.stale)]
     if workload.candidates is not None:
         usable = [node for node in usable if node.node in workload.candidates]
-    return _CandidateNodes(serving, usable)
+    return _CandidateNodes(serving, usable, workload.namespace)
 
 
-def _has_enough(node: Reported, unmet: Mapping[str, int]) -> bool:
-    return all(node.count_free(name) >= count for name, count in unmet.items())
+def _missing_classes(workload: Workload, nodes: _CandidateNodes) -> Iterator[str]:
+    """The DeviceClasses that a node serves, but the cluster lacks. Any other is a misspelling."""
+    for name in sorted(workload.missing_classes):
+        if any(node.resource_serving(name) for node in nodes.serving):
+            remedy = "run `helm upgrade` with its resource in the chart's values"
+            yield f"the DeviceClass {name} does not exist; {remedy}"
 
 
 def _serves_through_dra(node: Reported, names: Iterable[str]) -> bool:
@@ -134,11 +167,12 @@ def _explain_lack(
         answer.unchecked.append(f"the report of {node.node} is stale: {node.stale}")
 
     unknown = [name for name in unmet if not any(n.resource_serving(name) for n in fleet.nodes)]
-    short = [name for name, count in unmet.items() if _most_free(nodes.usable, name) < count]
+    short = [name for name, count in unmet.items() if nodes.most_free(name) < count]
     if unknown:
         lacks = [f"no node has {name}; {_hint_for_unknown(name, fleet)}" for name in unknown]
     elif short:
         lacks = [_shortage(name, unmet[name], nodes) for name in short]
+        lacks += (way_out for name in short if (way_out := _kept_for_others(name, nodes)))
         answer.devices += _taken_devices(short, nodes.usable)
     else:
         names = ", ".join(unmet)
@@ -148,10 +182,6 @@ def _explain_lack(
         answer.remarks += lacks
     else:
         answer.causes += lacks
-
-
-def _most_free(nodes: Iterable[Reported], name: str) -> int:
-    return max((node.count_free(name) for node in nodes), default=0)
 
 
 def _hint_for_unknown(name: str, fleet: Fleet) -> str:
@@ -173,12 +203,12 @@ def _hint_for_unknown(name: str, fleet: Fleet) -> str:
 
 def _shortage(name: str, needed: int, nodes: _CandidateNodes) -> str:
     """The words for a name of which no usable node has enough free devices."""
-    free = sum(node.count_free(name) for node in nodes.usable)
+    free = sum(nodes.count_free(node, name) for node in nodes.usable)
     if free >= needed:
-        best = max(nodes.usable, key=lambda node: node.count_free(name))
+        best = max(nodes.usable, key=lambda node: nodes.count_free(node, name))
         return (
             f"{free} of {name} are free{nodes.where}, but no one node has {needed}; "
-            f"the most is {best.count_free(name)}, on {best.node}"
+            f"the most is {nodes.most_free(name)}, on {best.node}"
         )
 
     resources = [resource for node in nodes.usable if (resource := node.resource_serving(name))]
@@ -188,13 +218,57 @@ def _shortage(name: str, needed: int, nodes: _CandidateNodes) -> str:
         f"it needs {needed} of {name}, but{nodes.where} {free} are free, "
         f"{owned} owned and {withheld} withheld"
     )
-    # A report counts retained devices as free, but an unretained DeviceClass cannot have them.
+    # A report counts retained devices as free, also those that this workload cannot have.
     retained = sum(resource.free for resource in resources) - free
     return f"{words}, and {retained} retained" if retained else words
 
 
+def _kept_for_others(name: str, nodes: _CandidateNodes) -> str | None:
+    """Why the workload would never start on a device that looks free, and how to change that."""
+    for node in nodes.usable:
+        resource = node.resource_serving(name)
+        if resource and resource.retain_for not in (None, nodes.namespace):
+            problem = f"{resource.name} is kept for the namespace {resource.retain_for}"
+            remedy = "run it in that namespace, or change the resource's `retainFor`"
+            return f"it would never start, since {problem}; {remedy}"
+        for device in _retained_for_others(name, node, nodes.namespace):
+            problem = f"{device['id']} on {node.node} is retained for {device['retainedFor']}"
+            remedy = _remedy_for_retained(device, nodes.namespace)
+            return f"it would never start on another namespace's data, and {problem}; {remedy}"
+    return None
+
+
+def _remedy_for_retained(device: Described, namespace: str) -> str:
+    target = f"{device['node']} {device['id']}"
+    remedy = f"to pass it on with its data, run `kubectl vfio retain {target} --for {namespace}`"
+    if advice.may_be_nvme(device):
+        remedy += f"; to erase it, run `kubectl vfio release {target} --erase`"
+    return remedy
+
+
+def _risks_of_retained(names: Iterable[str], nodes: _CandidateNodes) -> Iterator[str]:
+    """A remark for each name under which the workload may be given another namespace's device."""
+    for name in names:
+        for node in nodes.usable:
+            if node.count_free(name) > nodes.count_free(node, name):
+                yield (
+                    f"some of {name} on {node.node} are kept for another namespace; Kubernetes "
+                    "may pick one of those, and it would then wait at the gate"
+                )
+                break
+
+
+def _free_but_retained(name: str, node: Reported) -> list[Described]:
+    devices = _devices_under(name, node)
+    return [device for device in devices if device["state"] == State.FREE and device["retainedFor"]]
+
+
+def _retained_for_others(name: str, node: Reported, namespace: str) -> list[Described]:
+    return [d for d in _free_but_retained(name, node) if d["retainedFor"] != namespace]
+
+
 def _taken_devices(names: Iterable[str], nodes: Sequence[Reported]) -> list[str]:
-    """A line for each device under these names that is not free.
+    """A line for each device under these names that is not free for every namespace.
 
     The withheld ones come first, since the list may be cut short.
     """
@@ -206,10 +280,20 @@ def _taken_devices(names: Iterable[str], nodes: Sequence[Reported]) -> list[str]
                 holder = describe.who(device)
                 if device["state"] == State.OWNED:
                     is_owned = "is owned by" if device["pod"] else "is owned:"
-                    owned.append(f"{subject} {is_owned} {holder}")
+                    owned.append(f"{subject} {is_owned} {holder}{_remedy_for_squatter(device)}")
                 elif device["state"] != State.FREE:
                     withheld.append(f"{subject} is withheld: {device['reason'] or holder}")
+                elif device["retainedFor"]:
+                    withheld.append(f"{subject} is retained for {device['retainedFor']}")
     return withheld + owned
+
+
+def _remedy_for_squatter(device: Described) -> str:
+    """What to add of a device that kubelet keeps for a pod which the gate will never let pass."""
+    namespace, _, _ = (device["grantedTo"] or "").partition("/")
+    if device["pod"] or not namespace or device["retainedFor"] in (None, namespace):
+        return ""
+    return "; that pod can never start on it, so delete the pod or stop its VM"
 
 
 def _devices_under(name: str, node: Reported) -> list[Described]:

@@ -25,12 +25,12 @@ There are three sources of evidence, and none is enough alone:
 
 Which checks run depends on how far the workload has come:
 
-1. It has no node yet. KubeVirt may not permit a VM's devices, and then makes no pod. Or the
-   scheduler finds no node with enough devices, which is the subject of `unscheduled.py`.
+1. It has no node yet. KubeVirt may refuse a VM over its devices, and then makes no pod, which is
+   the subject of `refusals.py`. Or no node has enough devices, which is that of `unscheduled.py`.
 2. It has a node. Kubelet may have failed it over a device, or be unable to make its container. The
-   node's report shows whether it waits at the gate, whether its device is broken, and whether its
-   resource is still served. Without a current report our Events stand in. They can show a cause,
-   but never that there is none.
+   node's report shows whether it waits at the gate, whether its device is broken or lost, and
+   whether its resource is still served. Without a current report our Events stand in. They can show
+   a cause, but never that there is none.
 
 At either stage, a claim that is missing, taken or locked is a cause. A resource of another plugin
 is unchecked, unless the pod runs.
@@ -45,29 +45,25 @@ from collections.abc import Iterable, Iterator
 
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.state.nodestate import BROKEN_CAUSES
-from deviceplugin.fleet import unscheduled
+from deviceplugin.fleet import advice, refusals, unscheduled
 from deviceplugin.fleet.explanation import MAX_LISTED, Explanation, WhyVerdict, Workload
 from deviceplugin.fleet.nodereport import FAULT_EVENT, WAIT_EVENT
 from deviceplugin.fleet.reported import Described, Fleet, Reported
-from deviceplugin.kubevirt import checks
 
 _ABOUT_DEVICES = re.compile(rf"PreStartContainer|CDI|/dev/vfio|/dev/bus/usb|{re.escape(DOMAIN)}")
 """Words by which kubelet's message about a container is known to be about a device."""
-_NEEDS_RESTART = "needs a restart"
-"""Words in our Event about an unplugged or replugged device. All faults share one Event reason."""
 
 
 def explain(workload: Workload, fleet: Fleet | None) -> Explanation:
     """Says whether devices stop the workload. `fleet` is None if we may not read the reports."""
     asks, unmet = _count_wants(workload)
-    answer = Explanation(
-        asks, causes=list(workload.claim_problems), unchecked=list(workload.unchecked)
-    )
+    answer = Explanation(asks, unchecked=list(workload.unchecked))
     if workload.node:
         _check_on_node(workload, fleet, answer)
     elif workload.phase not in ("Running", "Succeeded", "Failed"):
-        answer.causes += _causes_in_kubevirt(workload)
+        refusals.check(workload, fleet, answer)
         unscheduled.check(workload, unmet, fleet, answer)
+    answer.causes += workload.claim_problems
     if workload.phase != "Running":
         for name in sorted(workload.served_by_others):
             answer.unchecked.append(f"{name} is another plugin's")
@@ -92,20 +88,6 @@ def _count_wants(workload: Workload) -> tuple[Counter[str], Counter[str]]:
         if want.is_allocated:
             allocated[want.name] += want.count
     return asks, asks - allocated
-
-
-def _causes_in_kubevirt(workload: Workload) -> Iterator[str]:
-    """The settings of KubeVirt that keep a VM from its devices."""
-    settings = workload.kubevirt
-    if not settings:
-        return
-    remedy = "apply the patch of `vfio-device-plugin kubevirt`"
-    for name in workload.device_names:
-        if not checks.is_permitted(name, settings):
-            yield f"KubeVirt does not permit {name} in its permittedHostDevices; {remedy}"
-    if any(want.is_class for want in workload.wants):
-        for finding in checks.claim_findings(settings):
-            yield f"{finding.problem}; {finding.remedy}"
 
 
 def _check_on_node(workload: Workload, fleet: Fleet | None, answer: Explanation) -> None:
@@ -135,11 +117,11 @@ def _check_on_node(workload: Workload, fleet: Fleet | None, answer: Explanation)
 def _cause_from_kubelet(workload: Workload) -> str | None:
     """What kubelet has said of the pod, if that is about a device."""
     message = workload.message or ""
-    remedy = "so it has to be made anew"
+    remedy = _remedy_for_failed(workload)
     if workload.reason == "TopologyAffinityError":
-        return f"kubelet found no NUMA node with its devices and all else that it needs, {remedy}"
+        return f"kubelet found no NUMA node with its devices and all else that it needs; {remedy}"
     if workload.phase == "Failed" and _has_failed_over_device(workload):
-        return f"kubelet could not give it a device, {remedy}: {message}"
+        return f"kubelet could not give it a device ({message}); {remedy}"
     if workload.phase == "Pending":
         if _ABOUT_DEVICES.search(message):
             return f"its container cannot be made: {message}"
@@ -147,6 +129,16 @@ def _cause_from_kubelet(workload: Workload) -> str | None:
         if not workload.reason:
             return workload.events.get("FailedPrepareDynamicResources")
     return None
+
+
+def _remedy_for_failed(workload: Workload) -> str:
+    """How to get a new pod, since kubelet never starts one that it has failed."""
+    if not workload.vm or workload.vm.is_bare_instance:
+        return "it has to be deleted and made anew"
+    return (
+        "it needs a new pod, which KubeVirt makes by itself under the runStrategy Always or "
+        f"RerunOnFailure; under Manual, run `virtctl start {workload.name} -n {workload.namespace}`"
+    )
 
 
 def _has_failed_over_device(workload: Workload) -> bool:
@@ -167,27 +159,33 @@ def _waits_at_gate(workload: Workload, node: Reported) -> Iterator[str]:
         if wait.pod == workload.uid:
             yield f"{it_waits}: {wait.problem}; {wait.remedy}"
     if workload.uid in node.report.more_waits:  # the report has had room for its UID alone
-        why = workload.events.get(WAIT_EVENT, "see `status` there")
+        why = workload.events.get(WAIT_EVENT) or f"{advice.on_node(node, 'doctor')} says why"
         yield f"{it_waits}: {why}"
 
 
 def _device_troubles(workload: Workload, node: Reported, asked: Iterable[str]) -> Iterator[str]:
     """What is wrong with the devices that the pod owns, or with the resources that it waits for."""
     owned = [device for device in node.devices() if _owner_uid(device) == workload.uid]
-    broken = [device for device in owned if device["cause"] in BROKEN_CAUSES]
-    for device in broken:
-        yield f"its device is broken: {device['reason']}"
-
-    # The report shows a replugged device as sound, but it is lost to this pod all the same.
-    fault = workload.events.get(FAULT_EVENT, "")
-    if not broken and _NEEDS_RESTART in fault:
-        yield fault
+    for device in owned:
+        # A replugged device is sound for the next pod, but it is lost to this one all the same.
+        if device["lost"]:
+            yield device["lost"] + _remedy_for_lost(workload)
+        elif device["cause"] in BROKEN_CAUSES:
+            yield f"its device is broken: {device['reason']}"
 
     if workload.phase == "Pending" and not owned:
         for name in asked:
             resource = node.resource_serving(name)
             if not resource or not resource.devices:
-                yield f"{name} is no longer served on {node.node}"
+                remedy = "serve it there again, or delete the pod, so that a new one goes elsewhere"
+                yield f"{name} is no longer served on {node.node}; {remedy}"
+
+
+def _remedy_for_lost(workload: Workload) -> str:
+    """The command that restarts a VM, to put after the node's own words."""
+    if not workload.vm or workload.vm.is_bare_instance:
+        return ""
+    return f". To restart it, run `virtctl restart {workload.name} -n {workload.namespace}`"
 
 
 def _owner_uid(device: Described) -> str | None:
@@ -199,7 +197,8 @@ def _gaps_in_report(workload: Workload, node: Reported) -> Iterator[str]:
     """Why even a current report may fail to show the pod's trouble."""
     if node.report.omits_taken_devices and workload.phase == "Running":
         yield f"on {node.node}, {node.report.omitted}"
-    if not node.report.as_of:
+    shows_lost_devices = node.report.more_records is not None  # both came with 0.4.0
+    if not node.report.as_of or (workload.phase == "Running" and not shows_lost_devices):
         yield f"the plugin on {node.node} is older, and reports too little"
 
 

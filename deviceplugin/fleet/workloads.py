@@ -1,19 +1,18 @@
 """Reads from the API server what a pod or a VM asks for, and how far it has come, for `why`."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from http import HTTPStatus
 
 from msgspec.structs import replace
 
-from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.fleet import reports
-from deviceplugin.fleet.explanation import Want, Workload
+from deviceplugin.fleet import claims, instancetypes, reports
+from deviceplugin.fleet.explanation import VmDetails, Want, Workload
 from deviceplugin.fleet.reported import Fleet
 from deviceplugin.kube.client import ApiClient, ClusterError, Json, as_cluster_error, segment
-from deviceplugin.kube.resource import claim_path
 
 PLURALS = {
     **dict.fromkeys(["pod", "pods", "po"], "pods"),
@@ -38,6 +37,8 @@ _KUBEVIRTS_OWN_RESOURCES = {
 """Every VM's pod has some of these, and none is hardware to pass through."""
 _CLASS_PREFIX = "deviceclass.resource.kubernetes.io/"
 """A limit whose name begins so asks for devices of the DeviceClass that follows."""
+_FAILED_CREATE = "FailedCreate"
+"""The reason of KubeVirt's condition, and of its Event, for a pod that it could not make."""
 
 
 async def read(
@@ -58,7 +59,8 @@ async def read(
         not_ours = {want.name for want in wants if not want.is_class} - ours
         if fleet and not_ours:
             workload = replace(workload, served_by_others=await _on_some_node(api, not_ours))
-        return replace(workload, wants=wants)
+        missing_classes = await claims.missing_classes(api, wants)
+        return replace(workload, wants=wants, missing_classes=missing_classes)
 
 
 def _path(root: str, namespace: str, plural: str, name: str = "") -> str:
@@ -79,14 +81,16 @@ async def _from_pod(api: ApiClient, namespace: str, pod: Json) -> Workload:
     uid = pod["metadata"]["uid"]
     spec = pod["spec"]
     status = pod.get("status") or {}
-    claimed, claim_problems = await _read_claims(api, namespace, _claim_entries(spec, status), uid)
-    events, unchecked = {}, []
+    claimed = await claims.read(api, namespace, claims.entries_of_pod(spec, status), uid)
+    events, unchecked = {}, list(claimed.unchecked)
     try:
         events = await _latest_events(api, namespace, uid)
     except ClusterError as error:
         unchecked.append(f"its Events cannot be read: {error}")
     return Workload(
-        wants=(*_wants_of_limits(spec), *claimed),
+        namespace=namespace,
+        name=pod["metadata"]["name"],
+        wants=(*_wants_of_limits(spec), *claimed.wants),
         uid=uid,
         phase=status.get("phase", "Pending"),
         node=spec.get("nodeName"),
@@ -94,7 +98,7 @@ async def _from_pod(api: ApiClient, namespace: str, pod: Json) -> Workload:
         message=_pod_message(status),
         reason=_pod_reason(status),
         events=events,
-        claim_problems=claim_problems,
+        claim_problems=tuple(claimed.problems),
         unchecked=tuple(unchecked),
     )
 
@@ -131,7 +135,7 @@ def _pod_reason(status: Json) -> str:
 
 
 async def _latest_events(api: ApiClient, namespace: str, uid: str) -> dict[str, str]:
-    """The message of the pod's latest Event, for each Event reason."""
+    """The message of an object's latest Event, for each Event reason."""
     query = {"fieldSelector": f"involvedObject.uid={uid}"}
     events, _ = await api.items(_path(_CORE_API, namespace, "events"), query)
     events.sort(key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or "")
@@ -174,31 +178,79 @@ def _may_be_ours(limit_name: str) -> bool:
 async def _from_vm(api: ApiClient, namespace: str, plural: str, name: str) -> Workload:
     """A VM as far as it has come: its latest pod, or else its instance, or else its template."""
     named = await _get_existing(api, _KUBEVIRT_API, namespace, plural, name)
-    instance = await api.get(_path(_KUBEVIRT_API, namespace, "virtualmachineinstances", name))
-    spec = instance["spec"] if instance else named["spec"]["template"]["spec"]
-    device_counts = _vm_devices(spec)
+    is_vm = plural == "virtualmachines"
+    instance: Json | None = named
+    if is_vm:
+        instance = await api.get(_path(_KUBEVIRT_API, namespace, "virtualmachineinstances", name))
     pod = await _latest_pod(api, namespace, instance) if instance else None
+    if is_vm and instance and not pod and _has_ended(instance):
+        instance = None  # the next start makes a new one, from the template as it is then
+
+    unchecked: list[str] = []
+    if instance:
+        spec = instance["spec"]
+    else:
+        spec, unchecked = await instancetypes.instance_spec(api, named)
     if pod:
         workload = await _from_pod(api, namespace, pod)
     else:
-        entries = spec.get("resourceClaims") or ()
-        claimed, claim_problems = await _read_claims(api, namespace, entries, pod_uid=None)
-        by_name = [Want(resource, count) for resource, count in device_counts.items()]
-        workload = Workload(
-            wants=(*by_name, *claimed),
-            phase="Pending" if instance else "not started",
-            candidates=await _nodes_allowed(api, spec),
-            message=_vm_message(instance or named),
-            claim_problems=claim_problems,
-        )
+        workload = await _without_pod(api, instance or named, spec)
 
-    try:
-        settings = await reports.kubevirt(api)
-    except (ClusterError, ConfigError) as error:
-        if pod:  # KubeVirt has made the pod, so it has permitted the VM's devices
-            return workload
-        return replace(workload, unchecked=(f"KubeVirt's settings: {error}",))
-    return replace(workload, device_names=tuple(device_counts), kubevirt=settings)
+    settings = await reports.kubevirt_or_why_not(api)
+    if isinstance(settings, Reason):
+        if not pod:  # with a pod, KubeVirt has permitted the VM's devices
+            unchecked.append(f"KubeVirt's settings: {settings}")
+        settings = None
+    details = VmDetails(
+        is_bare_instance=not is_vm and not named["metadata"].get("ownerReferences"),
+        device_names=tuple(_vm_devices(spec)),
+        has_host_devices=bool((spec["domain"].get("devices") or {}).get("hostDevices")),
+        instance_version=instance["metadata"]["resourceVersion"] if instance else None,
+        refusal=await _refusal(api, namespace, instance) if instance and not pod else None,
+        settings=settings,
+    )
+    return replace(workload, name=name, vm=details, unchecked=(*workload.unchecked, *unchecked))
+
+
+def _has_ended(instance: Json) -> bool:
+    return (instance.get("status") or {}).get("phase") in ("Succeeded", "Failed")
+
+
+async def _without_pod(api: ApiClient, vm_or_instance: Json, spec: Json) -> Workload:
+    """What a pod would ask for, if KubeVirt made one from this spec of an instance."""
+    metadata = vm_or_instance["metadata"]
+    entries = spec.get("resourceClaims") or ()
+    claimed = await claims.read(api, metadata["namespace"], entries, pod_uid=None)
+    by_name = [Want(resource, count) for resource, count in _vm_devices(spec).items()]
+    if vm_or_instance["kind"] == "VirtualMachine":
+        phase = "not started"
+    else:
+        phase = vm_or_instance["status"]["phase"] if _has_ended(vm_or_instance) else "Pending"
+    return Workload(
+        namespace=metadata["namespace"],
+        name=metadata["name"],
+        wants=(*by_name, *claimed.wants),
+        phase=phase,
+        candidates=await _nodes_allowed(api, spec),
+        message=_vm_message(vm_or_instance),
+        claim_problems=tuple(claimed.problems),
+        unchecked=tuple(claimed.unchecked),
+    )
+
+
+async def _refusal(api: ApiClient, namespace: str, instance: Json) -> str | None:
+    """KubeVirt's latest words for why it could not make the instance's pod, if it could not.
+
+    The condition keeps the words of the first failure, so an Event is preferred. Only a pod that
+    the API server has refused gets one, and a name that is not permitted does not.
+    """
+    for condition in (instance.get("status") or {}).get("conditions") or ():
+        if condition["type"] == "Synchronized" and condition.get("reason") == _FAILED_CREATE:
+            events = {}
+            with suppress(ClusterError):
+                events = await _latest_events(api, namespace, instance["metadata"]["uid"])
+            return events.get(_FAILED_CREATE) or condition.get("message")
+    return None
 
 
 def _vm_devices(spec: Json) -> Counter[str]:
@@ -218,73 +270,6 @@ async def _latest_pod(api: ApiClient, namespace: str, instance: Json) -> Json | 
     query = {"labelSelector": f"kubevirt.io/created-by={instance['metadata']['uid']}"}
     pods, _ = await api.items(_path(_CORE_API, namespace, "pods"), query)
     return max(pods, key=lambda pod: pod["metadata"]["creationTimestamp"], default=None)
-
-
-def _claim_entries(spec: Json, status: Json) -> list[Json]:
-    """A pod's `resourceClaims`, with the names of the claims that were made from templates."""
-    statuses = status.get("resourceClaimStatuses") or ()
-    generated = {entry["name"]: entry.get("resourceClaimName") for entry in statuses}
-    entries = []
-    for entry in spec.get("resourceClaims") or ():
-        claim_name = entry.get("resourceClaimName") or generated.get(entry["name"])
-        entries.append({**entry, "resourceClaimName": claim_name})
-    return entries
-
-
-async def _read_claims(
-    api: ApiClient, namespace: str, entries: Iterable[Json], pod_uid: str | None
-) -> tuple[list[Want], tuple[str, ...]]:
-    """What the claims ask us for, and why any of them cannot serve the pod.
-
-    Where a claim has yet to be made, its template stands in.
-    """
-    wants, problems = [], []
-    for entry in entries:
-        if name := entry.get("resourceClaimName"):
-            plural = "resourceclaims"
-        else:
-            name = entry["resourceClaimTemplateName"]
-            plural = "resourceclaimtemplates"
-        body = await api.get(claim_path(namespace, name, plural))
-        if not body:
-            problems.append(f"{plural}/{name} does not exist")
-            continue
-        spec = body["spec"].get("spec", body["spec"])  # a template has the claim's inside its own
-        status = body.get("status") or {}
-        ours = list(_wants_of_claim(spec, is_allocated=bool(status.get("allocation"))))
-        wants += ours
-        if problem := _why_claim_is_taken(name, status, pod_uid, is_ours=bool(ours)):
-            problems.append(problem)
-    return wants, tuple(problems)
-
-
-def _why_claim_is_taken(
-    name: str, status: Json, pod_uid: str | None, *, is_ours: bool
-) -> str | None:
-    consumers = status.get("reservedFor") or ()
-    for consumer in consumers:
-        if is_ours and consumer["uid"] != pod_uid and consumer["resource"] == "pods":
-            return f"the claim {name} serves one pod at a time, and pod {consumer['name']} has it"
-    has_our_status = any(entry["driver"] == DOMAIN for entry in status.get("devices") or ())
-    if has_our_status and not consumers:
-        return f"the claim {name} is locked until its node has seen its last pod end"
-    return None
-
-
-def _wants_of_claim(spec: Json, *, is_allocated: bool) -> Iterator[Want]:
-    """The claim's requests for our DeviceClasses. Of alternatives, only the first is counted."""
-    devices = spec.get("devices") or {}
-    for request in devices.get("requests") or ():
-        first, *alternatives = request.get("firstAvailable") or [request["exactly"]]
-        if not first["deviceClassName"].endswith(f".{DOMAIN}"):
-            continue
-        yield Want(
-            name=first["deviceClassName"],
-            count=first.get("count") or 1,
-            is_class=True,
-            is_narrowed=bool(alternatives or first.get("selectors") or devices.get("constraints")),
-            is_allocated=is_allocated,
-        )
 
 
 async def _nodes_allowed(api: ApiClient, spec: Json) -> frozenset[str] | None:

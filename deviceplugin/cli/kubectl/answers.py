@@ -1,7 +1,7 @@
 """`kubectl vfio why`, `doctor` and `diff`: the commands that answer a question."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from http import HTTPStatus
 
 import click
@@ -9,11 +9,12 @@ import msgspec
 
 from deviceplugin.cli import options, output
 from deviceplugin.cli.kubectl import flags
-from deviceplugin.config.errors import ConfigError
+from deviceplugin.core.names import PROGRAM
 from deviceplugin.core.reasons import Refused
 from deviceplugin.doctor.findings import Severity, short_list
-from deviceplugin.fleet import asking, checks, proposals, reports, workloads
+from deviceplugin.fleet import advice, asking, checks, proposals, reports, workloads
 from deviceplugin.fleet.explanation import Explanation, WhyVerdict, Workload
+from deviceplugin.fleet.reported import Reported
 from deviceplugin.fleet.why import explain
 from deviceplugin.kube import kubectl
 from deviceplugin.kube.client import ApiClient, ClusterError
@@ -29,7 +30,7 @@ _DIFF_FAILED = 2
 @options.output()
 @flags.with_api
 async def why(api: ApiClient, target: str, namespace: str | None, output_format: str) -> None:
-    """Say why a pod or a VM is Pending, or waits for its device."""
+    """Say whether devices keep a pod or a VM from running."""
     plural, name = _parse_target(target)
     try:
         fleet = await reports.read(api)
@@ -44,6 +45,8 @@ async def why(api: ApiClient, target: str, namespace: str | None, output_format:
         output.as_json(msgspec.to_builtins(explanation))
     else:
         _print_explanation(target, workload, explanation)
+        if fleet and _quote_node_command([*explanation.causes, *explanation.devices]):
+            _note_on_node_commands(fleet.named(workload.node), fleet.nodes)
 
 
 def _parse_target(target: str) -> tuple[str, str]:
@@ -59,9 +62,10 @@ def _parse_target(target: str) -> tuple[str, str]:
 def _print_explanation(target: str, workload: Workload, explanation: Explanation) -> None:
     asks = ", ".join(f"{count} of {name}" for name, count in explanation.asks.items())
     where = f" on {workload.node}" if workload.node else ""
-    output.paragraph(
-        f"{target} is {workload.phase}{where}. It asks for {asks or 'no device of ours'}."
-    )
+    heading = f"{target} is {workload.phase}{where}."
+    if asks or not workload.unchecked:  # what could not be read may well ask for devices
+        heading += f" It asks for {asks or 'no device of ours'}."
+    output.paragraph(heading)
     if explanation.verdict is WhyVerdict.NOT_THE_CAUSE:
         click.echo("Devices are not the cause.")
     for label, texts in (
@@ -74,19 +78,33 @@ def _print_explanation(target: str, workload: Workload, explanation: Explanation
             output.paragraph(text, label)
 
 
+def _quote_node_command(texts: Iterable[str]) -> bool:
+    return any(f"`{PROGRAM} " in text for text in texts)
+
+
+def _note_on_node_commands(example: Reported | None, nodes: Sequence[Reported]) -> None:
+    """Says how to run the commands that nodes have advised, with no shell on a node."""
+    with_pod = (node for node in (example, *nodes) if node and node.report.pod)
+    if node := next(with_pod, None):
+        output.note(
+            f"{PROGRAM} runs in the plugin's pod of the node in question. For {node.node}, put "
+            f"`{advice.exec_prefix(node)}` before it. A command that changes hardware needs "
+            "`-c prepare` instead, which is there with `prepare.watch: true`."
+        )
+
+
 @click.command()
 @options.output()
 @flags.with_api
 async def doctor(api: ApiClient, output_format: str) -> None:
-    """Show every node's findings, and check KubeVirt's settings. Exits with 1 on a fault."""
+    """Check every node, and KubeVirt's settings.
+
+    Exits with 1 on a fault.
+    """
     fleet = await reports.read(api)
-    kubevirt = kubevirt_error = None
-    try:
-        kubevirt = await reports.kubevirt(api)
-    except (ClusterError, ConfigError) as error:
-        kubevirt_error = str(error)
+    kubevirt = await reports.kubevirt_or_why_not(api)
     config_digests = await reports.config_digests(api, fleet.nodes)
-    found = checks.examine(fleet, config_digests, kubevirt, kubevirt_error)
+    found = checks.examine(fleet, config_digests, kubevirt)
     faults = sum(entry.finding.severity is Severity.FAULT for entry in found)
     if output_format == "json":
         listed = [{**msgspec.to_builtins(entry.finding), "nodes": entry.nodes} for entry in found]
@@ -98,6 +116,9 @@ async def doctor(api: ApiClient, output_format: str) -> None:
                 finding.severity, finding.problem, finding.remedy, short_list(entry.nodes)
             )
         click.echo(f"Faults: {faults}. Warnings: {len(found) - faults}. Nodes: {len(fleet.nodes)}.")
+        if for_nodes := [entry for entry in found if _quote_node_command([entry.finding.remedy])]:
+            first_node = next(iter(for_nodes[0].nodes), None)
+            _note_on_node_commands(fleet.named(first_node), fleet.nodes)
     sys.exit(1 if faults else 0)
 
 
@@ -127,9 +148,10 @@ async def diff(
     seconds: int,
     output_format: str,
 ) -> None:
-    """Show what each node would do under a configuration or values file.
+    """Show what each node would do under new values.
 
-    Exits with 1 if there is a difference, and with 2 if a node could not be checked.
+    FILE is a configuration or a values file. Exits with 1 if there is a difference, and with 2 if a
+    node could not be checked.
     """
     proposal = proposals.read(file)
     fleet = await reports.read(api, node, selector)

@@ -11,12 +11,15 @@ from deviceplugin.cli import quarantine as quarantining
 from deviceplugin.cli import retention as retaining
 from deviceplugin.cli.kubectl import flags
 from deviceplugin.core import names
-from deviceplugin.core.reasons import Reason, Refused
+from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.retention.orders import Action, Order
 from deviceplugin.fleet import asking, reports, targets
 from deviceplugin.fleet.nodereport import AsOf
 from deviceplugin.fleet.requests import EVERY_DEVICE, NodeRequest
 from deviceplugin.kube.client import ApiClient
+
+_IN_SERVICE = None, Cause.OWNED, Cause.HELD
+"""The `cause` of a device that is sound, and at most has a holder."""
 
 
 @click.command()
@@ -33,7 +36,10 @@ async def quarantine(
     clear: bool,
     seconds: int,
 ) -> None:
-    """Take devices out of service, or put them back. A VM that has one keeps it."""
+    """Take devices out of service, or put them back.
+
+    A VM that has one keeps it. ADDRESS is a PCI address, a mediated device's UUID or a USB port.
+    """
     text = quarantining.checked_reason(addresses, everything, reason, clear)
     reported = asking.only_node(await reports.read(api, node), node)
     author = await asking.author(api)
@@ -53,6 +59,16 @@ async def quarantine(
         )
     outcome = "is no longer quarantined" if clear else "is quarantined"
     await _send(api, "quarantine", {node: requests}, seconds, outcome)
+    if clear:
+        await _note_what_stays_out(api, node, addresses)
+
+
+async def _note_what_stays_out(api: ApiClient, node: str, addresses: Sequence[str]) -> None:
+    """Names the cleared devices that something else keeps out of service. Empty means all."""
+    for device in asking.only_node(await reports.read(api, node), node).devices():
+        is_cleared = device["id"] in addresses or not addresses
+        if is_cleared and device["resource"] and device["cause"] not in _IN_SERVICE:
+            output.note(f"{device['id']} stays out of service: {device['reason']}.")
 
 
 def _order_parameters(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -91,10 +107,10 @@ async def retain(api: ApiClient, tenant: str, **shared: Any) -> None:
 async def release(
     api: ApiClient, erase: bool, keep_data: bool, forget: bool, **shared: Any
 ) -> None:
-    """Free retained devices for any namespace. To erase takes a right of its own.
+    """Free retained devices for any namespace.
 
-    With --forget, give the serial of a drive that is gone for good, or the ID of its record. NODE
-    can then be left out.
+    To erase takes a right of its own. With --forget, give the serial of a drive that is gone for
+    good, or the ID of its record. NODE can then be left out.
     """
     action = retaining.release_action(erase, keep_data, forget)
     outcome = {
@@ -164,11 +180,13 @@ async def _choose_targets(
     if not is_forgetting:
         addresses = list(dict.fromkeys(map(retaining.parse_address, addresses)))
     fleet = await reports.read(api, node)
+    if node:
+        asking.only_node(fleet, node)  # or a misspelt node would seem to have nothing retained
     if retained_for:
         return targets.of_namespace(fleet, retained_for, order.action)
     if is_forgetting:
         return targets.absent(fleet, addresses)
-    return targets.at_addresses(asking.only_node(fleet, node or ""), addresses, order.action)
+    return targets.at_addresses(fleet.nodes[0], addresses, order.action)
 
 
 async def _send(
