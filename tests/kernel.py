@@ -66,6 +66,8 @@ class SteppedKernel(Kernel):
         """Is called while the writer waits for each write to be taken."""
         self.vf_answers = {}
         """For a count of VFs, the error with which it is refused, or how many are made instead."""
+        self.errors = {}
+        """For the name of a file, the error with which each write to it is refused."""
         self.path = rig.directory / "kernel"
         self.path.mkdir()
         (self.path / "dd").write_text(DD)
@@ -95,8 +97,14 @@ class SteppedKernel(Kernel):
 
     def _write(self, file, text):
         host, device = self._host, file.parent.name
+        if error := self.errors.get(file.name):
+            return error
         if file.name in ("unbind", "drivers_probe"):
+            if host.driver(text) == "vmd":
+                self._remove_all_behind(text)
             host.bind(text, self._match(text) if file.name == "drivers_probe" else None)
+        elif file.name == "sriov_numvfs" and host.driver(device) == "nvidia":
+            self.set_vgpu_vfs(device, int(text))  # only NVIDIA's script writes that file
         elif file.name == "sriov_numvfs":
             answer = self.vf_answers.get(int(text), int(text))
             return answer if isinstance(answer, str) else self.set_vfs(device, answer)
@@ -115,6 +123,17 @@ class SteppedKernel(Kernel):
         else:
             host.write(file, text)
         return None
+
+    def _remove_all_behind(self, controller):
+        functions = [file.parent for file in self._host.directory(controller).glob("*/**/vendor")]
+        for function in sorted(functions, reverse=True):  # the deepest first
+            self._host.remove(function.name)
+
+    def set_vgpu_vfs(self, pf, count):
+        """Gives a card on NVIDIA's driver that many VFs, none of which has a profile."""
+        self.set_vfs(pf, count, "nvidia")
+        for vf in self.vfs(pf):
+            self.set_profile(vf, 0)
 
     def vfs(self, pf):
         return [link.resolve().name for link in sorted(self._host.directory(pf).glob("virtfn*"))]

@@ -6,11 +6,13 @@ Why a device is not offered is decided in `core/`, and is only quoted here.
 import shlex
 from collections.abc import Callable, Iterator
 
-from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.devices import devicereasons, providers
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.handoff import holderreasons
 from deviceplugin.core.offers import kinds
-from deviceplugin.core.reasons import Cause
+from deviceplugin.core.reasons import Cause, run
+from deviceplugin.core.selection.resources import Policy
+from deviceplugin.core.state import bootdisplay
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.core.state.nodestate import DeviceStatus
 from deviceplugin.doctor import remedies
@@ -25,7 +27,6 @@ _DELIBERATE_CAUSES = (
     Cause.DRAINING,
 )
 """The causes that follow from what somebody does or has ordered, and so are only warnings."""
-_USUAL_DOMAIN_DIGITS = 4
 
 
 def examine(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
@@ -44,6 +45,8 @@ def _is_bystander(device: Device, host: HostFacts) -> bool:
     have the same IDs as those that are served.
     """
     inventory = host.state.inventory
+    if device.mdev and device.mdev.device_api not in (None, "vfio-pci"):
+        return not host.state.config.resource_for(device)  # it may be another plugin's
     if device.vfio or device.problem:
         return False
     if device.makes_vgpus:
@@ -74,10 +77,13 @@ def _shared_group(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
     """The device's IOMMU group has a member from another card."""
     device = status.device
     state = host.state
+    members = state.inventory.members(device)
+    if any(providers.provides(member, device) and not member.vfio for member in members):
+        return  # no slot and no `bind` would help, and `_unavailable` says what does
     of_other_cards = [
         member
-        for member in state.inventory.members(device)
-        if not member.is_bridge and not device.same_card(member)
+        for member in members
+        if not (member.is_bridge or device.same_card(member) or providers.provides(device, member))
     ]
     if status.reason and status.reason.cause is Cause.COMPANION:
         # A GPU's audio is expected to go with its GPU. A selected card that goes with another is
@@ -99,34 +105,34 @@ def _reserved_memory(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]
             device,
             f"the firmware reserves memory for IOMMU group {device.group} of {device.id} "
             "(RMRR), so the kernel may refuse to give it to a VM",
-            f"see `cat /sys/kernel/iommu_groups/{device.group}/reserved_regions`; turn off the "
-            "firmware's monitoring of that slot, or update the firmware",
+            "turn off the firmware's monitoring of that slot, or update the firmware, and reboot",
         )
 
 
 def _no_reset(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
+    """The device cannot be reset, and its resource does not say who may have it after whom."""
     device = status.device
+    resource = host.state.config.resource_for(device)
+    if resource and (resource.retain_for or resource.reclaim_policy is Policy.REUSE):
+        return
     if device.vfio:
         can_reset = kinds.of(device).is_reset(device, host.state.inventory)
     else:
         can_reset = host.details(device).can_reset  # `Device` tells that only on VFIO
     if not can_reset:
         problem = f"{device.id} has no reset method, so one VM's state may reach the next"
-        remedy = "unless its resource says `reuse`, it stays with one namespace until a reboot"
+        remedy = (
+            "it stays with its first namespace until a reboot; name that under `retainFor` in its "
+            "resource, or let any namespace follow with `reclaimPolicy: reuse`"
+        )
         yield _warning("reset", device, problem, remedy)
 
 
 def _boot_display(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
-    """The device is the boot display. The warning stays even if `allowBootDisplay` names it."""
+    """The device is the boot display, and no `allowBootDisplay` says that this is meant."""
     device = status.device
-    if host.details(device).boot_display:
-        yield _warning(
-            "boot-display",
-            device,
-            f"{device.id} is the boot display: on vfio-pci the host loses its console",
-            "make another card primary in the firmware; or, if the host can do without a "
-            "console, name it under `prepare.allowBootDisplay`",
-        )
+    if host.details(device).boot_display and (reason := bootdisplay.why_kept(device, host.state)):
+        yield _warning("boot-display", device, reason.problem, reason.remedy)
 
 
 def _framebuffer(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
@@ -140,11 +146,7 @@ def _framebuffer(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
 
 def _behind_vmd(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
     device = status.device
-    if device.mdev:
-        return
-    # Intel VMD numbers its PCI domains from 0x10000.
-    domain, _, _ = device.id.partition(":")
-    if len(domain) > _USUAL_DOMAIN_DIGITS:
+    if providers.is_behind_vmd(device):
         yield _warning(
             "vmd",
             device,
@@ -170,7 +172,8 @@ def _pf_on_vfio(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
             device,
             f"the PF {pf.id} is itself on VFIO, "
             "so its VFs open only with a VF token, which KubeVirt lacks",
-            "remove its VFs, give it back to its own driver, and make them again",
+            f"{run(f'unbind {pf.id}')}, and have its own driver make the VFs, "
+            "as `prepare.vfs` does",
         )
 
 
@@ -182,6 +185,7 @@ def _pf_down(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
     for name in host.details(pf).interfaces_down:
         problem = f"{device.id} has no link, since its PF's interface {name} is down"
         remedy = f"run `{shlex.join(['ip', 'link', 'set', 'dev', name, 'up'])}`"
+        remedy += " on the node, or bring it up in the node's network configuration"
         yield _warning("pf-down", device, problem, remedy)
 
 

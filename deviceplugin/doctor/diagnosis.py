@@ -10,6 +10,7 @@ from deviceplugin.doctor import (
     devicechecks,
     findings,
     hostchecks,
+    losses,
     remedies,
     retentionchecks,
 )
@@ -25,6 +26,7 @@ def examine(host: HostFacts, others: Iterable[Finding] = ()) -> list[Finding]:
     serves_usb = any(resource.is_usb for resource in host.state.config.resources)
 
     found = list(_host_findings(host))
+    found += losses.examine(host)
     planned = declaration.planned_steps(host) if has_iommu else []
     found += declaration.differences(host, planned)
     if has_iommu or serves_usb:  # otherwise each device would only repeat that there is no IOMMU
@@ -50,7 +52,8 @@ def _device_findings(host: HostFacts, planned: Sequence[Step]) -> Iterator[Findi
         if not (status.device.id in in_plan and _awaits_prepare(status))
     ]
     has_or_expects_devices = statuses or planned or host.scan.vanished
-    if not has_or_expects_devices and not _serves_only_usb(host):
+    is_about_usb = _serves_only_usb(host) or host.state.missed_usb_devices()
+    if not has_or_expects_devices and not is_about_usb:
         yield findings.quote(WARNING, remedies.why_empty(host))
     for status in statuses:
         yield from devicechecks.examine(status, host)

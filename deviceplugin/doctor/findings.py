@@ -96,12 +96,10 @@ def _join(alike: Sequence[Finding]) -> Finding:
 def _joint_remedy(alike: Sequence[Finding]) -> str:
     """The first finding's remedy, made to do for all. One `bind` can take every address."""
     remedy = alike[0].remedy
-    if _BIND_ARGUMENTS.search(remedy):
-        addresses = []
-        for finding in alike:
-            for arguments in _BIND_ARGUMENTS.findall(finding.remedy):
-                addresses += arguments.split()
-        return _BIND_ARGUMENTS.sub(" ".join(dict.fromkeys(addresses)), remedy)
-    if any(finding.remedy != remedy for finding in alike):
-        return f"{remedy}; then likewise for the others"
-    return remedy
+    differs = len({_BIND_ARGUMENTS.sub("", finding.remedy) for finding in alike}) > 1
+    addresses = []
+    for finding in alike:
+        for arguments in _BIND_ARGUMENTS.findall(finding.remedy):
+            addresses += arguments.split()
+    remedy = _BIND_ARGUMENTS.sub(" ".join(dict.fromkeys(addresses)), remedy)
+    return f"{remedy}; then likewise for the others" if differs else remedy

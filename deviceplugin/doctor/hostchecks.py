@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator
 
 from deviceplugin.core.devices import devicereasons
 from deviceplugin.core.handoff import holderreasons
+from deviceplugin.core.names import device_class
 from deviceplugin.core.reasons import run
 from deviceplugin.core.selection.resources import Api, Guard
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.doctor import remedies
 from deviceplugin.doctor.findings import FAULT, WARNING, Finding, quote, short_list
+from deviceplugin.plans.driverphases import binds_devices
 
 ONLY_FOR_VFIO = "no-iommu", "interrupt-remapping", "module"
 """The codes of the findings that do not matter to a node that serves only USB devices."""
@@ -22,7 +24,7 @@ def examine(host: HostFacts) -> Iterator[Finding]:
 
 def _no_iommu(host: HostFacts) -> Iterator[Finding]:
     if not host.state.inventory.groups:
-        yield quote(FAULT, remedies.why_empty(host))
+        yield quote(FAULT, remedies.why_no_groups(host))
 
 
 def _no_interrupt_remapping(host: HostFacts) -> Iterator[Finding]:
@@ -41,12 +43,18 @@ def _no_interrupt_remapping(host: HostFacts) -> Iterator[Finding]:
 
 def _no_vfio_driver(host: HostFacts) -> Iterator[Finding]:
     devices = host.state.inventory.devices.values()
-    if not (host.platform.vfio_pci_loaded or any(device.vfio for device in devices)):
+    if host.platform.vfio_pci_loaded or any(device.vfio for device in devices):
+        return
+    remedy = (
+        "run `modprobe vfio-pci`, and for later boots "
+        "`echo vfio-pci > /etc/modules-load.d/vfio-pci.conf`"
+    )
+    if not any(map(binds_devices, host.state.config.resources)):
         remedy = (
-            "run `modprobe vfio-pci`, and for later boots "
-            "`echo vfio-pci > /etc/modules-load.d/vfio-pci.conf`"
+            "give a resource `prepare: true`, with `prepare.watch: true` in the chart, which "
+            f"loads it; or {remedy}"
         )
-        yield Finding(FAULT, "module", "the driver vfio-pci is not loaded", remedy)
+    yield Finding(FAULT, "module", "the driver vfio-pci is not loaded", remedy)
 
 
 def _no_iommu_backend(host: HostFacts) -> Iterator[Finding]:
@@ -80,7 +88,9 @@ def _kubelet_unreachable(host: HostFacts) -> Iterator[Finding]:
     scan = host.scan
     if not scan.has_kubelet:
         problem = f"kubelet's socket {scan.kubelet_socket} is missing"
-        remedy = "run `systemctl start kubelet`, or say where it is with --kubelet-dir"
+        remedy = (
+            "start kubelet, or say where it is with --kubelet-dir (`devicePluginDir` in the chart)"
+        )
         yield Finding(FAULT, "kubelet", problem, remedy)
     elif scan.granted is None:
         problem = "neither kubelet's checkpoint nor its PodResources can be read"
@@ -92,7 +102,7 @@ def _serve_not_running(host: HostFacts) -> Iterator[Finding]:
     scan = host.scan
     if scan.serving is False and scan.has_served:
         problem = "`serve` is not running, so no pod can start with a device"
-        remedy = "see why with `kubectl logs --previous` on this node's pod of the plugin"
+        remedy = "mend what `kubectl logs --previous` shows for this node's pod of the plugin"
         yield Finding(FAULT, "serve", problem, remedy)
     elif scan.serving is False and scan.has_kubelet and any(host.state.offered()):
         problem = "`serve` has not run on this node, so kubelet is offered no device yet"
@@ -113,7 +123,10 @@ def _fewer_than_expected(host: HostFacts) -> Iterator[Finding]:
             problem = (
                 f"{name} has only {expected - missing} of the {expected} devices expected here"
             )
-            remedy = f"{run('list --all')}; for a card that is not listed, see `dmesg`"
+            remedy = (
+                f"{run('list --all')}, and mend what it says of each; put back a card that it "
+                "does not list, or lower `expect`"
+            )
             yield Finding(FAULT, "expect", problem, remedy)
 
 
@@ -131,6 +144,17 @@ def _extended_resource_dropped(host: HostFacts) -> Iterator[Finding]:
     Only a running `serve` reads the classes from the API server, so without it nothing is found.
     """
     for name in host.state.usage.not_extended:
+        if name in host.state.usage.without_class:
+            problem = (
+                f"the DeviceClass {device_class(name)} does not exist, "
+                f"so a pod that asks for {name} stays Pending"
+            )
+            remedy = (
+                "run `helm upgrade` with these resources in the chart's values, "
+                "which makes their DeviceClasses"
+            )
+            yield Finding(FAULT, "extended-resource", problem, remedy)
+            continue
         yield Finding(
             FAULT,
             "extended-resource",

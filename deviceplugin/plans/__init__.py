@@ -4,7 +4,8 @@ Each planner takes one look at the host and returns values, which `provision/` t
 
 - `steps` has those values. Begin there, and go on with `phases`, the order of `prepare`'s work.
 - `drivers` plans `bind` and `unbind`, and `driverphases` has `prepare` make the same moves.
-- `pfs` and `vfs` plan VFs, and `cards` plans mediated devices and vGPUs.
+- `pfs` and `vfs` plan VFs, and `cards` plans mediated devices and vGPUs. `cardreasons` says why
+  a card makes none.
 - `serials` plans which devices are opened for their serials.
 - `preview` says in words what another configuration would change.
 """

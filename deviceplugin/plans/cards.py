@@ -13,12 +13,13 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from deviceplugin.core import names, reasons
+from deviceplugin.core import names
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.reasons import Cause, Reason
-from deviceplugin.core.selection.resources import Config, Resource
+from deviceplugin.core.selection.resources import Resource
 from deviceplugin.core.selection.selectors import mdev_spelling, mdev_spellings, wants_mdev
 from deviceplugin.core.state.hostfacts import HostFacts
+from deviceplugin.plans import cardreasons, pfs
 from deviceplugin.plans.steps import CreationPlan, Removal, Step, VgpuProfile, with_type
 
 _NAMESPACE = uuid.uuid5(uuid.NAMESPACE_DNS, names.DOMAIN)
@@ -43,13 +44,6 @@ def mdev_uuid(parent: str, kind: str, index: int) -> str:
     return f"{stem}{index:0{_INDEX_DIGITS}x}"
 
 
-def makers(card: Device, config: Config) -> list[Resource]:
-    """The resources that declare devices on this card. More than one is a mistake."""
-    if card.parent or card.is_bridge:
-        return []
-    return [resource for resource in config.resources if resource.creates_on(card)]
-
-
 def removals(now: HostFacts, restore: bool) -> Iterator[Step]:
     """The phase that removes our devices that are of the wrong type, too many, or undeclared.
 
@@ -60,7 +54,7 @@ def removals(now: HostFacts, restore: bool) -> Iterator[Step]:
     for card in _cards(now):
         if any(resource.creates_on(card) is None for resource in config.resources):
             continue  # there is no telling yet whether that resource means this card
-        if declared := makers(card, config):
+        if declared := pfs.makers(card, config):
             if _why_cannot_make(card, declared, now):
                 continue
             if misfits := _misfits(card, declared[0], now):
@@ -94,12 +88,29 @@ def _removal(subject: str, devices: Sequence[Device], now: HostFacts) -> Step:
 def creations(now: HostFacts, restore: bool) -> Iterator[Step]:
     """The phase that makes the devices that are missing on each card."""
     for card in _cards(now):
-        if not (declared := makers(card, now.state.config)):
-            continue
-        if reason := _why_cannot_make(card, declared, now):
-            yield Step(card.id, obstacles=(reason,))
-        elif step := _filling(card, declared[0], now):
+        if step := creation_on(card, now):
             yield step
+
+
+def creation_on(card: Device, now: HostFacts) -> Step | None:
+    """The step that `creations` has for this card, if it has one."""
+    if not (declared := pfs.makers(card, now.state.config)):
+        return None
+    if _awaits_vfs(card, now):
+        return None  # the phase that makes them has its own step, with its own obstacles
+    if reason := _why_cannot_make(card, declared, now):
+        return Step(card.id, obstacles=(reason,))
+    return _filling(card, declared[0], now)
+
+
+def _awaits_vfs(card: Device, now: HostFacts) -> bool:
+    """Whether the card has no VFs, and `prepare` is to make some before it can list any type."""
+    if _vfs(card, now) or card.has_mdev_types or not now.details(card).total_vfs:
+        return False
+    if pfs.is_parked(card, now.state.config):
+        return False  # VFs would not help it
+    counts, _ = pfs.declared(now)
+    return bool(counts.get(card.id)) or pfs.needs_vfs_for_vgpus(card, now.state.config)
 
 
 def _filling(card: Device, resource: Resource, now: HostFacts) -> Step | None:
@@ -116,7 +127,10 @@ def _filling(card: Device, resource: Resource, now: HostFacts) -> Step | None:
         return Step(card.id, plan)
     if limit is None and made:
         return None  # it is full, as it is meant to be
-    return Step(card.id, obstacles=(no_room(card.id, min(resource.types), len(made)),))
+    kind = min(resource.types)
+    if made:
+        return Step(card.id, obstacles=(cardreasons.no_room(card.id, kind, len(made)),))
+    return Step(card.id, obstacles=(cardreasons.no_room_while_empty(card, kind),))
 
 
 def _plan_mdevs(
@@ -247,9 +261,22 @@ def _why_cannot_make(card: Device, declared: Sequence[Resource], now: HostFacts)
                 "mdevctl or NVIDIA's vgpu-device-manager), and remove what it has made"
             )
             return Reason(Cause.OTHER_PLUGIN, problem, remedy)
-    if not _supports_type(card, resource, now):
-        return _why_type_is_missing(card, resource, now)
-    return None
+    if _supports_type(card, resource, now) or _hides_its_profiles(card, resource, now):
+        return None
+    return _why_type_is_missing(card, resource, now)
+
+
+def _hides_its_profiles(card: Device, resource: Resource, now: HostFacts) -> bool:
+    """Whether only emptying the card can show if it has the resource's profile.
+
+    A card with vGPUs lists only what fits beside them. We store the whole list when we first fill
+    a card, but the stored state may be older than that habit. The vGPUs are then ours and no longer
+    declared, and none goes while a pod has it, so a misspelt type costs no more than an edit.
+    """
+    vgpus = [vf for vf in _vfs(card, now) if vf.vgpu_type]
+    if not vgpus or _wants_mdevs(resource):
+        return False
+    return not now.scan.vgpu_types.get(vgpus[0].pci_id or "")
 
 
 def _supports_type(card: Device, resource: Resource, now: HostFacts) -> bool:
@@ -263,47 +290,16 @@ def _supports_type(card: Device, resource: Resource, now: HostFacts) -> bool:
 
 def _why_type_is_missing(card: Device, resource: Resource, now: HostFacts) -> Reason:
     """The likeliest reason why the card does not list the resource's type."""
-    wanted = min(resource.types)
     vfs = _vfs(card, now)
     mdev_types = [
         kind.name or kind.directory
         for parent in (card, *vfs[:1])  # one VF speaks for all
         for kind in now.mdev_room.get(parent.id, {})
     ]
-    listed = {"mdevType": mdev_types, "vgpuType": list(_profiles(card, now).values())}
-    if _wants_mdevs(resource):
-        key, other_key = "mdevType", "vgpuType"
-    else:
-        key, other_key = "vgpuType", "mdevType"
-
-    problem = f"{card.id} cannot make the type {wanted} for {resource.name}"
-    if listed[key]:
-        remedy = f"choose one of {', '.join(listed[key])}"
-    elif listed[other_key]:
-        remedy = f"this card has {', '.join(listed[other_key])} as `{other_key}`, so write that key"
-    elif _made_on(card, now):
-        problem = f"cannot tell whether {card.id} has the type {wanted}: a full card lists none"
-        remedy = "set `perCard: 0` under the old type first, which empties it"
-    elif card.vfio:
-        problem += f", since it is on {card.driver}"
-        remedy = f"give it back to its vGPU driver: {reasons.run(f'unbind {card.id}')}"
-    elif not card.driver:
-        problem += ", since it has no driver"
-        remedy = "load its vGPU driver"
-    elif not (vfs or now.details(card).total_vfs):
-        problem += f", since it shows no SR-IOV, and {card.driver} offers no types on it"
-        remedy = "enable SR-IOV in the firmware; or if the card needs none, load its vGPU driver"
-    elif not vfs:
-        problem += ", since it has no VFs yet"
-        remedy = reasons.run("prepare")
-    else:
-        problem += f", since {card.driver} lists no types on its VFs"
-        remedy = "check that this is the vGPU driver, and that its services run"
-    return Reason(Cause.UNSUPPORTED, problem, remedy)
-
-
-def no_room(card: str, kind: str, made: int, *, more: bool = False) -> Reason:
-    """The reason for a card that is full too soon. With `more`, `made` counts only the new ones."""
-    amount = f"{made} more" if more else str(made)
-    remedy = "lower `perCard`, or set it to `max`" if made else "see what else takes up the card"
-    return Reason(Cause.UNSUPPORTED, f"{card} has room for only {amount} of {kind}", remedy)
+    in_use = {vf.vgpu_type: vf.vgpu_name or str(vf.vgpu_type) for vf in vfs if vf.vgpu_type}
+    profiles = list((in_use | _profiles(card, now)).values())
+    if mdev_types or profiles:
+        listed = {"mdevType": mdev_types, "vgpuType": profiles}
+        key = "mdevType" if _wants_mdevs(resource) else "vgpuType"
+        return cardreasons.lists_other_types(card, resource, key, listed)
+    return cardreasons.lists_no_types(card, resource, vfs, now)

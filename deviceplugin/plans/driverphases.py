@@ -15,7 +15,7 @@ from deviceplugin.core.devices.notes import Binding
 from deviceplugin.core.offers import vfio
 from deviceplugin.core.offers.pools import why_unidentified
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.selection.resources import Config, Resource
+from deviceplugin.core.selection.resources import Resource
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.plans import drivers, pfs
 from deviceplugin.plans.steps import Move, Rebinding, Step
@@ -27,6 +27,13 @@ def bindings(now: HostFacts, restore: bool) -> Iterator[Step]:
         if step := _binding_of_group(wanted, now):
             yield step
     yield from _unidentified_devices(now)
+
+
+def binding_of(device: Device, now: HostFacts) -> Step | None:
+    """The step that `bindings` has for the device's IOMMU group, if it has one."""
+    members = now.state.inventory.members(device)
+    wanted = [member for member in members if _is_to_be_bound(member, now)]
+    return _binding_of_group(wanted, now) if wanted else None
 
 
 def _binding_of_group(wanted: Sequence[Device], now: HostFacts) -> Step | None:
@@ -45,12 +52,8 @@ def _binding_of_group(wanted: Sequence[Device], now: HostFacts) -> Step | None:
         return Step(first.id, obstacles=(reason,), takes=takes)
     addresses = [device.id for device in wanted]
     try:
-        moves = drivers.plan_bind(
-            addresses, now, allowed_displays=_allowed_displays(config), chosen=chosen
-        )
-        drivers.refuse_if_any(
-            [reason for move in moves for reason in now.why_host_keeps(move.device)]
-        )
+        moves = drivers.plan_bind(addresses, now, chosen=chosen)
+        drivers.refuse_if_any(drivers.why_host_keeps(moves, now))
     except Refused as refusal:
         return Step(first.id, obstacles=refusal.reasons, takes=takes)
     return Step(first.id, Rebinding(tuple(moves)), takes=takes) if moves else None
@@ -65,11 +68,6 @@ def _is_bound_as_declared(
     return all(
         device.vfio and not drivers.needs_other_vfio_driver(device, chosen) for device in wanted
     )
-
-
-def _allowed_displays(config: Config) -> set[str]:
-    declared = (resource.prepare for resource in config.resources if resource.prepare)
-    return {address for preparation in declared for address in preparation.allow_boot_display}
 
 
 def _unidentified_devices(now: HostFacts) -> Iterator[Step]:
@@ -98,10 +96,14 @@ def _groups_to_bind(now: HostFacts) -> list[list[Device]]:
     """The devices that are declared to be on VFIO, in one list for each IOMMU group."""
     groups: dict[int | None, list[Device]] = {}
     for device in now.state.inventory.devices.values():
-        resource = _wanted_by(device, now)
-        if resource and binds_devices(resource) and not _keeps_its_driver(device, now):
+        if _is_to_be_bound(device, now):
             groups.setdefault(device.group, []).append(device)
     return list(groups.values())
+
+
+def _is_to_be_bound(device: Device, now: HostFacts) -> bool:
+    resource = _wanted_by(device, now)
+    return bool(resource and binds_devices(resource) and not _keeps_its_driver(device, now))
 
 
 def _keeps_its_driver(device: Device, now: HostFacts) -> bool:

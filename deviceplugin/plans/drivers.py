@@ -5,13 +5,14 @@ link. So whatever protects the host and its pods from a move has to be in these 
 
 A VM needs a device's whole IOMMU group, so a plan covers more than the devices that were named.
 The other functions of the same card go along, and a bridge that blocks the group loses its driver.
+No plan has both a device and its provider (`core/devices/providers.py`), which would remove it.
 
 `plan_bind` and `plan_unbind` return the moves, or raise Refused with the obstacles.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.devices import devicereasons, providers
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.devices.notes import Binding
@@ -20,6 +21,7 @@ from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.selection.resources import Config
 from deviceplugin.core.selection.selectors import picks
 from deviceplugin.core.state.hostfacts import HostFacts
+from deviceplugin.plans import pfs
 from deviceplugin.plans.steps import Move
 
 
@@ -34,8 +36,9 @@ def plan_bind(
     """The moves that put these devices on VFIO, and make their groups usable.
 
     `force` takes even what the host uses, but never what a pod or a process has. A device in
-    `allowed_displays` may be taken although it is the boot display. `chosen` has the VFIO driver
-    for each device that is not to get its usual one.
+    `allowed_displays` may be taken although it is the boot display, as may one that the
+    configuration allows. `chosen` has the VFIO driver for each device that is not to get its usual
+    one.
     """
     inventory, config = now.state.inventory, now.state.config
     named = _bindable_devices(addresses, inventory)
@@ -48,7 +51,12 @@ def plan_bind(
         if reason and reason.cause is not Cause.NOT_BOUND and not device.has_vfs:
             problems.append(reason)
             continue
+        if tied := list(_why_tied(device, named, now)):
+            problems += tied
+            continue
         for member in inventory.members(device):
+            if providers.provides(device, member) or providers.provides(member, device):
+                continue  # it goes with the device, or it is a PF that is not in the way
             if member.vfio:
                 if move := _move_within_vfio(member, chosen, now):
                     moves[member.id] = move
@@ -62,18 +70,53 @@ def plan_bind(
                 driver = chosen.get(member.id) or now.details(member).vfio_driver
                 moves[member.id] = Move(member, driver, override=driver)
             else:
-                overridable.append(devicereasons.shared(device, member))
+                overridable.append(devicereasons.shared(device, member, _whole_group(device, now)))
 
     for move in moves.values():
         device = move.device
         if device.vfio and not move.takes:
             continue  # it stays on its driver, so nobody loses it
-        problems += now.why_held(device)
-        overridable += now.why_host_needs(device, spare_display=device.id in allowed_displays)
+        for lost in _lost_to_host(move, now):
+            problems += now.why_held(lost)
+            overridable += now.why_host_needs(lost, spare_display=lost.id in allowed_displays)
     if not force:
         problems += overridable
     refuse_if_any(problems)
     return list(moves.values())
+
+
+def _why_tied(device: Device, named: Sequence[Device], now: HostFacts) -> Iterator[Reason]:
+    """Why a device cannot be bound because of its provider, or of a device that it provides."""
+    inventory, config = now.state.inventory, now.state.config
+    for member in inventory.members(device):
+        if providers.provides(member, device) and (member in named or vfio.blocks_group(member)):
+            yield devicereasons.tied_to_provider(device, member)
+    for drive in providers.behind_vmd(device, inventory):
+        if drive in named or config.resource_for(drive):
+            yield devicereasons.tied_to_provider(drive, device)
+        elif by := _excluded_by(drive, device, config):
+            yield devicereasons.excluded(device, drive, by)
+
+
+def _whole_group(device: Device, now: HostFacts) -> list[str]:
+    """What a `bind` of the device's whole group would name. Empty if that would be refused."""
+    members = now.state.inventory.members(device)
+    unbound = [member for member in members if not (member.vfio or member.is_bridge)]
+    for member in unbound:
+        if not member.pci_id or any(now.why_held(member)) or any(now.why_host_needs(member)):
+            return []
+    return [member.id for member in unbound]
+
+
+def _lost_to_host(move: Move, now: HostFacts) -> list[Device]:
+    """The device that is moved, and if that is a VMD controller, the drives that go with it."""
+    return [move.device, *providers.behind_vmd(move.device, now.state.inventory)]
+
+
+def why_host_keeps(moves: Sequence[Move], now: HostFacts) -> list[Reason]:
+    """Why only a person may make these moves: the host has used a device that they take."""
+    lost = (device for move in moves for device in _lost_to_host(move, now))
+    return [reason for device in lost for reason in now.why_host_keeps(device)]
 
 
 def _move_within_vfio(device: Device, chosen: Mapping[str, str], now: HostFacts) -> Move | None:
@@ -89,6 +132,11 @@ def plan_unbind(addresses: Sequence[str], now: HostFacts) -> list[Move]:
     """The moves that give these devices back to the host."""
     moves = ways_back(addresses, now)
     leaving = [move.device for move in moves if move.device.vfio]
+    planned = {move.device.id for move in moves}
+    for card in now.state.inventory.present(addresses):
+        if card.id not in planned and pfs.is_parked(card, now.state.config):
+            moves.append(Move(card, driver=None, kernel_chooses=True, giving_back=True))
+            leaving.append(card)  # a pod may have one of its VFs
     refuse_if_any([reason for device in leaving for reason in now.why_held(device)])
     return moves
 
@@ -169,11 +217,12 @@ def _bindable_devices(addresses: Sequence[str], inventory: Inventory) -> list[De
     devices = [inventory.devices[address] for address in addresses]
 
     mdevs = [f"{device.id} is a mediated device" for device in devices if device.mdev]
-    remedy = "it needs no binding; its card's driver makes and removes it"
+    remedy = "it needs no binding: select it by its `mdevType`"
     refuse_if_any([Reason(Cause.UNSUPPORTED, problem, remedy) for problem in mdevs])
 
     usb = [f"{device.id} is a USB device" for device in devices if device.usb]
-    refuse_if_any([Reason(Cause.UNSUPPORTED, problem, "it needs no binding") for problem in usb])
+    remedy = "it needs no binding: select it by its `usbId` or `usbPort`"
+    refuse_if_any([Reason(Cause.UNSUPPORTED, problem, remedy) for problem in usb])
     return devices
 
 

@@ -1,12 +1,39 @@
-"""Finds the PFs that `prepare.vfs` names: by address, by path, or by network interface."""
+"""Finds the cards of which `prepare` is to make VFs, vGPUs or mediated devices.
+
+`prepare.vfs` names a PF by its address, its path or its network interface. `prepare.create` has
+selectors for its cards.
+"""
 
 import difflib
 
 from deviceplugin.core.devices import devicereasons
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.reasons import Cause, Reason
+from deviceplugin.core.selection.resources import Config, Resource
 from deviceplugin.core.state.hostfacts import HostFacts
-from deviceplugin.plans import cards
+
+NVIDIA = "nvidia"
+_STUB_DRIVERS = ("pci-pf-stub", "pci-stub")
+
+
+def makers(card: Device, config: Config) -> list[Resource]:
+    """The resources that declare devices on this card. More than one is a mistake."""
+    if card.parent or card.is_bridge:
+        return []
+    return [resource for resource in config.resources if resource.creates_on(card)]
+
+
+def is_parked(card: Device, config: Config) -> bool:
+    """Whether a card that is to make vGPUs is on a driver that only keeps other drivers off.
+
+    NVIDIA's `sriov-manage` puts a card on pci-pf-stub for a moment, and can fail to take it back.
+    """
+    return card.driver in _STUB_DRIVERS and bool(makers(card, config))
+
+
+def needs_vfs_for_vgpus(card: Device, config: Config) -> bool:
+    """Whether the card is NVIDIA's, is to make vGPUs, and has no mdev types of its own for that."""
+    return card.driver == NVIDIA and not card.has_mdev_types and bool(makers(card, config))
 
 
 def declared(now: HostFacts) -> tuple[dict[str, int], list[str]]:
@@ -40,7 +67,7 @@ def is_parent(device: Device, now: HostFacts) -> bool:
     Such a device must stay on its driver. A selector may pick it all the same, since a PF can have
     the same IDs as its VFs.
     """
-    if device.has_vfs or cards.makers(device, now.state.config):
+    if device.has_vfs or makers(device, now.state.config):
         return True
     if device.parent or not now.details(device).total_vfs:
         return False
@@ -60,7 +87,7 @@ def why_unknown(name: str, now: HostFacts) -> Reason:
         path = with_sriov[nearest].path
         remedy = f"if it is now {nearest}, write that; or its path, {path}, which outlasts a rename"
     else:
-        remedy = "no card with SR-IOV shows an interface; check that its driver is loaded"
+        remedy = "no card with SR-IOV shows an interface, so load the driver of its card"
     return Reason(Cause.GONE, f"this host has no interface {name}", remedy)
 
 

@@ -8,7 +8,7 @@ from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.notes import VfCount
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.state.hostfacts import HostFacts
-from deviceplugin.plans import cards, pfs
+from deviceplugin.plans import pfs
 from deviceplugin.plans.driverphases import may_be_wanted
 from deviceplugin.plans.steps import Step, VfChange, VfProbe
 
@@ -20,8 +20,7 @@ def vf_counts(now: HostFacts, restore: bool) -> Iterator[Step]:
     for name in unknown:
         yield Step(name, obstacles=(pfs.why_unknown(name, now),))
     for card in inventory.devices.values():
-        # An NVIDIA card that has no mdev types of its own makes its vGPUs on VFs.
-        if card.driver == "nvidia" and cards.makers(card, config) and not card.has_mdev_types:
+        if pfs.needs_vfs_for_vgpus(card, config):
             counts.setdefault(card.id, now.details(card).total_vfs)
     for address, count in counts.items():
         if step := plan_vfs(inventory.devices[address], count, now):
@@ -68,7 +67,7 @@ def _vf_notes(now: HostFacts) -> dict[str, VfCount]:
 def plan_vfs(pf: Device, count: int, now: HostFacts, *, giving_back: bool = False) -> Step | None:
     """The step that gives a PF that many VFs. None if it has them."""
     inventory = now.state.inventory
-    by_script = pf.driver == "nvidia"
+    by_script = pf.driver == pfs.NVIDIA
     vfs = [device for device in inventory.children(pf.id) if not device.mdev]
     if len(vfs) == count:
         return None

@@ -38,12 +38,18 @@ _UNCONFIRMED = Reason(
 
 @contextmanager
 def change(
-    settings: Settings, touched: Set[IsolationUnit], by: str, takes: Mapping[str, str]
+    settings: Settings,
+    touched: Set[IsolationUnit],
+    by: str,
+    takes: Mapping[str, str],
+    *,
+    as_served: bool = False,
 ) -> Iterator[HostFacts]:
     """Keeps pods off the `touched` units during the block, and yields a new look at the host.
 
     `by` names the command. `takes` has the devices that no new pod must get, each with what will
     happen to it. A pod that is granted another device of these units only waits at the gate.
+    `as_served` lets a broken configuration give way to the last good one, as it does in `serve`.
     """
     store = settings.store
     members = sorted(member for unit in touched for member in unit.members)
@@ -51,7 +57,7 @@ def change(
         just_granted = _confirmation(store, name)
         lock = locks.Lock(store, locks.of_units(touched))
         with lock.take(holderreasons.being_changed(members), _LOCK_SECONDS):
-            now = facts.look(settings)
+            now = facts.look(settings, as_served=as_served)
             needed_locks = locks.of_units(kinds.units_of(members, now.state.inventory))
             if needed_locks - locks.of_units(touched):
                 raise Refused(CHANGED)

@@ -61,10 +61,11 @@ def ask_card(card: str, read: Callable[[], _T]) -> _T:
         return deadlines.DRIVERS.one(card, read)
     except TimeoutError as error:
         problem = f"{card} gives {error.strerror}"
-        raise Hung(Reason(Cause.UNRESPONSIVE, problem, "see `dmesg`")) from None
+        remedy = "try again once it answers; if `dmesg` shows a hung driver, reboot"
+        raise Hung(Reason(Cause.UNRESPONSIVE, problem, remedy)) from None
     except ReadFailed as error:
         problem = f"{card} cannot be read ({error})"
-        raise Refused(Reason(Cause.UNREADABLE, problem, "see `dmesg`")) from None
+        raise Refused(Reason(Cause.UNREADABLE, problem, errnos.MEND_WHAT_DMESG_SAYS)) from None
 
 
 def read_attribute(card: str, path: str) -> str | None:
@@ -77,7 +78,7 @@ def expect(condition: Callable[[], bool], problem: str) -> None:
     deadline = time.monotonic() + _PROBE_SECONDS
     while not condition():
         if time.monotonic() > deadline:
-            raise Refused(Reason(Cause.NOT_BOUND, problem, "see `dmesg`"))
+            raise Refused(Reason(Cause.NOT_BOUND, problem, errnos.MEND_WHAT_DMESG_SAYS))
         time.sleep(0.02)
 
 

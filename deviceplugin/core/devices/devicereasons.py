@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from deviceplugin.core import names
-from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices import providers
+from deviceplugin.core.devices.device import IOMMUFD_NODE, Device
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.reasons import Cause, Reason, run
 
@@ -60,7 +61,10 @@ def framebuffer(device_id: str, name: str) -> Reason:
 
 
 def no_group(device: Device) -> Reason:
-    remedy = "check that the firmware puts it behind an IOMMU (`dmesg | grep -i iommu`)"
+    remedy = (
+        "turn on the IOMMU for its slot in the firmware, take any option that exempts it (such as "
+        "`intel_iommu=igfx_off`) out of the kernel command line, and reboot"
+    )
     return Reason(Cause.NO_IOMMU, f"{device.id} has no IOMMU group", remedy)
 
 
@@ -79,7 +83,7 @@ def not_bound(device: Device) -> Reason:
         return Reason(
             Cause.NOT_BOUND,
             f"{device.id} {now}: its driver_override says {device.override}, but the bind failed",
-            f"see `dmesg`, then {run(f'bind {device.id}')}",
+            f"mend what `dmesg` says of it, then {run(f'bind {device.id}')}",
         )
     problem = f"{device.id} {now}, so it is not bound to vfio-pci"
     return Reason(Cause.NOT_BOUND, problem, run(f"bind {device.id}"))
@@ -100,7 +104,8 @@ def has_vfs(device: Device) -> Reason:
     return Reason(
         Cause.UNSUPPORTED,
         f"{device.id} is a PF with VFs (an SR-IOV card in use), and whoever has it controls them",
-        "use the VFs, or remove them with "
+        "use the VFs, or remove them: write "
+        f'`prepare: {{vfs: {{"{device.id}": 0}}}}` in its resource, or run '
         f"`echo 0 > /sys/bus/pci/devices/{device.id}/sriov_numvfs`",
     )
 
@@ -112,7 +117,8 @@ def no_sriov(device: Device) -> Reason:
 
 def not_pci(device: Device, device_api: str) -> Reason:
     problem = f"{device.id} is a {device_api} device, not vfio-pci"
-    return Reason(Cause.UNSUPPORTED, problem, "use a plugin made for that kind of device")
+    remedy = "leave it out of every resource, and use a plugin made for that kind of device"
+    return Reason(Cause.UNSUPPORTED, problem, remedy)
 
 
 def not_selected(device: Device) -> Reason:
@@ -123,14 +129,23 @@ def not_selected(device: Device) -> Reason:
 
 def unidentified(device: Device, resource: str, key: str) -> Reason:
     """The resource selects or excludes by `key`, and the device does not show that just now."""
-    reading = f"{run(f'selftest {device.id}')} or `prepare`, which read it"
     unknown, remedy = {
-        "serial": ("its serial", reading if device.vfio else "wait for its driver to show that"),
+        "serial": ("its serial", _remedy_for_unread_serial(device)),
         "parent": ("its PF's interface", "name the PF by its address, or the VF by its `path`"),
         "vgpuType": ("its profile's name", f"select the profile by its number, {device.vgpu_type}"),
     }[key]
     problem = f"cannot tell whether {resource} means {device.id}, since {unknown} is not known"
     return Reason(Cause.UNIDENTIFIED, problem, remedy)
+
+
+def _remedy_for_unread_serial(device: Device) -> str:
+    selftest = run(f"selftest {device.id}")
+    if device.vfio:
+        return f"{selftest} or `prepare`, which read it"
+    if device.usb or (device.is_nvme and device.driver == "nvme"):
+        return "wait for its driver to show that"
+    # No other driver shows a drive's serial, and a card shows none while it sleeps.
+    return f"name it by its `path` instead, which is {device.path}"
 
 
 def companion(device: Device, head: str) -> Reason:
@@ -142,14 +157,42 @@ def companion(device: Device, head: str) -> Reason:
     )
 
 
-def shared(device: Device, other: Device) -> Reason:
-    """The device cannot go to a VM without `other`, which is in its group."""
-    return Reason(
-        Cause.IN_USE,
+def shared(device: Device, other: Device, to_bind: Sequence[str]) -> Reason:
+    """The device cannot go to a VM without `other`, which is in its group.
+
+    `to_bind` has every member that would have to be bound. It is empty if the host needs one.
+    """
+    problem = (
         f"{device.id} shares IOMMU group {device.group} with the unrelated device {other.id} "
-        f"({other.pci_id}, driver {other.driver or 'none'}), and a VM can only have both",
-        f"move one to another slot, or give up both: {run(f'bind {device.id} {other.id}')}",
+        f"({other.pci_id}, driver {other.driver or 'none'}), and a VM can only have both"
     )
+    if not to_bind:
+        return Reason(Cause.IN_USE, problem, "move one of the two to another slot")
+    remedy = (
+        "move one to another slot, or give up both: select them in a resource that has "
+        f"`prepare: true`, or {run('bind ' + ' '.join(to_bind))}"
+    )
+    return Reason(Cause.IN_USE, problem, remedy)
+
+
+def tied_to_provider(device: Device, provider: Device) -> Reason:
+    """The device cannot be passed, since the function that provides it is in the way."""
+    if provider.id == device.parent:
+        problem = (
+            f"{device.id} shares IOMMU group {device.group} with its PF {provider.id}, "
+            "and would vanish if that left its driver"
+        )
+        remedy = "move the card to a slot whose port has ACS, which gives each VF its own group"
+    else:
+        problem = (
+            f"{device.id} is behind Intel VMD, and would vanish if the VMD controller "
+            f"{provider.id} left its driver, so it cannot be passed by itself"
+        )
+        remedy = (
+            "turn VMD off in the firmware; or, to give one VM all the drives behind it, "
+            f"select only {provider.id}"
+        )
+    return Reason(Cause.BLOCKED, problem, remedy)
 
 
 def replaced(now: Device, resource: str) -> Reason:
@@ -165,11 +208,11 @@ def unreadable(device: Device, member: Device) -> Reason:
         cause = Cause.UNRESPONSIVE
         who = member.id if card == member.id else f"{member.id} is made of {card}, which"
         problem = f"{who} does not answer ({member.problem})"
-        remedy = "it is offered again once it answers; see `dmesg`"
+        remedy = "it is offered again once it answers; if `dmesg` shows a hung driver, reboot"
     else:
         cause = Cause.UNREADABLE
         problem = f"{member.id} cannot be read ({member.problem})"
-        remedy = "it is offered again once that can be read; see `dmesg`"
+        remedy = "it is offered again once that can be read; if that lasts, reseat the device"
     if member.id != device.id:
         problem = f"{device.id} is in IOMMU group {device.group}, whose member {problem}"
     return Reason(cause, problem, remedy)
@@ -185,23 +228,26 @@ def why_unread(devices: Iterable[Device]) -> Reason | None:
 
 def blocked(device: Device, blockers: Sequence[Device]) -> Reason:
     """The device's group cannot be opened while these members are on host drivers."""
-    found = " and ".join(f"{member.id} is on driver {member.driver}" for member in blockers)
-    # `bind` takes neither a bridge nor a device that is not on the PCI bus.
-    steps = []
     for member in blockers:
-        if member.is_bridge:
-            steps.append(f"run `echo {member.id} > /sys/bus/pci/devices/{member.id}/driver/unbind`")
-        elif not member.pci_id:
-            steps.append(f"unbind {member.id} from its driver")
-    endpoints = [member.id for member in blockers if member.pci_id and not member.is_bridge]
-    if endpoints:
-        steps.append(run(f"bind {' '.join(endpoints)}"))
+        if providers.provides(member, device):
+            return tied_to_provider(device, member)
+    found = " and ".join(f"{member.id} is on driver {member.driver}" for member in blockers)
     problem = f"IOMMU group {device.group} of {device.id} is not viable: {found}"
-    return Reason(Cause.BLOCKED, problem, ", then ".join(steps))
+    if not_on_pci := [member for member in blockers if not member.pci_id]:  # `bind` takes none
+        first = not_on_pci[0]
+        remedy = f"unbind {first.id} from {first.driver}, or keep that driver from loading at boot"
+    else:
+        # A bridge cannot be named, but a `bind` of any device in its group takes its driver away.
+        endpoints = [member.id for member in blockers if not member.is_bridge]
+        remedy = run(f"bind {' '.join(endpoints or [device.id])}")
+    return Reason(Cause.BLOCKED, problem, remedy)
 
 
 def no_node(device: Device, node: str) -> Reason:
-    remedy = "check that the node's /dev/vfio is mounted here, or bind the device again"
+    if node == IOMMUFD_NODE:
+        remedy = "load the module iommufd and mount its node here, or set `interface: auto`"
+    else:
+        remedy = "mount the node's /dev/vfio here; if the node itself lacks that file, reboot it"
     return Reason(Cause.NO_NODE, f"{device.id} needs {node}, which does not exist", remedy)
 
 
@@ -215,6 +261,8 @@ def gone(device_id: str) -> Reason:
     remedy = "plug it in again, or run `echo 1 > /sys/bus/pci/rescan`"
     if names.is_usb_port(device_id):
         remedy = "plug it in again; a VM that had it then needs a restart"
+    elif names.UUID.fullmatch(device_id):
+        remedy = "make it again with the tool that made it, or declare it under `prepare.create`"
     return Reason(Cause.GONE, f"{device_id} is gone from the host", remedy)
 
 
@@ -224,7 +272,8 @@ def replugged(device_id: str) -> Reason:
 
 
 def no_such_device(device_id: str) -> Reason:
-    return Reason(Cause.GONE, f"this host has no device {device_id}", run("list --all"))
+    remedy = f"{run('list --all')}, and name one that it shows"
+    return Reason(Cause.GONE, f"this host has no device {device_id}", remedy)
 
 
 def excluded(device: Device, member: Device, resource: str) -> Reason:

@@ -23,7 +23,7 @@ from deviceplugin.core.retention.visits import PROBES
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.look import facts
 from deviceplugin.look.settings import Settings
-from deviceplugin.plans import cards
+from deviceplugin.plans import cardreasons
 from deviceplugin.plans.driverphases import binds_devices
 from deviceplugin.plans.phases import PHASES, Phase
 from deviceplugin.plans.steps import (
@@ -43,7 +43,9 @@ from deviceplugin.provision.writes import interruptible
 from deviceplugin.store import history, locks, sightings
 
 BUSY = Reason(
-    Cause.IN_USE, "another `prepare` is running on this node", "leave the work to that one"
+    Cause.IN_USE,
+    "another `prepare` is running on this node",
+    "leave the work to that one, which follows edits if it has --watch",
 )
 BUSY_SECONDS = 2
 """How long to wait for another `prepare` to let go of the node."""
@@ -262,7 +264,7 @@ def _create(settings: Settings, plan: CreationPlan, now: HostFacts) -> None:
     """Makes as many devices as planned. Where the plan is to fill the card, one is enough."""
     made = list(islice(_make_one_by_one(settings, plan, now), plan.count))
     if len(made) < (plan.count or 1):
-        raise Refused(cards.no_room(plan.card, plan.type_name, len(made), more=True))
+        raise Refused(cardreasons.no_room(plan.card, plan.type_name, len(made), more=True))
 
 
 def _make_one_by_one(settings: Settings, plan: CreationPlan, now: HostFacts) -> Iterator[str]:

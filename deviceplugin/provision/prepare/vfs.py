@@ -19,6 +19,7 @@ from deviceplugin.host.io.files import entries, link_name
 from deviceplugin.host.io.paths import PCI_DEVICES
 from deviceplugin.host.machine import Machine
 from deviceplugin.look.settings import Settings
+from deviceplugin.plans.cardreasons import SRIOV_MANAGE
 from deviceplugin.plans.steps import VfChange
 from deviceplugin.plans.vfs import own_note
 from deviceplugin.provision import retention
@@ -27,7 +28,6 @@ from deviceplugin.provision.writes import Hung, assign, expect, read_attribute, 
 from deviceplugin.store import notes
 
 _VF_SECONDS = 120
-_SCRIPT = "/usr/lib/nvidia/sriov-manage"
 _DRIVER_ROOTS = ("", "/run/nvidia/driver")
 """Where the script may be: on the host, or in the driver's container of NVIDIA's operator."""
 _NO_VFS = 0
@@ -160,19 +160,19 @@ def _run_nvidias_script(machine: Machine, change: VfChange) -> None:
     arguments = ["-e" if wants_vfs else "-d", pf]
     script = _find_nvidias_script(machine)
     if not script:
-        problem = f"{pf} gets its VFs from NVIDIA's script, which is not at {_SCRIPT}"
-        by_hand = " ".join([_SCRIPT, *arguments])
+        problem = f"{pf} gets its VFs from NVIDIA's script, which is not at {SRIOV_MANAGE}"
+        by_hand = " ".join([SRIOV_MANAGE, *arguments])
         remedy = f"install the vGPU host driver, or run `{by_hand}` where that is"
         raise Refused(Reason(Cause.UNSUPPORTED, problem, remedy))
-    run([*script, *arguments], f"running {_SCRIPT}", _VF_SECONDS)
+    run([*script, *arguments], f"running {SRIOV_MANAGE}", _VF_SECONDS)
     # The script can exit with 0 and have made none.
-    problem = f"{_SCRIPT} did not change the VFs of {pf}"
+    problem = f"{SRIOV_MANAGE} did not change the VFs of {pf}"
     expect(lambda: bool(_vfs(machine, pf)) == wants_vfs, problem)
 
 
 def _find_nvidias_script(machine: Machine) -> list[str] | None:
     """The command that runs the script, if the host has it."""
     for root in _DRIVER_ROOTS:
-        if command := machine.program(root, _SCRIPT):
+        if command := machine.program(root, SRIOV_MANAGE):
             return command
     return None

@@ -120,7 +120,7 @@ def run(settings: Settings, *, restore: bool) -> None:
     attempts = SpacedAttempts()
     problems = ProblemLog("the host is as declared")
     outcome = _RoundOutcome()
-    erasers = Erasers(settings)
+    erasers = Erasers(settings, changed.set)
     prepare_lock = locks.Lock(settings.store, [locks.PREPARE])
     writes.interruptible()
     with (
