@@ -123,3 +123,15 @@ def test_a_clock_that_is_set_back_hides_no_fault_and_undoes_no_clearing():
     failed = revise({}, {A: False}, cleared=900, now=500)
     assert failed and revise(failed, {}, cleared=900, now=501) == failed
     assert revise(failed, {}, cleared=100, now=101) == {}
+
+
+def test_a_good_recovery_counts_even_if_that_look_cannot_read_the_device():
+    host = Inventory({A: Device(A, vfio=True)}, {})
+    unread = Inventory({A: Device(A, vfio=True, problem="vendor: Input/output error")}, {})
+
+    def revise(known, recoveries, now):
+        return faults.revise(known, faults.HardwareChange(host, now, recoveries, {}, "boot", 1.0))
+
+    failed = revise({}, {A: False}, host)
+    assert failed and revise(failed, {}, unread) == failed
+    assert revise(failed, {A: True}, unread) == {}

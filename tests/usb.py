@@ -5,6 +5,21 @@ import struct
 
 CONTROLLER = "0000:00:14.0"
 DONGLE, STICK = "0529:0001", "0781:5567"
+SECURITY_KEY = "1050:0407"
+CORAL_BEFORE_FIRMWARE, CORAL = "1a6e:089a", "18d1:9302"
+
+
+def keyboard_files(port):
+    """What the host's HID driver shows of a device that can type."""
+    directory = f"{port}:1.0/hid/input/input5"
+    return {
+        f"{directory}/capabilities/key": "7 fffffffffffffffe",
+        f"{directory}/event5/dev": "13:69",
+    }
+
+
+def disk_files(port):
+    return {f"{port}:1.0/host0/block/sda/dev": "8:0", f"{port}:1.0/host0/block/sda/size": 8}
 
 
 def plug(host, port, number, model=DONGLE, *, serial=None, kind=0xFF, bus_of=CONTROLLER, files=()):
