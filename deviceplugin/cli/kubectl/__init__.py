@@ -12,9 +12,10 @@ import click
 
 from deviceplugin import __version__, cli
 from deviceplugin.cli.kubectl import answers, asks, kubevirt, listing
+from deviceplugin.cli.kubectl.commandline import KubectlGroup
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=KubectlGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="kubectl-vfio")
 def commands() -> None:
     """See and manage the VFIO devices of a whole cluster.
