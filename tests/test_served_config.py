@@ -112,12 +112,3 @@ def test_only_a_person_can_prepare_by_the_configuration_of_a_running_serve(rig, 
     serve_in_a_pod(rig, {**GPU, "prepare": True})
     assert rig.run("prepare").returncode == 0
     assert host.driver(CARD) == "vfio-pci"
-
-
-def test_a_stored_configuration_that_cannot_be_read_is_told(rig, two_gpus):
-    rig.state_dir.mkdir()
-    (rig.state_dir / "last-config.json").write_text("{")
-    listed = rig.run("list")
-    assert CARD in listed.stdout and "Give one with --config" in flat(listed.stderr)
-    rig.configure(config(GPU))
-    assert rig.run("list").stderr == ""

@@ -57,7 +57,12 @@ def parse_address(text: str) -> str:
 def parse_device_id(text: str) -> str:
     """A PCI address, the UUID of a mediated device, or a USB port."""
     name = text.strip().lower()
-    return name if UUID.fullmatch(name) or USB_PORT.fullmatch(name) else parse_address(text)
+    if UUID.fullmatch(name) or USB_PORT.fullmatch(name):
+        return name
+    try:
+        return parse_address(text)
+    except ValueError as error:
+        raise ValueError(f"{error}, a USB port such as 1-2.3, or an mdev's UUID") from None
 
 
 def is_usb_port(device_id: str) -> bool:
