@@ -34,7 +34,8 @@ def erase_of_a_drive_on_its_host_driver(rig, drives, stepped):
 @row(
     f"{_WORDS}.why_not_erasable",
     problem=f"{A} has VFs",
-    remedy=f'put `"{A}": 0` under `prepare.vfs`, and run `vfio-device-plugin prepare` to remove them',
+    remedy=f'put `"{A}": 0` under `prepare.vfs`, '
+    "and run `vfio-device-plugin prepare` to remove them",
 )
 def erase_of_a_drive_with_vfs(rig, drives, stepped):
     drive = storage.nvme(rig, drives, driver="nvme")
@@ -137,7 +138,7 @@ def _absent_records(rig):
 
 
 def _forgetting(rig, typed, corrected):
-    """The trouble of a `release --forget` of `typed`. `corrected` gives the name from the remedy."""
+    """The trouble of `release --forget` with `typed`. `corrected` finds the remedy's name."""
     before = len(_absent_records(rig))
 
     def look():

@@ -196,7 +196,8 @@ def _controller_of_another_namespace(rig):
 @row(
     f"{_CHECKS}._kept_for_another",
     problem=f"is kept for team-b, but {A} for team-a",
-    remedy="to leave it with team-a, write `retainFor: team-a`; or, to give it away with that data,",
+    remedy="to leave it with team-a, write `retainFor: team-a`; "
+    "or, to give it away with that data,",
 )
 def retain_for_that_is_a_mistake(rig):
     tenants = _controller_of_another_namespace(rig)
