@@ -5,10 +5,8 @@ Paragraphs and cells go through `printable`, since they quote names that others 
 """
 
 import json
-import re
 import shutil
 import sys
-import textwrap
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
@@ -17,11 +15,10 @@ import msgspec
 
 from deviceplugin.cli.tables import EMPTY_CELL, Cells, TableLayout, TableLine
 from deviceplugin.core.names import printable
+from deviceplugin.core.prose import wrapped
 from deviceplugin.core.reasons import Reason, Refused, exists
 
 _MIN_WIDTH = 60
-_UNBREAKABLE_SPACE = "\0"
-"""Stands in for a space while text is wrapped. No printable text has this character."""
 
 
 def set_variant(context: click.Context, name: str) -> None:
@@ -49,20 +46,8 @@ def paragraph(text: object, indent: str = "", *, err: bool = False) -> None:
 
     A `command` in backquotes is never broken, so that it can be copied.
     """
-
-    def keep_together(command: re.Match[str]) -> str:
-        return command[0].replace(" ", _UNBREAKABLE_SPACE)
-
-    wrapped = textwrap.fill(
-        re.sub("`[^`]*`", keep_together, printable(str(text))),
-        width(),
-        initial_indent=indent,
-        subsequent_indent=" " * len(indent),
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    fitted = "\n".join(map(_outdented, wrapped.split("\n")))
-    click.echo(fitted.replace(_UNBREAKABLE_SPACE, " "), err=err)
+    lines = wrapped(printable(str(text)), width(), indent, " " * len(indent))
+    click.echo("\n".join(map(_outdented, lines)), err=err)
 
 
 def _outdented(line: str) -> str:
