@@ -114,8 +114,9 @@ def _template_problems(values: dict[str, Any]) -> Iterator[str]:
     resources = values.get("resources", [])
     prepare = values.get("prepare", {})
     chart_prepares = prepare.get("enabled") or prepare.get("watch")
-    if not (resources or values.get("serveAll") or prepare.get("restore")):
-        yield "the chart needs `resources`, or `serveAll: true`"
+    has_cluster = values.get("cluster", {}).get("enabled")
+    if not (resources or values.get("serveAll") or prepare.get("restore") or has_cluster):
+        yield "the chart needs `resources`, `serveAll: true` or `cluster.enabled: true`"
     if chart_prepares and values.get("serveAll"):
         yield "`prepare` needs `resources`, whose `prepare` keys say what to do"
     if prepare.get("restore") and not chart_prepares:

@@ -86,12 +86,20 @@ def parse(data: bytes, path: str, guard: Guard = Guard.FULL) -> Config:
     listed = top.get("resources")
     if serve_all and listed and listed.value:
         walker.complain(listed, "set either `resources` or `serveAll`, not both")
-    if listed is None and not (serve_all or walker.problems):
+    # With `cluster`, the chart does without resources, so that `kubectl vfio init` can write them.
+    if listed is None and not (serve_all or "cluster" in top or walker.problems):
         walker.complain(found.root, "the key 'resources' is missing")
+    if listed and _is_commented_out(listed, data):
+        listed = None
     resources = _resources(walker, listed, guard) if listed else ()
     if walker.problems:
         raise ConfigError(*walker.problems)
     return Config(serve_all=True, guard=guard) if serve_all else Config(resources)
+
+
+def _is_commented_out(listed: yaml.Node, data: bytes) -> bool:
+    """Whether `resources:` has nothing under it. A file that ends right there has been cut off."""
+    return listed.value == "" and not data.rstrip().endswith(b"resources:")
 
 
 def on_node(config: Config, path: str, name: str, labels: Mapping[str, str] | None) -> Config:

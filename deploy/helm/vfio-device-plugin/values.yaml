@@ -1,4 +1,5 @@
 # Set `resources`, or `serveAll`. There is no default, as it could take another plugin's hardware.
+# With `cluster.enabled` alone, nothing is offered, and `kubectl vfio init` writes the resources.
 # `resources` becomes the configuration (docs/configuration.md); an edit applies with no restart.
 # Quote every ID: Helm reads 0300 and 1e04 as numbers.
 resources: []

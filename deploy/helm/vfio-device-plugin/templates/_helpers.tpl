@@ -159,9 +159,12 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
 {{- define "vfio.check" -}}
-{{- /* With `restore`, no resources at all is how the last device is given back. */}}
-{{- if not (or .Values.resources .Values.serveAll .Values.prepare.restore) }}
-{{- fail "Say which devices to serve: set `resources` (`vfio-device-plugin init --values` writes them), or `serveAll: true` for every VFIO-bound device." }}
+{{- /*
+With no resources, `cluster.enabled` lets `kubectl vfio init` look at the nodes, and `restore` gives
+the last device back.
+*/}}
+{{- if not (or .Values.resources .Values.serveAll .Values.prepare.restore (include "vfio.cluster" .)) }}
+{{- fail "Say which devices to serve: set `resources`, or `serveAll: true` for every VFIO-bound device. To choose them later with `kubectl vfio init`, set `cluster.enabled: true`." }}
 {{- end }}
 {{- if and .Values.resources .Values.serveAll }}
 {{- fail "Set either `resources` or `serveAll`, not both." }}

@@ -5,5 +5,5 @@ metadata:
   {{- include "vfio.metadata" . | nindent 2 }}
 data:
   config.yaml: |
-    {{- toYaml (dict "resources" .Values.resources) | nindent 4 }}
+    {{- toYaml (dict "resources" (.Values.resources | default list)) | nindent 4 }}
 {{- end }}
