@@ -1,18 +1,35 @@
-"""`init`: writes a first configuration, as `deviceplugin.importers` drafts it."""
+"""`init`: writes a configuration from this host's devices, or from another plugin's."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import click
 
 from deviceplugin.cli import options, output
-from deviceplugin.importers import drafts, plugins, sriovconfig
+from deviceplugin.core import names
+from deviceplugin.importers import configfile, drafts, plugins, sriovconfig
+from deviceplugin.importers.configfile import Configured
 from deviceplugin.kubevirt import reader
 from deviceplugin.look.settings import Settings
+from deviceplugin.suggestions import choosing
+from deviceplugin.suggestions.entries import NodeSuggestions
 
 _INPUT = click.Path(exists=True, dir_okay=False, allow_dash=True)
+
+# No variable sets this one, since it gives data away.
+for_namespace: Callable[[Any], Any] = click.option(
+    "--for",
+    "tenant",
+    type=names.parse_namespace,
+    metavar="NAMESPACE",
+    help="The namespace whose VMs are to get the drives, with what is stored on them.",
+)
 
 
 @click.command()
 @click.argument("file", required=False, type=click.Path(dir_okay=False))
 @options.option("--values", is_flag=True, help="Write the Helm chart's values.")
+@for_namespace
 @options.option(
     "--from-kubevirt", type=_INPUT, help="Import a KubeVirt or HyperConverged resource."
 )
@@ -37,6 +54,7 @@ def init(
     settings: Settings,
     file: str | None,
     values: bool,
+    tenant: str | None,
     from_kubevirt: str | None,
     from_sriov: str | None,
     resource_prefix: str | None,
@@ -44,9 +62,11 @@ def init(
     pci_ids: str | None,
     force: bool,
 ) -> None:
-    """Write a configuration from what this host has, or from another plugin's.
+    """Write a configuration for this host, or import one.
 
-    It goes to FILE, or to standard output. A file to import may be `-`, for standard input.
+    It goes to FILE, or to standard output. Devices that are bound to VFIO are taken. The others
+    that the host can spare get an entry as a comment. The resources that are configured already
+    are kept. A file to import may be `-`, for standard input.
 
     \b
     Example:
@@ -54,25 +74,54 @@ def init(
       vfio-device-plugin init --from-sriov /etc/pcidp/config.json
     """
     host = options.look(settings)
-    kubevirt = reader.read(from_kubevirt) if from_kubevirt else None
-    sriov = None
-    if from_sriov:
-        sriov = sriovconfig.read(from_sriov, settings.node_name, resource_prefix)
-    draft = plugins.draft(host, kubevirt, sriov, nvidia_names=nvidia_names, pci_ids=pci_ids)
-
-    text = draft.render(as_values=values)
-    if file is None:
-        click.echo(text, nl=False)
+    kept = configfile.configured(settings.read_config(), settings.config_file or "")
+    is_import = bool(from_kubevirt or from_sriov or nvidia_names)
+    to_stop: list[str] = []
+    if is_import:
+        if tenant:
+            raise click.UsageError("--for cannot go with an import, which keeps today's pools")
+        kubevirt = reader.read(from_kubevirt) if from_kubevirt else None
+        sriov = None
+        if from_sriov:
+            sriov = sriovconfig.read(from_sriov, settings.node_name, resource_prefix)
+        draft = plugins.draft(host, kubevirt, sriov, nvidia_names=nvidia_names, pci_ids=pci_ids)
+        found, to_stop = draft.as_suggestions(kept), draft.to_stop
     else:
-        output.save(file, text.encode(), force=force)
-    for note in dict.fromkeys(draft.notes):
-        output.note(note)
+        found = choosing.of_host(host, tenant, takes_bound=True)
 
-    is_saved = file not in (None, "-")
-    if is_saved or draft.to_stop or from_kubevirt:
-        output.paragraph(
-            f"Wrote {file}. Next:" if is_saved else "Save that as FILE. Next:", err=True
-        )
-        steps = drafts.next_steps(draft, file if file and is_saved else "FILE", as_values=values)
-        for number, step in enumerate(steps, start=1):
-            output.paragraph(step, f"  {number}. ", err=True)
+    text = configfile.render(kept, found, as_values=values)
+    output.save(file or "-", text.encode(), force=force)
+    for note in found.notes:
+        output.note(note)
+    if file not in (None, "-"):
+        output.paragraph(f"Wrote {file}.", err=True)
+        print_next_steps(kept, found, file or "", to_stop, as_values=values)
+    elif is_import:
+        output.paragraph("Save that as FILE.", err=True)
+        print_next_steps(kept, found, "FILE", to_stop, as_values=values)
+
+
+def print_next_steps(
+    kept: Configured,
+    found: NodeSuggestions,
+    file: str,
+    to_stop: Sequence[str] = (),
+    *,
+    as_values: bool,
+) -> None:
+    """Says on standard error what the file has, and what to do with it."""
+    taken = [each for each in found.suggestions if each.is_taken]
+    in_force = len(kept.resources) + sum(len(each.resources) for each in taken)
+    choices = len(found.suggestions) - len(taken)
+    output.paragraph(
+        f"Resources in force: {in_force}. Entries to choose from: {choices}. "
+        f"Devices left out: {len(found.left_out)}.",
+        err=True,
+    )
+    if not (in_force or choices):
+        return
+    steps = [f"uncomment the entries that you want in {file}"] if choices else []
+    steps += drafts.next_steps(to_stop, file, as_values=as_values)
+    output.paragraph("Next:", err=True)
+    for number, step in enumerate(steps, start=1):
+        output.paragraph(step, f"  {number}. ", err=True)

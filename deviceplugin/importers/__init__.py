@@ -1,8 +1,10 @@
-"""The work of `init`: a configuration from a host's devices, or from another plugin's.
+"""The file that `init` writes, and its imports from other plugins' configurations.
 
-Begin with `plugins.draft`, which chooses the sources.
+Begin with `plugins.draft`, which asks each source. The entries for a host's own devices come from
+`deviceplugin.suggestions` instead.
 
-- `drafts` has the configuration in the making, and writes its text.
+- `drafts` collects the imported resources.
 - `plugins` imports from KubeVirt's own plugin and from NVIDIA's.
 - `sriov` imports from the SR-IOV plugin, whose file `sriovconfig` reads.
+- `configfile` writes the text, and keeps the resources that are configured already.
 """

@@ -1,11 +1,10 @@
-"""A configuration in the making, and its commented text.
+"""The resources that are being imported from other plugins.
 
 Each source adds selectors to a `Draft`, one at a time. The draft passes each through the real
-configuration parser, so its text always loads. What it cannot take becomes a note for the user.
+configuration parser, so the file always loads. What it cannot take becomes a note for the user.
 """
 
 import shlex
-import textwrap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,23 +13,14 @@ from deviceplugin.config.errors import ConfigError
 from deviceplugin.core import reasons
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.inventory import Inventory
-from deviceplugin.core.names import DOMAIN, printable, variable
-from deviceplugin.core.offers import pools
-from deviceplugin.core.selection.resources import Config, default_name
+from deviceplugin.core.names import variable
+from deviceplugin.core.selection.resources import Config
 from deviceplugin.core.selection.selectors import Selector
-from deviceplugin.core.state.hostfacts import HostFacts
-from deviceplugin.doctor import remedies
 from deviceplugin.doctor.findings import short_list
-from deviceplugin.doctor.retentionchecks import lasting_selector, resource_name_for_drive
+from deviceplugin.importers.configfile import Configured
+from deviceplugin.suggestions.choosing import model_selector
+from deviceplugin.suggestions.entries import NameScope, NodeSuggestions, Suggestion
 
-_HEADER = """\
-# {what} for vfio-device-plugin. The first resource that selects a device gets it.
-# A pod asks for a resource by its name, which is yours to choose.
-# Add `prepare: true` to a resource to have `prepare` bind its devices after each boot.
-# With the chart, that also takes `prepare: {{watch: true}}` beside `resources`.
-"""
-
-_SAY_WHOSE_DATA = "Say whose the data on it is, with `retainFor: NAMESPACE`."
 _SHADOWED = (
     "it would get nothing, since {first} has the same selector and comes first; "
     "add it by hand, and tell the two apart by `address`, `parent` or `vfIndex`"
@@ -49,8 +39,6 @@ class Draft:
         """What has to happen to other plugins before ours serves their names."""
         self._comments: dict[str, list[str]] = {}
         """The lines that go above each resource, by its name."""
-        self._suggestions: list[str] = []
-        """The lines of resources for devices that are not bound yet, to be written as comments."""
         self._name_by_selector: dict[object, str] = {}
         """The resource that has each selector. Another with the same one would get nothing."""
         self._name_by_variable: dict[str, str] = {}
@@ -105,54 +93,8 @@ class Draft:
 
     def add_model(self, name: str, device: Device, model: str | None) -> None:
         """Has a resource select every device like this one, and lists this one in a comment."""
-        if self.add(name, _model_selector(device)):
-            self._comments.setdefault(name, []).append(_listing(device, model))
-
-    def add_host(self, seen: HostFacts) -> None:
-        """Adds the host's devices that are bound to VFIO, and suggests others that could be.
-
-        They get the names that `serve` gives with no configuration, so that nothing changes. But
-        each drive gets a name of its own, or a VM could come back to another's.
-        """
-        host = seen.state.inventory
-        assigned = pools.assign(host, Config(serve_all=True), previous={}, pinned=frozenset())
-        served = {device_id: name for name, pool in assigned.items() for device_id in pool.offers}
-        for device in profiles_first(host.devices[device_id] for device_id in served):
-            model = seen.models[device.id]
-            if device.is_storage:
-                self._add_drive(device, model, host)
-            else:
-                self.add_model(served[device.id], device, device.vgpu_name or model)
-        self._suggest_unbound(seen)
-        if not served:
-            self.notes.append(
-                f"no device is bound to VFIO yet: {reasons.run('bind ADDRESS')} first"
-            )
-
-    def _add_drive(self, drive: Device, model: str | None, host: Inventory) -> None:
-        name = resource_name_for_drive(DOMAIN, drive, host)
-        if self.add(name, lasting_selector(drive, host)):
-            self._comments[name] = [_listing(drive, model), _SAY_WHOSE_DATA]
-
-    def _suggest_unbound(self, seen: HostFacts) -> None:
-        """Suggests resources for the devices that could be bound to VFIO, but are not."""
-        host = seen.state.inventory
-        by_name: dict[str, list[Device]] = {}
-        for device in remedies.candidates(seen):
-            name = (
-                resource_name_for_drive(DOMAIN, device, host)
-                if device.is_storage
-                else default_name(device)
-            )
-            if name and name not in self.resources:
-                by_name.setdefault(name, []).append(device)
-        for name, devices in by_name.items():
-            for device in devices:
-                listing = _listing(device, seen.models[device.id])
-                self._suggestions.append(f"# {listing} (driver: {device.driver or 'none'})")
-            selectors = [lasting_selector(device, host) for device in devices]
-            entry = {"name": name, "selectors": selectors, "prepare": True}
-            self._suggestions += document.dump([entry]).splitlines()
+        if self.add(name, model_selector(device)):
+            self._comments.setdefault(name, []).append(f"{device.id}  {model or ''}")
 
     def split_shared_groups(self, host: Inventory) -> None:
         """Sets `unit: function` wherever several members of one IOMMU group are selected.
@@ -182,42 +124,41 @@ class Draft:
             outcome = f"would become {after}" if after else "would not be offered"
             self.notes.append(f"check the selectors: {short_list(ids)}, today {before}, {outcome}")
 
-    def render(self, *, as_values: bool) -> str:
-        """The text of the file: a configuration, or with `as_values`, the Helm chart's values."""
-        text = _HEADER.format(what="Helm values" if as_values else "Configuration")
-        text += _comment(list(dict.fromkeys(self.notes)))
-        text += "resources:\n" if self.resources else "resources: []  # take out [] to add one\n"
+    def as_suggestions(self, kept: Configured) -> NodeSuggestions:
+        """The draft for a file that has the `kept` resources too. Those win over a like name."""
+        suggestions = []
+        notes = list(dict.fromkeys(self.notes))
         for name, resource in self.resources.items():
-            commented = _comment(self._comments.get(name, [])) + document.dump([resource])
-            text += textwrap.indent(commented, "  ")
-        if self._suggestions:
-            text += (
-                "\n  # Not bound yet. Check that the host can spare one before you take it in.\n"
-            )
-            text += textwrap.indent(_comment(self._suggestions), "  ")
-        return text
+            if variable("", name) in {variable("", other) for other in kept.names}:
+                notes.append(f"{name} is configured already, and stays as it is")
+            else:
+                devices = tuple(self._comments.get(name, ()))
+                suggestions.append(Suggestion((resource,), NameScope.MODEL, devices, is_taken=True))
+        return NodeSuggestions(tuple(suggestions), notes=tuple(notes))
 
 
-def next_steps(draft: Draft, file: str, *, as_values: bool) -> list[str]:
-    """What the user has to do once the draft is in `file`, in the safe order.
+def next_steps(to_stop: Iterable[str], file: str, *, as_values: bool) -> list[str]:
+    """What the user has to do once the resources are in `file`, in the safe order.
 
     Before we serve, KubeVirt has to know of our mdevs, and it and the other plugins have to have
     let go of our names.
     """
-    config = f"--config {shlex.quote(file)}"
+    quoted = shlex.quote(file)
     if as_values:
         start = (
-            "in the checkout, run `helm install vfio deploy/helm/vfio-device-plugin "
-            f"-n kube-system -f {shlex.quote(file)} --set image.repository=YOUR-IMAGE`"
+            f"run `helm upgrade --install vfio CHART -n kube-system -f {quoted} "
+            "--reset-then-reuse-values --wait`"
         )
+        example = "run `kubectl vfio kubevirt --vm RESOURCE --disk IMAGE`"
     else:
-        start = reasons.run(f"serve {config}")
+        start = reasons.run(f"serve --config {quoted}")
+        example = reasons.run(f"kubevirt --config {quoted} --vm RESOURCE --disk IMAGE")
+    permit = f"kubectl vfio kubevirt --permit --config {quoted}"
     return [
-        "with KubeVirt, save its resource by `kubectl get kubevirt -A -o yaml > now.yaml`, "
-        f"{reasons.run(f'kubevirt now.yaml {config}')}, and apply the patch that it prints",
-        *dict.fromkeys(draft.to_stop),
+        f"with KubeVirt, run `{permit}` to apply the patch that permits the names",
+        *dict.fromkeys(to_stop),
         start,
-        f"for a workload, {reasons.run(f'kubevirt {config} --vm RESOURCE')} (or --pod)",
+        f"for a first VM, {example} (or --pod RESOURCE)",
     ]
 
 
@@ -233,26 +174,6 @@ def parse_selector(name: str, selector: Mapping[str, Any]) -> Selector:
     """A resource's selector as the configuration parser reads it. Raises ConfigError."""
     config = _parse([{"name": name, "selectors": [dict(selector)]}])
     return config.resources[0].selectors[0]
-
-
-def _model_selector(device: Device) -> dict[str, str]:
-    """The selector for every device of this one's model, mdev type or vGPU profile."""
-    if device.mdev:
-        return {"mdevType": device.mdev.name or device.mdev.directory}
-    selector = {"id": device.pci_id or ""}
-    if device.vgpu_type:
-        selector["vgpuType"] = str(device.vgpu_type)
-    return selector
-
-
-def _listing(device: Device, model: str | None) -> str:
-    """The line by which a comment lists a device."""
-    return f"{device.id}  {model or ''}"
-
-
-def _comment(lines: list[str]) -> str:
-    """The lines as a YAML comment."""
-    return "".join(f"# {printable(line)}".rstrip() + "\n" for line in lines)
 
 
 def _parse(resources: Iterable[Mapping[str, Any]]) -> Config:

@@ -27,7 +27,8 @@ class _ExternalEntry(Struct, frozen=True):
     """An entry of KubeVirt's lists whose devices some other plugin serves."""
 
     name: str
-    kind: str
+    key: str
+    """The key of our selector that takes the entry's `selector`."""
     selector: str
 
 
@@ -39,15 +40,12 @@ def draft(
     nvidia_names: bool,
     pci_ids: str | None,
 ) -> Draft:
-    """The draft from each of the given plugins, or if none is given, from the host's devices.
+    """The draft from each of the given plugins.
 
     `pci_ids` is the path of the pci.ids file from which NVIDIA's plugin makes its names.
     """
     host = seen.state.inventory
     result = Draft()
-    if not (kubevirt or nvidia_names) and sriov is None:
-        result.add_host(seen)
-        return result
     if kubevirt:
         from_kubevirt(result, kubevirt, host)
     names_today = from_sriov(result, sriov or (), host)
@@ -70,7 +68,7 @@ def from_kubevirt(draft: Draft, cluster: permits.KubeVirtSettings, host: Invento
     external: list[_ExternalEntry] = []
     for kind, entries in permitted.items():
         if kind == cluster.usb:
-            _from_usb(draft, entries)
+            external += _from_usb(draft, entries)
         else:
             external += _from_list(draft, kind, cluster)
     for entry in external:
@@ -94,17 +92,17 @@ def _from_list(draft: Draft, kind: str, cluster: permits.KubeVirtSettings) -> li
         if why := _why_unused(kind, entry, selector):
             draft.left_out(name, why)
         elif permits.is_external(entry):
-            external.append(_ExternalEntry(name, kind, selector))
+            external.append(_ExternalEntry(name, _selector_key(kind), selector))
         elif winner != name:
             draft.left_out(name, f"it has no device today: KubeVirt gives {selector} to {winner}")
         else:
-            draft.add(name, _our_selector(kind, selector))
+            draft.add(name, {_selector_key(kind): selector})
     return external
 
 
 def _add_external(draft: Draft, entry: _ExternalEntry) -> None:
     name = entry.name
-    if draft.add(name, _our_selector(entry.kind, entry.selector)):
+    if draft.add(name, {entry.key: entry.selector}):
         plugin = _PLUGINS_BY_DOMAIN.get(name.partition("/")[0], "another plugin")
         draft.notes.append(
             f"{name} is served by {plugin}, not by KubeVirt, and may have other devices there "
@@ -113,27 +111,31 @@ def _add_external(draft: Draft, entry: _ExternalEntry) -> None:
         draft.to_stop.append(f"stop {plugin} from serving {name}")
 
 
-def _from_usb(draft: Draft, entries: Iterable[permits.Entry]) -> None:
-    """Adds the USB entries that KubeVirt serves itself, and that select by a single ID."""
+def _from_usb(draft: Draft, entries: Iterable[permits.Entry]) -> list[_ExternalEntry]:
+    """Adds the USB entries that KubeVirt serves itself, and returns the external ones."""
+    external = []
     for entry in entries:
         name, ids = entry["resourceName"], permits.usb_ids(entry)
         if permits.is_disabled(entry):
             draft.left_out(name, "it is disabled")
-        elif permits.is_external(entry) or not ids:
-            draft.left_out(name, "KubeVirt does not select its USB devices; add it by hand")
+        elif not ids:
+            draft.left_out(name, "it has no selector; add the resource by hand")
         elif len(ids) > 1:
             draft.left_out(
                 name,
                 f"to KubeVirt it is {' and '.join(ids)} together, as one device; give each a "
                 "resource of its own with `usbId`, and have the VM ask for them all",
             )
+        elif permits.is_external(entry):
+            external.append(_ExternalEntry(name, "usbId", ids[0]))
         else:
             draft.add(name, {"usbId": ids[0]})
+    return external
 
 
-def _our_selector(kind: str, selector: str) -> dict[str, str]:
-    """The selector of a PCI or mdev entry, as our configuration writes it."""
-    return {"id" if kind == permits.PCI else "mdevType": selector}
+def _selector_key(kind: str) -> str:
+    """The key of ours that takes the selector of a PCI or mdev entry."""
+    return "id" if kind == permits.PCI else "mdevType"
 
 
 def _why_unused(kind: str, entry: permits.Entry, selector: str) -> str | None:
