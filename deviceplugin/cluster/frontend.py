@@ -4,7 +4,7 @@
 
     _follow_node     watches the Node, for its labels and its UID
     _follow_object   watches the VFIONode, and wakes _answer
-    _answer          applies the requests in the spec, and answers its proposals
+    _answer          applies the requests in the spec, and answers its questions
     _publish         writes the report into the status, and first makes the object if there is none
     Events.run       sends Events
 
@@ -23,7 +23,7 @@ from http import HTTPStatus
 import msgspec
 from msgspec.structs import asdict, replace
 
-from deviceplugin.cluster import previews
+from deviceplugin.cluster import previews, suggesting
 from deviceplugin.cluster.events import Events
 from deviceplugin.cluster.requests import Requests
 from deviceplugin.cluster.servedfacts import ServedFacts
@@ -48,6 +48,7 @@ from deviceplugin.logs import ProblemLog
 from deviceplugin.look.observations import Observations
 from deviceplugin.node.node import Node
 from deviceplugin.store import history
+from deviceplugin.suggestions.entries import NodeSuggestions
 from deviceplugin.tasks import Wakeup, first_of
 
 _SETTLE_SECONDS = 0.1
@@ -74,6 +75,7 @@ class Publisher:
         self._api = in_cluster(node.settings.kubeconfig)
         self._requests = Requests(node)
         self._previews: dict[str, Preview] = {}
+        self._suggestions: dict[str, NodeSuggestions] = {}
         self._facts = ServedFacts(node.settings)
 
         self._report_due = Wakeup()
@@ -160,8 +162,9 @@ class Publisher:
         answers_before = self._answers()
         await self._requests.apply(body)
         with as_cluster_error():
-            proposals = msgspec.convert(body.get("spec") or {}, NodeSpec).diff
-        self._previews = await previews.answer(self._node, proposals, self._previews)
+            spec = msgspec.convert(body.get("spec") or {}, NodeSpec)
+        self._previews = await previews.answer(self._node, spec.diff, self._previews)
+        self._suggestions = await suggesting.answer(self._node, spec.init, self._suggestions)
 
         # Our own write comes back through the watch, and is no cause for another.
         has_our_status = bool(body) and body.get("status") == self._last_stored
@@ -169,8 +172,9 @@ class Publisher:
             self._report_due.set()
 
     def _answers(self) -> NodeReport:
-        """A report that has only the answers to the requests and the proposals."""
-        return NodeReport(**asdict(self._requests.progress), diff=self._previews)
+        """A report that has only the answers to the requests and the questions."""
+        progress = asdict(self._requests.progress)
+        return NodeReport(**progress, diff=self._previews, init=self._suggestions)
 
     async def _publish(self, worked: _Worked) -> None:
         # The stored report says what a request's author has seen, so it must be read before we

@@ -7,8 +7,9 @@ status, and `requests` is its spec. `reports` reads every node's object, and giv
     list                          overview
     why                           why, with workloads, unscheduled and explanation
     doctor                        checks
-    diff                          proposals, asking
+    init                          questions
+    diff                          proposals, questions
     quarantine, retain, release   targets, asking
 
-Only `reports`, `workloads` and `asking` talk to the API server.
+Only `reports`, `workloads`, `asking` and `questions` talk to the API server.
 """

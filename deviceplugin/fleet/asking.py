@@ -1,32 +1,29 @@
 """Asks nodes for something through their VFIONode, and waits for the answers.
 
-A question is written into the object's spec, and its answer is polled from the status. Other people
+A request is written into the object's spec, and its answer is polled from the status. Other people
 may be asking the same node, so each write is a merge patch that names the version it was made for.
 In such a patch, None takes a key out. Whoever writes also clears away what is finished or expired.
 
-`cluster/requests.py` and `cluster/previews.py` are the node's side of this.
+`cluster/requests.py` is the node's side of this.
 """
 
 import asyncio
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
 
 import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.fleet import nodereport
-from deviceplugin.fleet.nodereport import Preview
 from deviceplugin.fleet.reported import Described, Fleet, Reported
-from deviceplugin.fleet.requests import KINDS, NodeRequest, Proposal
+from deviceplugin.fleet.requests import KINDS, NodeRequest
 from deviceplugin.kube.client import MERGE, ApiClient, ClusterError, Json, segment
 
-_POLL_SECONDS = 0.2
+POLL_SECONDS = 0.2
 _PATCH_ATTEMPTS = 10
-_PREVIEWS_AT_ONCE = 32
 _ALL_FIELDS_REMOVED = dict.fromkeys(NodeRequest.__struct_encode_fields__)
 """A merge patch keeps the fields of an earlier request, unless it takes them out."""
 _SUPERSEDES = {"retention": "erase", "erase": "retention"}
@@ -47,11 +44,11 @@ def _no_report(node: str) -> Refused:
 
 def request(device: Described, **fields: object) -> NodeRequest:
     """A new request with these fields, which names the device's path and serial as reported."""
-    blank = NodeRequest(_new_id(), path=device.get("path"), serial=device.get("serial"))
+    blank = NodeRequest(new_id(), path=device.get("path"), serial=device.get("serial"))
     return replace(blank, **fields)
 
 
-def _new_id() -> str:
+def new_id() -> str:
     return os.urandom(8).hex()
 
 
@@ -69,16 +66,16 @@ async def ask(
 
     Returns None for each device whose request is done, and for the others the reason why not.
     """
-    await _patch_spec(api, node, lambda body: _patch_with_requests(body, kind, requests))
+    await patch_spec(api, node, lambda body: _patch_with_requests(body, kind, requests))
     deadline = time.monotonic() + seconds
     while True:
-        status = await _read_status(api, node)
+        status = await read_status(api, node)
         answers = {
             device: _answer_to(status, kind, device, sent.id) for device, sent in requests.items()
         }
         if all(map(_is_final, answers.values())) or time.monotonic() > deadline:
             return {device: _why_not_done(node, a, seconds) for device, a in answers.items()}
-        await asyncio.sleep(_POLL_SECONDS)
+        await asyncio.sleep(POLL_SECONDS)
 
 
 def _patch_with_requests(body: Json, kind: str, requests: Mapping[str, NodeRequest]) -> Json:
@@ -124,68 +121,22 @@ def _why_not_done(node: str, answer: Json, seconds: float) -> Reason | None:
     return Reason(Cause.BAD_REQUEST, f"{node} said: {answer['error']}", remedy)
 
 
-async def previews(
-    api: ApiClient, nodes: Sequence[Reported], proposal: Proposal, seconds: float
-) -> dict[str, Preview]:
-    """What each node would do under the proposal, by its name. Each has `seconds` to answer."""
-    key = _new_id()
-    turns = asyncio.Semaphore(_PREVIEWS_AT_ONCE)
-
-    async def preview_of(node: Reported) -> Preview:
-        if node.stale:
-            return Preview(error=node.stale)
-        if not node.report.as_of:
-            return Preview(error="its plugin is of an older release")
-        async with turns:
-            return await _preview(api, node.node, key, proposal, seconds)
-
-    answers = await asyncio.gather(*map(preview_of, nodes))
-    return {node.node: answer for node, answer in zip(nodes, answers, strict=True)}
-
-
-async def _preview(
-    api: ApiClient, node: str, key: str, proposal: Proposal, seconds: float
-) -> Preview:
-    """Puts the proposal into one node's spec, waits for the answer, and takes it out again."""
-
-    def patch_with_proposal(body: Json) -> Json:
-        now = time.time()
-        stored = (body.get("spec") or {}).get("diff") or {}
-        patch: Json = {other: None for other in stored if stored[other]["expires"] < now}
-        patch[key] = asdict(replace(proposal, expires=now + seconds))
-        return {"diff": patch}
-
-    await _patch_spec(api, node, patch_with_proposal)
-    try:
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            await asyncio.sleep(_POLL_SECONDS)
-            status = await _read_status(api, node)
-            answers = status.get("diff") or {}
-            if key in answers:
-                return msgspec.convert(answers[key], Preview)
-        return Preview(error=f"it has not answered within {seconds:g} s")
-    finally:
-        with suppress(ClusterError):  # a later `diff` takes it out, once it has expired
-            await api.call("PATCH", _path(node), {"spec": {"diff": {key: None}}}, media_type=MERGE)
-
-
-def _path(node: str) -> str:
+def path_of(node: str) -> str:
     return f"{nodereport.PATH}/{segment(node)}"
 
 
-async def _read_status(api: ApiClient, node: str) -> Json:
-    body = await api.get(_path(node)) or {}
+async def read_status(api: ApiClient, node: str) -> Json:
+    body = await api.get(path_of(node)) or {}
     return body.get("status") or {}
 
 
-async def _patch_spec(api: ApiClient, node: str, make_patch: Callable[[Json], Json]) -> None:
+async def patch_spec(api: ApiClient, node: str, make_patch: Callable[[Json], Json]) -> None:
     """Patches a VFIONode's spec with what `make_patch` makes of the object as it is now.
 
     If the object changes in between, the server refuses the patch, and it is made anew.
     """
     for attempt in range(1, _PATCH_ATTEMPTS + 1):
-        body = await api.get(_path(node))
+        body = await api.get(path_of(node))
         if not body:
             raise _no_report(node)
         patch = {
@@ -193,7 +144,7 @@ async def _patch_spec(api: ApiClient, node: str, make_patch: Callable[[Json], Js
             "spec": make_patch(body),
         }
         try:
-            await api.call("PATCH", _path(node), patch, media_type=MERGE)
+            await api.call("PATCH", path_of(node), patch, media_type=MERGE)
             return
         except ClusterError as error:
             if error.status != HTTPStatus.CONFLICT or attempt == _PATCH_ATTEMPTS:

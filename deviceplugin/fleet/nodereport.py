@@ -28,6 +28,7 @@ from deviceplugin.core.state.nodestate import DeviceStatus, State
 from deviceplugin.doctor import describe, diagnosis, remedies
 from deviceplugin.doctor.findings import Finding, Severity
 from deviceplugin.fleet.requests import EVERY_DEVICE, holds_version, lifted_by_clear
+from deviceplugin.suggestions.entries import NodeSuggestions
 
 API_VERSION = f"{DOMAIN}/v1alpha1"
 PATH = f"/apis/{API_VERSION}/vfionodes"
@@ -157,6 +158,8 @@ class NodeReport(Progress, frozen=True):
     history_is_whole: bool = False
     diff: Mapping[str, Preview] = {}
     """The answer to each proposal, under the key that it has in the spec."""
+    init: Mapping[str, NodeSuggestions] | None = None
+    """The answer to each inquiry, likewise. None before 0.4.0, which answers none."""
 
     @property
     def omits_taken_devices(self) -> bool:

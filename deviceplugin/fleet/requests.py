@@ -62,14 +62,24 @@ class Proposal(_Asked, frozen=True):
     """Whether `prepare` would give devices back to the host. None if that stays as it is."""
 
 
+class Inquiry(_Asked, frozen=True):
+    """The question of `kubectl vfio init`: which devices could the node pass to a VM?"""
+
+    expires: float
+    """When its author stops waiting, as for a `Proposal`."""
+    namespace: str | None = None
+    """The namespace that is to get the drives."""
+
+
 class NodeSpec(_Asked, frozen=True):
-    """The whole spec of a VFIONode. Requests are by device, and proposals by a random key."""
+    """The whole spec of a VFIONode. Requests are by device, and questions by a random key."""
 
     quarantine: dict[str, NodeRequest] = {}
     retention: dict[str, NodeRequest] = {}
     erase: dict[str, NodeRequest] = {}
     """Erases are kept apart from `retention`, since they take a right of their own."""
     diff: dict[str, Proposal] = {}
+    init: dict[str, Inquiry] = {}
 
 
 def lifted_by_clear(holds: Iterable[Hold]) -> list[Hold]:

@@ -11,7 +11,7 @@ import sys
 import click
 
 from deviceplugin import __version__, cli
-from deviceplugin.cli.kubectl import answers, asks, kubevirt, listing
+from deviceplugin.cli.kubectl import answers, asks, init, kubevirt, listing
 from deviceplugin.cli.kubectl.commandline import KubectlGroup
 
 
@@ -24,6 +24,7 @@ def commands() -> None:
     """
 
 
+commands.add_command(init.init)
 commands.add_command(kubevirt.kubevirt)
 commands.add_command(answers.why)
 commands.add_command(answers.doctor)

@@ -12,7 +12,7 @@ from deviceplugin.cli.kubectl import flags
 from deviceplugin.core.names import PROGRAM
 from deviceplugin.core.reasons import Refused
 from deviceplugin.doctor.findings import Severity, short_list
-from deviceplugin.fleet import advice, asking, checks, proposals, reports, workloads
+from deviceplugin.fleet import advice, checks, proposals, questions, reports, workloads
 from deviceplugin.fleet.explanation import Explanation, WhyVerdict, Workload
 from deviceplugin.fleet.reported import Reported
 from deviceplugin.fleet.why import explain
@@ -155,7 +155,7 @@ async def diff(
     """
     proposal = proposals.read(file)
     fleet = await reports.read(api, node, selector)
-    previews = await asking.previews(api, fleet.nodes, proposal, seconds)
+    previews = await questions.previews(api, fleet.nodes, proposal, seconds)
     changes = {name: preview.changes for name, preview in previews.items() if preview.changes}
     unchecked = [f"{name}: {preview.error}" for name, preview in previews.items() if preview.error]
     if not fleet.nodes:

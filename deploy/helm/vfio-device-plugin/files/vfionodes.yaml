@@ -100,6 +100,16 @@ spec:
                       expires: {type: number}
                       prepares: {type: boolean}
                       restores: {type: boolean}
+                init:
+                  description: Questions of which devices the node could pass to a VM.
+                  type: object
+                  maxProperties: 4
+                  additionalProperties:
+                    type: object
+                    required: [expires]
+                    properties:
+                      expires: {type: number}
+                      namespace: {type: string, maxLength: 63}
             status:
               description: Written by the node's plugin. See docs/fleet.md for the fields.
               type: object

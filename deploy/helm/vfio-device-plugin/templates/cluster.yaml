@@ -33,7 +33,7 @@ spec:
       message: the plugin may write only about its own node
     - expression: >-
         request.operation != 'CREATE' ||
-        ['quarantine', 'retention', 'erase', 'diff'].all(kind, !dyn(object).?spec[?kind].hasValue())
+        ['quarantine', 'retention', 'erase', 'diff', 'init'].all(kind, !dyn(object).?spec[?kind].hasValue())
       message: the plugin creates its VFIONode with an empty spec
 ---
 # Nor can it hold a request to its author, or tell an erase from any other request.

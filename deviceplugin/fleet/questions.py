@@ -1,0 +1,97 @@
+"""Asks nodes the questions that change nothing: those of `kubectl vfio diff` and `init`.
+
+A question goes into the VFIONode's spec under a random key. The node answers in the status, under
+the same field and key, and the question is taken out again. `cluster/previews.py` and
+`cluster/suggesting.py` are the node's side of this.
+"""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from deviceplugin.fleet import asking
+from deviceplugin.fleet.nodereport import Preview
+from deviceplugin.fleet.reported import Reported
+from deviceplugin.fleet.requests import Inquiry, Proposal
+from deviceplugin.kube.client import MERGE, ApiClient, ClusterError, Json
+from deviceplugin.suggestions.entries import NodeSuggestions
+
+_NODES_AT_ONCE = 32
+_OLDER_RELEASE = "its plugin is of an older release"
+_Answer = TypeVar("_Answer", Preview, NodeSuggestions)
+
+
+async def previews(
+    api: ApiClient, nodes: Sequence[Reported], proposal: Proposal, seconds: float
+) -> dict[str, Preview]:
+    """What each node would do under the proposal, by its name. Each has `seconds` to answer."""
+    too_old = {node.node for node in nodes if not node.report.as_of}
+    return await _ask_all(api, nodes, too_old, "diff", proposal, Preview, seconds)
+
+
+async def suggestions(
+    api: ApiClient, nodes: Sequence[Reported], namespace: str | None, seconds: float
+) -> dict[str, NodeSuggestions]:
+    """What each node could pass to a VM, by its name. `namespace` is to get the drives."""
+    too_old = {node.node for node in nodes if node.report.init is None}
+    inquiry = Inquiry(expires=0, namespace=namespace)
+    return await _ask_all(api, nodes, too_old, "init", inquiry, NodeSuggestions, seconds)
+
+
+async def _ask_all(
+    api: ApiClient,
+    nodes: Sequence[Reported],
+    too_old: set[str],
+    field: str,
+    question: Proposal | Inquiry,
+    answer_type: type[_Answer],
+    seconds: float,
+) -> dict[str, _Answer]:
+    """Each node's answer. One that is stale or `too_old` is not asked, and gets an `error`."""
+    turns = asyncio.Semaphore(_NODES_AT_ONCE)
+
+    async def answer_of(node: Reported) -> _Answer:
+        if node.stale or node.node in too_old:
+            return answer_type(error=node.stale or _OLDER_RELEASE)
+        async with turns:
+            answer = await _ask(api, node.node, field, question, seconds)
+        if answer is None:
+            return answer_type(error=f"it has not answered within {seconds:g} s")
+        return msgspec.convert(answer, answer_type)
+
+    answers = await asyncio.gather(*map(answer_of, nodes))
+    return {node.node: answer for node, answer in zip(nodes, answers, strict=True)}
+
+
+async def _ask(
+    api: ApiClient, node: str, field: str, question: Proposal | Inquiry, seconds: float
+) -> Json | None:
+    """Puts the question into one node's spec, waits for the answer, and takes it out again."""
+    key = asking.new_id()
+
+    def patch_with_question(body: Json) -> Json:
+        now = time.time()
+        stored = (body.get("spec") or {}).get(field) or {}
+        patch: Json = {other: None for other in stored if stored[other]["expires"] < now}
+        patch[key] = asdict(replace(question, expires=now + seconds))
+        return {field: patch}
+
+    await asking.patch_spec(api, node, patch_with_question)
+    try:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            await asyncio.sleep(asking.POLL_SECONDS)
+            status = await asking.read_status(api, node)
+            answers: dict[str, Json] = status.get(field) or {}
+            if key in answers:
+                return answers[key]
+        return None
+    finally:
+        with suppress(ClusterError):  # a later question takes it out, once it has expired
+            without = {"spec": {field: {key: None}}}
+            await api.call("PATCH", asking.path_of(node), without, media_type=MERGE)
