@@ -1,4 +1,4 @@
-"""`init` drafts a configuration, from the host or from another plugin's."""
+"""`init` keeps the names that devices have today: from `serve`, or from another plugin."""
 
 import json
 
@@ -143,18 +143,6 @@ def test_nvidias_names_are_merged_where_shared_and_named_where_invalid(rig, host
     assert "not carried over: nvidia.com/ENDS_IN__" in notes
 
 
-def test_inits_suggestions_work_once_they_are_uncommented(rig, host):
-    host.bind(GPU, "nouveau")
-    host.bind(AUDIO, None)
-    twin = host.add("02:00.0", group=2, driver=None)
-    above, _, suggestions = rig.run("init").stdout.partition("before you take it in.")
-    uncommented = suggestions.replace("\n  # ", "\n  ")
-    rig.configure(above.replace("resources: []", "resources:") + uncommented)
-    planned = rig.run("prepare", "--dry-run")
-    assert planned.returncode == 0, planned.stderr
-    assert GPU in planned.stdout and twin in planned.stdout
-
-
 def built_in(selector, name, **more):
     return {"pciVendorSelector": selector, "resourceName": name, **more}
 
@@ -189,7 +177,7 @@ def test_another_plugins_entries_are_named_and_the_steps_come_in_their_safe_orde
     served, notes = adopt(rig, "--values", "--from-kubevirt", theirs)
     assert served == {GPU: "nvidia.com/a"}
     assert "nvidia.com/b: it would get nothing, since nvidia.com/a" in notes
-    steps = ["apply the patch", "stop NVIDIA's kubevirt-gpu-device-plugin from", "helm install"]
+    steps = ["apply the patch", "stop NVIDIA's kubevirt-gpu-device-plugin from", "helm upgrade"]
     assert sorted(steps, key=notes.index) == steps
 
 

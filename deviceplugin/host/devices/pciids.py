@@ -1,4 +1,8 @@
-"""Names from the pci.ids database. They are for people; no resource name is made from them."""
+"""Names from the pci.ids database.
+
+They are for people, and for the names that `init` writes into a file. `serve` makes no resource
+name from them, since their wording changes between releases.
+"""
 
 import io
 import re
