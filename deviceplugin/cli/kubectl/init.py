@@ -76,7 +76,7 @@ async def _configured(api: ApiClient, nodes: Sequence[Reported]) -> Configured:
     with_file = [node for node in reporting if node.report.config]
     if any(node.report.resources for node in with_file):
         problem = "the nodes' resources are in no ConfigMap of the chart, so they cannot be kept"
-        remedy = "run `vfio-device-plugin init` on a node, or in its plugin's pod"
+        remedy = "run `vfio-device-plugin init` in a plugin's pod, which has that file"
         raise Refused(Reason(Cause.UNREADABLE, problem, remedy))
     return Configured(serves_all=not with_file)
 

@@ -61,6 +61,9 @@ async def current_fleet(api: ApiClient, seconds: float, node: str | None = None)
 
 
 def _no_report(node: str | None) -> Reason:
-    problem = f"no node {node} has reported" if node else "no node has reported its devices"
-    remedy = "`kubectl get pods -A -l vfio.local/reports -o wide` shows where the plugin is ready"
+    problem = f"no node {node} has reported" if node else "no node of this cluster has reported"
+    remedy = (
+        "try again once `kubectl get pods -A -l vfio.local/reports -o wide` shows a ready plugin "
+        "there; the chart needs `cluster.enabled: true` for that"
+    )
     return Reason(Cause.GONE, problem, remedy)
