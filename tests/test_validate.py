@@ -28,6 +28,14 @@ VALUES = [
     GPU + "updateStrategy: {rollingUpdate: {maxSurge: 0%}}",
     GPU + "rescanInterval: 0.5\nmetrics: {port: 0x100}\nnodeSelector: null",
     GPU + "rescanInterval: 0",
+    GPU + "metrics: {port: 0100000}",  # octal, and so a port
+    GPU + "metrics: {port: 0100008}",  # not octal, and so too high
+    GPU + "rescanInterval: _1",
+    GPU + "rescanInterval: 1e-100",
+    GPU + "  exclude: [{serial: 1e100}]",
+    GPU + "  exclude: [{serial: 1e400}, {serial: 0xFFFFFFFFFFFFFFFFF}, {serial: _1}]",
+    GPU + "  exclude: [{serial: 12345678901234567890123}]",
+    GPU + "  exclude: [{numaNode: 01}, {numaNode: 08}]",
     GPU + "  exclude: [{class: 0300}]",
     GPU + "  exclude: [{device: 1e04}]",
     GPU + "  exclude:\n  - address: 0000:01:00.0\n  - vendor: 10de",
@@ -42,6 +50,19 @@ VALUES = [
 def test_it_accepts_what_the_chart_accepts(rig, values):
     ours, theirs = rig.run("validate", typed=values), helm(values)
     assert ours.returncode == 2 * bool(theirs.returncode), ours.stderr + theirs.stderr
+
+
+@pytest.mark.parametrize(
+    ("typed", "rendered"),
+    [("exclude: [{vgpuType: 0557}]", "vgpuType: 367"), ("expect: 010", "expect: 8")],
+)
+def test_a_number_that_helm_would_turn_into_another_is_refused(rig, typed, rendered):
+    values = f"{GPU}  {typed}"
+    assert rendered in helm(values).stdout
+    result = rig.run("validate", typed=values)
+    assert result.returncode == 2
+    assert "line 4: Helm reads" in flat(result.stderr)
+    assert f"octal number {rendered.split()[1]}" in flat(result.stderr)
 
 
 def wrapped(values):

@@ -5,6 +5,7 @@ values as Helm has parsed them, which differs from how we read a configuration.
 """
 
 import json
+import math
 import re
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
@@ -20,8 +21,10 @@ from deviceplugin.config.wrappers import HELM_HEADINGS, Unwrapped
 _NULL = ("", "~", "null", "Null", "NULL")
 _TRUE = re.compile(r"y|Y|[yY]es|YES|[tT]rue|TRUE|[oO]n|ON")
 _FALSE = re.compile(r"n|N|[nN]o|NO|[fF]alse|FALSE|[oO]ff|OFF")
-_INTEGER = re.compile(r"[-+]?(0[xX][0-9a-fA-F]+|0[oO][0-7]+|0[bB][01]+|[0-9]{1,18})")
-_FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]{1,2})?")
+_WITH_BASE = re.compile(r"[-+]?(0[xX][0-9a-fA-F]{1,16}|0[oO][0-7]{1,21}|0[bB][01]{1,64})")
+_OCTAL = re.compile(r"[-+]?0[0-7]{1,21}")
+_DECIMAL = re.compile(r"[-+]?[0-9]{1,18}")
+_FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 
 _MAX_SHOWN = 300
 """How many characters of jsonschema's message are shown. It can quote a value of any size."""
@@ -33,6 +36,10 @@ def problems(found: Unwrapped) -> list[str]:
     values = {key: value for key, value in values.items() if key not in HELM_HEADINGS}
     values = _without_nulls(values)
     messages = list(_schema_problems(values, found.root))
+    if not messages and isinstance(found.root, yaml.MappingNode):
+        for key, value in found.root.value:
+            if key.value == "resources":  # the one value that both Helm and the plugin read
+                messages += _octal_problems(value)
     # The rules rely on the schema's types. And values from elsewhere may supply what a rule needs.
     if not messages and not found.is_partial:
         messages = list(_template_problems(values))
@@ -61,19 +68,45 @@ def _merged(mapping: dict[str, Any]) -> dict[str, Any]:
 
 
 def _plain_scalar(text: str) -> bool | int | float | str | None:
-    """An unquoted value. To Helm, `0300` and `1e04` are numbers, and `0000:01:00.0` is text."""
+    """An unquoted value. To Helm, `0300` is 192, `1e04` is 10000, and `0000:01:00.0` is text."""
     if text in _NULL:
         return None
     if _TRUE.fullmatch(text):
         return True
     if _FALSE.fullmatch(text):
         return False
+    if text.startswith("_"):
+        return text
     digits = text.replace("_", "")
-    if _INTEGER.fullmatch(digits):
-        # Base 0 goes by a prefix such as `0x`, but refuses plain digits that begin with a zero.
-        has_prefix = not digits.lstrip("+-").isdigit()
-        return int(digits, 0 if has_prefix else 10)
-    return float(digits) if _FLOAT.fullmatch(digits) else text
+    if _WITH_BASE.fullmatch(digits):
+        return int(digits, 0)
+    if _OCTAL.fullmatch(digits):
+        return int(digits, 8)
+    if _DECIMAL.fullmatch(digits):
+        return int(digits)
+    if _FLOAT.fullmatch(digits) and math.isfinite(float(digits)):
+        return float(digits)
+    return text
+
+
+def _octal_problems(node: yaml.Node) -> Iterator[str]:
+    """A message for each number under `node` that Helm reads as octal, and we as decimal.
+
+    The chart would accept it, and hand the plugin another number than the one that was checked.
+    """
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            yield from _octal_problems(item)
+    elif isinstance(node, yaml.MappingNode):
+        for _key, value in node.value:
+            yield from _octal_problems(value)
+    elif isinstance(node, yaml.ScalarNode) and not node.style and _OCTAL.fullmatch(node.value):
+        to_helm = int(node.value, 8)
+        if to_helm != int(node.value):
+            yield (
+                f"line {node.start_mark.line + 1}: Helm reads {node.value} as the octal number "
+                f"{to_helm}; write it without the leading zero"
+            )
 
 
 def _without_nulls(value: Any) -> Any:
