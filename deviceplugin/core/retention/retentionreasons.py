@@ -90,8 +90,6 @@ def on_hold(
     hold: Hold,
     standing: Standing | None = None,
     pending: Iterable[PendingChange] = (),
-    *,
-    suggests_retain_for: bool = False,
 ) -> Reason:
     """The reason that people are given for one of retention's holds.
 

@@ -18,6 +18,7 @@ from deviceplugin.core.pods.processes import Evidence, Process
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.retention import retentionreasons
 from deviceplugin.core.selection.resources import Api, Guard, Resource
+from deviceplugin.core.state.devicenotes import NO_NOTES
 from deviceplugin.core.state.usage import Usage
 
 
@@ -102,7 +103,9 @@ def _why_withheld(
         if member in usage.rival_offers:
             return holderreasons.other_plugin(member, usage.rival_offers[member])
     if for_retention := by_gate[AtGate.RETENTION_DECIDES]:
-        return retentionreasons.on_hold(for_retention[0])
+        hold = for_retention[0]
+        standing = usage.notes.get(hold.device, NO_NOTES).standing
+        return retentionreasons.on_hold(hold, standing, usage.pending)
     if pool and (reason := _why_taken(device_id, pool.resource, inventory, usage)):
         return reason
     if changes := by_gate[AtGate.PASSES_IF_GRANTED]:
