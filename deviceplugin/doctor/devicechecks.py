@@ -100,13 +100,8 @@ def _shared_group(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
 def _reserved_memory(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
     device = status.device
     if host.details(device).has_rmrr:
-        yield _warning(
-            "rmrr",
-            device,
-            f"the firmware reserves memory for IOMMU group {device.group} of {device.id} "
-            "(RMRR), so the kernel may refuse to give it to a VM",
-            "turn off the firmware's monitoring of that slot, or update the firmware, and reboot",
-        )
+        reason = devicereasons.reserved_memory(device)
+        yield _warning("rmrr", device, reason.problem, reason.remedy)
 
 
 def _no_reset(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:

@@ -118,7 +118,7 @@ def accepted_no_iommu_mode(rig):
 
 
 @row(
-    "doctor.devicechecks._reserved_memory",
+    "core.devices.devicereasons.reserved_memory",
     problem="(RMRR)",
     remedy="turn off the firmware's monitoring of that slot, or update the firmware, and reboot",
 )
@@ -251,7 +251,7 @@ def fewer_cards_than_expected(rig, stepped):
     declare(rig, gpus(expect=3))
 
     def mend_and_put_back(_):
-        commands_in_remedy(rig)(pci.listed(rig)[OTHER]["remedy"])
+        commands_in_remedy(rig)(pci.listed(rig)[OTHER]["reason"])
         rig.host.add(pci.CARD, group=3)
 
     return mended_by(rig, doctor(rig), mend_and_put_back, offers=3)

@@ -32,6 +32,15 @@ def iommu_off(host: Inventory) -> Reason:
     return Reason(Cause.NO_IOMMU, problem, f"{remedy}, and reboot")
 
 
+def reserved_memory(device: Device) -> Reason:
+    problem = (
+        f"the firmware reserves memory for IOMMU group {device.group} of {device.id} (RMRR), "
+        "so the kernel may refuse to give it to a VM"
+    )
+    remedy = "turn off the firmware's monitoring of that slot, or update the firmware, and reboot"
+    return Reason(Cause.UNSUPPORTED, problem, remedy)
+
+
 def no_interrupt_remapping(*, allowed: bool = False) -> Reason:
     """The IOMMU does not remap interrupts. `allowed` is VFIO's `allow_unsafe_interrupts`."""
     outcome = "a VM could send the host any interrupt" if allowed else "no VM can start"

@@ -165,7 +165,8 @@ class OpenDevice(ExitStack):
         return descriptor
 
     def _open_node(self, node: str) -> int:
-        with self.step(f"open {node}", {errno.EPERM: _no_rights, errno.EACCES: _no_rights}):
+        causes = {errno.EPERM: _no_rights, errno.EACCES: _no_rights, errno.EBUSY: _open_elsewhere}
+        with self.step(f"open {node}", causes):
             descriptor = os.open(self._machine.host(node), os.O_RDWR)
         self.callback(os.close, descriptor)
         return descriptor
@@ -200,17 +201,22 @@ class OpenDevice(ExitStack):
         if blockers := self._blockers():
             return devicereasons.blocked(self._device, blockers)
         problem = "a member of its group is on a host driver"
-        remedy = f"{run('list --all --tree')}, and `bind` each member that has another driver"
+        remedy = (
+            f"{run('list --all')}, and `bind` each device of group {self._device.group} that has "
+            "another driver"
+        )
         return Reason(Cause.BLOCKED, problem, remedy)
 
     def _why_no_iommu(self) -> Reason:
         """The likeliest of the three causes for which the kernel answers EPERM."""
         if self._blockers():
             return self._why_blocked()
-        if self._host.details(self._device).has_rmrr and self._host.platform.remaps_interrupts:
-            problem = "the firmware reserves memory for its group (RMRR)"
-            return Reason(Cause.UNSUPPORTED, problem, "update the firmware, or try another slot")
-        return devicereasons.no_interrupt_remapping()
+        platform = self._host.platform
+        if not (platform.remaps_interrupts or platform.allows_unsafe_interrupts):
+            return devicereasons.no_interrupt_remapping()
+        if self._host.details(self._device).has_rmrr:
+            return devicereasons.reserved_memory(self._device)
+        return _unexplained()
 
 
 def _unexplained() -> Reason:
@@ -223,6 +229,14 @@ def _no_rights() -> Reason:
     if os.geteuid() == 0:  # so it is the container that may not
         remedy = "run it in our pod's container `prepare` (`prepare.watch: true`), or on the node"
     return Reason(Cause.UNREADABLE, "we may not", remedy)
+
+
+def _open_elsewhere() -> Reason:
+    remedy = (
+        "stop the VM or the program that uses the device; "
+        "with `handoffGuard: true`, `status` names it"
+    )
+    return Reason(Cause.IN_USE, "another process has it open", remedy)
 
 
 def _no_lockable_memory() -> Reason:
