@@ -46,14 +46,14 @@ def test_list_repeats_why_prepare_has_failed_and_advises_no_bind(rig, host, step
     stepped.errors["unbind"] = "Input/output error"
     declare(rig, gpus(prepare=True))
     watch()
-    remedy = until(lambda: re.match(".*Input/output error.*", pci.listed(rig)[GPU]["remedy"]))[0]
+    remedy = until(lambda: re.match(".*Input/output error.*", pci.listed(rig)[GPU]["reason"]))[0]
     assert "vfio-device-plugin bind" not in remedy and "prepare: true" not in remedy
 
 
 def test_list_does_not_advise_force_for_a_mounted_disk(rig, host, stepped):
     pci.add_drive(host, GPU, group=1, attributes=pci.DISK)
     host.write("proc/1/mountinfo", pci.MOUNTED)
-    remedy = pci.listed(rig)[GPU]["remedy"]
+    remedy = pci.listed(rig)[GPU]["reason"]
     assert "is mounted at /data" in remedy and "bind" not in remedy
 
 

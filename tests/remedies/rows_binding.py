@@ -308,7 +308,7 @@ def host_that_needs_everything(rig, stepped):
     rig.host.add(OTHER, "8086:1533", group=2, driver="igb", pci_class="020000", attributes=nic)
 
     def free_the_nic(_):
-        assert "eth0 is up" in pci.listed(rig)[OTHER]["remedy"]
+        assert "eth0 is up" in pci.listed(rig)[OTHER]["reason"]
         rig.host.set(OTHER, "net/eth0/flags", "0x1002")
         pci.succeed(rig, "bind", OTHER)
 

@@ -3,12 +3,16 @@
 import json
 import subprocess
 
-from deviceplugin.sim.rig import COMMAND, until
+from deviceplugin.core.retention.retentionreasons import why_not_erasable
+from deviceplugin.look import facts
+from deviceplugin.look.settings import Settings
+from deviceplugin.sim.rig import COMMAND
 from tests.nvme import plug
 from tests.remedies import storage
 from tests.remedies.storage import run_quoted, served, succeeds
 from tests.remedies.table import Trouble, command, commands_in_remedy, output_of, row
-from tests.support import config, report, resource
+from tests.remedies.vfiokernel import VfioKernel
+from tests.support import config, machine_of, report, resource, store_of
 from tests.tenants import DRIVES, A, B
 
 _WORDS = "core.retention.retentionreasons"
@@ -64,20 +68,22 @@ def erase_of_a_drive_with_vfs(rig, drives, stepped):
     problem=f"{A} has shown no serial",
     remedy=f"run `vfio-device-plugin selftest {A}`",
 )
-def erase_from_the_cluster_of_an_unread_drive(fleet, drives):
-    rig = fleet.node("one", 0, [resource(DRIVES, {"id": "144d:a808"})])
-    plug(rig.host, A, drives("S1"), group=1)
-    fleet.shows("one", withheld=1)
+def erase_of_a_drive_whose_serial_is_unread(rig, drives, monkeypatch):
+    """Asks `why_not_erasable` itself, about the drive as the node reads it.
+
+    `release` reads the serial first, and `kubectl vfio` checks the report first. So only a request
+    or an erase that is overtaken by a reboot meets this reason.
+    """
+    drive = storage.nvme(rig, drives)
+    VfioKernel(rig.host, monkeypatch)
+    settings = Settings(machine_of(rig.host.root), store_of(rig), None, rig.node_name)
 
     def look():
-        result = fleet.kubectl("release", "one", A, "--erase", "-y")
-        return result.stdout + result.stderr
+        return str(why_not_erasable(facts.devices(settings).devices[A]))
 
-    def follow(_):
-        storage.read_serial(rig)
-        until(lambda: fleet.devices()[0]["serial"] == "S1")
-        result = fleet.kubectl("release", "one", A, "--erase", "-y")
-        assert result.returncode == 0, result.stderr
+    def follow(remedy):
+        commands_in_remedy(rig)(remedy)
+        assert look() == "None" and drive.has_secret
 
     return Trouble(look, follow)
 

@@ -4,6 +4,7 @@ from tests import nvme
 from tests.remedies import pci
 from tests.remedies.pci import CARD, OTHER, declare, mended_by
 from tests.remedies.table import doctor, row
+from tests.remedies.vfiokernel import VfioKernel
 from tests.support import resource
 
 WORDED_IN = (
@@ -21,7 +22,8 @@ def _drive(selector, **settings):
     problem="since its serial is not known",
     remedy="run `vfio-device-plugin selftest 0000:02:00.0` or `prepare`, which read it",
 )
-def drive_on_vfio(rig, stepped, drives):
+def drive_on_vfio(rig, stepped, drives, monkeypatch):
+    VfioKernel(rig.host, monkeypatch)
     nvme.plug(rig.host, OTHER, drives("S1"), group=2)
     declare(rig, _drive({"serial": "S1"}))
     return pci.mended_by_command(rig, doctor(rig), offers=1)

@@ -58,7 +58,7 @@ def card_whose_vf_is_in_use(rig, stepped, holders):
     def use_the_vfs(_):
         declare(rig, resource("a.io/vf", {"parent": CARD}))
 
-    return mended_by(rig, output_of(rig, "list"), use_the_vfs, offers=2)
+    return mended_by(rig, output_of(rig, "list"), use_the_vfs, offers=1)  # the other is in use
 
 
 @row(

@@ -63,7 +63,7 @@ def reasons(rig):
 
     def look():
         devices = json.loads(command(rig, "list", "-o", "json").stdout)["devices"]
-        return "\n".join(f"{each['reason']}; {each['remedy']}" for each in devices)
+        return "\n".join(each["reason"] or "" for each in devices)
 
     return look
 
