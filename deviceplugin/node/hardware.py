@@ -63,6 +63,8 @@ class HardwareScan(Struct, frozen=True):
     stored: StoredFacts = StoredFacts()
     delta: Delta | None = None
     """Set if only some groups were read."""
+    edits: int = 0
+    """How many edits of the configuration have gone into `config`."""
 
 
 class HardwareWatch:
@@ -192,7 +194,10 @@ class HardwareWatch:
             return self._read_host(before, is_timed)
         except CannotLook as error:
             what = "what has become of the devices"
-            remedy = "free some memory or open files if those are short, or mend what `dmesg` names"
+            remedy = (
+                "free some memory or open files if those are short, or mend what `dmesg` names; "
+                "no restart is needed"
+            )
             self._failure = reasons.not_known(what, error, remedy)
             raise
         finally:
@@ -201,11 +206,10 @@ class HardwareWatch:
     def _read_host(self, before: HardwareScan, is_timed: bool) -> HardwareScan:
         began, settings = time.monotonic(), self._settings
         self.lock_instance()  # before the holds are read: see `provision/change.py`
-        config_before = self.live_config.config
         self.live_config.reload()
-        config = self.live_config.config
+        config, edits = self.live_config.config, self.live_config.edits
 
-        may_stop_early = is_timed and began < self._whole_read_due and config is config_before
+        may_stop_early = is_timed and began < self._whole_read_due and edits == before.edits
         if may_stop_early and self._is_as_before(before):
             return replace(before, began=began, delta=None)
 
@@ -230,6 +234,7 @@ class HardwareWatch:
             before.config if config == before.config else config,
             config.by_name(host.devices.values()),
             stored,
+            edits=edits,
         )
 
     def _is_as_before(self, before: HardwareScan) -> bool:

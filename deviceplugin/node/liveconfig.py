@@ -1,7 +1,5 @@
 """The configuration that `serve` runs with, while its file is edited."""
 
-import logging
-
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core import names, reasons
 from deviceplugin.core.reasons import Refused
@@ -9,8 +7,6 @@ from deviceplugin.core.selection.resources import Config
 from deviceplugin.host.io.deadlines import FILES
 from deviceplugin.logs import ProblemLog
 from deviceplugin.look.settings import Settings
-
-log = logging.getLogger(__name__)
 
 
 class LiveConfig:
@@ -22,6 +18,8 @@ class LiveConfig:
         self.problems = ProblemLog("the configuration is in order again")
         self.never_accepted = False
         """Whether the file has been broken ever since this process started."""
+        self.edits = 0
+        """How often `config` has changed since this process started."""
         self.labels = settings.labels()
         self.seconds_until_whole = 0.0
         """For how many more seconds an edit has to rest before it is applied."""
@@ -59,8 +57,8 @@ class LiveConfig:
             self.problems.report(None)
             self.never_accepted = False
             if config != self.config:
-                log.info("applying the edited configuration")
                 self.config = config
+                self.edits += 1
         self._settings.store_accepted_config(self._content, refusal)
 
     def _stand_in(self, error: Exception) -> Config:

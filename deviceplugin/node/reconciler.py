@@ -6,6 +6,7 @@ kubelet a new list whenever a new state changes what it would say.
 """
 
 import asyncio
+import logging
 from collections.abc import Mapping
 
 from deviceplugin.core.offers.pools import Pools
@@ -24,6 +25,8 @@ from deviceplugin.node.livepools import LivePools
 from deviceplugin.node.reports import journal
 from deviceplugin.node.retention.tracker import RetentionTracker
 from deviceplugin.tasks import Latest, Wakeup
+
+log = logging.getLogger(__name__)
 
 _BURST_SECONDS = 0.02
 
@@ -92,11 +95,14 @@ class Reconciler:
         async with self._publishing:
             before, scan = self._states.value, self._hardware.latest
             state = await self._build(scan)
+            is_edited = scan.edits != self.published_scan.edits
             self.published_scan = scan
             # Comparing two inventories is slow, and a new one always differs.
-            if state.inventory is not before.inventory or state != before:
+            if is_edited or state.inventory is not before.inventory or state != before:
                 self._states.set(state)
                 await asyncio.sleep(0)  # kubelet is told first, since a log line takes a moment
+                if is_edited:  # only now, so that whoever waits for this line can rely on the edit
+                    log.info("applying the edited configuration")
                 journal.log_changes(before, state)
 
     async def _build(self, scan: HardwareScan) -> NodeState:
