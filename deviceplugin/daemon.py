@@ -113,4 +113,5 @@ def _check_socket_room(directory: str) -> None:
     example = f"{directory}/{socket_prefix('')}000000.sock"  # each resource's is just as long
     if len(os.fsencode(example)) > _MAX_SOCKET_PATH:
         problem = f"a socket in {directory} would be past Linux's {_MAX_SOCKET_PATH} bytes"
-        raise Refused(Reason(Cause.UNSUPPORTED, problem, "give --kubelet-dir a shorter path to it"))
+        remedy = "give --kubelet-dir a shorter path to kubelet's directory, such as a symbolic link"
+        raise Refused(Reason(Cause.UNSUPPORTED, problem, remedy))

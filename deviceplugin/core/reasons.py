@@ -163,7 +163,10 @@ def on_hold(hold: Hold) -> Reason:
             return Reason(Cause.FAULT, f"{device} {hold.reason}", remedy, hold=hold.kind)
         case _:
             problem = f"{device} is kept from new pods, since `{hold.by}` has to change it"
-            remedy = "that happens once no pod has it, so stop any that does"
+            remedy = (
+                "that waits until it and the devices that change with it are free, so stop the "
+                "pods and processes that `status` shows on them"
+            )
             return Reason(Cause.DRAINING, f"{problem} ({hold.reason})", remedy, hold=hold.kind)
 
 
@@ -176,7 +179,7 @@ def changed_since(subject: str) -> Reason:
 def not_known(what: str, why: object, remedy: str) -> Reason:
     """Why new pods wait: a fact that the gate needs could not be read afresh."""
     problem = f"cannot tell {what} ({why}), so new pods wait"
-    return Reason(Cause.UNREADABLE, problem, f"{remedy}; no restart is needed")
+    return Reason(Cause.UNREADABLE, problem, remedy)
 
 
 def last_good_config(error: object) -> Reason:

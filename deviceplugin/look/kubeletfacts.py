@@ -19,6 +19,8 @@ from deviceplugin.host.io.failures import ReadFailed
 from deviceplugin.host.io.paths import Paths
 from deviceplugin.host.pods import cdi, kubelet
 
+_WHO_HAS_WHAT = "which devices other pods have"
+
 ListedDevice = tuple[str, str]
 """A device as kubelet knows it: a resource, and the ID that its plugin has given it."""
 
@@ -94,17 +96,11 @@ class KubeletFacts(Struct, frozen=True):
 
 def read(paths: Paths, ours: Collection[str]) -> KubeletFacts:
     """Asks kubelet. Every resource but those in `ours` counts as a rival's."""
-    failure: ReadFailed | None = None
-    listing, claimed_nodes = None, {}
     checkpoint_before, _ = _read_checkpoint(paths)
-    try:
-        listing = kubelet.list_pod_resources(paths)
-        claimed_nodes = _claimed_nodes(paths, listing)
-    except ReadFailed as error:
-        failure = error
+    listing, claimed_nodes, unknown = _ask(paths)
     checkpoint, checkpoint_problem = _read_checkpoint(paths)
     if isinstance(checkpoint_problem, ReadFailed):
-        failure = checkpoint_problem
+        unknown = _failed_read(checkpoint_problem)
 
     granted = listing.pods if listing else {}
     offered = listing.offered if listing else checkpoint.offered
@@ -114,7 +110,7 @@ def read(paths: Paths, ours: Collection[str]) -> KubeletFacts:
         rivals -= kubelet.served_by_us(paths, rivals)
         by_group_number = kubelet.served_by_kubevirt(paths, rivals)
     except ReadFailed as error:
-        failure = error
+        unknown = _failed_read(error)
 
     return KubeletFacts(
         assignments=checkpoint.assignments,
@@ -127,8 +123,25 @@ def read(paths: Paths, ours: Collection[str]) -> KubeletFacts:
         rival_grants=_of_resources(granted, rivals),
         by_group_number=by_group_number,
         claimed_nodes=claimed_nodes,
-        unknown=_why_unknown(failure) if failure else None,
+        unknown=unknown,
     )
+
+
+def _ask(
+    paths: Paths,
+) -> tuple[kubelet.Listing | None, dict[RivalClaim, frozenset[str]], Reason | None]:
+    """The listing, the VFIO nodes of each rival claim in it, and why a pod may be missing there."""
+    try:
+        listing = kubelet.list_pod_resources(paths)
+    except ReadFailed as error:
+        return None, {}, _no_answer(error)
+    try:
+        if listing:
+            return listing, _claimed_nodes(paths, listing), None
+        # The checkpoint can stand in for the listing, unless another DRA driver passes devices.
+        return None, {}, _no_socket(paths) if cdi.vfio_nodes(paths) else None
+    except ReadFailed as error:
+        return listing, {}, _failed_read(error)
 
 
 def _read_checkpoint(paths: Paths) -> tuple[kubelet.Checkpoint, Exception | None]:
@@ -167,25 +180,30 @@ def _of_resources(
     return frozenset((resource, i) for resource, i in devices if resource in resources)
 
 
-def _claimed_nodes(
-    paths: Paths, listing: kubelet.Listing | None
-) -> dict[RivalClaim, frozenset[str]]:
+def _claimed_nodes(paths: Paths, listing: kubelet.Listing) -> dict[RivalClaim, frozenset[str]]:
     """The VFIO nodes of each rival claim, found through the CDI specs of its devices."""
-    if listing is None and cdi.vfio_nodes(paths):
-        raise ReadFailed(
-            f"another driver passes VFIO devices, and {paths.pod_resources_socket} is missing"
-        )
     claimed: dict[RivalClaim, frozenset[str]] = {}
-    if listing and listing.rival_claims:
+    if listing.rival_claims:
         for name, nodes in cdi.vfio_nodes(paths).items():
             if claim := listing.rival_claims.get(name):
                 claimed[claim] = nodes.union(claimed.get(claim, ()))
     return claimed
 
 
-def _why_unknown(failure: ReadFailed) -> Reason:
+def _no_answer(failure: ReadFailed) -> Reason:
+    remedy = "start kubelet, or restart it if it hangs; the plugin needs no restart"
+    return reasons.not_known(_WHO_HAS_WHAT, failure, remedy)
+
+
+def _no_socket(paths: Paths) -> Reason:
+    why = f"another driver passes VFIO devices, and {paths.pod_resources_socket} is missing"
     remedy = (
-        "start kubelet if it is down, mount its directory here if a socket is missing, or repair "
-        "the file that cannot be read"
+        "start kubelet, or say where its directory is with --kubelet-dir "
+        "(`kubeletDir` in the chart)"
     )
-    return reasons.not_known("which devices other pods have", failure, remedy)
+    return reasons.not_known(_WHO_HAS_WHAT, why, remedy)
+
+
+def _failed_read(failure: ReadFailed) -> Reason:
+    remedy = "mend the disk that has that file; no restart is needed"
+    return reasons.not_known(_WHO_HAS_WHAT, failure, remedy)
