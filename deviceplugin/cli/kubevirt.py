@@ -89,8 +89,8 @@ def example_options(command: Callable[..., Any]) -> Callable[..., Any]:
         example = None
         if resources := vm if is_vm else pod:
             example = ExampleOptions(is_vm, resources, name, disk, serial)
-        elif was_typed("name"):
-            raise click.UsageError("--name needs --vm or --pod")
+        elif was_typed("name") or was_typed("serial"):
+            raise click.UsageError("--name and --serial need --vm or --pod")
         return command(*arguments, example=example, **own_options)
 
     return with_example
@@ -154,7 +154,7 @@ def print_example(
 ) -> None:
     """Prints the example, and on standard error whatever would keep it from starting."""
     example = examples.choose(supply, asked.resources, asked.serial)
-    notes = list(examples.notes(example))
+    notes = list(examples.notes(supply, example))
     if asked.is_vm and kubevirt:
         for function in example.functions():
             findings = checks.for_vm(function.resource, kubevirt, patch_remedy)

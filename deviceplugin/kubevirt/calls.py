@@ -15,11 +15,6 @@ _KUBEVIRT = "/apis/kubevirt.io/v1"
 _INSTANCETYPES = "/apis/instancetype.kubevirt.io/v1beta1"
 
 
-def lacks_right(right: str, problem: str) -> Reason:
-    remedy = f"have an administrator run this, or ask for the right to {right}"
-    return Reason(Cause.UNREADABLE, problem, remedy)
-
-
 @contextmanager
 def needing(right: str) -> Iterator[None]:
     """Names the right that a call lacked. The chart's roles do not have all that is needed here."""
@@ -28,7 +23,17 @@ def needing(right: str) -> Iterator[None]:
     except ClusterError as error:
         if error.status != HTTPStatus.FORBIDDEN:
             raise
-        raise Refused(lacks_right(right, str(error))) from error
+        remedy = f"have an administrator run this, or ask for the right to {right}"
+        raise Refused(Reason(Cause.UNREADABLE, str(error), remedy)) from error
+
+
+async def check_hyperconverged_is_readable(api: ApiClient) -> None:
+    """Raises the error that hides a HyperConverged, whose operator would undo a patch of KubeVirt.
+
+    Other commands pass over that error, since the KubeVirt resource tells them enough.
+    """
+    with needing("list and patch hyperconvergeds, since one of those manages KubeVirt"):
+        await api.get("/apis/hco.kubevirt.io/v1beta1/hyperconvergeds")
 
 
 async def apply(api: ApiClient, cluster: KubeVirtSettings, patch: Json) -> bool:
@@ -129,10 +134,12 @@ def _instancetype_path(vm: Json) -> str | None:
     copied = (reference.get("controllerRevisionRef") or {}).get("name")
     if revision := matcher.get("revisionName") or copied:
         return f"/apis/apps/v1/{namespace}/controllerrevisions/{segment(revision)}"
-    if not matcher.get("name"):
+    # An instancetype that is inferred from a volume may be named only in the status.
+    named = matcher if matcher.get("name") else reference
+    if not named.get("name"):
         return None
-    name = segment(matcher["name"])
-    if (matcher.get("kind") or "").lower().startswith("virtualmachineinstancetype"):
+    name = segment(named["name"])
+    if (named.get("kind") or "").lower().startswith("virtualmachineinstancetype"):
         return f"{_INSTANCETYPES}/{namespace}/virtualmachineinstancetypes/{name}"
     return f"{_INSTANCETYPES}/virtualmachineclusterinstancetypes/{name}"
 

@@ -4,6 +4,7 @@ Throughout, `cluster` is KubeVirt's settings, and `patch_remedy` is the remedy o
 the patch is there to mend. `permits` explains the other terms.
 """
 
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
 from deviceplugin.core.reasons import run
@@ -13,7 +14,7 @@ from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.doctor.findings import Finding, Severity
 from deviceplugin.kubevirt import mdevtypes, permits
 from deviceplugin.kubevirt.permits import KubeVirtSettings
-from deviceplugin.kubevirt.supply import Supply, on_node
+from deviceplugin.kubevirt.supply import Supply, models_by_id, on_node
 
 _DRA_GATES_ON_BY_DEFAULT = (1, 9)
 """The version of KubeVirt from which its feature gates for DRA are on without being listed."""
@@ -21,9 +22,10 @@ _READS_OUR_METADATA = (1, 8, 3)
 """The version from which KubeVirt looks for a claim's metadata file where we mount it."""
 
 
-def cluster_remedy() -> str:
-    """How a user of `kubectl vfio` applies the patch."""
-    return "run `kubectl vfio kubevirt --permit`"
+def cluster_remedy(file: str | None = None) -> str:
+    """How a user of `kubectl vfio` applies the patch, for what is installed or for that file."""
+    flag = f" --config {shlex.quote(file)}" if file else ""
+    return f"run `kubectl vfio kubevirt --permit{flag}`"
 
 
 def node_remedy() -> str:
@@ -195,6 +197,9 @@ def _rival_entries(supply: Supply, cluster: KubeVirtSettings) -> Iterator[Findin
     our_names = dict.fromkeys(resource.name for resource in supply.in_use())
     for name in our_names:
         devices = supply.devices(name)
+        for resource in supply.configured:
+            if resource.name == name:
+                devices += models_by_id(resource)
         for kind, entry in cluster.built_in_entries():
             rival = entry["resourceName"]
             selector = cluster.taken_by(kind, entry, devices)

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.selection.resources import Resource
+from deviceplugin.core.selection.resources import CountedAs, Resource
 from deviceplugin.doctor.findings import short_list
 from deviceplugin.kubevirt.supply import Card, Function, NodeSupply, Supply
 
@@ -51,7 +51,8 @@ def choose(supply: Supply, names: Sequence[str], serial: str | None) -> Example:
     """
     serial = serial.strip().lower() if serial else None
     nodes: list[NodeSupply | None] = [*_nodes_with_all(supply, names)]
-    candidates = [_on_node(supply, node, names, serial) for node in nodes or [None]]
+    samples = _sample_cards(supply)
+    candidates = [_on_node(supply, node, names, serial, samples) for node in nodes or [None]]
 
     def shortcomings(example: Example) -> tuple[bool, bool, int]:
         lacks_serial = serial is not None and not _with_serial(example.functions(), serial)
@@ -78,10 +79,23 @@ def _nodes_with_all(supply: Supply, names: Sequence[str]) -> list[NodeSupply]:
     return nodes
 
 
+def _sample_cards(supply: Supply) -> list[Card]:
+    """One card for each combination of resources that the cards of any node have."""
+    samples: dict[frozenset[str], Card] = {}
+    for node in supply.nodes:
+        for card in node.cards:
+            samples.setdefault(_names(card), card)
+    return list(samples.values())
+
+
 def _on_node(
-    supply: Supply, node: NodeSupply | None, names: Sequence[str], serial: str | None
+    supply: Supply,
+    node: NodeSupply | None,
+    names: Sequence[str],
+    serial: str | None,
+    samples: Sequence[Card],
 ) -> Example:
-    """The example with this node's cards. Where it lacks one, a like card of any node stands in."""
+    """The example with this node's cards. Where it lacks one, one of the `samples` stands in."""
     available = list(node.cards) if node else []
     outstanding = Counter(names)
     cards, lacking = [], []
@@ -98,8 +112,7 @@ def _on_node(
             card = max(fitting, key=merit)
             available.remove(card)
         else:
-            anywhere = (card for other in supply.nodes for card in other.cards)
-            like = max((card for card in anywhere if name in _names(card)), key=merit, default=())
+            like = max((card for card in samples if name in _names(card)), key=merit, default=())
             resources = [function.resource for function in like] or [_declared(supply, node, name)]
             card = tuple(Function(_UNSEEN, resource) for resource in resources)
             lacking.append(name)
@@ -108,8 +121,8 @@ def _on_node(
     return Example(cards, node, lacking)
 
 
-def _names(card: Card) -> set[str]:
-    return {function.resource.name for function in card}
+def _names(card: Card) -> frozenset[str]:
+    return frozenset(function.resource.name for function in card)
 
 
 def _declared(supply: Supply, node: NodeSupply | None, name: str) -> Resource:
@@ -129,21 +142,39 @@ def _chosen_by_serial(
     """The device that has the serial. Raises Refused if the workload cannot be sure to get it."""
     function = _with_serial(example.functions(), serial)
     if function is None:
-        devices = [device for name in dict.fromkeys(names) for device in supply.devices(name)]
-        known = [device.serial for device in devices if device.serial]
-        problem = f"no device of {short_list(list(dict.fromkeys(names)))} has the serial {serial}"
-        remedy = f"give one of these: {short_list(known)}" if known else "leave --serial out"
-        raise Refused(Reason(Cause.GONE, problem, remedy))
-
+        raise Refused(_no_such_serial(supply, list(dict.fromkeys(names)), serial))
     name = function.resource.name
-    count = len(supply.devices(name))
-    if count > 1 and not function.resource.needs_claim:
-        problem = f"only a claim can choose among the {count} devices of {name}"
-        key = "usbId" if function.device.usb else "id"
-        selectors = json.dumps([{key: function.device.model, "serial": function.device.serial}])
-        remedy = f"put a resource with `selectors: {selectors}` before it, and ask for that one"
+    if not _can_choose(supply, name):
+        problem = f"only a claim can choose among the {len(supply.devices(name))} devices of {name}"
+        remedy = _own_resource_remedy(function.device, function.device.serial)
         raise Refused(Reason(Cause.UNSUPPORTED, problem, remedy))
     return function.device
+
+
+def _can_choose(supply: Supply, name: str) -> bool:
+    """Whether a workload can be sure which device of this resource it gets."""
+    by_claim = all(each.needs_claim for each in supply.resources() if each.name == name)
+    return by_claim or len(supply.devices(name)) <= 1
+
+
+def _no_such_serial(supply: Supply, names: Sequence[str], serial: str) -> Reason:
+    problem = f"no device of {short_list(names)} has the serial {serial}"
+    known = {d.serial: d for name in names for d in supply.devices(name) if d.serial}
+    choosable = (d for name in names if _can_choose(supply, name) for d in supply.devices(name))
+    if serials := [device.serial for device in choosable if device.serial]:
+        remedy = f"give one of these: {short_list(serials)}"
+    elif known:  # but to give one of those would be refused too
+        problem += f" (they have {short_list(list(known))})"
+        remedy = _own_resource_remedy(next(iter(known.values())), "SERIAL")
+    else:
+        remedy = "leave --serial out"
+    return Reason(Cause.GONE, problem, remedy)
+
+
+def _own_resource_remedy(device: Device, serial: str | None) -> str:
+    key = "usbId" if device.usb else "id"
+    selectors = json.dumps([{key: device.model, "serial": serial}])
+    return f"put a resource with `selectors: {selectors}` before it, and ask for that one"
 
 
 def _different_namespaces(example: Example) -> Reason:
@@ -154,15 +185,38 @@ def _different_namespaces(example: Example) -> Reason:
     return Reason(Cause.RETAINED, problem, "ask only for those of one namespace")
 
 
-def notes(example: Example) -> Iterator[str]:
-    """Why the workload would stay Pending, as far as the nodes' devices show."""
+def notes(supply: Supply, example: Example) -> Iterator[str]:
+    """Why the workload would stay Pending, or may lack a part of a card."""
+    yield from _why_pending(supply, example)
+    yield from _on_unseen_cards(supply, example)
+
+
+def _why_pending(supply: Supply, example: Example) -> Iterator[str]:
     node = example.node
     if node is None:
-        remedy = "make their `nodes` and `nodeSelector` fit a node that runs the plugin"
-        yield f"no node is known to serve all of these resources; {remedy}"
-    elif example.lacking and not node.has_more_cards:
+        if supply.nodes:  # with none, the chart has yet to be installed
+            remedy = "make their `nodes` and `nodeSelector` fit a node that runs the plugin"
+            yield f"no node is known to serve all of these resources; {remedy}"
+    elif example.lacking and not any(each.may_have_more_cards for each in supply.nodes):
         counts = Counter(example.lacking)
         lacking = ", ".join(f"{count} of {name}" for name, count in counts.items())
         problem = f"no node is known to have all that this asks for ({node.name} lacks {lacking})"
         remedy = "it stays Pending until one has, unless you ask for less"
+        yield f"{problem}; {remedy}"
+
+
+def _on_unseen_cards(supply: Supply, example: Example) -> Iterator[str]:
+    """A note if only the user can know which functions, such as a GPU's audio, go together."""
+    seen = {name for card in _sample_cards(supply) for name in _names(card)}
+    by_function = (each.name for each in supply.resources() if each.unit is CountedAs.FUNCTION)
+    unseen = [name for name in dict.fromkeys(by_function) if name not in seen]
+    asked_for = {function.resource.name for function in example.functions()}
+    asked = [name for name in unseen if name in asked_for]
+    others = [name for name in unseen if name not in asked_for]
+    if asked and others:
+        problem = (
+            f"no node has shown a device of {short_list(asked)} yet, so this lacks any other "
+            "function of that card, such as a GPU's audio"
+        )
+        remedy = f"ask for those too, which are among {short_list(others)}"
         yield f"{problem}; {remedy}"

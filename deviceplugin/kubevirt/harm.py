@@ -10,13 +10,13 @@ three ways:
 - It creates `permittedHostDevices` on KubeVirt 1.8, which then refuses `hostDevices` by claim.
 """
 
+import json
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
 from deviceplugin.core.reasons import Cause, Reason
-from deviceplugin.core.selection.resources import Resource
 from deviceplugin.core.selection.selectors import mdev_spelling
 from deviceplugin.doctor.findings import short_list
 from deviceplugin.kubevirt import checks, patching, permits
@@ -52,7 +52,7 @@ def reasons(
     for name in taken_over:
         stranded = [vm for vm in vms if name in vm.names and not _goes_on(vm, name, supply, before)]
         if stranded:
-            yield _loses_its_plugin(name, stranded)
+            yield _loses_its_plugin(name, stranded, before)
 
     asked_for = {name for vm in vms for name in vm.names}.difference(taken_over)
     if unlisted := _unlisted(asked_for, before, after):
@@ -75,11 +75,13 @@ def _unlisted(names: Iterable[str], before: KubeVirtSettings, after: KubeVirtSet
 
 def _goes_on(vm: VmDevices, name: str, supply: Supply, before: KubeVirtSettings) -> bool:
     """Whether this plugin will give the VM what KubeVirt's own gives it under that name."""
-    resources = [resource for resource in supply.resources() if resource.name == name]
-    if any(resource.needs_claim for resource in resources):
+    if any(resource.needs_claim for resource in supply.resources() if resource.name == name):
         return False
-    theirs = [(kind, e) for kind, e in before.built_in_entries() if e["resourceName"] == name]
-    if all(_selects_all(resources, kind, entry, before) for kind, entry in theirs):
+    theirs = _built_in(name, before)
+    if _bundles_usb(theirs):
+        return False
+    selectors = (_as_our_selector(kind, entry, before) for kind, entry in theirs)
+    if all(_selects_all(supply, name, key, value) for key, value in selectors):
         return True
 
     def takes_over(node: NodeSupply) -> bool:
@@ -90,34 +92,50 @@ def _goes_on(vm: VmDevices, name: str, supply: Supply, before: KubeVirtSettings)
     return any(takes_over(node) for node in supply.nodes if vm.node in (None, node.name))
 
 
-def _selects_all(
-    resources: Sequence[Resource], kind: str, entry: Entry, cluster: KubeVirtSettings
-) -> bool:
-    """Whether the configuration alone shows that the resources select all of an entry's devices."""
+def _built_in(name: str, cluster: KubeVirtSettings) -> list[tuple[str, Entry]]:
+    """The entries by which KubeVirt's own plugin serves a name, each with the key of its list."""
+    return [(kind, e) for kind, e in cluster.built_in_entries() if e["resourceName"] == name]
+
+
+def _bundles_usb(entries: Iterable[tuple[str, Entry]]) -> bool:
+    """Whether an entry gives a VM several USB devices as one, which no resource of ours can do."""
+    return any(len(permits.usb_ids(entry)) > 1 for _, entry in entries)
+
+
+def _as_our_selector(kind: str, entry: Entry, cluster: KubeVirtSettings) -> tuple[str, str]:
+    """The key and the value by which our configuration selects the devices of an entry."""
     if kind == PCI:
-        key, values = "id", [cluster.selector(kind, entry).lower()]
-    elif kind == MDEV:
-        key, values = "mdevType", [mdev_spelling(cluster.selector(kind, entry))]
-    else:
-        key, values = "usbId", permits.usb_ids(entry)
-    selected: set[str] = set()
-    for resource in resources:
-        is_on_every_node = "*" in resource.nodes and not resource.node_selector
-        for selector in resource.selectors:
-            if is_on_every_node and selector.keys() == {key}:  # another key would narrow it
-                selected |= selector[key]
-    return selected.issuperset(values)
+        return "id", cluster.selector(kind, entry).lower()
+    if kind == MDEV:
+        return "mdevType", cluster.selector(kind, entry)
+    return "usbId", min(permits.usb_ids(entry), default="")
 
 
-def _loses_its_plugin(name: str, vms: Sequence[VmDevices]) -> Reason:
+def _selects_all(supply: Supply, name: str, key: str, value: str) -> bool:
+    """Whether the configuration alone shows that every device with this value gets that name."""
+    spelling = mdev_spelling(value) if key == "mdevType" else value
+    for resource in supply.resources():
+        not_narrowed = (selector for selector in resource.selectors if selector.keys() == {key})
+        if not any(spelling in selector[key] for selector in not_narrowed):
+            continue
+        if resource.name != name:
+            return False  # a device goes to the first resource that selects it
+        if "*" in resource.nodes and not resource.node_selector:
+            return True
+    return False
+
+
+def _loses_its_plugin(name: str, vms: Sequence[VmDevices], before: KubeVirtSettings) -> Reason:
     problem = (
         f"the patch would keep {_listed(vms)} from starting, since it stops KubeVirt's own plugin "
         f"for {name}, and this plugin is not known to serve those devices in its place"
     )
-    remedy = (
-        "give our resource another name, or have it select the same devices on the same nodes, "
-        "with `api: device-plugin`"
-    )
+    remedy = "give our resource another name"
+    theirs = _built_in(name, before)
+    if not _bundles_usb(theirs):
+        selectors = [dict([_as_our_selector(kind, entry, before)]) for kind, entry in theirs]
+        resource = json.dumps({"name": name, "selectors": selectors})
+        remedy += f"; or to serve those devices, make `{resource}` the first of your resources"
     return Reason(Cause.OTHER_PLUGIN, problem, remedy)
 
 

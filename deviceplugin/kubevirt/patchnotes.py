@@ -26,6 +26,9 @@ def for_patching_by_hand(supply: Supply, before: KubeVirtSettings | None) -> Ite
     """All the notes for somebody who applies the patch with kubectl."""
     after = patching.patched(supply, before or patching.BLANK_SETTINGS)
     yield from on_effects(supply, before, after)
+    if before and patching.is_unchanged(before, after):
+        yield "that resource has all of this already, so there is no need to apply it"
+        return
     if after.manager == "HyperConverged":
         problem = "the HyperConverged operator owns this KubeVirt resource, and will undo the patch"
         remedy = (
@@ -34,7 +37,7 @@ def for_patching_by_hand(supply: Supply, before: KubeVirtSettings | None) -> Ite
         )
         yield f"{problem}; {remedy}"
     elif after.manager:
-        remedy = "change it there"
+        remedy = "merge the patch into the source of the resource instead"
         yield f"{after.manager} manages this resource, and may undo the patch; {remedy}"
     if after.hyperconverged:
         yield f"apply it to `hyperconvergeds.{after.api_version}.hco.kubevirt.io`, in that version"

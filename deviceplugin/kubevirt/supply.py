@@ -6,7 +6,7 @@ A device counts from when a resource selects it, whether or not it is bound yet.
 right after they have installed the configuration, while `prepare` is still at work.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -14,6 +14,7 @@ from msgspec import Struct
 from deviceplugin.core.devices.device import Device, MdevType, Usb
 from deviceplugin.core.offers.pools import representatives
 from deviceplugin.core.selection.resources import Config, Resource
+from deviceplugin.core.selection.selectors import wants_mdev
 from deviceplugin.core.state.nodestate import NodeState
 
 
@@ -37,8 +38,11 @@ class NodeSupply(Struct, frozen=True):
     cards: Sequence[Card]
     offered_today: frozenset[str]
     """The names under which the node offers devices already."""
-    has_more_cards: bool = False
-    """The node's report was too large to list every device."""
+    may_have_more_cards: bool = False
+    """The node's report was cut to size, or is of another configuration.
+
+    A node reports an unbound device, or a USB device, only once its configuration selects that.
+    """
 
     def devices(self, name: str) -> list[Device]:
         """The devices of the resource that has this name."""
@@ -89,18 +93,31 @@ def from_report(
     described: Sequence[Mapping[str, Any]],
     *,
     is_in_force: bool,
-    has_more_cards: bool,
+    is_cut: bool,
 ) -> NodeSupply:
     """A node under `config`, which has only its resources. `described` has its reported devices.
 
     If the configuration `is_in_force`, the node's own word on a device counts. Otherwise this works
-    out what the node would do with it.
+    out what the node would do with it. A report `is_cut` if it was too large to list every device.
     """
     devices = [_reported_device(fields) for fields in described]
     offered = {fields["id"]: fields["resource"] for fields in described if fields["resource"]}
     resources = config.by_name(devices)
     cards = _cards(devices, config, resources, offered if is_in_force else {})
-    return NodeSupply(name, resources, cards, frozenset(offered.values()), has_more_cards)
+    may_have_more = is_cut or not is_in_force
+    return NodeSupply(name, resources, cards, frozenset(offered.values()), may_have_more)
+
+
+def models_by_id(resource: Resource) -> Iterator[Device]:
+    """A stand-in for each model that a resource's selectors name by its PCI or USB ID.
+
+    The stand-ins tell what the resource will have, before any node has reported such a device.
+    """
+    for selector in resource.selectors:
+        for usb_id in selector.get("usbId", ()):
+            yield Device("", usb=Usb(usb_id, bus=0, number=0, place="", plug=""))
+        if not wants_mdev(selector):  # in which an `id` is the parent's
+            yield from (Device("", pci_id=pci_id) for pci_id in selector.get("id", ()))
 
 
 def _reported_device(fields: Mapping[str, Any]) -> Device:

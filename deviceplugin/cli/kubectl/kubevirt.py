@@ -3,16 +3,19 @@
 Standard output has only the manifests, so that it can be piped to kubectl.
 """
 
+import signal
 from collections.abc import Iterable, Sequence
 from http import HTTPStatus
 
 import click
+from msgspec import Struct
 
 from deviceplugin.cli import kubevirt as printing
 from deviceplugin.cli import options, output
 from deviceplugin.cli.kubectl import flags, waiting
 from deviceplugin.config import schema
 from deviceplugin.config.errors import ConfigError
+from deviceplugin.core import names
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.selection.resources import Api, Config, Resource
 from deviceplugin.fleet import reports
@@ -24,6 +27,14 @@ from deviceplugin.kubevirt.supply import NodeSupply, Supply, from_report
 
 _ATTEMPTS = 5
 """How often the patch is made anew because somebody else has changed the resource."""
+
+
+class _Installed(Struct, frozen=True):
+    """The configuration in a ConfigMap."""
+
+    config: Config
+    digest: str
+    """The digest that a node reports once it has taken this configuration up."""
 
 
 @click.command()
@@ -79,17 +90,28 @@ async def kubevirt(
     planned = _read_planned(file) if file is not None else None
 
     if example and not permit:
-        await _print_example(api, example, await _supply(api, planned, seconds), output_format)
+        supply = await _supply(api, planned, seconds)
+        await _print_example(api, example, supply, file, output_format)
         return
     settings = await _settings(api)  # first, since there is no use in waiting without KubeVirt
+    if settings.manager == "HyperConverged":  # which would have been read in its place
+        await calls.check_hyperconverged_is_readable(api)
     supply = await _supply(api, planned, seconds)
+    if not supply.resources():
+        # Most often the file exists and only the flag was forgotten, and `>` would overwrite it.
+        remedy = (
+            "give your values with `--config FILE`; if you have none yet, "
+            "`kubectl vfio init` prints some to choose from"
+        )
+        raise Refused(Reason(Cause.GONE, "no node has any resource yet", remedy))
     if not supply.configured:
         output.note("this has only the devices that are bound now; run it again after a `bind`.")
     if permit:
         await _permit(api, supply, also, output_format, asks=not yes, dry_run=dry_run)
     else:
         printing.print_patch(supply, settings, output_format)
-        output.note("`--permit` checks this patch against the cluster's VMs, and applies it.")
+        if not settings.manager:
+            output.note("`--permit` checks this patch against the cluster's VMs, and applies it.")
 
 
 def _read_planned(file: str) -> Config:
@@ -109,31 +131,29 @@ async def _supply(api: ApiClient, planned: Config | None, seconds: int) -> Suppl
         fleet = await waiting.current_fleet(api, seconds)
         printing.print_notes(fleet.gaps())
     installed = {} if planned else await _installed_configs(api, fleet)
-    configs = [planned] if planned else installed.values()
+    configs = [planned] if planned else [each.config for each in installed.values()]
     configured = [resource for config in configs for resource in config.resources]
 
     labels = await _node_labels(api, configured)
     nodes: list[NodeSupply] = []
     # Where several nodes would do for an example, the first counts.
     for node in sorted(fleet.nodes, key=lambda node: bool(node.stale)):
-        config = planned or installed.get(node.config_source) or _as_reported(node)
+        if planned:
+            config, is_in_force = planned, False
+        elif followed := installed.get(node.config_source):
+            config, is_in_force = followed.config, followed.digest == node.report.config
+        else:
+            config, is_in_force = _as_reported(node), True
         nodes.append(
             from_report(
                 node.node,
                 config.on_node(node.node, labels.get(node.node, {})),
                 node.devices(),
-                is_in_force=planned is None,
-                has_more_cards=bool(node.report.omitted),
+                is_in_force=is_in_force,
+                is_cut=bool(node.report.omitted),
             )
         )
-    supply = Supply(configured, nodes)
-    if not supply.resources():
-        remedy = (
-            "run `kubectl vfio init > values.yaml`, uncomment what you want, and give "
-            "`--config values.yaml`"
-        )
-        raise Refused(Reason(Cause.GONE, "no node has any resource yet", remedy))
-    return supply
+    return Supply(configured, nodes)
 
 
 async def _reports_if_any(api: ApiClient) -> Fleet:
@@ -148,24 +168,31 @@ async def _reports_if_any(api: ApiClient) -> Fleet:
         return Fleet([])
 
 
-async def _installed_configs(api: ApiClient, fleet: Fleet) -> dict[str, Config]:
+async def _installed_configs(api: ApiClient, fleet: Fleet) -> dict[str, _Installed]:
     """The configuration in each ConfigMap that nodes follow, by `namespace/name`."""
     configs = {}
     for source in sorted({node.config_source for node in fleet.nodes} - {""}):
         try:
-            text = await reports.config_text(api, source)
+            content = (await reports.config_text(api, source)).encode()
         except ClusterError as error:
             if error.status != HTTPStatus.NOT_FOUND:  # as when an old report names it
                 raise
         else:
-            configs[source] = schema.parse(text.encode(), f"the ConfigMap {source}")
+            config = schema.parse(content, f"the ConfigMap {source}")
+            configs[source] = _Installed(config, names.digest(content))
     return configs
 
 
 def _as_reported(node: Reported) -> Config:
     """The resources of a node that follows no ConfigMap, as under `serveAll`, less selectors."""
     resources = (
-        Resource(each.name, api=Api(each.api), extended=each.extended, mdev_types=each.mdev_types)
+        Resource(
+            each.name,
+            api=Api(each.api),
+            extended=each.extended,
+            mdev_types=each.mdev_types,
+            retain_for=each.retain_for,
+        )
         for each in node.report.resources
         if each.api in list(Api)  # a later release may know another
     )
@@ -182,16 +209,26 @@ async def _node_labels(api: ApiClient, resources: Iterable[Resource]) -> dict[st
 
 
 async def _print_example(
-    api: ApiClient, example: printing.ExampleOptions, supply: Supply, output_format: str
+    api: ApiClient,
+    example: printing.ExampleOptions,
+    supply: Supply,
+    file: str | None,
+    output_format: str,
 ) -> None:
-    printing.check_resources(example, supply, "this cluster")
+    """Prints the example. `file` has the values that it goes by, if not by what is installed."""
+    if not (supply.resources() or file):
+        remedy = "install your values with `helm upgrade` first"
+        raise Refused(Reason(Cause.GONE, "no node has any resource yet", remedy))
+    printing.check_resources(example, supply, file or "this cluster")
     settings = None
     if example.is_vm:
         try:
             settings = await _settings(api)
         except (Refused, ConfigError) as error:  # the VM is right all the same
             output.note(f"KubeVirt's settings were not checked: {error}.")
-    printing.print_example(example, supply, settings, checks.cluster_remedy(), output_format)
+    # `--permit` cannot ask its question if the values come from standard input.
+    patch_remedy = checks.cluster_remedy("FILE" if file == "-" else file)
+    printing.print_example(example, supply, settings, patch_remedy, output_format)
     if example.is_vm and not example.disk:
         output.note(f"the VM's disk is {manifests.NO_DISK}; name a real one with `--disk IMAGE`.")
 
@@ -219,7 +256,7 @@ async def _permit(
     shown = None
     for _ in range(_ATTEMPTS):
         before = await _settings(api)
-        subject = f"the {before.kind} {before.namespace}/{before.name}"
+        subject = _subject(before)
         after = patching.patched(supply, before, also)
         notes = patchnotes.on_effects(supply, before, after)
         if patching.is_unchanged(before, after):
@@ -231,7 +268,7 @@ async def _permit(
         patch = patching.patch(supply, before, also)
         if before.manager:
             printing.print_notes(notes)
-            raise Refused(_print_for_manager(before, subject, patch, output_format))
+            raise Refused(_print_for_manager(before, patch, output_format))
         if patch != shown:  # a change elsewhere in the resource is no reason to ask again
             if shown:
                 output.note("somebody has changed the resource meanwhile, so the patch is new.")
@@ -243,7 +280,7 @@ async def _permit(
                 output.paragraph("Nothing was applied, since this is a dry run.", err=True)
                 return
             if asks:
-                click.confirm("Apply it?", abort=True, err=True)
+                _confirm("Apply it?")
         if await calls.apply(api, before, patch):
             output.paragraph(f"Patched {subject}.", err=True)
             return
@@ -251,13 +288,24 @@ async def _permit(
     raise Refused(Reason(Cause.IN_USE, f"somebody keeps changing {subject}", remedy))
 
 
-def _print_for_manager(
-    settings: KubeVirtSettings, subject: str, patch: Json, output_format: str
-) -> Reason:
+def _subject(settings: KubeVirtSettings) -> str:
+    return f"the {settings.kind} {settings.namespace}/{settings.name}"
+
+
+def _confirm(question: str) -> None:
+    """Asks, and raises click's Abort unless the answer is yes."""
+    # asyncio's handler puts a Ctrl-C off until the next `await`, so the question would stay open.
+    of_asyncio = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        click.confirm(question, abort=True, err=True)
+    finally:
+        signal.signal(signal.SIGINT, of_asyncio)
+
+
+def _print_for_manager(settings: KubeVirtSettings, patch: Json, output_format: str) -> Reason:
     """Prints what to commit for a resource that a tool manages. Returns why it is not applied."""
+    subject = _subject(settings)
     problem = f"{settings.manager} manages {subject} and would undo the patch, so none was applied"
-    if settings.manager == "HyperConverged":  # which would have been read in its place
-        return calls.lacks_right("list and patch hyperconvergeds", problem)
     metadata = {"name": settings.name, "namespace": settings.namespace}
     header = {"apiVersion": settings.group_version, "kind": settings.kind, "metadata": metadata}
     printing.print_documents([header | patch], output_format)
