@@ -54,7 +54,7 @@ def test_like_nodes_share_their_entries_but_never_a_drives_name(fleet):
     follower(fleet, "three", lambda host: None)
     on_both = [(name, ["one", "two"]) for name in shared]
     assert sorted(nodes_by_name(init(fleet).stdout)) == sorted(on_both + drives)
-    assert all(nodes == ["two"] for _, nodes in nodes_by_name(init(fleet, "two").stdout))
+    assert all(nodes == ["two"] for _, nodes in nodes_by_name(init(fleet, "node/two").stdout))
 
 
 def test_a_bound_device_is_not_taken_unasked(fleet):
@@ -80,7 +80,7 @@ def test_it_waits_for_a_first_report_and_for_an_edit_to_reach_the_node(fleet):
     assert "sata-asm1166" in command.result().stdout
 
     edited = set_resources(fleet, resource("example.com/nas", {"id": "1b21:1166"}))
-    late = init(fleet, "--timeout=1")
+    late = init(fleet, "--timeout=1s")
     assert "Waiting up to 1 s for one to report" in late.stderr
     assert "one did not report on the current configuration within 1 s" in flat(late.stderr)
 

@@ -23,7 +23,7 @@ _MIN_SECONDS_TO_ANSWER = 30
 
 
 @click.command()
-@click.argument("node", required=False)
+@click.argument("node", required=False, type=flags.parse_node)
 @node_init.for_namespace
 @waiting.timeout
 @flags.with_api

@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from deviceplugin.cli import output
+from deviceplugin.cli.kubectl import flags
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.doctor.findings import short_list
 from deviceplugin.fleet import reports
@@ -24,9 +25,10 @@ timeout: Callable[[Any], Any] = click.option(
     "--timeout",
     "seconds",
     default=120,
-    type=click.IntRange(0, 3600),
+    type=flags.parse_seconds,
+    metavar="DURATION",
     show_default=True,
-    help="Seconds to wait for the nodes' reports.",
+    help="How long to wait for the nodes' reports: seconds, or as in 2m.",
 )
 
 
