@@ -14,14 +14,7 @@ from tests.support import TOP, path_of, render
 PODS = "/api/v1/namespaces/default/pods"
 PLUGIN_PODS = "/api/v1/namespaces/kube-system/pods"
 DAEMONSET = "/apis/apps/v1/namespaces/kube-system/daemonsets/vfio-vfio-device-plugin"
-LAB_VALUES = {
-    "image": {"tag": "lab", "pullPolicy": "Never"},
-    # There is no kube-proxy to take the service's address to the API server.
-    "extraEnv": [
-        {"name": "KUBERNETES_SERVICE_HOST", "value": "10.88.0.1"},
-        {"name": "KUBERNETES_SERVICE_PORT", "value": "6443"},
-    ],
-}
+LAB_VALUES = {"image": {"tag": "lab", "pullPolicy": "Never"}}
 
 # A workload's first act is to look for a live process of any earlier holder of its group.
 WORKLOAD = """
