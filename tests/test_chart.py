@@ -154,7 +154,7 @@ def test_each_example_configuration_serves_as_values_too(path):
 
 
 def test_the_alerts_and_the_manuals_query_pass_promtools_tests():
-    (query,) = re.findall("^sum by .*", (TOP / "docs/operations.md").read_text(), re.MULTILINE)
+    (query,) = re.findall("^sum by .*", (TOP / "docs/monitoring.md").read_text(), re.MULTILINE)
     assert query in (TOP / "tests/data/alerts-test.yaml").read_text()
     result = subprocess.run(
         ["promtool", "test", "rules", TOP / "tests/data/alerts-test.yaml"],

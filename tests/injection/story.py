@@ -41,7 +41,7 @@ _PATIENCE_SECONDS = 60
 """No verdict rests on this. It only ends a story that hangs."""
 _ATTEMPT_SECONDS = 1.2
 
-# From "When the node is sick" in docs/operations.md: what stops more than the card concerned.
+# From docs/sick-node.md: what stops more than the card concerned.
 _NEW_PODS_WAIT = re.compile(
     r"state(/(state|quarantine|devices)\.json.*)?|var/run/vfio-device-plugin/state.json"
     r"|List|GetAllocatableResources|kubelet/.*|dev/vfio|sys/bus/\w+/devices"

@@ -39,7 +39,7 @@ BROKEN_CAUSES = (
 
 
 class State(StrEnum):
-    """A device's state, as `status` shows it. docs/terms.md explains each."""
+    """A device's state, as `status` shows it. docs/troubleshooting.md explains each."""
 
     FREE = "free"
     OWNED = "owned"
