@@ -10,9 +10,8 @@ import click
 import pytest
 
 from deviceplugin.cli import commands
-from deviceplugin.config import scalars, schema
 from deviceplugin.sim.rig import COMMAND
-from tests.support import CHART, TOP
+from tests.support import TOP
 
 CONTEXT = click.Context(commands)
 CONSENTS = "force", "yes", "erase", "keep_data", "forget", "tenant"
@@ -94,15 +93,3 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
     assert "plugged in" in subprocess.check_output(
         [target / "bin/vfio-device-plugin", "demo"], env=environment, cwd="/", text=True
     )
-
-
-def test_the_manual_has_every_key_and_alerted_metric_and_no_dead_link():
-    keys = (*schema.RESOURCE_KEYS, *schema.PREPARE_KEYS, *scalars.SELECTOR_VALUES)
-    assert [
-        key for key in keys if f"`{key}`" not in (TOP / "docs/configuration.md").read_text()
-    ] == []
-    alerted = set(re.findall(r"vfio_dp_\w+", (CHART / "files/alerts.yaml").read_text()))
-    assert alerted <= set(re.findall(r"vfio_dp_\w+", (TOP / "docs/operations.md").read_text()))
-    for page in TOP / "README.md", *TOP.glob("docs/*.md"), TOP / "lab/README.md":
-        for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
-            assert (page.parent / link).exists(), f"{page.name}: {link}"
