@@ -10,6 +10,7 @@ from deviceplugin import __version__
 from tests.support import TOP
 
 LAST_COMMIT, LAST_VERSION = "2b2d080", "0.3.0"
+CHART = f"dist/vfio-device-plugin-{__version__}.tgz"
 BEFORE_RETENTION = "71acb35"
 """The commit of 0.2.0."""
 
@@ -30,7 +31,7 @@ def build(directory):
         subprocess.run(["bash", "-ec", script], cwd=directory, env=environment, check=True)
 
     sh(f"git -C {TOP} ls-files -co --exclude-standard | tar -C {TOP} -cT - | tar -x")
-    sh(blocks("docs/tutorial.md")[0])
+    sh(blocks("docs/tutorial.md")[0].replace("REGISTRY", "localhost"))
     sh(f"mkdir last; git -C {TOP} archive {LAST_COMMIT} | tar -xC last")
     sh(f"last/scripts/image localhost/vfio-device-plugin:{LAST_VERSION} last/image.tar")
     # The vfs driver keeps a whole copy of each layer.

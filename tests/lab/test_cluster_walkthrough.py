@@ -25,7 +25,7 @@ def test_from_doctors_first_complaint_to_qemu_with_the_card(bare_cluster):
     plan, (doctor, init) = typed(f"echo y | {bind}")
     assert f"{AUDIO} (8086:293e): snd_hda_intel -> vfio-pci" in plan
     assert "Faults: 0" in typed(doctor)[0]
-    assert "helm install" in typed(f"{init} --values values.yaml")[0]
+    assert "helm upgrade --install" in typed(f"{init} --values values.yaml")[0]
 
     cluster.install(yaml.safe_load(cluster.read("/root/values.yaml")))
     example = yaml.safe_load(
