@@ -167,7 +167,7 @@ class Claims:
         """Reads a claim from the API server. Raises Refused if it does not exist."""
         stored = await self._cluster.claim(asked.namespace, asked.name, asked.uid)
         if stored is None:
-            raise _bad_claim(
+            raise _outdated_claim(
                 f"claim {asked.namespace}/{asked.name} with UID {asked.uid} does not exist"
             )
         return stored
@@ -175,7 +175,7 @@ class Claims:
     def _gate_request(self, stored: ResourceClaim) -> Request:
         """Translates a claim for the gate. Raises Refused if it is not one that we can serve."""
         if not stored.results:
-            raise _bad_claim(f"{_title(stored)} is not allocated a device of {DOMAIN}")
+            raise _outdated_claim(f"{_title(stored)} is not allocated a device of {DOMAIN}")
         resources: dict[str, str] = {}
         requests: dict[str, str] = {}
         for result in stored.results:
@@ -239,7 +239,7 @@ def _only_pod(stored: ResourceClaim) -> Consumer:
             f"{_title(stored)} is reserved for several pods ({who}), but can serve only one"
         )
     if not pods:
-        raise _bad_claim(f"{_title(stored)} is reserved for no pod")
+        raise _outdated_claim(f"{_title(stored)} is reserved for no pod")
     return pods[0]
 
 
@@ -314,4 +314,12 @@ def _check_path_safe(*texts: str) -> None:
 
 
 def _bad_claim(problem: str) -> Refused:
-    return Refused(Reason(Cause.BAD_REQUEST, problem, "give the pod an ordinary claim of its own"))
+    """A refusal of what the claim asks for. Kubernetes lets nobody edit that, or a pod's claims."""
+    remedy = "re-create the pod with an ordinary claim of its own"
+    return Refused(Reason(Cause.BAD_REQUEST, problem, remedy))
+
+
+def _outdated_claim(problem: str) -> Refused:
+    """A refusal of a claim that may be sound, but has moved on since kubelet read it."""
+    remedy = "if the pod still exists, re-create it, and its claim if that is gone"
+    return Refused(Reason(Cause.BAD_REQUEST, problem, remedy))

@@ -21,9 +21,11 @@ def being_changed(device_ids: Iterable[str]) -> Reason:
 
 def other_plugin(device_id: str, resource: str) -> Reason:
     problem = f"another plugin offers {device_id} as {resource}"
-    return Reason(
-        Cause.OTHER_PLUGIN, problem, "stop that plugin, or exclude the device from one of the two"
+    remedy = (
+        "stop that plugin, or exclude the device from one of the two; KubeVirt's own plugin stops "
+        "once that name has `externalResourceProvider: true`"
     )
+    return Reason(Cause.OTHER_PLUGIN, problem, remedy)
 
 
 def granted(device_id: str, pod: str) -> Reason:
@@ -87,8 +89,8 @@ def held_by_processes(device_id: str, processes: Sequence[Process]) -> Reason:
     if processes[0].evidence is Evidence.ENABLED:
         problem = f"{device_id} is open, by a process that `handoffGuard: pods` cannot see"
         remedy = (
-            "end that process; to see which it is, set `handoffGuard: true`, or "
-            f"{run('status')} as root on the node"
+            f"end that process; to see which it is, {run('status')} as root on the node, or in our "
+            "pod once the chart has `handoffGuard: true`"
         )
         return Reason(Cause.HELD, problem, remedy)
     if processes[0].evidence is Evidence.UNREADABLE:
@@ -101,7 +103,10 @@ def held_by_processes(device_id: str, processes: Sequence[Process]) -> Reason:
 
 def could_not_tell(device_ids: Iterable[str], why: object) -> Reason:
     problem = f"cannot tell whether {', '.join(device_ids)} is free: {why}"
-    remedy = "kubelet will ask again; if this lasts, repair what fails or hangs on the node"
+    remedy = (
+        "try again, as kubelet does by itself; if this lasts, repair what fails or hangs on the "
+        "node"
+    )
     return Reason(Cause.HELD, problem, remedy)
 
 
