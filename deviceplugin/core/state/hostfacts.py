@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.core import reasons
-from deviceplugin.core.devices import devicereasons
+from deviceplugin.core.devices import devicereasons, providers
 from deviceplugin.core.devices.device import Device, MdevType
 from deviceplugin.core.devices.identity import Identity
 from deviceplugin.core.handoff import holderreasons
@@ -274,7 +274,7 @@ class HostFacts(Struct, frozen=True):
     def why_host_needs(self, device: Device, *, spare_display: bool = False) -> Iterator[Reason]:
         """Why the host cannot spare the device. `spare_display` lets the boot display go."""
         details = self.details(device)
-        by_force = reasons.run(f"bind --force {device.id}")
+        by_force = reasons.run(f"bind --force {_address_to_bind(device)}")
         if device.has_vfs:
             yield devicereasons.has_vfs(device)
         if any(child.mdev for child in self.state.inventory.children(device.id)):
@@ -292,7 +292,7 @@ class HostFacts(Struct, frozen=True):
             yield reason
         for use in details.host_uses:
             # To end the use is not enough for `prepare`, which remembers it: see `why_host_keeps`.
-            bind = reasons.run(f"bind {device.id}")
+            bind = reasons.run(f"bind {_address_to_bind(device)}")
             remedy = f"end that first, then {bind}; with `--force`, that takes it as it is"
             yield Reason(Cause.IN_USE, f"the host uses {device.id}: {use}", remedy)
         for doubt in details.host_doubts:
@@ -308,5 +308,13 @@ class HostFacts(Struct, frozen=True):
         details = self.details(device)
         if use and not (details.host_uses or details.clients):
             problem = f"the host has been seen to use {device.id}: {use}"
-            remedy = f"if it can spare that for good, {reasons.run(f'bind {device.id}')}"
-            yield Reason(Cause.IN_USE, problem, remedy)
+            bind = reasons.run(f"bind {_address_to_bind(device)}")
+            yield Reason(Cause.IN_USE, problem, f"if it can spare that for good, {bind}")
+
+
+def _address_to_bind(device: Device) -> str:
+    """What `bind` has to be given to take this device from the host.
+
+    It refuses a drive behind Intel's VMD, which can only go along with the VMD controller.
+    """
+    return providers.vmd_controller_of(device) or device.id
