@@ -165,8 +165,9 @@ def test_a_controller_stays_for_an_advertised_device_before_serve_has_noticed(ri
     until(lambda: "1-2" in (rig.state_dir / "served.json").read_text())
     rig.process.send_signal(signal.SIGSTOP)
     usb.unplug(host, "1-2")
-    assert "once that is back on the bus" in flat(rig.run("prepare").stderr)
-    assert (host.driver(CONTROLLER), host.driver(other)) == ("xhci_hcd", "vfio-pci")
+    plan = rig.run("prepare", "--dry-run")  # a stopped `serve` would confirm no change
+    assert "once that is back on the bus" in flat(plan.stderr)
+    assert other in plan.stdout and CONTROLLER not in plan.stdout
 
 
 @pytest.mark.parametrize("selector", [{"serial": "ONE"}, {"path": PATH}], ids=["serial", "path"])
@@ -190,3 +191,4 @@ def test_a_device_that_the_kernel_blocks_is_unhealthy(rig, host, file, blocked):
     host.write(directory / file, 0)
     assert f"has not authorized {blocked}," in refusal(plugin.pre_start, ["1-2"], 2)
     health_becomes(rig, NAME, {"1-2": False})
+    assert f"/sys/bus/usb/devices/{blocked}/authorized" in report(rig)["1-2"]["reason"]

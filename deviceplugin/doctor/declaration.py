@@ -7,6 +7,7 @@ cannot disagree. `selector_findings` reports the selectors that do not find what
 from collections.abc import Iterator, Sequence
 
 from deviceplugin.core.devices.device import Device
+from deviceplugin.core.offers import usb
 from deviceplugin.core.reasons import run
 from deviceplugin.core.selection import overlaps
 from deviceplugin.core.selection.resources import Config, Resource
@@ -17,7 +18,7 @@ from deviceplugin.plans import phases
 from deviceplugin.plans.steps import Identification, Step
 
 _MODEL_KEYS = "id", "vendor", "device"
-_PLACE_KEYS = "address", "path"
+_PLACE_KEYS = "address", "path", "usbPort"
 _LIST_PATHS = run("list --all -o json")
 """The command that shows each device's `path`, for which the tables have no room."""
 
@@ -86,6 +87,8 @@ def _missed_selector(resource: Resource, selector: Selector, host: HostFacts) ->
     devices = host.state.inventory.devices.values()
     if "path" in selector and any(device.usb and matches(selector, device) for device in devices):
         return  # it selects that USB device, or else `missed_usb_devices` says why not
+    if "usbId" in selector and any(resource.selects(device) for device in devices):
+        return  # a device that changes its ID with its firmware needs a selector for each ID
     if all(picks(selector, device) is False for device in devices):
         problem = f"a selector of {resource.name} matches nothing on this node ({wanted})"
         remedy = f"{run('list --all')} and correct it, or keep the resource to other `nodes`"
@@ -124,10 +127,14 @@ def _moved_exclusions(host: HostFacts) -> Iterator[Finding]:
     """An excluded device is known to have another address or name than `exclude` gives it."""
     for name, address in host.state.config.moved.items():
         problem = f"`exclude` names {name}, but the device that it meant is now {address}"
+        device = host.state.inventory.devices[address]
         if _is_excluded_as_parent(name, host.state.config):
             key_and_value = f'parent: "{address}"'  # the PF's path would match none of its VFs
+        elif device.usb:
+            ((key, value),) = usb.place_selector(device).items()
+            key_and_value = f"{key}: {value}"
         else:
-            key_and_value = f"path: {host.state.inventory.devices[address].path}"
+            key_and_value = f"path: {device.path}"
         remedy = f"both stay excluded until you write `{key_and_value}` in its place"
         yield Finding(WARNING, "exclude", problem, remedy, address)
 

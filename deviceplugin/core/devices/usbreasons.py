@@ -20,9 +20,10 @@ def used_by_host(device: Device) -> Reason:
     """The host uses the device's disk or network interface, or we cannot tell that it does not."""
     assert device.usb
     if device.usb.is_use_in_doubt:
-        remedy = "set `handoffGuard: true`, with which the chart lets the plugin check them"
+        # Not a resource's own `handoffGuard`, which gives the pod no rights.
+        remedy = "let the plugin read the node's /proc/1, as the chart's `handoffGuard: true` does"
     else:
-        remedy = "end that on the host, and the device is offered by itself"
+        remedy = "end that on the host; the plugin notices by itself"
     return Reason(Cause.IN_USE, f"the host uses {device.id}: {device.usb.host_use}", remedy)
 
 
@@ -36,11 +37,11 @@ def keyboard(device: Device, resource: str, selector: Mapping[str, str]) -> Reas
 def unauthorized(device: Device, name: str) -> Reason:
     """The kernel blocks `name`, which is the device or one of its interfaces."""
     return Reason(
-        Cause.BLOCKED,
+        Cause.IN_USE,  # the host keeps it; BLOCKED is for IOMMU groups, which a `bind` mends
         f"the kernel has not authorized {name}, so no VM could use {device.id}",
         "allow it in USBGuard if the host runs that, or else run "
-        f"`echo 1 > /sys/bus/usb/devices/{name}/authorized` on the node or in the container "
-        "`prepare`",
+        f"`echo 1 > /sys/bus/usb/devices/{name}/authorized` on the node, or in our pod's "
+        "container `prepare`, which `prepare.watch: true` in the chart adds",
     )
 
 
@@ -71,20 +72,30 @@ def lost_and_gone(device_id: str, resource: str, free: Sequence[str]) -> Reason:
     return Reason(Cause.GONE, problem, "the VM needs a restart to get one of those")
 
 
-def lost_and_back(now: Device, resource: str, *, is_selected: bool) -> Reason:
-    """The port has a device again, which the pod's resource may or may not select.
+def lost_and_back(
+    now: Device, resource: str, selected_by: str | None, selector: Mapping[str, str]
+) -> Reason:
+    """The port has a device again, which is `selected_by` the pod's resource, another, or none.
 
-    Some devices return with another USB ID once the guest has loaded their firmware.
+    Some devices return with another USB ID once the guest has loaded their firmware. `selector`
+    would select the device as it is now.
     """
     assert now.usb
     problem = f"the VM has lost {now.id}, which was replugged and is now a {now.usb.model}"
     remedy = "the VM needs a restart, which gives it a new pod"
-    if not is_selected:
-        problem += f", which {resource} does not select"
-        selector = _as_yaml({"usbId": now.usb.model})
-        remedy = f"if that is the same device, add the selector `{selector}` there; then {remedy}"
-    if now.usb.controller:
-        remedy += f"; to avoid such losses, pass its controller {now.usb.controller} instead"
+    if selected_by != resource:
+        edit = f"add the selector `{_as_yaml(selector)}` to {resource}"
+        if selected_by:
+            problem += f", which goes to {selected_by}"
+            edit += f", and to the `exclude` of {selected_by}"
+        else:
+            problem += f", which {resource} does not select"
+        remedy = f"if that is the same device, {edit}; then {remedy}"
+    if controller := now.usb.controller:
+        remedy += (
+            f"; if the host can spare the whole controller {controller}, "
+            "passing that instead avoids such losses"
+        )
     return Reason(Cause.GONE, problem, remedy)
 
 
@@ -109,8 +120,9 @@ def expected_behind(controller: Device, device_id: str, resource: str) -> Reason
 
 def used_behind(controller: Device, device_id: str, use: str) -> Reason:
     problem = f"the host uses {device_id}, behind {controller.id}: {use}"
+    # The use has to end before the move: to unplug a disk that is mounted would lose data.
     remedy = (
-        "unplug that, or move it to a port of another controller; to take it from the host as it "
-        f"is, {run(f'bind --force {controller.id}')}"
+        "stop using that device, and then move it to a port of another controller if the host "
+        f"needs it; to take it from the host as it is, {run(f'bind --force {controller.id}')}"
     )
     return Reason(Cause.IN_USE, problem, remedy)

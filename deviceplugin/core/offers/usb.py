@@ -54,8 +54,11 @@ def why_gone_from_owner(device_id: str, resource: str, free: Sequence[str]) -> R
 
 def why_replugged_under_owner(now: Device, resource: str, config: Config) -> Reason:
     selected_by = config.resource_for(now)
-    is_selected = selected_by is not None and selected_by.name == resource
-    return usbreasons.lost_and_back(now, resource, is_selected=is_selected)
+    # A selector for the whole model would also take the like devices that nobody has chosen.
+    selector = {"usbId": _usb(now).model, **place_selector(now)}
+    return usbreasons.lost_and_back(
+        now, resource, selected_by.name if selected_by else None, selector
+    )
 
 
 def why_not_passable(device: Device, inventory: Inventory) -> Reason | None:
@@ -100,9 +103,15 @@ def single_selector(device: Device, inventory: Inventory) -> dict[str, str]:
     usb = _usb(device)
     if serial := identity.of(device, inventory).serial:
         return {"usbId": usb.model, "serial": serial}
-    if names.PATH.fullmatch(usb.place):
-        return {"usbId": usb.model, "path": usb.place}
-    return {"usbId": usb.model, "usbPort": device.id}  # its controller is no PCI device
+    return {"usbId": usb.model, **place_selector(device)}
+
+
+def place_selector(device: Device) -> dict[str, str]:
+    """The key and the value by which a selector can say where the device is plugged in."""
+    place = _usb(device).place
+    if names.PATH.fullmatch(place):
+        return {"path": place}
+    return {"usbPort": device.id}  # its controller is no PCI device
 
 
 def why_selector_misses(device: Device, inventory: Inventory, config: Config) -> Reason | None:
