@@ -85,9 +85,7 @@ def test_the_homelabs_values_offer_its_devices(rig, stepped):
     rig.configure(config_map["data"]["config.yaml"])
     assert rig.run("prepare", "--node-name=box").returncode == 0
     devices = report(rig, "list", "--node-name=box")
-    assert {
-        device_id: each["resource"] for device_id, each in devices.items() if each["healthy"]
-    } == {
+    assert {each["id"]: each["resource"] for each in devices.values() if each["healthy"]} == {
         GPU: "home.local/gpu",
         AUDIO: "home.local/gpu-audio",
         SATA: "home.local/nas",

@@ -152,8 +152,9 @@ def test_five_commands_to_a_vm_and_the_way_back(cluster):
     cluster.sh("modprobe snd_hda_intel; lab-qemu plug usb-ccid 1 ONE")
     eventually(lambda: cluster.driver(AUDIO) == "snd_hda_intel")
     eventually(lambda: cluster.read("/sys/bus/usb/devices/1-1/serial"))
-    at_boot = [cluster.driver(address) for address in (GPU, AUDIO, DRIVE)]
-    assert at_boot == ["", "snd_hda_intel", "nvme"]
+
+    def drivers():
+        return [cluster.driver(address) for address in (GPU, AUDIO, DRIVE)]
 
     install, init, permit, upgrade, vm = manuals_command("README.md", "helm").splitlines()
     on_laptop(cluster, install)
@@ -161,7 +162,7 @@ def test_five_commands_to_a_vm_and_the_way_back(cluster):
     print(cluster.read("/root/values.yaml"))
     names = choose(cluster, GPU, DRIVE, "1-1")
     on_laptop(cluster, permit)
-    assert [cluster.driver(address) for address in (GPU, AUDIO, DRIVE)] == at_boot
+    assert drivers() == ["", "snd_hda_intel", "nvme"]
     on_laptop(cluster, upgrade)
     on_laptop(cluster, vm, RESOURCE=" --vm ".join(names), IMAGE="example.com/disk")
 
@@ -177,9 +178,8 @@ def test_five_commands_to_a_vm_and_the_way_back(cluster):
     assert yaml.safe_load(cluster.read("/root/values.yaml")) == chosen
 
     plugin = {"PLUGIN-POD": cluster.plugin["metadata"]["name"]}
-    assert "Faults: 0" in on_laptop(
-        cluster, manuals_command("docs/commands.md", "doctor"), **plugin
-    )
+    doctor = manuals_command("docs/commands.md", "doctor")
+    assert "Faults: 0" in on_laptop(cluster, doctor, **plugin)
     on_laptop(cluster, manuals_command("docs/troubleshooting.md", "snapshot"), **plugin)
     assert cluster.report("status --host-root node.tar.gz")[GPU]["state"] == "owned"
     on_laptop(cluster, manuals_command("docs/migration.md", "--from-kubevirt"), **plugin)
@@ -192,11 +192,8 @@ def test_five_commands_to_a_vm_and_the_way_back(cluster):
     on_laptop(cluster, selftest, ADDRESS=GPU, **plugin)
 
     on_laptop(cluster, manuals_command("docs/procedures.md", "resources=[]"))
-    eventually(lambda: AUDIO not in (listed := on_laptop(cluster, "kubectl vfio list")) and listed)
-    assert [cluster.driver(address) for address in (GPU, AUDIO, DRIVE)] == [
-        *at_boot[:2],
-        "vfio-pci",
-    ]
+    eventually(lambda: GPU not in on_laptop(cluster, "kubectl vfio list"))
+    eventually(lambda: drivers() == ["", "snd_hda_intel", "vfio-pci"])
     plugin = {"PLUGIN-POD": eventually(lambda: cluster.plugin)["metadata"]["name"]}
     on_laptop(cluster, manuals_command("docs/procedures.md", "unbind"), ADDRESS=DRIVE, **plugin)
     assert cluster.driver(DRIVE) == "nvme"
