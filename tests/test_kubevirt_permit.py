@@ -185,6 +185,13 @@ def test_turning_on_the_check_of_names_must_not_stop_another_plugins_vm(cluster,
     assert "Apply it?" not in answer and cluster.permitted() is None
 
 
+def test_a_hyperconverged_must_not_stop_another_plugins_vm_either(cluster):
+    cluster.set_hyperconverged(HCO_BETA, None)
+    cluster.controller.stopped_vm("b.io/theirs")
+    assert "--also=b.io/theirs" in permit(cluster, GPU)
+    assert cluster.permitted() is None
+
+
 def test_a_vm_goes_by_its_copy_of_an_instancetype(cluster):
     copy = {"metadata": {"name": "copy"}, "revision": 1, "data": {"spec": devices("b.io/theirs")}}
     cluster.plane.api("POST", REVISIONS, copy)

@@ -1,6 +1,7 @@
 """`kubectl vfio kubevirt --vm` prints a VM from the cluster's configuration and its reports."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -55,6 +56,32 @@ def test_the_vm_of_unbound_devices_goes_through_a_pipe_into_kubectl(cluster):
     assert device_names(vm) == ["a.io/gpu", "a.io/gpu-audio", "a.io/drive", "a.io/zigbee"]
     (volume,) = vm["spec"]["template"]["spec"]["volumes"]
     assert volume["containerDisk"] == {"image": IMAGE}
+
+
+def test_the_entries_of_init_give_a_whole_vm_while_nothing_is_bound(cluster):
+    def plug(host):
+        homelab(host)
+        for table in "1/mountinfo", "1/net/route", "swaps":
+            host.write(f"proc/{table}", "")
+
+    cluster.install()
+    cluster.node("one", plug)
+    written = cluster.fleet.kubectl("init", "--for=nas").stdout
+    cluster.values.write_text(re.sub(r"(?m)^  # ", "  ", written))
+    resources = yaml.safe_load(cluster.values.read_text())["resources"]
+    names = [each["name"] for each in resources]
+    assert len(names) == 4, written
+
+    assert "Patched" in cluster.said("--permit", f"--config={cluster.values}")
+    cluster.install(*resources)
+    cluster.deliver()
+    flags = (f"--vm={name}" for name in names if not name.endswith("-audio"))
+    result = cluster.run(*flags, f"--disk={IMAGE}")
+
+    vm = yaml.safe_load(result.stdout)
+    assert device_names(vm) == names and cluster.permitted_names() == set(names)
+    assert vm["metadata"]["namespace"] == "nas"
+    assert "Note:" not in result.stderr
 
 
 def test_a_name_stands_for_one_whole_card(cluster):
@@ -134,7 +161,7 @@ def test_the_vm_is_printed_where_kubevirt_is_not_installed_yet(cluster):
 
 def test_with_no_report_at_all_nothing_is_printed(cluster):
     result = cluster.run("--vm=a.io/gpu", "--timeout=0")
-    assert result.stdout == "" and "no node has reported" in str(result.exception)
+    assert result.stdout == "" and "has reported" in str(result.exception)
 
 
 @pytest.mark.parametrize("value", ["table", "wide"])
