@@ -11,7 +11,7 @@ from deviceplugin.core import reasons
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.offers import kinds
-from deviceplugin.core.offers.pools import Pools
+from deviceplugin.core.offers.pools import Pools, why_not_kept
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.selection.resources import Api, GrantSettings
 from deviceplugin.core.state.usage import Usage
@@ -49,7 +49,7 @@ class Artifacts:
         self, pools: Pools, usage: Usage, host: Inventory, changed: Iterable[str] | None
     ) -> None:
         """Writes what is due. `changed` has the only devices that differ, or is None if any may."""
-        kept = _kept_grants(usage, pools)
+        kept = _kept_grants(usage, pools, host)
         if changed is None or kept != self._kept or _show_in_files(changed, pools, host):
             self.unserved_resources = await in_thread(self._write, pools, kept, host)
             self._kept = kept
@@ -89,7 +89,7 @@ def _show_in_files(device_ids: Iterable[str], pools: Pools, host: Inventory) -> 
     return any(has_cdi or i not in host.devices or host.devices[i].is_network for i in device_ids)
 
 
-def _kept_grants(usage: Usage, pools: Pools) -> _KeptGrants:
+def _kept_grants(usage: Usage, pools: Pools, host: Inventory) -> _KeptGrants:
     served = {name: pool for name, pool in pools.items() if pool.resource.api is Api.DEVICE_PLUGIN}
     granted = [(grant.resource, i, grant.settings) for i, grant in usage.grants.items()]
     granted += [
@@ -103,6 +103,11 @@ def _kept_grants(usage: Usage, pools: Pools) -> _KeptGrants:
         pool = served.get(resource)
         if not pool or device_id not in pool.offers or (settings.cdi and not pool.resource.cdi):
             kept[resource, device_id] = settings
+        elif pool.offers[device_id].reason:
+            # If only an edit keeps the device from new pods, the gate lets its owner restart.
+            is_usable_by_owner = not why_not_kept(device_id, resource, settings, pools, host)
+            if is_usable_by_owner:
+                kept[resource, device_id] = settings
     return kept
 
 
