@@ -78,7 +78,7 @@ def test_doctor_advises_retain_for_only_where_it_would_apply(rig, host, selector
     declare(rig, selector)
     findings = json.loads(rig.run("doctor", "-o", "json").stdout)["findings"]
     (remedy,) = (each["remedy"] for each in findings if each["check"] == "unknown-data")
-    advice = "--for NAMESPACE`, or add `retainFor: NAMESPACE` to its resource; or free it"
+    advice = "add `retainFor: NAMESPACE` to its resource"
     assert (advice in remedy) == is_advised
 
 
