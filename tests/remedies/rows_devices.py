@@ -202,7 +202,8 @@ def _lost(rig, name, device_id, remove, put_back):
 @row(
     f"{REASONS}.gone",
     problem="0000:01:00.0 is gone from the host",
-    remedy="plug it in again, or run `echo 1 > /sys/bus/pci/rescan`",
+    remedy="plug it in again, or run `echo 1 > /sys/bus/pci/rescan` on the node or in the "
+    "container `prepare`",
 )
 def card_that_is_gone(rig):
     def plug():

@@ -267,7 +267,10 @@ def no_cdev(device: Device) -> Reason:
 
 
 def gone(device_id: str) -> Reason:
-    remedy = "plug it in again, or run `echo 1 > /sys/bus/pci/rescan`"
+    remedy = (
+        "plug it in again, or run `echo 1 > /sys/bus/pci/rescan` on the node or in the container "
+        "`prepare`"
+    )
     if names.is_usb_port(device_id):
         remedy = "plug it in again; a VM that had it then needs a restart"
     elif names.UUID.fullmatch(device_id):
