@@ -9,7 +9,7 @@ from deviceplugin.suggestions import naming
 from tests import homelab, usb
 from tests.homelab import AUDIO, BOOT_DRIVE, GPU, KEYBOARD, NIC, SATA, ZIGBEE, uncommented
 from tests.remedies import pci
-from tests.support import config, flat, render, report, resource
+from tests.support import config, flat, render, report, resource, run_pod, start
 
 NAMES = {
     GPU: "vfio.local/gpu-geforce-rtx-3060",
@@ -198,3 +198,11 @@ def test_a_name_that_is_taken_gets_a_number_within_the_length_of_a_label():
     unique = naming.UniqueNames(["a.io/gpu.one", long])
     assert unique.take("a.io/gpu_one") == "a.io/gpu_one-2"  # the two would share a variable
     assert unique.take(long) == f"a.io/{'x' * 61}-2"
+
+
+def test_a_controller_is_left_out_with_every_obstacle_and_not_just_the_one_that_passes(box):
+    box.configure(config(resource("a.io/stick", {"usbId": homelab.ZIGBEE_ID})))
+    start(box, "a.io/stick")
+    run_pod(box, "vm", {"a.io/stick": [ZIGBEE]})
+    why = prose(init(box)).partition(f"USB controller {usb.CONTROLLER}")[2]
+    assert "belongs to pod" in why and "it is a keyboard" in why

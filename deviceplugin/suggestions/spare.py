@@ -113,7 +113,7 @@ def _why_usb_is_needed(device: Device, host: HostFacts) -> str | None:
 
 
 def _why_not_bindable(passable: Passable, host: HostFacts) -> str | None:
-    """The first obstacle that `prepare` would meet in binding these devices."""
+    """What would keep `prepare` from binding these devices."""
     for device in passable.devices:
         if not device.vfio and pfs.is_parent(device, host):
             return "it is divided into VFs or vGPUs, or is to be"
@@ -122,7 +122,8 @@ def _why_not_bindable(passable: Passable, host: HostFacts) -> str | None:
     try:
         moves = drivers.plan_bind(addresses, host, allowed_displays=allowed)
     except Refused as refusal:
-        return refusal.reasons[0].problem
+        # Each is told, or the user would stop a VM only to meet the next.
+        return "; ".join(dict.fromkeys(reason.problem for reason in refusal.reasons))
     past_uses = (reason.problem for move in moves for reason in host.why_host_keeps(move.device))
     return next(past_uses, None)
 
