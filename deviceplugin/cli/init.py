@@ -114,7 +114,7 @@ def print_next_steps(
     in_force = len(kept.resources) + sum(len(each.resources) for each in taken)
     choices = len(found.suggestions) - len(taken)
     output.paragraph(
-        f"Resources in force: {in_force}. Entries to choose from: {choices}. "
+        f"Resources in force: {in_force}. Suggestions: {choices}. "
         f"Devices left out: {len(found.left_out)}.",
         err=True,
     )
