@@ -248,7 +248,7 @@ def test_a_label_moves_a_card_to_vms_and_back(cluster):
     load(cluster, f"dist/*-{__version__}-image.tar", __version__)
     cluster.sh("modprobe snd_hda_intel")
     eventually(lambda: cluster.driver(AUDIO) == "snd_hda_intel")
-    (example,) = releases.blocks("docs/procedures.md", "yaml")
+    *_, example = releases.blocks("docs/procedures.md", "yaml")
     cluster.write("values.yaml", example.replace("10de:2236", "1234:1111"))
     on_laptop(cluster, manuals_command("docs/install.md", "helm install"))
     pid = cluster.plugin_pid
