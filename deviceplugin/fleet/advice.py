@@ -61,6 +61,20 @@ def on_node(node: Reported, arguments: str, container: str = "plugin") -> str:
     return f"`{exec_prefix(node, container)} {PROGRAM} {arguments}`"
 
 
+def quotes_node_command(text: str) -> bool:
+    """Whether a node's words advise one of its own commands, which needs `how_to_run`."""
+    return f"`{PROGRAM} " in text
+
+
+def how_to_run(node: Reported) -> str:
+    """How to run the commands that nodes advise, with this node as the example."""
+    return (
+        f"{PROGRAM} runs in the plugin's pod of the node in question. For {node.node}, put "
+        f"`{exec_prefix(node)}` before it. A command that changes hardware needs "
+        "`-c prepare` instead, which is there with `prepare.watch: true`."
+    )
+
+
 def may_be_nvme(described: Described) -> bool:
     """Whether a reported device or record may be an NVMe drive, the one kind that we can erase."""
     if pci_class := described.get("class"):

@@ -17,7 +17,8 @@ import msgspec
 from msgspec.structs import replace
 
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.fleet import nodereport
+from deviceplugin.fleet import advice, nodereport
+from deviceplugin.fleet.advice import Staleness
 from deviceplugin.fleet.reported import Described, Fleet, Reported
 from deviceplugin.fleet.requests import KINDS, NodeRequest
 from deviceplugin.kube.client import MERGE, ApiClient, ClusterError, Json, segment
@@ -34,7 +35,16 @@ def only_node(fleet: Fleet, node: str) -> Reported:
     """The report in a fleet that was read for this one node. Raises Refused if there is none."""
     if not fleet.nodes:
         raise _no_report(node)
-    return fleet.nodes[0]
+    reported = fleet.nodes[0]
+    if reported.stale is Staleness.NO_OBJECT:
+        raise unusable_report(reported)
+    return reported
+
+
+def unusable_report(node: Reported) -> Refused:
+    """The refusal for a node that is named rightly, but whose report is missing or unreadable."""
+    problem = f"there is no report of {node.node} to go by: {node.stale}"
+    return Refused(Reason(Cause.UNREADABLE, problem, advice.remedy_for_stale(node)))
 
 
 def _no_report(node: str) -> Refused:
@@ -110,14 +120,17 @@ def _is_final(answer: Json) -> bool:
 def _why_not_done(node: str, answer: Json, seconds: float) -> Reason | None:
     if not answer:
         problem = f"{node} has not confirmed within {seconds:g} s, so it may not be in force"
-        remedy = "the request stands, and applies when its plugin is back"
+        remedy = (
+            "the request stands, and applies once its plugin takes it; "
+            "`kubectl vfio doctor` says if that is down"
+        )
         return Reason(Cause.UNREADABLE, problem, remedy)
     if "error" not in answer:
         return None
     if answer.get("open"):
         remedy = "the request stands, and is tried again"
     else:
-        remedy = "nothing has changed, so ask again after that"
+        remedy = "the request is dropped, so ask again after that"
     return Reason(Cause.BAD_REQUEST, f"{node} said: {answer['error']}", remedy)
 
 

@@ -82,7 +82,9 @@ def _gaps_of_node(node: Reported) -> Iterator[Finding]:
     if more := node.report.more_findings:
         hides_faults = node.report.faults > len(node.report.findings)  # since faults come first
         problem = f"its report leaves {more} findings out"
-        remedy = f"to see them all, {run('doctor')} there"
+        remedy = (
+            f"mend those that it shows, to make room; to see them all now, {run('doctor')} there"
+        )
         yield Finding(FAULT if hides_faults else WARNING, "omitted", problem, remedy)
     for problem in node.open_requests():
         yield Finding(
@@ -121,7 +123,8 @@ def _config_lag(
     elif declared != running:
         problem = f"it runs the configuration {running}, but the ConfigMap {source} has {declared}"
         remedy = (
-            "kubelet passes an edit on within a minute or two; after that, see its plugin's log"
+            "kubelet passes an edit on within a minute or two; "
+            "if the plugin then refuses it, another finding says why"
         )
         yield Finding(WARNING, "config", problem, remedy)
 
@@ -132,7 +135,10 @@ def _gaps_of_fleet(fleet: Fleet) -> Iterator[Finding]:
         yield Finding(WARNING, "stale", fleet.unchecked, advice.remedy_for_rights())
     if not fleet.nodes:
         # A node on which the plugin has a pod is among the nodes, even before it has reported.
-        remedy = "let the chart's `nodeSelector` and `tolerations` include some node"
+        remedy = (
+            "let the chart's `nodeSelector` and `tolerations` include some node; "
+            "if they do, `kubectl describe` of its DaemonSet says why that has no pod"
+        )
         if fleet.unchecked:
             remedy = advice.remedy_for_rights()
         yield Finding(FAULT, "stale", "no node reports its devices", remedy)
@@ -147,14 +153,21 @@ def _unmatched_serials(nodes: Sequence[Reported]) -> Iterator[Finding]:
                 answer = None if node.stale else has_device
                 answers.setdefault((resource.name, selector), set()).add(answer)
     for (name, selector), said in answers.items():
-        if True not in said:
-            has = "is known to have" if None in said else "has"
-            problem = f"no node {has} the device of {name} ({selector})"
+        if True in said:
+            continue
+        if None in said:
+            problem = f"no node is known to have the device of {name} ({selector})"
+            remedy = (
+                "it may be on a node whose report is stale, or that has yet to read a serial, "
+                "so mend those findings first"
+            )
+        else:
+            problem = f"no node has the device of {name} ({selector})"
             remedy = (
                 f"plug it in, or correct the serial; on its node, {run('list --all -o json')} "
                 "to see every device's"
             )
-            yield Finding(WARNING, "no-match", problem, remedy)
+        yield Finding(WARNING, "no-match", problem, remedy)
 
 
 def _against_kubevirt(nodes: Sequence[Reported], settings: KubeVirtSettings) -> Iterator[Finding]:

@@ -19,6 +19,7 @@ from deviceplugin import __version__
 from deviceplugin.core.holds import Hold
 from deviceplugin.core.names import DOMAIN, printable
 from deviceplugin.core.pods.owners import GateWait
+from deviceplugin.core.reasons import run
 from deviceplugin.core.selection import overlaps
 from deviceplugin.core.selection.resources import Api, Resource
 from deviceplugin.core.selection.selectors import picks
@@ -43,7 +44,7 @@ EMPTY_LIST = Raw(b"[]")
 HISTORY_BYTES = 48 * 1024
 _BYTES_WITHOUT_HISTORY = 200 * 1024
 _MAX_ITEMS = 32
-"""The limit for findings, for the devices of one finding, and for waits."""
+"""The limit for findings, for the devices of one finding, for waits and for namespaces."""
 _MAX_TEXT = 800
 _MAX_RECORDS = 256
 _MAX_HOLD_VERSIONS = 256
@@ -147,6 +148,8 @@ class NodeReport(Progress, frozen=True):
     """The records of absent drives and of those that no resource selects, less empty fields."""
     more_records: int | None = None
     """How many records are left out. None before 0.4.0, when records had no versions either."""
+    more_records_of: tuple[str, ...] | None = None
+    """The namespaces whose data those records have, or may have. None if there are too many."""
     findings: tuple[Finding, ...] = ()
     more_findings: int = 0
     """How many findings are left out."""
@@ -190,6 +193,7 @@ def make(host: HostFacts, about: NodeReport, past: Sequence[Entry], is_whole: bo
         about,
         records=_raw([_without_empty(record) for record in records[:_MAX_RECORDS]]),
         more_records=len(records[_MAX_RECORDS:]),
+        more_records_of=_namespaces_with_data(records[_MAX_RECORDS:]),
         version=__version__,
         as_of=_as_of(state.usage.holds),
         totals=_counts(statuses),
@@ -205,6 +209,13 @@ def make(host: HostFacts, about: NodeReport, past: Sequence[Entry], is_whole: bo
         for status in statuses
     ]
     return _with_history(_with_devices(report, devices), past, is_whole)
+
+
+def _namespaces_with_data(records: Sequence[Mapping[str, Any]]) -> tuple[str, ...] | None:
+    """The namespaces whose data these records have, or may have. None if there are too many."""
+    namespaces = {record["dataOf"] for record in records if record["dataOf"]}
+    namespaces.update(*(record["mayHoldDataOf"] for record in records))
+    return tuple(sorted(namespaces)) if len(namespaces) <= _MAX_ITEMS else None
 
 
 def _as_of(holds: Mapping[str, Sequence[Hold]]) -> AsOf:
@@ -263,8 +274,9 @@ def _any_true(answers: Iterable[bool | None]) -> bool | None:
 
 
 def _shortened(finding: Finding) -> Finding:
-    # A remedy is replaced and not cut, since it may have a command in it.
-    remedy = finding.remedy if len(finding.remedy) <= _MAX_TEXT else "run `doctor` on that node"
+    remedy = finding.remedy
+    if len(remedy) > _MAX_TEXT:  # it is replaced and not cut, since it may have a command in it
+        remedy = f"the remedy is too long for a report, so {run('doctor')} there to see it"
     return replace(
         finding,
         problem=printable(finding.problem[:_MAX_TEXT]),

@@ -34,10 +34,7 @@ def check(workload: Workload, fleet: Fleet | None, answer: Explanation) -> None:
     if workload.uid:  # KubeVirt has made the pod, and does not check its devices again
         return
 
-    retry = (
-        f"run `kubectl annotate vmi {workload.name} -n {workload.namespace} "
-        f"{DOMAIN}/retry={vm.instance_version} --overwrite`"
-    )
+    retry = _remedy_for_wait(workload, vm)
     then_retry = f". Then, to have KubeVirt try again at once, {retry}" if vm.refusal else ""
     if vm.settings:
         answer.causes += (c + then_retry for c in _causes_in_settings(workload, vm, fleet))
@@ -55,6 +52,14 @@ def check(workload: Workload, fleet: Fleet | None, answer: Explanation) -> None:
         )
     elif _DENIED in vm.refusal and workload.wants:
         answer.unchecked.append(f"whether its pod was denied for its devices: {vm.refusal}")
+
+
+def _remedy_for_wait(workload: Workload, vm: VmDetails) -> str:
+    """How to end KubeVirt's wait. The version makes the annotation differ from any earlier one."""
+    return (
+        f"run `kubectl annotate vmi {workload.name} -n {workload.namespace} "
+        f"{DOMAIN}/retry={vm.instance_version} --overwrite`"
+    )
 
 
 def _causes_in_version(
@@ -85,9 +90,9 @@ def _causes_in_settings(workload: Workload, vm: VmDetails, fleet: Fleet | None) 
 
 
 def _remedy_for_name(name: str, workload: Workload, fleet: Fleet | None) -> str:
-    """How to have a name permitted. Our command permits only the names that we serve."""
+    """How to have a name permitted. By itself, our command permits only the names that we serve."""
     if name in workload.served_by_others:
-        return "add it there, with `externalResourceProvider: true`"
+        return f"it is another plugin's, so run `kubectl vfio kubevirt --permit --also {name}`"
     if fleet and not any(node.resource_serving(name) for node in fleet.nodes):
         return "ask for a resource that some node has"
     return _permit_remedy(fleet)

@@ -44,11 +44,6 @@ class Reported(Struct, frozen=True):
         name = self.report.config_map
         return f"{self.plugin_namespace}/{name}" if name else ""
 
-    @property
-    def may_omit_retained_data(self) -> bool:
-        """Whether the report leaves out a record, or a device that is not sound and free."""
-        return self.report.omits_taken_devices or bool(self.report.more_records)
-
     def resource_serving(self, name: str) -> ResourceReport | None:
         """The resource from which a pod gets devices that it asks for by this name or class."""
         plain_class = name.replace(_UNRETAINED, ".")
@@ -65,7 +60,7 @@ class Reported(Struct, frozen=True):
         resource = self.resource_serving(name)
         if not resource:
             return 0
-        return resource.free - resource.retained if _UNRETAINED in name else resource.free
+        return resource.free - resource.retained if is_unretained_class(name) else resource.free
 
     def devices(self) -> list[Described]:
         """The devices, with their empty fields put back. Each call decodes them anew."""
@@ -134,6 +129,11 @@ class Fleet(Struct, frozen=True):
                 nodes_by_gap.setdefault(gap, []).append(node.node)
         lines = [f"{short_list(nodes)}: {gap}" for gap, nodes in nodes_by_gap.items()]
         return [*lines, self.unchecked] if self.unchecked else lines
+
+
+def is_unretained_class(name: str) -> bool:
+    """Whether a pod that asks by this name gets no retained device, not even its namespace's."""
+    return _UNRETAINED in name
 
 
 def has_data_of(described: Described, namespace: str) -> bool:

@@ -1,6 +1,7 @@
 """Which of the reported devices a `retain` or a `release` is about, and which it must leave out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -46,7 +47,7 @@ def at_addresses(node: Reported, addresses: Sequence[str], action: Action) -> Ch
     targets, problems = [], []
     for address in addresses:
         if action is Action.ERASE and address not in by_address:
-            problems.append(_not_reported(node, address))
+            problems += _why_not_reported(node, address)
             continue
         described = by_address.get(address, {**describe.EMPTY, "id": address})
         targets.append(_target(node, described, reported))
@@ -57,10 +58,13 @@ def at_addresses(node: Reported, addresses: Sequence[str], action: Action) -> Ch
     return Choice(targets)
 
 
-def _not_reported(node: Reported, address: str) -> Reason:
+def _why_not_reported(node: Reported, address: str) -> list[Reason]:
+    """Why the report has no drive at this address. Only a whole report shows that there is none."""
     problem = f"the report of {node.node} has no drive {address}"
+    if gaps := list(_gaps(Fleet([node]), f"{problem}, but the node may", _omitted_drives)):
+        return gaps
     remedy = f"name one that `kubectl vfio list --node {node.node}` shows"
-    return Reason(Cause.GONE, problem, remedy)
+    return [Reason(Cause.GONE, problem, remedy)]
 
 
 def absent(fleet: Fleet, serials_or_ids: Sequence[str]) -> Choice:
@@ -92,7 +96,8 @@ def absent(fleet: Fleet, serials_or_ids: Sequence[str]) -> Choice:
 
 def _why_not_found(fleet: Fleet, name: str) -> list[Reason]:
     """Why no record has this name. That there is none can be said only of whole reports."""
-    if gaps := list(_gaps(fleet, f"no report has a record {name}, but a node may")):
+    doubt = f"no report has a record {name}, but a node may"
+    if gaps := list(_gaps(fleet, doubt, _omitted_records)):
         return gaps
     remedy = "name one that `kubectl vfio list` shows as absent"
     return [replace(retentionreasons.not_absent(name), remedy=remedy)]
@@ -112,7 +117,8 @@ def of_namespace(fleet: Fleet, namespace: str, action: Action) -> Choice:
                 left_out.append(why)
             else:
                 targets.append(_target(node, described, reported))
-    return Choice(targets, [*left_out, *_gaps(fleet, f"{namespace} may have more")])
+    gaps = _gaps(fleet, f"{namespace} may have more", partial(_omitted_data, namespace))
+    return Choice(targets, [*left_out, *gaps])
 
 
 def _target(node: Reported, described: Described, reported: Sequence[Described]) -> Target:
@@ -163,8 +169,13 @@ def _why_not_possible(node: Reported, described: Described, action: Action) -> R
     address, driver = described["id"], described["driver"]
     if not advice.may_be_nvme(described):
         problem = f"{name} is no NVMe drive, and we can erase nothing else"
-        release = f"kubectl vfio release {node.node} {address} --keep-data"
-        return Reason(Cause.UNSUPPORTED, problem, f"erase it from a VM, and then run `{release}`")
+        # No VM gets a device whose data is unknown, or another namespace's, until it is retained.
+        remedy = (
+            f"run `kubectl vfio retain {node.node} {address} --for NAMESPACE` for a namespace that "
+            "may read its data, erase it from a VM there, stop that VM, and then run "
+            f"`kubectl vfio release {node.node} {address} --keep-data`"
+        )
+        return Reason(Cause.UNSUPPORTED, problem, remedy)
     if "vfio" not in (driver or ""):
         problem = f"{name} is not on VFIO, through which we erase, but on {driver or 'no driver'}"
         return Reason(Cause.NOT_BOUND, problem, _remedy_in_prepare(node, f"bind {address} --yes"))
@@ -185,8 +196,29 @@ def _is_older(node: Reported) -> bool:
     return node.report.more_records is None
 
 
-def _gaps(fleet: Fleet, doubt: str) -> Iterator[Reason]:
-    """Why the reports may not show all devices and records. `doubt` says what follows from that."""
+def _omitted_records(node: Reported) -> str | None:
+    """Why the report may lack a record, if it may."""
+    return "it has too many records to report" if node.report.more_records else None
+
+
+def _omitted_drives(node: Reported) -> str | None:
+    """Why the report may lack a drive that is present. An unselected one is among the records."""
+    return node.report.omitted or _omitted_records(node)
+
+
+def _omitted_data(namespace: str, node: Reported) -> str | None:
+    """Why the report may lack a device or a record that has this namespace's data."""
+    if node.report.omits_taken_devices:
+        return node.report.omitted
+    left_out = node.report.more_records_of
+    return _omitted_records(node) if left_out is None or namespace in left_out else None
+
+
+def _gaps(fleet: Fleet, doubt: str, omitted: Callable[[Reported], str | None]) -> Iterator[Reason]:
+    """Why the reports may not show what is looked for. `doubt` says what follows from that.
+
+    `omitted` tells whether a report that was cut to size may lack it.
+    """
     for node in fleet.nodes:
         if node.stale:
             why = node.stale
@@ -194,12 +226,12 @@ def _gaps(fleet: Fleet, doubt: str) -> Iterator[Reason]:
         elif _is_older(node):
             why = "its plugin is of an older release"
             remedy = "run this again once it has been upgraded"
-        elif node.may_omit_retained_data:
-            why = "it has too many records to report"
-            if node.report.omits_taken_devices:
-                why = node.report.omitted
-            status = advice.on_node(node, "status")
-            remedy = f"see them all with {status}, and run `retain` or `release` in the same way"
+        elif omission := omitted(node):
+            why = omission
+            remedy = (
+                f"see them all with {advice.on_node(node, 'status')}, and run `retain` or "
+                "`release` in the same way, but an erase with `-c prepare`"
+            )
         else:
             continue
         yield Reason(Cause.UNREADABLE, f"{doubt} ({node.node}: {why})", remedy)

@@ -27,7 +27,7 @@ from deviceplugin.doctor import describe
 from deviceplugin.doctor.findings import short_list
 from deviceplugin.fleet import advice
 from deviceplugin.fleet.explanation import MAX_LISTED, Explanation, Workload
-from deviceplugin.fleet.reported import Described, Fleet, Reported
+from deviceplugin.fleet.reported import Described, Fleet, Reported, is_unretained_class
 
 _CLAIMS_UNMET = "cannot allocate all claims"
 """The scheduler's words for a node that lacks the devices of a claim."""
@@ -229,18 +229,25 @@ def _kept_for_others(name: str, nodes: _CandidateNodes) -> str | None:
         resource = node.resource_serving(name)
         if resource and resource.retain_for not in (None, nodes.namespace):
             problem = f"{resource.name} is kept for the namespace {resource.retain_for}"
-            remedy = "run it in that namespace, or change the resource's `retainFor`"
+            # To change `retainFor` is no remedy, since the devices stay retained as they are.
+            remedy = "start it in that namespace, or have it ask for another resource"
             return f"it would never start, since {problem}; {remedy}"
         for device in _retained_for_others(name, node, nodes.namespace):
             problem = f"{device['id']} on {node.node} is retained for {device['retainedFor']}"
-            remedy = _remedy_for_retained(device, nodes.namespace)
+            remedy = _remedy_for_retained(device, name, nodes.namespace)
             return f"it would never start on another namespace's data, and {problem}; {remedy}"
     return None
 
 
-def _remedy_for_retained(device: Described, namespace: str) -> str:
+def _remedy_for_retained(device: Described, name: str, namespace: str) -> str:
+    """How to get another namespace's device to a workload that asks for it by this name."""
     target = f"{device['node']} {device['id']}"
-    remedy = f"to pass it on with its data, run `kubectl vfio retain {target} --for {namespace}`"
+    if is_unretained_class(name):
+        remedy = f"to free it with its data, run `kubectl vfio release {target} --keep-data`"
+    else:
+        remedy = (
+            f"to pass it on with its data, run `kubectl vfio retain {target} --for {namespace}`"
+        )
     if advice.may_be_nvme(device):
         remedy += f"; to erase it, run `kubectl vfio release {target} --erase`"
     return remedy

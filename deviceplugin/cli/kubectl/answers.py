@@ -9,7 +9,6 @@ import msgspec
 
 from deviceplugin.cli import options, output
 from deviceplugin.cli.kubectl import flags
-from deviceplugin.core.names import PROGRAM
 from deviceplugin.core.reasons import Refused
 from deviceplugin.doctor.findings import Severity, short_list
 from deviceplugin.fleet import advice, checks, proposals, questions, reports, workloads
@@ -79,18 +78,14 @@ def _print_explanation(target: str, workload: Workload, explanation: Explanation
 
 
 def _quote_node_command(texts: Iterable[str]) -> bool:
-    return any(f"`{PROGRAM} " in text for text in texts)
+    return any(map(advice.quotes_node_command, texts))
 
 
 def _note_on_node_commands(example: Reported | None, nodes: Sequence[Reported]) -> None:
     """Says how to run the commands that nodes have advised, with no shell on a node."""
     with_pod = (node for node in (example, *nodes) if node and node.report.pod)
     if node := next(with_pod, None):
-        output.note(
-            f"{PROGRAM} runs in the plugin's pod of the node in question. For {node.node}, put "
-            f"`{advice.exec_prefix(node)}` before it. A command that changes hardware needs "
-            "`-c prepare` instead, which is there with `prepare.watch: true`."
-        )
+        output.note(advice.how_to_run(node))
 
 
 @click.command()

@@ -13,7 +13,7 @@ from deviceplugin.cli.kubectl import flags
 from deviceplugin.core import names
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.retention.orders import Action, Order
-from deviceplugin.fleet import asking, reports, targets
+from deviceplugin.fleet import advice, asking, reports, targets
 from deviceplugin.fleet.nodereport import AsOf
 from deviceplugin.fleet.requests import EVERY_DEVICE, NodeRequest
 from deviceplugin.kube.client import ApiClient
@@ -186,7 +186,10 @@ async def _choose_targets(
         return targets.of_namespace(fleet, retained_for, order.action)
     if is_forgetting:
         return targets.absent(fleet, addresses)
-    return targets.at_addresses(fleet.nodes[0], addresses, order.action)
+    (reported,) = fleet.nodes
+    if not reported.report.version:  # an order has to name the state that the report shows
+        raise asking.unusable_report(reported)
+    return targets.at_addresses(reported, addresses, order.action)
 
 
 async def _send(
@@ -212,6 +215,8 @@ async def _send(
             else:
                 subject = "each device" if device == EVERY_DEVICE else device
                 output.paragraph(f"{subject} on {node} {outcome}")
+        if any(advice.quotes_node_command(why.problem) for why in by_device.values() if why):
+            output.note(advice.how_to_run(asking.only_node(await reports.read(api, node), node)))
     if problems or left_out:
         distinct = dict.fromkeys(problems)  # a silent node gives the same one for each device
         raise Refused(*distinct, *left_out)

@@ -54,14 +54,8 @@ _MAX_SECONDS = 3600
 _ALL_NAMESPACES = f"{__name__}.all_namespaces"
 """The key under which click's context notes `-A`."""
 
-_REMEDIES: dict[int | None, str] = {
-    None: "check that `kubectl get nodes` works",
-    HTTPStatus.UNAUTHORIZED: "log in again",
-    HTTPStatus.FORBIDDEN: (
-        "ask for the chart's ClusterRole that ends in -viewer, -operator or -eraser"
-    ),
-}
-"""The remedy for a failed call, by its status. None stands for a server that did not answer."""
+_PASSING_STATUSES = HTTPStatus.CONFLICT, HTTPStatus.GONE, HTTPStatus.TOO_MANY_REQUESTS
+"""The refusals that may not come again, besides the server's own errors."""
 
 
 def parse_node(text: str) -> str:
@@ -143,7 +137,7 @@ def with_api(command: _Command) -> Callable[..., None]:
             with kubectl.connected(for_kubectl(), request_timeout) as api:
                 asyncio.run(command(api, **parameters))
         except ClusterError as error:
-            remedy = _REMEDIES.get(error.status, "try again")
+            remedy = _remedy_for_status(error.status)
             raise Refused(Reason(Cause.UNREADABLE, str(error), remedy)) from error
 
     for name in _SPELLINGS:
@@ -151,6 +145,19 @@ def with_api(command: _Command) -> Callable[..., None]:
         add_option(run)
     _request_timeout(run)
     return run
+
+
+def _remedy_for_status(status: int | None) -> str:
+    """The remedy for a call that has failed with this status. None means that no answer came."""
+    if status is None:
+        return "check that `kubectl get nodes` works"
+    if status == HTTPStatus.UNAUTHORIZED:
+        return "log in again"
+    if status == HTTPStatus.FORBIDDEN:
+        return "ask for the chart's ClusterRole that ends in -viewer, -operator or -eraser"
+    if status in _PASSING_STATUSES or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+        return "try again"
+    return "correct what it objects to, since it would refuse the same command again"
 
 
 def _kubectl_option(name: str) -> _Decorator:

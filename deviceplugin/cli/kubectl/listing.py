@@ -12,7 +12,7 @@ from deviceplugin.core.reasons import Cause
 from deviceplugin.core.state.history import Filter
 from deviceplugin.core.state.nodestate import State
 from deviceplugin.doctor import describe
-from deviceplugin.fleet import asking, overview, reports
+from deviceplugin.fleet import advice, asking, overview, reports
 from deviceplugin.fleet.overview import TOTALS_COLUMNS, UNAVAILABLE, Wanted
 from deviceplugin.fleet.reported import Described, Fleet
 from deviceplugin.kube.client import ApiClient
@@ -158,7 +158,9 @@ async def history(
         if reported.report.history_is_whole or reported.stale:  # a stale one has its gap already
             continue
         if gap := node_history.note_on_missing_past(past, wanted):
-            gaps.append(f"{reported.node}: {gap}; `history` on that node may have more")
+            gaps.append(
+                f"{reported.node}: {gap}; {advice.on_node(reported, 'history')} may have more"
+            )
     node_history.print_entries(sorted(rows, key=lambda row: row["since"]), output_format)
     for gap in gaps:
         output.note(f"{gap}.")
