@@ -96,3 +96,10 @@ def test_since():
     assert parse_since("1h30m", 6000) == 600 and parse_since("1970-01-02T00:00:00Z", 0) == 86400
     with pytest.raises(ValueError, match="such as 2h"):
         parse_since("tuesday", 0)
+
+
+def test_a_history_whose_read_fails_is_not_to_be_moved_away(rig):
+    rig.state_dir.mkdir()
+    (rig.state_dir / "history.jsonl").symlink_to("/proc/self/mem")  # a read of it gives EIO
+    said = rig.run("history").stderr
+    assert "Input/output error" in said and "leave it there" in said and "move it" not in said

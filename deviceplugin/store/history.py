@@ -13,14 +13,13 @@ from contextlib import suppress
 
 import msgspec
 
-from deviceplugin.core import reasons
 from deviceplugin.core.devices.inventory import Inventory
-from deviceplugin.core.reasons import Refused
+from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.state import history
 from deviceplugin.core.state.history import Entry
 from deviceplugin.host.io.deadlines import FILES
-from deviceplugin.host.io.failures import CannotLook, check_shortage
-from deviceplugin.store.directory import UNREADABLE, Store, writing
+from deviceplugin.host.io.failures import CannotLook, ReadFailed, check_failure
+from deviceplugin.store.directory import UNREADABLE, Store, why_unread, writing
 
 log = logging.getLogger(__name__)
 
@@ -112,6 +111,14 @@ def _read_end(store: Store, last_bytes: int) -> tuple[bytes, bool]:
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError as error:
-            check_shortage(error)
-            raise Refused(reasons.unreadable_state(path, error.strerror)) from error
+            raise Refused(_why_unread(path, error)) from error
     return data, is_whole
+
+
+def _why_unread(path: str, error: OSError) -> Reason:
+    """The reason for a failed read of the history. Raises Shortage if we lack descriptors."""
+    try:
+        check_failure(error)
+    except ReadFailed as failure:
+        return why_unread(path, failure)
+    return why_unread(path, error)
