@@ -82,7 +82,7 @@ def test_an_owner_restarts_with_a_keyboard_that_is_no_longer_named(rig, host):
 @pytest.mark.parametrize(
     ("returns_as", "said"),
     [
-        (("1-2", CORAL_BEFORE_FIRMWARE), f"is now a {CORAL_BEFORE_FIRMWARE}; the VM needs a"),
+        (("1-2", CORAL_BEFORE_FIRMWARE), f"is back ({CORAL_BEFORE_FIRMWARE}); the VM needs a"),
         (("1-2", CORAL), f"is now a {CORAL}, which {NAME} does not select"),
         (("1-3", CORAL_BEFORE_FIRMWARE), f"is gone from its port, and {NAME} now offers 1-3"),
         (None, "is gone from its port; plug it in again"),

@@ -81,9 +81,12 @@ def lost_and_back(
     would select the device as it is now.
     """
     assert now.usb
-    problem = f"the VM has lost {now.id}, which was replugged and is now a {now.usb.model}"
+    problem = f"the VM has lost {now.id}, which was replugged and "
     remedy = "the VM needs a restart, which gives it a new pod"
-    if selected_by != resource:
+    if selected_by == resource:
+        problem += f"is back ({now.usb.model})"
+    else:
+        problem += f"is now a {now.usb.model}"
         edit = f"add the selector `{_as_yaml(selector)}` to {resource}"
         if selected_by:
             problem += f", which goes to {selected_by}"
