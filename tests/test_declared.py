@@ -67,6 +67,22 @@ def test_a_device_is_bound_and_goes_back_once_its_pod_has_ended(rig, host, stepp
     assert watcher.wait() == 0
 
 
+def test_nothing_advises_to_keep_a_card_that_is_to_go_back(rig, host, stepped, watch):
+    host.add(GPU, group=1, driver="nouveau", attributes={"boot_vga": 1})
+    rig.configure(config({**DECLARED, "prepare": {"allowBootDisplay": [GPU]}}))
+    start(rig, GPUS)
+    watch("--restore")
+    health_becomes(rig, GPUS, {GPU: True})
+    run_pod(rig, "vm", {GPUS: [GPU]})
+
+    rig.configure(config())
+    until(lambda: pending(rig))
+    said = flat(rig.run("doctor").stdout)
+    assert "vfio-pci -> nouveau" in said
+    assert "add a selector" not in said and "allowBootDisplay" not in said
+    assert report(rig, "status")[GPU]["cause"] == "draining"
+
+
 def test_it_ends_cleanly_while_events_arrive(rig, host, watch):
     host.add(GPU, group=1)
     rig.configure(config(DECLARED))

@@ -34,6 +34,8 @@ def examine(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
     if _is_bystander(status.device, host):
         return
     checks = USB_CHECKS if status.device.usb else CHECKS
+    if not status.resource and status.reason and status.reason.cause is Cause.DRAINING:
+        checks = (_unavailable,)  # it is leaving VFIO, so how it would suit a VM is of no interest
     for check in checks:
         yield from check(status, host)
 

@@ -48,15 +48,8 @@ def statuses(host: HostFacts, *, everything: bool = False) -> list[DeviceStatus]
     return found
 
 
-def candidates(host: HostFacts) -> list[Device]:
-    """The devices off VFIO, of the kinds that are usually passed through, that the host can spare.
-
-    `why_empty` advises to bind the first.
-    """
-    return [device for device in _usual_devices(host) if not _bind_obstacles([device.id], host)]
-
-
 def _usual_devices(host: HostFacts) -> list[Device]:
+    """The devices off VFIO, of the kinds that are usually passed through."""
     unbound = [device for device in host.state.inventory.devices.values() if not device.vfio]
     usual: list[Device] = []
     for pci_class in _USUAL_CLASSES:
@@ -85,18 +78,17 @@ def why_no_groups(host: HostFacts) -> Reason:
 
 
 def _remedy_for_first_device(host: HostFacts) -> str:
-    choose = f"{run('list --all --tree')} to choose one"
-    if spare := candidates(host):
-        first = spare[0]
-        if host.state.config.serve_all:
-            return f"{choose}, then {run(f'bind {first.id}')} ({first.pci_id})"
-        return (
-            f'{choose}, such as `{{address: "{first.id}"}}` ({first.pci_id}), and select it in a '
-            f"resource that has `prepare: true`, {_WITH_WATCH}"
-        )
-    for device in _usual_devices(host):
+    if not host.state.config.serve_all:
+        return f"to choose from what the host can spare, {run('init')}"
+    usual = _usual_devices(host)
+    for device in usual:
+        if not _bind_obstacles([device.id], host):
+            choose = f"{run('list --all --tree')} to choose one"
+            return f"{choose}, then {run(f'bind {device.id}')} ({device.pci_id})"
+    for device in usual:
         if console := _why_only_console_is_kept([device.id], host):
-            return f"the only device that the host could spare is its display: {console.remedy}"
+            spare = "of its GPUs, NICs and NVMe drives, the host could spare only its display"
+            return f"{spare}: {console.remedy}"
     return f"the host needs each of its GPUs, NICs and drives: {run('list --all')}, and free one"
 
 
@@ -111,7 +103,7 @@ def _better_remedy(status: DeviceStatus, reason: Reason, host: HostFacts) -> str
     """A remedy that suits this host better than the reason's own. None if that one will do."""
     device = status.device
     if reason.cause is Cause.NOT_SELECTED:
-        return _remedy_for_exclusion(device, host)
+        return _remedy_for_unselected(device, reason, host)
     if reason.cause is Cause.BLOCKED:
         return _remedy_for_blocked_group(device, host)
     if reason.cause is Cause.NOT_BOUND:
@@ -123,12 +115,15 @@ def _better_remedy(status: DeviceStatus, reason: Reason, host: HostFacts) -> str
     return None
 
 
-def _remedy_for_exclusion(device: Device, host: HostFacts) -> str | None:
-    """The remedy for a device that has a selector already, which an `exclude` overrules."""
+def _remedy_for_unselected(device: Device, reason: Reason, host: HostFacts) -> str | None:
+    """The remedy for a device that no resource has, which may well be on purpose."""
     for resource in host.state.config.resources:
         is_picked = any(picks(selector, device) for selector in resource.selectors)
         if is_picked and resource.excludes(device):
             return f"if it is to be offered, take it out of `exclude` in {resource.name}"
+    is_left_over = device.vfio and not (device.mdev or device.parent)
+    if is_left_over and not any(host.why_held(device)):
+        return f"{reason.remedy}; or to give it back to the host, {run(f'unbind {device.id}')}"
     return None
 
 

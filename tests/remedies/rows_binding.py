@@ -2,7 +2,7 @@
 
 import threading
 
-from tests import usb
+from tests import homelab, usb
 from tests.remedies import pci
 from tests.remedies.pci import AUDIO, GPU, OTHER, declare, gpus, mended_by, mended_by_command
 from tests.remedies.table import doctor, output_of, row
@@ -284,17 +284,16 @@ def bare_host(rig, stepped):
 @row(
     "doctor.remedies._remedy_for_first_device",
     problem="no resource on this node selects one",
-    remedy='to choose one, such as `{address: "0000:01:00.0"}` (10de:2236), and select it in a '
-    "resource that has `prepare: true`, with `prepare.watch: true` in the chart",
+    remedy="to choose from what the host can spare, run `vfio-device-plugin init`",
 )
 def bare_host_and_no_shell(rig, stepped):
-    rig.host.add(GPU, group=1, driver="nouveau")
+    homelab.build(rig.host)
     declare(rig)
 
-    def select(remedy):
-        declare(rig, resource("a.io/gpu", pci.pasted(remedy, "address"), prepare=True))
+    def choose_all(_):
+        rig.configure(homelab.uncommented(pci.succeed(rig, "init").stdout))
 
-    return mended_by(rig, doctor(rig), select, offers=1, prepares=True)
+    return mended_by(rig, doctor(rig), choose_all, offers=3, prepares=True)
 
 
 @row(

@@ -24,7 +24,19 @@ def card_that_nothing_selects(rig):
 
 
 @row(
-    "doctor.remedies._remedy_for_exclusion",
+    "doctor.remedies._remedy_for_unselected",
+    problem="no resource on this node selects 0000:01:00.0",
+    remedy="; or to give it back to the host, run `vfio-device-plugin unbind 0000:01:00.0`",
+)
+def card_that_is_left_over(rig, stepped):
+    rig.host.add(GPU, group=1)
+    stepped.defaults[GPU] = "nouveau"
+    declare(rig)
+    return pci.mended_by_command(rig, doctor(rig), offers=0)
+
+
+@row(
+    "doctor.remedies._remedy_for_unselected",
     problem="no resource on this node selects 0000:01:00.0",
     remedy="if it is to be offered, take it out of `exclude` in a.io/gpu",
 )

@@ -67,9 +67,8 @@ def only_gpu_while_another_nodes_is_allowed(rig, stepped):
 
 @row(
     *WORDED_IN,
-    "doctor.remedies._remedy_for_first_device",
-    problem="no resource on this node selects one",
-    remedy="the only device that the host could spare is its display: if the host can do without a "
+    problem=BOOT_DISPLAY,
+    remedy="if the host can do without a "
     'console, add `{name: vfio.local/10de_2236, selectors: [{address: "0000:01:00.0", '
     f'id: "10de:2236"}}], prepare: {{{KEY}}}}}` to `resources`, with `prepare.watch: true` in the '
     "chart",
@@ -79,7 +78,7 @@ def only_gpu_and_no_resource(rig, stepped):
     declare(rig)
     return mended_by(
         rig,
-        doctor(rig),
+        output_of(rig, "list", "--all"),
         lambda remedy: declare(rig, pasted(remedy, "name")),
         offers=1,
         prepares=True,
@@ -88,12 +87,14 @@ def only_gpu_and_no_resource(rig, stepped):
 
 @row(
     *WORDED_IN,
-    problem="is on driver nouveau",
-    remedy="run `vfio-device-plugin bind --force 0000:01:00.0`",
+    "doctor.remedies._remedy_for_first_device",
+    problem="no device is bound to vfio-pci",
+    remedy="of its GPUs, NICs and NVMe drives, the host could spare only its display: ... "
+    "run `vfio-device-plugin bind --force 0000:01:00.0`",
 )
 def only_gpu_and_no_configuration(rig, stepped):
     _only_gpu(rig)
-    return pci.mended_by_command(rig, output_of(rig, "list", "--all"), offers=1)
+    return pci.mended_by_command(rig, doctor(rig), offers=1)
 
 
 @row(

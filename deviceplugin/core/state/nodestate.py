@@ -299,6 +299,9 @@ class NodeState(Struct, frozen=True, dict=True):
         for member in self.inventory.member_ids(device.id):
             if self.pool_of(member):
                 return devicereasons.companion(device, member)
+        for hold in withholding.holds_on(device.id, self.inventory, self.usage):
+            if hold.kind is HoldKind.CHANGE:  # it was left out on purpose, and is to go back
+                return reasons.on_hold(hold)
         missed = kinds.of(device).why_selector_misses(device, self.inventory, self.config)
         return missed or devicereasons.not_selected(device)
 
