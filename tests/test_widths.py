@@ -160,3 +160,13 @@ def test_help_fits_and_cuts_no_summary(group, program):
         assert f"{name} {first_sentence}" in flat(overview)
         long_lines += too_long(help_of(name).stdout)
     assert long_lines == []
+
+
+def test_a_last_column_that_fits_in_no_row_has_no_header(capsys):
+    output.table(["DEVICE", "RESOURCE", "OWNER"], [[GPU, GPUS, POD], [PARENT, GPUS, None]])
+    assert [line.split() for line in capsys.readouterr().out.splitlines()] == [
+        ["DEVICE", "RESOURCE"],
+        [GPU, GPUS],
+        ["owner:", POD],
+        [PARENT, GPUS],
+    ]

@@ -59,12 +59,17 @@ class TableLayout:
         placed = {*self._columns, *self._headings}
         self._under_row = [header for header in others if header not in placed]
 
+        # A header above a column that is blank in every row would only puzzle.
+        texts = [row[self._last] for row in rows if row[self._last] != EMPTY_CELL]
+        self._has_last_column = not texts or any(map(self._in_row, texts))
+
     @property
     def _room_for_last(self) -> int:
         return self._width - len(_INDENT) - sum(self._columns.values())
 
     def header_line(self) -> str:
-        return self._row_line({header: header for header in self._columns}, self._last)
+        last = self._last if self._has_last_column else ""
+        return self._row_line({header: header for header in self._columns}, last)
 
     def heading(self, row: Cells) -> tuple[str, ...]:
         """The lines that go above the row. There are none if the table is narrow enough."""
@@ -76,16 +81,21 @@ class TableLayout:
 
     def lines(self, row: Cells) -> Iterator[TableLine]:
         """The row's own line, and whatever goes under it."""
-        last, room = row[self._last], self._room_for_last
-        if self._cut and room >= _MIN_CUT_CELL:
-            last = shortened(last, room)
-        last_fits = len(last) <= room
-        yield TableLine(self._row_line(row, last if last_fits else ""))
+        last = row[self._last]
+        in_row = self._in_row(last) if self._has_last_column else ""
+        yield TableLine(self._row_line(row, in_row))
         for header in self._under_row:
             if row[header] != EMPTY_CELL:
                 yield TableLine(row[header], _label(header))
-        if not last_fits:
+        if not in_row and last not in ("", EMPTY_CELL):
             yield TableLine(last, _label(self._last))
+
+    def _in_row(self, last: str) -> str:
+        """A last cell as its row's own line shows it. Empty if it has to go on the next line."""
+        room = self._room_for_last
+        if self._cut and room >= _MIN_CUT_CELL:
+            return shortened(last, room)
+        return last if len(last) <= room else ""
 
     def _row_line(self, row: Cells, last: str) -> str:
         padded = "".join(row[header].ljust(width) for header, width in self._columns.items())
