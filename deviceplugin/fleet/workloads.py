@@ -9,10 +9,11 @@ from msgspec.structs import replace
 
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.fleet import claims, instancetypes, reports
+from deviceplugin.fleet import claims, reports
 from deviceplugin.fleet.explanation import VmDetails, Want, Workload
 from deviceplugin.fleet.reported import Fleet
 from deviceplugin.kube.client import ApiClient, ClusterError, Json, as_cluster_error, segment
+from deviceplugin.kubevirt import instancetypes
 
 PLURALS = {
     **dict.fromkeys(["pod", "pods", "po"], "pods"),

@@ -6,13 +6,12 @@ from http import HTTPStatus
 
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.kube.client import MERGE, ApiClient, ClusterError, Json, as_cluster_error, segment
-from deviceplugin.kubevirt import harm
+from deviceplugin.kubevirt import harm, instancetypes
 from deviceplugin.kubevirt.harm import VmDevices
 from deviceplugin.kubevirt.permits import KubeVirtSettings
 from deviceplugin.kubevirt.supply import Supply
 
 _KUBEVIRT = "/apis/kubevirt.io/v1"
-_INSTANCETYPES = "/apis/instancetype.kubevirt.io/v1beta1"
 
 
 @contextmanager
@@ -81,16 +80,13 @@ async def _vms_with_devices(api: ApiClient) -> list[VmDevices]:
             running[_full_name(instance)] = _asked(instance, _devices(instance.get("spec")), node)
 
         found = list(running.values())
-        known_types: dict[str, Json] = {}
         async for vm in _objects(api, f"{_KUBEVIRT}/virtualmachines"):
             spec = vm.get("spec") or {}
             instance_of_vm = running.get(_full_name(vm))
             node = instance_of_vm.node if instance_of_vm else None
             found.append(_asked(vm, _devices((spec.get("template") or {}).get("spec")), node))
-            if path := _instancetype_path(vm):
-                if path not in known_types:
-                    known_types[path] = await _instancetype_spec(api, path)
-                found.append(_asked(vm, known_types[path], node))
+            if spec.get("instancetype") and (named := await instancetypes.of_vm(api, vm)):
+                found.append(_asked(vm, named.get("spec") or {}, node))
     return [vm for vm in found if vm.names or vm.has_claimed_host_device]
 
 
@@ -120,32 +116,3 @@ def _asked(vm: Json, devices: Json, node: str | None) -> VmDevices:
     names = frozenset(entry["deviceName"] for entry in entries if entry.get("deviceName"))
     by_claim = any(entry.get("claimName") for entry in host_devices)
     return VmDevices(_full_name(vm), names, by_claim, node)
-
-
-def _instancetype_path(vm: Json) -> str | None:
-    """Where the instancetype of a VM is. None if it has none.
-
-    KubeVirt copies an instancetype into a ControllerRevision when it first sees the VM, and from
-    then on goes by that copy.
-    """
-    namespace = f"namespaces/{segment(vm['metadata']['namespace'])}"
-    matcher = (vm.get("spec") or {}).get("instancetype") or {}
-    reference = (vm.get("status") or {}).get("instancetypeRef") or {}
-    copied = (reference.get("controllerRevisionRef") or {}).get("name")
-    if revision := matcher.get("revisionName") or copied:
-        return f"/apis/apps/v1/{namespace}/controllerrevisions/{segment(revision)}"
-    # An instancetype that is inferred from a volume may be named only in the status.
-    named = matcher if matcher.get("name") else reference
-    if not named.get("name"):
-        return None
-    name = segment(named["name"])
-    if (named.get("kind") or "").lower().startswith("virtualmachineinstancetype"):
-        return f"{_INSTANCETYPES}/{namespace}/virtualmachineinstancetypes/{name}"
-    return f"{_INSTANCETYPES}/virtualmachineclusterinstancetypes/{name}"
-
-
-async def _instancetype_spec(api: ApiClient, path: str) -> Json:
-    """The `spec` of an instancetype or of its copy. Empty if it is gone: no VM starts with it."""
-    body = await api.get(path) or {}
-    instancetype = body.get("data") or body
-    return instancetype.get("spec") or {}

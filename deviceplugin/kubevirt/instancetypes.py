@@ -20,7 +20,7 @@ async def instance_spec(api: ApiClient, vm: Json) -> tuple[Json, list[str]]:
     if not vm["spec"].get("instancetype"):
         return template, []
     try:
-        instancetype = await _instancetype(api, vm)
+        instancetype = await of_vm(api, vm)
     except ClusterError as error:
         return template, [f"its instancetype, which may have devices, cannot be read: {error}"]
     if not instancetype:
@@ -28,8 +28,8 @@ async def instance_spec(api: ApiClient, vm: Json) -> tuple[Json, list[str]]:
     return _applied(instancetype.get("spec") or {}, template), []
 
 
-async def _instancetype(api: ApiClient, vm: Json) -> Json | None:
-    """The VM's instancetype, from the copy that it keeps to if there is one."""
+async def of_vm(api: ApiClient, vm: Json) -> Json | None:
+    """The instancetype that a VM names, from the copy that it keeps to if there is one."""
     namespace = segment(vm["metadata"]["namespace"])
     matcher = vm["spec"]["instancetype"]
     noted = (vm.get("status") or {}).get("instancetypeRef") or {}
