@@ -124,7 +124,7 @@ def _address_pattern(text: str) -> list[str]:
     if not is_glob(text):
         if names.USB_PORT.fullmatch(text):
             raise ValueError("expected a PCI address; a USB port goes under `usbPort`")
-        return [names.parse_device_id(text)]
+        return [text if names.UUID.fullmatch(text) else names.parse_address(text)]
     glob = _without_0x(text)
     if not re.fullmatch(r"[-0-9a-f:.*?!\[\]]{1,64}", glob) or glob.count("[") != glob.count("]"):
         raise ValueError("expected a PCI address, or a glob such as 0000:3b:00.*")
