@@ -41,6 +41,8 @@ def test_one_node_gets_the_same_entries_as_from_init_on_that_node(fleet):
     assert entries[2].pop("nodes") == ["one"]  # a later node may have other disks in that place
     on_node = rig.run("init", "--for=default").stdout
     assert entries == yaml.safe_load(uncommented(on_node))["resources"]
+    assert [list(entry)[:2] for entry in entries] == [["name", "selectors"]] * 4
+    assert list(entries[3]["selectors"][0]) == ["usbId", "serial"]
     assert not fleet.plane.api("GET", f"{VFIONODES}/one")["spec"].get("init")
 
 

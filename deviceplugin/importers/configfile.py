@@ -20,6 +20,7 @@ from deviceplugin.suggestions.entries import NodeSuggestions, ResourceEntry, Sug
 
 _WIDTH = 80
 _INDENT = "  "
+_FIRST_KEYS = "name", "selectors", "id", "usbId"
 _HOW_TO_CHOOSE = (
     "Uncomment the entries that you want, by taking out the `# ` before each of their lines. "
     "A VM asks for a device by the `name` of its entry, which you may change."
@@ -55,9 +56,8 @@ def configured(content: bytes | None, path: str) -> Configured:
         return Configured(serves_all=True)
     top = _as_written(Walker(path), wrappers.unwrap(content, path).root)
     listed = top.get("resources") or []  # it may be missing, or have only comments
-    # Helm sorts the keys, and an entry is easier to read with its name first.
-    resources = ({"name": each["name"], **each} for each in _as_list(listed))
-    return Configured(tuple(resources), top.get("handoffGuard"), top.get("serveAll") is True)
+    resources = tuple(_as_list(listed))
+    return Configured(resources, top.get("handoffGuard"), top.get("serveAll") is True)
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -116,7 +116,18 @@ def _entry(suggestion: Suggestion) -> str:
 
 
 def _yaml(resources: Sequence[ResourceEntry], prefix: str) -> str:
-    return textwrap.indent(document.dump(list(resources)), prefix)
+    return textwrap.indent(document.dump(_in_reading_order(list(resources))), prefix)
+
+
+def _in_reading_order(value: Any) -> Any:
+    """The value with the `_FIRST_KEYS` first in each mapping. Helm and the API server sort keys."""
+    if isinstance(value, list):
+        return [_in_reading_order(item) for item in value]
+    if isinstance(value, dict):
+        keys = [key for key in _FIRST_KEYS if key in value]
+        keys += (key for key in value if key not in _FIRST_KEYS)
+        return {key: _in_reading_order(value[key]) for key in keys}
+    return value
 
 
 def _prose(paragraphs: Iterable[str], indent: str = "", hanging: str = "") -> str:
