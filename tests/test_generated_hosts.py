@@ -64,8 +64,11 @@ def findings(rig):
 
 
 def changes(finding):
+    """The commands that a user who wants to keep the host's console would run."""
+    if "if the host can do without a console" in finding["remedy"]:
+        return []
     printed = re.findall(r"`vfio-device-plugin ([^`]*)`", finding["remedy"])
-    return [shlex.split(each) for each in printed if not each.startswith("list")]
+    return [shlex.split(each) for each in printed if not each.startswith(("list", "init"))]
 
 
 @pytest.mark.parametrize("seeds", [range(start, start + 20) for start in range(0, 80, 20)], ids=str)

@@ -79,7 +79,7 @@ def why_no_groups(host: HostFacts) -> Reason:
 
 def _remedy_for_first_device(host: HostFacts) -> str:
     if not host.state.config.serve_all:
-        return f"to choose from what the host can spare, {run('init')}"
+        return f"{run('init')}, uncomment the devices that you want, and apply that file"
     usual = _usual_devices(host)
     for device in usual:
         if not _bind_obstacles([device.id], host):

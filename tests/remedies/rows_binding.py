@@ -284,7 +284,8 @@ def bare_host(rig, stepped):
 @row(
     "doctor.remedies._remedy_for_first_device",
     problem="no resource on this node selects one",
-    remedy="to choose from what the host can spare, run `vfio-device-plugin init`",
+    remedy="run `vfio-device-plugin init`, uncomment the devices that you want, "
+    "and apply that file",
 )
 def bare_host_and_no_shell(rig, stepped):
     homelab.build(rig.host)
