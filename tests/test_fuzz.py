@@ -19,7 +19,8 @@ from deviceplugin.core.selection.resources import Config
 from deviceplugin.core.state.usage import Usage
 from deviceplugin.host.devices import pciids
 from deviceplugin.host.pods import cgroups, kubelet
-from deviceplugin.importers import drafts, plugins, sriovconfig
+from deviceplugin.importers import configfile, drafts, plugins, sriovconfig
+from deviceplugin.importers.configfile import Configured
 from deviceplugin.kubevirt import patching, reader, supply
 from deviceplugin.look import facts
 from deviceplugin.snapshot import archive
@@ -209,5 +210,6 @@ def test_imports(paths, tmp_path, data):
         plugins.from_kubevirt(draft, cluster, read_host(paths))
         state = facts.state_with(read_host(paths), Config(), Usage())
         json.dumps(patching.patch(supply.on_node(state, ()), cluster))
-    written = schema.parse(draft.render(as_values=False).encode(), "draft")
+    text = configfile.render(Configured(), draft.as_suggestions(Configured()), as_values=False)
+    written = schema.parse(text.encode(), "draft")
     assert len(written.resources) == len(draft.resources)

@@ -17,7 +17,8 @@ from deviceplugin.fleet.reported import Fleet, Reported
     ids=["records of absent drives", "devices that pods may have"],
 )
 def test_only_a_device_that_is_left_out_can_hide_a_running_pods_trouble(cut, gaps):
-    running = Workload((Want("a.io/gpu", 1),), uid="vm", phase="Running", node="one")
+    wants = (Want("a.io/gpu", 1),)
+    running = Workload("default", "vm", wants, uid="vm", phase="Running", node="one")
     fleet = Fleet([Reported("one", NodeReport(as_of=AsOf(), **cut))])
     assert [
         gap for gap in why.explain(running, fleet).unchecked if gap.startswith("on one")
