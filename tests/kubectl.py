@@ -1,14 +1,20 @@
 """`kubectl vfio` in the test's own process, which saves a second on each of the many looks."""
 
 import json
+import os
 import re
 import shlex
+import signal
+import subprocess
 
+import psutil
 from click.testing import CliRunner
 
 from deviceplugin.cli.kubectl import commands
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.reasons import Refused
+from deviceplugin.sim.rig import until
+from tests.fleet import KUBECTL_VFIO
 from tests.support import flat
 
 
@@ -34,6 +40,22 @@ def succeeds(fleet, *arguments):
     result = invoke(fleet, *arguments)
     assert result.exit_code == 0, (arguments, result.output, result.exception)
     return flat(result.output)
+
+
+def status_after_ctrl_c(fleet, *arguments):
+    """Runs a command as a process, and presses Ctrl-C once at its question."""
+    command = [*KUBECTL_VFIO, *arguments, f"--kubeconfig={fleet.plane.kubeconfig}"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, **pipes) as process:
+        shown = b""
+        while b"[y/N]" not in shown:
+            chunk = os.read(process.stderr.fileno(), 4096)
+            assert chunk, shown
+            shown += chunk
+        # Python misses a signal that comes between its prompt and its read.
+        until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
+        process.send_signal(signal.SIGINT)
+        return process.wait(10)
 
 
 def as_json(fleet, *arguments):

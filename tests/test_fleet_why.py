@@ -5,6 +5,7 @@ import json
 import pytest
 
 from deviceplugin.sim.rig import until
+from tests import kubectl
 from tests.fleet import GPU, PODS, VFIONODES, address, pod_manifest
 from tests.support import GPUS, admit, background, config, flat, logged, refusal, resource, run_pod
 
@@ -187,3 +188,20 @@ def test_no_command_gives_an_all_clear_without_a_whole_report(fleet, gap):
     assert fleet.kubectl("doctor").returncode == 1
     assert json.loads(fleet.kubectl("list", "-o", "json").stdout)["unchecked"]
     assert fleet.kubectl("release", "--retained-for=a", "--keep-data", "-y").returncode == 1
+
+
+def test_a_quarantine_shows_behind_an_owner_with_a_command_that_runs_anywhere(fleet, scheduled):
+    rig = fleet.node("one", 1)
+    rig.plugin(GPUS)
+    run_pod(rig, "vm", {GPUS: [A]})
+    fleet.shows("one", owned=1)
+    kubectl.succeeds(fleet, "quarantine", "one", A, "--reason=fan")
+    scheduled("next", limits={GPUS: 1})
+    until(lambda: "quarantined" in kubectl.said(fleet, "list"))
+
+    for looking in ["why", "next"], ["list"], ["doctor"]:
+        said = kubectl.said(fleet, *looking)
+        assert "is quarantined: fan" in said and "kubectl exec" not in said
+        (clear,) = [each for each in kubectl.quoted(said, "kubectl vfio") if "--clear" in each]
+    kubectl.succeeds(fleet, *clear)
+    until(lambda: "quarantined" not in kubectl.said(fleet, "list"))

@@ -10,9 +10,10 @@ import yaml
 from click.testing import CliRunner
 
 from deviceplugin.cli.kubectl import commands, flags
+from tests import kubectl
 from tests.fleet import KUBECTL_VFIO, address
 from tests.gateway import Gateway
-from tests.support import GPUS, run_pod
+from tests.support import GPUS, resource, run_pod
 
 A, B = address(1), address(2)
 
@@ -107,3 +108,10 @@ def test_a_server_with_a_path(fleet, rig, ending):
         done = fleet.kubectl("quarantine", rig.node_name, A, "--reason=x", kubeconfig=kubeconfig)
         assert (done.stdout, done.stderr) == (f"{A} on {rig.node_name} is quarantined\n", "")
         rig.kill()
+
+
+def test_one_ctrl_c_ends_the_question_about_a_drive(fleet):
+    rig = fleet.node("one", 0, [resource("a.io/drive", {"class": "0108"})])
+    drive = rig.host.add("01:00.0", "144d:a808", group=1, pci_class="010802")
+    fleet.shows("one", withheld=1)
+    assert kubectl.status_after_ctrl_c(fleet, "retain", "one", drive, "--for=default") == 1

@@ -1,17 +1,11 @@
 """`kubectl vfio kubevirt --permit` applies the patch, unless that would do harm or not last."""
 
 import json
-import os
-import signal
-import subprocess
 
-import psutil
 import pytest
 import yaml
 
-from deviceplugin.sim.rig import until
-from tests import usb
-from tests.fleet import KUBECTL_VFIO
+from tests import kubectl, usb
 from tests.permitting import FLUX, HCO, HCO_BETA, OWNED, Cluster, built_in
 from tests.support import config, flat, resource
 from tests.test_kubevirt import GPU, VGPU, external
@@ -60,18 +54,8 @@ def test_it_shows_the_patch_asks_applies_it_and_then_has_nothing_to_do(cluster):
 
 def test_one_ctrl_c_at_the_question_ends_it(cluster):
     before = cluster.stored()
-    flags = "--permit", cluster.write_values(GPU), f"--kubeconfig={cluster.plane.kubeconfig}"
-    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen([*KUBECTL_VFIO, "kubevirt", *flags], **pipes) as process:
-        shown = b""
-        while b"[y/N]" not in shown:
-            chunk = os.read(process.stderr.fileno(), 4096)
-            assert chunk, shown
-            shown += chunk
-        # Python misses a signal that comes between its prompt and its read.
-        until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
-        process.send_signal(signal.SIGINT)
-        assert process.wait(10) == 1
+    values = cluster.write_values(GPU)
+    assert kubectl.status_after_ctrl_c(cluster.fleet, "kubevirt", "--permit", values) == 1
     assert cluster.stored() == before
 
 

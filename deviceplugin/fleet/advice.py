@@ -1,5 +1,6 @@
 """The remedies that several commands of `kubectl vfio` share. None needs a shell on a node."""
 
+import re
 from enum import StrEnum
 
 from deviceplugin.core.names import PROGRAM
@@ -59,6 +60,16 @@ def on_node(node: Reported, arguments: str, container: str = "plugin") -> str:
     if not node.report.pod:
         return f"`{PROGRAM} {arguments}` on {node.node}"
     return f"`{exec_prefix(node, container)} {PROGRAM} {arguments}`"
+
+
+def with_kubectl(text: str, node: str) -> str:
+    """A node's words, with each of its commands that `kubectl vfio` also has spelled that way."""
+    text = re.sub(
+        f"`{PROGRAM} (quarantine|retain|release) ",
+        lambda found: f"`kubectl vfio {found[1]} {node} ",
+        text,
+    )
+    return text.replace(f"`{PROGRAM} init`", "`kubectl vfio init`")
 
 
 def quotes_node_command(text: str) -> bool:

@@ -21,6 +21,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from msgspec import Struct
 
 from deviceplugin.core.names import device_class
+from deviceplugin.core.reasons import Cause
 from deviceplugin.core.selection.resources import Api
 from deviceplugin.core.state.nodestate import State
 from deviceplugin.doctor import describe
@@ -285,11 +286,15 @@ def _taken_devices(names: Iterable[str], nodes: Sequence[Reported]) -> list[str]
             for device in _devices_under(name, node):
                 subject = f"{device['id']} on {node.node}"
                 holder = describe.who(device)
+                reason = advice.with_kubectl(device["reason"] or "", node.node)
                 if device["state"] == State.OWNED:
                     is_owned = "is owned by" if device["pod"] else "is owned:"
-                    owned.append(f"{subject} {is_owned} {holder}{_remedy_for_squatter(device)}")
+                    line = f"{subject} {is_owned} {holder}{_remedy_for_squatter(device)}"
+                    if reason and device["cause"] not in (Cause.OWNED, Cause.HELD):
+                        line += f". It would not be free after that pod either, since {reason}"
+                    owned.append(line)
                 elif device["state"] != State.FREE:
-                    withheld.append(f"{subject} is withheld: {device['reason'] or holder}")
+                    withheld.append(f"{subject} is withheld: {reason or holder}")
                 elif device["retainedFor"]:
                     withheld.append(f"{subject} is retained for {device['retainedFor']}")
     return withheld + owned

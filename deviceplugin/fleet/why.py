@@ -157,7 +157,7 @@ def _waits_at_gate(workload: Workload, node: Reported) -> Iterator[str]:
     it_waits = f"it waits at the gate on {node.node}"
     for wait in node.report.waits:
         if wait.pod == workload.uid:
-            yield f"{it_waits}: {wait.problem}; {wait.remedy}"
+            yield f"{it_waits}: {wait.problem}; {advice.with_kubectl(wait.remedy, node.node)}"
     if workload.uid in node.report.more_waits:  # the report has had room for its UID alone
         why = workload.events.get(WAIT_EVENT) or f"{advice.on_node(node, 'doctor')} says why"
         yield f"{it_waits}: {why}"
@@ -171,7 +171,7 @@ def _device_troubles(workload: Workload, node: Reported, asked: Iterable[str]) -
         if device["lost"]:
             yield device["lost"] + _remedy_for_lost(workload)
         elif device["cause"] in BROKEN_CAUSES:
-            yield f"its device is broken: {device['reason']}"
+            yield f"its device is broken: {advice.with_kubectl(device['reason'], node.node)}"
 
     if workload.phase == "Pending" and not owned:
         for name in asked:

@@ -1,7 +1,7 @@
 """`kubectl vfio why`, `doctor` and `diff`: the commands that answer a question."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 
 import click
@@ -44,7 +44,8 @@ async def why(api: ApiClient, target: str, namespace: str | None, output_format:
         output.as_json(msgspec.to_builtins(explanation))
     else:
         _print_explanation(target, workload, explanation)
-        if fleet and _quote_node_command([*explanation.causes, *explanation.devices]):
+        said = *explanation.causes, *explanation.devices
+        if fleet and any(map(advice.quotes_node_command, said)):
             _note_on_node_commands(fleet.named(workload.node), fleet.nodes)
 
 
@@ -77,10 +78,6 @@ def _print_explanation(target: str, workload: Workload, explanation: Explanation
             output.paragraph(text, label)
 
 
-def _quote_node_command(texts: Iterable[str]) -> bool:
-    return any(map(advice.quotes_node_command, texts))
-
-
 def _note_on_node_commands(example: Reported | None, nodes: Sequence[Reported]) -> None:
     """Says how to run the commands that nodes have advised, with no shell on a node."""
     with_pod = (node for node in (example, *nodes) if node and node.report.pod)
@@ -105,13 +102,16 @@ async def doctor(api: ApiClient, output_format: str) -> None:
         listed = [{**msgspec.to_builtins(entry.finding), "nodes": entry.nodes} for entry in found]
         output.as_json({"findings": listed})
     else:
+        for_nodes = []
         for entry in found:
             finding = entry.finding
-            output.finding(
-                finding.severity, finding.problem, finding.remedy, short_list(entry.nodes)
-            )
+            node = entry.nodes[0] if len(entry.nodes) == 1 else "NODE"
+            remedy = advice.with_kubectl(finding.remedy, node)
+            output.finding(finding.severity, finding.problem, remedy, short_list(entry.nodes))
+            if advice.quotes_node_command(remedy):
+                for_nodes.append(entry)
         click.echo(f"Faults: {faults}. Warnings: {len(found) - faults}. Nodes: {len(fleet.nodes)}.")
-        if for_nodes := [entry for entry in found if _quote_node_command([entry.finding.remedy])]:
+        if for_nodes:
             first_node = next(iter(for_nodes[0].nodes), None)
             _note_on_node_commands(fleet.named(first_node), fleet.nodes)
     sys.exit(1 if faults else 0)

@@ -68,7 +68,8 @@ async def _note_what_stays_out(api: ApiClient, node: str, addresses: Sequence[st
     for device in asking.only_node(await reports.read(api, node), node).devices():
         is_cleared = device["id"] in addresses or not addresses
         if is_cleared and device["resource"] and device["cause"] not in _IN_SERVICE:
-            output.note(f"{device['id']} stays out of service: {device['reason']}.")
+            reason = advice.with_kubectl(device["reason"], node)
+            output.note(f"{device['id']} stays out of service: {reason}.")
 
 
 def _order_parameters(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -145,7 +146,7 @@ async def _give_order(
         click.echo(f"No reported device is retained for {retained_for}.")
         return
     if not yes:
-        click.confirm("Go ahead?", abort=True, err=True)
+        flags.confirm("Go ahead?")
 
     author = await asking.author(api)
     requests: dict[str, dict[str, NodeRequest]] = {}

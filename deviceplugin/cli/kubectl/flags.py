@@ -4,6 +4,7 @@ import asyncio
 import functools
 import math
 import re
+import signal
 from collections.abc import Callable, Coroutine
 from http import HTTPStatus
 from typing import Any
@@ -181,3 +182,13 @@ def _keep_for_kubectl(_context: click.Context, option: click.Parameter, values: 
         for_kubectl().append(flag)
     elif values:
         for_kubectl().extend(f"{flag}={value}" for value in values)
+
+
+def confirm(question: str) -> None:
+    """Asks, and raises click's Abort unless the answer is yes."""
+    # asyncio's handler puts a Ctrl-C off until the next `await`, so the question would stay open.
+    of_asyncio = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        click.confirm(question, abort=True, err=True)
+    finally:
+        signal.signal(signal.SIGINT, of_asyncio)

@@ -3,7 +3,6 @@
 Standard output has only the manifests, so that it can be piped to kubectl.
 """
 
-import signal
 from collections.abc import Iterable, Sequence
 from http import HTTPStatus
 
@@ -280,7 +279,7 @@ async def _permit(
                 output.paragraph("Nothing was applied, since this is a dry run.", err=True)
                 return
             if asks:
-                _confirm("Apply it?")
+                flags.confirm("Apply it?")
         if await calls.apply(api, before, patch):
             output.paragraph(f"Patched {subject}.", err=True)
             return
@@ -290,16 +289,6 @@ async def _permit(
 
 def _subject(settings: KubeVirtSettings) -> str:
     return f"the {settings.kind} {settings.namespace}/{settings.name}"
-
-
-def _confirm(question: str) -> None:
-    """Asks, and raises click's Abort unless the answer is yes."""
-    # asyncio's handler puts a Ctrl-C off until the next `await`, so the question would stay open.
-    of_asyncio = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        click.confirm(question, abort=True, err=True)
-    finally:
-        signal.signal(signal.SIGINT, of_asyncio)
 
 
 def _print_for_manager(settings: KubeVirtSettings, patch: Json, output_format: str) -> Reason:

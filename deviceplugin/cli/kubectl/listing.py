@@ -63,7 +63,7 @@ async def list_devices(
     if not fleet.nodes:
         no_node = "No node that matches" if node or selector else "No node"
         click.echo(f"{no_node} reports its devices.", err=True)
-    elif not count:
+    elif not (count or records):
         output.paragraph(_why_no_devices(filters), err=True)
     for gap in fleet.gaps():
         output.note(f"{gap}.")
@@ -99,7 +99,7 @@ def _node_cell(device: Described) -> str:
 def _by_or_why_cell(device: Described) -> str | None:
     """Who has the device, and why it is withheld. A reason that only names a holder is left out."""
     who = describe.who(device)
-    reason: str | None = device["reason"]
+    reason = advice.with_kubectl(device["reason"] or "", device["node"])
     if not who:
         return reason or None
     if not reason or device["cause"] in (Cause.OWNED, Cause.HELD):
