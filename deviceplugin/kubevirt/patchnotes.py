@@ -57,7 +57,8 @@ def _on_other_vms(before: KubeVirtSettings | None, after: KubeVirtSettings) -> I
     if before.permitted is None and after.permitted is not None:
         yield (
             "this creates permittedHostDevices, which turns KubeVirt's check of names on for every "
-            "VM: one that uses another plugin's device gets no pod until that name is listed too"
+            "VM. That matters only if you use another device plugin, whose names then have to be "
+            "listed too"
         )
     for name in patching.taken_over(before, after):
         yield (
