@@ -14,6 +14,8 @@ def within(resource: Resource) -> Iterator[str]:
     """A message for each contradiction among one resource's settings."""
     if resource.is_usb:
         yield from _conflicts_with_usb(resource)
+    if resource.fabric:
+        yield from _conflicts_with_fabric(resource)
     if _mixes_pci_and_mdev(resource):
         yield "mixes PCI and mdev selectors, but a resource holds one kind of device"
     if resource.guard is Guard.OFF and resource.unit is CountedAs.FUNCTION:
@@ -49,6 +51,18 @@ def _conflicts_with_usb(resource: Resource) -> Iterator[str]:
         yield "`prepare` cannot go with USB: it needs no binding"
     if resource.reclaim_policy is Policy.ERASE:
         yield "`reclaimPolicy: erase` cannot go with USB: we erase only NVMe"
+
+
+def _conflicts_with_fabric(resource: Resource) -> Iterator[str]:
+    if resource.guard is Guard.OFF:
+        yield (
+            "`fabric` cannot go with `handoffGuard: false`: "
+            "only the guard tells when a VM is about to start, and when it is gone"
+        )
+    if resource.partitions:
+        yield "`fabric` cannot go with `partitions`: Fabric Manager says what the partitions are"
+    if resource.is_usb or resource.types or any(map(wants_mdev, resource.selectors)):
+        yield "`fabric` is only for whole GPUs"
 
 
 def _mixes_pci_and_mdev(resource: Resource) -> bool:

@@ -98,6 +98,13 @@ def pf(text: str) -> str:
     return names.parse_path(text) if "/" in text else address_or_name(text)
 
 
+def file_on_node(text: str) -> str:
+    """The absolute path of a file. The chart mounts its folder, so that must not be the root."""
+    if not re.fullmatch(r"(/[-\w.+@]+){2,}", text, re.ASCII) or {".", ".."} & set(text.split("/")):
+        raise ValueError("expected the absolute path of a file in a folder, such as /run/dir/file")
+    return text
+
+
 def is_glob(text: str) -> bool:
     return not set(text).isdisjoint("*?[")
 

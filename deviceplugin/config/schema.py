@@ -21,6 +21,7 @@ from deviceplugin.core.selection.resources import (
     Config,
     CountedAs,
     Creation,
+    Fabric,
     Guard,
     Interface,
     Policy,
@@ -59,9 +60,11 @@ RESOURCE_KEYS = (
     "nodeSelector",
     "partitions",
     "prepare",
+    "fabric",
 )
 PREPARE_KEYS = ("bind", "vfs", "allowBootDisplay", "create", "driver")
 CREATE_KEYS = ("cards", "perCard")
+FABRIC_KEYS = ("socket", "library", "modules")
 _OTHER_HELM_VALUES = (*wrappers.CHART_KEYS, *wrappers.HELM_HEADINGS)
 """The keys that may stand beside `resources`, since a whole Helm values file is accepted."""
 
@@ -103,7 +106,7 @@ def _is_commented_out(listed: yaml.Node, data: bytes) -> bool:
 
 
 def on_node(config: Config, path: str, name: str, labels: Mapping[str, str] | None) -> Config:
-    """The configuration for one node. Raises ConfigError if two of its resources share a name."""
+    """The configuration for one node. Raises ConfigError if its resources contradict each other."""
     here = config.on_node(name, labels)
     for resource_name, count in Counter(resource.name for resource in here.resources).items():
         if count > 1:
@@ -111,6 +114,11 @@ def on_node(config: Config, path: str, name: str, labels: Mapping[str, str] | No
                 f"{path}: two entries of {resource_name} both match the node {name}; "
                 "narrow their `nodes` or `nodeSelector`"
             )
+    if len({(r.fabric.socket, r.fabric.library) for r in here.resources if r.fabric}) > 1:
+        raise ConfigError(
+            f"{path}: the node {name} has one Fabric Manager, so give each of its resources the "
+            "same `fabric.socket` and `fabric.library`"
+        )
     return here
 
 
@@ -166,6 +174,8 @@ def _resource_fields(walker: Walker, key: str, value: yaml.Node) -> dict[str, ob
             return {"partitions": tuple(_partition(walker, item) for item in items(value))}
         case "prepare":
             return {"prepare": _preparation(walker, value)}
+        case "fabric":
+            return {"fabric": _fabric(walker, value)}
     setting = _SETTINGS[key]
     parsed = walker.scalar(value, key, setting.parse)
     return {} if parsed is None else {setting.field: parsed}
@@ -246,11 +256,14 @@ def _vf_counts(walker: Walker, node: yaml.Node) -> dict[str, int]:
     """`prepare.vfs`: how many VFs each PF should have."""
     counts = {}
     for name, count in walker.mapping(node, "vfs", keys=None).items():
-        # The walker gives a key as text. A node is made for it, so that a mistake in it has a line.
-        name_node = yaml.ScalarNode(tag="", value=name, start_mark=count.start_mark)
-        if pf := walker.scalar(name_node, "the PF", scalars.pf):
+        if pf := walker.scalar(_key_as_node(name, count), "the PF", scalars.pf):
             counts[pf] = walker.scalar(count, "the VF count", scalars.number) or 0
     return counts
+
+
+def _key_as_node(key: str, value: yaml.Node) -> yaml.Node:
+    """The walker gives a key as text. This makes a node for it, so that a mistake has a line."""
+    return yaml.ScalarNode(tag="", value=key, start_mark=value.start_mark)
 
 
 def _creation(walker: Walker, node: yaml.Node) -> Creation | None:
@@ -263,3 +276,32 @@ def _creation(walker: Walker, node: yaml.Node) -> Creation | None:
         cards=_selectors(walker, entries["cards"]),
         per_card=walker.optional(entries, "perCard", scalars.per_card),
     )
+
+
+def _fabric(walker: Walker, node: yaml.Node) -> Fabric | None:
+    """A resource's `fabric`, which is either a mapping, `true` for the defaults, or `false`."""
+    usual = Fabric()
+    if isinstance(node, yaml.ScalarNode):
+        return usual if walker.scalar(node, "fabric", scalars.boolean) else None
+    entries = walker.mapping(node, "fabric", FABRIC_KEYS)
+    return Fabric(
+        socket=walker.optional(entries, "socket", scalars.file_on_node) or usual.socket,
+        library=walker.optional(entries, "library", scalars.file_on_node) or usual.library,
+        modules=_modules(walker, entries["modules"]) if "modules" in entries else (),
+    )
+
+
+def _modules(walker: Walker, node: yaml.Node) -> tuple[tuple[str, int], ...]:
+    """`fabric.modules`: each GPU's address with its module ID, of which neither may repeat."""
+    modules: dict[str, int] = {}
+    for key, value in walker.mapping(node, "modules", keys=None).items():
+        address = walker.scalar(_key_as_node(key, value), "the GPU", names.parse_address)
+        module = walker.scalar(value, "the module ID", scalars.number)
+        if address is None or module is None:
+            continue
+        if address in modules:
+            walker.complain(value, f"{address} has two module IDs")
+        elif module in modules.values():
+            walker.complain(value, f"the module ID {module} is given to two GPUs")
+        modules[address] = module
+    return tuple(sorted(modules.items()))

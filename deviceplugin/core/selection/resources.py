@@ -64,11 +64,22 @@ class Policy(StrEnum):
     REUSE = "reuse"
 
 
+class Fabric(Struct, frozen=True):
+    """`fabric`: how to reach NVIDIA's Fabric Manager, which links a VM's GPUs by NVLink."""
+
+    socket: str = "/run/nvidia-fabricmanager/socket"
+    library: str = "/usr/lib/x86_64-linux-gnu/libnvfm.so"
+    """The client library. Like `socket`, it is a path on the node."""
+    modules: tuple[tuple[str, int], ...] = ()
+    """Each GPU's address, with the module ID by which Fabric Manager knows it."""
+
+
 class GrantSettings(Struct, frozen=True):
     """The settings under which a grant was made. They last as long as its owner."""
 
     interface: Interface = Interface.AUTO
     cdi: bool = False
+    fabric: Fabric | None = None
 
 
 class Creation(Struct, frozen=True):
@@ -121,6 +132,7 @@ class Resource(Struct, frozen=True):
     """The policy that the operator has set. None where it goes by the kind of device."""
     retain_for: str | None = None
     """The one namespace that may have the resource's devices."""
+    fabric: Fabric | None = None
 
     @property
     def needs_claim(self) -> bool:
@@ -133,7 +145,7 @@ class Resource(Struct, frozen=True):
 
     @property
     def grant_settings(self) -> GrantSettings:
-        return GrantSettings(self.interface, self.cdi)
+        return GrantSettings(self.interface, self.cdi, self.fabric)
 
     @property
     def types(self) -> set[str]:
