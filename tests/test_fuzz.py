@@ -19,8 +19,10 @@ from deviceplugin.core.selection.resources import Config
 from deviceplugin.core.state.usage import Usage
 from deviceplugin.host.devices import pciids
 from deviceplugin.host.pods import cgroups, kubelet
-from deviceplugin.importers import configfile, drafts, plugins, sriovconfig
+from deviceplugin.importers import combining, configfile, drafts, plugins, sriovconfig
 from deviceplugin.importers.configfile import Configured
+from deviceplugin.importers.entrylist import ThisNode
+from deviceplugin.importers.today import NamesToday
 from deviceplugin.kubevirt import patching, reader, supply
 from deviceplugin.look import facts
 from deviceplugin.snapshot import archive
@@ -201,15 +203,16 @@ SRIOV = {
     | variants({"resourceList": [SRIOV]})
 )
 def test_imports(paths, tmp_path, data):
-    file, draft = tmp_path / "theirs", drafts.Draft()
+    file, draft = tmp_path / "theirs", drafts.Draft(NamesToday())
     file.write_bytes(data)
     with suppress(ConfigError):
         plugins.from_sriov(draft, sriovconfig.read(str(file), "", None), read_host(paths))
     with suppress(ConfigError):
         cluster = reader.read(str(file))
-        plugins.from_kubevirt(draft, cluster, read_host(paths))
+        plugins.add_external(draft, plugins.from_kubevirt(draft, cluster), ())
         state = facts.state_with(read_host(paths), Config(), Usage())
         json.dumps(patching.patch(supply.on_node(state, ()), cluster))
-    text = configfile.render(Configured(), draft.as_suggestions(Configured()), as_values=False)
+    kept, found = combining.combined(draft, Configured(), read_host(paths), ThisNode("node-1"))
+    text = configfile.render(kept, found, as_values=False)
     written = schema.parse(text.encode(), "draft")
     assert len(written.resources) == len(draft.resources)

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from deviceplugin.core.devices.device import Device, MdevType
-from deviceplugin.importers.plugins import nvidia_name
+from deviceplugin.importers.nvidia import nvidia_name
 from tests.support import GPUS, config, flat, render, report
 
 GPU, AUDIO = "0000:01:00.0", "0000:01:00.1"
@@ -177,7 +177,7 @@ def test_another_plugins_entries_are_named_and_the_steps_come_in_their_safe_orde
     served, notes = adopt(rig, "--values", "--from-kubevirt", theirs)
     assert served == {GPU: "nvidia.com/a"}
     assert "nvidia.com/b: it would get nothing, since nvidia.com/a" in notes
-    steps = ["apply the patch", "stop NVIDIA's kubevirt-gpu-device-plugin from", "helm upgrade"]
+    steps = ["apply the patch", "stop NVIDIA's kubevirt-gpu-device-plugin", "helm upgrade"]
     assert sorted(steps, key=notes.index) == steps
 
 

@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from deviceplugin.cli import options, output
 from deviceplugin.core import names
-from deviceplugin.importers import configfile, drafts, plugins, sriovconfig
+from deviceplugin.importers import combining, configfile, drafts, plugins, sriovconfig, today
 from deviceplugin.importers.configfile import Configured
+from deviceplugin.importers.entrylist import ThisNode
 from deviceplugin.kubevirt import reader
 from deviceplugin.look.settings import Settings
 from deviceplugin.suggestions import choosing
@@ -75,17 +77,22 @@ def init(
     """
     host = options.look(settings)
     kept = configfile.configured(settings.read_config(), settings.config_file or "")
+    node = ThisNode(settings.node_name, settings.labels(), settings.guard)
     is_import = bool(from_kubevirt or from_sriov or nvidia_names)
     to_stop: list[str] = []
     if is_import:
         if tenant:
             raise click.UsageError("--for cannot go with an import, which keeps today's pools")
-        kubevirt = reader.read(from_kubevirt) if from_kubevirt else None
-        sriov = None
-        if from_sriov:
-            sriov = sriovconfig.read(from_sriov, settings.node_name, resource_prefix)
-        draft = plugins.draft(host, kubevirt, sriov, nvidia_names=nvidia_names, pci_ids=pci_ids)
-        found, to_stop = draft.as_suggestions(kept), draft.to_stop
+        sources = plugins.Sources(
+            reader.read(from_kubevirt) if from_kubevirt else None,
+            sriovconfig.read(from_sriov, node.name, resource_prefix) if from_sriov else (),
+            nvidia_names,
+            pci_ids,
+        )
+        draft = plugins.draft(sources, host, today.read(settings, host), kept.names)
+        kept, found = combining.combined(draft, kept, host.state.inventory, node)
+        found = replace(found, notes=(*found.notes, *choosing.on_switches(host.state.inventory)))
+        to_stop = draft.to_stop
     else:
         found = choosing.of_host(host, tenant, takes_bound=True)
 
@@ -121,6 +128,8 @@ def print_next_steps(
     if not (in_force or choices):
         return
     steps = [f"uncomment the entries that you want in {file}"] if choices else []
+    if to_stop:  # a plugin that has stopped can no longer tell its names
+        steps.append(f"if other nodes have other devices, run this there with `--config {file}`")
     steps += drafts.next_steps(to_stop, file, as_values=as_values)
     output.paragraph("Next:", err=True)
     for number, step in enumerate(steps, start=1):

@@ -3,8 +3,12 @@
 Begin with `plugins.draft`, which asks each source. The entries for a host's own devices come from
 `deviceplugin.suggestions` instead.
 
+- `today` has the names under which kubelet knows the devices now.
 - `drafts` collects the imported resources.
-- `plugins` imports from KubeVirt's own plugin and from NVIDIA's.
+- `plugins` imports from KubeVirt's own plugin.
+- `nvidia` imports from NVIDIA's plugin.
 - `sriov` imports from the SR-IOV plugin, whose file `sriovconfig` reads.
-- `configfile` writes the text, and keeps the resources that are configured already.
+- `combining` joins the imported resources to those that are configured already.
+- `entrylist` says which of a file's entries has a device on this node.
+- `configfile` writes the text.
 """

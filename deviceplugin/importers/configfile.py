@@ -44,6 +44,8 @@ class Configured(Struct, frozen=True):
     """The file's own `handoffGuard`, if it sets one."""
     serves_all: bool = False
     """There is no list of resources, and every device that is bound to VFIO is served."""
+    ends_serve_all: bool = False
+    """The file has `serveAll: false`, as an earlier run of `init` may have written."""
 
     @property
     def names(self) -> list[str]:
@@ -56,11 +58,13 @@ def configured(content: bytes | None, path: str) -> Configured:
         return Configured(serves_all=True)
     top = _as_written(Walker(path), wrappers.unwrap(content, path).root)
     listed = top.get("resources") or []  # it may be missing, or have only comments
-    resources = tuple(_as_list(listed))
-    return Configured(resources, top.get("handoffGuard"), top.get("serveAll") is True)
+    resources = tuple(as_list(listed))
+    serve_all = top.get("serveAll")
+    return Configured(resources, top.get("handoffGuard"), serve_all is True, serve_all is False)
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
+    """The items of a key that takes either a list or a single item."""
     return value if isinstance(value, list) else [value]
 
 
@@ -90,7 +94,7 @@ def render(kept: Configured, found: NodeSuggestions, *, as_values: bool) -> str:
 
     if as_values:
         sections.append(_SWITCHES)
-    if as_values and kept.serves_all:
+    if as_values and (kept.serves_all or kept.ends_serve_all):
         sections.append("serveAll: false\n")  # or Helm would reuse an earlier `true`
     if kept.guard is not None:
         sections.append(document.dump({"handoffGuard": kept.guard}))

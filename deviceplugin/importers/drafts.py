@@ -5,21 +5,17 @@ configuration parser, so the file always loads. What it cannot take becomes a no
 """
 
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from deviceplugin.config import document, schema
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core import reasons
 from deviceplugin.core.devices.device import Device
-from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.names import variable
-from deviceplugin.core.selection.resources import Config
 from deviceplugin.core.selection.selectors import Selector
-from deviceplugin.doctor.findings import short_list
-from deviceplugin.importers.configfile import Configured
+from deviceplugin.importers import entrylist
+from deviceplugin.importers.today import NamesToday
 from deviceplugin.suggestions.choosing import model_selector
-from deviceplugin.suggestions.entries import NameScope, NodeSuggestions, Suggestion
 
 _SHADOWED = (
     "it would get nothing, since {first} has the same selector and comes first; "
@@ -30,9 +26,15 @@ _SHADOWED = (
 class Draft:
     """The resources that `init` will write, and what it has to tell the user about them."""
 
-    def __init__(self) -> None:
+    def __init__(self, today: NamesToday) -> None:
+        self.today = today
+        """The names that this host's devices have now, and are to keep."""
         self.resources: dict[str, dict[str, Any]] = {}
         """Each resource as the file will have it, by its name."""
+        self.nodes: dict[str, Sequence[str]] = {}
+        """The nodes that have a resource, by its name, where its source says that not all do."""
+        self.judged: set[str] = set()
+        """The names that their own plugin's file has decided on, whether or not they are taken."""
         self.notes: list[str] = []
         """What the user should know. The notes also go to the top of the file."""
         self.to_stop: list[str] = []
@@ -50,9 +52,10 @@ class Draft:
 
     def left_out_as_invalid(self, name: str, error: ConfigError) -> None:
         """Notes that the parser has refused a resource."""
-        # Each line begins "draft: line N: ", which is about a text that the user never sees.
-        problems = (line.split(": ", 2)[-1] for line in str(error).split("\n"))
-        self.left_out(name, "; ".join(problems))
+        self.left_out(name, entrylist.problems(error))
+
+    def note_configured(self, name: str) -> None:
+        self.notes.append(f"{name} is configured already, and stays as it is")
 
     def add(self, name: str, selector: Mapping[str, Any]) -> bool:
         """Adds a selector to a resource, which may be new. Returns whether the resource has it.
@@ -88,7 +91,7 @@ class Draft:
         name = entry["name"]
         its_variable = variable("", name)
         first = self._name_by_variable.get(its_variable, name)
-        _parse([entry] if first == name else [self.resources[first], entry])
+        entrylist.parse([entry] if first == name else [self.resources[first], entry])
         self._name_by_variable[its_variable] = first
 
     def add_model(self, name: str, device: Device, model: str | None) -> None:
@@ -96,45 +99,8 @@ class Draft:
         if self.add(name, model_selector(device)):
             self._comments.setdefault(name, []).append(f"{device.id}  {model or ''}")
 
-    def split_shared_groups(self, host: Inventory) -> None:
-        """Sets `unit: function` wherever several members of one IOMMU group are selected.
-
-        The other plugins offer each function by itself, and VM specs ask for them that way.
-        """
-        config = _parse(self.resources.values())
-        for group in host.groups.values():
-            members = host.present(group.members)
-            selecting = [resource for resource in map(config.resource_for, members) if resource]
-            if len(selecting) > 1:
-                for resource in selecting:
-                    self.resources[resource.name]["unit"] = "function"
-
-    def note_changed_names(self, host: Inventory, today: Mapping[str, str]) -> None:
-        """Notes each device that would not keep the name that another plugin gives it `today`."""
-        config = _parse(self.resources.values())
-        ids_by_change: dict[tuple[str, str], list[str]] = {}
-        for device in host.present(today):
-            resource = config.resource_for(device)
-            before = today[device.id]
-            after = resource.name if resource and device.can_be_opened else ""
-            stays_with_its_plugin = not after and before not in self.resources
-            if after != before and not stays_with_its_plugin:
-                ids_by_change.setdefault((before, after), []).append(device.id)
-        for (before, after), ids in ids_by_change.items():
-            outcome = f"would become {after}" if after else "would not be offered"
-            self.notes.append(f"check the selectors: {short_list(ids)}, today {before}, {outcome}")
-
-    def as_suggestions(self, kept: Configured) -> NodeSuggestions:
-        """The draft for a file that has the `kept` resources too. Those win over a like name."""
-        suggestions = []
-        notes = list(dict.fromkeys(self.notes))
-        for name, resource in self.resources.items():
-            if variable("", name) in {variable("", other) for other in kept.names}:
-                notes.append(f"{name} is configured already, and stays as it is")
-            else:
-                devices = tuple(self._comments.get(name, ()))
-                suggestions.append(Suggestion((resource,), NameScope.MODEL, devices, is_taken=True))
-        return NodeSuggestions(tuple(suggestions), notes=tuple(notes))
+    def comments(self, name: str) -> tuple[str, ...]:
+        return tuple(self._comments.get(name, ()))
 
 
 def next_steps(to_stop: Iterable[str], file: str, *, as_values: bool) -> list[str]:
@@ -172,10 +138,5 @@ def profiles_first(devices: Iterable[Device]) -> list[Device]:
 
 def parse_selector(name: str, selector: Mapping[str, Any]) -> Selector:
     """A resource's selector as the configuration parser reads it. Raises ConfigError."""
-    config = _parse([{"name": name, "selectors": [dict(selector)]}])
+    config = entrylist.parse([{"name": name, "selectors": [dict(selector)]}])
     return config.resources[0].selectors[0]
-
-
-def _parse(resources: Iterable[Mapping[str, Any]]) -> Config:
-    """The configuration that a file with these resources would give. Raises ConfigError."""
-    return schema.parse(document.dump({"resources": list(resources)}).encode(), "draft")

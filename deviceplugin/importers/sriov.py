@@ -45,7 +45,15 @@ def from_sriov(draft: Draft, resources: Iterable[SriovResource], host: Inventory
     devices = [device for device in host.devices.values() if not device.has_vfs]
     names_today: dict[str, str] = {}
     for resource in resources:
-        name = f"{resource.resourceprefix or 'intel.com'}/{resource.resourcename}"
+        name = resource.name
+        draft.judged.add(name)
+        if not resource.is_here:
+            nodes = short_list(resource.operator_nodes)
+            draft.notes.append(
+                f"this run does not import {name} as {nodes} has it; if VMs use it there, "
+                "run `init` on such a node too"
+            )
+            continue
         try:
             selectors: list[_OurSelector] = []
             for original in _selectors_of(resource):
@@ -92,7 +100,18 @@ def _carry_over(
             )
     for key in _unsupported_keys(resource):
         draft.left_out(f"{key} of {name}", "this plugin has nothing like it, so check the result")
-    if name in draft.resources:
+    if name not in draft.resources:
+        return
+    if not resource.is_everywhere:
+        draft.nodes[name] = resource.operator_nodes
+    if resource.operator_nodes:
+        # The operator writes the plugin's configuration anew from its policies.
+        draft.to_stop.append(
+            f"stop the VMs that have {name}, and only then delete its SriovNetworkNodePolicy, "
+            "since the operator removes the VFs that it has made. To have them made again, add "
+            "`prepare: {vfs: {INTERFACE: COUNT}}` to that resource"
+        )
+    else:
         draft.to_stop.append(
             f"take {name} out of the SR-IOV plugin's configuration, and restart it"
         )

@@ -7,7 +7,7 @@ The plugin ignores the case of keys. So all keys are put into lower case before 
 the fields here are named to match.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -31,6 +31,11 @@ class _ConfigMapEntry(Struct, frozen=True):
     key: str
     text: str
 
+    @property
+    def is_of_node(self) -> bool:
+        """Whether the entry is the operator's, whose keys are the names of nodes."""
+        return "json" not in self.key
+
 
 class SriovResource(Struct):
     """A pool: an entry of the file's `resourceList`."""
@@ -41,6 +46,15 @@ class SriovResource(Struct):
     excludetopology: bool | None = None
     additionalinfo: Any = None
     selectors: dict[str, Any] | list[dict[str, Any]] | None = None
+    # The file has none of the fields below. `read` sets them for the operator's pools.
+    operator_nodes: tuple[str, ...] = ()
+    """The nodes to which the operator gives this very pool."""
+    is_everywhere: bool = True
+    is_here: bool = True
+
+    @property
+    def name(self) -> str:
+        return f"{self.resourceprefix or 'intel.com'}/{self.resourcename}"
 
 
 class _SriovFile(Struct):
@@ -50,21 +64,49 @@ class _SriovFile(Struct):
 def read(path: str, node_name: str, prefix: str | None) -> list[SriovResource]:
     """The pools in a file or its ConfigMap. `prefix` is the domain for those that name none."""
     documents = document.values(document.read(path), path)
-    is_kubernetes_object = any(isinstance(body, dict) and "kind" in body for body in documents)
-    if is_kubernetes_object:
-        objects = document.typed(documents, list[_ConfigMap], path)
-        entry = _entry_for_node(objects, node_name, path)
-        is_from_operator = "json" not in entry.key  # its keys are the names of nodes
-        if is_from_operator and not prefix:
-            prefix = _OPERATOR_PREFIX
-        path = f"{path} ({entry.key})"
-        documents = document.values(entry.text.encode(errors="replace"), path)
+    if not any(isinstance(body, dict) and "kind" in body for body in documents):
+        return _pools(documents, path, prefix)
+    objects = document.typed(documents, list[_ConfigMap], path)
+    ours = _entry_for_node(objects, node_name, path)
+    if not ours.is_of_node:
+        return _pools_in(ours, path, prefix)
+    entries = [entry for entry in _entries_with_pools(objects) if entry.is_of_node]
+    by_node = {entry.key: _pools_in(entry, path, prefix or _OPERATOR_PREFIX) for entry in entries}
+    return _with_their_nodes(by_node, ours.key)
+
+
+def _pools_in(entry: _ConfigMapEntry, path: str, prefix: str | None) -> list[SriovResource]:
+    path = f"{path} ({entry.key})"
+    return _pools(document.values(entry.text.encode(errors="replace"), path), path, prefix)
+
+
+def _pools(documents: Sequence[object], path: str, prefix: str | None) -> list[SriovResource]:
     if len(documents) != 1:
         raise ConfigError(
             f"{path}: expected one document with 'resourceList', found {len(documents)}"
         )
     pools = document.typed(_lower_keys(documents[0]), _SriovFile, path).resourcelist or []
     return [replace(pool, resourceprefix=pool.resourceprefix or prefix) for pool in pools]
+
+
+def _with_their_nodes(
+    by_node: Mapping[str, Sequence[SriovResource]], this_node: str
+) -> list[SriovResource]:
+    """Each distinct pool of the operator's, with this node's first and in their order."""
+    found: dict[str, tuple[SriovResource, list[str]]] = {}
+    for node in sorted(by_node, key=lambda node: node != this_node):
+        for pool in by_node[node]:
+            _, nodes = found.setdefault(repr(pool), (pool, []))
+            nodes.append(node)
+    return [
+        replace(
+            pool,
+            operator_nodes=tuple(sorted(set(nodes))),
+            is_everywhere=set(nodes) == by_node.keys(),
+            is_here=this_node in nodes,
+        )
+        for pool, nodes in found.values()
+    ]
 
 
 def _entry_for_node(objects: Sequence[_ConfigMap], node_name: str, path: str) -> _ConfigMapEntry:

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from deviceplugin.core.devices import devicereasons
 from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.retention.records import DataState
 from deviceplugin.core.selection.resources import default_name
@@ -26,6 +27,7 @@ from deviceplugin.suggestions.naming import Category, UniqueNames
 from deviceplugin.suggestions.spare import Passable
 
 _MAX_LISTED = 16
+_SWITCH_CLASS = "0680"
 _ONLY_GPU = (
     "This is the host's only GPU. Once it is bound, the host has no console, and you reach it "
     "only over the network. The key `allowBootDisplay` says that you accept this."
@@ -54,7 +56,22 @@ def of_host(host: HostFacts, namespace: str | None, *, takes_bound: bool) -> Nod
     writer = _EntryWriter(host, namespace)
     suggestions = [*writer.as_served(taken, offered), *map(writer.to_choose, _pooled(offered))]
     notes = () if inventory.groups else (str(devicereasons.iommu_off(inventory)),)
-    return NodeSuggestions(tuple(suggestions), tuple(left_out), notes)
+    return NodeSuggestions(tuple(suggestions), tuple(left_out), (*notes, *on_switches(inventory)))
+
+
+def on_switches(inventory: Inventory) -> tuple[str, ...]:
+    """The note for a host that has NVSwitches, whose entries suit only one way to use a board."""
+    models = {device.pci_id or "" for device in inventory.devices.values() if _is_switch(device)}
+    if not models:
+        return ()
+    return (
+        f"the NVSwitches ({', '.join(sorted(models))}) go to a VM only if it gets the whole board; "
+        "on a board that VMs share, they stay with the host, and no resource may select them",
+    )
+
+
+def _is_switch(device: Device) -> bool:
+    return (device.pci_id or "").startswith("10de:") and device.pci_class.startswith(_SWITCH_CLASS)
 
 
 def _order_in_file(passable: Passable) -> int:
