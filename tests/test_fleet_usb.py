@@ -64,7 +64,7 @@ def test_a_quarantine_is_shown_by_why_and_can_be_cleared_with_the_device_away(fl
     usb.unplug(rig.host, "1-2")
     until(lambda: fleet.status("one")["devices"][0]["cause"] == "gone")
     cleared = succeeds(fleet, "quarantine", "one", "1-2", "--clear")
-    assert "1-2 stays out of service: 1-2 is gone" in cleared
+    assert "no longer quarantined, but stays out of service: 1-2 is gone" in cleared
     usb.plug(rig.host, "1-2", 9)
     health_becomes(rig, NAME, {"1-2": True})
 

@@ -5,13 +5,17 @@ colon, so that script takes `0000:3b` for three words and can complete no PCI ad
 """
 
 import os
+from contextlib import suppress
 
 import click
 from click.shell_completion import BashComplete, add_completion_class, split_arg_string
 
 from deviceplugin.core import names
+from deviceplugin.core.reasons import Refused
 from deviceplugin.host.io.files import entries
 from deviceplugin.host.io.paths import MDEV_DEVICES, PCI_DEVICES, USB_DEVICES, Paths
+from deviceplugin.store import directory
+from deviceplugin.store.documents import SeenDevices
 
 _BASH_SCRIPT = """\
 %(complete_func)s() {
@@ -62,7 +66,17 @@ def device_ids(context: click.Context, _parameter: click.Parameter, typed: str) 
     # The bus also lists root hubs and interfaces, which are not devices of ours.
     ports = filter(names.is_usb_port, _listed(context, USB_DEVICES))
     found = [*_listed(context, PCI_DEVICES), *_listed(context, MDEV_DEVICES), *ports]
+    found += _seen(context) - set(found)
     return _beginning_with(typed, found)
+
+
+def _seen(context: click.Context) -> set[str]:
+    """The IDs of the devices that `serve` has seen, of which some may be absent."""
+    state_dir = context.params.get("state_dir") or directory.DEFAULT
+    with suppress(Refused):
+        if seen := directory.read_if_whole(f"{state_dir}/{SeenDevices.FILE}", SeenDevices):
+            return set(seen.devices)
+    return set()
 
 
 def _listed(context: click.Context, bus: str) -> list[str]:

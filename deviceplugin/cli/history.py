@@ -15,6 +15,7 @@ from deviceplugin.doctor import describe
 from deviceplugin.look import facts
 from deviceplugin.look.settings import Settings
 from deviceplugin.store import history as stored_history
+from deviceplugin.store import seen
 
 
 def _parse_moment(text: str) -> float:
@@ -51,9 +52,10 @@ def history(
     namespace: str | None,
     output_format: str,
 ) -> None:
-    """Show who had each device, and each hold, erase and change.
+    """Show who had each device, and each hold, loss, erase and change.
 
-    ADDRESS means the device that is there now, wherever it was before. A serial will do too.
+    ADDRESS means the device that is there now, or else was last, wherever it was before. A serial
+    will do too.
 
     \b
     Example:
@@ -61,8 +63,11 @@ def history(
     """
     host = facts.devices(settings)
     present = host.devices.get(address or "")
+    known = identity.of(present, host) if present else None
+    if address and not known:
+        known = seen.absent(settings.store, host).get(address)
     wanted = Filter(
-        device=identity.of(present, host) if present else address,
+        device=known or address,
         pod=pod,
         namespace=namespace,
         since=since or 0,

@@ -26,11 +26,15 @@ def list_devices(settings: Settings, everything: bool, as_tree: bool, output_for
       vfio-device-plugin list --all --tree
     """
     host = options.look(settings)
-    statuses = remedies.statuses(host, everything=everything)
+    statuses = remedies.with_absent(host, everything=everything)
     if output_format == "json":
         output.as_json({"devices": [describe.device(status, host.models) for status in statuses]})
     elif as_tree:
-        tree.draw(host.state, statuses, host.models)
+        present = host.state.inventory.devices
+        tree.draw(host.state, [each for each in statuses if each.device.id in present], host.models)
+        for status in statuses:
+            if status.device.id not in present:
+                output.paragraph(status.reason, "Absent: ")
     else:
         print_sections(statuses, lambda section: _print_table(section, host.models))
     if not statuses:
@@ -111,5 +115,5 @@ def _cells(status: DeviceStatus, models: Mapping[str, str | None]) -> dict[str, 
         "DRIVER": device.driver,
         "OK": "no" if status.reason else "yes",
         "SERIAL": device.serial or None,
-        "NAME": models[device.id],
+        "NAME": models.get(device.id),
     }

@@ -1,15 +1,20 @@
 """`quarantine`: takes devices out of service. `kubectl vfio quarantine` shares its arguments."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import click
 
-from deviceplugin.cli import options
+from deviceplugin.cli import options, output
+from deviceplugin.config.errors import ConfigError
+from deviceplugin.doctor import clearing, describe, remedies
+from deviceplugin.host.io.failures import CannotLook
 from deviceplugin.look import facts, orders
 from deviceplugin.look.settings import Settings
 from deviceplugin.store.quarantine import impose, lift
 
 _MAX_REASON_LENGTH = 500
+ABSENT = "; it is gone now, and stays out of service when it returns"
 
 arguments = options.stacked(
     click.argument(
@@ -34,7 +39,8 @@ def quarantine(
 ) -> None:
     """Take devices out of service, or put them back.
 
-    A VM that has the device keeps it. The quarantine lasts across restarts and reboots.
+    A VM that has the device keeps it. The quarantine lasts across restarts and reboots. A device
+    that has vanished can be named too, and is then kept out when it returns.
 
     \b
     Example:
@@ -45,17 +51,36 @@ def quarantine(
     if everything:
         state = facts.look(settings, as_served=True).state
         inventory = state.inventory
-        addresses = orders.every_device(state, clear=clear)
+        addresses = orders.every_device(settings.store, state, clear=clear)
     else:
         inventory = facts.devices(settings)
 
     if reason:
         impose(settings.store, inventory, addresses, reason, settings.user)
+        for address in addresses:
+            later = "" if address in inventory.devices else ABSENT
+            output.paragraph(f"{address} is quarantined{later}")
     else:
-        lift(settings.store, inventory, addresses, settings.user)
-    outcome = "no longer quarantined" if clear else "quarantined"
-    lines = [f"{address} is {outcome}" for address in addresses]
-    click.echo("\n".join(lines) or "Nothing to do.")
+        had = lift(settings.store, inventory, addresses, settings.user)
+        described = _described(settings, addresses)
+        for address in addresses:
+            output.paragraph(f"{address} {clearing.outcome(had[address], described.get(address))}")
+    if not addresses:
+        click.echo("Nothing to do.")
+
+
+def _described(settings: Settings, addresses: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """The JSON fields that `status` now has for these devices, by their IDs."""
+    try:
+        host = facts.look(settings, as_served=True)
+    except (ConfigError, CannotLook) as error:  # the clear itself needs neither, and is done
+        output.note(f"cannot tell whether something else keeps it out of service: {error}.")
+        return {}
+    return {
+        status.device.id: describe.device(status, host.models) | describe.holders(status)
+        for status in remedies.with_absent(host)
+        if status.device.id in addresses
+    }
 
 
 def checked_reason(

@@ -13,7 +13,9 @@ import click
 from msgspec.structs import replace
 
 from deviceplugin.cli import options, output
+from deviceplugin.cli.history import parse_device
 from deviceplugin.core import names
+from deviceplugin.core.devices import identity
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.retention import retentionreasons
 from deviceplugin.core.retention.orders import Action, Order, absent_by_name
@@ -177,9 +179,15 @@ def _erase(settings: Settings, address: str, order: Order, yes: bool) -> None:
 
 
 def _forget(settings: Settings, name: str, order: Order, yes: bool) -> None:
-    """Asks, and drops the record of an absent device. `name` is its serial, or the record's ID."""
+    """Asks, and drops the record of an absent device.
+
+    `name` is the device's serial or last address, or the record's ID.
+    """
     shown = facts.look(settings, as_served=True)
-    matches = absent_by_name(shown.state.usage.absent, name)
+    records = shown.state.usage.absent
+    matches = absent_by_name(records, name)
+    if not matches and (known := shown.scan.last_seen.get(parse_device(name))):
+        matches = [absent for absent in records if identity.passes_for(absent.identity, known)]
     if not matches:
         raise Refused(retentionreasons.not_absent(name))
     if len(matches) > 1:

@@ -23,7 +23,7 @@ def status(settings: Settings, output_format: str) -> None:
       vfio-device-plugin status -o json
     """
     host = options.look(settings)
-    statuses = remedies.statuses(host)
+    statuses = remedies.with_absent(host)
     described = {
         shown.device.id: describe.device(shown, host.models) | describe.holders(shown)
         for shown in statuses

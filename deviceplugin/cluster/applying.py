@@ -90,7 +90,7 @@ def _quarantine(settings: Settings, state: NodeState, device: str, request: Node
         raise ValueError("expected either a reason or `clear: true`")
     host = state.inventory
     if device == EVERY_DEVICE:
-        addresses = orders.every_device(state, clear=request.clear)
+        addresses = orders.every_device(settings.store, state, clear=request.clear)
     else:
         addresses = [_address(device, request, host)]
     if request.reason:

@@ -65,6 +65,11 @@ def parse_device_id(text: str) -> str:
         raise ValueError(f"{error}, a USB port such as 1-2.3, or an mdev's UUID") from None
 
 
+def is_device_id(text: str) -> bool:
+    """Whether the text is a device's ID, in our spelling."""
+    return any(pattern.fullmatch(text) for pattern in (ADDRESS, UUID, USB_PORT))
+
+
 def is_usb_port(device_id: str) -> bool:
     """Whether the ID is a USB device's. Most are PCI addresses, which the quick test rules out."""
     return ":" not in device_id and USB_PORT.fullmatch(device_id) is not None

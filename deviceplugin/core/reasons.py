@@ -120,6 +120,12 @@ def unwritable(what: str, error: object) -> Reason:
     return Reason(Cause.UNWRITABLE, f"cannot write {what} ({error})", remedy)
 
 
+def barred_from_writing(what: str, error: object) -> Reason:
+    """Why a user who is not root cannot change one of our files."""
+    remedy = "run this as root, as with `sudo`"
+    return Reason(Cause.UNWRITABLE, f"cannot write {what} ({error})", remedy)
+
+
 def exists(path: str) -> Reason:
     return Reason(Cause.IN_USE, f"{path} exists", "choose another name, or give --force")
 

@@ -17,7 +17,7 @@ from deviceplugin.core.devices.device import Device
 from deviceplugin.core.offers import vfio
 from deviceplugin.core.reasons import Cause, Reason, Refused, run
 from deviceplugin.core.selection.selectors import picks
-from deviceplugin.core.state import bootdisplay
+from deviceplugin.core.state import absentdevices, bootdisplay
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.core.state.nodestate import DeviceStatus
 from deviceplugin.plans import cards, driverphases, drivers, pfs
@@ -46,6 +46,11 @@ def statuses(host: HostFacts, *, everything: bool = False) -> list[DeviceStatus]
                 status = replace(status, reason=replace(status.reason, remedy=remedy))
             found.append(status)
     return found
+
+
+def with_absent(host: HostFacts, *, everything: bool = False) -> list[DeviceStatus]:
+    """The `statuses`, and then those of the absent devices that still matter."""
+    return [*statuses(host, everything=everything), *absentdevices.statuses(host)]
 
 
 def _usual_devices(host: HostFacts) -> list[Device]:

@@ -179,12 +179,9 @@ def make(host: HostFacts, about: NodeReport, past: Sequence[Entry], is_whole: bo
     state = host.state
     findings = diagnosis.examine(host)
     offered: dict[str, list[DeviceStatus]] = {name: [] for name in state.pools}
-    gone = []
     for status in state.offered():
         offered[status.resource.name if status.resource else ""].append(status)
-        if status.device.id in host.scan.vanished:
-            gone.append(status)
-    statuses = [*remedies.statuses(host), *gone]
+    statuses = remedies.with_absent(host)
     records = describe.records(state, {status.device.id for status in statuses})
     resources = [
         _resource_report(pool.resource, offered[name], host) for name, pool in state.pools.items()

@@ -6,6 +6,7 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
+from deviceplugin.core import names
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.retention import retentionreasons
 from deviceplugin.core.retention.orders import Action, matches_typed_name
@@ -68,7 +69,7 @@ def _why_not_reported(node: Reported, address: str) -> list[Reason]:
 
 
 def absent(fleet: Fleet, serials_or_ids: Sequence[str]) -> Choice:
-    """The targets of `release --forget`: the records of absent drives, by serial or record ID.
+    """The targets of `release --forget`: the records of absent drives, by serial, address or ID.
 
     Raises Refused unless each name matches exactly one record in the fleet.
     """
@@ -85,6 +86,7 @@ def absent(fleet: Fleet, serials_or_ids: Sequence[str]) -> Choice:
             for target in records
             if matches_typed_name(name, target.described["record"], target.described["serial"])
         ]
+        found = found or _last_seen_at(name, fleet, records)
         if not found:
             raise Refused(*_why_not_found(fleet, name))
         if len(found) > 1:
@@ -92,6 +94,21 @@ def absent(fleet: Fleet, serials_or_ids: Sequence[str]) -> Choice:
             raise Refused(retentionreasons.several_absent(name, choices))
         targets += found
     return Choice(targets)
+
+
+def _last_seen_at(typed: str, fleet: Fleet, records: Sequence[Target]) -> list[Target]:
+    """The records of the device that a report shows as gone from this address."""
+    try:
+        address = names.parse_device_id(typed)
+    except ValueError:
+        return []
+    gone = {
+        (node.node, device["path"], device["serial"])
+        for node in fleet.nodes
+        for device in node.devices()
+        if device["id"] == address and device["cause"] == Cause.GONE
+    }
+    return [r for r in records if (r.node, r.described["path"], r.described["serial"]) in gone]
 
 
 def _why_not_found(fleet: Fleet, name: str) -> list[Reason]:

@@ -10,13 +10,11 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from deviceplugin.core import reasons
-from deviceplugin.core.devices import devicereasons
+from deviceplugin.core import names, reasons
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.handoff import holderreasons
 from deviceplugin.core.handoff.holders import KnownHolders
-from deviceplugin.core.holds import HoldKind
 from deviceplugin.core.offers import kinds
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.retention import orders, retentionreasons, standing, visits
@@ -31,7 +29,8 @@ from deviceplugin.host.devices import diskuse
 from deviceplugin.look import facts, retention
 from deviceplugin.look.retention import OutdatedLook
 from deviceplugin.look.settings import Settings
-from deviceplugin.store import history, locks
+from deviceplugin.store import history, locks, seen
+from deviceplugin.store.directory import Store
 
 _LOCK_SECONDS = 5
 
@@ -44,7 +43,7 @@ def targets(now: HostFacts, address: str, order: Order) -> list[Device]:
     """
     host = now.state.inventory
     if not (device := host.devices.get(address)):
-        raise Refused(devicereasons.no_such_device(address))
+        raise Refused(now.why_missing(address))
     found = [device]
     if order.action is not Action.ERASE and not device.is_storage:
         # The person means whatever is retained in that unit, such as the GPU of this audio device.
@@ -212,9 +211,13 @@ def forget(settings: Settings, now: HostFacts, absent: AbsentDevice, order: Orde
     history.note_entries(settings.store, [entry])
 
 
-def every_device(state: NodeState, *, clear: bool) -> list[str]:
-    """The devices that a quarantine of the whole node is about, or that its clearing is about."""
+def every_device(store: Store, state: NodeState, *, clear: bool) -> list[str]:
+    """The devices that a quarantine of the whole node is about, or that its clearing is about.
+
+    Absent devices count, since work on a node often brings one back. A lost mdev seldom returns.
+    """
     if clear:
-        holds = (hold for each in state.usage.holds.values() for hold in each)
-        return [hold.device for hold in holds if hold.kind is HoldKind.QUARANTINE]
-    return [device.id for device in state.inventory.devices.values() if state.concerns(device)]
+        return state.usage.quarantined()
+    host = state.inventory
+    present = [device.id for device in host.devices.values() if state.concerns(device)]
+    return present + [i for i in seen.absent(store, host) if not names.UUID.fullmatch(i)]

@@ -23,6 +23,7 @@ from deviceplugin.look.kubeletfacts import KubeletFacts
 from deviceplugin.look.observations import Observations
 from deviceplugin.look.settings import Settings
 from deviceplugin.store import locks
+from deviceplugin.store import seen as seen_devices
 from deviceplugin.store.documents import Ledger, Served
 
 
@@ -45,6 +46,7 @@ def of(
         serving=locks.is_taken(store, locks.SERVE),
         has_served=store.exists(Served) or store.exists(Ledger),
         vanished=vanished,
+        last_seen=seen_devices.absent(store, state.inventory),
         shared_with_kubevirt=tuple(sorted(kubelet.served_by_kubevirt(machine, state.pools))),
         host_grants=_granted_on_host_drivers(machine, grants or (), seen.kubelet, state),
         boot_id=seen.host.boot_id,

@@ -14,7 +14,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from deviceplugin.core.devices import devicereasons, providers
 from deviceplugin.core.devices.device import Device
-from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.devices.notes import Binding
 from deviceplugin.core.offers import vfio
 from deviceplugin.core.reasons import Cause, Reason, Refused
@@ -41,7 +40,7 @@ def plan_bind(
     one.
     """
     inventory, config = now.state.inventory, now.state.config
-    named = _bindable_devices(addresses, inventory)
+    named = _bindable_devices(addresses, now)
     moves: dict[str, Move] = {}
     problems: list[Reason] = []
     overridable: list[Reason] = []
@@ -145,7 +144,7 @@ def ways_back(addresses: Sequence[str], now: HostFacts) -> list[Move]:
     """The moves that give these devices' cards back, whether or not somebody has them."""
     inventory = now.state.inventory
     leaving: dict[str, Device] = {}
-    for device in _bindable_devices(addresses, inventory):
+    for device in _bindable_devices(addresses, now):
         for member in inventory.members(device):
             is_ours_to_move = device.same_card(member) and not member.vgpu_type
             if is_ours_to_move and (member.vfio or is_unfinished(member, now)):
@@ -210,10 +209,11 @@ def _excluded_by(member: Device, named: Device, config: Config) -> str | None:
     return None
 
 
-def _bindable_devices(addresses: Sequence[str], inventory: Inventory) -> list[Device]:
+def _bindable_devices(addresses: Sequence[str], now: HostFacts) -> list[Device]:
     """The devices at these addresses. Raises Refused unless they are all PCI devices."""
+    inventory = now.state.inventory
     missing = [address for address in addresses if address not in inventory.devices]
-    refuse_if_any([devicereasons.no_such_device(address) for address in missing])
+    refuse_if_any([now.why_missing(address) for address in missing])
     devices = [inventory.devices[address] for address in addresses]
 
     mdevs = [f"{device.id} is a mediated device" for device in devices if device.mdev]

@@ -6,7 +6,6 @@ selectors for its cards.
 
 import difflib
 
-from deviceplugin.core.devices import devicereasons
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.selection.resources import Config, Resource
@@ -78,7 +77,7 @@ def is_parent(device: Device, now: HostFacts) -> bool:
 def why_unknown(name: str, now: HostFacts) -> Reason:
     """The reason for a name that leads to no PF. It suggests the most similar interface."""
     if ":" in name:  # an address or a path, and so no interface
-        return devicereasons.no_such_device(name)
+        return now.why_missing(name)
     with_sriov = {
         interface: pf for interface, pf in _by_interface(now).items() if now.details(pf).total_vfs
     }

@@ -113,6 +113,7 @@ def usage_scan(seen: HostFacts, *, identifiers: bool) -> UsageScan:
         device_id: _shared_notes(notes, identifiers) for device_id, notes in scanned.notes.items()
     }
     absent = scanned.absent
+    last_seen = seen.scan.last_seen
     serials = {}
     if identifiers:
         serials = {
@@ -124,6 +125,7 @@ def usage_scan(seen: HostFacts, *, identifiers: bool) -> UsageScan:
         absent = tuple(
             replace(drive, identity=replace(drive.identity, serial=None)) for drive in absent
         )
+        last_seen = {i: replace(known, serial=None) for i, known in last_seen.items()}
     excluded = {
         name: Identity(host.devices[device_id].path or device_id)
         for name, device_id in seen.state.config.moved.items()
@@ -135,6 +137,7 @@ def usage_scan(seen: HostFacts, *, identifiers: bool) -> UsageScan:
         usage=replace(scanned, notes=notes, absent=absent),
         host_uses=_host_uses(seen, identifiers),
         serials=serials,
+        last_seen=last_seen,
         usb=_usb_devices(host, identifiers),
         excluded=excluded,
         inodes={vf.id: vf.inode for vf in first_vfs},

@@ -95,6 +95,13 @@ def why_unread(path: str, error: Exception) -> Reason:
     return reasons.unreadable_state(path, error)
 
 
+def why_unwritten(path: str, error: OSError) -> Reason:
+    """The reason for a failed write. A user who is merely not root needs no room made."""
+    if isinstance(error, PermissionError) and os.geteuid() != 0:
+        return reasons.barred_from_writing(path, error.strerror)
+    return reasons.unwritable(path, error.strerror)
+
+
 @contextmanager
 def writing(path: str) -> Iterator[None]:
     """Turns a failed write into a refusal that names the file."""
@@ -102,7 +109,7 @@ def writing(path: str) -> Iterator[None]:
         yield
     except OSError as error:
         check_shortage(error)
-        raise Refused(reasons.unwritable(path, error.strerror)) from error
+        raise Refused(why_unwritten(path, error)) from error
 
 
 class Store:
@@ -217,7 +224,7 @@ class Store:
             files.replace(probe, b"\n")
             files.remove(probe)
         except OSError as error:
-            return reasons.unwritable(self.directory, error.strerror)
+            return why_unwritten(self.directory, error)
         return None
 
     def why_full(self) -> Reason | None:

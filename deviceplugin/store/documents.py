@@ -135,6 +135,13 @@ class Sightings(Document, frozen=True):
         return replace(self, excluded=excluded, excluded_by=by, forgotten=earlier.forgotten)
 
 
+class SeenDevices(Document, frozen=True):
+    """The devices that `serve` has seen, so that the commands can name an absent one."""
+
+    FILE = "seen.json"
+    devices: Mapping[str, Identity] = {}
+
+
 class LastConfig(Document, frozen=True):
     """The last configuration that `serve` has accepted, and the options that go with it."""
 

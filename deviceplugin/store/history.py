@@ -8,11 +8,13 @@ import fcntl
 import logging
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 import msgspec
+from msgspec.structs import replace
 
+from deviceplugin.core.devices.identity import Identity
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.state import history
@@ -61,10 +63,18 @@ def note(
     by: str,
     detail: str = "",
     namespace: str | None = None,
+    absent: Mapping[str, Identity] = {},
 ) -> None:
-    """Writes down what a command has done to these devices. See `note_entries`."""
-    entries = [entry(host, event, device_id, by, detail, namespace) for device_id in device_ids]
-    note_entries(store, entries)
+    """Writes down what a command has done to these devices. See `note_entries`.
+
+    `absent` has the identities of the devices that the host lacks.
+    """
+    entries = []
+    for device_id in device_ids:
+        made = entry(host, event, device_id, by, detail, namespace)
+        entries.append(replace(made, identity=absent.get(device_id, made.identity)))
+    if entries:
+        note_entries(store, entries)
 
 
 def entry(
@@ -90,7 +100,7 @@ def read(store: Store, last_bytes: int = 4 * MAX_BYTES) -> tuple[list[Entry], bo
     for line in data.split(b"\n"):
         with suppress(*UNREADABLE):  # such as a line that was cut short
             entries.append(msgspec.json.decode(line, type=Entry))
-    return history.folded(entries), is_whole
+    return history.with_ends_of_quarantines(history.folded(entries)), is_whole
 
 
 def _read_end(store: Store, last_bytes: int) -> tuple[bytes, bool]:

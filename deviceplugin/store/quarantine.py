@@ -6,7 +6,7 @@ device is away and another has its address, the quarantine waits under a key tha
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -17,9 +17,11 @@ from deviceplugin.core.devices.identity import Identity
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.holds import Hold, HoldKind
 from deviceplugin.core.reasons import Refused
-from deviceplugin.store import history
+from deviceplugin.core.state.history import CLEAR, QUARANTINE
+from deviceplugin.store import history, ledger
+from deviceplugin.store import seen as seen_devices
 from deviceplugin.store.directory import Store
-from deviceplugin.store.documents import Quarantine
+from deviceplugin.store.documents import Ledger, Quarantine
 
 _TICK_SECONDS = 0.001
 """The least time between two stored moments."""
@@ -76,41 +78,56 @@ def keep_up(store: Store, stored: Quarantine, host: Inventory) -> None:
 
 
 def impose(store: Store, host: Inventory, addresses: Sequence[str], reason: str, by: str) -> None:
-    """Quarantines these devices, and writes that into the history. Raises Refused."""
+    """Quarantines these devices, and writes that into the history. Raises Refused.
+
+    A device that we have seen need not be there. Its quarantine then waits for its return.
+    """
+    absent = seen_devices.recall(store, host, addresses)
+    # Where only the address is known, `followed` goes by that, as for a quarantine of 0.2.0.
+    identified = {address: known for address, known in absent.items() if known.model}
 
     def imposed(stored: Quarantine) -> Quarantine:
         current = followed(stored, host)
-        _check_known(addresses, current, host)
+        _check_known(addresses, current, host, absent)
         author = by, _next_moment(current)
         devices = {**current.devices, **dict.fromkeys(addresses, reason)}
         authors = {**current.authors, **dict.fromkeys(addresses, author)}
-        # Following them once more gives the new quarantines their identities.
-        return followed(replace(current, devices=devices, authors=authors), host)
+        identities = {**identified, **current.identities}
+        # Following them once more gives the present devices' quarantines their identities.
+        changed = replace(current, devices=devices, authors=authors, identities=identities)
+        return followed(changed, host)
 
     store.edit(Quarantine, imposed)
-    history.note(store, host, "quarantine", addresses, by, reason)
+    history.note(store, host, QUARANTINE, addresses, by, reason, absent=absent)
 
 
 def lift(
     store: Store, host: Inventory, addresses: Sequence[str], by: str, seen: float | None = None
-) -> None:
+) -> dict[str, set[HoldKind]]:
     """Puts these devices back into service, and writes that into the history. Raises Refused.
 
-    If `seen` is given, it refuses to lift a quarantine that was set after that moment.
+    If `seen` is given, it refuses to lift a quarantine that was set after that moment. Returns the
+    kinds of hold that each device had of its own. One that had none gets no entry in the history.
     """
+    absent = seen_devices.recall(store, host, addresses)
+    faults = (ledger.read_either(store) or Ledger()).faults
+    had = {i: {HoldKind.FAULT} if i in faults else set() for i in addresses}
 
     def cleared(stored: Quarantine) -> Quarantine:
         current = followed(stored, host)
-        _check_known(addresses, current, host)
+        _check_known(addresses, current, host, absent)
         for address in addresses:
             _, imposed_at = current.authors.get(address, ("", 0))
             if seen is not None and imposed_at > seen:
                 raise Refused(reasons.changed_since(address))
+            if address in current.devices:
+                had[address].add(HoldKind.QUARANTINE)
             current = _with_cleared(current, host, address)
         return current
 
     store.edit(Quarantine, cleared)
-    history.note(store, host, "clear", addresses, by)
+    history.note(store, host, CLEAR, [i for i in addresses if had[i]], by, absent=absent)
+    return had
 
 
 def _with_cleared(current: Quarantine, host: Inventory, address: str) -> Quarantine:
@@ -146,13 +163,12 @@ def _has_been_replaced(known: Identity, address: str, host: Inventory) -> bool:
     return not identity.passes_for(known, identity.of(device, host))
 
 
-def _check_known(addresses: Sequence[str], current: Quarantine, host: Inventory) -> None:
-    """Raises Refused if an address has neither a device nor a quarantine."""
-    unknown = [
-        address
-        for address in addresses
-        if address not in current.devices and address not in host.devices
-    ]
+def _check_known(
+    addresses: Sequence[str], current: Quarantine, host: Inventory, absent: Collection[str]
+) -> None:
+    """Raises Refused if an address has no device, never had one, and has no quarantine."""
+    known = {*current.devices, *host.devices, *absent}
+    unknown = [address for address in addresses if address not in known]
     if unknown:
         raise Refused(*map(devicereasons.no_such_device, unknown))
 

@@ -86,6 +86,27 @@ def state_file_that_is_closed_to_the_user(rig, monkeypatch):
 
 
 @row(
+    "core.reasons.barred_from_writing",
+    problem="(Permission denied)",
+    remedy="run this as root, as with `sudo`",
+)
+def quarantine_by_a_user_who_is_not_root(rig, monkeypatch):
+    """Root writes anywhere, so `os.open` here refuses as it would for another user."""
+    rig.host.add(GPU, group=1)
+    real_open = os.open
+
+    def open_as_the_user(path, flags, *arguments, **options):
+        if os.geteuid() and flags & os.O_WRONLY and str(path).startswith(str(rig.state_dir)):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES), path)
+        return real_open(path, flags, *arguments, **options)
+
+    monkeypatch.setattr(os, "open", open_as_the_user)
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    look = output_of(rig, "quarantine", GPU, "--reason=fan")
+    return Trouble(look, lambda _: monkeypatch.setattr(os, "geteuid", lambda: 0))
+
+
+@row(
     "core.reasons.failed_read_of_state",
     problem="Input/output error",
     remedy="leave it there, and mend its disk; no restart is needed",

@@ -11,15 +11,15 @@ from deviceplugin.cli import quarantine as quarantining
 from deviceplugin.cli import retention as retaining
 from deviceplugin.cli.kubectl import flags
 from deviceplugin.core import names
+from deviceplugin.core.holds import HoldKind
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.retention.orders import Action, Order
+from deviceplugin.doctor import clearing
 from deviceplugin.fleet import advice, asking, reports, targets
 from deviceplugin.fleet.nodereport import AsOf
+from deviceplugin.fleet.reported import Described
 from deviceplugin.fleet.requests import EVERY_DEVICE, NodeRequest
 from deviceplugin.kube.client import ApiClient
-
-_IN_SERVICE = None, Cause.OWNED, Cause.HELD
-"""The `cause` of a device that is sound, and at most has a holder."""
 
 
 @click.command()
@@ -57,19 +57,39 @@ async def quarantine(
             reason=text,
             clear=clear,
         )
-    outcome = "is no longer quarantined" if clear else "is quarantined"
-    await _send(api, "quarantine", {node: requests}, seconds, outcome)
+    done, problems = await _send(api, "quarantine", {node: requests}, seconds)
     if clear:
-        await _note_what_stays_out(api, node, addresses)
+        await _print_cleared(api, node, done[node], devices)
+    else:
+        for address in done[node]:
+            is_absent = address in devices and devices[address]["cause"] == Cause.GONE
+            later = quarantining.ABSENT if is_absent else ""
+            output.paragraph(f"{_subject(address)} on {node} is quarantined{later}")
+    if problems:
+        raise Refused(*problems)
 
 
-async def _note_what_stays_out(api: ApiClient, node: str, addresses: Sequence[str]) -> None:
-    """Names the cleared devices that something else keeps out of service. Empty means all."""
-    for device in asking.only_node(await reports.read(api, node), node).devices():
-        is_cleared = device["id"] in addresses or not addresses
-        if is_cleared and device["resource"] and device["cause"] not in _IN_SERVICE:
-            reason = advice.with_kubectl(device["reason"], node)
-            output.note(f"{device['id']} stays out of service: {reason}.")
+async def _print_cleared(
+    api: ApiClient, node: str, addresses: Sequence[str], before: Mapping[str, Described]
+) -> None:
+    """Says what has come of each clear. `before` has the devices as they were reported earlier."""
+    reported = asking.only_node(await reports.read(api, node), node)
+    after = {device["id"]: device for device in reported.devices()}
+    for address in addresses:
+        had = [HoldKind.QUARANTINE]  # taken on trust, where the report does not show the device
+        if address in before:
+            had = [hold["kind"] for hold in before[address]["holds"] if hold["device"] == address]
+        outcome = advice.with_kubectl(clearing.outcome(had, after.get(address)), node)
+        output.paragraph(f"{_subject(address)} on {node} {outcome}")
+    if EVERY_DEVICE in addresses:
+        for device in after.values():
+            if device["resource"] and (why := clearing.why_still_out(device)):
+                reason = advice.with_kubectl(why, node)
+                output.note(f"{device['id']} stays out of service: {reason}.")
+
+
+def _subject(device: str) -> str:
+    return "each device" if device == EVERY_DEVICE else device
 
 
 def _order_parameters(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -160,7 +180,12 @@ async def _give_order(
             forget=order.action is Action.FORGET,
         )
     kind = "erase" if order.action is Action.ERASE else "retention"
-    await _send(api, kind, requests, seconds, outcome, chosen.left_out)
+    done, problems = await _send(api, kind, requests, seconds)
+    for node_name, devices in done.items():
+        for device in devices:
+            output.paragraph(f"{device} on {node_name} {outcome}")
+    if problems or chosen.left_out:
+        raise Refused(*problems, *chosen.left_out)
 
 
 async def _choose_targets(
@@ -194,30 +219,20 @@ async def _choose_targets(
 
 
 async def _send(
-    api: ApiClient,
-    kind: str,
-    requests: Mapping[str, Mapping[str, NodeRequest]],
-    seconds: int,
-    outcome: str,
-    left_out: Sequence[Reason] = (),
-) -> None:
-    """Sends the requests, which are by node and then by device, and prints each one that is done.
+    api: ApiClient, kind: str, requests: Mapping[str, Mapping[str, NodeRequest]], seconds: int
+) -> tuple[dict[str, list[str]], list[Reason]]:
+    """Sends the requests, which are by node and then by device, and waits for the answers.
 
-    Raises Refused at the end if any is not done, or if something was `left_out` beforehand.
+    Returns each node's devices whose requests are done, and why the others are not.
     """
     answers = await asyncio.gather(
         *(asking.ask(api, node, kind, of_node, seconds) for node, of_node in requests.items())
     )
-    problems = []
+    done = {}
+    problems: list[Reason] = []
     for node, by_device in zip(requests, answers, strict=True):
-        for device, problem in by_device.items():
-            if problem:
-                problems.append(problem)
-            else:
-                subject = "each device" if device == EVERY_DEVICE else device
-                output.paragraph(f"{subject} on {node} {outcome}")
+        done[node] = [device for device, problem in by_device.items() if not problem]
+        problems += filter(None, by_device.values())
         if any(advice.quotes_node_command(why.problem) for why in by_device.values() if why):
             output.note(advice.how_to_run(asking.only_node(await reports.read(api, node), node)))
-    if problems or left_out:
-        distinct = dict.fromkeys(problems)  # a silent node gives the same one for each device
-        raise Refused(*distinct, *left_out)
+    return done, list(dict.fromkeys(problems))  # a silent node gives the same one for each device

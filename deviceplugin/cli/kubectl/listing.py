@@ -139,7 +139,7 @@ async def history(
     selector: str | None,
     output_format: str,
 ) -> None:
-    """Show who had each device, and each hold, erase and change."""
+    """Show who had each device, and each hold, loss, erase and change."""
     identity = None
     if node:
         # This takes a read of its own, since the one for the history drops the devices.
@@ -169,7 +169,7 @@ async def history(
 def _identity_at(address: str | None, devices: Sequence[Described]) -> Identity | None:
     """The identity of the device now at the address, which finds it under earlier ones too."""
     for device in devices:
-        if device["id"] == address:
+        if device["id"] == address and (device["pciId"] or device["usbId"]):
             return Identity(
                 place=device["path"] or device["id"],
                 model=device["pciId"] or device["usbId"],

@@ -30,6 +30,11 @@ class Identity(Struct, frozen=True, omit_defaults=True):
         return "usb" if self.is_usb else self.place.rpartition(".")[2]
 
     @property
+    def path(self) -> str | None:
+        """The place, unless that is only an ID."""
+        return self.place if "/" in self.place else None
+
+    @property
     def is_usb(self) -> bool:
         return "/usb" in self.place
 

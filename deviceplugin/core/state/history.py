@@ -20,6 +20,11 @@ from deviceplugin.core.state.usage import Usage
 
 OWNER = "owner"
 """The event of a span in which a pod owns a device."""
+QUARANTINE = "quarantine"
+CLEAR = "clear"
+GONE = "gone"
+LOST = "lost"
+"""`absences.py` explains these two events."""
 _SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _KUBECTL_KINDS = frozenset({"pod", "pods", "po", "vm", "vmi"})
 """The words that people put before a name, as in `pod/web`."""
@@ -50,6 +55,8 @@ class Entry(Struct, frozen=True, omit_defaults=True):
 
     @property
     def key(self) -> SpanKey:
+        if self.event == GONE:  # a device is away only once at a time, whatever the detail says
+            return self.event, self.device
         return self.event, self.device, self.uid or self.detail
 
     @property
@@ -129,6 +136,38 @@ def folded(entries: Iterable[Entry]) -> list[Entry]:
             index_of_span[span] = len(found)
         found.append(entry)
     return found
+
+
+def with_ends_of_quarantines(entries: Iterable[Entry]) -> list[Entry]:
+    """The entries, with `until` on each quarantine that has been cleared or replaced since.
+
+    A command writes only the moment of its own order, so the two are paired when they are read.
+    """
+    found = list(entries)
+    # Where in `found` the latest quarantine is, for each address, place and serial.
+    latest: dict[str, int] = {}
+    for index, entry in enumerate(found):
+        if entry.event not in (QUARANTINE, CLEAR):
+            continue
+        known = entry.identity
+        keys = [entry.device, known.place]
+        if known.serial:
+            keys.append(f"{known.serial}.{known.function}")
+        for earlier in {latest[key] for key in keys if key in latest}:
+            if found[earlier].until is None and _ends(found[earlier], entry):
+                found[earlier] = replace(found[earlier], until=entry.since)
+        if entry.event == QUARANTINE:
+            latest.update(dict.fromkeys(keys, index))
+    return found
+
+
+def _ends(quarantine: Entry, order: Entry) -> bool:
+    """Whether a later order is about the device of this quarantine."""
+    then, now = quarantine.identity, order.identity
+    if not (then.model and now.model):  # of one, only the address was known
+        return quarantine.device == order.device
+    # With no serial to follow, a quarantine passes to whatever takes its device's place.
+    return identity.passes_for(then, now) or (then.place == now.place and not then.serial)
 
 
 class _CurrentSpan(Struct, frozen=True):

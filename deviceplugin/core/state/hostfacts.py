@@ -65,6 +65,8 @@ class UsageScan(Struct, frozen=True, rename="camel"):
     """Whether `serve` has left state files on this node."""
     vanished: Mapping[str, str] = {}
     """The devices that `serve` advertises, but that are gone, each with its resource."""
+    last_seen: Mapping[str, Identity] = {}
+    """The absent devices that `serve` has ever seen, by the ID that each had."""
     shared_with_kubevirt: tuple[str, ...] = ()
     """Our resources that KubeVirt's own plugin serves under the same name."""
     host_grants: Mapping[str, str] = {}
@@ -158,6 +160,13 @@ class HostFacts(Struct, frozen=True):
 
     def notes(self, device_id: str | None) -> DeviceNotes:
         return self.state.usage.notes.get(device_id or "", NO_NOTES)
+
+    def why_missing(self, device_id: str) -> Reason:
+        """Why a command cannot work on an ID that no device has: it has gone, or never was."""
+        is_known = device_id in self.scan.last_seen or device_id in self.scan.vanished
+        if is_known or device_id in self.state.usage.holders.owners_by_device:
+            return devicereasons.gone(device_id)
+        return devicereasons.no_such_device(device_id)
 
     def why_unread(self, device: Device) -> Reason | None:
         """Why the device's card is left alone, if some part of it could not be read.

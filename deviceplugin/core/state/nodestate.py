@@ -64,6 +64,8 @@ class DeviceStatus(Struct, frozen=True):
     """Which namespace's data the device holds. None for a device that keeps no data."""
     lost: Reason | None = None
     """Set if the device has left the bus under its owner. A new pod may still be able to use it."""
+    last_path: str | None = None
+    """Where the device was, if it is absent."""
 
     @property
     def is_broken(self) -> bool:
@@ -254,7 +256,7 @@ class NodeState(Struct, frozen=True, dict=True):
         """The status of every offered device, pool by pool."""
         for pool in self.pools.values():
             for offer in pool.offers.values():
-                yield self._status(offer.device, pool.resource, self.reason(offer))
+                yield self.status_with(offer.device, pool.resource, self.reason(offer))
 
     def left_with_pods(self) -> Iterator[tuple[str, DeviceStatus]]:
         """The devices that pods still have and nothing offers, each with its resource."""
@@ -262,18 +264,19 @@ class NodeState(Struct, frozen=True, dict=True):
         for device_id, owner in owners.items():
             if not self.pool_of(device_id):
                 device = self.inventory.devices.get(device_id) or Device(device_id)
-                status = self._status(device, None, self.why_broken(device_id, owner))
+                status = self.status_with(device, None, self.why_broken(device_id, owner))
                 yield owner.given[device_id], status
 
     def status(self, device: Device) -> DeviceStatus:
         """The status of any device, offered or not."""
         if pool := self.pool_of(device.id):
-            return self._status(device, pool.resource, self.reason(pool.offers[device.id]))
-        return self._status(device, None, self._why_not_offered(device))
+            return self.status_with(device, pool.resource, self.reason(pool.offers[device.id]))
+        return self.status_with(device, None, self._why_not_offered(device))
 
-    def _status(
+    def status_with(
         self, device: Device, resource: Resource | None, reason: Reason | None
     ) -> DeviceStatus:
+        """The status of a device whose resource and reason the caller knows."""
         found = self.usage.holders.of(device.id, self.inventory)
         owner = found.owners[0] if found.owners else None
         was_given = owner is not None and device.id in owner.given

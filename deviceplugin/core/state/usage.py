@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.handoff.holders import KnownHolders
-from deviceplugin.core.holds import Hold, PendingChange
+from deviceplugin.core.holds import Hold, HoldKind, PendingChange
 from deviceplugin.core.pods.owners import GateWait, OpenGrant, Owner
 from deviceplugin.core.pods.processes import Processes
 from deviceplugin.core.pods.scans import RivalClaim
@@ -58,6 +58,11 @@ class Usage(Struct, frozen=True, rename="camel", dict=True):
     @cached_property
     def holders(self) -> KnownHolders:
         return KnownHolders(self.owners, self.processes, self.rival_claims)
+
+    def quarantined(self) -> list[str]:
+        """The devices that have a quarantine of their own, present or not."""
+        holds = (hold for each in self.holds.values() for hold in each)
+        return [hold.device for hold in holds if hold.kind is HoldKind.QUARANTINE]
 
     def is_taken(self, device_id: str) -> bool:
         """Whether a pod has the device, or kubelet has given it to one."""

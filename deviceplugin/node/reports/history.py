@@ -1,6 +1,7 @@
-"""Writes into the history the ownerships and holds that `serve` sees begin and end.
+"""Writes into the history the ownerships, holds and absences that `serve` sees begin and end.
 
-It follows the published states in a task of its own, so no pod waits for the disk.
+It follows the published states in a task of its own, so no pod waits for the disk. The same
+task notes which device is at each address, since an absent device can no longer be asked.
 """
 
 import time
@@ -10,12 +11,13 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from deviceplugin.core.reasons import Refused
-from deviceplugin.core.state import history
+from deviceplugin.core.state import absences, history
 from deviceplugin.core.state.history import Entry, SpanKey
 from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.core.state.usage import Usage
 from deviceplugin.host.io.threads import in_thread
 from deviceplugin.logs import ProblemLog
+from deviceplugin.node.reports.seen import SeenKeeper
 from deviceplugin.store import history as history_file
 from deviceplugin.store.directory import Store
 from deviceplugin.tasks import Latest
@@ -30,13 +32,19 @@ async def keep(store: Store, states: Latest[NodeState]) -> None:
     """Keeps the history up to date, until it is cancelled."""
     problems = ProblemLog("the history is written again")
     unwritten = deque[Entry](maxlen=_MAX_UNWRITTEN)
-    ongoing = await in_thread(_read_ongoing, store)
-    last_usage: Usage | None = None
+    state = states.value
+    ongoing, away = await in_thread(_read_ongoing, store)
+    seen = await in_thread(SeenKeeper, store)
+    last: NodeState | None = None
     while True:
-        state = states.value
+        last_usage = last.usage if last else None
         if state.usage is not last_usage:
-            unwritten.extend(_advance(ongoing, state, last_usage))
-            last_usage = state.usage
+            unwritten.extend(_advance(ongoing, _changes(ongoing, state, last_usage), not last))
+        # A device cannot go with no change of the hardware, and a full node is slow to go through.
+        if away or not last or state.inventory is not last.inventory:
+            changes = list(absences.changes(away, state, seen.devices, time.time()))
+            unwritten.extend(_advance(away, changes, not last))
+        last = state
         if unwritten:
             try:
                 is_rotated = await in_thread(history_file.append, store, list(unwritten))
@@ -46,25 +54,25 @@ async def keep(store: Store, states: Latest[NodeState]) -> None:
                 unwritten.clear()
                 if is_rotated:
                     # The spans that go on are written again, or they would go with the old file.
-                    unwritten.extend(ongoing.values())
+                    unwritten.extend([*ongoing.values(), *away.values()])
                 problems.report(None)
+        await seen.keep_up(state)
         await states.replaced(state, within=_RETRY_SECONDS if unwritten else None)
+        state = states.value
 
 
-def _advance(
-    ongoing: dict[SpanKey, Entry], state: NodeState, last_usage: Usage | None
-) -> list[Entry]:
-    """Brings `ongoing` up to this state, and returns the entries that have to be written.
+def _advance(ongoing: dict[SpanKey, Entry], changes: list[Entry], is_first: bool) -> list[Entry]:
+    """Applies the changes to `ongoing`, and returns the entries that have to be written.
 
-    `last_usage` is None for the first state of this process.
+    `is_first` says that they come from the first state of this process.
     """
     entries = []
-    for entry in _changes(ongoing, state, last_usage):
+    for entry in changes:
         if entry.until is None:
             ongoing[entry.key] = entry
         else:
             del ongoing[entry.key]
-            if last_usage is None and entry.uid:
+            if is_first and (entry.uid or entry.event in absences.EVENTS):
                 entry = replace(entry, detail=entry.detail + _ENDED_UNSEEN)
         entries.append(entry)
     return entries
@@ -92,10 +100,17 @@ def _possibly_changed_pods(before: Usage, after: Usage) -> set[str]:
     return pods | {*before.waiting, *after.waiting}
 
 
-def _read_ongoing(store: Store) -> dict[SpanKey, Entry]:
-    """The spans that an earlier process has left open. Empty if the history cannot be read."""
+def _read_ongoing(store: Store) -> tuple[dict[SpanKey, Entry], dict[SpanKey, Entry]]:
+    """The ownerships and holds that an earlier process has left open, and then the absences.
+
+    Both are empty if the history cannot be read.
+    """
     try:
         entries, _ = history_file.read(store)
     except Refused:
-        return {}
-    return {entry.key: entry for entry in entries if entry.is_ongoing}
+        return {}, {}
+    ongoing = [entry for entry in entries if entry.is_ongoing]
+    return (
+        {entry.key: entry for entry in ongoing if entry.event not in absences.EVENTS},
+        {entry.key: entry for entry in ongoing if entry.event in absences.EVENTS},
+    )

@@ -56,7 +56,7 @@ def _testable_device(address: str, host: HostFacts) -> Device:
     """The device at that address. Raises Refused if it cannot be tested, or somebody has it."""
     inventory = host.state.inventory
     if not (device := inventory.devices.get(address)):
-        raise Refused(devicereasons.no_such_device(address))
+        raise Refused(host.why_missing(address))
     if device.usb:
         problem = f"{address} is a USB device, and only VFIO devices have a test"
         remedy = f"{reasons.run('doctor')}, which checks it without opening it"
