@@ -1,88 +1,110 @@
-from collections import Counter
-from itertools import combinations
+"""The advice that a real `serve` gives kubelet. See also `decisions/test_choice.py`."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from deviceplugin.core.devices.device import Device, Group
-from deviceplugin.core.devices.inventory import Inventory
-from deviceplugin.core.offers.placement import PlacementRequest, Tree
-from deviceplugin.core.offers.pools import Offer, Pool
-from deviceplugin.core.selection.resources import Resource
-from tests.support import start
+from deviceplugin.sim.rig import until
+from tests import gpuserver
+from tests.gpuserver import GPU_RESOURCE as GPU
+from tests.gpuserver import GPUS, NICS, PARTITIONS, Admitter
+from tests.gpuserver import NIC_RESOURCE as NIC
+from tests.support import admit, findings, logged, run_pod, start
 
-DGX2 = [(n // 8, n // 4, n // 2) for n in range(16)]
+NO_PARTITION = "no partition of a.io/gpu"
 
 
-def address(index):
-    return f"0000:{index + 1:02x}:00.0"
+def serve(rig, **server):
+    gpuserver.build(rig, **server)
+    start(rig, GPU)
+    rig.plugin(NIC)
+    return Admitter(rig)
 
 
-def choose(places, size, available, must=(), beside=(), busy=(), partitions=(), pool=None):
-    """Each place is a NUMA node, a root port and a switch."""
-    devices = {
-        address(i): Device(
-            address(i),
-            numa_node=numa,
-            upstream=(f"pci{numa}", f"port{port}", f"switch{switch}"),
-            group=i,
-        )
-        for i, (numa, port, switch) in enumerate(places)
-    }
-    inventory = Inventory(devices, {i: Group(i, (address(i),)) for i in range(len(places))})
-    resource = Resource("a.io/x", partitions=tuple(frozenset(map(address, p)) for p in partitions))
-    offers = {address(i): Offer(devices[address(i)]) for i in pool or range(len(places))}
-    wish = PlacementRequest(
-        size, *(list(map(address, each)) for each in (available, must, beside, busy))
-    )
-    return [int(each[5:7], 16) - 1 for each in Tree(Pool(resource, offers), inventory).choose(wish)]
+def pick(devices, *numbers):
+    return [devices[number] for number in numbers]
 
 
-@pytest.mark.parametrize(
-    ("size", "expected"), [(1, [4]), (2, [6, 7]), (4, [0, 1, 2, 3]), (8, list(range(8, 16)))]
-)
-def test_a_dgx2_with_one_gpu_taken(size, expected):
-    assert choose(DGX2, size, set(range(16)) - {5}) == expected
+def pairs(*numbers):
+    return {GPU: pick(GPUS, *numbers), NIC: pick(NICS, *numbers)}
 
 
-def test_a_nic_goes_beside_the_gpu_that_was_just_allocated():
-    nics = range(1, 16, 2)
-    assert choose(DGX2, 1, nics, beside=[10], pool=nics) == [11]
-    assert choose(DGX2, 1, set(nics) - {11}, beside=[10], pool=nics) == [9]
+@pytest.mark.parametrize("order", [(NIC, GPU), (GPU, NIC)])
+@pytest.mark.parametrize("quarantined", [GPUS[0], NICS[0]])
+def test_each_gpu_gets_its_own_nic_beside_a_quarantined_device(rig, order, quarantined):
+    kubelet = serve(rig)
+    rig.run("quarantine", quarantined, "--reason=rma").check_returncode()
+    until(lambda: len(kubelet.free(GPU) + kubelet.free(NIC)) == 15)
+    assert kubelet.run(dict.fromkeys(order, 4)) == pairs(4, 5, 6, 7)
 
 
-def test_a_partition_wins_over_a_tighter_set_and_spares_the_larger_ones():
-    partitions = [[0, 2], [1, 3], [4, 6], [0, 1, 2, 3]]
-    assert choose(DGX2, 2, range(16), partitions=partitions) == [4, 6]
-    assert choose(DGX2, 2, range(16), must=[3], partitions=partitions) == [1, 3]
-    assert choose(DGX2, 2, [8, 9, 0], partitions=partitions) == [8, 9]
+def test_nics_follow_their_gpus_across_numa_nodes(rig):
+    serve(rig)
+    rig.kubelet.admit("vm", "vm", {GPU: pick(GPUS, 2, 3, 5, 6)})
+    assert rig.plugin(NIC).prefer(4, NICS) == pick(NICS, 2, 3, 5, 6)
 
 
-@given(st.lists(st.tuples(*[st.integers(0, 1)] * 3), min_size=1, max_size=9), st.data())
-def test_it_finds_what_a_brute_force_search_finds(places, data):
-    def some(of, **limits):
-        return data.draw(st.sets(st.sampled_from(sorted(of)), **limits))
+def test_nics_that_come_first_follow_the_partitions_of_the_gpus_and_an_edit_of_them(rig):
+    kubelet = serve(rig, partitions=PARTITIONS)
+    assert kubelet.run({NIC: 2, GPU: 2}) == pairs(0, 2)
+    gpuserver.configure(rig, [pick(GPUS, 4, 7)])
+    logged(rig, "applying the edited configuration")
+    assert kubelet.run({NIC: 2, GPU: 2}) == pairs(4, 7)
 
-    available = some(range(len(places)), min_size=1)
-    size = data.draw(st.integers(1, len(available)))
-    must, busy = some(available, max_size=size), some(available)
 
-    def cost(chosen):
-        spans, broken, room = [], [], []
-        for depth in 1, 2, 3:
-            total = Counter(place[:depth] for place in places)
-            free = Counter(places[i][:depth] for i in available)
-            entered = {places[i][:depth] for i in chosen}
-            spans.append(len(entered))
-            broken.append(sum(total[b] for b in entered if free[b] == total[b]))
-            room.append(sum(free[b] for b in entered))
-        return len(busy.intersection(chosen)), spans, broken, room
+@pytest.mark.parametrize("order", [(GPU,), (NIC, GPU)])
+def test_single_gpus_share_a_pair(rig, order):
+    kubelet = serve(rig, partitions=PARTITIONS)
+    got = [kubelet.run(dict.fromkeys(order, size))[GPU] for size in (1, 1, 2, 4)]
+    assert got == [pick(GPUS, 0), pick(GPUS, 2), pick(GPUS, 1, 3), GPUS[4:]]
+    assert NO_PARTITION not in rig.log
 
-    chosen = choose(places, size, available, must, busy=busy)
-    assert len(set(chosen)) == size and must <= set(chosen) <= available
-    assert cost(chosen) == min(cost(c) for c in combinations(available, size) if must <= set(c))
-    assert choose(places, size, sorted(available, reverse=True), must, busy=busy) == chosen
+
+def test_in_a_burst_a_pod_is_not_placed_beside_the_one_before(rig):
+    kubelet = serve(rig)
+    kubelet.admit({NIC: 1, GPU: 1})
+    assert kubelet.pods[kubelet.admit({NIC: 4, GPU: 4})] == pairs(4, 5, 6, 7)
+    rig.host.start_pod(kubelet.admit({GPU: 1}))
+    assert kubelet.pods[kubelet.admit({NIC: 2, GPU: 2})] == pairs(2, 3)
+
+
+def test_an_earlier_pod_in_the_checkpoint_does_not_part_a_gpu_from_its_nic(rig):
+    serve(rig)
+    run_pod(rig, "old", {GPU: [GPUS[6]]})
+    rig.kubelet.delete("old")
+    rig.plugin(GPU).allocate([GPUS[6]])
+    assert rig.plugin(NIC).prefer(1, NICS) == [NICS[6]]
+
+
+def test_a_grant_that_is_no_partition_is_told_to_its_pod_alone(fleet):
+    rig = fleet.node("one", 0)
+    gpuserver.build(rig, partitions=PARTITIONS)
+    until(lambda: len(rig.plugin(GPU).health) == 8)
+    # Each of this pod's containers has a partition, though together they have none.
+    rig.kubelet.admit("two-pairs", "name-of-two-pairs", {GPU: pick(GPUS, 0, 2)})
+    run_pod(rig, "two-pairs", {GPU: pick(GPUS, 4, 6)})
+    run_pod(rig, "odd", {GPU: pick(GPUS, 1, 5)})
+    told = until(lambda: fleet.events().get(("name-of-odd", "NoPartition")))
+    assert f"{GPUS[1]}, {GPUS[5]} were granted together, but are {NO_PARTITION}" in told
+    assert rig.log.count(NO_PARTITION) == 1
+
+    # The next pod's grant is no concern of the pod that still has one of its GPUs.
+    admit(rig, "next", {GPU: pick(GPUS, 0, 3)})
+    run_pod(rig, "last", {GPU: pick(GPUS, 7)})
+    rig.run("quarantine", NICS[0], "--reason=rma").check_returncode()
+    until(lambda: ("one", "DeviceUnhealthy") in fleet.events())
+    assert [pod for pod, reason in fleet.events() if reason == "NoPartition"] == ["name-of-odd"]
+
+
+def test_doctor_points_out_what_a_partition_names_in_vain(rig, host):
+    gpuserver.build(rig, partitions=PARTITIONS)
+    host.bind(GPUS[0], "nouveau")  # which has a finding of its own
+    assert not findings(rig, "partition")
+    audio = host.add(GPUS[1].replace(".0", ".1"), "10de:22ba", group=1)
+    gpuserver.configure(rig, [[GPUS[0], NICS[0]], [GPUS[1], audio], [GPUS[2], "0000:ff:00.0"]])
+    assert [each.partition(";")[0] for each in findings(rig, "partition")] == [
+        f"warning: a partition of {GPU} names {NICS[0]}, which is no device of that resource",
+        f"warning: a partition of {GPU} names {audio}, which only comes along with {GPUS[1]}",
+        f"warning: a partition of {GPU} names 0000:ff:00.0, which this host lacks",
+    ]
 
 
 def test_it_never_returns_an_error(rig, host):

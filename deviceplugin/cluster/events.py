@@ -1,4 +1,6 @@
-"""Changes of health become Events on the Node, and long waits and faults Events on the pod.
+"""Changes of health become Events on the Node, and a pod's troubles Events on the pod.
+
+Those troubles are a long wait, a fault of its device, and a grant that is no partition.
 
 Each round compares the node's state with what the last round has told of. A round that fails is
 repeated as a whole, so an Event may be sent twice. A tenant can read these Events, so their words
@@ -14,12 +16,14 @@ from msgspec import Struct
 
 from deviceplugin.core.names import PROGRAM, printable, timestamp
 from deviceplugin.core.reasons import Reason
+from deviceplugin.core.state import partitions
 from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.doctor.findings import short_list
 from deviceplugin.fleet.nodereport import FAULT_EVENT, WAIT_EVENT
 from deviceplugin.kube.client import ApiClient, ClusterError, Json
 from deviceplugin.node.node import Node
 
+_NO_PARTITION_EVENT = "NoPartition"
 _SETTLE_SECONDS = 0.5
 _PAUSE_SECONDS = 5
 """The pause after a round with any Event, so that a device that flaps cannot flood the server."""
@@ -48,7 +52,7 @@ class Events:
         self._told_waits: set[tuple[str, str]] = set()
         """The UID of each waiting pod, with its problem."""
         self._told_faults: set[tuple[str, Reason]] = set()
-        """The UID of each pod whose device has gone wrong, with the reason."""
+        """The UID of each pod with whose devices something is wrong, with the reason."""
 
     async def run(self, worked: Callable[[], None]) -> None:
         """Runs until an Event cannot be sent. It calls `worked` whenever some have been."""
@@ -63,7 +67,7 @@ class Events:
         troubles = _troubles(state)
         # A short wait is no news, and a pod whose name we do not know can get no Event.
         waits = [wait for wait in state.usage.waits if wait.refused and wait.name]
-        faults = _faults_under_pods(state)
+        faults = _faults_under_pods(state) | self._grants_of_no_partition(state)
 
         events = list(self._changes_of_health(troubles, state))
         for wait in waits:
@@ -78,6 +82,23 @@ class Events:
         self._told_waits = {(wait.pod, wait.problem) for wait in waits}
         self._told_faults = set(faults)
         return bool(events)
+
+    def _grants_of_no_partition(
+        self, state: NodeState
+    ) -> dict[tuple[str, Reason], _KubernetesEvent]:
+        """An Event for each grant that is no partition, by the pod's UID and the reason."""
+        events = {}
+        for owner in state.usage.owners:
+            if not owner.name:
+                continue
+            if owner.claim:
+                reasons = set(partitions.why_claim_is_no_partition(state, owner))
+            else:
+                reasons = self._node.allocations.why_no_partition(owner)
+            for reason in reasons:
+                pod = _pod_reference(owner.name, owner.pod)
+                events[owner.pod, reason] = _KubernetesEvent(pod, _NO_PARTITION_EVENT, str(reason))
+        return events
 
     def _changes_of_health(
         self, troubles: Mapping[str, Reason], state: NodeState

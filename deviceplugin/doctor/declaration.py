@@ -1,18 +1,21 @@
 """`doctor`'s checks of the configuration against the host.
 
 `differences` reports what `prepare` has yet to do. It asks `prepare`'s own planner, so that the two
-cannot disagree. `selector_findings` reports the selectors that do not find what they seem to mean.
+cannot disagree. `selector_findings` reports the selectors that do not find what they seem to mean,
+and the partitions that can never be granted.
 """
 
 from collections.abc import Iterator, Sequence
 
 from deviceplugin.core.devices.device import Device
+from deviceplugin.core.names import address_order
 from deviceplugin.core.offers import usb
 from deviceplugin.core.reasons import run
 from deviceplugin.core.selection import overlaps
 from deviceplugin.core.selection.resources import Config, Resource
 from deviceplugin.core.selection.selectors import Selector, matches, picks
 from deviceplugin.core.state.hostfacts import HostFacts
+from deviceplugin.core.state.partitions import partitions_of
 from deviceplugin.doctor.findings import FAULT, WARNING, Finding
 from deviceplugin.plans import phases
 from deviceplugin.plans.steps import Identification, Step
@@ -54,7 +57,7 @@ def differences(host: HostFacts, planned: Sequence[Step]) -> Iterator[Finding]:
 
 
 def selector_findings(host: HostFacts, planned: Sequence[Step]) -> Iterator[Finding]:
-    """What is wrong with the `selectors` and the `exclude` of this node's resources."""
+    """What is wrong with the `selectors`, `partitions` and `exclude` of this node's resources."""
     config = host.state.config
     for resource in config.resources:
         makes_devices = resource.prepare and (resource.prepare.vfs or resource.prepare.create)
@@ -62,6 +65,7 @@ def selector_findings(host: HostFacts, planned: Sequence[Step]) -> Iterator[Find
         if not (makes_devices and planned):
             for selector in resource.selectors:
                 yield from _missed_selector(resource, selector, host)
+            yield from _stray_partition_members(resource, host)
         for selector in resource.exclude:
             yield from _stale_exclusion(resource, selector, host)
     for device_id, reason in host.state.missed_usb_devices().items():
@@ -104,6 +108,30 @@ def _other_models(selector: Selector, host: HostFacts) -> list[Device]:
         if device and not device.mdev and not picks(model, device):
             found.append(device)
     return found
+
+
+def _stray_partition_members(resource: Resource, host: HostFacts) -> Iterator[Finding]:
+    """A partition names a device that its resource will never offer, so it is never granted."""
+    state = host.state
+    members = {i for partition in partitions_of(state, resource.name) for i in partition}
+    offers = state.pools[resource.name].offers if resource.name in state.pools else {}
+    devices = state.inventory.devices
+    if not members or not any(resource.selects(device) for device in devices.values()):
+        return  # on a node with none of the resource's devices, the selectors' finding says it all
+    for device_id in sorted(members - offers.keys(), key=address_order):
+        device = devices.get(device_id)
+        offered_for_it = [i for i in state.inventory.member_ids(device_id) if i in offers]
+        if device is None:
+            what = "which this host lacks"
+        elif offered_for_it:
+            what = f"which only comes along with {offered_for_it[0]}"
+        elif state.config.resource_for(device) == resource or state.config.doubt_about(device):
+            continue  # it is meant, and the device's own finding says why it is not offered yet
+        else:
+            what = "which is no device of that resource"
+        problem = f"a partition of {resource.name} names {device_id}, {what}"
+        remedy = f"{run('list')}, and name only that resource's devices in `partitions`"
+        yield Finding(WARNING, "partition", problem, remedy, device_id)
 
 
 def _stale_exclusion(resource: Resource, selector: Selector, host: HostFacts) -> Iterator[Finding]:

@@ -8,6 +8,8 @@ the wait for a holder to the gate.
 told no more than the devices, knows whether kubelet has moved on to another pod.
 """
 
+import asyncio
+import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 
@@ -16,17 +18,23 @@ from msgspec import Struct
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.offers import grantreasons, grants, pools
 from deviceplugin.core.offers.grants import Grant
-from deviceplugin.core.pods.owners import OpenGrant
+from deviceplugin.core.pods.owners import OpenGrant, Owner
 from deviceplugin.core.pods.scans import Assignment
-from deviceplugin.core.reasons import Cause, Refused
+from deviceplugin.core.reasons import Cause, Reason, Refused
+from deviceplugin.core.state import partitions
 from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.host.devices import inventory
 from deviceplugin.host.io.failures import CannotLook
 from deviceplugin.host.io.threads import in_thread_once
 from deviceplugin.host.machine import Machine
+from deviceplugin.host.pods import cgroups, kubelet
 from deviceplugin.node.hardware import HardwareWatch
 from deviceplugin.tasks import Latest
 
+log = logging.getLogger(__name__)
+
+_KUBELET_READ_SECONDS = 1
+"""Advice does without kubelet's files after this long, since kubelet admits no pod meanwhile."""
 _SAME_POD_SECONDS = 5
 """Kubelet asks for all the resources of one pod within this time."""
 _UNRECORDED_SECONDS = 60
@@ -38,6 +46,8 @@ class _Allocation(Struct):
 
     at: float
     resource: str
+    ids: frozenset[str]
+    """The IDs that kubelet has asked for."""
     earlier_pods: Set[str] | None
     """Pods that existed before the call, and so are not the one that it was for."""
     is_gated: bool
@@ -55,6 +65,8 @@ class Allocations:
         self._unrecorded: dict[str, OpenGrant] = {}
         """The grants that kubelet's checkpoint and our ledger may not have yet."""
         self._last_by_resource: dict[str, _Allocation] = {}
+        self._no_partition: dict[str, tuple[Reason, Collection[str]]] = {}
+        """The devices last granted in a set that is no partition, with the pods from before."""
 
     def record(
         self,
@@ -66,7 +78,9 @@ class Allocations:
         is_gated: bool,
     ) -> None:
         """Notes a call for `their_ids`. `granted` has the devices behind them, by our own IDs."""
-        allocation = _Allocation(time.monotonic(), resource, earlier_pods, is_gated)
+        allocation = _Allocation(
+            time.monotonic(), resource, frozenset(their_ids), earlier_pods, is_gated
+        )
         self._before_gate.update(dict.fromkeys((*their_ids, *granted), allocation))
         self._unrecorded.update(granted)
         self._last_by_resource[resource] = allocation
@@ -124,20 +138,32 @@ class Allocations:
         recent = self.allocated_since(time.monotonic() - _UNRECORDED_SECONDS, self._unrecorded)
         return {device_id: self._unrecorded[device_id] for device_id in recent}
 
-    def of_the_same_pod(self, resource: str) -> set[str]:
-        """What the pod that now asks for this resource has probably just got of other resources.
+    def before(self, resource: str) -> dict[str, frozenset[str]]:
+        """The recent allocations that may be for the pod that now asks for this resource.
 
-        GetPreferredAllocation prefers devices near these, and kubelet does not name the pod there.
-        Kubelet admits one pod at a time, so a resource that comes round again is a new pod's.
+        Kubelet admits one pod at a time, so a resource that comes round again is a new pod's. So is
+        one whose pod has passed the gate. The result has each allocation's IDs, by its resource.
         """
         since = time.monotonic() - _SAME_POD_SECONDS
         if previous := self._last_by_resource.get(resource):
             since = max(since, previous.at)
         return {
-            device_id
-            for device_id, allocation in self._before_gate.items()
-            if allocation.at > since and allocation is self._last_by_resource[allocation.resource]
+            name: last.ids
+            for name, last in self._last_by_resource.items()
+            if last.at > since and all(self._before_gate.get(i) is last for i in last.ids)
         }
+
+    def note_partition(self, device_ids: Collection[str], reason: Reason | None) -> None:
+        """Notes why one container's devices are no partition, or with None, that all is well."""
+        for device_id in device_ids:
+            self._no_partition.pop(device_id, None)
+            if reason:
+                self._no_partition[device_id] = reason, self.earlier_pods(device_id) or ()
+
+    def why_no_partition(self, owner: Owner) -> set[Reason]:
+        """A reason for each of the owner's containers that was granted no partition."""
+        noted = (self._no_partition[i] for i in owner.given if i in self._no_partition)
+        return {reason for reason, earlier_pods in noted if owner.pod not in earlier_pods}
 
 
 class Granting:
@@ -175,9 +201,43 @@ class Granting:
             self._existing_pods(),
             is_gated=state.is_gated(resource),
         )
+        for grant in granted:
+            reason = partitions.why_no_partition(state, resource, grant.ids)
+            self._allocations.note_partition(grant.ids, reason)
+            if reason:
+                log.warning("%s", reason, extra={"resource": resource})
         if not state.inventory.in_shared_groups.isdisjoint(asked):
             self._on_change()  # only in a shared group can a grant change what is advertised
         return granted
+
+    async def of_the_same_pod(
+        self, resource: str, available: Collection[str]
+    ) -> dict[str, frozenset[str]]:
+        """What the pod that now asks for this resource has probably just got, by resource.
+
+        GetPreferredAllocation prefers devices near these, and kubelet does not name the pod there.
+        In a burst of pods, the last allocation may be the previous pod's. Kubelet's checkpoint
+        tells whose it is. A pod that has a cgroup, or has this resource already, asks no more.
+        """
+        recent = self._allocations.before(resource)
+        if not recent:
+            return {}
+        try:
+            async with asyncio.timeout(_KUBELET_READ_SECONDS):
+                checkpoint = await in_thread_once(kubelet.read_checkpoint, self._machine)
+                admitted = set(await in_thread_once(cgroups.pods, self._machine) or ())
+        except (TimeoutError, CannotLook, kubelet.CheckpointError):
+            return recent
+        for each in checkpoint.assignments:
+            if each.resource == resource and each.ids.isdisjoint(available):
+                admitted.add(each.pod)
+        for each in checkpoint.assignments:
+            # The checkpoint may still have an earlier pod with the very same devices.
+            is_recent = recent.get(each.resource) == each.ids
+            is_stale = self._allocations.predates(each.pod, each.ids)
+            if is_recent and each.pod in admitted and not is_stale:
+                del recent[each.resource]
+        return recent
 
     def _needs_look(self, resource: str, their_ids: Sequence[str]) -> bool:
         """Whether the state will not do: no gate will look, or it would refuse, or it is behind."""

@@ -7,7 +7,7 @@ Kubelet makes two of them when we register:
 
 It makes the other three for each container that asks for the resource:
 
-- GetPreferredAllocation asks which of the free devices to take. `core/offers/placement.py` chooses.
+- GetPreferredAllocation asks which of the free devices to take. `core/offers/placement/` chooses.
 - Allocate asks for the container's grant, which `node/granting.py` makes. An error here, or in the
   call before, fails the pod for good.
 - PreStartContainer comes before each start of the container, and is our gate. The pod waits in
@@ -27,9 +27,11 @@ import grpc
 from deviceplugin.api import deviceplugin_pb2 as api
 from deviceplugin.api import rpc
 from deviceplugin.core import names
-from deviceplugin.core.offers import grants, placement
-from deviceplugin.core.offers.pools import Pool
+from deviceplugin.core.offers import grants
+from deviceplugin.core.offers.placement import choice
+from deviceplugin.core.offers.placement.tree import Tree
 from deviceplugin.core.reasons import Cause, Refused
+from deviceplugin.core.state import availability
 from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.host.pods import cdi
 from deviceplugin.node.node import Node
@@ -64,7 +66,8 @@ class Servicer:
         self._resource = resource
         self._is_gated = is_gated
         """Whether this registration has asked kubelet to call PreStartContainer."""
-        self._last_tree: tuple[Pool, placement.Tree] | None = None
+        self._trees: dict[str, Tree] = {}
+        """Each resource's PCIe tree, as of the last call of GetPreferredAllocation."""
         self.streams: Latest[int | None] = Latest(None)
         """How many ListAndWatch streams are open. None until kubelet opens the first."""
 
@@ -159,7 +162,7 @@ class Servicer:
         response = api.PreferredAllocationResponse()
         for container in request.container_requests:
             try:
-                chosen = self._choose(container)
+                chosen = await self._choose(container)
             except Exception:
                 # An error would fail the pod for good; with no advice, kubelet chooses by itself.
                 log.exception(
@@ -170,29 +173,29 @@ class Servicer:
             response.container_responses.add(deviceIDs=chosen)
         return response
 
-    def _choose(self, container: api.ContainerPreferredAllocationRequest) -> list[str]:
+    async def _choose(self, container: api.ContainerPreferredAllocationRequest) -> list[str]:
+        available = list(container.available_deviceIDs)
+        granted = await self._node.granting.of_the_same_pod(self._resource, available)
         state = self._node.state
-        pool = state.pools.get(self._resource)
-        if not pool:
+        self._trees = availability.trees(state, self._trees)
+        if self._resource not in self._trees:
             return []
-        request = placement.PlacementRequest(
-            size=container.allocation_size,
-            available=container.available_deviceIDs,
-            must_include=container.must_include_deviceIDs,
-            beside=self._node.allocations.of_the_same_pod(self._resource),
-            busy=state.busy(),
-        )
-        return self._tree_of(pool, state).choose(request)
 
-    def _tree_of(self, pool: Pool, state: NodeState) -> placement.Tree:
-        """The pool's PCIe tree, which is built anew only when the pool has changed."""
-        if self._last_tree:
-            last_pool, tree = self._last_tree
-            if last_pool is pool:
-                return tree
-        tree = placement.Tree(pool, state.inventory)
-        self._last_tree = pool, tree
-        return tree
+        busy = state.busy()
+        taken = busy.union(state.usage.given, self._node.allocations.just_granted())
+        others = [
+            availability.remaining(state, tree, taken)
+            for name, tree in self._trees.items()
+            if name != self._resource and name not in granted
+        ]
+        request = choice.PlacementRequest(
+            size=container.allocation_size,
+            must_include=container.must_include_deviceIDs,
+            granted=list(granted.values()),
+            busy=busy,
+        )
+        own = availability.of(state, self._trees[self._resource], available)
+        return choice.choose(request, own, others)
 
     async def _allocate(
         self, request: api.AllocateRequest, context: rpc.Context
