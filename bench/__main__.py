@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 import click
 from tabulate import tabulate
 
-from bench import fleet, node, orders, owners, subjects
+from bench import fleet, node, orders, owners, placement, subjects
+from deviceplugin.sim.rig import COMMAND
 from tests.sim.rig import Rig
 
-_PARTS = ("node", "owners", "orders", "fleet")
+_PARTS = ("node", "owners", "orders", "placement", "fleet")
 _FLEET_SIZES = (100, 1000)
 
 
@@ -40,7 +41,18 @@ _FLEET_SIZES = (100, 1000)
     default=_PARTS,
     help="Measure only this.",
 )
-def main(peer: str | None, sizes: tuple[int, ...], idle: float, parts: tuple[str, ...]) -> None:
+@click.option(
+    "--checkout",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True),
+    help="Another release's source, which the part `placement` runs in place of this one.",
+)
+def main(
+    peer: str | None,
+    sizes: tuple[int, ...],
+    idle: float,
+    parts: tuple[str, ...],
+    checkout: str | None,
+) -> None:
     """Measure the real `serve` on simulated hosts."""
     if "node" in parts:
         _measure_node(peer, sizes, idle)
@@ -48,6 +60,10 @@ def main(peer: str | None, sizes: tuple[int, ...], idle: float, parts: tuple[str
         _print_figures("CPU", owners.measure(idle))
     if "orders" in parts:
         _print_figures("CPU", orders.measure())
+    if "placement" in parts:
+        # `python -m` looks in the working directory first.
+        command = ("env", f"--chdir={checkout}", *COMMAND) if checkout else COMMAND
+        _print_figures(placement.TITLE, placement.measure(command))
     if "fleet" in parts:
         _print_by_size("Nodes", fleet.measure(_FLEET_SIZES))
 
