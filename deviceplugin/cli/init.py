@@ -4,11 +4,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
-from msgspec.structs import replace
 
 from deviceplugin.cli import options, output
 from deviceplugin.core import names
-from deviceplugin.importers import combining, configfile, drafts, plugins, sriovconfig, today
+from deviceplugin.importers import (
+    combining,
+    configfile,
+    drafts,
+    modules,
+    plugins,
+    smi,
+    sriovconfig,
+    today,
+)
 from deviceplugin.importers.configfile import Configured
 from deviceplugin.importers.entrylist import ThisNode
 from deviceplugin.kubevirt import reader
@@ -25,6 +33,13 @@ for_namespace: Callable[[Any], Any] = click.option(
     type=names.parse_namespace,
     metavar="NAMESPACE",
     help="The namespace whose VMs are to get the drives, with what is stored on them.",
+)
+
+modules_file: Callable[[Any], Any] = click.option(
+    "--modules",
+    "smi_output",
+    type=_INPUT,
+    help="The saved output of `nvidia-smi -q`, whose module IDs go into the GPUs' `fabric`.",
 )
 
 
@@ -50,6 +65,7 @@ for_namespace: Callable[[Any], Any] = click.option(
     type=click.Path(exists=True, dir_okay=False),
     help="The pci.ids from the image of NVIDIA's plugin, which gives its names.",
 )
+@modules_file
 @options.consent("--force", help="Overwrite FILE.")
 @options.host(snapshots=True)
 def init(
@@ -62,6 +78,7 @@ def init(
     resource_prefix: str | None,
     nvidia_names: bool,
     pci_ids: str | None,
+    smi_output: str | None,
     force: bool,
 ) -> None:
     """Write a configuration for this host, or import one.
@@ -74,6 +91,7 @@ def init(
     Example:
       vfio-device-plugin init --values values.yaml
       vfio-device-plugin init --from-sriov /etc/pcidp/config.json
+      vfio-device-plugin init --modules nvidia-smi.txt
     """
     host = options.look(settings)
     kept = configfile.configured(settings.read_config(), settings.config_file or "")
@@ -91,10 +109,12 @@ def init(
         )
         draft = plugins.draft(sources, host, today.read(settings, host), kept.names)
         kept, found = combining.combined(draft, kept, host.state.inventory, node)
-        found = replace(found, notes=(*found.notes, *choosing.on_switches(host.state.inventory)))
         to_stop = draft.to_stop
     else:
         found = choosing.of_host(host, tenant, takes_bound=True)
+    if smi_output:
+        kept, by_node = modules.with_module_ids(smi.module_ids(smi_output), kept, [(node, found)])
+        found = by_node[node.name]
 
     text = configfile.render(kept, found, as_values=values)
     output.save(file or "-", text.encode(), force=force)

@@ -9,6 +9,7 @@ Begin with `plugins.draft`, which asks each source. The entries for a host's own
 - `nvidia` imports from NVIDIA's plugin.
 - `sriov` imports from the SR-IOV plugin, whose file `sriovconfig` reads.
 - `combining` joins the imported resources to those that are configured already.
+- `modules` writes the GPUs' module IDs, which `smi` reads from the output of `nvidia-smi -q`.
 - `entrylist` says which of a file's entries has a device on this node.
 - `configfile` writes the text.
 """

@@ -24,6 +24,7 @@ from deviceplugin.importers import entrylist
 from deviceplugin.importers.configfile import Configured, as_list
 from deviceplugin.importers.drafts import Draft, parse_selector
 from deviceplugin.importers.entrylist import ThisNode
+from deviceplugin.suggestions import boards
 from deviceplugin.suggestions.entries import NameScope, NodeSuggestions, ResourceEntry, Suggestion
 
 _Selected = list[tuple[Device, Resource]]
@@ -43,7 +44,11 @@ def combined(
         Suggestion((entry,), NameScope.MODEL, draft.comments(entry["name"]), is_taken=True)
         for entry in file.new
     )
-    found = NodeSuggestions(tuple(suggestions), notes=tuple(dict.fromkeys(draft.notes)))
+    found = NodeSuggestions(
+        tuple(suggestions),
+        notes=(*dict.fromkeys(draft.notes), *boards.on_switches(host)),
+        gpus=boards.gpu_names(host, node.config([*file.kept, *file.new]), {}),
+    )
     return replace(kept, resources=tuple(file.kept)), found
 
 
@@ -56,7 +61,7 @@ class _File:
         self._draft = draft
         self._host = host
         self._node = node
-        self._has_no_guard = node.guard is Guard.OFF if kept.guard is None else kept.guard is False
+        self._has_no_guard = kept.guard_in_force(node.guard) is Guard.OFF
         self._configured = node.config(self.kept)
         self._serving = node.serving(self.kept)
         self._kept_names = {variable("", name): name for name in kept.names}

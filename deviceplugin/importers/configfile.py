@@ -12,10 +12,11 @@ from typing import Any
 import yaml
 from msgspec import Struct
 
-from deviceplugin.config import document, wrappers
+from deviceplugin.config import document, scalars, wrappers
 from deviceplugin.config.walker import Walker
 from deviceplugin.core.names import printable
 from deviceplugin.core.prose import wrapped
+from deviceplugin.core.selection.resources import Guard
 from deviceplugin.suggestions.entries import NodeSuggestions, ResourceEntry, Suggestion
 
 _WIDTH = 80
@@ -50,6 +51,10 @@ class Configured(Struct, frozen=True):
     @property
     def names(self) -> list[str]:
         return [resource["name"] for resource in self.resources]
+
+    def guard_in_force(self, usual: Guard) -> Guard:
+        """The guard of the resources that set none. That is `usual`, unless the file has one."""
+        return usual if self.guard is None else scalars.guard(str(self.guard))
 
 
 def configured(content: bytes | None, path: str) -> Configured:

@@ -6,6 +6,7 @@ does that itself, and `kubectl vfio init` asks each node's `serve`.
 - `entries` has what a node answers.
 - `choosing` decides which devices are suggested, and writes their resources. Begin there.
 - `naming` sorts devices into categories, and makes names that people know.
+- `boards` has what concerns a board with NVSwitches.
 - `merging` lets nodes with the same hardware share entries.
 
 `importers/configfile.py` turns the result into the file's text.

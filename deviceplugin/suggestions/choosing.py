@@ -8,14 +8,13 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from deviceplugin.core.devices import devicereasons
 from deviceplugin.core.devices.device import Device
-from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.retention.records import DataState
 from deviceplugin.core.selection.resources import default_name
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.doctor.findings import short_list
 from deviceplugin.doctor.retentionchecks import lasting_selector, resource_name_for_drive
-from deviceplugin.suggestions import naming, spare
+from deviceplugin.suggestions import boards, naming, spare
 from deviceplugin.suggestions.entries import (
     LeftOut,
     NameScope,
@@ -27,7 +26,6 @@ from deviceplugin.suggestions.naming import Category, UniqueNames
 from deviceplugin.suggestions.spare import Passable
 
 _MAX_LISTED = 16
-_SWITCH_CLASS = "0680"
 _ONLY_GPU = (
     "This is the host's only GPU. Once it is bound, the host has no console, and you reach it "
     "only over the network. The key `allowBootDisplay` says that you accept this."
@@ -56,22 +54,12 @@ def of_host(host: HostFacts, namespace: str | None, *, takes_bound: bool) -> Nod
     writer = _EntryWriter(host, namespace)
     suggestions = [*writer.as_served(taken, offered), *map(writer.to_choose, _pooled(offered))]
     notes = () if inventory.groups else (str(devicereasons.iommu_off(inventory)),)
-    return NodeSuggestions(tuple(suggestions), tuple(left_out), (*notes, *on_switches(inventory)))
-
-
-def on_switches(inventory: Inventory) -> tuple[str, ...]:
-    """The note for a host that has NVSwitches, whose entries suit only one way to use a board."""
-    models = {device.pci_id or "" for device in inventory.devices.values() if _is_switch(device)}
-    if not models:
-        return ()
-    return (
-        f"the NVSwitches ({', '.join(sorted(models))}) go to a VM only if it gets the whole board; "
-        "on a board that VMs share, they stay with the host, and no resource may select them",
+    return NodeSuggestions(
+        tuple(suggestions),
+        tuple(left_out),
+        (*notes, *boards.on_switches(inventory)),
+        boards.gpu_names(inventory, host.state.config, writer.names_given),
     )
-
-
-def _is_switch(device: Device) -> bool:
-    return (device.pci_id or "").startswith("10de:") and device.pci_class.startswith(_SWITCH_CLASS)
 
 
 def _order_in_file(passable: Passable) -> int:
@@ -100,6 +88,8 @@ class _EntryWriter:
         self._inventory = host.state.inventory
         self._namespace = namespace
         self._names = UniqueNames(resource.name for resource in host.state.config.resources)
+        self.names_given: dict[str, str] = {}
+        """The name of the resource that has been written for each device, by the device's ID."""
 
     def as_served(
         self, taken: Sequence[Passable], offered: Sequence[Passable]
@@ -132,7 +122,7 @@ class _EntryWriter:
                 selectors = self._selectors(devices)
             else:
                 selectors = [dict(model_selector(first))]
-            resource = {"name": self._names.take(name), "selectors": selectors}
+            resource = {"name": self._take_name(name, devices), "selectors": selectors}
             yield Suggestion(
                 (resource | self._retention(first),),
                 NameScope.DEVICE if first.is_storage else NameScope.MODEL,
@@ -149,7 +139,7 @@ class _EntryWriter:
         for position, (device, category) in enumerate(sample.devices.items()):
             alike = [list(passable.devices)[position] for passable in pool]
             resource: ResourceEntry = {
-                "name": self._names.take(self._name(device, category, resources)),
+                "name": self._take_name(self._name(device, category, resources), alike),
                 "selectors": self._selectors(alike),
             }
             if len(sample.devices) > 1:
@@ -165,6 +155,11 @@ class _EntryWriter:
         scopes = (category.scope for category in sample.devices.values())
         narrowest = max(scopes, key=list(NameScope).index)
         return Suggestion(tuple(resources), narrowest, self._listings(pool), tuple(remarks))
+
+    def _take_name(self, wanted: str, devices: Sequence[Device]) -> str:
+        name = self._names.take(wanted)
+        self.names_given |= {device.id: name for device in devices}
+        return name
 
     def _name(self, device: Device, category: Category, earlier: Sequence[ResourceEntry]) -> str:
         """The name that a resource would like. `earlier` has those of the same suggestion."""

@@ -1,5 +1,6 @@
 """A node's suggestions, as they travel in its VFIONode."""
 
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any
 
@@ -51,5 +52,7 @@ class NodeSuggestions(_Answered, frozen=True):
     left_out: tuple[LeftOut, ...] = ()
     notes: tuple[str, ...] = ()
     """What the user should know of the node as a whole, such as that its IOMMU is off."""
+    gpus: Mapping[str, str] = {}
+    """The configured or suggested resource of each NVIDIA GPU, by address. Empty if it has none."""
     error: str = ""
     """Why the node cannot say."""

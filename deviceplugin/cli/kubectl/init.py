@@ -12,8 +12,9 @@ from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.doctor.findings import short_list
 from deviceplugin.fleet import questions, reports
 from deviceplugin.fleet.reported import Reported
-from deviceplugin.importers import configfile
+from deviceplugin.importers import configfile, modules, smi
 from deviceplugin.importers.configfile import Configured
+from deviceplugin.importers.entrylist import ThisNode
 from deviceplugin.kube.client import ApiClient
 from deviceplugin.suggestions import merging
 from deviceplugin.suggestions.entries import NodeSuggestions
@@ -25,9 +26,12 @@ _MIN_SECONDS_TO_ANSWER = 30
 @click.command()
 @click.argument("node", required=False, type=flags.parse_node)
 @node_init.for_namespace
+@node_init.modules_file
 @waiting.timeout
 @flags.with_api
-async def init(api: ApiClient, node: str | None, tenant: str | None, seconds: int) -> None:
+async def init(
+    api: ApiClient, node: str | None, tenant: str | None, smi_output: str | None, seconds: int
+) -> None:
     """Write Helm values from the devices that the nodes have.
 
     Each device that a node can spare gets an entry, as a comment: uncomment those that you want.
@@ -37,6 +41,7 @@ async def init(api: ApiClient, node: str | None, tenant: str | None, seconds: in
     Example:
       kubectl vfio init --for default > values.yaml
     """
+    module_ids = smi.module_ids(smi_output) if smi_output else None
     fleet = await waiting.current_fleet(api, seconds, node)
     kept = await _configured(api, fleet.nodes)
     if kept.serves_all and node:
@@ -51,6 +56,11 @@ async def init(api: ApiClient, node: str | None, tenant: str | None, seconds: in
     if gaps and (kept.serves_all or not answered):
         remedy = "see `kubectl vfio doctor`, and try again once that is mended"
         raise Refused(*(Reason(Cause.UNREADABLE, gap, remedy) for gap in gaps))
+
+    if module_ids:
+        labels = await _labels(api, kept)
+        by_node = [(ThisNode(name, labels.get(name, {})), each) for name, each in answered.items()]
+        kept, answered = modules.with_module_ids(module_ids, kept, by_node)
 
     is_whole_cluster = not (node or gaps or fleet.unchecked)
     found = merging.merged(answered, kept.names, is_whole_cluster=is_whole_cluster)
@@ -79,6 +89,14 @@ async def _configured(api: ApiClient, nodes: Sequence[Reported]) -> Configured:
         remedy = "run `vfio-device-plugin init` in a plugin's pod, which has that file"
         raise Refused(Reason(Cause.UNREADABLE, problem, remedy))
     return Configured(serves_all=not with_file)
+
+
+async def _labels(api: ApiClient, kept: Configured) -> dict[str, dict[str, str]]:
+    """Each node's labels, by its name, if a configured entry goes by labels."""
+    if not any("nodeSelector" in entry for entry in kept.resources):
+        return {}
+    nodes, _ = await api.items("/api/v1/nodes")
+    return {node["metadata"]["name"]: node["metadata"].get("labels", {}) for node in nodes}
 
 
 def _gaps(answers: Mapping[str, NodeSuggestions]) -> list[str]:
