@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from deviceplugin.api import deviceplugin_pb2 as api
+from tests.lab.releases import blocks
 from tests.sim.rig import Rig
 from tests.support import config, flat, report, resource
 
@@ -269,3 +270,13 @@ def test_an_entry_that_binds_devices_gets_no_new_model(rig, host):
     before = resource(NAME, {"id": H100}, prepare=True)
     text, notes = imported(rig, "--nvidia-names", into=config(before))
     assert yaml.safe_load(text)["resources"] == [before] and f"not carried over: {A}" in notes
+
+
+@pytest.mark.parametrize(("label", "binds"), [("true", False), ("false", True)])
+def test_the_manuals_values_bind_only_where_vfio_manager_does_not(rig, host, label, binds):
+    host.add(A, H100, group=1, driver=None)
+    (values,) = blocks("docs/migration.md", "yaml")
+    rig.configure(values)
+    option = f"--node-label=nvidia.com/gpu.deploy.vfio-manager={label}"
+    assert report(rig, "list", "--all", option)[A]["resource"] == NAME
+    assert (A in rig.run("prepare", "--dry-run", option).stdout) == binds
