@@ -1,5 +1,6 @@
 import json
 import shutil
+import socket
 
 import pytest
 
@@ -263,8 +264,16 @@ def test_kubevirts_mdev_plugin_is_a_rival(rig, host):
 
 
 def test_kubevirts_plugin_under_our_own_name(rig):
-    (rig.kubelet.checkpoint.parent / "kubevirt-vfio.local-10de_2236.sock").touch()
-    says(rig, ("fault", f"KubeVirt's own plugin serves {GPUS} too"))
+    with socket.socket(socket.AF_UNIX) as plugin:
+        plugin.bind(f"{rig.kubelet.checkpoint.parent}/kubevirt-vfio.local-10de_2236.sock")
+        plugin.listen()
+        says(rig, ("fault", f"KubeVirt's own plugin serves {GPUS} too"))
+
+
+def test_the_socket_that_nvidias_plugin_leaves_behind_is_no_plugin(rig):
+    with socket.socket(socket.AF_UNIX) as plugin:
+        plugin.bind(f"{rig.kubelet.checkpoint.parent}/kubevirt-10de_2236.sock")
+    assert not any("KubeVirt's own plugin" in finding for finding in findings(rig))
 
 
 def test_a_file_that_is_no_kubevirt_resource(rig):

@@ -108,7 +108,7 @@ def read(paths: Paths, ours: Collection[str]) -> KubeletFacts:
     by_group_number = frozenset[str]()
     try:
         rivals -= kubelet.served_by_us(paths, rivals)
-        by_group_number = kubelet.served_by_kubevirt(paths, rivals)
+        by_group_number = frozenset(kubelet.kubevirts_sockets(paths, rivals))
     except ReadFailed as error:
         unknown = _failed_read(error)
 

@@ -4,6 +4,7 @@ A row changes the simulated host as the reboot after a change of firmware or ker
 """
 
 import shutil
+import socket
 
 import yaml
 
@@ -283,13 +284,14 @@ def kubevirts_plugin_under_our_name(rig):
     rig.host.add(GPU, group=1)
     declare(rig, gpus())
     rig.kubelet.start()
-    socket = rig.kubelet.checkpoint.parent / "kubevirt-a.io-gpu.sock"
-    socket.touch()
+    plugin = socket.socket(socket.AF_UNIX)
+    plugin.bind(f"{rig.kubelet.checkpoint.parent}/kubevirt-a.io-gpu.sock")
+    plugin.listen()
 
     def apply_the_patch(_):
         patch = yaml.safe_load(pci.succeed(rig, "kubevirt").stdout)
         (entry,) = patch["spec"]["configuration"]["permittedHostDevices"]["pciHostDevices"]
         if entry["resourceName"] == "a.io/gpu" and entry["externalResourceProvider"]:
-            socket.unlink()  # as virt-handler does
+            plugin.close()  # as virt-handler does
 
     return mended_by(rig, doctor(rig), apply_the_patch, offers=1)

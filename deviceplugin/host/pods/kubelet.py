@@ -17,6 +17,7 @@ from msgspec import Struct
 from deviceplugin.api import deviceplugin_pb2, podresources_pb2, rpc
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.pods.scans import Assignment, RivalClaim
+from deviceplugin.host import rights
 from deviceplugin.host.io.failures import ReadFailed, check_failure
 from deviceplugin.host.io.files import entries, read_all
 from deviceplugin.host.io.paths import Paths, socket_prefix
@@ -226,13 +227,28 @@ def served_by_us(paths: Paths, resources: set[str]) -> set[str]:
     }
 
 
-def served_by_kubevirt(paths: Paths, resources: Collection[str]) -> frozenset[str]:
-    """The resources among these that KubeVirt's own plugin has a socket for."""
-    sockets = entries(paths.device_plugins) if resources else []
+def kubevirts_sockets(paths: Paths, resources: Collection[str]) -> dict[str, list[str]]:
+    """The sockets of KubeVirt's own plugin, for each of these resources that has any.
 
-    def has_socket(resource: str) -> bool:
+    NVIDIA's plugin names its sockets in the same way. One that was left behind counts too.
+    """
+    sockets = entries(paths.device_plugins) if resources else []
+    found = {}
+    for resource in resources:
         for_pci = f"kubevirt-{resource.replace('/', '-')}.sock"
         for_mdevs = f"kubevirt-{resource.partition('/')[2]}.sock"  # only what follows the slash
-        return for_pci in sockets or for_mdevs in sockets
+        if names := [name for name in (for_pci, for_mdevs) if name in sockets]:
+            found[resource] = [f"{paths.device_plugins}/{name}" for name in names]
+    return found
 
-    return frozenset(filter(has_socket, resources))
+
+def served_by_kubevirt(paths: Paths, resources: Collection[str]) -> frozenset[str]:
+    """The resources among these for which a plugin listens on a socket of KubeVirt's.
+
+    NVIDIA's plugin handles no signal, so its sockets stay until kubelet next starts.
+    """
+    return frozenset(
+        resource
+        for resource, sockets in kubevirts_sockets(paths, resources).items()
+        if any(rights.listener(socket) is not None for socket in sockets)
+    )
