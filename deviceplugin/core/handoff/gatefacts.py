@@ -1,12 +1,13 @@
 """The inputs of the hand-off rule: who is asking for what, and all that is known just then."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
 
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.handoff.holders import HolderScan
 from deviceplugin.core.handoff.ownership import OwnerFacts
+from deviceplugin.core.handoff.verdicts import Linking
 from deviceplugin.core.offers.pools import Pools
 from deviceplugin.core.pods.owners import Claim, OpenGrant
 from deviceplugin.core.pods.processes import Processes
@@ -42,6 +43,8 @@ class Request(Struct, frozen=True):
     """What else kubelet has told us does not fit this pod, so its checkpoint may be behind."""
     namespace_uid: str | None = None
     """See `Tenant.namespace_uid`."""
+    containers: tuple[frozenset[str], ...] = ()
+    """The devices of each of the pod's containers and resources, where kubelet has told those."""
 
     @property
     def tenant(self) -> Tenant:
@@ -94,6 +97,10 @@ class GateFacts(Struct, frozen=True):
     """Set while one of these facts could not be read afresh, and so is only as last read."""
     is_scan_overdue: bool = False
     """The scan of the processes has missed its deadline, so a restart goes without it."""
+    linked: Collection[str] = ()
+    """The GPUs that may be in an active NVLink partition."""
+    activated: Linking | None = None
+    """What the gate has had activated for this pod, while it still has the board's lock."""
 
 
 class ClaimStatus(Struct, frozen=True):

@@ -4,7 +4,7 @@ An owner stays in the ledger after its pod is gone, until the next pod takes its
 and "holder" differ: `is_holder` says whether an owner still stands in the next pod's way.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -76,6 +76,15 @@ def is_holder(owner: Owner, gone: Collection[str]) -> bool:
     if owner.pod not in gone:
         return True
     return owner.claim is not None and bool(owner.claim.prepared or owner.claim.non_pods)
+
+
+def with_gone_marked(known: OwnerFacts, device_ids: Set[str]) -> tuple[Owner, ...]:
+    """The owners, with `was_gone` set on those that have let go of any of these devices."""
+
+    def has_let_go(owner: Owner) -> bool:
+        return not (is_holder(owner, known.gone) or device_ids.isdisjoint(owner.members))
+
+    return tuple(replace(o, was_gone=True) if has_let_go(o) else o for o in known.owners)
 
 
 def same_claim(one: Claim | None, other: Claim | None) -> bool:

@@ -15,6 +15,7 @@ so the pod is judged anew on each try.
 A holder that was not seen to be gone is there. A pod never waits for itself, and takes all of its
 units at once or none. It may start with what it owns or was granted, whatever has been configured
 since. And it never starts on another namespace's data, of which `core/retention/` is the judge.
+Under `fabric`, it starts only in an NVLink partition that was activated for it (`core/fabric/`).
 
 A fact that could not be read afresh is unknown, and is never taken for "nothing new". That stops a
 new pod. It never stops a *restart*: a start that the stored entry of an owner covers already.
@@ -26,18 +27,19 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.fabric import changes, fabricreasons
 from deviceplugin.core.handoff import holderreasons, holders, ownership
 from deviceplugin.core.handoff.gatefacts import ClaimStatus, GateFacts, Request
 from deviceplugin.core.handoff.holders import KnownHolders
 from deviceplugin.core.handoff.ownership import OwnerFacts, SettingsByResource
-from deviceplugin.core.handoff.verdicts import Awaited, Pass, Refuse, Verdict, Wait
+from deviceplugin.core.handoff.verdicts import Awaited, Linking, Pass, Refuse, Verdict, Wait
 from deviceplugin.core.offers import grants, kinds, pools
 from deviceplugin.core.pods.owners import OpenGrant, Owner
 from deviceplugin.core.pods.processes import Processes
 from deviceplugin.core.pods.scans import Assignment, PodScan, Presence
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.retention import entry, retentionreasons
-from deviceplugin.core.selection.resources import GrantSettings, Guard
+from deviceplugin.core.selection.resources import Fabric, GrantSettings, Guard
 
 
 class _Start(Struct, frozen=True):
@@ -67,6 +69,7 @@ def decide(request: Request, facts: GateFacts) -> Verdict:
         or _check_owners(start, facts)
         or _check_open_in_sysfs(start, facts)
         or _check_processes(start, facts)
+        or _check_partitions(start, facts)
         or _let_pass(start, facts)
     )
 
@@ -77,7 +80,9 @@ def _start_of(request: Request, known: OwnerFacts) -> _Start:
         owned = {i: owner for owner in known.owners for i in owner.given}
     else:
         owned = known.owned_by(request.pod)
-    wanted = {i: resource for i, resource in request.others.items() if i not in owned}
+    # A pod that returns keeps its entry. But it has lost its partitions, and takes those anew.
+    kept = {i for i, owner in owned.items() if not _has_lost_partition(owner, i, known.seen)}
+    wanted = {i: resource for i, resource in request.others.items() if i not in kept}
     wanted.update(request.starting)
     is_covered = request.is_unnamed_restart or all(
         i in owned and _covers(owned[i], request, known.seen) for i in wanted
@@ -86,9 +91,13 @@ def _start_of(request: Request, known: OwnerFacts) -> _Start:
 
 
 def _covers(owner: Owner, request: Request, seen: PodScan) -> bool:
-    """Whether the pod has passed the gate like this before: with this claim, and in this boot."""
-    is_of_this_boot = owner.admission is None or owner.admission.boot_id == seen.boot_id
-    return owner.claim == request.claim and is_of_this_boot
+    """Whether the pod has passed the gate like this before: with this claim, and has stayed."""
+    return owner.claim == request.claim and not owner.has_left(seen.boot_id)
+
+
+def _has_lost_partition(owner: Owner, device_id: str, seen: PodScan) -> bool:
+    granted = owner.settings.get(owner.given[device_id], GrantSettings())
+    return granted.fabric is not None and owner.has_left(seen.boot_id)
 
 
 def _check_grant(start: _Start, facts: GateFacts) -> Refuse | None:
@@ -270,6 +279,41 @@ def _foreign(processes: Processes, pod: str | None) -> Processes:
         device_id: tuple(process for process in found if pod is None or process.pod != pod)
         for device_id, found in processes.items()
     }
+
+
+def _check_partitions(start: _Start, facts: GateFacts) -> Wait | None:
+    """A GPU starts in a partition that was activated for its pod, or without `fabric`, in none."""
+    fabrics = _fabrics_of_arriving(start, facts)
+    for device_id, fabric in fabrics.items():
+        if fabric is None and device_id in facts.linked:
+            return Wait(Awaited.PARTITION, fabricreasons.still_linked(device_id))
+
+    due = {device_id: fabric for device_id, fabric in fabrics.items() if fabric}
+    containers = start.request.containers or [frozenset(start.request.starting)]
+    sets = changes.outermost(gpus.intersection(due) for gpus in containers)
+    # A pod can start while kubelet skips the gate. Nothing is changed under one that is at work.
+    sets = tuple(gpus for gpus in sets if not _has_any_open(start.request.pod, gpus, facts))
+    if not sets:
+        return None
+    linking = Linking(due[min(sets[0])], sets)
+    return None if linking == facts.activated else Wait(Awaited.PARTITION, linking=linking)
+
+
+def _fabrics_of_arriving(start: _Start, facts: GateFacts) -> dict[str, Fabric | None]:
+    """The `fabric` of each device with which the pod starts for the first time, or returns."""
+    as_granted = _grant_settings(start, facts)
+    found = {}
+    for device_id, resource in start.wanted.items():
+        owner = start.owned.get(device_id)
+        if owner is None or owner.has_left(facts.ownership.seen.boot_id):
+            settings = owner.settings if owner else as_granted
+            found[device_id] = settings.get(resource, GrantSettings()).fabric
+    return found
+
+
+def _has_any_open(pod: str | None, device_ids: Iterable[str], facts: GateFacts) -> bool:
+    processes = facts.scan.processes if facts.scan else {}
+    return any(process.pod == pod for i in device_ids for process in processes.get(i, ()))
 
 
 def _let_pass(start: _Start, facts: GateFacts) -> Pass:

@@ -5,9 +5,11 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
+from deviceplugin.core.fabric.changes import GpuSet
 from deviceplugin.core.pods.owners import Owner
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.retention.records import Retention
+from deviceplugin.core.selection.resources import Fabric
 
 
 class Awaited(Enum):
@@ -27,6 +29,16 @@ class Awaited(Enum):
     """A command has the unit's lock."""
     UNKNOWN = auto()
     """A fact that the gate needs has to be readable again."""
+    PARTITION = auto()
+    """An NVLink partition has to be activated, or deactivated."""
+
+
+class Linking(Struct, frozen=True):
+    """The sets of GPUs that Fabric Manager has to link before a pod may start."""
+
+    fabric: Fabric
+    """The settings under which the pod was granted them."""
+    sets: tuple[GpuSet, ...]
 
 
 class Pass(Struct, frozen=True):
@@ -47,6 +59,8 @@ class Wait(Struct, frozen=True):
     awaited: Awaited
     reason: Reason | None = None
     """None for a wait of a moment that nobody needs to hear of."""
+    linking: Linking | None = None
+    """Set if nothing else is in the pod's way, and the gate is to have these sets activated."""
 
 
 class Refuse(Struct, frozen=True):

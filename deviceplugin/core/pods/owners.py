@@ -91,6 +91,12 @@ class Owner(Struct, frozen=True, rename="camel"):
     """The pod has not passed the gate, so it may never have started."""
     instances: Mapping[str, str] = {}
     """Each member's `Inventory.instance`, since an address can come to mean another device."""
+    was_gone: bool = False
+    """The pod has been seen to be gone since it passed, so its NVLink partition may be too."""
+
+    def has_left(self, boot_id: str) -> bool:
+        """Whether the pod has been away since it passed, so that a start of it is a new one."""
+        return self.was_gone or (self.admission is not None and self.admission.boot_id != boot_id)
 
     @property
     def namespace(self) -> str | None:
