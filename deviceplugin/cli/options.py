@@ -161,6 +161,11 @@ def host(
             help=f"Where the host's sys/, dev/ and var/run/ are{or_snapshot}.",
         )
         @option(
+            "--fabric-root",
+            type=click.Path(file_okay=False),
+            help="Where the paths of a resource's `fabric` begin.  [default: --host-root]",
+        )
+        @option(
             "--kubelet-dir",
             type=click.Path(file_okay=False, readable=False),
             default=_DEFAULT_PATHS.kubelet_dir,
@@ -195,6 +200,7 @@ def host(
         def with_settings(
             config: str | None,
             host_root: str,
+            fabric_root: str | None,
             kubelet_dir: str,
             state_dir: str,
             node_name: str | None,
@@ -220,6 +226,7 @@ def host(
                 guard=_GUARDS.get(handoff_guard or served.handoff_guard, Guard.FULL),
                 node_labels=node_label or served.node_labels,
                 user=_user(),
+                fabric_root=os.path.abspath(fabric_root or host_root),
             )
             command(settings, **own_options)
 

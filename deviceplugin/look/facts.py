@@ -10,6 +10,7 @@ from deviceplugin.config.errors import ConfigError
 from deviceplugin.core import reasons
 from deviceplugin.core.devices import faults
 from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.fabric.board import FabricReport
 from deviceplugin.core.handoff import adoption, ownership
 from deviceplugin.core.handoff.ownership import OwnerFacts
 from deviceplugin.core.offers import pools
@@ -18,7 +19,8 @@ from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.retention import assessment, policies, visits
 from deviceplugin.core.retention.assessment import Assessment, Situation
 from deviceplugin.core.selection import exclusions
-from deviceplugin.core.selection.resources import Config, Guard, Resource
+from deviceplugin.core.selection.resources import Config, Fabric, Guard, Resource
+from deviceplugin.core.state import nvlink
 from deviceplugin.core.state.hostfacts import HostFacts, UsageScan
 from deviceplugin.core.state.nodestate import NodeState, compose
 from deviceplugin.core.state.usage import Usage
@@ -54,6 +56,8 @@ def under(settings: Settings, config: Config, *, keep_up: bool = False) -> HostF
     served = _served(settings)
     ledger, ledger_problem = _read_ledger(settings.store)
     seen = _observe(settings, config, served, ledger or Ledger(), keep_up)
+    if not (seen.fabric or keep_up) and (fabric := nvlink.settings(seen.config, seen.usage)):
+        seen = replace(seen, fabric=_ask_fabric_manager(fabric, settings))
     records = retention_files.follow(settings.store)
     problems = ledger_problem, records.problem, *seen.stored.problems
     seen = replace(seen, problems=tuple(problem for problem in problems if problem))
@@ -146,7 +150,18 @@ def _observe(
         waits=served.waits,
         not_extended=served.not_extended,
         without_class=served.without_class,
+        fabric=served.fabric,
     )
+
+
+def _ask_fabric_manager(fabric: Fabric, settings: Settings) -> FabricReport:
+    """What Fabric Manager says now, for when no `serve` has asked it."""
+    from deviceplugin.host.fabric import client
+
+    try:
+        return FabricReport(client.list_partitions(fabric, settings.fabric_root).listed)
+    except Refused as refusal:
+        return FabricReport(unreachable=refusal.reasons[0])
 
 
 def _served(settings: Settings) -> Served:

@@ -19,6 +19,7 @@ from functools import cached_property
 from msgspec import Struct
 
 from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.fabric.board import FabricReport
 from deviceplugin.core.handoff import ownership
 from deviceplugin.core.offers.pools import Pools
 from deviceplugin.core.pods.owners import GateWait, OpenGrant
@@ -55,6 +56,7 @@ class Observations(Struct, frozen=True, dict=True, kw_only=True):
     waits: tuple[GateWait, ...] = ()
     not_extended: tuple[str, ...] = ()
     without_class: tuple[str, ...] = ()
+    fabric: FabricReport | None = None
 
     @cached_property
     def usage(self) -> Usage:
@@ -77,6 +79,8 @@ class Observations(Struct, frozen=True, dict=True, kw_only=True):
             pending=self.stored.pending,
             not_extended=self.not_extended,
             without_class=self.without_class,
+            fabric=self.fabric,
+            linked=ledger.linked_in(host.boot_id),
         )
 
     def _given(self) -> dict[str, str]:

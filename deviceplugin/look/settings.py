@@ -42,6 +42,8 @@ class Settings(Struct, frozen=True):
     """Who runs the command, for the history."""
     follows_serve: bool = False
     """Whether the content is `serve`'s stored copy. `config_file` then only names it."""
+    fabric_root: str = "/"
+    """Where the paths of a resource's `fabric` begin, as seen from here."""
 
     def labels(self) -> Mapping[str, str] | None:
         """The node's labels, as given or as `serve` last stored them. None if they are unknown."""

@@ -16,6 +16,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, S
 from msgspec import Struct
 
 from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.fabric import fabricreasons
 from deviceplugin.core.offers import grantreasons, grants, pools
 from deviceplugin.core.offers.grants import Grant
 from deviceplugin.core.pods.owners import OpenGrant, Owner
@@ -23,6 +24,7 @@ from deviceplugin.core.pods.scans import Assignment
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.state import partitions
 from deviceplugin.core.state.nodestate import NodeState
+from deviceplugin.core.state.partitions import partitions_of
 from deviceplugin.host.devices import inventory
 from deviceplugin.host.io.failures import CannotLook
 from deviceplugin.host.io.threads import in_thread_once
@@ -270,7 +272,10 @@ class Granting:
             reason = state.withheld.get(device_id)
             if reason and reason.refuses_allocate:
                 raise Refused(reason)
-        return grants.grant(state.pools[resource].resource, device_ids, host)
+        declared = state.pools[resource].resource
+        if declared.fabric:
+            _check_is_partition(state, resource, device_ids)
+        return grants.grant(declared, device_ids, host)
 
     def _check_usable(
         self, state: NodeState, resource: str, device_ids: Sequence[str], host: Inventory
@@ -281,3 +286,12 @@ class Granting:
         if reason.cause is not Cause.BAD_REQUEST:
             self._hardware.changed.set()  # or kubelet would go on picking that device
         raise Refused(reason)
+
+
+def _check_is_partition(state: NodeState, resource: str, gpus: Sequence[str]) -> None:
+    """Refuses GPUs that Fabric Manager could not link, going by its last list."""
+    partitions = partitions_of(state, resource)
+    if set(gpus) not in partitions:
+        taken = {*state.busy(), *state.usage.given}
+        sizes = sorted({len(each) for each in partitions if each.isdisjoint(taken)})
+        raise Refused(fabricreasons.no_partition(gpus, sizes))

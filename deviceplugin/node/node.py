@@ -2,11 +2,15 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.fabric.board import FabricReport
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.selection.resources import Api, Config, Resource
+from deviceplugin.core.state import nvlink
 from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.core.state.usage import Usage
 from deviceplugin.look.observations import Observations
@@ -29,6 +33,9 @@ from deviceplugin.node.reports.meter import Meter
 from deviceplugin.node.retention.evidence import RetentionEvidence
 from deviceplugin.node.retention.tracker import RetentionTracker
 from deviceplugin.tasks import Latest, Wakeup, first_of
+
+if TYPE_CHECKING:
+    from deviceplugin.node.handoff.fabrickeeper import FabricKeeper
 
 
 class Node:
@@ -96,6 +103,22 @@ class Node:
             askers=self.askers,
             allocations=self.allocations,
             waits=waits,
+            fabric=lambda: self._fabric,
+        )
+
+    @cached_property
+    def _fabric(self) -> "FabricKeeper":
+        """Made on first use, so that a node without NVSwitches imports none of that."""
+        from deviceplugin.node.handoff.fabrickeeper import FabricKeeper
+
+        return FabricKeeper(
+            self.settings,
+            self.states,
+            ledger=self._ledger,
+            hardware=self._hardware,
+            pods=self._pods,
+            processes=self._processes,
+            on_report=self._fabric_was_asked,
         )
 
     @property
@@ -132,6 +155,8 @@ class Node:
         await self._retention.start()
         await self._hardware.read()
         await asyncio.gather(self._pods.read(), self._processes.start())
+        if fabric := nvlink.settings(self._hardware.latest.config, self.observe().usage):
+            await self._fabric.read(fabric)
         await self._reconciler.publish()
         self.started = True
 
@@ -144,10 +169,16 @@ class Node:
             self._retention.run(),
             self._evidence.run(),
             self.events.run(),
+            self._keep_fabric(),
             self._reconciler.run(),
             history.keep(self.settings.store, self.states),
             served.keep(self.settings, self.states, self.allocations.just_granted),
         )
+
+    async def _keep_fabric(self) -> None:
+        async for state in self.states.follow():
+            if nvlink.settings(state.config, state.usage):
+                await self._fabric.run()
 
     async def refresh(self) -> None:
         """Returns once the state shows what is on disk now."""
@@ -172,4 +203,8 @@ class Node:
             self._processes.watch(scan.inventory, scan.config.guards)
             if self.started:
                 self._pods.changed.set()
+        self._stale.set()
+
+    def _fabric_was_asked(self, report: FabricReport | None) -> None:
+        self._reconciler.fabric = report
         self._stale.set()

@@ -9,6 +9,7 @@ import asyncio
 import logging
 from collections.abc import Mapping
 
+from deviceplugin.core.fabric.board import FabricReport
 from deviceplugin.core.offers.pools import Pools
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.state.nodestate import NodeState
@@ -61,6 +62,8 @@ class Reconciler:
         self.not_extended: tuple[str, ...] = ()
         """See `Usage.not_extended`. The DRA front end finds that out."""
         self.without_class: tuple[str, ...] = ()
+        self.fabric: FabricReport | None = None
+        """What Fabric Manager has last said to the `FabricKeeper`."""
 
     def observe(self, scan: HardwareScan | None = None) -> Observations:
         """What the loops have last found. `scan` stands in for the latest one of the hardware."""
@@ -79,6 +82,7 @@ class Reconciler:
             waits=self._waits.all(),
             not_extended=self.not_extended,
             without_class=self.without_class,
+            fabric=self.fabric,
         )
 
     async def run(self) -> None:

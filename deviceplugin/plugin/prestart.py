@@ -56,6 +56,7 @@ async def request(node: Node, resource: str, their_ids: Sequence[str], deadline:
         nodes=frozenset(path for assignment in matching for path in assignment.nodes),
         aliases=aliases,
         is_disputed=is_disputed,
+        containers=tuple(each.ids for each in kubelet.assignments if each.pod == pod),
     )
 
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from deviceplugin.core.devices.faults import ErrorCounts, Fault
 from deviceplugin.core.devices.identity import Identity
 from deviceplugin.core.devices.notes import Binding, Profile, Serial, VfCount
+from deviceplugin.core.fabric.board import FabricReport, LinkedGpus
 from deviceplugin.core.holds import Hold, PendingChange
 from deviceplugin.core.pods.owners import GateWait, OpenGrant, Owner
 from deviceplugin.core.retention.export import ExportedRecord
@@ -44,6 +45,11 @@ class Ledger(Document, frozen=True):
     heeds_retention: bool = False
     """False if the last writer was a release that knew nothing of retention, and dropped this."""
     error_counts: ErrorCounts = ErrorCounts()
+    linked: LinkedGpus | None = None
+
+    def linked_in(self, boot_id: str) -> LinkedGpus | None:
+        """The GPUs that may be in an active NVLink partition. A reboot ends every partition."""
+        return self.linked if self.linked and self.linked.boot_id == boot_id else None
 
     def with_lost(self, earlier: Self) -> Self:
         """No other process writes the ledger, so any difference is a loss."""
@@ -176,6 +182,7 @@ class Served(Document, frozen=True):
     """The cards that do not answer, so that no command gets stuck on them as well."""
     usb_offers: Mapping[str, str] = {}
     """The USB devices that `serve` advertises, each with its resource."""
+    fabric: FabricReport | None = None
 
 
 class FromCluster(Document, frozen=True):

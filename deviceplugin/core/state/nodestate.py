@@ -14,6 +14,7 @@ from deviceplugin.core import reasons
 from deviceplugin.core.devices import devicereasons
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.fabric.board import Board
 from deviceplugin.core.holds import Hold, HoldKind
 from deviceplugin.core.offers import kinds
 from deviceplugin.core.offers.pools import Offer, Pool, Pools, pool_of, why_unidentified
@@ -23,7 +24,7 @@ from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.retention.policies import ReclaimRules
 from deviceplugin.core.retention.records import Standing
 from deviceplugin.core.selection.resources import Api, Config, Guard, Resource
-from deviceplugin.core.state import withholding
+from deviceplugin.core.state import nvlink, withholding
 from deviceplugin.core.state.devicenotes import NO_NOTES
 from deviceplugin.core.state.usage import Usage
 
@@ -102,6 +103,8 @@ class NodeState(Struct, frozen=True, dict=True):
     withheld: Mapping[str, Reason]
     """The offered or granted devices that could be opened, but must not be handed out now."""
     rules: ReclaimRules = {}
+    board: Board | None = None
+    """The NVLink partitions. None without `fabric`, or until Fabric Manager has listed them."""
 
     def pool_of(self, device_id: str) -> Pool | None:
         return pool_of(device_id, self.pools)
@@ -228,7 +231,12 @@ class NodeState(Struct, frozen=True, dict=True):
         for hold in withholding.holds_on(device_id, host, self.usage):
             if hold.kind is HoldKind.FAULT:
                 return reasons.on_hold(hold)
-        return None
+        return self.link_troubles.get(device_id)
+
+    @cached_property
+    def link_troubles(self) -> Mapping[str, Reason]:
+        """What is wrong with the NVLink partition of each GPU that a running pod has."""
+        return nvlink.troubles(self.inventory, self.pools, self.usage, self.board)
 
     def losses(self) -> Iterator[tuple[str, Owner, Reason]]:
         """Each device that has left the bus under a pod, back or not, with that pod."""
@@ -340,5 +348,8 @@ def compose(
     `unserved` has the devices that `serve` withholds because it cannot write their CDI spec, or
     cannot read the holds. Its reason replaces any other in `withheld`.
     """
-    withheld = {**withholding.withheld(inventory, pools, usage), **unserved}
-    return NodeState(inventory, config, pools, usage, withheld, rules)
+    board = nvlink.board(inventory, config, pools, usage)
+    withheld = nvlink.withheld(pools, usage, board)
+    withheld |= withholding.withheld(inventory, pools, usage)
+    withheld |= unserved
+    return NodeState(inventory, config, pools, usage, withheld, rules, board)

@@ -12,9 +12,17 @@ from deviceplugin.core.state.nodestate import NodeState
 
 
 def partitions_of(state: NodeState, resource: str) -> tuple[frozenset[str], ...]:
-    """The resource's partitions, each as a set of device IDs. Most resources have none."""
+    """The resource's partitions, each as a set of device IDs. Most resources have none.
+
+    Under `fabric` they are those of Fabric Manager's last list.
+    """
     pool = state.pools.get(resource)
-    return pool.resource.partitions if pool else ()
+    if not pool:
+        return ()
+    if pool.resource.fabric and state.board:
+        ours = (each.gpus for each in state.board.partitions if each.is_ours)
+        return tuple(gpus for gpus in ours if gpus <= pool.offers.keys())
+    return pool.resource.partitions
 
 
 def why_no_partition(state: NodeState, resource: str, granted: Collection[str]) -> Reason | None:

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.fabric.board import FabricReport, LinkedGpus
 from deviceplugin.core.handoff.holders import KnownHolders
 from deviceplugin.core.holds import Hold, HoldKind, PendingChange
 from deviceplugin.core.pods.owners import GateWait, OpenGrant, Owner
@@ -50,6 +51,9 @@ class Usage(Struct, frozen=True, rename="camel", dict=True):
     """The resources among `not_extended` that have no DeviceClass at all."""
     absent: tuple[AbsentDevice, ...] = ()
     """The devices that have a record of retention, and are not there."""
+    fabric: FabricReport | None = None
+    """None where Fabric Manager has not been asked."""
+    linked: LinkedGpus | None = None
 
     @cached_property
     def holds(self) -> Mapping[str, tuple[Hold, ...]]:

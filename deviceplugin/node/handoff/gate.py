@@ -12,12 +12,17 @@ the verdict says. One *try* goes like this:
 
 If the rule says Wait, the gate lets go of both locks, prompts the look that the pod is waiting for,
 and tries again when there is news. At the call's deadline it refuses, and kubelet calls again.
+
+If all that a pod lacks is its NVLink partition, the gate takes the board's lock, has the partition
+activated, and makes the next try before it lets go.
 """
 
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -26,7 +31,7 @@ from deviceplugin.core.handoff import holderreasons, holders, rule
 from deviceplugin.core.handoff.gatefacts import GateFacts, Request
 from deviceplugin.core.handoff.holders import HolderScan
 from deviceplugin.core.handoff.ownership import OwnerFacts
-from deviceplugin.core.handoff.verdicts import Awaited, Pass, Refuse, Verdict, Wait
+from deviceplugin.core.handoff.verdicts import Awaited, Linking, Pass, Refuse, Verdict, Wait
 from deviceplugin.core.offers import kinds
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.selection.resources import Guard
@@ -48,15 +53,19 @@ from deviceplugin.node.reports.meter import Meter
 from deviceplugin.store import locks
 from deviceplugin.tasks import Latest, first_of
 
+if TYPE_CHECKING:
+    from deviceplugin.node.handoff.fabrickeeper import FabricKeeper
+
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
-_UNKNOWN_POLL_SECONDS = 1
+_SLOW_POLL_SECONDS = 1
 _SCAN_AHEAD_SECONDS = 0.5
 _SAFETY_NET_SECONDS = 3
 _WATCHED_BY_THE_LOOPS = Awaited.OWNER, Awaited.PROCESS, Awaited.RETENTION
 """The end of these waits brings a new state or scan, so a try of our own is only a safety net."""
-_BEFORE_THE_HOLDER_SCAN = Awaited.OWNER, Awaited.RETENTION, Awaited.LOCK, Awaited.UNKNOWN
+_POLLED_SLOWLY = Awaited.UNKNOWN, Awaited.PARTITION
+_BEFORE_THE_HOLDER_SCAN = Awaited.OWNER, Awaited.RETENTION, Awaited.LOCK, *_POLLED_SLOWLY
 """A scan of the processes counts only if it begins after these waits have ended."""
 
 
@@ -69,6 +78,8 @@ class _Call(Struct):
     """Only a scan of the processes that begins after this moment counts."""
     waited_for: Reason | None = None
     """Why the call has last had to wait, if it has."""
+    activated: Linking | None = None
+    """What has been activated for the pod. Set only while the call has the board's lock."""
 
 
 class Gate:
@@ -87,11 +98,13 @@ class Gate:
         askers: Askers,
         allocations: Allocations,
         waits: GateWaits,
+        fabric: Callable[[], "FabricKeeper"],
     ) -> None:
         self._settings, self._states = settings, states
         self._ledger, self._hardware, self._retention = ledger, hardware, retention
         self._pods, self._processes = pods, processes
         self._askers, self._allocations, self._waits = askers, allocations, waits
+        self._fabric = fabric
         self.meter = Meter()
 
     async def enter(self, request: Request, began: float, deadline: float) -> None:
@@ -120,11 +133,30 @@ class Gate:
                 call.request = await self._retention.with_namespace_uid(named)
             state, scan = self._states.value, self._processes.latest.value
             verdict = await self._try(call)
+            if isinstance(verdict, Wait) and verdict.linking:
+                verdict = await self._activate_and_try(call)
             if isinstance(verdict, Pass):
                 return verdict
             self._report_wait(call, verdict)
             self._prompt(call, verdict.awaited)
             await self._await_news(call, verdict.awaited, state, scan)
+
+    async def _activate_and_try(self, call: _Call) -> Pass | Wait:
+        """Has the pod's partitions activated, and tries again while nobody else can change them."""
+        keeper = self._fabric()
+        if keeper.unreachable:
+            return Wait(Awaited.PARTITION, keeper.unreachable)
+        async with keeper.lock:
+            verdict = await self._try(call)  # another pod may have come first, while we queued
+            if isinstance(verdict, Pass) or not verdict.linking:
+                return verdict
+            if reason := await keeper.activate(verdict.linking):
+                return Wait(Awaited.PARTITION, reason)
+            call.activated = verdict.linking
+            try:
+                return await self._try(call)
+            finally:
+                call.activated = None
 
     async def _scan_ahead(self, call: _Call) -> None:
         """Spares most pods a first try, which could only find that the processes need a scan.
@@ -199,6 +231,7 @@ class Gate:
 
     def _facts(self, call: _Call, known: OwnerFacts, fresh: FreshLook) -> GateFacts:
         state, scan, kubelet = self._states.value, self._processes.latest.value, self._pods.kubelet
+        linked = self._ledger.current.linked_in(state.inventory.boot_id)
         unknown = fresh.failure or self._hardware.unknown or kubelet.unknown
         return GateFacts(
             ownership=known,
@@ -214,6 +247,8 @@ class Gate:
             enabled=fresh.enabled,
             unknown=unknown or self._retention.why_unknown(call.request),
             is_scan_overdue=time.monotonic() > call.scan_after + SCAN_SECONDS,
+            linked=linked.gpus if linked else (),
+            activated=call.activated,
         )
 
     async def _carry_out(
@@ -271,8 +306,8 @@ class Gate:
         self, call: _Call, awaited: Awaited, state: NodeState, scan: HolderScan
     ) -> None:
         """Returns when another try is worth it. The last one began with this state and scan."""
-        if awaited is Awaited.UNKNOWN:
-            await asyncio.sleep(_UNKNOWN_POLL_SECONDS)
+        if awaited in _POLLED_SLOWLY:
+            await asyncio.sleep(_SLOW_POLL_SECONDS)
             return
         if state is not self._states.value or scan is not self._processes.latest.value:
             return

@@ -50,6 +50,7 @@ def _served(state: NodeState, just_granted: Collection[str], names: Mapping[int,
         just_granted=tuple(just_granted) if usage.changes else (),
         unresponsive=tuple(sorted(state.inventory.unresponsive)),
         usb_offers=_present_usb_offers(state),
+        fabric=usage.fabric,
     )
 
 
