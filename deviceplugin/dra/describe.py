@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from deviceplugin.core import names
 from deviceplugin.core.devices.device import Device
+from deviceplugin.core.fabric.board import Board
 from deviceplugin.core.offers.pools import Offer
 from deviceplugin.core.selection.resources import Api
 from deviceplugin.core.state.nodestate import NodeState
@@ -69,6 +70,15 @@ def attributes(
     return {
         key: _typed(value) for key, value in values.items() if value is not None and value != ""
     }
+
+
+def partition_attributes(device_id: str, board: Board | None) -> Attributes:
+    """`partition2` and so on: the ID of the GPU's NVLink partition of each size.
+
+    A claim for two GPUs that has to match `partition2` can then only get a partition.
+    """
+    ours = (each for each in board.with_gpu(device_id) if each.is_ours) if board else ()
+    return {f"partition{each.size}": _typed(each.id) for each in ours}
 
 
 def _typed(value: str | int) -> dict[str, str | int]:

@@ -48,6 +48,7 @@ class _SliceDevice(Struct, frozen=True):
     device: Device
     resource: str
     retained_for: str | None
+    partitions: describe.Attributes
 
 
 class Slices:
@@ -108,6 +109,7 @@ class Slices:
             device = entry.device
             model = pciids.model(device, models)
             attributes = describe.attributes(device, entry.resource, model, entry.retained_for)
+            attributes |= entry.partitions
             devices.append({"name": describe.device_name(device.id), "attributes": attributes})
         starts = range(0, len(devices), _DEVICES_PER_SLICE)
         return [devices[start : start + _DEVICES_PER_SLICE] for start in starts]
@@ -197,5 +199,6 @@ def _healthy_devices(state: NodeState) -> list[_SliceDevice]:
         device = offer.device
         is_under_retention = device.id in state.needing_namespace
         retained_for = state.status(device).retained_for if is_under_retention else None
-        healthy.append(_SliceDevice(device, resource, retained_for))
+        partitions = describe.partition_attributes(device.id, state.board)
+        healthy.append(_SliceDevice(device, resource, retained_for, partitions))
     return sorted(healthy, key=lambda entry: address_order(entry.device.id))

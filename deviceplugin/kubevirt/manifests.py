@@ -102,11 +102,21 @@ def _claim_templates(example: Example, cards: Sequence[_NamedCard], name: str) -
             if len(claimed) > 1:  # without this, a constraint is on all requests
                 constraint["requests"] = list(card)
             constraints.append(constraint)
+    if constraint := _one_partition(claimed):
+        constraints.append(constraint)
     devices: Manifest = {"requests": requests}
     if constraints:
         devices["constraints"] = constraints
     spec = {"spec": {"devices": devices}}
     return [_manifest("resource.k8s.io/v1", "ResourceClaimTemplate", example, name, spec)]
+
+
+def _one_partition(claimed: Sequence[_NamedCard]) -> Manifest:
+    """The constraint that the claim's GPUs are an NVLink partition. Empty without `fabric`."""
+    gpus = [key for card in claimed for key, function in card.items() if function.resource.fabric]
+    if not gpus:
+        return {}
+    return {"matchAttribute": f"{DOMAIN}/partition{len(gpus)}", "requests": gpus}
 
 
 def _by_serial(serial: str | None) -> Manifest:
