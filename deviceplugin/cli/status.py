@@ -8,7 +8,7 @@ import msgspec
 
 from deviceplugin.cli import listing, options, output, retention
 from deviceplugin.core.state.nodestate import DeviceStatus
-from deviceplugin.doctor import describe, losses, remedies
+from deviceplugin.doctor import describe, fabricchecks, losses, remedies
 from deviceplugin.look.settings import Settings
 
 
@@ -30,6 +30,7 @@ def status(settings: Settings, output_format: str) -> None:
     }
     records = describe.records(host.state, described)
     lost = list(losses.examine(host))
+    partitions = describe.partitions(host.state)
     pending = host.state.usage.pending
 
     if output_format == "json":
@@ -38,6 +39,7 @@ def status(settings: Settings, output_format: str) -> None:
             {
                 "devices": devices,
                 "records": records,
+                "partitions": partitions,
                 "pending": msgspec.to_builtins(pending),
                 "lost": [
                     {"device": loss.device, "problem": loss.problem, "remedy": loss.remedy}
@@ -49,6 +51,9 @@ def status(settings: Settings, output_format: str) -> None:
         listing.print_sections(statuses, lambda section: _print_table(section, described))
         for loss in lost:
             output.paragraph(f"{loss.problem}; {loss.remedy}", "Lost: ")
+        _print_partitions(partitions)
+        for finding in fabricchecks.examine(host):
+            output.paragraph(f"{finding.problem}; {finding.remedy}", "NVLink: ")
         retention.print_records(records)
         for change in pending:
             label = "`prepare` waits: " if change.waiting else "`prepare`: "
@@ -75,3 +80,15 @@ def _print_table(
         cells = [fields[name] for name in field_by_header.values()]
         rows.append([*cells, describe.who(fields)])
     output.table([*field_by_header, "BY"], rows, [member.reason for member in section])
+
+
+def _print_partitions(partitions: Sequence[Mapping[str, Any]]) -> None:
+    rows = []
+    for each in partitions:
+        state = "active" if each["active"] else "inactive"
+        if not each["served"]:
+            state += ", not ours"
+        rows.append([each["id"], state, ", ".join(each["pods"]) or None, " ".join(each["gpus"])])
+    if rows:
+        click.echo("\nNVLink partitions")
+        output.table(["ID", "STATE", "FOR", "GPUS"], rows)

@@ -189,3 +189,23 @@ def _process_in_words(process: Mapping[str, Any]) -> str:
     if pod_uid := process.get("podUid"):
         text += f" of pod {pod_uid}"
     return text
+
+
+def partitions(state: NodeState) -> list[dict[str, Any]]:
+    """The NVLink partitions of Fabric Manager's last list, each with the pods on its GPUs."""
+    described = []
+    owners = state.usage.holders.owners_by_device
+    for each in state.board.partitions if state.board else ():
+        gpus = sorted(each.gpus)
+        pods = {owner.name or owner.pod for gpu in gpus for owner in owners.get(gpu, ())}
+        described.append(
+            {
+                "id": each.id,
+                "size": each.size,
+                "gpus": gpus,
+                "active": each.is_active,
+                "served": each.is_ours,
+                "pods": sorted(pods) if each.is_active else [],
+            }
+        )
+    return described

@@ -8,6 +8,7 @@ from deviceplugin.core.state.nodestate import DeviceStatus
 from deviceplugin.doctor import (
     declaration,
     devicechecks,
+    fabricchecks,
     findings,
     hostchecks,
     losses,
@@ -27,6 +28,7 @@ def examine(host: HostFacts, others: Iterable[Finding] = ()) -> list[Finding]:
 
     found = list(_host_findings(host))
     found += losses.examine(host)
+    found += fabricchecks.examine(host)
     planned = declaration.planned_steps(host) if has_iommu else []
     found += declaration.differences(host, planned)
     if has_iommu or serves_usb:  # otherwise each device would only repeat that there is no IOMMU
