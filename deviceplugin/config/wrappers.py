@@ -20,6 +20,7 @@ CHART_KEYS = (
     "imagePullSecrets",
     "prepare",
     "dra",
+    "fabric",
     "kubeletDir",
     "devicePluginDir",
     "stateDir",

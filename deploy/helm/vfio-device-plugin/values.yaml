@@ -40,6 +40,11 @@ dra:
   # Keep it on after the last such resource has moved, until its claims are gone.
   keep: false
 
+# The folders of Fabric Manager's socket and library are mounted while a resource has `fabric`.
+fabric:
+  # Keep the default ones mounted after the last such key has gone, until its VMs are gone too.
+  keep: false
+
 kubeletDir: /var/lib/kubelet
 # Kubelet keeps this one here, whatever its --root-dir.
 devicePluginDir: /var/lib/kubelet/device-plugins

@@ -57,6 +57,21 @@ labels:
 {{- if (.Values.cluster).enabled }}on{{ end }}
 {{- end }}
 
+{{/* The node's folders that have Fabric Manager's socket and library, with spaces between them. */}}
+{{- define "vfio.fabricDirs" -}}
+{{- $fabrics := ternary (list dict) list ((.Values.fabric).keep | default false) }}
+{{- range .Values.resources }}
+{{- if kindIs "map" .fabric }}{{ $fabrics = append $fabrics .fabric }}
+{{- else if .fabric }}{{ $fabrics = append $fabrics dict }}{{ end }}
+{{- end }}
+{{- $dirs := list }}
+{{- range $fabrics }}
+{{- $dirs = append $dirs (dir (.socket | default "/run/nvidia-fabricmanager/socket")) }}
+{{- $dirs = append $dirs (dir (.library | default "/usr/lib/x86_64-linux-gnu/libnvfm.so")) }}
+{{- end }}
+{{- $dirs | uniq | sortAlpha | join " " }}
+{{- end }}
+
 {{/* The node that a request of our service account comes from, in CEL. */}}
 {{- define "vfio.ownNode" -}}
 request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])

@@ -3,6 +3,7 @@
 {{- $dra := include "vfio.dra" . }}
 {{- $cluster := include "vfio.cluster" . }}
 {{- $prepares := or .Values.prepare.enabled .Values.prepare.watch }}
+{{- $fabricDirs := include "vfio.fabricDirs" . | splitList " " | compact }}
 {{- $driverDir := printf "%s/plugins/vfio.local" .Values.kubeletDir }}
 {{- $registryDir := printf "%s/plugins_registry" .Values.kubeletDir }}
 apiVersion: apps/v1
@@ -72,6 +73,10 @@ spec:
             {{- end }}
           env:
             {{- include "vfio.env" . | nindent 12 }}
+            {{- if $fabricDirs }}
+            - name: VFIO_DP_FABRIC_ROOT
+              value: /fabric
+            {{- end }}
             {{- if $cluster }}
             - name: POD_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
@@ -127,6 +132,12 @@ spec:
               mountPath: /var/run/cdi
             - name: device-info
               mountPath: /var/run/k8s.cni.cncf.io/devinfo/dp
+            {{- range $index, $dir := $fabricDirs }}
+            # Not at its own path, where it could hide the image's libraries.
+            - name: fabric-{{ $index }}
+              mountPath: {{ print "/fabric" $dir | quote }}
+              readOnly: true
+            {{- end }}
             {{- if or $dra $cluster }}
             - name: kube-api-access
               mountPath: /var/run/secrets/kubernetes.io/serviceaccount
@@ -175,6 +186,9 @@ spec:
         {{- if $prepares }}
         {{- $volumes = append $volumes (list "sys" "/sys" "Directory") }}
         {{- $volumes = append $volumes (list "modules" .Values.prepare.modulesDir "Directory") }}
+        {{- end }}
+        {{- range $index, $dir := $fabricDirs }}
+        {{- $volumes = append $volumes (list (print "fabric-" $index) $dir "DirectoryOrCreate") }}
         {{- end }}
         {{- range $volumes }}
         {{- include "vfio.hostPath" . | nindent 8 }}
