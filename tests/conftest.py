@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from deviceplugin.sim.rig import COMMAND
 from tests.apiserver import ApiServer
 from tests.controlplane import ControlPlane
+from tests.fabric.server import GpuServer
 from tests.fleet import Fleet, install
 from tests.injection.world import SickRig
 from tests.kernel import SteppedKernel
@@ -169,6 +170,13 @@ def drives(rig):
     yield make
     for drive in made:
         drive.close()
+
+
+@pytest.fixture
+def server(rig):
+    """Gives the rig's host a board of eight GPUs, and a running Fabric Manager."""
+    with GpuServer(rig) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ from deviceplugin.sim.rig import COMMAND
 from tests.history import explore
 from tests.history_changes import HistoryWithChanges
 from tests.history_drives import DriveHistory
+from tests.history_fabric import FabricHistory
 from tests.support import TOP
 
 
@@ -26,6 +27,13 @@ def test_longer_histories(seed):
 )
 def test_no_history_leaks_or_loses_a_tenants_data_or_takes_what_is_the_hosts(seed):
     explore(DriveHistory, seed, 80)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 12))]
+)
+def test_no_history_links_two_pods_or_changes_a_partition_under_a_live_one(seed):
+    explore(FabricHistory, seed, 60)
 
 
 def planted(tmp_path, file, right, wrong):
@@ -88,3 +96,19 @@ def test_it_catches_a_fault_that_is_put_in_on_purpose(tmp_path, file, right, wro
     with pytest.raises(AssertionError, match=f"^{caught}"):
         for seed in range(10):
             explore(HistoryWithChanges, seed, 150, command)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("file", "right", "wrong", "caught"),
+    [
+        ("core/fabric/changes.py", "if each.gpus.isdisjoint(held)", "", "a partition was changed"),
+        ("core/handoff/rule.py", "if linking == facts.activated", "if True", "an old|a pod has"),
+    ],
+    ids=["a forgotten holder", "a skipped activation"],
+)
+def test_the_boards_histories_catch_a_fault_too(tmp_path, file, right, wrong, caught):
+    command = planted(tmp_path, file, right, wrong)
+    with pytest.raises(AssertionError, match=f"^({caught})"):
+        for seed in range(10):
+            explore(FabricHistory, seed, 60, command)
