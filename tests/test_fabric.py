@@ -152,6 +152,16 @@ def test_an_owner_restarts_without_fabric_manager_and_no_new_pod_passes(server, 
     assert server.manager.changes == [("activate", PAIR), ("activate", NEXT_PAIR)]
 
 
+def test_with_no_list_a_successor_waits_at_the_gate_and_does_not_fail(server):
+    server.start()
+    server.run("old", PAIR)
+    server.manager.stop()
+    server.serve()
+    server.force_delete("old")
+    server.admit("new", server.gpus(PAIR))
+    assert server.refusal("new", server.gpus(PAIR))
+
+
 def test_two_pods_that_have_waited_through_our_restart_do_not_block_each_other(server):
     server.start()
     server.run("old", HALF)

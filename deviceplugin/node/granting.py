@@ -273,7 +273,7 @@ class Granting:
             if reason and reason.refuses_allocate:
                 raise Refused(reason)
         declared = state.pools[resource].resource
-        if declared.fabric:
+        if declared.fabric and state.board:  # until there is a list, the gate has to judge
             _check_is_partition(state, resource, device_ids)
         return grants.grant(declared, device_ids, host)
 
