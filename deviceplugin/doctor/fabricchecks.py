@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.doctor.findings import FAULT, Finding
 
+UNDER_A_POD = "nvlink"
+"""The check of the findings that are about one running pod's partition."""
+
 
 def examine(host: HostFacts) -> Iterator[Finding]:
     state = host.state
@@ -19,4 +22,4 @@ def examine(host: HostFacts) -> Iterator[Finding]:
     for gpu, reason in state.link_troubles.items():
         owner = state.usage.holders.owners_by_device[gpu][0]
         problem = f"pod {owner.name or owner.pod}: {reason.problem}"
-        yield Finding(FAULT, "nvlink", problem, reason.remedy, gpu)
+        yield Finding(FAULT, UNDER_A_POD, problem, reason.remedy, gpu)

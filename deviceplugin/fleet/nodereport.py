@@ -156,6 +156,8 @@ class NodeReport(Progress, frozen=True):
     waits: tuple[GateWait, ...] = ()
     more_waits: tuple[str, ...] = ()
     """The UIDs of the waiting pods that `waits` leaves out."""
+    partitions: tuple[Mapping[str, Any], ...] = ()
+    """The NVLink partitions, as `status -o json` has them."""
     history: Raw = EMPTY_LIST
     """The latest entries of the node's history."""
     history_is_whole: bool = False
@@ -200,6 +202,7 @@ def make(host: HostFacts, about: NodeReport, past: Sequence[Entry], is_whole: bo
         more_findings=len(findings[_MAX_ITEMS:]),
         waits=state.usage.waits[:_MAX_ITEMS],
         more_waits=tuple(wait.pod for wait in state.usage.waits[_MAX_ITEMS:]),
+        partitions=tuple(describe.partitions(state)),
     )
     devices = [
         _without_empty(describe.device(status, host.models) | describe.holders(status))

@@ -45,6 +45,7 @@ from collections.abc import Iterable, Iterator
 
 from deviceplugin.core.names import DOMAIN
 from deviceplugin.core.state.nodestate import BROKEN_CAUSES
+from deviceplugin.doctor import fabricchecks
 from deviceplugin.fleet import advice, refusals, unscheduled
 from deviceplugin.fleet.explanation import MAX_LISTED, Explanation, WhyVerdict, Workload
 from deviceplugin.fleet.nodereport import FAULT_EVENT, WAIT_EVENT
@@ -101,6 +102,8 @@ def _check_on_node(workload: Workload, fleet: Fleet | None, answer: Explanation)
     if node and not node.stale:
         answer.causes += _waits_at_gate(workload, node)
         answer.causes += _device_troubles(workload, node, answer.asks)
+        answer.causes += _link_troubles(workload, node)
+        answer.remarks += _partitions(workload, node)
         answer.unchecked += _gaps_in_report(workload, node)
         return
 
@@ -179,6 +182,30 @@ def _device_troubles(workload: Workload, node: Reported, asked: Iterable[str]) -
             if not resource or not resource.devices:
                 remedy = "serve it there again, or delete the pod, so that a new one goes elsewhere"
                 yield f"{name} is no longer served on {node.node}; {remedy}"
+
+
+def _link_troubles(workload: Workload, node: Reported) -> Iterator[str]:
+    """What `doctor` on the node finds wrong with the NVLink partition of the pod's GPUs."""
+    own = _owned_ids(workload, node)
+    for finding in node.report.findings:
+        if finding.check == fabricchecks.UNDER_A_POD and own.intersection(finding.devices):
+            yield f"{finding.problem}; {finding.remedy}"
+
+
+def _partitions(workload: Workload, node: Reported) -> Iterator[str]:
+    """The state of the NVLink partitions that the pod has or waits for, and of any in its way."""
+    waits = (wait for wait in node.report.waits if wait.pod == workload.uid)
+    gpus = _owned_ids(workload, node).union(*(wait.devices for wait in waits))
+    for each in node.report.partitions:
+        its_gpus = set(each["gpus"])
+        is_just_its = its_gpus == gpus and len(gpus) == each["size"]
+        if is_just_its or (each["active"] and its_gpus & gpus):
+            state = "active" if each["active"] else "not active"
+            yield f"NVLink partition {each['id']} ({', '.join(each['gpus'])}) is {state}"
+
+
+def _owned_ids(workload: Workload, node: Reported) -> set[str]:
+    return {device["id"] for device in node.devices() if _owner_uid(device) == workload.uid}
 
 
 def _remedy_for_lost(workload: Workload) -> str:

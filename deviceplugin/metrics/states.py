@@ -20,7 +20,7 @@ from deviceplugin.core.state.nodestate import DeviceStatus, NodeState, State
 from deviceplugin.host.devices import pciids, sysfs
 from deviceplugin.host.io import deadlines
 from deviceplugin.host.io.paths import PCI_DEVICES, Paths
-from deviceplugin.metrics import PREFIX
+from deviceplugin.metrics import PREFIX, fabric
 from deviceplugin.node.node import Node
 
 _HEALTH_CAUSES = sorted(
@@ -61,6 +61,7 @@ class NodeCollector(Collector):
         )
         yield from _resources(node, state)
         yield _pending_changes(state)
+        yield from fabric.collect(state)
         yield from _own_health(node, self._loop)
 
 
