@@ -49,7 +49,8 @@ class FabricManager:
         """For a verb, the result that it gets in place of being carried out."""
         self.newest_connection = 2
         self.before_change = lambda verb, partition: None
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
+        """A test takes this to make it slow."""
         self._server = None
 
     def start(self):
@@ -77,7 +78,7 @@ class FabricManager:
         with suppress(OSError), connection.makefile("rw") as stream:
             while line := stream.readline():
                 verb, argument = line.split()
-                with self._lock:
+                with self.lock:
                     answer = self.answers.get(verb)
                     if answer is None:
                         answer = getattr(self, f"_{verb}")(int(argument))
