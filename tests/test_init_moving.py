@@ -275,8 +275,9 @@ def test_an_entry_that_binds_devices_gets_no_new_model(rig, host):
 @pytest.mark.parametrize(("label", "binds"), [("true", False), ("false", True)])
 def test_the_manuals_values_bind_only_where_vfio_manager_does_not(rig, host, label, binds):
     host.add(A, H100, group=1, driver=None)
+    host.add(B, H100, group=2)
     (values,) = blocks("docs/migration.md", "yaml")
     rig.configure(values)
     option = f"--node-label=nvidia.com/gpu.deploy.vfio-manager={label}"
-    assert report(rig, "list", "--all", option)[A]["resource"] == NAME
+    assert report(rig, "list", option)[B]["resource"] == NAME
     assert (A in rig.run("prepare", "--dry-run", option).stdout) == binds
