@@ -3,6 +3,7 @@
 import pytest
 import yaml
 
+from deviceplugin.sim.rig import until
 from tests import homelab, kubectl
 from tests.fleet import GPU, VFIONODES
 from tests.homelab import uncommented
@@ -105,3 +106,14 @@ def test_under_serve_all_the_served_names_stay_in_force(fleet):
     follower(fleet, "one", lambda host: host.add("01:00.0", group=1), config_map=None)
     values = yaml.safe_load(init(fleet).stdout)
     assert (values["serveAll"], values["resources"]) == (False, [GPU])
+
+
+def test_an_edit_that_changes_no_device_is_reported_before_the_next_rescan(fleet):
+    rig = follower(fleet, "one", lambda host: None)
+
+    def is_reported(edit):
+        before = fleet.status("one")
+        rig.configure(edit)
+        return until(lambda: fleet.status("one") != before, 15, 0.1)
+
+    assert all(map(is_reported, ["resources: 1", "resources: []  # a comment", "resources: 2"]))

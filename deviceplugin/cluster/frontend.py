@@ -112,6 +112,7 @@ class Publisher:
             self._keep_trying("write this node's VFIONode", self._publish, lambda _: True),
             self._keep_trying("write Events", events.run, lambda _: False),
             self._report_after(self._node.states.follow()),
+            self._report_after(self._node.config_status.follow()),
             self._report_after(self._node.events.history.follow()),
         )
 

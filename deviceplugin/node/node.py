@@ -50,6 +50,8 @@ class Node:
         """Whether the first state has been published."""
         self.meter = Meter()
         self.registrations = Registrations()
+        self.config_status: Latest[tuple[str, Reason | None]] = Latest(("", None))
+        """The accepted file's digest, and why an edit is refused. Neither shows in the state."""
         self.report_failures: dict[str, str] = {}
         """What keeps the node's VFIONode from being current, by what could not be done."""
 
@@ -198,6 +200,9 @@ class Node:
         self._stale.set()
 
     def _hardware_was_read(self, has_changed: bool) -> None:
+        config_status = self.live_config.digest, self.live_config.problems.reason
+        if config_status != self.config_status.value:
+            self.config_status.set(config_status)
         if has_changed:
             scan = self._hardware.latest
             self._processes.watch(scan.inventory, scan.config.guards)
