@@ -1,5 +1,7 @@
 """Every table and every `--help` fits 80 columns, and loses nothing that a user has to type."""
 
+import re
+
 import click
 import pytest
 from click.testing import CliRunner
@@ -58,7 +60,9 @@ def use(rig):
 
 
 def too_long(text):
-    return [line for line in text.splitlines() if len(line) > 80]
+    """The lines over 80 columns. One that is a single command stays whole, to be copied."""
+    lines = (line for line in text.splitlines() if not re.fullmatch(" *`[^`]*`", line))
+    return [line for line in lines if len(line) > 80]
 
 
 def check(group, environment, expected):
