@@ -168,7 +168,7 @@ class TestAFreeDrive:
     def test_is_unknown_once_serve_has_seen_the_host_mount_it(self, rig, drive):
         start(rig, DRIVES)
         self.mount(rig)
-        until(lambda: "is mounted at /mnt" in rig.run("history").stdout, 20)  # before any rescan
+        until(lambda: "is mounted at /mnt" in flat(rig.run("history").stdout), 5)
         self.mount(rig, "")
         assert not self.is_healthy_once_bound(rig)
 
