@@ -12,7 +12,7 @@ from deviceplugin.core.names import address_order
 from deviceplugin.core.offers import usb
 from deviceplugin.core.reasons import run
 from deviceplugin.core.selection import overlaps
-from deviceplugin.core.selection.resources import Config, Resource
+from deviceplugin.core.selection.resources import Config, CountedAs, Resource
 from deviceplugin.core.selection.selectors import Selector, matches, picks
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.core.state.partitions import partitions_of
@@ -70,6 +70,7 @@ def selector_findings(host: HostFacts, planned: Sequence[Step]) -> Iterator[Find
             yield from _stale_exclusion(resource, selector, host)
     for device_id, reason in host.state.missed_usb_devices().items():
         yield Finding(FAULT, "usb-selector", reason.problem, reason.remedy, device_id)
+    yield from _hidden_functions(host)
     yield from _moved_exclusions(host)
     for problem, remedy in overlaps.find(config.resources):
         yield Finding(WARNING, "shadowed", problem, remedy)
@@ -97,6 +98,25 @@ def _missed_selector(resource: Resource, selector: Selector, host: HostFacts) ->
         problem = f"a selector of {resource.name} matches nothing on this node ({wanted})"
         remedy = f"{run('list --all')} and correct it, or keep the resource to other `nodes`"
         yield Finding(WARNING, "no-match", problem, remedy)
+
+
+def _hidden_functions(host: HostFacts) -> Iterator[Finding]:
+    """A resource selects a device whose IOMMU group another resource offers as one device."""
+    state = host.state
+    for pool in state.pools.values():
+        for offer in pool.offers.values():
+            for member in state.inventory.members(offer.device):
+                other = state.config.resource_for(member)
+                if state.config.serve_all or not other or other.name == pool.resource.name:
+                    continue
+                is_split = pool.resource.unit is other.unit is CountedAs.FUNCTION
+                if member.vfio and not is_split:
+                    problem = (
+                        f"{other.name} does not offer {member.id}, since its IOMMU group goes "
+                        f"with {offer.device.id} of {pool.resource.name}"
+                    )
+                    remedy = "give both resources `unit: function`, and have the VM ask for both"
+                    yield Finding(WARNING, "shadowed", problem, remedy, member.id)
 
 
 def _other_models(selector: Selector, host: HostFacts) -> list[Device]:

@@ -3,8 +3,9 @@
 from tests import kubectl
 from tests.fleet import GPU
 from tests.installed import follower, set_resources
-from tests.remedies.table import Trouble, command, row
-from tests.support import GPUS, config
+from tests.remedies import pci
+from tests.remedies.table import Trouble, command, doctor, row
+from tests.support import GPUS, config, resource
 
 _INIT = "cli.kubectl.init"
 
@@ -102,3 +103,22 @@ def init_while_the_only_node_is_down(fleet):
         return ["init"]
 
     return _refusal(fleet, ["init"], mend)
+
+
+@row(
+    "doctor.declaration._hidden_functions",
+    problem="a.io/audio does not offer 0000:01:00.1, since its IOMMU group goes with 0000:01:00.0",
+    remedy="give both resources `unit: function`, and have the VM ask for both",
+)
+def audio_in_the_group_of_its_gpu(rig):
+    rig.host.add(pci.GPU, group=1)
+    rig.host.add(pci.AUDIO, "10de:1aef", group=1, pci_class="040300")
+
+    def declare(**settings):
+        audio = resource("a.io/audio", {"id": "10de:1aef"}, **settings)
+        pci.declare(rig, pci.gpus(**settings), audio)
+
+    declare()
+    return pci.mended_by(
+        rig, doctor(rig), lambda said: declare(**pci.pasted(said, "unit")), offers=2
+    )
