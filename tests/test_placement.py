@@ -2,12 +2,15 @@
 
 import pytest
 
+from deviceplugin.api import dra_pb2, rpc
 from deviceplugin.sim.rig import until
 from tests import gpuserver
+from tests.drakubelet import SERVICE, Driver
+from tests.fleet import address
 from tests.gpuserver import GPU_RESOURCE as GPU
 from tests.gpuserver import GPUS, NICS, PARTITIONS, Admitter
 from tests.gpuserver import NIC_RESOURCE as NIC
-from tests.support import admit, findings, logged, run_pod, start
+from tests.support import admit, findings, logged, resource, run_pod, start
 
 NO_PARTITION = "no partition of a.io/gpu"
 
@@ -92,6 +95,29 @@ def test_a_grant_that_is_no_partition_is_told_to_its_pod_alone(fleet):
     rig.run("quarantine", NICS[0], "--reason=rma").check_returncode()
     until(lambda: ("one", "DeviceUnhealthy") in fleet.events())
     assert [pod for pod, reason in fleet.events() if reason == "NoPartition"] == ["name-of-odd"]
+
+
+def test_a_claim_that_is_no_partition_is_told_to_its_pod(fleet):
+    claims = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims"
+    gpus = resource(GPU, {"id": "10de:2236"}, api="dra", partitions=[[address(1), address(2)]])
+    rig = fleet.node("one", 3, [gpus])
+    request = {"name": "r", "exactly": {"deviceClassName": "any", "count": 2}}
+    claim = {"metadata": {"name": "odd"}, "spec": {"devices": {"requests": [request]}}}
+    uid = fleet.plane.api("POST", claims, claim)["metadata"]["uid"]
+    results = [
+        {"request": "r", "driver": "vfio.local", "pool": "one", "device": f"pci-0000-0{n}-00-0"}
+        for n in (2, 3)
+    ]
+    pod = {"resource": "pods", "name": "vm", "uid": "vm-uid"}
+    status = {"allocation": {"devices": {"results": results}}, "reservedFor": [pod]}
+    fleet.plane.merge(f"{claims}/odd/status", {"status": status})
+    prepare = dra_pb2.NodePrepareResourcesRequest(
+        claims=[{"namespace": "default", "name": "odd", "uid": uid}]
+    )
+    with Driver(rig).channel() as channel:
+        assert not rpc.call(channel, SERVICE, "NodePrepareResources", prepare, 45).claims[uid].error
+    assert NO_PARTITION in until(lambda: fleet.events().get(("vm", "NoPartition")))
+    fleet.plane.api("DELETE", f"{claims}/odd")
 
 
 def test_doctor_points_out_what_a_partition_names_in_vain(rig, host):
