@@ -13,8 +13,8 @@ from itertools import permutations
 from msgspec import Struct
 
 from deviceplugin.sim.rig import until
-from tests import gpuserver
-from tests.gpuserver import GPU_RESOURCE, GPUS, NIC_RESOURCE, NICS
+from tests.sim import gpuserver
+from tests.sim.gpuserver import GPU_RESOURCE, GPUS, NIC_RESOURCE, NICS
 from tests.sim.rig import Rig
 
 _VMS_WITH_NICS = 100

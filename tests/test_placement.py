@@ -4,12 +4,12 @@ import pytest
 
 from deviceplugin.api import dra_pb2, rpc
 from deviceplugin.sim.rig import until
-from tests import gpuserver
 from tests.drakubelet import SERVICE, Driver
 from tests.fleet import address
-from tests.gpuserver import GPU_RESOURCE as GPU
-from tests.gpuserver import GPUS, NICS, PARTITIONS, Admitter
-from tests.gpuserver import NIC_RESOURCE as NIC
+from tests.sim import gpuserver
+from tests.sim.gpuserver import GPU_RESOURCE as GPU
+from tests.sim.gpuserver import GPUS, NICS, PARTITIONS, Admitter
+from tests.sim.gpuserver import NIC_RESOURCE as NIC
 from tests.support import admit, findings, logged, resource, run_pod, start
 
 NO_PARTITION = "no partition of a.io/gpu"

@@ -1,9 +1,9 @@
 """The remedies for a grant that is no partition, and for a partition that cannot be granted."""
 
-from tests import gpuserver
-from tests.gpuserver import GPU_RESOURCE, GPUS, NICS, PARTITIONS
 from tests.remedies import pci
 from tests.remedies.table import Trouble, doctor, row
+from tests.sim import gpuserver
+from tests.sim.gpuserver import GPU_RESOURCE, GPUS, NICS, PARTITIONS
 from tests.support import logged, start
 
 GRANT = "core.state.partitions.why_no_partition"

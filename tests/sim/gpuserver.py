@@ -1,10 +1,10 @@
 """A simulated server with eight GPUs and eight NICs, and a kubelet that takes our advice."""
 
+import json
 from collections.abc import Mapping, Sequence
 from itertools import count
 
 from tests.sim.rig import Rig
-from tests.support import config, resource
 
 GPU_RESOURCE, NIC_RESOURCE = "a.io/gpu", "a.io/nic"
 GPUS = [f"0000:{0x18 + 0x10 * n:02x}:00.0" for n in range(8)]
@@ -33,8 +33,9 @@ def build(rig: Rig, gpus_per_switch: int = 1, partitions: Sequence[Sequence[int]
 
 def configure(rig: Rig, partitions: Sequence[Sequence[str]]) -> None:
     settings = {"partitions": partitions} if partitions else {}
-    gpus = resource(GPU_RESOURCE, {"id": "10de:2330"}, **settings)
-    rig.configure(config(gpus, resource(NIC_RESOURCE, {"id": "15b3:1021"})))
+    gpus = {"name": GPU_RESOURCE, "selectors": [{"id": "10de:2330"}], **settings}
+    nics = {"name": NIC_RESOURCE, "selectors": [{"id": "15b3:1021"}]}
+    rig.configure(json.dumps({"resources": [gpus, nics]}))
 
 
 class Admitter:
