@@ -16,6 +16,8 @@ STORAGE_CLASSES = ("01", "0c04")  # mass storage, Fibre Channel
 _NVME_CLASS = "0108"
 _NETWORK_CLASS = "02"
 _BRIDGE_CLASSES = ("0600", "0604", "0607", "0609")  # host, PCI, CardBus, semi-transparent PCI
+_NVSWITCH_CLASS = "0680"  # a bridge of the class "other"
+_NVIDIA = "10de:"
 
 _SLOT_AND_FUNCTION = slice(-len("00.0"), None)
 """The end of a PCI address, which leaves out the domain and the bus."""
@@ -156,6 +158,12 @@ class Device(Struct, frozen=True, gc=False):
         return self.pci_class.startswith(_NVME_CLASS) and not self.mdev
 
     @property
+    def is_nvswitch(self) -> bool:
+        """Whether this is an NVSwitch. NVIDIA's old chipsets have that class too, but on bus 0."""
+        is_nvidias = (self.pci_id or "").startswith(_NVIDIA)
+        return is_nvidias and self.pci_class.startswith(_NVSWITCH_CLASS) and ":00:" not in self.id
+
+    @property
     def path(self) -> str | None:
         """The device's place, such as `pci0000:00/01.1/00.0`. A mediated device has none.
 
@@ -180,10 +188,13 @@ class Device(Struct, frozen=True, gc=False):
     def same_card(self, other: "Device") -> bool:
         """Whether the two are functions of one card.
 
-        On bus 0, the functions of one slot are the chipset's, and share nothing else.
+        On bus 0, the functions of one slot are the chipset's, and share nothing else. The
+        NVSwitches of one IOMMU group count as one card, since they only work together.
         """
         if self.id == other.id:
             return True
+        if self.is_nvswitch and other.is_nvswitch:
+            return self.group is not None and self.group == other.group
         slot = names.slot_of(self.id)
         is_on_bus_0 = ":00:" in slot
         return slot == names.slot_of(other.id) and not is_on_bus_0

@@ -177,8 +177,9 @@ def shared(device: Device, other: Device, to_bind: Sequence[str]) -> Reason:
     )
     if not to_bind:
         return Reason(Cause.IN_USE, problem, "move one of the two to another slot")
+    how_many = "both" if len(to_bind) <= 2 else "all"
     remedy = (
-        "move one to another slot, or give up both: select them in a resource that has "
+        f"move one to another slot, or give up {how_many}: select them in a resource that has "
         f"`prepare: true`, or {run('bind ' + ' '.join(to_bind))}"
     )
     return Reason(Cause.IN_USE, problem, remedy)

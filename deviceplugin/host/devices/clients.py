@@ -1,6 +1,7 @@
 """Finds the processes that use a device through its host driver. An unbind would hang on them."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from deviceplugin.core.devices.device import Device
 from deviceplugin.host.devices import hostuse, nvidia
 from deviceplugin.host.io import deadlines
-from deviceplugin.host.io.files import NodeNumber, device_number, integer, matching
+from deviceplugin.host.io.files import NodeNumber, attribute, device_number, integer, matching
 from deviceplugin.host.io.paths import PCI_DEVICES
 from deviceplugin.host.machine import Machine
 from deviceplugin.host.pods import processes
@@ -20,10 +21,13 @@ _NODES = {
     "accel/accel*": "accel",
     "sound/card*/*C[0-9]*": "snd",
     "infiniband_verbs/uverbs*": "infiniband",
+    "infiniband_mad/*": "infiniband",  # which a subnet manager has open
     "nvme/nvme*/ng*": "",
 }
 _NVIDIA_MAJOR = 195
 _NVIDIA_CARD_MINORS = range(254)
+_NVSWITCH_DRIVER = "nvidia-nvswitch"
+_NVSWITCH_MINORS = range(64)
 
 
 class Clients:
@@ -65,6 +69,8 @@ class Clients:
         numbers |= {f"/dev/{disk.name}": -_number(disk) for disk in disks}
         if device.driver == nvidia.DRIVER and not device.parent:
             numbers |= self._nvidia_nodes(device)
+        if device.driver == _NVSWITCH_DRIVER:
+            numbers |= self._nvswitch_nodes()
         for node, number in numbers.items():
             known_by = self._machine.node_number(node, number)
             if known_by is not None:
@@ -75,6 +81,18 @@ class Clients:
         own = integer(nvidia.information(self._machine, card.id, "Device Minor"))
         minors = _NVIDIA_CARD_MINORS if own is None else [own]
         return {f"/dev/nvidia{minor}": os.makedev(_NVIDIA_MAJOR, minor) for minor in minors}
+
+    def _nvswitch_nodes(self) -> dict[str, int]:
+        """Every /dev/nvidia-nvswitchN with its number, since sysfs does not say which is whose.
+
+        Fabric Manager opens them all anyway. The driver gets its major number when it is loaded.
+        """
+        majors = attribute(self._machine.proc("devices")) or ""
+        listed = re.search(rf"^ *(\d+) {_NVSWITCH_DRIVER}$", majors, re.MULTILINE)
+        if not listed:
+            return {}
+        major = int(listed[1])
+        return {f"/dev/nvidia-nvswitch{n}": os.makedev(major, n) for n in _NVSWITCH_MINORS}
 
 
 def _number(entry: Path) -> int:

@@ -43,7 +43,8 @@ def uses(machine: Machine, device: Device) -> HostUse:
     doubts = []
     if device.pci_class.startswith(_NETWORK_CLASS) and not nics:
         doubts.append("its interfaces cannot be seen; they may be in another network namespace")
-    if device.pci_class.startswith(_CLASSES_OPENED_BY_PROGRAMS) and not machine.sees_processes():
+    is_opened = device.pci_class.startswith(_CLASSES_OPENED_BY_PROGRAMS) or device.is_nvswitch
+    if is_opened and not machine.sees_processes():
         doubts.append(f"the programs that use it cannot be checked ({_NEEDS_HOST_PID})")
     state_files = matching(directory, "nvme/nvme*/state")
     if _NVME_STARTING_STATES.intersection(attribute(str(file)) for file in state_files):
