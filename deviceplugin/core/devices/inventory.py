@@ -159,7 +159,9 @@ class Inventory(Struct, frozen=True, dict=True):
         return group.members if group else (device_id,)
 
     def members(self, device: Device) -> list[Device]:
-        """All the members of the device's unit, itself included."""
+        """All the members of the device's unit, itself included. One that is gone is alone."""
+        if device.id not in self.devices and device.id not in self.other_members:
+            return [device]
         member_ids = self.member_ids(device.id)
         return [self.devices.get(member) or self.other_members[member] for member in member_ids]
 
