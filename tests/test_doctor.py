@@ -267,7 +267,7 @@ def test_kubevirts_plugin_under_our_own_name(rig):
     with socket.socket(socket.AF_UNIX) as plugin:
         plugin.bind(f"{rig.kubelet.checkpoint.parent}/kubevirt-vfio.local-10de_2236.sock")
         plugin.listen()
-        says(rig, ("fault", f"KubeVirt's own plugin serves {GPUS} too"))
+        says(rig, ("fault", f"KubeVirt's own plugin, or NVIDIA's, serves {GPUS} too"))
 
 
 def test_the_socket_that_nvidias_plugin_leaves_behind_is_no_plugin(rig):

@@ -183,8 +183,15 @@ def _pending_changes(host: HostFacts) -> Iterator[Finding]:
 
 def _same_name_as_kubevirt(host: HostFacts) -> Iterator[Finding]:
     for name in host.scan.shared_with_kubevirt:
-        problem = f"KubeVirt's own plugin serves {name} too, and kubelet cannot tell the two apart"
-        remedy = "apply the patch of the command `kubevirt`, which stops that plugin"
+        # NVIDIA's plugin names its sockets as KubeVirt's does, so we cannot tell which it is.
+        problem = (
+            f"KubeVirt's own plugin, or NVIDIA's, serves {name} too, and kubelet cannot tell it "
+            "from this one"
+        )
+        remedy = (
+            "apply the patch of the command `kubevirt`, which stops KubeVirt's; "
+            "`init --nvidia-names` prints the steps for NVIDIA's"
+        )
         yield Finding(FAULT, "other-plugin", problem, remedy)
 
 

@@ -277,8 +277,9 @@ def labels_unknown(rig):
 
 @row(
     "doctor.hostchecks._same_name_as_kubevirt",
-    problem="KubeVirt's own plugin serves a.io/gpu too",
-    remedy="apply the patch of the command `kubevirt`, which stops that plugin",
+    problem="KubeVirt's own plugin, or NVIDIA's, serves a.io/gpu too",
+    remedy="apply the patch of the command `kubevirt`, which stops KubeVirt's; "
+    "`init --nvidia-names` prints the steps for NVIDIA's",
 )
 def kubevirts_plugin_under_our_name(rig):
     rig.host.add(GPU, group=1)
