@@ -1,6 +1,6 @@
 """The node's side of the cluster's view, which `serve --cluster` runs. Begin with `frontend`.
 
-Out go the node's report (with `servedfacts`) and its `events`. In come the Node's labels, people's
+Out go the node's report and its `events`. In come the Node's labels, people's
 `requests` (which `applying` carries out), and the proposals that `previews` answers. The VFIONode's
 own format is in `fleet/`, which the readers share.
 

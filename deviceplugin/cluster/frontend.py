@@ -26,7 +26,6 @@ from msgspec.structs import asdict, replace
 from deviceplugin.cluster import previews, suggesting
 from deviceplugin.cluster.events import Events
 from deviceplugin.cluster.requests import Requests
-from deviceplugin.cluster.servedfacts import ServedFacts
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.fleet import nodereport
@@ -46,6 +45,7 @@ from deviceplugin.kube.client import (
 )
 from deviceplugin.logs import ProblemLog
 from deviceplugin.look.observations import Observations
+from deviceplugin.look.servedfacts import ServedFacts
 from deviceplugin.node.node import Node
 from deviceplugin.store import history
 from deviceplugin.suggestions.entries import NodeSuggestions

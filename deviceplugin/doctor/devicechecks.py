@@ -29,15 +29,19 @@ _DELIBERATE_CAUSES = (
 """The causes that follow from what somebody does or has ordered, and so are only warnings."""
 
 
-def examine(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
-    """The findings of every check that applies to this device."""
+def examine(status: DeviceStatus, host: HostFacts, *, quick: bool = False) -> Iterator[Finding]:
+    """The findings of every check that applies to this device.
+
+    `quick` leaves out the checks that only ever warn, which cost a dozen reads for each device.
+    """
     if _is_bystander(status.device, host):
         return
     checks = USB_CHECKS if status.device.usb else CHECKS
     if not status.resource and status.reason and status.reason.cause is Cause.DRAINING:
         checks = (_unavailable,)  # it is leaving VFIO, so how it would suit a VM is of no interest
     for check in checks:
-        yield from check(status, host)
+        if not quick or check in _FINDING_FAULTS:
+            yield from check(status, host)
 
 
 def _is_bystander(device: Device, host: HostFacts) -> bool:
@@ -215,3 +219,5 @@ CHECKS: tuple[_DeviceCheck, ...] = (
 )
 """The checks of a PCI function or a mediated device, in the order of their findings."""
 USB_CHECKS: tuple[_DeviceCheck, ...] = (_unavailable,)
+_FINDING_FAULTS = _unavailable, _framebuffer
+"""The checks whose findings can be faults. Only these reach the metrics."""

@@ -15,7 +15,7 @@ from deviceplugin.doctor import (
     remedies,
     retentionchecks,
 )
-from deviceplugin.doctor.findings import WARNING, Finding
+from deviceplugin.doctor.findings import FAULT, WARNING, Finding
 from deviceplugin.plans.steps import Step
 
 _MENDED_BY_PREPARE = Cause.NOT_BOUND, Cause.BLOCKED, Cause.UNIDENTIFIED
@@ -23,6 +23,16 @@ _MENDED_BY_PREPARE = Cause.NOT_BOUND, Cause.BLOCKED, Cause.UNIDENTIFIED
 
 def examine(host: HostFacts, others: Iterable[Finding] = ()) -> list[Finding]:
     """All that is wrong on the node, merged with `others`, such as the findings about KubeVirt."""
+    return findings.merged([*_all_findings(host, quick=False), *others])
+
+
+def device_faults(host: HostFacts) -> list[Finding]:
+    """The faults that are about a device, one for each device. The metrics are made of these."""
+    found = _all_findings(host, quick=True)
+    return [finding for finding in found if finding.severity is FAULT and finding.device]
+
+
+def _all_findings(host: HostFacts, *, quick: bool) -> list[Finding]:
     has_iommu = bool(host.state.inventory.groups)
     serves_usb = any(resource.is_usb for resource in host.state.config.resources)
 
@@ -32,10 +42,10 @@ def examine(host: HostFacts, others: Iterable[Finding] = ()) -> list[Finding]:
     planned = declaration.planned_steps(host) if has_iommu else []
     found += declaration.differences(host, planned)
     if has_iommu or serves_usb:  # otherwise each device would only repeat that there is no IOMMU
-        found += _device_findings(host, planned)
+        found += _device_findings(host, planned, quick)
     found += retentionchecks.examine(host)
     found += declaration.selector_findings(host, planned)  # last: one above may explain them
-    return findings.merged([*found, *others])
+    return found
 
 
 def _host_findings(host: HostFacts) -> Iterator[Finding]:
@@ -45,7 +55,7 @@ def _host_findings(host: HostFacts) -> Iterator[Finding]:
             yield finding
 
 
-def _device_findings(host: HostFacts, planned: Sequence[Step]) -> Iterator[Finding]:
+def _device_findings(host: HostFacts, planned: Sequence[Step], quick: bool) -> Iterator[Finding]:
     # What the planner says of a device is better than the advice to `bind` it.
     in_plan = {device_id for step in planned for device_id in step.touches}
     statuses = [
@@ -58,7 +68,7 @@ def _device_findings(host: HostFacts, planned: Sequence[Step]) -> Iterator[Findi
     if not has_or_expects_devices and not is_about_usb:
         yield findings.quote(WARNING, remedies.why_empty(host))
     for status in statuses:
-        yield from devicechecks.examine(status, host)
+        yield from devicechecks.examine(status, host, quick=quick)
 
 
 def _serves_only_usb(host: HostFacts) -> bool:

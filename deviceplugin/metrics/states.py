@@ -17,10 +17,12 @@ from deviceplugin.core.holds import HoldKind
 from deviceplugin.core.names import printable
 from deviceplugin.core.reasons import Cause
 from deviceplugin.core.state.nodestate import DeviceStatus, NodeState, State
+from deviceplugin.doctor.findings import Finding
 from deviceplugin.host.devices import pciids, sysfs
 from deviceplugin.host.io import deadlines
 from deviceplugin.host.io.paths import PCI_DEVICES, Paths
 from deviceplugin.metrics import PREFIX, fabric
+from deviceplugin.metrics.faults import DeviceFaults
 from deviceplugin.node.node import Node
 
 _HEALTH_CAUSES = sorted(
@@ -29,7 +31,7 @@ _HEALTH_CAUSES = sorted(
 """The causes for which an advertised device can be Unhealthy."""
 
 _Advertised = Sequence[tuple[str, DeviceStatus]]
-"""The offered devices, and those that only a pod still has, each with its resource's name."""
+"""Each device with its resource's name: the offered ones, and those that would be if sound."""
 _Sample = tuple[Sequence[str], float]
 """One series of a metric: the values of its labels, and its own value."""
 
@@ -41,18 +43,21 @@ class NodeCollector(Collector):
         self._node = node
         self._started_at = time.time()
         self._loop = asyncio.get_running_loop()
+        self._faults = DeviceFaults(node)
 
     def collect(self) -> Iterator[Metric]:
         node = self._node
+        faults = self._faults.find()
         state = node.state
         advertised = [
             (status.resource.name, status) for status in state.offered() if status.resource
         ]
         advertised += state.left_with_pods()
+        advertised += _kept_from_resources(state, faults)
 
         yield from _device_counts(state, advertised)
         yield _device_info(node.machine, advertised)
-        yield _device_faults(advertised)
+        yield _device_faults(advertised, faults)
         yield _quarantine_start_times(advertised, self._started_at)
         yield _correctable_errors(node, advertised)
         yield _unresponsive_cards(state)
@@ -142,16 +147,39 @@ def _owner_namespace_and_name(status: DeviceStatus) -> tuple[str, str]:
     return namespace, name
 
 
-def _device_faults(advertised: _Advertised) -> Metric:
-    samples = []
-    for resource, status in advertised:
+def _kept_from_resources(state: NodeState, faults: Sequence[Finding]) -> _Advertised:
+    """The selected devices that a fault keeps out of their pools, such as one on a host driver.
+
+    Whether kubelet lists such a device depends only on whether `serve` ever saw it sound.
+    """
+    found = []
+    for device in state.inventory.present(dict.fromkeys(fault.device or "" for fault in faults)):
+        resource = state.config.resource_for(device)
+        if resource and not state.pool_of(device.id):
+            status = state.status(device)
+            is_counted = status.owner and device.id in status.owner.given  # as left with its pod
+            if status.reason and status.reason.cause in _HEALTH_CAUSES and not is_counted:
+                found.append((resource.name, status))
+    return found
+
+
+def _device_faults(advertised: _Advertised, faults: Sequence[Finding]) -> Metric:
+    """A series for each fault of `doctor`'s. The broken devices show even if its checks hang."""
+    by_id = {status.device.id: (resource, status) for resource, status in advertised}
+    causes = {(fault.device or "", str(fault.check)) for fault in faults}
+    for device_id, (_, status) in by_id.items():
         if status.reason and status.is_broken:
-            namespace, pod_name = _owner_namespace_and_name(status)
-            label_values = [resource, status.device.id, status.reason.cause, namespace, pod_name]
-            samples.append((label_values, 1))
+            causes.add((device_id, str(status.reason.cause)))
+    samples = []
+    for device_id, cause in sorted(causes):
+        resource, pod = "", ("", "")
+        if device_id in by_id:
+            resource, status = by_id[device_id]
+            pod = _owner_namespace_and_name(status)
+        samples.append(([resource, device_id, cause, *pod], 1))
     return _gauge(
         "device_fault",
-        "Always 1, for each device that is broken or gone, with its pod.",
+        "Always 1, for each fault that `doctor` finds of a device, with the device's pod.",
         ["resource", "address", "cause", "pod_namespace", "pod_name"],
         samples,
     )

@@ -162,3 +162,30 @@ tests:
             exp_annotations:
               summary: a on bad does not answer, so its devices are withheld; see `dmesg`.
       - {alertname: VfioDeviceUnhealthy, eval_time: 20m, exp_alerts: []}
+  - interval: 1m
+    input_series:
+      - {series: 'vfio_dp_fabric_up{node="bad"}', values: 0x30}
+      - {series: 'vfio_dp_fabric_up{node="fine"}', values: 1x30}
+      - {series: 'vfio_dp_fabric_stuck_partitions{node="bad"}', values: 1x30}
+      - {series: 'vfio_dp_fabric_stuck_partitions{node="fine"}', values: 0x30}
+      - {series: 'vfio_dp_device_fault{node="bad", address="a", cause="nvlink", pod_namespace="team", pod_name="vm"}', values: 1x30}
+    alert_rule_test:
+      - alertname: VfioFabricManagerDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: bad, severity: critical}
+            exp_annotations:
+              summary: Fabric Manager on bad cannot be asked, so no new pod gets its GPUs; `doctor` says why.
+      - alertname: VfioPartitionStuck
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: bad, severity: warning}
+            exp_annotations:
+              summary: An NVLink partition on bad cannot be deactivated, so pods wait for its GPUs; see Fabric Manager's log.
+      - alertname: VfioPartitionWrong
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: bad, address: a, cause: nvlink, pod_namespace: team, pod_name: vm, severity: critical}
+            exp_annotations:
+              summary: a of pod team/vm on bad has no NVLink partition of its own; `doctor` has the remedy.
+      - {alertname: VfioDeviceNeedsAttention, eval_time: 20m, exp_alerts: []}

@@ -57,17 +57,45 @@ groups:
         annotations:
           summary: "{{ $labels.resource }} on {{ $labels.node }} has fewer devices than its `expect`."
       - alert: VfioDeviceFault
-        expr: vfio_dp_device_fault{cause=~"fault|gone"}
+        # A device that is gone is lost to its pod too, and one alert will do for that.
+        expr: vfio_dp_device_fault{cause=~"fault|gone"} or on (node, address) vfio_dp_device_fault{cause="lost"}
         for: 1m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.address }} on {{ $labels.node }} has failed ({{ $labels.cause }}){{ if $labels.pod_name }} under pod {{ $labels.pod_namespace }}/{{ $labels.pod_name }}{{ end }}."
+      - alert: VfioDeviceNeedsAttention
+        # Any other fault that `doctor` finds of a device, unless an alert above tells of its cause.
+        expr: >-
+          vfio_dp_device_fault{cause!~"fault|gone|lost|unresponsive|nvlink"}
+          unless on (node, resource, cause) vfio_dp_unhealthy_devices > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.address }} on {{ $labels.node }} has a fault ({{ $labels.cause }}); `doctor` has the remedy."
       - alert: VfioCardUnresponsive
         expr: vfio_dp_card_unresponsive
         for: 1m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.address }} on {{ $labels.node }} does not answer, so its devices are withheld; see `dmesg`."
+      - alert: VfioFabricManagerDown
+        expr: vfio_dp_fabric_up == 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "Fabric Manager on {{ $labels.node }} cannot be asked, so no new pod gets its GPUs; `doctor` says why."
+      - alert: VfioPartitionStuck
+        expr: vfio_dp_fabric_stuck_partitions > 0
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: "An NVLink partition on {{ $labels.node }} cannot be deactivated, so pods wait for its GPUs; see Fabric Manager's log."
+      - alert: VfioPartitionWrong
+        expr: vfio_dp_device_fault{cause="nvlink"}
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.address }} of pod {{ $labels.pod_namespace }}/{{ $labels.pod_name }} on {{ $labels.node }} has no NVLink partition of its own; `doctor` has the remedy."
       - alert: VfioQuarantineIsOld
         expr: time() - vfio_dp_quarantine_start_time_seconds > 3 * 86400
         labels: {severity: info}
