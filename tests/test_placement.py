@@ -61,6 +61,15 @@ def test_single_gpus_share_a_pair(rig, order):
     assert NO_PARTITION not in rig.log
 
 
+def test_the_gpus_of_a_pod_that_has_only_just_passed_the_gate_are_not_free(rig):
+    """The node's state follows the gate after some milliseconds, so this takes several tries."""
+    kubelet = serve(rig)
+    for _ in range(len(GPUS) - 1):
+        kubelet.run({GPU: 1})
+        (nic,) = rig.plugin(NIC).prefer(1, NICS)
+        assert GPUS[NICS.index(nic)] in kubelet.free(GPU)
+
+
 def test_in_a_burst_a_pod_is_not_placed_beside_the_one_before(rig):
     kubelet = serve(rig)
     kubelet.admit({NIC: 1, GPU: 1})

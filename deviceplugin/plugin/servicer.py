@@ -182,7 +182,8 @@ class Servicer:
             return []
 
         busy = state.busy()
-        taken = busy.union(state.usage.given, self._node.allocations.just_granted())
+        latest = self._node.observe().usage  # the state may lack a pod that has only just come
+        taken = busy.union(latest.given, latest.holders.owners_by_device)
         others = [
             availability.remaining(state, tree, taken)
             for name, tree in self._trees.items()
