@@ -47,6 +47,11 @@ def every_board():
                 yield active, ours, resolve(listed(active), FABRIC, ours)
 
 
+def test_a_list_whose_addresses_do_not_pair_up_with_its_modules_is_not_guessed_at():
+    with pytest.raises(ValueError, match="zip"):
+        resolve([ListedPartition(0, False, (1, 2), ("a",))], FABRIC, set(GPUS))
+
+
 def test_just_the_active_partitions_of_ours_with_no_holder_are_idle():
     for active, ours, board in every_board():
         for held in subsets(GPUS):

@@ -48,6 +48,8 @@ UNREADABLE = reasons.unreadable_state("state.json", "cut short")
 OLD_CLAIM = owner("old", GPU, claim=claim("c", GPU))
 VM_CLAIM = owner("old", GPU, claim=claim("c", GPU, prepared=False, non_pods=("vm",)))
 RIVAL = RivalClaim("ns/theirs", "gpu.b.io")
+UNLIKE = assigned("more", GPU, SOLO), assigned("elsewhere", GPU, resource="b.io/gpu")
+"""Entries of the checkpoint that only resemble one for the GPU."""
 
 
 def passes(*owners):
@@ -269,6 +271,16 @@ DECISIONS = {
     "a checkpoint that names nobody": (
         asks(GPU, pod=None),
         facts(pods=seen([])),
+        Refuse(holderreasons.not_in_checkpoint([GPU])),
+    ),
+    "a checkpoint that names two pods for these very IDs": (
+        asks(GPU, pod=None),
+        facts(pods=seen([assigned("new", GPU), assigned("other", GPU), *UNLIKE])),
+        Refuse(holderreasons.shared_in_checkpoint([GPU], ["new", "other"])),
+    ),
+    "a checkpoint that names one": (
+        asks(GPU, pod=None),
+        facts(pods=seen([assigned("other", GPU), *UNLIKE])),
         Refuse(holderreasons.not_in_checkpoint([GPU])),
     ),
     "the candidates all become owners": (

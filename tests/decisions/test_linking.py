@@ -8,7 +8,7 @@ from deviceplugin.core.handoff import ownership, rule
 from deviceplugin.core.handoff.ownership import OwnerFacts
 from deviceplugin.core.handoff.verdicts import Awaited, Linking, Pass, Wait
 from deviceplugin.core.pods.owners import OpenGrant
-from deviceplugin.core.selection.resources import Fabric, GrantSettings
+from deviceplugin.core.selection.resources import Fabric, GrantSettings, Guard
 from tests.decisions.facts import asks, facts, owner
 from tests.decisions.hosts import GPU, NAME, SOLO, claim, process
 
@@ -72,6 +72,22 @@ def test_an_owner_that_has_left_takes_all_its_partitions_anew_at_its_first_call(
     assert wait == links([GPU], [SOLO], fabric=EARLIER)
     verdict = rule.decide(request, facts(returned, activated=wait.linking))
     assert not verdict.is_restart and not verdict.owners[0].has_left("boot")
+
+
+def test_an_owner_that_has_stayed_is_not_asked_about_its_other_gpus():
+    stayed = owner("new", GPU, SOLO, settings=UNDER_KEY)
+    known = facts(stayed, settings=WITH_KEY, processes={SOLO: (process("other"),)})
+    assert passes(asks(GPU, others=[SOLO]), known)
+
+
+def test_an_owner_that_an_earlier_release_stored_returns_without_a_partition():
+    returned = owner("new", GPU, was_gone=True, settings={})
+    assert passes(asks(GPU), facts(returned, settings=WITH_KEY))
+
+
+def test_a_partition_is_activated_also_where_no_process_can_be_seen():
+    known = facts(settings=WITH_KEY, guard=Guard.PODS, scan=None)
+    assert rule.decide(asks(GPU), known) == links([GPU])
 
 
 def test_an_owner_without_the_key_that_returns_takes_only_what_it_starts_with():
