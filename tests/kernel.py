@@ -19,45 +19,18 @@ PORTS = {"mtty-1": 1, "mtty-2": 2}
 PROFILES = {1150: ("NVIDIA L40S-24Q", 2), 1151: ("NVIDIA L40S-12Q", 4)}
 
 
-class Kernel:
-    def __init__(self, host, defaults):
-        self.refuses = set()
-        """Addresses whose probe by a VFIO driver fails."""
-        self.writes = []
-        self._host = host
-        self.defaults = defaults
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run)
-        self._thread.start()
-
-    def stop(self):
-        self._stopped.set()
-        self._thread.join()
-
-    def _run(self):
-        bus = self._host.root / "sys/bus/pci"
-        while not self._stopped.wait(0.002):
-            for file in (*bus.glob("drivers/*/unbind"), bus / "drivers_probe"):
-                if file.is_file() and (address := file.read_text().strip()):
-                    file.write_text("")
-                    self.writes.append((file.name, address))
-                    self._host.bind(
-                        address, self._match(address) if file.name == "drivers_probe" else None
-                    )
-
-    def _match(self, address):
-        override = (self._host.directory(address) / "driver_override").read_text().strip()
-        driver = self.defaults.get(address) if override in ("", "(null)") else override
-        return None if address in self.refuses and "vfio" in (driver or "") else driver
-
-
-class SteppedKernel(Kernel):
+class SteppedKernel:
     """Takes each write before it returns, as the real one does, by standing in for `dd`.
 
     It also has VFs, mdevs and vGPU profiles, and can end the writer at a chosen write.
     """
 
     def __init__(self, rig, defaults):
+        self.defaults = defaults
+        """For each address, the driver that takes it if it has no `driver_override`."""
+        self.refuses = set()
+        """Addresses whose probe by a VFIO driver fails."""
+        self.writes = []
         self.end_at = None
         """How many writes from now, whether that one still takes effect, and by which signal."""
         self.writer = None
@@ -72,17 +45,15 @@ class SteppedKernel(Kernel):
         self.path.mkdir()
         (self.path / "dd").write_text(DD)
         (self.path / "dd").chmod(0o755)
+        self._host = rig.host
         self._groups = iter(range(100, 10_000))
         self._server = socketserver.UnixStreamServer(str(self.path / "socket"), None)
         self._server.finish_request = self._answer
-        super().__init__(rig.host, defaults)
+        threading.Thread(target=self._server.serve_forever, args=(0.02,)).start()
 
     def stop(self):
         self._server.shutdown()
         self._server.server_close()
-
-    def _run(self):
-        self._server.serve_forever(0.02)
 
     def _answer(self, connection, _):
         self.writer, path, text = ast.literal_eval(connection.makefile().readline())
@@ -123,6 +94,11 @@ class SteppedKernel(Kernel):
         else:
             host.write(file, text)
         return None
+
+    def _match(self, address):
+        override = (self._host.directory(address) / "driver_override").read_text().strip()
+        driver = self.defaults.get(address) if override in ("", "(null)") else override
+        return None if address in self.refuses and "vfio" in (driver or "") else driver
 
     def _remove_all_behind(self, controller):
         functions = [file.parent for file in self._host.directory(controller).glob("*/**/vendor")]

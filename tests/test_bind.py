@@ -7,7 +7,6 @@ import subprocess
 import pytest
 
 from deviceplugin.sim.rig import COMMAND, until
-from tests.kernel import Kernel
 from tests.support import GPUS, config, flat, report, resource, run_pod, start
 
 GPU, AUDIO, OTHER = "0000:01:00.0", "0000:01:00.1", "0000:02:00.0"
@@ -15,14 +14,11 @@ DRIVERS = {GPU: "nouveau", AUDIO: "snd_hda_intel"}
 
 
 @pytest.fixture
-def kernel(host):
+def kernel(host, stepped):
     host.add(GPU, group=1, driver="nouveau")
     host.add(AUDIO, "10de:1aef", group=1, driver="snd_hda_intel", pci_class="040300")
-    for table in "1/mountinfo", "1/net/route", "swaps":
-        host.write(f"proc/{table}", "")
-    kernel = Kernel(host, DRIVERS)
-    yield kernel
-    kernel.stop()
+    stepped.defaults.update(DRIVERS)
+    return stepped
 
 
 def drivers(host):

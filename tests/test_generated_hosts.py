@@ -1,6 +1,7 @@
 """On generated hosts, each command that `doctor` prints works, and takes nothing the host needs."""
 
 import json
+import os
 import random
 import re
 import shlex
@@ -9,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from deviceplugin.cli import commands
-from tests.kernel import Kernel
+from tests.kernel import SteppedKernel
 from tests.sim.rig import Rig
 from tests.support import config, resource
 
@@ -72,12 +73,13 @@ def changes(finding):
 
 
 @pytest.mark.parametrize("seeds", [range(start, start + 20) for start in range(0, 80, 20)], ids=str)
-def test_following_doctor(seeds):
+def test_following_doctor(seeds, monkeypatch):
     followed = 0
     for seed in seeds:
-        with Rig() as rig:
+        with Rig() as rig, monkeypatch.context() as patch:
             chance = random.Random(seed)
-            needed, kernel = generate(rig, chance), Kernel(rig.host, {})
+            needed, kernel = generate(rig, chance), SteppedKernel(rig, {})
+            patch.setenv("PATH", str(kernel.path), prepend=os.pathsep)
             try:
                 while actionable := [each for each in findings(rig) if changes(each)]:
                     finding = chance.choice(actionable)
