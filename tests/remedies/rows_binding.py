@@ -113,19 +113,19 @@ def _three_cards_in_one_group(rig):
         rig.host.add(address, "1102:0012", group=1, driver="snd_hda_intel", pci_class="040300")
 
 
-GIVE_UP_BOTH = (
-    "move one to another slot, or give up both: select them in a resource that has "
+GIVE_UP_ALL = (
+    "move one to another slot, or give up all: select them in a resource that has "
     "`prepare: true`, or run `vfio-device-plugin bind 0000:01:00.0 0000:02:00.0 0000:03:00.0`"
 )
 
 
-@row("core.devices.devicereasons.shared", problem="the unrelated device", remedy=GIVE_UP_BOTH)
+@row("core.devices.devicereasons.shared", problem="the unrelated device", remedy=GIVE_UP_ALL)
 def cards_in_one_group(rig, stepped):
     _three_cards_in_one_group(rig)
     return mended_by_command(rig, output_of(rig, "bind", GPU), offers=1)
 
 
-@row("core.devices.devicereasons.shared", problem="the unrelated device", remedy=GIVE_UP_BOTH)
+@row("core.devices.devicereasons.shared", problem="the unrelated device", remedy=GIVE_UP_ALL)
 def cards_in_one_group_and_no_shell(rig, stepped):
     _three_cards_in_one_group(rig)
     declare(rig, gpus(prepare=True))
