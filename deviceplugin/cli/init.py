@@ -35,7 +35,7 @@ for_namespace: Callable[[Any], Any] = click.option(
     help="The namespace whose VMs are to get the drives, with what is stored on them.",
 )
 
-modules_file: Callable[[Any], Any] = click.option(
+modules_file: Callable[[Any], Any] = options.option(
     "--modules",
     "smi_output",
     type=_INPUT,
