@@ -33,7 +33,7 @@ class Verb(StrEnum):
     DEACTIVATE = "deactivate"
 
 
-class _Result(IntEnum):
+class _FmReturn(IntEnum):
     """The values of `fmReturn_t` that mean something to us."""
 
     SUCCESS = 0
@@ -49,9 +49,9 @@ class _Outcome(Struct, frozen=True, rename="camel"):
     """What the child prints."""
 
     load_error: str | None = None
-    result: int = _Result.SUCCESS
+    result: int = _FmReturn.SUCCESS
     """The result of connecting, or if that has worked, of listing."""
-    change_result: int = _Result.SUCCESS
+    change_result: int = _FmReturn.SUCCESS
     partitions: tuple[ListedPartition, ...] = ()
 
 
@@ -77,12 +77,12 @@ def change(fabric: Fabric, root: str, verb: Verb, partition: int) -> Answer:
 def _why_unchanged(outcome: _Outcome, verb: Verb, partition: int) -> str | None:
     """A change counts only if both its result and the list afterwards say so."""
     result = outcome.change_result
-    was_inactive = verb is Verb.DEACTIVATE and result == _Result.UNINITIALIZED
-    if result == _Result.IN_USE:
+    was_inactive = verb is Verb.DEACTIVATE and result == _FmReturn.UNINITIALIZED
+    if result == _FmReturn.IN_USE:
         return "it says that the partition, or one of its GPUs, is in use"
-    if result == _Result.NVLINK_ERROR:
+    if result == _FmReturn.NVLINK_ERROR:
         return "a link has failed to train"
-    if result != _Result.SUCCESS and not was_inactive:
+    if result != _FmReturn.SUCCESS and not was_inactive:
         return f"it has answered with the error {result}"
     is_active = any(each.id == partition and each.is_active for each in outcome.partitions)
     if is_active != (verb is Verb.ACTIVATE):
@@ -113,13 +113,13 @@ def _why_no_list(outcome: _Outcome, fabric: Fabric) -> Reason | None:
     if outcome.load_error is not None:
         return fabricreasons.no_library(fabric, outcome.load_error)
     match outcome.result:
-        case _Result.SUCCESS:
+        case _FmReturn.SUCCESS:
             return None
-        case _Result.CONNECTION_NOT_VALID:
+        case _FmReturn.CONNECTION_NOT_VALID:
             return fabricreasons.not_listening(fabric)
-        case _Result.NOT_SUPPORTED:
+        case _FmReturn.NOT_SUPPORTED:
             return fabricreasons.wrong_mode()
-        case _Result.NOT_CONFIGURED:
+        case _FmReturn.NOT_CONFIGURED:
             return fabricreasons.still_starting()
     return fabricreasons.misbehaves(f"has answered with the error {outcome.result}")
 
