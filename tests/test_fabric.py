@@ -152,6 +152,18 @@ def test_an_owner_restarts_without_fabric_manager_and_no_new_pod_passes(server, 
     assert server.manager.changes == [("activate", PAIR), ("activate", NEXT_PAIR)]
 
 
+@pytest.mark.parametrize("has_ever_answered", [False, True])
+def test_doctor_says_once_that_fabric_manager_is_away(server, has_ever_answered):
+    if has_ever_answered:
+        server.start()
+        server.manager.stop()
+    else:
+        server.manager.stop()
+        server.start()
+    (told,) = until(lambda: findings(server.rig))
+    assert told.startswith("fault: Fabric Manager does not listen")
+
+
 def test_with_no_list_a_successor_waits_at_the_gate_and_does_not_fail(server):
     server.start()
     server.run("old", PAIR)

@@ -38,11 +38,12 @@ def _all_findings(host: HostFacts, *, quick: bool) -> list[Finding]:
 
     found = list(_host_findings(host))
     found += losses.examine(host)
-    found += fabricchecks.examine(host)
     planned = declaration.planned_steps(host) if has_iommu else []
     found += declaration.differences(host, planned)
     if has_iommu or serves_usb:  # otherwise each device would only repeat that there is no IOMMU
         found += _device_findings(host, planned, quick)
+    said = {finding.problem for finding in found}  # a withheld GPU may quote Fabric Manager's fault
+    found += [finding for finding in fabricchecks.examine(host) if finding.problem not in said]
     found += retentionchecks.examine(host)
     found += declaration.selector_findings(host, planned)  # last: one above may explain them
     return found
