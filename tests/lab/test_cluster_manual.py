@@ -182,7 +182,7 @@ def test_five_commands_to_a_vm_and_the_way_back(cluster):
     assert "Faults: 0" in on_laptop(cluster, doctor, **plugin)
     on_laptop(cluster, manuals_command("docs/troubleshooting.md", "snapshot"), **plugin)
     assert cluster.report("status --host-root node.tar.gz")[GPU]["state"] == "owned"
-    on_laptop(cluster, manuals_command("docs/migration.md", "--from-kubevirt"), **plugin)
+    on_laptop(cluster, manuals_command("docs/migration.md", "--from-kubevirt -"), **plugin)
     assert yaml.safe_load(cluster.read("/root/values.yaml"))["resources"] == chosen["resources"]
 
     pod.end()
