@@ -57,6 +57,11 @@ labels:
 {{- if (.Values.cluster).enabled }}on{{ end }}
 {{- end }}
 
+{{/* Takes a resource's name, and gives the first part of the names of its DeviceClasses. */}}
+{{- define "vfio.classStem" -}}
+{{- regexReplaceAll "[^a-z0-9]+" (lower .) "-" | trunc -200 | trimAll "-" }}
+{{- end }}
+
 {{/* The node's folders that have Fabric Manager's socket and library, with spaces between them. */}}
 {{- define "vfio.fabricDirs" -}}
 {{- $fabrics := ternary (list dict) list ((.Values.fabric).keep | default false) }}

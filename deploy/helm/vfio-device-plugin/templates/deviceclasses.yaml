@@ -4,7 +4,7 @@
 {{- range .Values.resources }}
 {{- /* A name can be repeated for other nodes, and has one class for them all. */}}
 {{- if and (eq (.api | default "") "dra") (ne (get $taken (trunc 64 .name)) .name) }}
-{{- $name := printf "%s.vfio.local" (regexReplaceAll "[^a-z0-9]+" (lower .name) "-" | trunc -200 | trimAll "-") }}
+{{- $name := printf "%s.vfio.local" (include "vfio.classStem" .name) }}
 {{- if hasKey $taken $name }}
 {{- fail (printf "%s and %s would both get the DeviceClass %s." (get $taken $name) .name $name) }}
 {{- end }}
