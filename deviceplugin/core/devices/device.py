@@ -52,6 +52,8 @@ class Usb(Struct, frozen=True):
     """What the host does with the device's disks or network interfaces, in words, if anything."""
     is_use_in_doubt: bool = False
     """Whether `host_use` only says what could not be checked, which counts as a use."""
+    volumes: tuple[str, ...] = ()
+    """The LVM volumes and RAID arrays that are active on its disks, the topmost first."""
     is_keyboard: bool = False
     """Whether the device can type on the host's console, as a security key can too."""
     unauthorized: str | None = None

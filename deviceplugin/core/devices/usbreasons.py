@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 
+from deviceplugin.core.devices import volumereasons
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.reasons import Cause, Reason, run
 
@@ -22,6 +23,9 @@ def used_by_host(device: Device) -> Reason:
     if device.usb.is_use_in_doubt:
         # Not a resource's own `handoffGuard`, which gives the pod no rights.
         remedy = "let the plugin read the node's /proc/1, as the chart's `handoffGuard: true` does"
+    elif device.usb.volumes:
+        deactivate = volumereasons.remedy_for_volumes(device.usb.volumes)
+        remedy = f"{deactivate}; {volumereasons.remedy_against_volumes(device)}"
     else:
         remedy = "end that on the host; the plugin notices by itself"
     return Reason(Cause.IN_USE, f"the host uses {device.id}: {device.usb.host_use}", remedy)

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.core import reasons
-from deviceplugin.core.devices import devicereasons, providers
+from deviceplugin.core.devices import devicereasons, providers, volumereasons
 from deviceplugin.core.devices.device import Device, MdevType
 from deviceplugin.core.devices.identity import Identity
 from deviceplugin.core.handoff import holderreasons
@@ -41,11 +41,12 @@ class PodCgroups(Struct, frozen=True, rename="camel"):
 
 
 class HostUse(Struct, frozen=True):
-    """What the host itself does with a device. `DeviceDetails` explains the three lists."""
+    """What the host itself does with a device. `DeviceDetails` explains the lists."""
 
     uses: tuple[str, ...] = ()
     clients: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
+    volumes: tuple[str, ...] = ()
 
 
 class UsageScan(Struct, frozen=True, rename="camel"):
@@ -122,6 +123,8 @@ class DeviceDetails(Struct, frozen=True):
     interfaces_down: tuple[str, ...] = ()
     host_uses: tuple[str, ...] = ()
     """What the host does with the device, in words."""
+    volumes: tuple[str, ...] = ()
+    """The LVM volumes and RAID arrays that are active on its disks, the topmost first."""
     host_doubts: tuple[str, ...] = ()
     """What could not be checked, and counts as a use meanwhile."""
     clients: tuple[str, ...] = ()
@@ -303,10 +306,20 @@ class HostFacts(Struct, frozen=True):
             # To end the use is not enough for `prepare`, which remembers it: see `why_host_keeps`.
             bind = reasons.run(f"bind {_address_to_bind(device)}")
             remedy = f"end that first, then {bind}; with `--force`, that takes it as it is"
+            if details.volumes and self._may_have_tenants_data(device):
+                remedy = (
+                    f"{volumereasons.remedy_for_volumes(details.volumes)}, then {bind}; "
+                    f"{volumereasons.remedy_against_volumes(device)}"
+                )
             yield Reason(Cause.IN_USE, f"the host uses {device.id}: {use}", remedy)
         for doubt in details.host_doubts:
             remedy = f"if that lasts, and you know that the host can spare it, {by_force}"
             yield Reason(Cause.IN_USE, f"the host uses {device.id}: {doubt}", remedy)
+
+    def _may_have_tenants_data(self, device: Device) -> bool:
+        """Whether a VM has had the drive, so that its volumes are not the host's own."""
+        standing = self.notes(device.id).standing
+        return bool(standing and standing.retention.holds_data)
 
     def why_host_keeps(self, device: Device) -> Iterator[Reason]:
         """Why `prepare` leaves the host a device that it was seen to use, and does not use now.

@@ -98,6 +98,7 @@ def _read(machine: Machine, device: Device, use: HostUse) -> DeviceDetails:
         interfaces=interfaces,
         interfaces_down=_interfaces_down(directory, interfaces),
         host_uses=use.uses,
+        volumes=use.volumes,
         host_doubts=use.doubts,
         clients=use.clients,
         total_vfs=integer(attribute(f"{directory}/sriov_totalvfs")) or 0,

@@ -5,7 +5,7 @@ Mounts and routes are read through PID 1, so that from a pod they are the host's
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from deviceplugin.core.devices.device import Device
@@ -18,6 +18,7 @@ _IFF_UP = 0x1
 _KEY_A = 30
 """The code of the key A. An input device that has this key counts as a keyboard."""
 _NVME_STARTING_STATES = {"new", "connecting", "resetting"}
+_VOLUME = re.compile(r"dm-\d+|md\d+")
 _NEEDS_HOST_PID = "the pod needs `hostPID: true` to see the host's processes"
 
 _NETWORK_CLASS = "02"
@@ -54,7 +55,11 @@ def uses(machine: Machine, device: Device) -> HostUse:
         found += [use for disk in disks for use in disk_uses(machine, disk)]
     except OSError as error:
         doubts.append(f"its mounts and routes cannot be checked ({error})")
-    return HostUse(uses=tuple(map(valid_unicode, found)), doubts=tuple(map(valid_unicode, doubts)))
+    return HostUse(
+        uses=tuple(map(valid_unicode, found)),
+        doubts=tuple(map(valid_unicode, doubts)),
+        volumes=_volumes_on(disks),
+    )
 
 
 def of_usb(machine: Machine, directory: str) -> HostUse:
@@ -64,7 +69,17 @@ def of_usb(machine: Machine, directory: str) -> HostUse:
         use = next(_uses_in_turn(machine, nics, disks), None)
     except OSError as error:
         return HostUse(doubts=(f"its mounts and routes cannot be checked ({error})",))
-    return HostUse(uses=(valid_unicode(use),) if use else ())
+    return HostUse(uses=(valid_unicode(use),), volumes=_volumes_on(disks)) if use else HostUse()
+
+
+def _volumes_on(disks: Iterable[Path]) -> tuple[str, ...]:
+    """The kernel's names of the LVM volumes and RAID arrays on these disks, the topmost first."""
+    found: list[str] = []
+    for disk in disks:
+        for name in sorted(entries(f"{disk}/holders")):
+            if _VOLUME.fullmatch(name):
+                found += (*_volumes_on([disk / "holders" / name]), name)
+    return tuple(dict.fromkeys(found))
 
 
 def is_keyboard(usb_directory: str) -> bool:

@@ -176,6 +176,7 @@ def _with_description(machine: Machine, device: Device) -> Device:
         has_storage=_CLASS_MASS_STORAGE in description.interface_classes,
         product=description.product,
         host_use=next(iter(found.uses + found.doubts), None),
+        volumes=found.volumes,
         is_use_in_doubt=bool(found.doubts),
     )
     if not is_hub and hostuse.is_keyboard(directory):
