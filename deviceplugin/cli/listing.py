@@ -86,7 +86,7 @@ def _print_table(section: Sequence[DeviceStatus], models: Mapping[str, str | Non
     for status in section:
         cells = _cells(status, models)
         rows.append([cells[header] for header in headers])
-    output.table(headers, rows, [status.reason for status in section], cut=True)
+    output.table(headers, rows, [status.reasons for status in section], cut=True)
 
 
 def _headers(devices: Sequence[Device]) -> list[str]:

@@ -8,7 +8,6 @@ import json
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
-from itertools import zip_longest
 
 import click
 import msgspec
@@ -74,23 +73,23 @@ def finding(severity: str, problem: str, remedy: str, nodes: str = "") -> None:
 def table(
     headers: Sequence[str],
     rows: Sequence[Sequence[object]],
-    notes: Sequence[Reason | None] = (),
+    notes: Sequence[Sequence[Reason]] = (),
     *,
     headings: Sequence[str] = (),
     cut: bool = False,
 ) -> None:
     """Prints a table, with "-" for a cell that is None. `tables.py` says how it is made to fit.
 
-    `notes` has a reason or None for each row, and a reason is printed under its row. `headings`
-    names the columns that may go above their rows. `cut` lets the last column be shortened, which
-    is only for text that nobody has to type. With `-o wide`, a row is one line of any length.
+    `notes` has the reasons to print under each row. `headings` names the columns that may go above
+    their rows. `cut` lets the last column be shortened, which is only for text that nobody has to
+    type. With `-o wide`, a row is one line of any length.
     """
-    texts = [dict(zip(headers, map(_cell_text, row), strict=True)) for row in rows]
+    texts: list[Cells] = [dict(zip(headers, map(_cell_text, row), strict=True)) for row in rows]
     room = sys.maxsize if is_wide() else width()
     layout = TableLayout(headers, texts, room, headings=headings, cut=cut)
-    by_heading: dict[tuple[str, ...], list[tuple[Cells, Reason | None]]] = {}
-    for row, reason in zip_longest(texts, notes):
-        by_heading.setdefault(layout.heading(row), []).append((row, reason))
+    by_heading: dict[tuple[str, ...], list[tuple[Cells, Sequence[Reason]]]] = {}
+    for row, reasons in zip(texts, notes or [()] * len(texts), strict=True):
+        by_heading.setdefault(layout.heading(row), []).append((row, reasons))
 
     print(layout.header_line())
     earlier: tuple[str, ...] = ()
@@ -100,17 +99,17 @@ def table(
             if heading[:depth] != earlier[:depth]:
                 print(line)
         earlier = heading
-        for row, reason in section:
-            _print_row(layout.lines(row), reason)
+        for row, reasons in section:
+            _print_row(layout.lines(row), reasons)
 
 
-def _print_row(lines: Iterable[TableLine], reason: Reason | None) -> None:
+def _print_row(lines: Iterable[TableLine], reasons: Sequence[Reason]) -> None:
     for line in lines:
         if line.label is None:
             print(line.text)
         else:
             paragraph(line.text, line.label)
-    if reason:
+    for reason in reasons:
         paragraph(reason.problem, "    why: ")
         paragraph(reason.remedy, "    fix: ")
 

@@ -79,7 +79,7 @@ def _print_table(
         fields = described[member.device.id]
         cells = [fields[name] for name in field_by_header.values()]
         rows.append([*cells, describe.who(fields)])
-    output.table([*field_by_header, "BY"], rows, [member.reason for member in section])
+    output.table([*field_by_header, "BY"], rows, [member.reasons for member in section])
 
 
 def _print_partitions(partitions: Sequence[Mapping[str, Any]]) -> None:

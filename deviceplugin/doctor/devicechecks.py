@@ -70,8 +70,9 @@ def _unavailable(status: DeviceStatus, host: HostFacts) -> Iterator[Finding]:
     reason = status.reason
     owner = status.owner
     if reason and reason.cause is not Cause.COMPANION:  # `_shared_group` judges a companion
-        is_deliberate = reason.cause in _DELIBERATE_CAUSES or reason.is_routine_hold
-        yield quote(WARNING if is_deliberate else FAULT, reason, device.id)
+        for each in status.reasons:
+            is_deliberate = each.cause in _DELIBERATE_CAUSES or each.is_routine_hold
+            yield quote(WARNING if is_deliberate else FAULT, each, device.id)
     elif owner and owner.claim and not owner.claim.prepared:
         yield quote(WARNING, holderreasons.owned(device.id, owner), device.id)
     elif status.processes and not owner:

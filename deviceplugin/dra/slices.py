@@ -191,7 +191,11 @@ def _slice_order(resource_slice: Json) -> str:
 
 
 def _healthy_devices(state: NodeState) -> list[_SliceDevice]:
-    """The devices that the slices should have, in the order of their addresses."""
+    """The devices that the slices should have, in the order of their addresses.
+
+    The scheduler takes the first that fits. So a pool's retained drives come after its free ones.
+    """
+    last = state.retained_in_shared_pools()
     healthy = []
     for resource, offer in describe.offers(state):
         if state.reason(offer):
@@ -201,4 +205,4 @@ def _healthy_devices(state: NodeState) -> list[_SliceDevice]:
         retained_for = state.status(device).retained_for if is_under_retention else None
         partitions = describe.partition_attributes(device.id, state.board)
         healthy.append(_SliceDevice(device, resource, retained_for, partitions))
-    return sorted(healthy, key=lambda entry: address_order(entry.device.id))
+    return sorted(healthy, key=lambda each: (each.device.id in last, address_order(each.device.id)))

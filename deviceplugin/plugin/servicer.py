@@ -194,6 +194,7 @@ class Servicer:
             must_include=container.must_include_deviceIDs,
             granted=list(granted.values()),
             busy=busy,
+            retained=state.retained_in_shared_pools(),
         )
         own = availability.of(state, self._trees[self._resource], available)
         return choice.choose(request, own, others)

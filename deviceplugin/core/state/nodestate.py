@@ -22,8 +22,8 @@ from deviceplugin.core.pods.owners import Owner, by_value
 from deviceplugin.core.pods.processes import Process
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.retention.policies import ReclaimRules
-from deviceplugin.core.retention.records import Standing
-from deviceplugin.core.selection.resources import Api, Config, Guard, Resource
+from deviceplugin.core.retention.records import DataState, Standing
+from deviceplugin.core.selection.resources import Api, Config, Guard, Policy, Resource
 from deviceplugin.core.state import nvlink, withholding
 from deviceplugin.core.state.devicenotes import NO_NOTES
 from deviceplugin.core.state.usage import Usage
@@ -67,6 +67,14 @@ class DeviceStatus(Struct, frozen=True):
     """Set if the device has left the bus under its owner. A new pod may still be able to use it."""
     last_path: str | None = None
     """Where the device was, if it is absent."""
+    other_reasons: tuple[Reason, ...] = ()
+    """The holds that would still withhold the device if `reason` were mended."""
+    selected_by: Resource | None = None
+    """For a drive, the resource that selects it, whether or not that can offer it just now."""
+
+    @property
+    def reasons(self) -> tuple[Reason, ...]:
+        return (self.reason, *self.other_reasons) if self.reason else ()
 
     @property
     def is_broken(self) -> bool:
@@ -208,6 +216,19 @@ class NodeState(Struct, frozen=True, dict=True):
         companions = (member for i in usage.given for member in members(i) if member != i)
         return {*usage.holders.owners_by_device, *usage.processes, *self.withheld, *companions}
 
+    def retained_in_shared_pools(self) -> set[str]:
+        """The retained devices that their VM is not meant to come back to, as under `erase`.
+
+        Any pod can start on the free devices beside them, so those are handed out first.
+        """
+        found: set[str] = set()
+        for device_id, rule in self.rules.items():
+            standing = self.usage.notes.get(device_id, NO_NOTES).standing
+            is_retained = standing and standing.retention.state is DataState.RETAINED
+            if is_retained and (rule.policy is not Policy.RETAIN or rule.until_reboot):
+                found.update(self.inventory.member_ids(device_id))
+        return found
+
     def concerns(self, device: Device) -> bool:
         """Whether the device is meant for passthrough, or may be.
 
@@ -288,6 +309,7 @@ class NodeState(Struct, frozen=True, dict=True):
         found = self.usage.holders.of(device.id, self.inventory)
         owner = found.owners[0] if found.owners else None
         was_given = owner is not None and device.id in owner.given
+        holds = withholding.holds_on(device.id, self.inventory, self.usage)
         return DeviceStatus(
             device,
             resource,
@@ -295,11 +317,24 @@ class NodeState(Struct, frozen=True, dict=True):
             owner,
             # A process without a PID only says "open", which is no news beside an owner.
             tuple(process for process in found.processes if process.pid or not owner),
-            withholding.holds_on(device.id, self.inventory, self.usage),
+            holds,
             self.usage.granted_to.get(device.id),
             self.usage.notes.get(device.id, NO_NOTES).standing,
             self._why_lost(device.id, owner) if owner and was_given else None,
+            other_reasons=self._other_reasons(reason, holds),
+            selected_by=self._selector_of_drive(device, resource),
         )
+
+    def _other_reasons(self, reason: Reason | None, holds: Sequence[Hold]) -> tuple[Reason, ...]:
+        # A companion is never offered, and the device that it goes with shows their holds.
+        if not (reason and holds) or reason.cause is Cause.COMPANION:
+            return ()
+        return tuple(r for r in withholding.reasons_of_holds(holds, self.usage) if r != reason)
+
+    def _selector_of_drive(self, device: Device, offered_as: Resource | None) -> Resource | None:
+        if device.id not in self.usage.notes or not device.is_storage:
+            return None
+        return offered_as or self.config.resource_for(device)
 
     def _why_not_offered(self, device: Device) -> Reason:
         reason = kinds.of(device).why_not_passable(device, self.inventory)

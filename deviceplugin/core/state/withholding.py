@@ -6,7 +6,7 @@ know. A device that is simply in use by its own pod is not withheld: that pod mu
 of kubelet, and its successor should wait at the gate, not fail.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from deviceplugin.core import names, reasons
 from deviceplugin.core.devices.inventory import Inventory
@@ -38,6 +38,25 @@ def holds_on(device_id: str, inventory: Inventory, usage: Usage) -> tuple[Hold, 
     """The holds that cover the device: its own, its unit's and its parents'."""
     family = _family(device_id, inventory) if usage.holds else ()
     return tuple(hold for member in family for hold in usage.holds.get(member, ()))
+
+
+def reasons_of_holds(holds: Iterable[Hold], usage: Usage) -> list[Reason]:
+    """The reason for each of these holds that withholds a device.
+
+    A change is left out, since it only waits for what the other reasons name.
+    """
+    return [
+        _reason_of(hold, usage)
+        for hold in holds
+        if _affects_health(hold) and EFFECTS[hold.kind].gate is not AtGate.PASSES_IF_GRANTED
+    ]
+
+
+def _reason_of(hold: Hold, usage: Usage) -> Reason:
+    if EFFECTS[hold.kind].gate is not AtGate.RETENTION_DECIDES:
+        return reasons.on_hold(hold)
+    standing = usage.notes.get(hold.device, NO_NOTES).standing
+    return retentionreasons.on_hold(hold, standing, usage.pending)
 
 
 def _family(device_id: str, inventory: Inventory) -> list[str]:
@@ -103,9 +122,7 @@ def _why_withheld(
         if member in usage.rival_offers:
             return holderreasons.other_plugin(member, usage.rival_offers[member])
     if for_retention := by_gate[AtGate.RETENTION_DECIDES]:
-        hold = for_retention[0]
-        standing = usage.notes.get(hold.device, NO_NOTES).standing
-        return retentionreasons.on_hold(hold, standing, usage.pending)
+        return _reason_of(for_retention[0], usage)
     if pool and (reason := _why_taken(device_id, pool.resource, inventory, usage)):
         return reason
     if changes := by_gate[AtGate.PASSES_IF_GRANTED]:

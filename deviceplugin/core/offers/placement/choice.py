@@ -37,6 +37,8 @@ class PlacementRequest(Struct, frozen=True):
     """What the same pod has probably just been given, with an item for each resource."""
     busy: Collection[str] = ()
     """The devices for which the pod would wait, or of whose group another pod has a part."""
+    retained: Collection[str] = ()
+    """The devices that only one namespace can start on, in a pool that is meant for all."""
 
 
 def choose(
@@ -219,13 +221,15 @@ def _device_bills(tree: Tree, free: Sequence[str], request: PlacementRequest) ->
     granted = [device for device_ids in request.granted for device in host.present(device_ids)]
     in_same_group = {member for device in granted for member in host.member_ids(device.id)}
     required, busy = set(request.must_include), set(request.busy)
+    retained = set(request.retained)
 
     found = dict.fromkeys(free, costs.bill(costs.device_charges(DeviceFacts())))
-    for device_id in found.keys() & (required | in_same_group | busy):
+    for device_id in found.keys() & (required | in_same_group | busy | retained):
         facts = DeviceFacts(
             is_required=device_id in required,
             is_in_same_group=device_id in in_same_group,
             is_busy=device_id in busy,
+            is_retained=device_id in retained,
         )
         found[device_id] = costs.bill(costs.device_charges(facts))
     return found

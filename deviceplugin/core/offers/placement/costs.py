@@ -25,6 +25,8 @@ class Term(IntEnum):
     """A gain for each device that kubelet must include."""
     SAME_GROUP = auto()
     """A gain for each device of whose group the pod has just got another function."""
+    RETAINED = auto()
+    """The devices for which a pod of another namespace would wait for ever."""
     BUSY = auto()
     """The devices for which the pod would have to wait."""
     PAIRED = auto()
@@ -63,6 +65,7 @@ class DeviceFacts(NamedTuple):
     is_required: bool = False
     is_in_same_group: bool = False
     is_busy: bool = False
+    is_retained: bool = False
 
 
 class Neighbours(NamedTuple):
@@ -94,6 +97,8 @@ def device_charges(device: DeviceFacts) -> Charges:
         yield Term.REQUIRED, -1
     if device.is_in_same_group:
         yield Term.SAME_GROUP, -1
+    if device.is_retained:
+        yield Term.RETAINED, 1
     if device.is_busy:
         yield Term.BUSY, 1
 
