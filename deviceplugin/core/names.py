@@ -156,3 +156,12 @@ def digest(content: bytes) -> str:
 def timestamp(seconds: float) -> str:
     """A Unix time as RFC 3339 text, in UTC."""
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def vm_of_launcher(pod_name: str) -> str | None:
+    """The name of the VM that KubeVirt runs in a pod of this name, if the name has all of it.
+
+    The API server cuts a generated name to 63 characters, of which the last five are random.
+    """
+    found = re.fullmatch("virt-launcher-([a-z0-9][-.a-z0-9]{0,41})-[a-z0-9]{5}", pod_name)
+    return found[1] if found else None

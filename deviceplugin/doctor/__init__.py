@@ -9,12 +9,14 @@ Where a new finding goes depends on what it is about:
 - The node as a whole, such as the kernel, kubelet or the runtime: `hostchecks.py`.
 - One device: `devicechecks.py`.
 - Whose data is on a drive, or an erase: `retentionchecks.py`.
+- One tenant's drive in another's way: `tenantchecks.py`.
 - The configuration, compared with the host: `declaration.py`.
 - KubeVirt's settings: `kubevirt/checks.py`. Several nodes at once: `fleet/checks.py`.
 
 In the first three, write a function that yields a `Finding` for each thing that is wrong, and add
-it to the module's `CHECKS`. In `declaration.py`, call it from `selector_findings`. Then give it a
-test in `tests/test_doctor.py`. `findings.py` says how to word it and which severity to choose.
+it to the module's `CHECKS`. In the next two, call it from `examine` or `selector_findings`. Then
+give it a test in `tests/test_doctor.py`. `findings.py` says how to word it and which severity to
+choose.
 
 Whatever keeps a device from pods is no new finding, but a `Reason` that `core/` decides on.
 `doctor` quotes every device's reason by itself.

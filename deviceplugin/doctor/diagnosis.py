@@ -14,6 +14,7 @@ from deviceplugin.doctor import (
     losses,
     remedies,
     retentionchecks,
+    tenantchecks,
 )
 from deviceplugin.doctor.findings import FAULT, WARNING, Finding
 from deviceplugin.plans.steps import Step
@@ -45,6 +46,7 @@ def _all_findings(host: HostFacts, *, quick: bool) -> list[Finding]:
     said = {finding.problem for finding in found}  # a withheld GPU may quote Fabric Manager's fault
     found += [finding for finding in fabricchecks.examine(host) if finding.problem not in said]
     found += retentionchecks.examine(host)
+    found += tenantchecks.examine(host)
     found += declaration.selector_findings(host, planned)  # last: one above may explain them
     return found
 

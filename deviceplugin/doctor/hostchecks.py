@@ -7,6 +7,7 @@ from deviceplugin.core.handoff import holderreasons
 from deviceplugin.core.names import device_class
 from deviceplugin.core.reasons import run
 from deviceplugin.core.selection.resources import Api, Guard
+from deviceplugin.core.state import strangers
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.doctor import remedies
 from deviceplugin.doctor.findings import FAULT, WARNING, Finding, quote, short_list
@@ -166,8 +167,9 @@ def _extended_resource_dropped(host: HostFacts) -> Iterator[Finding]:
 
 
 def _refused_at_gate(host: HostFacts) -> Iterator[Finding]:
+    told_better = {stranger.pod for stranger in strangers.waiting(host.state)}  # by `tenantchecks`
     for wait in host.state.usage.waits:
-        if wait.refused:
+        if wait.refused and wait.name not in told_better:
             problem = f"pod {wait.name or wait.pod} cannot start: {wait.problem}"
             yield Finding(FAULT, "gate", problem, wait.remedy, wait.devices[0])
 

@@ -16,6 +16,7 @@ from deviceplugin import logs
 from deviceplugin.core.holds import HoldKind
 from deviceplugin.core.names import printable
 from deviceplugin.core.reasons import Cause
+from deviceplugin.core.state import strangers
 from deviceplugin.core.state.nodestate import DeviceStatus, NodeState, State
 from deviceplugin.doctor.findings import Finding
 from deviceplugin.host.devices import pciids, sysfs
@@ -58,6 +59,7 @@ class NodeCollector(Collector):
         yield from _device_counts(state, advertised)
         yield _device_info(node.machine, advertised)
         yield _device_faults(advertised, faults)
+        yield _waiting_strangers(state)
         yield _quarantine_start_times(advertised, self._started_at)
         yield _correctable_errors(node, advertised)
         yield _unresponsive_cards(state)
@@ -181,6 +183,20 @@ def _device_faults(advertised: _Advertised, faults: Sequence[Finding]) -> Metric
         "device_fault",
         "Always 1, for each fault that `doctor` finds of a device, with the device's pod.",
         ["resource", "address", "cause", "pod_namespace", "pod_name"],
+        samples,
+    )
+
+
+def _waiting_strangers(state: NodeState) -> Metric:
+    samples = []
+    for stranger in strangers.waiting(state):
+        namespace, _, name = stranger.pod.partition("/")
+        of_device = stranger.resource, stranger.device, stranger.kept_for
+        samples.append(([*of_device, namespace, name, stranger.others_in_words], 1))
+    return _gauge(
+        "waiting_stranger",
+        "Always 1, for each pod that waits at another namespace's device, and keeps it from them.",
+        ["resource", "address", "retained_for", "pod_namespace", "pod_name", "also_keeps"],
         samples,
     )
 

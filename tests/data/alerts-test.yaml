@@ -189,3 +189,19 @@ tests:
             exp_annotations:
               summary: a of pod team/vm on bad has no NVLink partition of its own; `doctor` has the remedy.
       - {alertname: VfioDeviceNeedsAttention, eval_time: 20m, exp_alerts: []}
+  - interval: 1m
+    input_series:
+      - series: >-
+          vfio_dp_waiting_stranger{node="bad", address="a", retained_for="team-a", pod_namespace="team-b",
+          pod_name="vm", also_keeps="2 of a.io/gpu"}
+        values: 1x30
+      - {series: 'vfio_dp_waiting_stranger{node="fine", address="a"}', values: _x19 1x10}
+    alert_rule_test:
+      - alertname: VfioStrangerAtDrive
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels:
+              {node: bad, address: a, retained_for: team-a, pod_namespace: team-b, pod_name: vm,
+               also_keeps: 2 of a.io/gpu, severity: warning}
+            exp_annotations:
+              summary: Pod team-b/vm on bad keeps a from team-a, and 2 of a.io/gpu from everybody; stop its VM.

@@ -36,6 +36,8 @@ class GateWait(Struct, frozen=True, rename="camel"):
     """Whether a call for this pod has ended in a refusal, which a short wait never does."""
     told: str = ""
     """The problem and the remedy, as the pod's own namespace may read them."""
+    granted: Mapping[str, str] = {}
+    """All the devices that kubelet keeps for the pod meanwhile, each with its resource."""
 
 
 class Claim(Struct, frozen=True, rename="camel"):

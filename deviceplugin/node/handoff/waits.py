@@ -37,6 +37,7 @@ class GateWaits:
             why.problem,
             why.remedy,
             refused=refused or bool(before and before.refused),
+            granted={**request.others, **request.starting},
             told=str(why.told_to(request.tenant.namespace)),
         )
         if wait != before:

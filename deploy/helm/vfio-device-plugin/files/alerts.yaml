@@ -33,11 +33,20 @@ groups:
         annotations:
           summary: "{{ $labels.resource }} on {{ $labels.node }} has unhealthy devices ({{ $labels.cause }})."
       - alert: VfioDataNeedsDecision
-        expr: vfio_dp_unhealthy_devices{cause=~"unknown-data|failed-erase"} > 0
+        # A device is Unhealthy for one cause alone, so the second line finds what another hides.
+        expr: >-
+          vfio_dp_unhealthy_devices{cause=~"unknown-data|failed-erase"} > 0
+          or count without (address, pod_namespace, pod_name) (vfio_dp_device_fault{cause=~"unknown-data|failed-erase"})
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.resource }} on {{ $labels.node }} is withheld over the data on it ({{ $labels.cause }}); `retain` or `release` it."
+          summary: "{{ or $labels.resource \"A drive\" }} on {{ $labels.node }} is withheld over the data on it ({{ $labels.cause }}); `retain` or `release` it."
+      - alert: VfioStrangerAtDrive
+        expr: vfio_dp_waiting_stranger
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pod {{ $labels.pod_namespace }}/{{ $labels.pod_name }} on {{ $labels.node }} keeps {{ $labels.address }} from {{ $labels.retained_for }}{{ if $labels.also_keeps }}, and {{ $labels.also_keeps }} from everybody{{ end }}; stop its VM."
       - alert: VfioHandoffStuck
         expr: increase(vfio_dp_handoff_refusals_total[3m]) > 0
         for: 10m
@@ -66,7 +75,7 @@ groups:
       - alert: VfioDeviceNeedsAttention
         # Any other fault that `doctor` finds of a device, unless an alert above tells of its cause.
         expr: >-
-          vfio_dp_device_fault{cause!~"fault|gone|lost|unresponsive|nvlink"}
+          vfio_dp_device_fault{cause!~"fault|gone|lost|unresponsive|nvlink|unknown-data|failed-erase|stranger"}
           unless on (node, resource, cause) vfio_dp_unhealthy_devices > 0
         for: 15m
         labels: {severity: warning}
