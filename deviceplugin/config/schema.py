@@ -21,6 +21,7 @@ from deviceplugin.core.selection.resources import (
     Config,
     CountedAs,
     Creation,
+    EraseMethod,
     Fabric,
     Guard,
     Interface,
@@ -50,6 +51,8 @@ _SETTINGS: Mapping[str, _Setting] = {
     "extendedResource": _Setting("extended", scalars.boolean),
     "reclaimPolicy": _Setting("reclaim_policy", scalars.choice(Policy)),
     "retainFor": _Setting("retain_for", names.parse_namespace),
+    "eraseMethod": _Setting("erase_method", scalars.choice(EraseMethod)),
+    "singlePort": _Setting("single_port", scalars.boolean),
     "expect": _Setting("expect", scalars.number),
 }
 RESOURCE_KEYS = (

@@ -12,12 +12,15 @@ from collections.abc import Callable, Iterable, Iterator
 from deviceplugin.core import names
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.inventory import Inventory
-from deviceplugin.core.reasons import run
-from deviceplugin.core.retention import retentionreasons
+from deviceplugin.core.holds import HoldKind
+from deviceplugin.core.reasons import Cause, run
+from deviceplugin.core.retention import erasemethods, retentionreasons
+from deviceplugin.core.retention.erasemethods import EraseObstacle
 from deviceplugin.core.retention.records import DataState
 from deviceplugin.core.selection.resources import Api, Policy
+from deviceplugin.core.state import withholding
 from deviceplugin.core.state.hostfacts import HostFacts
-from deviceplugin.doctor.findings import FAULT, WARNING, Finding, short_list
+from deviceplugin.doctor.findings import FAULT, WARNING, Finding, quote, short_list
 
 _DRIVE_PREFIX = "drive-"
 _MAX_NAME_LENGTH = 63
@@ -152,6 +155,46 @@ def _never_erasable(host: HostFacts) -> Iterator[Finding]:
             yield Finding(FAULT, "erase", problem, "take `reclaimPolicy: erase` out", device_id)
 
 
+def _erase_would_fail(host: HostFacts) -> Iterator[Finding]:
+    """What a drive has said of itself shows that we would refuse to erase it."""
+    state = host.state
+    for device_id, rule in state.rules.items():
+        notes, drive = host.notes(device_id), state.inventory.devices[device_id]
+        has_failed = notes.standing and notes.standing.retention.state is DataState.FAILED
+        if not notes.traits or has_failed or rule.policy is Policy.REUSE:
+            continue
+        terms = erasemethods.terms_for(drive, state.inventory, state.config, ordered=None)
+        obstacle = erasemethods.choose(notes.traits, terms)
+        if not isinstance(obstacle, EraseObstacle):
+            continue
+        if rule.policy is Policy.ERASE:
+            problem = f"{device_id} could not be erased after a tenant: {obstacle.problem}"
+            remedy = obstacle.remedy or "give it a resource that has no `reclaimPolicy: erase`"
+            yield Finding(FAULT, "erase", problem, remedy, device_id)
+        elif obstacle.remedy:  # a drive that lasts may well never have to be erased
+            problem = f"`release --erase` would refuse {device_id}: {obstacle.problem}"
+            yield Finding(WARNING, "erase", problem, obstacle.remedy, device_id)
+
+
+def _failed_erases(host: HostFacts) -> Iterator[Finding]:
+    """Each failed erase, also of a drive that no resource selects any more, or that has left."""
+    usage = host.state.usage
+    for device_id, holds in usage.holds.items():
+        failed = (hold for hold in holds if hold.kind is HoldKind.FAILED_ERASE)
+        for reason in withholding.reasons_of_holds(failed, usage):
+            yield quote(FAULT, reason, device_id)
+    for absent in usage.absent:
+        retention, record = absent.standing.retention, absent.standing.record
+        if retention.state is DataState.FAILED:
+            problem = (
+                f"the drive {absent.identity.serial} has left with its data, "
+                f"since it could not be erased: {retention.detail}"
+            )
+            forget = run(f"release {record} --forget")
+            remedy = f"put it back and erase it; or once it has been destroyed, {forget}"
+            yield Finding(FAULT, Cause.FAILED_ERASE, problem, remedy, record)
+
+
 def _no_eraser(host: HostFacts) -> Iterator[Finding]:
     """A policy or an order asks for an erase, and `prepare --watch` is not there to do it."""
     if host.scan.preparing is not False:
@@ -222,6 +265,8 @@ CHECKS: tuple[Callable[[HostFacts], Iterator[Finding]], ...] = (
     _pooled_drives,
     _like_drives,
     _never_erasable,
+    _erase_would_fail,
+    _failed_erases,
     _no_eraser,
     _erase_cut_short,
     _missed_by_retain_for,

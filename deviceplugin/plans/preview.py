@@ -18,6 +18,8 @@ _CONFIG_KEYS = {
     "extended": "extendedResource",
     "reclaim_policy": "reclaimPolicy",
     "retain_for": "retainFor",
+    "erase_method": "eraseMethod",
+    "single_port": "singlePort",
     "expect": "expect",
     "partitions": "partitions",
 }

@@ -109,12 +109,13 @@ class CreationPlan(Struct, frozen=True):
 
 
 class Identification(Struct, frozen=True):
-    """The opening of a device on VFIO, to read its serial."""
+    """The opening of a device on VFIO, to read its serial and whether it can be erased."""
 
     device: Device
 
     def __str__(self) -> str:
-        return f"{self.device.id} ({self.device.pci_id}): reading its serial"
+        what = "whether it can be erased" if self.device.serial else "its serial"
+        return f"{self.device.id} ({self.device.pci_id}): reading {what}"
 
 
 Change = Rebinding | VfChange | VfProbe | Removal | CreationPlan | Identification

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from deviceplugin.core.devices.faults import ErrorCounts, Fault
 from deviceplugin.core.devices.identity import Identity
-from deviceplugin.core.devices.notes import Binding, Profile, Serial, VfCount
+from deviceplugin.core.devices.notes import Binding, Inspection, Profile, Serial, VfCount
 from deviceplugin.core.fabric.board import FabricReport, LinkedGpus
 from deviceplugin.core.holds import Hold, PendingChange
 from deviceplugin.core.pods.owners import GateWait, OpenGrant, Owner
@@ -132,6 +132,7 @@ class Sightings(Document, frozen=True):
     """The resource whose `exclude` has each of those names."""
     forgotten: int = 0
     """How many of those names were dropped on purpose. That tells a drop from a loss."""
+    inspections: Mapping[str, Inspection] = {}
 
     def with_lost(self, earlier: Self) -> Self:
         if self.forgotten > earlier.forgotten:
@@ -192,6 +193,20 @@ class FromCluster(Document, frozen=True):
     labels: Mapping[str, str] | None = None
     applied: tuple[str, ...] = ()
     """The latest requests, so that none is applied twice."""
+
+
+class HistoryPosition(Struct, frozen=True):
+    """A place in the history. The inode follows a file when that becomes the older one."""
+
+    inode: int = 0
+    offset: int = 0
+
+
+class ToldReceipts(Document, frozen=True):
+    """How far `serve` has passed the receipts of erases on: to its log, and as Events."""
+
+    FILE = "told-receipts.json"
+    positions: Mapping[str, HistoryPosition] = {}
 
 
 class Prepared(Document, frozen=True):

@@ -138,6 +138,7 @@ class NoteFiles:
         bindings = {i: _unless_rebound(store, i, note) for i, note in self._bindings.items()}
         vf_counts = _current(store, self._prepared.vf_counts)
         profiles = _current(store, self._prepared.profiles)
+        inspections = _current(store, self._sightings.inspections)
         notes = {
             i: DeviceNotes(
                 cleared=cleared.get(i),
@@ -145,8 +146,9 @@ class NoteFiles:
                 vf_count=vf_counts.get(i),
                 profile=profiles.get(i),
                 host_use=uses.get(i),
+                traits=inspections[i].traits if i in inspections else None,
             )
-            for i in (*cleared, *bindings, *vf_counts, *profiles, *uses)
+            for i in (*cleared, *bindings, *vf_counts, *profiles, *uses, *inspections)
         }
         holds = quarantine.holds(quarantine.followed(self._quarantines, host))
         holds += [hold for each in self._announced.values() for hold in each.holds]

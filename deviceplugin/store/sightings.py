@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from deviceplugin.core.devices import identity
 from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.drivetraits import DriveTraits
 from deviceplugin.core.devices.identity import Identity
 from deviceplugin.core.devices.inventory import Inventory
-from deviceplugin.core.devices.notes import Serial
+from deviceplugin.core.devices.notes import Inspection, Serial
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.selection import exclusions
 from deviceplugin.core.selection.resources import Config
@@ -37,6 +38,7 @@ def _updated(stored: Sightings, config: Config, host: Inventory) -> Sightings:
         ),
         excluded_by=excluded_by,
         forgotten=stored.forgotten + len(meanings) - len(excluded),
+        inspections=stored.inspections,
     )
 
 
@@ -57,6 +59,21 @@ def note_serial(store: Store, host: Inventory, device: Device, serial: str) -> N
     """Stores a serial that sysfs does not show, such as one that was read through VFIO."""
     note = {device.id: Serial(host.instance(device), serial)}
     store.edit(Sightings, lambda stored: replace(stored, serials={**stored.serials, **note}))
+
+
+def note_traits(store: Store, host: Inventory, drive: Device, traits: DriveTraits) -> None:
+    """Stores what an NVMe drive has said of itself, and drops what drives said in earlier boots."""
+
+    def with_traits(stored: Sightings) -> Sightings:
+        notes = {
+            device_id: note
+            for device_id, note in stored.inspections.items()
+            if note.instance.startswith(host.boot_id)
+        }
+        notes[drive.id] = Inspection(host.instance(drive), traits)
+        return replace(stored, inspections=notes)
+
+    store.edit(Sightings, with_traits)
 
 
 def host_uses(stored: Sightings, host: Inventory) -> dict[str, str]:

@@ -6,6 +6,8 @@ own work from anyone else's.
 
 from msgspec import Struct
 
+from deviceplugin.core.devices.drivetraits import DriveTraits
+
 
 class Note(Struct, frozen=True, rename="camel"):
     """Something stored about one device, which holds until a reboot or a hot-swap."""
@@ -60,3 +62,9 @@ class Serial(Note, frozen=True):
     """A serial that was once read. A drive hides its own on VFIO, and a card while it sleeps."""
 
     serial: str
+
+
+class Inspection(Note, frozen=True):
+    """What an NVMe drive said of itself when we last had it open."""
+
+    traits: DriveTraits

@@ -15,6 +15,7 @@ The other modules bring facts to those two, or read their results:
   eraser, and `visits`, `loans` and `evidence` for what `serve` sees by itself.
 - `updates` puts a change into the records, also where the device's record is a guess.
 - `assessment` goes from records that are matched already to the holds of a whole node.
+- `erasemethods` says whether a drive can be erased, and how. `receipts` is the proof afterwards.
 - `older` opens what earlier releases stored, and `export` writes what 0.3.0 needs after a rollback.
 - `retentionreasons` has the words for people.
 

@@ -50,9 +50,11 @@ def with_success(node: NodeRecords, given: Consent, now: float) -> NodeRecords |
     return _changed(node, given, lambda erasing: states.after(erasing, succeeded))
 
 
-def with_failure(node: NodeRecords, given: Consent, why: str, now: float) -> NodeRecords | None:
+def with_failure(
+    node: NodeRecords, given: Consent, why: str, now: float, remedy: str | None = None
+) -> NodeRecords | None:
     """The records with the erase noted as failed. None if the consent no longer stands."""
-    failed = Happening(Trigger.ERASE_FAILED, now, detail=why)
+    failed = Happening(Trigger.ERASE_FAILED, now, detail=why, remedy=remedy)
     return _changed(node, given, lambda erasing: states.after(erasing, failed))
 
 

@@ -18,6 +18,7 @@ from deviceplugin.core.retention.records import (
     card_of,
 )
 from deviceplugin.core.retention.states import Happening, Trigger
+from deviceplugin.core.selection.resources import EraseMethod
 
 
 class Action(StrEnum):
@@ -50,6 +51,10 @@ class Order(Struct, frozen=True):
     """The versions of the records that the author saw. None until a person has been asked."""
     serial: str | None = None
     """The serial that the author saw."""
+    method: EraseMethod | None = None
+    """How to erase. None leaves that to the drive's resource."""
+    request: str | None = None
+    """The ID of the request, if the order has come through the cluster."""
 
 
 def is_outdated(order: Order, before: Standing | None) -> bool:
@@ -88,6 +93,8 @@ def carried_out(
         namespace=order.namespace,
         accounts_for=list(owners),
         by=order.by,
+        method=order.method,
+        request=order.request,
         host_writes=host_writes,
     )
     if card_of(device) in node.by_address:

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from deviceplugin.core import names
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.identity import Identity
+from deviceplugin.core.selection.resources import EraseMethod
 
 
 class DataState(StrEnum):
@@ -83,6 +84,12 @@ class Retention(_Stored, frozen=True):
     """The `Doubt` that has made the state unknown."""
     detail: str | None = None
     """An erase's progress or failure, or who or what has caused the doubt."""
+    remedy: str | None = None
+    """What to do about a failed erase, as the eraser has said it."""
+    method: EraseMethod | None = None
+    """The method that a person has ordered this erase with. None leaves that to the resource."""
+    request: str | None = None
+    """The ID of the request that has ordered this erase, by which its author finds the receipt."""
     pod: str | None = None
     """The UID of the pod that has the device by right, and so may restart on it."""
     accounted: tuple[str, ...] = ()

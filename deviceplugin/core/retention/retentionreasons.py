@@ -19,6 +19,10 @@ MAY_BE_SWAPPED = "it may be any of several drives of its model, which hold diffe
 BEING_READ = "it could have been swapped, and `prepare --watch` is about to check that"
 NEEDED_TO_ERASE = "an erase has to name it"
 
+THIS_DRIVE = "ADDRESS"
+"""Stands for the address in a stored remedy. After a reboot, the old one may be another drive's."""
+
+_STOP_OR_ASK = f"stop this pod or its VM, and {ASK_THE_OPERATOR}"
 _FREE_AFTER_ERASE = "it is free when that has ended"
 
 
@@ -103,15 +107,17 @@ def on_hold(
         case HoldKind.RETENTION:
             cause = Cause.RETAINED
             problem = f"{device} is retained for the namespace {hold.reason}"
-            remedy = f"to give it to another with that data, {remedy_by_order(device, standing)}"
+            # To hand the data over is no remedy: a stranger need only ask for a drive to get here.
+            remedy = "stop the pod or VM that waits for it, which keeps it from that namespace"
+            public_remedy = _STOP_OR_ASK
             public_problem = f"{device} holds another namespace's data"
         case HoldKind.ERASE:
             return _being_erased(hold, pending)
         case HoldKind.FAILED_ERASE:
             cause = Cause.FAILED_ERASE
             problem = f"{device} could not be erased: {hold.reason}"
-            again = run(f"release {device} --erase")
-            remedy = f"to try again, {again}; or else {remedy_without_our_erase(device)}"
+            stored = standing.retention.remedy or remedy_to_erase_again(THIS_DRIVE)
+            remedy = stored.replace(THIS_DRIVE, device)
         case HoldKind.UNIDENTIFIED:
             cause = Cause.UNIDENTIFIED
             problem = f"the serial of {device} has to be read first: {hold.reason}"
@@ -149,6 +155,16 @@ def remedy_by_order(device_id: str, standing: Standing) -> str:
     if not standing.is_unerasable:
         remedy += f"; or, to destroy the data, {run(f'release {device_id} --erase')}"
     return remedy
+
+
+def remedy_to_erase_again(device_id: str) -> str:
+    """The remedy for an erase in which the drive has misbehaved."""
+    again = run(f"release {device_id} --erase")
+    # Opening the drive has reset it already, so only a loss of power does more.
+    return (
+        f"to try again, {again}; if that fails too, switch the node off and on first, "
+        "or else replace the drive, which may still have its data"
+    )
 
 
 def remedy_without_our_erase(device_id: str) -> str:
@@ -237,7 +253,7 @@ def several_absent(name: str, records: Iterable[str]) -> Reason:
 
 
 def kept_for_another(resource: str, namespace: str) -> Reason:
-    public = f"{resource} is kept for another namespace", ASK_THE_OPERATOR
+    public = f"{resource} is kept for another namespace", _STOP_OR_ASK
     problem = f"{resource} is kept for the namespace {namespace}"
     # To change `retainFor` is no remedy: it would give a new drive away, and moves no other.
     remedy = f"stop that pod or VM, and start it in {namespace}, or with another resource"

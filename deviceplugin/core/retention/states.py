@@ -23,6 +23,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.core.retention.records import DataState, Doubt, Loan, Retention
+from deviceplugin.core.selection.resources import EraseMethod
 
 NEW, UNKNOWN, FREE = DataState.NEW, DataState.UNKNOWN, DataState.FREE
 RETAINED, LENT = DataState.RETAINED, DataState.LENT
@@ -131,6 +132,9 @@ class Happening(Struct, frozen=True):
     by: str | None = None
     doubt: Doubt | None = None
     detail: str | None = None
+    remedy: str | None = None
+    method: EraseMethod | None = None
+    request: str | None = None
     host_writes: int = 0
 
 
@@ -208,11 +212,11 @@ def after(before: Retention, event: Happening) -> Retention:
             mixed = _sorted_names([*before.namespaces, event.namespace])
             return replace(blank, mixed=mixed, doubt=event.doubt, pod=event.pod)
         case Trigger.ERASE_FAILED:
-            return replace(same_data, detail=event.detail, by=before.by)
+            return replace(same_data, detail=event.detail, remedy=event.remedy, by=before.by)
     if state is RETAINED:  # only the consent has lapsed, and a pod that still runs may restart
         return replace(same_data, pod=before.pod)
     if state is ERASING:
-        return same_data
+        return replace(same_data, method=event.method, request=event.request)
     if before.state is ERASING:  # anybody may have written to it since
         return replace(blank, doubt=Doubt.CUT_SHORT, mixed=before.namespaces)
     return replace(same_data, doubt=_DOUBTS[event.trigger], detail=event.detail)

@@ -64,6 +64,15 @@ class Policy(StrEnum):
     REUSE = "reuse"
 
 
+class EraseMethod(StrEnum):
+    """`eraseMethod`: which of NVMe's commands erases a drive. `auto` takes the strongest."""
+
+    AUTO = "auto"
+    SANITIZE = "sanitize"
+    FORMAT = "format"
+    ZEROES = "zeroes"
+
+
 class Fabric(Struct, frozen=True):
     """`fabric`: how to reach NVIDIA's Fabric Manager, which links a VM's GPUs by NVLink."""
 
@@ -132,6 +141,9 @@ class Resource(Struct, frozen=True):
     """The policy that the operator has set. None where it goes by the kind of device."""
     retain_for: str | None = None
     """The one namespace that may have the resource's devices."""
+    erase_method: EraseMethod = EraseMethod.AUTO
+    single_port: bool = False
+    """`singlePort`: no other machine is wired to the resource's dual-port drives."""
     fabric: Fabric | None = None
 
     @property

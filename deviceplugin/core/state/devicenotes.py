@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
+from deviceplugin.core.devices.drivetraits import DriveTraits
 from deviceplugin.core.devices.notes import Binding, Profile, VfCount
 from deviceplugin.core.holds import Hold
 from deviceplugin.core.retention.records import Standing
@@ -21,6 +22,8 @@ class DeviceNotes(Struct, frozen=True, rename="camel", omit_defaults=True):
     profile: Profile | None = None
     host_use: str | None = None
     """What the host was once seen to do with the device. Only `bind` ends that."""
+    traits: DriveTraits | None = None
+    """What an NVMe drive has said of itself in this boot, if we have had it open."""
     standing: Standing | None = None
     """Which namespace's data the device holds. None for a device that keeps no data."""
 

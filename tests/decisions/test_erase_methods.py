@@ -1,0 +1,98 @@
+"""The choice of how to erase, searched over every drive that the traits can describe."""
+
+import itertools
+
+import pytest
+from msgspec.structs import replace
+
+from deviceplugin.core.devices.drivetraits import DriveTraits
+from deviceplugin.core.retention.erasemethods import EraseObstacle, EraseTerms, Technique, choose
+from deviceplugin.core.selection.resources import EraseMethod
+
+BOTH = False, True
+HANGING = "INTEL SSDPEKNW512G8"
+COMMANDS = [
+    (Technique.CRYPTO_SANITIZE, "sanitize", lambda drive: drive.has_crypto_sanitize),
+    (Technique.BLOCK_SANITIZE, "sanitize", lambda drive: drive.has_block_sanitize),
+    (Technique.CRYPTO_FORMAT, "format", lambda drive: drive.has_format and drive.has_crypto_format),
+    (Technique.USER_DATA_FORMAT, "format", lambda drive: drive.has_format),
+    (Technique.WRITE_ZEROES, "zeroes", lambda drive: drive.has_write_zeroes),
+]
+
+
+def every(kind, **values):
+    return [
+        kind(**dict(zip(values, each, strict=True))) for each in itertools.product(*values.values())
+    ]
+
+
+DRIVES = every(
+    DriveTraits,
+    model=("Other", HANGING),
+    has_crypto_sanitize=BOTH,
+    has_block_sanitize=BOTH,
+    has_crypto_format=BOTH,
+    has_format=BOTH,
+    has_write_zeroes=BOTH,
+    is_vf=BOTH,
+    serves_other_controllers=(False, True, None),
+    has_room_outside_namespaces=BOTH,
+    has_namespace=BOTH,
+    unwritable_namespaces=((), (2,)),
+)
+TERMS = every(EraseTerms, method=list(EraseMethod), is_single_port=BOTH, has_twin=BOTH)
+
+
+def allowed(drive, terms):
+    """The techniques that keep every promise on these terms, strongest first."""
+    is_alone = drive.serves_other_controllers is False
+    if drive.is_vf or not (is_alone or (terms.is_single_port and not terms.has_twin)):
+        return []
+    is_all_in_reach = drive.has_namespace and not (
+        drive.has_room_outside_namespaces or drive.unwritable_namespaces
+    )
+    found = []
+    for technique, method, has in COMMANDS:
+        is_avoided = method == "sanitize" and drive.model == HANGING
+        is_wanted = terms.method == method or (terms.method == "auto" and not is_avoided)
+        if has(drive) and is_wanted and (method == "sanitize" or is_all_in_reach):
+            found.append(technique)
+    return found
+
+
+def followed(remedy, terms):
+    if "singlePort: true" in remedy:
+        return replace(terms, is_single_port=True)
+    (method,) = (each for each in EraseMethod if f"`eraseMethod: {each}`" in remedy)
+    return replace(terms, method=method)
+
+
+def test_it_takes_the_strongest_technique_that_keeps_every_promise_and_no_other():
+    for drive, terms in itertools.product(DRIVES, TERMS):
+        chosen, right = choose(drive, terms), allowed(drive, terms)
+        assert chosen is right[0] if right else isinstance(chosen, EraseObstacle), (drive, terms)
+
+
+def test_the_remedies_lead_to_an_erase_wherever_an_edit_can():
+    for drive, terms in itertools.product(DRIVES, TERMS):
+        chosen, edited = choose(drive, terms), terms
+        for _ in "singlePort", "eraseMethod":
+            if isinstance(chosen, EraseObstacle) and chosen.remedy:
+                edited = followed(chosen.remedy, edited)
+                chosen = choose(drive, edited)
+        edits = (replace(terms, method=method, is_single_port=True) for method in EraseMethod)
+        can_be_erased = any(allowed(drive, edit) for edit in edits)
+        assert isinstance(chosen, Technique) if can_be_erased else not chosen.remedy, (drive, terms)
+
+
+@pytest.mark.parametrize(
+    ("has_format", "remedy"),
+    [(True, "write `eraseMethod: format`"), (False, "to risk that its sanitize hangs")],
+)
+def test_a_sanitize_that_may_hang_is_the_last_remedy(has_format, remedy):
+    drive = DriveTraits(HANGING, has_block_sanitize=True, has_format=has_format)
+    assert choose(drive, EraseTerms(EraseMethod.ZEROES)).remedy.startswith(remedy)
+
+
+def test_a_drive_that_could_not_be_inspected_is_refused():
+    assert choose(DriveTraits(has_format=True, problem="no"), EraseTerms()) == EraseObstacle("no")
