@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 _MAX_QUEUED = 1024
 _MOMENT_SECONDS = 0.05
 _FLUSH_SECONDS = 1
+_FIELDS = "resource", "device", "receipt"
+"""The keys of a call's `extra` that become fields of a line in JSON."""
 
 
 def start(log_format: str) -> None:
@@ -101,9 +103,10 @@ class _OneLine(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         moment = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
         stamp, message = f"{moment}.{int(record.msecs):03}Z", super().format(record)
+        about = {key: vars(record)[key] for key in _FIELDS if key in vars(record)}
         if not self._as_json:
-            return f"{stamp} {record.levelname} {printable(message)}"
-        about = {key: vars(record)[key] for key in ("resource", "device") if key in vars(record)}
+            receipt = f": {json.dumps(about['receipt'])}" if "receipt" in about else ""
+            return f"{stamp} {record.levelname} {printable(message)}{receipt}"
         return json.dumps(
             {"time": stamp, "level": record.levelname.lower(), "message": message, **about}
         )

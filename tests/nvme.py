@@ -1,4 +1,7 @@
-"""An NVMe controller behind a plain file. It checks each command, and can refuse, hang and lie."""
+"""An NVMe controller behind a plain file. It checks each command, and can refuse, hang and lie.
+
+It can also have the habits of real drives that Linux's driver allows for.
+"""
 
 import mmap
 import struct
@@ -10,7 +13,12 @@ from deviceplugin.provision.vfio.opening import STAND_IN_BYTES as REGION
 IOVA, BAR0, BUFFER, CONFIG = 1 << 24, REGION, 3 * REGION, 8 * REGION
 BLOCK, BLOCKS, BUFFER_BYTES = 512, 40_000, 8192
 SECRET = b"a tenant's secret".ljust(BLOCK, b".")
-INVALID_FIELD, SANITIZE_FAILED, SANITIZING, WRITE_PROTECTED = 0x2, 0x1C, 0x1D, 0x20
+DO_NOT_RETRY, FIRST_RETRY_DELAY = 0x4000, 0x800
+INVALID_FIELD, OUT_OF_SEQUENCE = 0x2 | DO_NOT_RETRY, 0xC | DO_NOT_RETRY
+SANITIZE_FAILED, SANITIZING, WRITE_PROTECTED = 0x1C | DO_NOT_RETRY, 0x1D, 0x20 | DO_NOT_RETRY
+NOT_READY, PRIVATE = 0x82, 0x119 | DO_NOT_RETRY
+OURS, OTHER_PORT = 0x41, 0x42
+MODEL = "Simulated SSD"
 READY, FATAL = 1, 2
 METHODS = ("crypto sanitize", "block sanitize", "format 2", "format 1", "write zeroes")
 
@@ -20,7 +28,20 @@ class Drive:
         self.serial, self.methods = serial, methods
         self.namespaces = {1: {0: SECRET, 777: SECRET}}
         """The blocks that are not blank."""
-        self.detached, self.controllers, self.unallocated = set(), [1], 0
+        self.model, self.version = MODEL, (1, 4)
+        self.detached, self.unallocated = set(), 0
+        self.at_other_port = set()
+        """The namespaces that are attached to the second controller, which it always has."""
+        self.is_dual_port = self.manages_namespaces = self.lists_namespaces = True
+        self.zoned, self.extended = set(), set()
+        """The namespaces that show only with all command sets on, or with the extended formats."""
+        self.hidden, self.appears_in_erase = set(), set()
+        """The namespaces that never show, and those that show only once an erase has begun."""
+        self.not_ready = 0
+        """How many I/O commands it still answers with "not ready"."""
+        self.retry_delay = self.start_seconds = self.rest_seconds = 0
+        """How long it wants between two tries, takes to be ready, and needs after a disable."""
+        self.buffer_bytes = BUFFER_BYTES
         self.has_buffer = self.is_write_protected = False
         self.erases, self.violations = [], []
         self.behaviour = None
@@ -41,8 +62,12 @@ class Drive:
         with open(directory / "registers", "xb+") as file:
             file.truncate(9 * REGION)
             self.memory = mmap.mmap(file.fileno(), 0)
-        capabilities = 1 | 2 << 24 | 1 << 37 | self.has_buffer << 57
-        struct.pack_into("<Q", self.memory, BAR0, capabilities)
+        capabilities = 1 | 2 << 24 | 1 << 37 | bool(self.zoned) << 43 | self.has_buffer << 57
+        capabilities |= bool(self.start_seconds) << 59
+        major, minor = self.version
+        struct.pack_into("<QI", self.memory, BAR0, capabilities, major << 16 | minor << 8)
+        struct.pack_into("<I", self.memory, BAR0 + 0x68, 120 * bool(self.start_seconds))
+        self._disabled_at = self._retry_at = 0
         self.memory[BUFFER : BUFFER + BLOCK] = SECRET if self.has_buffer else bytes(BLOCK)
         self._stopped, self._queues = threading.Event(), {}
         self._thread = threading.Thread(target=self._run)
@@ -65,7 +90,9 @@ class Drive:
                 self.sanitize_status = 3 if self.behaviour == "fails" else 1
                 self._wipe(self.namespaces)
             if self.has_buffer and self._register(0x50) & 1:
-                struct.pack_into("<II", self.memory, BAR0 + 0x38, 2, BUFFER_BYTES // 4096 << 12)
+                struct.pack_into(
+                    "<II", self.memory, BAR0 + 0x38, 2, self.buffer_bytes // 4096 << 12
+                )
             if bool(self._register(0x14) & 1) != bool(self._queues):
                 self._switch()
             for number, queue in list(self._queues.items()):
@@ -76,9 +103,15 @@ class Drive:
         if self._queues:
             self._queues = {}
             self.memory[BAR0 + 0x1000 : BAR0 + 0x1010] = bytes(16)
+            self._disabled_at = time.monotonic()
         else:
-            settings = self._register(0x14), self._register(0x24), self.memory[CONFIG + 4] & 6
+            self._stopped.wait(self.start_seconds)
+            self._has_all_sets = bool(self.zoned) and self._register(0x14) & 0x70 == 0x60
+            self._has_queue_count = self._knows_extended = self._honours_delays = False
+            configuration = self._register(0x14) & ~(0x60 * self._has_all_sets)
+            settings = configuration, self._register(0x24), self.memory[CONFIG + 4] & 6
             self._expect(settings == (0x460001, 0x10001, 6), "how it is enabled")
+            self._expect(time.monotonic() - self._disabled_at >= self.rest_seconds, "its rest")
             places = (self._register(at, "<Q") - IOVA for at in (0x28, 0x30))
             self._queues = {0: dict(zip(("in", "out", "taken"), (*places, 0), strict=True))}
         struct.pack_into("<I", self.memory, BAR0 + 0x1C, bool(self._queues))
@@ -109,7 +142,15 @@ class Drive:
         match opcode, words:
             case 0x06, [what, 0, 0, 0, 0, 0]:
                 return self._identify(what, namespace)
+            case 0x09, [0x07, 0, 0, 0, 0, 0]:
+                self._has_queue_count = True
+            case 0x09, [0x16, 0, 0, 0, 0, 0] if self.extended or self.retry_delay:
+                self._honours_delays, _, self._knows_extended = self.memory[
+                    self._data : self._data + 3
+                ]
             case 0x05, [0x10001, 1, 0, 0, 0, 0]:
+                if not self._has_queue_count:
+                    return OUT_OF_SEQUENCE
                 self._completions = self._data
             case 0x01, [0x10001, 0x10001, 0, 0, 0, 0]:
                 self._queues[1] = {"in": self._data, "out": self._completions, "taken": 0}
@@ -117,9 +158,15 @@ class Drive:
                 self._answer((0, "<HH", 0x8000, 2 if self._sanitizing else self.sanitize_status))
             case _ if self._sanitizing:
                 return SANITIZING
-            case 0x15, [0, 0, 0, 0, 0, 0]:
-                self._expect(struct.unpack_from("<HH", self.memory, self._data) == (1, 1), "attach")
-                self.detached.remove(namespace)
+            case 0x15, [0, 0, 0, 0, 0, 0] if self.manages_namespaces:
+                self._expect(struct.unpack_from("<HH", self.memory, self._data) == (1, OURS), "us")
+                if namespace in self.at_other_port:
+                    return PRIVATE
+                self.detached.discard(namespace)
+            case 0x15, [1, 0, 0, 0, 0, 0]:
+                listed = struct.unpack_from("<HH", self.memory, self._data)
+                self._expect(listed == (1, OTHER_PORT), "whom to detach from")
+                self.at_other_port.remove(namespace)
             case 0x84, [2 | 4 as action, 0, 0, 0, 0, 0] if namespace == 0:
                 return self._erase("crypto sanitize" if action == 4 else "block sanitize")
             case 0x80, [0x201 | 0x401 as setting, 0, 0, 0, 0, 0]:  # and its block size stays
@@ -129,29 +176,52 @@ class Drive:
                 return INVALID_FIELD
         return 0
 
+    def _allocated(self):
+        return self.namespaces.keys() - self.appears_in_erase
+
+    def _active(self):
+        out_of_sight = self.detached | self.hidden
+        out_of_sight |= set() if self._has_all_sets else self.zoned
+        out_of_sight |= set() if self._knows_extended else self.extended
+        return self._allocated() - out_of_sight
+
     def _identify(self, what, namespace):
-        has = self.methods.__contains__
+        if self.version < (1, 1):
+            what &= 1  # it has one bit for that, and takes any other page for one of those two
         if what == 1:
-            self._answer(
-                (4, "20s", self.serial.encode().ljust(20)),
-                (76, "<BxH", 2, 1),
-                (256, "<H", 8 | 2 * (has("format 1") or has("format 2"))),
-                (296, "<Q", self.unallocated),
-                (328, "<I", has("crypto sanitize") | has("block sanitize") << 1),
-                (520, "<HxxB", has("write zeroes") << 3, has("format 2") << 2),
-            )
+            self._identify_controller()
         elif what == 0:
-            is_active = namespace in self.namespaces.keys() - self.detached
-            self._answer((0, "<Q", BLOCKS * is_active), (26, "B", 1), (132, "<HB", 0, 9))
-        elif what in (2, 0x10):
-            listed = self.namespaces.keys() - (self.detached if what == 2 else set())
+            size = BLOCKS * (namespace in self._active())
+            self._answer((0, "<Q", size), (26, "B", 1), (132, "<HB", 0, 9))
+        elif what == 2 and not self.lists_namespaces:
+            return INVALID_FIELD
+        elif what == 2 or (what == 0x10 and self.manages_namespaces):
+            listed = self._active() if what == 2 else self._allocated()
             later = sorted(each for each in listed if each > namespace)
             self._answer((0, f"<{len(later)}I", *later))
+        elif what == 0x13:
+            self._answer((0, "<3H", 2, OURS, OTHER_PORT))
+        elif what == 3:  # a UUID comes before the command set
+            self._answer((0, "BB", 3, 16), (20, "BBxxB", 4, 1, 2 * (namespace in self.zoned)))
         else:
-            self._expect(what == 0x13, "Identify")
-            self._answer(
-                (0, f"<{len(self.controllers) + 1}H", len(self.controllers), *self.controllers)
-            )
+            self._expect(what == 0x12 and self.manages_namespaces, "Identify")
+            attached = [OURS] * (namespace not in self.detached)
+            attached += [OTHER_PORT] * (namespace in self.at_other_port)
+            self._answer((0, f"<{len(attached) + 1}H", len(attached), *attached))
+        return 0
+
+    def _identify_controller(self):
+        has = self.methods.__contains__
+        self._answer(
+            (4, "20s40s", self.serial.encode().ljust(20), self.model.encode().ljust(40)),
+            (76, "<BxH", 3 * self.is_dual_port, OURS),
+            (96, "<I", bool(self.extended) << 15),
+            (128, "<H", round(self.retry_delay * 10)),
+            (256, "<H", 8 * self.manages_namespaces | 2 * (has("format 1") or has("format 2"))),
+            (296, "<Q", self.unallocated),
+            (328, "<I", has("crypto sanitize") | has("block sanitize") << 1),
+            (516, "<IHxxB", 8, has("write zeroes") << 3, has("format 2") << 2),
+        )
 
     def _erase(self, method, namespace=None):
         self._expect(method in self.methods, method)
@@ -163,6 +233,7 @@ class Drive:
             time.sleep(0.01)
             return "later"
         self.erases.append(method)
+        self.appears_in_erase = set()
         self._sanitizing = not namespace
         self._wipe([namespace] if namespace else [])
         return 0
@@ -174,6 +245,14 @@ class Drive:
     def _io(self, opcode, namespace, words):
         if self._sanitizing or self.sanitize_status == 3:
             return SANITIZING if self._sanitizing else SANITIZE_FAILED
+        self._expect(time.monotonic() >= self._retry_at, "the delay before a retry")
+        if self.not_ready:
+            self.not_ready -= 1
+            if not self._honours_delays:
+                return NOT_READY
+            self._retry_at = time.monotonic() + self.retry_delay
+            return NOT_READY | FIRST_RETRY_DELAY
+        self._expect(namespace not in self.zoned, "a block of a zoned namespace")
         first, count, blocks = words[0] | words[1] << 32, words[2] + 1, self.namespaces[namespace]
         self._expect(first + count <= BLOCKS and namespace not in self.detached, "a range")
         self._expect(not any(words[3:]) and (count == 1 or opcode == 8), "a command's flags")
@@ -193,11 +272,21 @@ class Drive:
         return 0
 
 
-def plug(host, address, drive, *, group, port=None, driver="vfio-pci", shows_serial=True):
+def plug(
+    host,
+    address,
+    drive,
+    *,
+    group,
+    port=None,
+    driver="vfio-pci",
+    shows_serial=True,
+    model="144d:a808",
+):
     shown = {"nvme/nvme0/serial": drive.serial} if driver == "nvme" and shows_serial else {}
     address = host.add(
         address,
-        "144d:a808",
+        model,
         group=group,
         driver=driver,
         pci_class="010802",

@@ -14,7 +14,7 @@ from deviceplugin.sim.rig import COMMAND
 from tests.support import TOP
 
 CONTEXT = click.Context(commands)
-CONSENTS = "force", "yes", "erase", "keep_data", "forget", "tenant"
+CONSENTS = "force", "yes", "erase", "method", "keep_data", "forget", "tenant"
 NAMES = commands.list_commands(CONTEXT)
 
 

@@ -3,9 +3,10 @@
 import pytest
 
 from deviceplugin.core.reasons import Refused
+from deviceplugin.core.retention.erasemethods import Technique
 from deviceplugin.look import facts
 from deviceplugin.look.settings import Settings
-from deviceplugin.provision.erase.wipe import wipe
+from deviceplugin.provision.erase import wipe
 from deviceplugin.provision.vfio.nvme import Controller
 from deviceplugin.provision.vfio.opening import OpenDevice
 from deviceplugin.sim.rig import until
@@ -56,7 +57,7 @@ def test_the_strongest_method_covers_detached_namespaces_and_the_buffer(rig, hos
         ({"behaviour": "fails"}, "has not succeeded"),
         ({"behaviour": "dies"}, "the drive has failed, or gone, during crypto sanitize"),
         ({"is_write_protected": True}, "has refused to take our marks"),
-        ({"controllers": [1, 2]}, "share its storage with another controller"),
+        ({"at_other_port": {1}}, "share its storage with another controller"),
         ({"methods": []}, "has neither"),
         ({"methods": ["format 2"], "unallocated": 4096}, "room outside its namespaces"),
     ],
@@ -75,15 +76,14 @@ def test_it_can_be_tried_again_after_a_failed_sanitize(rig, drive):
     assert erase(rig).returncode == 0 and not drive.has_secret
 
 
-@pytest.mark.parametrize("method", ["block sanitize", "format 1"])
-def test_a_drive_that_hangs_is_given_up(rig, host, drive, method):
-    drive.methods = [method]
+@pytest.mark.parametrize("technique", [Technique.BLOCK_SANITIZE, Technique.USER_DATA_FORMAT])
+def test_a_drive_that_hangs_is_given_up(rig, host, drive, technique):
     drive.may_finish.clear()
     now = facts.look(Settings(machine := machine_of(host.root), store_of(rig), None, "node"))
     with OpenDevice(machine, now.state.inventory.devices[A], now) as opened:
         opened.open()
         with Controller(opened) as controller, pytest.raises(Refused, match=r"progress|finished"):
-            wipe(controller, "S1", print, patience=0.2)
+            wipe.wipe(controller, technique, print, patience=0.2)
 
 
 def test_another_drive_than_the_one_that_was_meant_is_left_alone(rig, drive):

@@ -54,7 +54,7 @@ def test_a_change_of_hardware_has_its_author(rig, host, stepped):
 
 def test_a_history_that_cannot_be_written_stops_no_pod_and_is_made_up_for(rig, host):
     host.add(A, group=1)
-    (obstacle := rig.state_dir / history.FILE).mkdir(parents=True)
+    (obstacle := rig.state_dir / history.OF_OTHERS.name).mkdir(parents=True)
     start(rig)
     Tenants(rig, GPUS).run("team-a")
     logged(rig, "cannot write")
@@ -67,12 +67,15 @@ def test_it_is_bounded_says_so_and_outlasts_a_line_that_was_cut_short(rig, host)
     store, inventory = store_of(rig), read_host(machine_of(host.root))
     for _ in range(20):
         history.note(store, inventory, "quarantine", [A] * 1000, "somebody", "x" * 500)
-    with open(rig.state_dir / history.FILE, "a") as file:
+    with open(rig.state_dir / history.OF_OTHERS.name, "a") as file:
         file.write('\n{"event": "cut')
     history.note(store, inventory, "clear", [A], "somebody")
-    assert sum(each.stat().st_size for each in rig.state_dir.iterdir()) < 3 * history.MAX_BYTES
+    assert (
+        sum(each.stat().st_size for each in rig.state_dir.iterdir())
+        < 3 * history.OF_OTHERS.max_bytes
+    )
     assert listed(rig)[-1]["event"] == "clear"
-    assert "nothing is shown from before" in rig.run("history").stderr
+    assert "may be missing" in rig.run("history").stderr
 
 
 @pytest.mark.parametrize(

@@ -102,8 +102,7 @@ def test_a_report_of_4096_devices_stays_small_and_says_what_it_leaves_out(quaran
     made = nodereport.make(
         HostFacts(state, UsageScan(usage, "", True), lambda _: DeviceDetails()),
         nodereport.NodeReport(),
-        past,
-        True,
+        history.Past(past),
     )
     as_go_writes_it = (
         msgspec.json.encode(made).decode().replace("<", "123456").replace(">", "123456")

@@ -125,8 +125,8 @@ def test_the_tables_of_a_cluster(fleet):
 )
 def test_history_says_how_long_in_place_of_until(capsys, until, lasted):
     times = {"since": "2027-01-01T00:00:00Z", "until": f"2027-01-{until}Z"}
-    what = {"device": GPU, "event": "owner", "pod": "a/b", "detail": ""}
-    history.print_entries([times | what], "table")
+    what = {"device": GPU, "event": "owner", "pod": "a/b", "detail": "", "receipt": None}
+    history.print_entries([times | what], history.Filter(), "table")
     assert capsys.readouterr().out.split()[-4:] == [lasted, GPU, "owner", "a/b"]
 
 

@@ -1,16 +1,16 @@
 """`history`: shows the node's history. `kubectl vfio history` shares its options and its table."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
 import click
 
-from deviceplugin.cli import options, output
+from deviceplugin.cli import options, output, receipts
 from deviceplugin.core import names
 from deviceplugin.core.devices import identity
-from deviceplugin.core.state.history import Entry, Filter, parse_since
+from deviceplugin.core.state.history import Filter, parse_since
 from deviceplugin.doctor import describe
 from deviceplugin.look import facts
 from deviceplugin.look.settings import Settings
@@ -25,6 +25,7 @@ def _parse_moment(text: str) -> float:
 filter_options = options.stacked(
     options.option("--since", type=_parse_moment, metavar="7d|DATE", help="Only from then on."),
     options.option("--pod", metavar="[NAMESPACE/]NAME", help="Only its own."),
+    options.option("--serial", type=str.strip, metavar="SERIAL", help="One drive's whole story."),
 )
 
 
@@ -49,6 +50,7 @@ def history(
     address: str | None,
     pod: str | None,
     since: float | None,
+    serial: str | None,
     namespace: str | None,
     output_format: str,
 ) -> None:
@@ -71,38 +73,36 @@ def history(
         pod=pod,
         namespace=namespace,
         since=since or 0,
+        serial=serial,
     )
-    entries, is_whole = stored_history.read(settings.store)
-    print_entries(
-        [describe.entry(entry) for entry in entries if wanted.keeps(entry)], output_format
+    # A quarantine is ended by a later entry, which can be about another device in its place.
+    past = stored_history.read(
+        settings.store, lambda entry: wanted.is_about(entry) or not entry.lasts
     )
-    if not is_whole and (gap := note_on_missing_past(entries, wanted)):
+    rows = (describe.entry(entry) for entry in past.entries if wanted.keeps(entry))
+    print_entries(rows, wanted, output_format)
+    if gap := past.note_on_gap(wanted):
         output.note(f"{gap}.")
 
 
-def note_on_missing_past(entries: Sequence[Entry], wanted: Filter) -> str | None:
-    """A note on how far back a history goes whose oldest part is missing.
+def print_entries(rows: Iterable[Mapping[str, Any]], wanted: Filter, output_format: str) -> None:
+    """Prints rows from `describe.entry`. Those of a whole cluster also have the key `node`.
 
-    None if it goes back as far as the filter asks.
+    The story of one drive ends with the receipts of its erases.
     """
-    # A span that is still open may have begun in the missing part, so its start proves nothing.
-    ended = (entry for entry in entries if entry.until or not entry.lasts)
-    oldest = min((entry.until or entry.since for entry in ended), default=time.time())
-    if wanted.since >= oldest:
-        return None
-    return f"nothing is shown from before {names.timestamp(oldest)}"
-
-
-def print_entries(rows: Sequence[Mapping[str, Any]], output_format: str) -> None:
-    """Prints rows from `describe.entry`. Those of a whole cluster also have the key `node`."""
     if output_format == "json":
-        output.as_json({"history": rows})
+        output.as_json_list("history", rows)
         return
-    if not rows:
+    cells, erases = [], []
+    for row in rows:
+        cells.append(_wide_cells(row) if output.is_wide() else _narrow_cells(row))
+        if row["receipt"] and wanted.is_of_one_device:
+            erases.append(row["receipt"])
+    if not cells:
         click.echo("Nothing in the history matches.", err=True)
         return
-    cells = [_wide_cells(row) if output.is_wide() else _narrow_cells(row) for row in rows]
     output.table(list(cells[0]), [list(by_header.values()) for by_header in cells])
+    receipts.print_all(erases)
 
 
 def _wide_cells(row: Mapping[str, Any]) -> dict[str, object]:

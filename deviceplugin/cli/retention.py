@@ -12,7 +12,7 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from deviceplugin.cli import options, output
+from deviceplugin.cli import options, output, receipts
 from deviceplugin.cli.history import parse_device
 from deviceplugin.core import names
 from deviceplugin.core.devices import identity
@@ -20,6 +20,7 @@ from deviceplugin.core.reasons import Refused
 from deviceplugin.core.retention import retentionreasons
 from deviceplugin.core.retention.orders import Action, Order, absent_by_name
 from deviceplugin.core.retention.records import DataState
+from deviceplugin.core.selection.resources import EraseMethod
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.doctor import describe
 from deviceplugin.look import facts, orders
@@ -38,19 +39,27 @@ for_namespace: Callable[[Any], Any] = click.option(
 )
 release_flags = options.stacked(
     options.consent("--erase", help="Erase and check the NVMe drive first."),
+    # No variable sets it, since one that stayed exported would weaken every later erase.
+    click.option(
+        "--method",
+        type=click.Choice(list(map(str, EraseMethod)), case_sensitive=False),
+        help="How to erase. By default, as the resource's eraseMethod says.",
+    ),
     options.consent("--keep-data", help="The next VM can read what is on it."),
     options.consent("--forget", help="Drop the record of an absent drive, by serial or ID."),
 )
-"""The flags that say how `release` is to free a device. `release_action` reads them."""
+"""The flags that say how `release` is to free a device. `release_order` reads them."""
 
 
-def release_action(erase: bool, keep_data: bool, forget: bool) -> Action:
-    """The action that the flags ask for. Exactly one of them has to be given."""
+def release_order(by: str, erase: bool, keep_data: bool, forget: bool, method: str | None) -> Order:
+    """The order that the flags ask for. Exactly one of the actions has to be given."""
     given = {Action.ERASE: erase, Action.KEEP_DATA: keep_data, Action.FORGET: forget}
     chosen = [action for action, is_given in given.items() if is_given]
     if len(chosen) != 1:
         raise click.UsageError("give either --erase or --keep-data; for an absent drive, --forget")
-    return chosen[0]
+    if method and not erase:
+        raise click.UsageError("--method goes only with --erase")
+    return Order(chosen[0], by, method=EraseMethod(method) if method else None)
 
 
 def parse_address(typed: str) -> str:
@@ -133,9 +142,7 @@ def retain(settings: Settings, address: str, tenant: str, yes: bool) -> None:
 @release_flags
 @yes
 @options.host(snapshots=False)
-def release(
-    settings: Settings, address: str, erase: bool, keep_data: bool, forget: bool, yes: bool
-) -> None:
+def release(settings: Settings, address: str, yes: bool, **flags: Any) -> None:
     """Free a retained device for any namespace.
 
     With --forget, ADDRESS is the serial of a drive that is gone for good, or the ID of its record.
@@ -144,12 +151,12 @@ def release(
     Example:
       vfio-device-plugin release 0000:82:00.0 --erase
     """
-    order = Order(release_action(erase, keep_data, forget), settings.user)
-    if forget:
+    order = release_order(settings.user, **flags)
+    if order.action is Action.FORGET:
         _forget(settings, address, order, yes)
         return
     address = parse_address(address)
-    if keep_data:
+    if order.action is Action.KEEP_DATA:
         _change_record(settings, address, order, yes)
         click.echo(f"{address} is free")
     else:
@@ -165,17 +172,22 @@ def _change_record(settings: Settings, address: str, order: Order, yes: bool) ->
 
 
 def _erase(settings: Settings, address: str, order: Order, yes: bool) -> None:
-    """Asks, erases the drive, and frees it if the erase succeeds.
+    """Asks, erases the drive, and prints the receipt. The drive is free if the erase succeeds.
 
     A serial that is not known yet is read first, so that the question can name it. That resets the
     drive, even if the answer is then "no".
     """
-    from deviceplugin.provision.erase import eraser
+    from deviceplugin.provision.erase import attempt, eraser
 
     shown = eraser.look_after_reading_serial(settings, address)
     order = _confirmed_order(shown, address, order, yes)
-    method = eraser.on_order(settings, address, order, output.paragraph)
-    click.echo(f"{address} has been erased by {method}, and is free")
+    try:
+        done = eraser.on_order(settings, address, order, output.paragraph)
+    except attempt.EraseFailed as failure:
+        receipts.print_all([describe.receipt(failure.entry)])
+        raise
+    click.echo(f"{address} has been erased {done.detail}, and is free")
+    receipts.print_all([describe.receipt(done)])
 
 
 def _forget(settings: Settings, name: str, order: Order, yes: bool) -> None:

@@ -11,6 +11,7 @@ from deviceplugin.core.holds import HoldKind
 from deviceplugin.core.offers import kinds
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.core.retention.orders import Action, Order
+from deviceplugin.core.selection.resources import EraseMethod
 from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.fleet.requests import EVERY_DEVICE, NodeRequest, holds_version
 from deviceplugin.look import facts, orders
@@ -127,8 +128,9 @@ def _order(kind: str, request: NodeRequest) -> Order:
         raise ValueError("expected either `retainFor`, `keepData: true` or `forget: true`")
     (action,) = actions
     namespace = names.parse_namespace(request.retain_for or "") if action is Action.RETAIN else None
+    method = EraseMethod(request.method) if request.method else None
     versions = frozenset(request.version.split(","))
-    return Order(action, author(request), namespace, versions, request.serial)
+    return Order(action, author(request), namespace, versions, request.serial, method, request.id)
 
 
 def _forget(settings: Settings, record_id: str, order: Order) -> None:

@@ -1,4 +1,4 @@
-"""Changes of health become Events on the Node, and a pod's troubles Events on the pod.
+"""Changes of health become Events on the Node, and a pod's troubles Events on it and its VM.
 
 Those troubles are a long wait, a fault of its device, and a grant that is no partition.
 
@@ -8,37 +8,24 @@ name no other tenant.
 """
 
 import asyncio
-import time
 from collections.abc import Callable, Iterator, Mapping
-from http import HTTPStatus
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from deviceplugin.core.names import PROGRAM, printable, timestamp
+from deviceplugin.cluster import launchers, sending
+from deviceplugin.cluster.sending import KubernetesEvent
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.state import partitions
 from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.doctor.findings import short_list
 from deviceplugin.fleet.nodereport import FAULT_EVENT, WAIT_EVENT
-from deviceplugin.kube.client import ApiClient, ClusterError, Json
+from deviceplugin.kube.client import ApiClient
 from deviceplugin.node.node import Node
 
 _NO_PARTITION_EVENT = "NoPartition"
 _SETTLE_SECONDS = 0.5
 _PAUSE_SECONDS = 5
 """The pause after a round with any Event, so that a device that flaps cannot flood the server."""
-_MAX_MESSAGE = 1000
-_MAX_NAME_PREFIX = 200
-"""An Event is named after its object, whose own name may leave no room for a suffix."""
-
-
-class _KubernetesEvent(Struct, frozen=True):
-    """An Event that is to be sent."""
-
-    involved_object: Json
-    reason: str
-    message: str
-    type: str = "Warning"
 
 
 class Events:
@@ -72,8 +59,8 @@ class Events:
         events = list(self._changes_of_health(troubles, state))
         for wait in waits:
             if (wait.pod, wait.problem) not in self._told_waits:
-                pod = _pod_reference(wait.name, wait.pod)
-                events.append(_KubernetesEvent(pod, WAIT_EVENT, wait.told))
+                pod = sending.pod_reference(wait.name, wait.pod)
+                events.append(KubernetesEvent(pod, WAIT_EVENT, wait.told))
         events += [faults[key] for key in faults.keys() - self._told_faults]
         for event in events:
             await self._send(event)
@@ -85,7 +72,7 @@ class Events:
 
     def _grants_of_no_partition(
         self, state: NodeState
-    ) -> dict[tuple[str, Reason], _KubernetesEvent]:
+    ) -> dict[tuple[str, Reason], KubernetesEvent]:
         """An Event for each grant that is no partition, by the pod's UID and the reason."""
         events = {}
         for owner in state.usage.owners:
@@ -96,17 +83,15 @@ class Events:
             else:
                 reasons = self._node.allocations.why_no_partition(owner)
             for reason in reasons:
-                pod = _pod_reference(owner.name, owner.pod)
-                events[owner.pod, reason] = _KubernetesEvent(pod, _NO_PARTITION_EVENT, str(reason))
+                pod = sending.pod_reference(owner.name, owner.pod)
+                events[owner.pod, reason] = KubernetesEvent(pod, _NO_PARTITION_EVENT, str(reason))
         return events
 
     def _changes_of_health(
         self, troubles: Mapping[str, Reason], state: NodeState
-    ) -> Iterator[_KubernetesEvent]:
+    ) -> Iterator[KubernetesEvent]:
         """The Events on the Node: one for each cause of new trouble, and one for all recoveries."""
-        name = self._node.settings.node_name
-        # Kubelet gives its name as the UID, and `kubectl describe node` looks for that.
-        node = {"kind": "Node", "name": name, "uid": name}
+        node = sending.node_reference(self._node.settings.node_name)
 
         by_cause: dict[str, list[str]] = {}
         for device_id, reason in troubles.items():
@@ -114,7 +99,7 @@ class Events:
                 by_cause.setdefault(reason.cause, []).append(device_id)
         for first, *others in by_cause.values():
             also = f" (the same holds for {short_list(others)})" if others else ""
-            yield _KubernetesEvent(node, "DeviceUnhealthy", f"{troubles[first]}{also}")
+            yield KubernetesEvent(node, "DeviceUnhealthy", f"{troubles[first]}{also}")
 
         recovered = [
             device_id
@@ -123,39 +108,18 @@ class Events:
         ]
         if recovered:
             message = f"healthy again: {short_list(recovered)}"
-            yield _KubernetesEvent(node, "DeviceHealthy", message, type="Normal")
+            yield KubernetesEvent(node, "DeviceHealthy", message, type="Normal")
 
-    async def _send(self, event: _KubernetesEvent) -> None:
-        about = event.involved_object
-        name_prefix = about["name"][:_MAX_NAME_PREFIX].rstrip(".-")
-        now = timestamp(time.time())
-        body = {
-            "metadata": {"generateName": f"{name_prefix}-"},
-            "involvedObject": {"apiVersion": "v1", **about},
-            "type": event.type,
-            "reason": event.reason,
-            "message": printable(event.message)[:_MAX_MESSAGE],
-            "source": {"component": PROGRAM, "host": self._node.settings.node_name},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        }
-        namespace = about.get("namespace", "default")
-        try:
-            await self._api.call("POST", f"/api/v1/namespaces/{namespace}/events", body)
-        except ClusterError as error:
-            # A pod's namespace may be on its way out, which must not hold the other Events up.
-            may_be_leaving = error.status in (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
-            if not (about["kind"] == "Pod" and may_be_leaving):
-                raise
+    async def _send(self, event: KubernetesEvent) -> None:
+        """Sends an Event. One about a VM's pod goes to that VM too, where its owner looks."""
+        about, name = event.involved_object, self._node.settings.node_name
+        await sending.send(self._api, name, event)
+        if about["kind"] == "Pod":
+            for reference in await launchers.vm_references(self._api, about):
+                await sending.send(self._api, name, replace(event, involved_object=reference))
 
 
-def _pod_reference(full_name: str | None, uid: str) -> Json:
-    namespace, _, name = (full_name or "").partition("/")
-    return {"kind": "Pod", "namespace": namespace, "name": name, "uid": uid}
-
-
-def _faults_under_pods(state: NodeState) -> dict[tuple[str, Reason], _KubernetesEvent]:
+def _faults_under_pods(state: NodeState) -> dict[tuple[str, Reason], KubernetesEvent]:
     """An Event for what has gone wrong with each owned device, by the pod's UID and the reason."""
     events = {}
     for owner in state.usage.owners:
@@ -163,9 +127,9 @@ def _faults_under_pods(state: NodeState) -> dict[tuple[str, Reason], _Kubernetes
             continue
         for device_id in owner.given:
             if reason := state.why_broken(device_id, owner):
-                pod = _pod_reference(owner.name, owner.pod)
+                pod = sending.pod_reference(owner.name, owner.pod)
                 message = str(reason.told_to(owner.namespace))
-                events[owner.pod, reason] = _KubernetesEvent(pod, FAULT_EVENT, message)
+                events[owner.pod, reason] = KubernetesEvent(pod, FAULT_EVENT, message)
     return events
 
 

@@ -1,12 +1,13 @@
 """`serve --cluster`: follows the Node and its VFIONode, and publishes the node's state.
 
-`Publisher` runs five loops against the API server. Each is restarted on its own when it fails.
+`Publisher` runs six loops against the API server. Each is restarted on its own when it fails.
 
     _follow_node     watches the Node, for its labels and its UID
     _follow_object   watches the VFIONode, and wakes _answer
     _answer          applies the requests in the spec, and answers its questions
     _publish         writes the report into the status, and first makes the object if there is none
-    Events.run       sends Events
+    Events.run       sends the Events about health and about pods
+    erases           sends an Event for each erase
 
 Whatever may change the report wakes `_publish`, which makes the report anew and writes it only if
 it differs. So there is no heartbeat. Readers instead take a report for stale while the plugin's pod
@@ -18,17 +19,19 @@ import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
+from functools import partial
 from http import HTTPStatus
 
 import msgspec
 from msgspec.structs import asdict, replace
 
-from deviceplugin.cluster import previews, suggesting
+from deviceplugin.cluster import erases, previews, recalling, suggesting
 from deviceplugin.cluster.events import Events
 from deviceplugin.cluster.requests import Requests
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.fleet import nodereport
+from deviceplugin.fleet.historypages import HistoryPage
 from deviceplugin.fleet.nodereport import NodeReport, Preview
 from deviceplugin.fleet.requests import NodeSpec
 from deviceplugin.host.io.threads import in_thread
@@ -76,6 +79,7 @@ class Publisher:
         self._requests = Requests(node)
         self._previews: dict[str, Preview] = {}
         self._suggestions: dict[str, NodeSuggestions] = {}
+        self._recalled: dict[str, HistoryPage] = {}
         self._facts = ServedFacts(node.settings)
 
         self._report_due = Wakeup()
@@ -105,12 +109,14 @@ class Publisher:
 
     async def run(self) -> None:
         events = Events(self._node, self._api)
+        tell_erases = partial(erases.send_events, self._node, self._api)
         await first_of(
             self._keep_trying("read this Node", self._follow_node, _is_denied),
             self._keep_trying("read this node's VFIONode", self._follow_object, _is_denied),
             self._keep_trying("answer this node's requests", self._answer, _is_denied),
             self._keep_trying("write this node's VFIONode", self._publish, lambda _: True),
             self._keep_trying("write Events", events.run, lambda _: False),
+            self._keep_trying("write the Events of erases", tell_erases, lambda _: False),
             self._report_after(self._node.states.follow()),
             self._report_after(self._node.config_status.follow()),
             self._report_after(self._node.events.history.follow()),
@@ -166,6 +172,8 @@ class Publisher:
             spec = msgspec.convert(body.get("spec") or {}, NodeSpec)
         self._previews = await previews.answer(self._node, spec.diff, self._previews)
         self._suggestions = await suggesting.answer(self._node, spec.init, self._suggestions)
+        store = self._node.settings.store
+        self._recalled = await recalling.answer(store, spec.history, self._recalled)
 
         # Our own write comes back through the watch, and is no cause for another.
         has_our_status = bool(body) and body.get("status") == self._last_stored
@@ -175,7 +183,9 @@ class Publisher:
     def _answers(self) -> NodeReport:
         """A report that has only the answers to the requests and the questions."""
         progress = asdict(self._requests.progress)
-        return NodeReport(**progress, diff=self._previews, init=self._suggestions)
+        return NodeReport(
+            **progress, diff=self._previews, init=self._suggestions, history_pages=self._recalled
+        )
 
     async def _publish(self, worked: _Worked) -> None:
         # The stored report says what a request's author has seen, so it must be read before we
@@ -220,9 +230,9 @@ class Publisher:
         node = self._node
         try:
             # Read more than fits, since the file repeats some entries. `make` cuts it to size.
-            entries, is_whole = history.read(node.settings.store, 2 * nodereport.HISTORY_BYTES)
+            past = history.read(node.settings.store, last_bytes=2 * nodereport.HISTORY_BYTES)
         except Refused:
-            entries, is_whole = [], False
+            past = None
         host = replace(self._facts.of(seen, state), broken_config=node.live_config.problems.reason)
         about = replace(
             answers,
@@ -230,7 +240,7 @@ class Publisher:
             config=node.live_config.digest,
             config_map=os.environ.get("CONFIG_MAP", ""),
         )
-        report = nodereport.make(host, about, entries, is_whole)
+        report = nodereport.make(host, about, past)
         return msgspec.json.decode(msgspec.json.encode(report))
 
     async def _keep_trying(

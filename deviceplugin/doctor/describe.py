@@ -16,7 +16,8 @@ from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.identity import Identity
 from deviceplugin.core.pods.owners import Claim
 from deviceplugin.core.retention.records import Retention, Standing
-from deviceplugin.core.state.history import Entry
+from deviceplugin.core.selection.resources import Policy
+from deviceplugin.core.state.history import ERASE, Entry
 from deviceplugin.core.state.nodestate import DeviceStatus, NodeState
 
 
@@ -50,6 +51,7 @@ def device(status: DeviceStatus, models: Mapping[str, str | None]) -> dict[str, 
         "healthy": reason is None,
         "reason": reason and str(reason),
         "cause": reason and reason.cause,
+        "otherReasons": [str(other) for other in status.other_reasons],
     }
 
 
@@ -63,7 +65,7 @@ def _claim(claim: Claim) -> dict[str, Any]:
 
 def holders(status: DeviceStatus) -> dict[str, Any]:
     """The fields that `status` adds to those of `device`: holders, holds and retained data."""
-    owner = status.owner
+    owner, selected_by = status.owner, status.selected_by
     return {
         "state": status.state,
         "holds": [
@@ -71,6 +73,8 @@ def holders(status: DeviceStatus) -> dict[str, Any]:
             for hold in status.holds
         ],
         **data(status.standing),
+        "selectedBy": selected_by and selected_by.name,
+        "reclaimPolicy": selected_by and (selected_by.reclaim_policy or Policy.RETAIN),
         "lost": status.lost and str(status.lost),
         "grantedTo": status.granted_to,
         "pod": owner and {"uid": owner.pod, "name": owner.name},
@@ -135,7 +139,39 @@ def entry(past: Entry) -> dict[str, Any]:
         "namespace": past.namespace or None,
         "by": past.by or None,
         "detail": past.detail,
+        "receipt": receipt(past) if past.receipt else None,
     }
+
+
+def receipt(erase: Entry) -> dict[str, Any]:
+    """The receipt in the history's entry of an erase. It can be read without that entry."""
+    kept = erase.receipt
+    assert kept
+    is_erased = erase.event == ERASE
+    return {
+        "device": erase.device,
+        "serial": erase.identity.serial,
+        "model": kept.model or None,
+        "pciId": erase.identity.model,
+        "dataOf": list(kept.data_of),
+        "askedBy": erase.by,
+        "method": kept.method or None,
+        "asked": names.timestamp(kept.asked),
+        "began": names.timestamp(kept.began),
+        "ended": names.timestamp(erase.since),
+        "result": "erased" if is_erased else "failed",
+        "marks": kept.marks,
+        "problem": None if is_erased else erase.detail,
+    }
+
+
+def result_in_words(described: Mapping[str, Any]) -> str:
+    """How an erase has ended, going by the fields of its `receipt`."""
+    if described["problem"]:
+        return f"FAILED, so the data may still be on the drive: {described['problem']}"
+    if not described["marks"]:
+        return "erased, by the drive's own word: it had no namespace that could take our marks"
+    return f"erased, and checked: none of {described['marks']} random marks is left"
 
 
 _BLANK_STATUS = DeviceStatus(Device(""), resource=None, reason=None, owner=None, processes=())

@@ -9,7 +9,8 @@ status, and `requests` is its spec. `reports` reads every node's object, and giv
     doctor                        checks
     init                          questions
     diff                          proposals, questions
-    quarantine, retain, release   targets, asking
+    history                       questions, historypages
+    quarantine, retain, release   targets, bulk, asking, erases
 
-Only `reports`, `workloads`, `asking` and `questions` talk to the API server.
+Only `reports`, `workloads`, `asking`, `questions` and `erases` talk to the API server.
 """

@@ -20,7 +20,7 @@ from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.fleet import advice, nodereport
 from deviceplugin.fleet.advice import Staleness
 from deviceplugin.fleet.reported import Described, Fleet, Reported
-from deviceplugin.fleet.requests import KINDS, NodeRequest
+from deviceplugin.fleet.requests import KINDS, MAX_REQUESTS, NodeRequest
 from deviceplugin.kube.client import MERGE, ApiClient, ClusterError, Json, segment
 
 POLL_SECONDS = 0.2
@@ -76,6 +76,17 @@ async def ask(
 
     Returns None for each device whose request is done, and for the others the reason why not.
     """
+    listed = list(requests.items())
+    results: dict[str, Reason | None] = {}
+    for start in range(0, len(listed), MAX_REQUESTS):
+        batch = dict(listed[start : start + MAX_REQUESTS])
+        results |= await _ask_at_once(api, node, kind, batch, seconds)
+    return results
+
+
+async def _ask_at_once(
+    api: ApiClient, node: str, kind: str, requests: Mapping[str, NodeRequest], seconds: float
+) -> dict[str, Reason | None]:
     await patch_spec(api, node, lambda body: _patch_with_requests(body, kind, requests))
     deadline = time.monotonic() + seconds
     while True:

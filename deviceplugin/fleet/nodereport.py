@@ -23,11 +23,12 @@ from deviceplugin.core.reasons import run
 from deviceplugin.core.selection import overlaps
 from deviceplugin.core.selection.resources import Api, Resource
 from deviceplugin.core.selection.selectors import picks
-from deviceplugin.core.state.history import Entry
+from deviceplugin.core.state.history import Entry, Horizons, Past
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.core.state.nodestate import DeviceStatus, State
 from deviceplugin.doctor import describe, diagnosis, remedies
 from deviceplugin.doctor.findings import Finding, Severity
+from deviceplugin.fleet.historypages import HistoryPage
 from deviceplugin.fleet.requests import EVERY_DEVICE, holds_version, lifted_by_clear
 from deviceplugin.suggestions.entries import NodeSuggestions
 
@@ -161,6 +162,10 @@ class NodeReport(Progress, frozen=True):
     history: Raw = EMPTY_LIST
     """The latest entries of the node's history."""
     history_is_whole: bool = False
+    history_horizons: Horizons | None = None
+    """How far back `history` is whole. None before 0.4.0, and if the node cannot read its own."""
+    history_pages: Mapping[str, HistoryPage] | None = None
+    """The answer to each question about the history, by its key. None before 0.4.0."""
     diff: Mapping[str, Preview] = {}
     """The answer to each proposal, under the key that it has in the spec."""
     init: Mapping[str, NodeSuggestions] | None = None
@@ -172,11 +177,11 @@ class NodeReport(Progress, frozen=True):
         return _OTHERS in self.omitted
 
 
-def make(host: HostFacts, about: NodeReport, past: Sequence[Entry], is_whole: bool) -> NodeReport:
+def make(host: HostFacts, about: NodeReport, past: Past | None) -> NodeReport:
     """The node's report, cut to size.
 
     `about` has the fields that do not follow from the facts, such as the answers to requests.
-    `past` is the end of the history, and `is_whole` says whether it is all of it.
+    `past` is the end of the history, or None if that cannot be read.
     """
     state = host.state
     findings = diagnosis.examine(host)
@@ -208,7 +213,7 @@ def make(host: HostFacts, about: NodeReport, past: Sequence[Entry], is_whole: bo
         _without_empty(describe.device(status, host.models) | describe.holders(status))
         for status in statuses
     ]
-    return _with_history(_with_devices(report, devices), past, is_whole)
+    return _with_history(_with_devices(report, devices), past)
 
 
 def _namespaces_with_data(records: Sequence[Mapping[str, Any]]) -> tuple[str, ...] | None:
@@ -315,18 +320,43 @@ def _with_devices(report: NodeReport, devices: Sequence[Mapping[str, Any]]) -> N
     )
 
 
-def _with_history(report: NodeReport, past: Sequence[Entry], is_whole: bool) -> NodeReport:
-    """Adds as many of the latest entries as fit, oldest first."""
-    room = HISTORY_BYTES
-    kept = []
-    for entry in sorted(past, key=lambda entry: entry.until or entry.since, reverse=True):
+def _with_history(report: NodeReport, past: Past | None) -> NodeReport:
+    """Adds as many of the latest entries as fit, oldest first.
+
+    The drives have half of the room to themselves, so that busy GPUs cannot push an erase out.
+    """
+    if past is None:
+        return report
+    of_drives = [entry for entry in past.entries if entry.is_drive]
+    of_others = [entry for entry in past.entries if not entry.is_drive]
+    room = max(HISTORY_BYTES // 2, HISTORY_BYTES - _size(of_others))
+    of_drives, drives_cut = _latest_that_fit(of_drives, room)
+    of_others, others_cut = _latest_that_fit(of_others, HISTORY_BYTES - _size(of_drives))
+    kept = Past(
+        sorted([*of_drives, *of_others], key=_last_written),
+        Horizons(max(drives_cut, past.horizons.drives), max(others_cut, past.horizons.others)),
+    )
+    return replace(
+        report,
+        history=_raw(kept.entries),
+        history_is_whole=kept.is_whole,
+        history_horizons=kept.horizons,
+    )
+
+
+def _latest_that_fit(entries: Sequence[Entry], room: int) -> tuple[list[Entry], float]:
+    """The latest entries, and the time of the first that has found no room. That is 0 if all do."""
+    kept: list[Entry] = []
+    for entry in sorted(entries, key=_last_written, reverse=True):
         room -= _size_in_list(entry)
         if room < 0:
-            is_whole = False
-            break
+            return kept[::-1], _last_written(entry)
         kept.append(entry)
-    kept.reverse()
-    return replace(report, history=_raw(kept), history_is_whole=is_whole)
+    return kept[::-1], 0
+
+
+def _last_written(entry: Entry) -> float:
+    return entry.until or entry.since
 
 
 def _raw(value: object) -> Raw:

@@ -1,6 +1,7 @@
 """The nodes' reports as `kubectl vfio` has them, each with whether it can be believed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -8,9 +9,10 @@ from msgspec import Struct
 
 from deviceplugin.core.names import device_class
 from deviceplugin.core.selection.resources import Api
-from deviceplugin.core.state.history import Entry
+from deviceplugin.core.state.history import Entry, Horizons, Past
 from deviceplugin.doctor import describe
-from deviceplugin.doctor.findings import short_list
+from deviceplugin.doctor.findings import Finding, short_list
+from deviceplugin.doctor.tenantchecks import STRANGER
 from deviceplugin.fleet.nodereport import NodeReport, ResourceReport
 from deviceplugin.fleet.requests import KINDS, NodeSpec
 
@@ -73,8 +75,21 @@ class Reported(Struct, frozen=True):
         stored = msgspec.json.decode(self.report.records)
         return [{**describe.EMPTY_RECORD, **record, "node": self.node} for record in stored]
 
-    def history(self) -> list[Entry]:
-        return msgspec.json.decode(self.report.history, type=list[Entry])
+    def history(self) -> Past:
+        """The part of the node's history that its report has."""
+        entries = msgspec.json.decode(self.report.history, type=list[Entry])
+        horizons = self.report.history_horizons
+        if horizons is None and not self.report.history_is_whole:
+            oldest = min(filter(None, (entry.dated for entry in entries)), default=math.inf)
+            horizons = Horizons(oldest, oldest)
+        return Past(entries, horizons or Horizons())
+
+    def stranger_findings(self, device_ids: Collection[str]) -> Iterator[Finding]:
+        """What the node says of the strangers' pods that keep any of these devices from others."""
+        waits = [wait for wait in self.report.waits if wait.granted.keys() & device_ids]
+        for finding in self.report.findings:
+            if finding.check == STRANGER and any(finding.device in w.granted for w in waits):
+                yield finding
 
     def open_requests(self) -> Iterator[str]:
         """A sentence for each request that has no final answer, which says why it has none."""

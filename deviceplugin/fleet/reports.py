@@ -180,7 +180,7 @@ def _decoded(body: _VfioNode, history: bool) -> Reported:
         report = replace(report, devices=EMPTY_LIST, history=report.history.copy())
     else:
         report = replace(report, devices=report.devices.copy(), history=EMPTY_LIST)
-    return Reported(name, report, spec=replace(spec, diff={}, init={}))
+    return Reported(name, report, spec=replace(spec, diff={}, init={}, history={}))
 
 
 def _decode_status(status: Raw) -> NodeReport:

@@ -11,6 +11,8 @@ KINDS = "quarantine", "retention", "erase"
 """The kinds of request. Each is a field of the spec, and of the status, which has the answers."""
 EVERY_DEVICE = "all"
 """Stands in the place of a device, in a quarantine of the whole node."""
+MAX_REQUESTS = 256
+"""The most requests of one kind that a spec can have at a time."""
 MAX_CONFIG = 256 * 1024
 """The greatest length of a proposal's configuration."""
 
@@ -48,6 +50,9 @@ class NodeRequest(_Asked, frozen=True):
     keep_data: bool = False
     forget: bool = False
 
+    method: str | None = None
+    """The `eraseMethod` of an erase. None leaves that to the drive's resource."""
+
 
 class Proposal(_Asked, frozen=True):
     """A configuration, of which the node is to say what it would do under it."""
@@ -71,6 +76,17 @@ class Inquiry(_Asked, frozen=True):
     """The namespace that is to get the drives."""
 
 
+class HistoryQuestion(_Asked, frozen=True):
+    """Asks for the entries about a serial, or for the receipts of the erases of one request."""
+
+    expires: float
+    """When its author stops waiting, as for a `Proposal`."""
+    serial: str | None = None
+    request: str | None = None
+    skip: int = 0
+    """How many entries the earlier pages have had."""
+
+
 class NodeSpec(_Asked, frozen=True):
     """The whole spec of a VFIONode. Requests are by device, and questions by a random key."""
 
@@ -80,6 +96,7 @@ class NodeSpec(_Asked, frozen=True):
     """Erases are kept apart from `retention`, since they take a right of their own."""
     diff: dict[str, Proposal] = {}
     init: dict[str, Inquiry] = {}
+    history: dict[str, HistoryQuestion] = {}
 
 
 def lifted_by_clear(holds: Iterable[Hold]) -> list[Hold]:

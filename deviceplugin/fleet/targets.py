@@ -1,7 +1,9 @@
-"""Which of the reported devices a `retain` or a `release` is about, and which it must leave out."""
+"""Which of the reported devices a `retain` or a `release` is about, where they are named.
+
+`bulk.py` chooses many at once.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,7 +14,7 @@ from deviceplugin.core.retention import retentionreasons
 from deviceplugin.core.retention.orders import Action, matches_typed_name
 from deviceplugin.doctor import describe
 from deviceplugin.fleet import advice
-from deviceplugin.fleet.reported import Described, Fleet, Reported, has_data_of
+from deviceplugin.fleet.reported import Described, Fleet, Reported
 
 
 class Target(Struct, frozen=True):
@@ -35,6 +37,8 @@ class Choice(Struct, frozen=True):
     targets: Sequence[Target]
     left_out: Sequence[Reason] = ()
     """What the order does not reach, though its author may think that it does."""
+    remark: str = ""
+    """What the order does not reach because it need not."""
 
 
 def at_addresses(node: Reported, addresses: Sequence[str], action: Action) -> Choice:
@@ -51,8 +55,8 @@ def at_addresses(node: Reported, addresses: Sequence[str], action: Action) -> Ch
             problems += _why_not_reported(node, address)
             continue
         described = by_address.get(address, {**describe.EMPTY, "id": address})
-        targets.append(_target(node, described, reported))
-        if problem := _why_not_possible(node, described, action):
+        targets.append(target_of(node, described, reported))
+        if problem := why_not_possible(node, described, action):
             problems.append(problem)
     if problems:
         raise Refused(*problems)
@@ -62,8 +66,8 @@ def at_addresses(node: Reported, addresses: Sequence[str], action: Action) -> Ch
 def _why_not_reported(node: Reported, address: str) -> list[Reason]:
     """Why the report has no drive at this address. Only a whole report shows that there is none."""
     problem = f"the report of {node.node} has no drive {address}"
-    if gaps := list(_gaps(Fleet([node]), f"{problem}, but the node may", _omitted_drives)):
-        return gaps
+    if doubts := list(gaps(Fleet([node]), f"{problem}, but the node may", _omitted_drives)):
+        return doubts
     remedy = f"name one that `kubectl vfio list --node {node.node}` shows"
     return [Reason(Cause.GONE, problem, remedy)]
 
@@ -74,7 +78,7 @@ def absent(fleet: Fleet, serials_or_ids: Sequence[str]) -> Choice:
     Raises Refused unless each name matches exactly one record in the fleet.
     """
     records = [
-        _target(node, record, reported=())
+        target_of(node, record, reported=())
         for node in fleet.nodes
         for record in node.records()
         if not record["id"]
@@ -114,31 +118,13 @@ def _last_seen_at(typed: str, fleet: Fleet, records: Sequence[Target]) -> list[T
 def _why_not_found(fleet: Fleet, name: str) -> list[Reason]:
     """Why no record has this name. That there is none can be said only of whole reports."""
     doubt = f"no report has a record {name}, but a node may"
-    if gaps := list(_gaps(fleet, doubt, _omitted_records)):
-        return gaps
+    if doubts := list(gaps(fleet, doubt, omitted_records)):
+        return doubts
     remedy = "name one that `kubectl vfio list` shows as absent"
     return [replace(retentionreasons.not_absent(name), remedy=remedy)]
 
 
-def of_namespace(fleet: Fleet, namespace: str, action: Action) -> Choice:
-    """The devices and records that hold this namespace's data, and no other's."""
-    targets, left_out = [], []
-    for node in fleet.nodes:
-        reported = [*node.devices(), *node.records()]
-        for described in reported:
-            if not has_data_of(described, namespace):
-                continue
-            if action is Action.FORGET and described["id"]:
-                continue  # only an absent drive can be forgotten
-            if why := _why_left_out(node, described, namespace, action):
-                left_out.append(why)
-            else:
-                targets.append(_target(node, described, reported))
-    gaps = _gaps(fleet, f"{namespace} may have more", partial(_omitted_data, namespace))
-    return Choice(targets, [*left_out, *gaps])
-
-
-def _target(node: Reported, described: Described, reported: Sequence[Described]) -> Target:
+def target_of(node: Reported, described: Described, reported: Sequence[Described]) -> Target:
     """The target for one device or record. `reported` is all that its node reports.
 
     An order about a card reaches the drives of its IOMMU group, so it names their versions too.
@@ -150,34 +136,15 @@ def _target(node: Reported, described: Described, reported: Sequence[Described])
     return Target(node.node, described, version=",".join(dict.fromkeys(versions)))
 
 
-def _name(node: Reported, described: Described) -> str:
+def name_of(node: Reported, described: Described) -> str:
     """What a message calls the device or the record."""
     serial = f" ({described['serial']})" if described["serial"] else ""
     return f"{describe.subject(described)}{serial} on {node.node}"
 
 
-def _why_left_out(
-    node: Reported, described: Described, namespace: str, action: Action
-) -> Reason | None:
-    """Why an order for all of a namespace's devices must not reach this one."""
-    name = _name(node, described)
-    if not described["id"] and action is not Action.FORGET:
-        problem = f"{name} is left out: that device is absent, and may have data of {namespace}"
-        forget = f"kubectl vfio release {node.node} {described['record']} --forget"
-        remedy = f"put it back; or if it is gone for good, run `{forget}`"
-        return Reason(Cause.GONE, problem, remedy)
-    if described["dataOf"] != namespace:
-        others = ", ".join(other for other in described["mayHoldDataOf"] if other != namespace)
-        problem = f"{name} is left out: it may also hold the data of {others or 'others'}"
-        singly = f"{node.node} {described['id'] or described['record']}"
-        remedy = f"if you mean it all the same, give `{singly}` in the place of --retained-for"
-        return Reason(Cause.UNKNOWN_DATA, problem, remedy)
-    return _why_not_possible(node, described, action)
-
-
-def _why_not_possible(node: Reported, described: Described, action: Action) -> Reason | None:
+def why_not_possible(node: Reported, described: Described, action: Action) -> Reason | None:
     """Why the node could not carry the action out, as far as its report shows."""
-    name = _name(node, described)
+    name = name_of(node, described)
     if _is_older(node):
         problem = f"{name} is left as it is: that node's plugin is of an older release"
         return Reason(Cause.UNSUPPORTED, problem, "run this again once it has been upgraded")
@@ -195,14 +162,14 @@ def _why_not_possible(node: Reported, described: Described, action: Action) -> R
         return Reason(Cause.UNSUPPORTED, problem, remedy)
     if "vfio" not in (driver or ""):
         problem = f"{name} is not on VFIO, through which we erase, but on {driver or 'no driver'}"
-        return Reason(Cause.NOT_BOUND, problem, _remedy_in_prepare(node, f"bind {address} --yes"))
+        return Reason(Cause.NOT_BOUND, problem, remedy_in_prepare(node, f"bind {address} --yes"))
     if not described["serial"]:
         problem = f"the report shows no serial of {name}, which an erase names"
-        return Reason(Cause.UNIDENTIFIED, problem, _remedy_in_prepare(node, f"selftest {address}"))
+        return Reason(Cause.UNIDENTIFIED, problem, remedy_in_prepare(node, f"selftest {address}"))
     return None
 
 
-def _remedy_in_prepare(node: Reported, arguments: str) -> str:
+def remedy_in_prepare(node: Reported, arguments: str) -> str:
     """The remedy that is a command for the container `prepare`, which an erase needs anyway."""
     command = advice.on_node(node, arguments, "prepare")
     return f"with `prepare.watch: true`, run {command}; then ask again"
@@ -213,25 +180,17 @@ def _is_older(node: Reported) -> bool:
     return node.report.more_records is None
 
 
-def _omitted_records(node: Reported) -> str | None:
+def omitted_records(node: Reported) -> str | None:
     """Why the report may lack a record, if it may."""
     return "it has too many records to report" if node.report.more_records else None
 
 
 def _omitted_drives(node: Reported) -> str | None:
     """Why the report may lack a drive that is present. An unselected one is among the records."""
-    return node.report.omitted or _omitted_records(node)
+    return node.report.omitted or omitted_records(node)
 
 
-def _omitted_data(namespace: str, node: Reported) -> str | None:
-    """Why the report may lack a device or a record that has this namespace's data."""
-    if node.report.omits_taken_devices:
-        return node.report.omitted
-    left_out = node.report.more_records_of
-    return _omitted_records(node) if left_out is None or namespace in left_out else None
-
-
-def _gaps(fleet: Fleet, doubt: str, omitted: Callable[[Reported], str | None]) -> Iterator[Reason]:
+def gaps(fleet: Fleet, doubt: str, omitted: Callable[[Reported], str | None]) -> Iterator[Reason]:
     """Why the reports may not show what is looked for. `doubt` says what follows from that.
 
     `omitted` tells whether a report that was cut to size may lack it.

@@ -174,6 +174,7 @@ def _explain_lack(
     elif short:
         lacks = [_shortage(name, unmet[name], nodes) for name in short]
         lacks += (way_out for name in short if (way_out := _kept_for_others(name, nodes)))
+        lacks += _strangers_in_the_way(short, nodes.usable)
         answer.devices += _taken_devices(short, nodes.usable)
     else:
         names = ", ".join(unmet)
@@ -243,10 +244,12 @@ def _kept_for_others(name: str, nodes: _CandidateNodes) -> str | None:
 def _remedy_for_retained(device: Described, name: str, namespace: str) -> str:
     """How to get another namespace's device to a workload that asks for it by this name."""
     target = f"{device['node']} {device['id']}"
+    owner = device["retainedFor"]
+    remedy = f"have it ask for another resource. Only if {owner} is done with that device: "
     if is_unretained_class(name):
-        remedy = f"to free it with its data, run `kubectl vfio release {target} --keep-data`"
+        remedy += f"to free it with its data, run `kubectl vfio release {target} --keep-data`"
     else:
-        remedy = (
+        remedy += (
             f"to pass it on with its data, run `kubectl vfio retain {target} --for {namespace}`"
         )
     if advice.may_be_nvme(device):
@@ -289,7 +292,7 @@ def _taken_devices(names: Iterable[str], nodes: Sequence[Reported]) -> list[str]
                 reason = advice.with_kubectl(device["reason"] or "", node.node)
                 if device["state"] == State.OWNED:
                     is_owned = "is owned by" if device["pod"] else "is owned:"
-                    line = f"{subject} {is_owned} {holder}{_remedy_for_squatter(device)}"
+                    line = f"{subject} {is_owned} {holder}"
                     if reason and device["cause"] not in (Cause.OWNED, Cause.HELD):
                         line += f". It would not be free after that pod either, since {reason}"
                     owned.append(line)
@@ -300,12 +303,13 @@ def _taken_devices(names: Iterable[str], nodes: Sequence[Reported]) -> list[str]
     return withheld + owned
 
 
-def _remedy_for_squatter(device: Described) -> str:
-    """What to add of a device that kubelet keeps for a pod which the gate will never let pass."""
-    namespace, _, _ = (device["grantedTo"] or "").partition("/")
-    if device["pod"] or not namespace or device["retainedFor"] in (None, namespace):
-        return ""
-    return "; that pod can never start on it, so delete the pod or stop its VM"
+def _strangers_in_the_way(names: Sequence[str], nodes: Sequence[Reported]) -> Iterator[str]:
+    """The pods that kubelet keeps such devices for, though the gate will never let them pass."""
+    for node in nodes:
+        if node.report.waits:
+            wanted = {device["id"] for name in names for device in _devices_under(name, node)}
+            for finding in node.stranger_findings(wanted):
+                yield f"on {node.node}, {finding.problem}; {finding.remedy}"
 
 
 def _devices_under(name: str, node: Reported) -> list[Described]:

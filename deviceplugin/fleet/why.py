@@ -160,7 +160,8 @@ def _waits_at_gate(workload: Workload, node: Reported) -> Iterator[str]:
     it_waits = f"it waits at the gate on {node.node}"
     for wait in node.report.waits:
         if wait.pod == workload.uid:
-            yield f"{it_waits}: {wait.problem}; {advice.with_kubectl(wait.remedy, node.node)}"
+            said = next(node.stranger_findings(wait.granted), wait)
+            yield f"{it_waits}: {said.problem}; {advice.with_kubectl(said.remedy, node.node)}"
     if workload.uid in node.report.more_waits:  # the report has had room for its UID alone
         why = workload.events.get(WAIT_EVENT) or f"{advice.on_node(node, 'doctor')} says why"
         yield f"{it_waits}: {why}"

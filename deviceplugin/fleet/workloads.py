@@ -38,6 +38,8 @@ _KUBEVIRTS_OWN_RESOURCES = {
 """Every VM's pod has some of these, and none is hardware to pass through."""
 _CLASS_PREFIX = "deviceclass.resource.kubernetes.io/"
 """A limit whose name begins so asks for devices of the DeviceClass that follows."""
+_FAILED_CLAIM_CREATION = "FailedResourceClaimCreation"
+"""The reason of the Event on a pod whose claim was refused, as by our admission policy."""
 _FAILED_CREATE = "FailedCreate"
 """The reason of KubeVirt's condition, and of its Event, for a pod that it could not make."""
 
@@ -82,12 +84,18 @@ async def _from_pod(api: ApiClient, namespace: str, pod: Json) -> Workload:
     uid = pod["metadata"]["uid"]
     spec = pod["spec"]
     status = pod.get("status") or {}
-    claimed = await claims.read(api, namespace, claims.entries_of_pod(spec, status), uid)
+    entries = claims.entries_of_pod(spec, status)
+    claimed = await claims.read(api, namespace, entries, uid)
     events, unchecked = {}, list(claimed.unchecked)
     try:
         events = await _latest_events(api, namespace, uid)
     except ClusterError as error:
         unchecked.append(f"its Events cannot be read: {error}")
+    problems = list(claimed.problems)
+    # The Event outlasts its trouble, so it counts only while a claim has yet to be made.
+    is_unmade = any(not entry["resourceClaimName"] for entry in entries)
+    if is_unmade and claimed.wants and (refusal := events.get(_FAILED_CLAIM_CREATION)):
+        problems.append(f"its claim could not be made: {refusal}")
     return Workload(
         namespace=namespace,
         name=pod["metadata"]["name"],
@@ -99,7 +107,7 @@ async def _from_pod(api: ApiClient, namespace: str, pod: Json) -> Workload:
         message=_pod_message(status),
         reason=_pod_reason(status),
         events=events,
-        claim_problems=tuple(claimed.problems),
+        claim_problems=tuple(problems),
         unchecked=tuple(unchecked),
     )
 

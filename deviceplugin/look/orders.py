@@ -207,6 +207,7 @@ def forget(settings: Settings, now: HostFacts, absent: AbsentDevice, order: Orde
         by=order.by,
         detail=f"it was {data.state}",
         namespace=data.namespace or "",
+        is_drive=True,
     )
     history.note_entries(settings.store, [entry])
 

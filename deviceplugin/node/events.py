@@ -4,8 +4,6 @@ No event carries a fact, apart from the result of the kernel's error recovery, w
 else. An event only wakes the loop that reads such facts.
 """
 
-from functools import partial
-
 from deviceplugin.host.devices import uevents
 from deviceplugin.host.io import watch
 from deviceplugin.host.io.watch import Watch
@@ -35,8 +33,8 @@ class EventRouter:
         self._hardware = hardware
         self.sockets = Latest(object())
         """Replaced whenever a socket in kubelet's directory comes or goes."""
-        self.history = Latest(None)
-        """Set whenever the history has grown. Only `serve --cluster` watches for that."""
+        self.history = Latest(object())
+        """Replaced whenever the history has grown. Without `--cluster`, only drives count."""
 
         paths, store = settings.machine, settings.store
         watches = [
@@ -50,9 +48,12 @@ class EventRouter:
             Watch(paths.group_nodes, watch.OPENS, processes.prompt),
             Watch(paths.cdev_nodes, watch.OPENS, processes.prompt),
         ]
+        followed = {history.OF_DRIVES.name}
         if settings.cluster:
-            on_history = partial(self.history.set, None)
-            watches.append(Watch(store.directory, watch.WRITES, on_history, _is_history))
+            followed.add(history.OF_OTHERS.name)
+        watches.append(
+            Watch(store.directory, watch.WRITES, self._on_history, lambda name: name in followed)
+        )
         self._watcher = watch.Watcher(watches)
 
     async def run(self) -> None:
@@ -65,6 +66,9 @@ class EventRouter:
             Watch(paths.cdev_nodes, watch.ENTRIES, rescan, tell_name=self._on_cdev),
             *(Watch(bus, watch.ENTRIES, self._hardware.reread) for bus in buses),
         ]
+
+    def _on_history(self) -> None:
+        self.history.set(object())
 
     def _on_socket(self) -> None:
         self.sockets.set(object())
@@ -103,7 +107,3 @@ class EventRouter:
 
 def _is_socket(name: str) -> bool:
     return name.endswith(".sock")
-
-
-def _is_history(name: str) -> bool:
-    return name == history.FILE

@@ -28,7 +28,7 @@ from deviceplugin.node.hardware import HardwareWatch
 from deviceplugin.node.ledger import LiveLedger
 from deviceplugin.node.reconciler import Reconciler
 from deviceplugin.node.registrations import Registrations
-from deviceplugin.node.reports import history, served
+from deviceplugin.node.reports import history, receipts, served
 from deviceplugin.node.reports.meter import Meter
 from deviceplugin.node.retention.evidence import RetentionEvidence
 from deviceplugin.node.retention.tracker import RetentionTracker
@@ -174,6 +174,7 @@ class Node:
             self._keep_fabric(),
             self._reconciler.run(),
             history.keep(self.settings.store, self.states),
+            receipts.log_each(self.settings.store, self.events.history, self.settings.node_name),
             served.keep(self.settings, self.states, self.allocations.just_granted),
         )
 

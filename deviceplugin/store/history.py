@@ -1,6 +1,7 @@
 """The history's files, with one line of JSON for each entry. No decision rests on them.
 
-When the current file is full it replaces the older one, and a new one is begun.
+The entries about drives have files of their own, so that busy GPUs cannot push an erase out. When a
+file is full it replaces the older one of its name, and a new one is begun.
 `core/state/history.py` says what an entry is.
 """
 
@@ -8,50 +9,78 @@ import fcntl
 import logging
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import BinaryIO
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.core.devices.identity import Identity
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.state import history
-from deviceplugin.core.state.history import Entry
+from deviceplugin.core.state.history import Entry, Horizons, Past
 from deviceplugin.host.io.deadlines import FILES
 from deviceplugin.host.io.failures import CannotLook, ReadFailed, check_failure
 from deviceplugin.store.directory import UNREADABLE, Store, why_unread, writing
+from deviceplugin.store.documents import HistoryPosition
 
 log = logging.getLogger(__name__)
 
-FILE = "history.jsonl"
-_OLDER = "history.jsonl.1"
-MAX_BYTES = 2 * 1024 * 1024
-"""A file of this size is full."""
 _MAX_DETAIL_LENGTH = 500
+_DECODER = msgspec.json.Decoder(Entry)
 
 
-def append(store: Store, entries: Sequence[Entry]) -> bool:
+class HistoryFile(Struct, frozen=True):
+    """One of the two files that are appended to."""
+
+    name: str
+    max_bytes: int
+    """A file of this size is full."""
+
+    def path(self, store: Store) -> str:
+        return f"{store.directory}/{self.name}"
+
+    def older_path(self, store: Store) -> str:
+        return f"{self.path(store)}.1"
+
+
+OF_OTHERS = HistoryFile("history.jsonl", 2 * 1024 * 1024)
+OF_DRIVES = HistoryFile("drive-history.jsonl", 12 * 1024 * 1024)
+"""A full one has 10,000 changes even if each takes two lines of 600 bytes. Most take far less."""
+
+
+def file_of(entry: Entry) -> HistoryFile:
+    return OF_DRIVES if entry.is_drive else OF_OTHERS
+
+
+def append(store: Store, file: HistoryFile, entries: Sequence[Entry]) -> bool:
     """Appends the entries, or raises Refused. Returns whether the next ones go into a new file."""
-    path = f"{store.directory}/{FILE}"
+    path = file.path(store)
     with writing(path):
-        return FILES.one(path, lambda: _append(store, path, entries))
+        return FILES.one(path, partial(_append, store, file, entries))
 
 
-def _append(store: Store, path: str, entries: Sequence[Entry]) -> bool:
+def _append(store: Store, file: HistoryFile, entries: Sequence[Entry]) -> bool:
     # The line break comes first, so that a line which was cut short spoils no other.
     data = b"".join(b"\n" + msgspec.json.encode(entry) for entry in entries)
+    path = file.path(store)
     os.makedirs(store.directory, exist_ok=True)
-    with open(path, "ab") as file:
-        file.write(data)
-        if file.tell() < MAX_BYTES:
+    with open(path, "ab") as opened:
+        opened.write(data)
+        if any(entry.receipt for entry in entries):  # a receipt has to outlast a loss of power
+            opened.flush()
+            os.fsync(opened.fileno())
+        if opened.tell() < file.max_bytes:
             return False
         # Another process may find the file full too. Only the first may move it, or the second
         # would put a new, nearly empty file in the older one's place.
-        fcntl.flock(file, fcntl.LOCK_EX)
-        if os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(file.fileno())):
-            os.replace(path, f"{store.directory}/{_OLDER}")
+        fcntl.flock(opened, fcntl.LOCK_EX)
+        if os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(opened.fileno())):
+            os.replace(path, file.older_path(store))
     return True
 
 
@@ -73,8 +102,7 @@ def note(
     for device_id in device_ids:
         made = entry(host, event, device_id, by, detail, namespace)
         entries.append(replace(made, identity=absent.get(device_id, made.identity)))
-    if entries:
-        note_entries(store, entries)
+    note_entries(store, entries)
 
 
 def entry(
@@ -87,42 +115,114 @@ def entry(
 
 def note_entries(store: Store, entries: Sequence[Entry]) -> None:
     """Appends the entries, and only logs a failure: what they tell of has been done already."""
-    try:
-        append(store, entries)
-    except (Refused, CannotLook) as error:
-        log.warning("this is missing from the history: %s", error)
-
-
-def read(store: Store, last_bytes: int = 4 * MAX_BYTES) -> tuple[list[Entry], bool]:
-    """The latest entries, oldest first, and whether they are all that there ever were."""
-    data, is_whole = _read_end(store, last_bytes)
-    entries = []
-    for line in data.split(b"\n"):
-        with suppress(*UNREADABLE):  # such as a line that was cut short
-            entries.append(msgspec.json.decode(line, type=Entry))
-    return history.with_ends_of_quarantines(history.folded(entries)), is_whole
-
-
-def _read_end(store: Store, last_bytes: int) -> tuple[bytes, bool]:
-    """The last bytes of both files together, and whether nothing ever came before them."""
-    data = b""
-    # An older file may have replaced one that was older still.
-    is_whole = not os.path.exists(f"{store.directory}/{_OLDER}")
-    for name in FILE, _OLDER:
-        path = f"{store.directory}/{name}"
+    for file in set(map(file_of, entries)):
         try:
-            with open(path, "rb") as file:
-                still_wanted = last_bytes - len(data)
-                skipped = max(os.fstat(file.fileno()).st_size - still_wanted, 0)
-                file.seek(skipped)
-                data = file.read() + data
-                if skipped:
-                    is_whole = False
-        except (FileNotFoundError, NotADirectoryError):
+            append(store, file, [each for each in entries if file_of(each) is file])
+        except (Refused, CannotLook) as error:
+            log.warning("this is missing from the history: %s", error)
+
+
+def read(
+    store: Store, keeps: Callable[[Entry], bool] | None = None, last_bytes: int | None = None
+) -> Past:
+    """The history, or what the `last_bytes` of each file have of it. Raises Refused.
+
+    `keeps` saves memory by leaving entries out early. It has to judge all lines of a span alike.
+    """
+    of_drives, drives_since = _read_one(store, OF_DRIVES, keeps, last_bytes)
+    of_others, others_since = _read_one(store, OF_OTHERS, keeps, last_bytes)
+    entries = history.with_ends_of_quarantines(history.interleaved(of_drives, of_others))
+    return Past(entries, Horizons(drives_since, others_since))
+
+
+def _read_one(
+    store: Store, file: HistoryFile, keeps: Callable[[Entry], bool] | None, last_bytes: int | None
+) -> tuple[list[Entry], float]:
+    """One file's entries, and the time before which some are missing. That is 0 if none are."""
+    lines = _FileLines(store, file, last_bytes)
+    horizon = time.time()
+
+    def kept() -> Iterator[Entry]:
+        nonlocal horizon
+        for each in lines:
+            horizon = min(horizon, each.dated or horizon)
+            if not keeps or keeps(each):
+                yield each
+
+    entries = history.folded(kept())
+    return entries, 0 if lines.are_all else horizon
+
+
+def every_line(store: Store) -> Iterator[Entry]:
+    """Each entry as it was written, without keeping any in memory. Raises Refused."""
+    for file in OF_OTHERS, OF_DRIVES:
+        yield from _FileLines(store, file, last_bytes=None)
+
+
+class _FileLines:
+    """The entries in the `last_bytes` of a file and of its older one, oldest first."""
+
+    def __init__(self, store: Store, file: HistoryFile, last_bytes: int | None) -> None:
+        self._paths = file.older_path(store), file.path(store)
+        older_size, newer_size = map(_size, self._paths)
+        excess = max(older_size + newer_size - last_bytes, 0) if last_bytes else 0
+        self._starts = excess, max(excess - older_size, 0)
+        # An older file may have replaced one that was older still.
+        self.are_all = not (excess or older_size)
+
+    def __iter__(self) -> Iterator[Entry]:
+        for path, start in zip(self._paths, self._starts, strict=True):
+            with _reading(path), open(path, "rb") as opened:
+                opened.seek(start)
+                yield from _entries(opened)
+
+
+def receipts_after(store: Store, position: HistoryPosition) -> tuple[list[Entry], HistoryPosition]:
+    """The erases that were written after a position, and the position after them.
+
+    It costs only what is new. Raises Refused.
+    """
+    receipts: list[Entry] = []
+    for path in OF_DRIVES.older_path(store), OF_DRIVES.path(store):
+        with _reading(path), open(path, "rb") as opened:
+            stat = os.fstat(opened.fileno())
+            is_begun = stat.st_ino == position.inode and stat.st_size >= position.offset
+            if is_begun:
+                opened.seek(position.offset)
+            elif path != OF_DRIVES.path(store):
+                continue  # the position is in the newer file already
+            position = HistoryPosition(stat.st_ino, opened.tell())
+            for each in _entries(opened):
+                # A line that is still being written does not decode, and so is read again.
+                position = HistoryPosition(stat.st_ino, opened.tell())
+                if each.receipt:
+                    receipts.append(each)
+    return receipts, position
+
+
+def _entries(opened: BinaryIO) -> Iterator[Entry]:
+    for line in opened:
+        try:
+            yield _DECODER.decode(line)
+        except UNREADABLE:  # such as a line that was cut short
             continue
-        except OSError as error:
-            raise Refused(_why_unread(path, error)) from error
-    return data, is_whole
+
+
+def _size(path: str) -> int:
+    with suppress(OSError):  # the read that follows will say what is wrong
+        return os.path.getsize(path)
+    return 0
+
+
+@contextmanager
+def _reading(path: str) -> Iterator[None]:
+    """Takes a missing file for an empty one, and turns any other failure into a refusal."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except OSError as error:
+        raise Refused(_why_unread(path, error)) from error
 
 
 def _why_unread(path: str, error: OSError) -> Reason:

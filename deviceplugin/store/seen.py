@@ -28,8 +28,7 @@ def recall(store: Store, host: Inventory, addresses: Collection[str]) -> dict[st
         return {}
     seen = {address: Identity(address) for address in store.load_or_empty(Served).vanished}
     with suppress(Refused):
-        entries, _ = history.read(store)
-        for entry in entries:
+        for entry in history.every_line(store):
             if entry.identity.model or entry.device not in seen:
                 seen[entry.device] = entry.identity
     seen.update(store.load_or_empty(SeenDevices).devices)

@@ -1,8 +1,8 @@
 """`kubectl vfio`: the whole cluster's devices, from the nodes' VFIONode objects.
 
 This package has the commands' flags and output, and `fleet/` does their work. `listing` and
-`answers` have the commands that show something, and `asks` those that change something. Each
-command gets its connection to the API server from `flags.with_api`.
+`answers` have the commands that show something, and `asks` and `orders` those that change
+something. Each command gets its connection to the API server from `flags.with_api`.
 """
 
 import signal
@@ -11,7 +11,7 @@ import sys
 import click
 
 from deviceplugin import __version__, cli
-from deviceplugin.cli.kubectl import answers, asks, init, kubevirt, listing
+from deviceplugin.cli.kubectl import answers, asks, init, kubevirt, listing, orders
 from deviceplugin.cli.kubectl.commandline import KubectlGroup
 
 
@@ -30,8 +30,8 @@ commands.add_command(answers.why)
 commands.add_command(answers.doctor)
 commands.add_command(answers.diff)
 commands.add_command(asks.quarantine)
-commands.add_command(asks.retain)
-commands.add_command(asks.release)
+commands.add_command(orders.retain)
+commands.add_command(orders.release)
 commands.add_command(listing.list_devices)
 commands.add_command(listing.history)
 

@@ -1,21 +1,17 @@
-"""`kubectl vfio quarantine`, `retain` and `release`: the commands that send nodes requests."""
+"""`kubectl vfio quarantine`, and the sending of requests, which `retain` and `release` share."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import click
 
 from deviceplugin.cli import output
 from deviceplugin.cli import quarantine as quarantining
-from deviceplugin.cli import retention as retaining
 from deviceplugin.cli.kubectl import flags
-from deviceplugin.core import names
 from deviceplugin.core.holds import HoldKind
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.retention.orders import Action, Order
 from deviceplugin.doctor import clearing
-from deviceplugin.fleet import advice, asking, reports, targets
+from deviceplugin.fleet import advice, asking, reports
 from deviceplugin.fleet.nodereport import AsOf
 from deviceplugin.fleet.reported import Described
 from deviceplugin.fleet.requests import EVERY_DEVICE, NodeRequest
@@ -57,7 +53,7 @@ async def quarantine(
             reason=text,
             clear=clear,
         )
-    done, problems = await _send(api, "quarantine", {node: requests}, seconds)
+    done, problems = await send(api, "quarantine", {node: requests}, seconds)
     if clear:
         await _print_cleared(api, node, done[node], devices)
     else:
@@ -92,133 +88,7 @@ def _subject(device: str) -> str:
     return "each device" if device == EVERY_DEVICE else device
 
 
-def _order_parameters(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds the parameters that `retain` and `release` share, and pass on to `_give_order`."""
-    # As with stacked decorators, the one that is applied last comes first on the command line.
-    for decorate in (
-        flags.timeout,
-        retaining.yes,
-        click.option(
-            "--retained-for",
-            type=names.parse_namespace,
-            metavar="NAMESPACE",
-            help="All that this namespace has, on any node or on NODE.",
-        ),
-        click.argument("addresses", metavar="[ADDRESS]...", nargs=-1),
-        click.argument("node", required=False),
-    ):
-        command = decorate(command)
-    return command
-
-
-@click.command()
-@_order_parameters
-@retaining.for_namespace
-@flags.with_api
-async def retain(api: ApiClient, tenant: str, **shared: Any) -> None:
-    """Give devices, with what is on them, to a namespace."""
-    order = Order(Action.RETAIN, by="", namespace=tenant)
-    await _give_order(api, order, f"is retained for {tenant}", **shared)
-
-
-@click.command()
-@_order_parameters
-@retaining.release_flags
-@flags.with_api
-async def release(
-    api: ApiClient, erase: bool, keep_data: bool, forget: bool, **shared: Any
-) -> None:
-    """Free retained devices for any namespace.
-
-    To erase takes a right of its own. With --forget, give the serial of a drive that is gone for
-    good, or the ID of its record. NODE can then be left out.
-    """
-    action = retaining.release_action(erase, keep_data, forget)
-    outcome = {
-        Action.ERASE: "is being erased, which `kubectl vfio list` follows",
-        Action.KEEP_DATA: "is free",
-        Action.FORGET: "is forgotten",
-    }[action]
-    await _give_order(api, Order(action, by=""), outcome, **shared)
-
-
-async def _give_order(
-    api: ApiClient,
-    order: Order,
-    outcome: str,
-    node: str | None,
-    addresses: Sequence[str],
-    retained_for: str | None,
-    yes: bool,
-    seconds: int,
-) -> None:
-    """Shows what the order would do, has the user confirm it, and sends it to the nodes.
-
-    `outcome` is what to say of each device once it is done. The order's `by` is not used, since a
-    request's author is whoever the API server says that we are.
-    """
-    chosen = await _choose_targets(api, order, node, addresses, retained_for)
-    for target in chosen.targets:
-        output.paragraph(retaining.plan_in_words(order, target.described), f"  {target.node}: ")
-    if not chosen.targets:
-        if chosen.left_out:
-            raise Refused(*chosen.left_out)
-        click.echo(f"No reported device is retained for {retained_for}.")
-        return
-    if not yes:
-        flags.confirm("Go ahead?")
-
-    author = await asking.author(api)
-    requests: dict[str, dict[str, NodeRequest]] = {}
-    for target in chosen.targets:
-        requests.setdefault(target.node, {})[target.key] = asking.request(
-            target.described,
-            by=author,
-            version=target.version,
-            retain_for=order.namespace,
-            keep_data=order.action is Action.KEEP_DATA,
-            forget=order.action is Action.FORGET,
-        )
-    kind = "erase" if order.action is Action.ERASE else "retention"
-    done, problems = await _send(api, kind, requests, seconds)
-    for node_name, devices in done.items():
-        for device in devices:
-            output.paragraph(f"{device} on {node_name} {outcome}")
-    if problems or chosen.left_out:
-        raise Refused(*problems, *chosen.left_out)
-
-
-async def _choose_targets(
-    api: ApiClient,
-    order: Order,
-    node: str | None,
-    addresses: Sequence[str],
-    retained_for: str | None,
-) -> targets.Choice:
-    """The devices or records that the command line means."""
-    is_forgetting = order.action is Action.FORGET
-    if is_forgetting and node and not (addresses or retained_for):
-        # The one argument is a serial or a record's ID, which is enough to find its node.
-        addresses = [node]
-        node = None
-    if bool(addresses) == bool(retained_for):
-        raise click.UsageError("give either NODE and ADDRESS, or --retained-for NAMESPACE")
-    if not is_forgetting:
-        addresses = list(dict.fromkeys(map(retaining.parse_address, addresses)))
-    fleet = await reports.read(api, node)
-    if node:
-        asking.only_node(fleet, node)  # or a misspelt node would seem to have nothing retained
-    if retained_for:
-        return targets.of_namespace(fleet, retained_for, order.action)
-    if is_forgetting:
-        return targets.absent(fleet, addresses)
-    (reported,) = fleet.nodes
-    if not reported.report.version:  # an order has to name the state that the report shows
-        raise asking.unusable_report(reported)
-    return targets.at_addresses(reported, addresses, order.action)
-
-
-async def _send(
+async def send(
     api: ApiClient, kind: str, requests: Mapping[str, Mapping[str, NodeRequest]], seconds: int
 ) -> tuple[dict[str, list[str]], list[Reason]]:
     """Sends the requests, which are by node and then by device, and waits for the answers.

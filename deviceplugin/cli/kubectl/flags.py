@@ -155,7 +155,9 @@ def _remedy_for_status(status: int | None) -> str:
     if status == HTTPStatus.UNAUTHORIZED:
         return "log in again"
     if status == HTTPStatus.FORBIDDEN:
-        return "ask for the chart's ClusterRole that ends in -viewer, -operator or -eraser"
+        return (
+            "ask for the chart's ClusterRole that ends in -viewer, -operator, -custodian or -eraser"
+        )
     if status in _PASSING_STATUSES or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
         return "try again"
     return "correct what it objects to, since it would refuse the same command again"

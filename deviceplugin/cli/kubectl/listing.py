@@ -9,12 +9,13 @@ from deviceplugin.cli import options, output, retention
 from deviceplugin.cli.kubectl import flags
 from deviceplugin.core.devices.identity import Identity
 from deviceplugin.core.reasons import Cause
-from deviceplugin.core.state.history import Filter
+from deviceplugin.core.state.history import Entry, Filter
 from deviceplugin.core.state.nodestate import State
 from deviceplugin.doctor import describe
-from deviceplugin.fleet import advice, asking, overview, reports
+from deviceplugin.fleet import advice, asking, overview, questions, reports
 from deviceplugin.fleet.overview import TOTALS_COLUMNS, UNAVAILABLE, Wanted
-from deviceplugin.fleet.reported import Described, Fleet
+from deviceplugin.fleet.questions import NodeHistory
+from deviceplugin.fleet.reported import Described, Fleet, Reported
 from deviceplugin.kube.client import ApiClient
 
 _WIDE_COLUMNS = {
@@ -99,12 +100,10 @@ def _node_cell(device: Described) -> str:
 def _by_or_why_cell(device: Described) -> str | None:
     """Who has the device, and why it is withheld. A reason that only names a holder is left out."""
     who = describe.who(device)
-    reason = advice.with_kubectl(device["reason"] or "", device["node"])
-    if not who:
-        return reason or None
-    if not reason or device["cause"] in (Cause.OWNED, Cause.HELD):
-        return who
-    return f"{who}; {reason}"
+    is_repeat = who and device["cause"] in (Cause.OWNED, Cause.HELD)
+    reasons = filter(None, [None if is_repeat else device["reason"], *device["otherReasons"]])
+    why = advice.with_kubectl("; also, ".join(reasons), device["node"])
+    return "; ".join(filter(None, (who, why))) or None
 
 
 def _print_totals(fleet: Fleet, by: str, wanted: Wanted, output_format: str) -> int:
@@ -127,6 +126,7 @@ def _print_totals(fleet: Fleet, by: str, wanted: Wanted, output_format: str) -> 
 @node_history.filter_options
 @flags.namespace
 @flags.selector
+@flags.timeout
 @options.output()
 @flags.with_api
 async def history(
@@ -135,35 +135,54 @@ async def history(
     address: str | None,
     pod: str | None,
     since: float | None,
+    serial: str | None,
     namespace: str | None,
     selector: str | None,
+    seconds: int,
     output_format: str,
 ) -> None:
-    """Show who had each device, and each hold, loss, erase and change."""
+    """Show who had each device, and each hold, loss, erase and change.
+
+    A node's report has only its latest entries. With --serial, the nodes are asked for all.
+    """
     identity = None
     if node:
         # This takes a read of its own, since the one for the history drops the devices.
         devices = asking.only_node(await reports.read(api, node), node).devices()
         identity = _identity_at(address, devices)
-    wanted = Filter(device=identity or address, pod=pod, namespace=namespace, since=since or 0)
+    wanted = Filter(identity or address, pod, namespace, since or 0, serial)
 
     fleet = await reports.read(api, node, selector, history=True)
     gaps = fleet.gaps(of_devices=False)
     rows: list[Described] = []
+    asked = await questions.histories(api, fleet.nodes, serial, seconds) if serial else {}
     for reported in fleet.nodes:
-        past = reported.history()
-        for entry in past:
-            if wanted.keeps(entry):
-                rows.append({**describe.entry(entry), "node": reported.node})
-        if reported.report.history_is_whole or reported.stale:  # a stale one has its gap already
-            continue
-        if gap := node_history.note_on_missing_past(past, wanted):
-            gaps.append(
-                f"{reported.node}: {gap}; {advice.on_node(reported, 'history')} may have more"
-            )
-    node_history.print_entries(sorted(rows, key=lambda row: row["since"]), output_format)
+        answer = asked.get(reported.node) or NodeHistory(reported.history())
+        rows += (_row(entry, reported) for entry in answer.past.entries if wanted.keeps(entry))
+        gap = answer.past.note_on_gap(wanted)
+        if gap and not reported.stale:  # a stale one has its gap already
+            gaps.append(f"{reported.node}: {gap}{_where_more_is(reported, answer, serial)}")
+    node_history.print_entries(sorted(rows, key=lambda row: row["since"]), wanted, output_format)
     for gap in gaps:
         output.note(f"{gap}.")
+
+
+def _row(entry: Entry, node: Reported) -> Described:
+    row = {**describe.entry(entry), "node": node.node}
+    if row["receipt"]:
+        row["receipt"] = {"node": node.node, **row["receipt"]}
+    return row
+
+
+def _where_more_is(node: Reported, answer: NodeHistory, serial: str | None) -> str:
+    """What to add to a note on missing entries. Nothing, if the node has given all that it has."""
+    if answer.error:
+        return f", since only its report was read: {answer.error}"
+    if serial:
+        return ""
+    return (
+        f"; `--serial` gets all of one drive, and {advice.on_node(node, 'history')} may have more"
+    )
 
 
 def _identity_at(address: str | None, devices: Sequence[Described]) -> Identity | None:

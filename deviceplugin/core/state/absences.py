@@ -36,12 +36,16 @@ def changes(
 def _current(state: NodeState, seen: LastSeen, now: float) -> Iterator[Entry]:
     """An entry for each absence that the state shows, as if it began now."""
     host = state.inventory
+    vanished = state.vanished()
+    # A pool still has each vanished device as it last was.
+    drives = {i for i, name in vanished.items() if state.pools[name].offers[i].device.is_storage}
 
     def span(event: str, device_id: str, **fields: str) -> Entry:
         entry = entry_about(event, device_id, host, now, lasts=True, **fields)
-        return replace(entry, identity=seen.get(device_id, entry.identity))
+        known = seen.get(device_id, entry.identity)
+        return replace(entry, identity=known, is_drive=entry.is_drive or device_id in drives)
 
-    for device_id in state.vanished():
+    for device_id in vanished:
         yield span(GONE, device_id, detail=_GONE_DETAIL)
     for device_id, owner, reason in state.losses():
         if device_id not in host.devices:

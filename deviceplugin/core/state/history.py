@@ -1,10 +1,12 @@
 """The history: who had each device and when, and each hold, erase and change of hardware.
 
-An entry is about a moment, such as a command, or about a *span*, such as one pod's ownership. The
+An entry is about a moment, such as a command, or about a *span*, such as one pod's ownership. A
 file is only appended to. So a span is written when it begins, and again when it changes or ends,
-and `folded` keeps the last of those. `store/history.py` has the file.
+and `folded` keeps the last of those. `store/history.py` has the files.
 """
 
+import heapq
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
@@ -12,16 +14,20 @@ from datetime import datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
+from deviceplugin.core import names
 from deviceplugin.core.devices import identity
 from deviceplugin.core.devices.identity import Identity
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.holds import BY_RETAIN_FOR, EFFECTS, Hold, HoldKind
+from deviceplugin.core.retention.receipts import Receipt
 from deviceplugin.core.state.usage import Usage
 
 OWNER = "owner"
 """The event of a span in which a pod owns a device."""
 QUARANTINE = "quarantine"
 CLEAR = "clear"
+ERASE = "erase"
+FAILED_ERASE = "failed-erase"
 GONE = "gone"
 LOST = "lost"
 """`absences.py` explains these two events."""
@@ -52,6 +58,10 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     """The pod as `namespace/name`, if kubelet has told that."""
     uid: str = ""
     namespace: str = ""
+    is_drive: bool = False
+    """Whether the device stores data. The entries about those are kept apart, and for longer."""
+    receipt: Receipt | None = None
+    """Set for an erase, whether or not it has succeeded."""
 
     @property
     def key(self) -> SpanKey:
@@ -63,6 +73,42 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     def is_ongoing(self) -> bool:
         return self.lasts and self.until is None
 
+    @property
+    def dated(self) -> float | None:
+        """When this line was written. None for an ongoing span, which is written more than once."""
+        return None if self.is_ongoing else self.until or self.since
+
+
+class Horizons(Struct, frozen=True):
+    """The times before which entries are missing: of drives, and of the rest. 0 if none are."""
+
+    drives: float = 0
+    others: float = 0
+
+
+class Past(Struct, frozen=True):
+    """A part of a node's history, oldest first, with how far back it is whole."""
+
+    entries: list[Entry] = []
+    horizons: Horizons = Horizons()
+
+    @property
+    def is_whole(self) -> bool:
+        return self.horizons == Horizons()
+
+    def note_on_gap(self, wanted: "Filter") -> str | None:
+        """A note on how far back the history goes. None if that is as far as the filter asks."""
+        horizon = max(self.horizons.drives, self.horizons.others)
+        if wanted.is_of_one_device:
+            its_own = (entry for entry in self.entries if wanted.is_about(entry))
+            if any(entry.is_drive for entry in its_own):
+                horizon = self.horizons.drives
+        if wanted.since >= horizon:
+            return None
+        if horizon == math.inf:
+            return "entries of any time may be missing"
+        return f"entries from before {names.timestamp(horizon)} may be missing"
+
 
 class Filter(Struct, frozen=True):
     """Which entries somebody wants to see. A field that is not set leaves nothing out."""
@@ -72,6 +118,17 @@ class Filter(Struct, frozen=True):
     pod: str | None = None
     namespace: str | None = None
     since: float = 0
+    serial: str | None = None
+
+    @property
+    def is_of_one_device(self) -> bool:
+        return bool(self.device or self.serial)
+
+    def is_about(self, entry: Entry) -> bool:
+        """Whether the entry is about the wanted device, if the filter names one."""
+        if self.serial and self.serial.lower() != (entry.identity.serial or "").lower():
+            return False
+        return not self.device or _is_about(entry, self.device)
 
     def keeps(self, entry: Entry) -> bool:
         is_recent = entry.is_ongoing or (entry.until or entry.since) >= self.since
@@ -81,7 +138,7 @@ class Filter(Struct, frozen=True):
             return False
         if self.pod and not is_pod(self.pod, entry.pod, entry.uid):
             return False
-        return not self.device or _is_about(entry, self.device)
+        return self.is_about(entry)
 
 
 def _is_about(entry: Entry, device: Identity | str) -> bool:
@@ -120,7 +177,8 @@ def entry_about(event: str, device_id: str, host: Inventory, now: float, **field
     """An entry about this device, dated `now`. `fields` are further fields of `Entry`."""
     device = host.devices.get(device_id)
     known = identity.of(device, host) if device else Identity(device_id)
-    return replace(Entry(event, device_id, known, now), **fields)
+    is_drive = bool(device and device.is_storage)
+    return replace(Entry(event, device_id, known, now, is_drive=is_drive), **fields)
 
 
 def folded(entries: Iterable[Entry]) -> list[Entry]:
@@ -136,6 +194,22 @@ def folded(entries: Iterable[Entry]) -> list[Entry]:
             index_of_span[span] = len(found)
         found.append(entry)
     return found
+
+
+def still_ongoing(lines: Iterable[Entry]) -> list[Entry]:
+    """The spans that these lines begin and do not end, each as it was last written."""
+    ongoing: dict[tuple[SpanKey, float], Entry] = {}
+    for entry in lines:
+        if entry.is_ongoing:
+            ongoing[entry.key, entry.since] = entry
+        elif entry.lasts:
+            ongoing.pop((entry.key, entry.since), None)
+    return list(ongoing.values())
+
+
+def interleaved(one: Iterable[Entry], other: Iterable[Entry]) -> Iterator[Entry]:
+    """The entries of two files by their time. Each file keeps its order, whatever the clock did."""
+    return heapq.merge(one, other, key=lambda entry: entry.since)
 
 
 def with_ends_of_quarantines(entries: Iterable[Entry]) -> list[Entry]:

@@ -6,11 +6,12 @@ task notes which device is at each address, since an absent device can no longer
 
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from itertools import chain
 
 from msgspec.structs import replace
 
-from deviceplugin.core.reasons import Refused
+from deviceplugin.core.reasons import Reason, Refused
 from deviceplugin.core.state import absences, history
 from deviceplugin.core.state.history import Entry, SpanKey
 from deviceplugin.core.state.nodestate import NodeState
@@ -46,19 +47,30 @@ async def keep(store: Store, states: Latest[NodeState]) -> None:
             unwritten.extend(_advance(away, changes, not last))
         last = state
         if unwritten:
-            try:
-                is_rotated = await in_thread(history_file.append, store, list(unwritten))
-            except Refused as refusal:
-                problems.report(refusal.reasons[0])
-            else:
-                unwritten.clear()
-                if is_rotated:
-                    # The spans that go on are written again, or they would go with the old file.
-                    unwritten.extend([*ongoing.values(), *away.values()])
-                problems.report(None)
+            problems.report(await _write(store, unwritten, ongoing.values(), away.values()))
         await seen.keep_up(state)
         await states.replaced(state, within=_RETRY_SECONDS if unwritten else None)
         state = states.value
+
+
+async def _write(
+    store: Store, unwritten: deque[Entry], *ongoing: Collection[Entry]
+) -> Reason | None:
+    """Writes entries and takes them out of `unwritten`. Returns why some are left, if they are."""
+    problem = None
+    for file in set(map(history_file.file_of, unwritten)):
+        due = [entry for entry in unwritten if history_file.file_of(entry) is file]
+        try:
+            is_rotated = await in_thread(history_file.append, store, file, due)
+        except Refused as refusal:
+            problem = refusal.reasons[0]
+            continue
+        left = [entry for entry in unwritten if history_file.file_of(entry) is not file]
+        if is_rotated:  # the spans that go on are written again, or they would go with the old file
+            left += (entry for entry in chain(*ongoing) if history_file.file_of(entry) is file)
+        unwritten.clear()
+        unwritten.extend(left)
+    return problem
 
 
 def _advance(ongoing: dict[SpanKey, Entry], changes: list[Entry], is_first: bool) -> list[Entry]:
@@ -106,10 +118,9 @@ def _read_ongoing(store: Store) -> tuple[dict[SpanKey, Entry], dict[SpanKey, Ent
     Both are empty if the history cannot be read.
     """
     try:
-        entries, _ = history_file.read(store)
+        ongoing = history.still_ongoing(history_file.every_line(store))
     except Refused:
         return {}, {}
-    ongoing = [entry for entry in entries if entry.is_ongoing]
     return (
         {entry.key: entry for entry in ongoing if entry.event not in absences.EVENTS},
         {entry.key: entry for entry in ongoing if entry.event in absences.EVENTS},

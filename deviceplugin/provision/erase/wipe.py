@@ -1,36 +1,29 @@
-"""Erases an NVMe drive by the strongest method that it has, and checks that the method has worked.
+"""Erases an NVMe drive by one technique, and checks that it has worked.
 
-1. Refuse a drive that is not the expected one, or that we could not erase whole and alone.
-2. Attach every namespace. (A namespace is here NVMe's word for a volume, and not Kubernetes'.)
-3. Write random marks into each, since a drive can report success and have done nothing.
-4. Erase. The methods, strongest first: crypto sanitize, block sanitize, Format, Write Zeroes.
-5. Check that no mark is left.
-6. Clear the controller's memory buffer.
+1. Attach every namespace. (A namespace is here NVMe's word for a volume, and not Kubernetes'.)
+2. Write random marks into each.
+3. Erase: Sanitize, Format or Write Zeroes.
+4. Check that no mark is left, and that no namespace has turned up meanwhile.
+5. Clear the controller's memory buffer.
 
-There is no falling back on a weaker method: any failure ends the erase.
+`core/retention/erasemethods.py` has chosen the technique. There is no falling back on a weaker one:
+any failure ends the erase.
 """
 
-import os
-import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
-from msgspec import Struct
-
+from deviceplugin.core.devices.drivetraits import DriveTraits
 from deviceplugin.core.reasons import Cause, Reason, Refused, run
-from deviceplugin.core.retention import retentionreasons
-from deviceplugin.provision.vfio import nvmespec
-from deviceplugin.provision.vfio.nvme import (
-    DATA_BYTES,
-    METADATA_BYTES,
-    CommandFailed,
-    Controller,
-    failure,
-)
+from deviceplugin.core.retention import erasemethods
+from deviceplugin.core.retention.erasemethods import EraseObstacle, Technique
+from deviceplugin.core.selection.resources import EraseMethod
+from deviceplugin.provision.erase import marks
+from deviceplugin.provision.vfio import namespaces, nvmespec
+from deviceplugin.provision.vfio.nvme import Controller, failure
 from deviceplugin.provision.vfio.nvmespec import (
     PAGE,
     ControllerMemoryBuffer,
-    IdentifyController,
     IdentifyNamespace,
     NvmeCommand,
     SanitizeLog,
@@ -38,134 +31,86 @@ from deviceplugin.provision.vfio.nvmespec import (
 
 PATIENCE_SECONDS = 3600
 """How long one Format may take, and how long a sanitize may show no progress."""
-_RANDOM_MARKS = 32
-"""How many blocks of a namespace are drawn for a mark. Its first and last block get one too."""
-_COMPARED_BYTES = 32
-"""A mark has survived if this much of its beginning is still there."""
-_SMALLEST_BLOCK_BYTES = 512
 _BLOCKS_PER_WRITE_ZEROES = 8192
 _DONE = nvmespec.SSTAT_COMPLETED, nvmespec.SSTAT_COMPLETED_WITHOUT_DEALLOCATING
+_SANITIZE_ACTIONS = {
+    Technique.CRYPTO_SANITIZE: nvmespec.SANACT_CRYPTO_ERASE,
+    Technique.BLOCK_SANITIZE: nvmespec.SANACT_BLOCK_ERASE,
+}
+_FORMAT_SETTINGS = {
+    Technique.CRYPTO_FORMAT: nvmespec.SES_CRYPTO_ERASE,
+    Technique.USER_DATA_FORMAT: nvmespec.SES_USER_DATA_ERASE,
+}
 
-
-class _SanitizeMethod(Struct, frozen=True):
-    """A kind of Sanitize: its name in our messages, and its action in the command."""
-
-    name: str
-    sanact: int
-
-
-class _EraseMark(Struct, frozen=True):
-    """Random bytes that we have written into one block, and that the erase has to destroy."""
-
-    nsid: int
-    block: int
-    content: bytes
+_Tell = Callable[[str], None]
 
 
 def wipe(
-    drive: Controller, serial: str, tell: Callable[[str], None], patience: float = PATIENCE_SECONDS
-) -> str:
-    """Erases the drive if it has that serial, and returns the name of the method.
+    drive: Controller, technique: Technique, tell: _Tell, patience: float = PATIENCE_SECONDS
+) -> int:
+    """Erases the drive, and returns the number of marks by which that was checked.
 
     `tell` is called before the first write, and then with the progress.
     """
-    about = drive.describe()
-    sanitize = _strongest_sanitize(about)
-    _check_serial(drive, about, serial)
-    _check_not_shared(drive, about)
-    if not sanitize:
-        _check_erasable_without_sanitize(drive, about)
-
     tell("preparing")
-    if sanitize:
-        _finish_earlier_sanitize(drive, sanitize, tell, patience)
-    namespaces = _attach_all(drive, about)
-    if not (namespaces or sanitize):
-        raise _cannot_erase(drive, "it has no namespace to erase through, and no sanitize")
-    marks = [mark for namespace in namespaces for mark in _write_marks(drive, namespace)]
+    if drive.about.has_crypto_sanitize or drive.about.has_block_sanitize:
+        _finish_earlier_sanitize(drive, technique, tell, patience)
+    nsids = namespaces.attach_all(drive)
+    writable = _writable(drive, nsids, technique)
+    written = [mark for namespace in writable for mark in marks.write(drive, namespace)]
 
-    if sanitize:
-        method = _sanitize(drive, sanitize, tell, patience)
-    elif about.has_format:
-        method = _format(drive, about, namespaces, tell, patience)
-    else:
-        method = _write_zeroes(drive, namespaces, tell)
+    match technique.method:
+        case EraseMethod.SANITIZE:
+            _sanitize(drive, technique, tell, patience)
+        case EraseMethod.FORMAT:
+            _format(drive, technique, writable, tell, patience)
+        case _:
+            _write_zeroes(drive, writable, tell)
 
-    if left := sum(_survives(drive, mark) for mark in marks):
-        raise failure(f"the drive reports that {method} is done, but {left} of our marks are left")
+    if left := sum(marks.survives(drive, mark) for mark in written):
+        problem = f"the drive reports that {technique} is done, but {left} of our marks are left"
+        raise failure(problem)
+    if missed := set(namespaces.allocated(drive)) - set(nsids):
+        raise failure(f"its namespace {min(missed)} was out of sight when the erase began")
     _clear_memory_buffer(drive)
-    return method
+    return len(written)
 
 
-def _strongest_sanitize(about: IdentifyController) -> _SanitizeMethod | None:
-    if about.has_crypto_sanitize:
-        return _SanitizeMethod("crypto sanitize", nvmespec.SANACT_CRYPTO_ERASE)
-    if about.has_block_sanitize:
-        return _SanitizeMethod("block sanitize", nvmespec.SANACT_BLOCK_ERASE)
-    return None
+def _writable(
+    drive: Controller, nsids: Sequence[int], technique: Technique
+) -> list[IdentifyNamespace]:
+    """The namespaces that take our marks. Raises Refused if the technique would miss another.
 
-
-def _cannot_erase(drive: Controller, why: str) -> Refused:
-    remedy = retentionreasons.remedy_without_our_erase(drive.device.address)
-    return Refused(Reason(Cause.UNSUPPORTED, why, remedy))
-
-
-def _check_serial(drive: Controller, about: IdentifyController, serial: str) -> None:
-    if about.sn != serial:
-        problem = "it is another drive than the one that was to be erased"
-        read_again = run(f"selftest {drive.device.address}")
-        remedy = f"{read_again}, which shows its serial, and ask anew only if you mean that drive"
-        raise Refused(Reason(Cause.GONE, problem, remedy))
-
-
-def _check_not_shared(drive: Controller, about: IdentifyController) -> None:
-    """An erase through one controller can destroy the data that another one serves."""
-    is_alone = _is_only_controller(drive, about)
-    if about.is_vf or not is_alone:
-        raise _cannot_erase(drive, "it may share its storage with another controller")
-
-
-def _is_only_controller(drive: Controller, about: IdentifyController) -> bool:
-    if not about.may_have_other_controllers:
-        return True
-    if not about.has_namespace_management:  # only with that does a drive have to list them
-        return False
-    return nvmespec.count_controllers(drive.identify(nvmespec.CNS_CONTROLLER_LIST)) == 1
-
-
-def _check_erasable_without_sanitize(drive: Controller, about: IdentifyController) -> None:
-    if not (about.has_format or about.has_write_zeroes):
-        raise _cannot_erase(drive, "it has neither sanitize, Format nor Write Zeroes")
-    has_unallocated_room = about.has_namespace_management and about.unvmcap > 0
-    has_persistent_memory = drive.capabilities.pmrs
-    if has_unallocated_room or has_persistent_memory:
-        raise _cannot_erase(
-            drive, "it has room outside its namespaces, which only a sanitize would reach"
-        )
+    Of a namespace that was detached, that could not be told when the technique was chosen.
+    """
+    described = {nsid: namespaces.writable(drive, nsid) for nsid in nsids}
+    unwritable = tuple(nsid for nsid, namespace in described.items() if not namespace)
+    if why := erasemethods.why_not_whole(technique, DriveTraits(unwritable_namespaces=unwritable)):
+        raise Refused(EraseObstacle(why).as_reason(drive.device.address))
+    return [namespace for namespace in described.values() if namespace]
 
 
 def _finish_earlier_sanitize(
-    drive: Controller, sanitize: _SanitizeMethod, tell: Callable[[str], None], patience: float
+    drive: Controller, technique: Technique, tell: _Tell, patience: float
 ) -> None:
     """A drive takes no marks while a sanitize runs, nor after one has failed until one succeeds."""
-    if _await_sanitize(drive, "an earlier sanitize", tell, patience) == nvmespec.SSTAT_FAILED:
-        _sanitize(drive, sanitize, tell, patience)
+    if _await_sanitize(drive, "an earlier sanitize", tell, patience) != nvmespec.SSTAT_FAILED:
+        return
+    if technique.method is not EraseMethod.SANITIZE:
+        problem = "an earlier sanitize has failed, and the drive takes nothing but another"
+        remedy = run(f"release {drive.device.address} --erase --method sanitize")
+        raise Refused(Reason(Cause.UNSUPPORTED, problem, remedy))
+    _sanitize(drive, technique, tell, patience)
 
 
-def _sanitize(
-    drive: Controller, sanitize: _SanitizeMethod, tell: Callable[[str], None], patience: float
-) -> str:
-    """Sanitizes the whole drive, and returns the name of the method."""
-    method = sanitize.name
-    drive.admin(method, NvmeCommand(nvmespec.ADMIN_SANITIZE, cdw10=sanitize.sanact))
-    if _await_sanitize(drive, method, tell, patience) not in _DONE:
-        raise failure(f"the drive's log says that {method} has not succeeded")
-    return method
+def _sanitize(drive: Controller, technique: Technique, tell: _Tell, patience: float) -> None:
+    command = NvmeCommand(nvmespec.ADMIN_SANITIZE, cdw10=_SANITIZE_ACTIONS[technique])
+    drive.admin(technique, command)
+    if _await_sanitize(drive, technique, tell, patience) not in _DONE:
+        raise failure(f"the drive's log says that {technique} has not succeeded")
 
 
-def _await_sanitize(
-    drive: Controller, what: str, tell: Callable[[str], None], patience: float
-) -> int:
+def _await_sanitize(drive: Controller, what: str, tell: _Tell, patience: float) -> int:
     """Waits until no sanitize runs, and returns the status that the drive's log then gives."""
     began = progressed_at = time.monotonic()
     last_progress = None
@@ -185,109 +130,33 @@ def _await_sanitize(
 
 def _format(
     drive: Controller,
-    about: IdentifyController,
-    namespaces: Sequence[IdentifyNamespace],
-    tell: Callable[[str], None],
+    technique: Technique,
+    writable: Sequence[IdentifyNamespace],
+    tell: _Tell,
     patience: float,
-) -> str:
-    """Formats each namespace with a secure erase, and returns the name of the method."""
-    ses = nvmespec.SES_CRYPTO_ERASE if about.has_crypto_format else nvmespec.SES_USER_DATA_ERASE
-    method = f"Format with setting {ses}"
-    tell(method)
-    for namespace in namespaces:
-        drive.admin(method, nvmespec.format_nvm(namespace, ses), seconds=patience)
-    return method
+) -> None:
+    """Formats each namespace with a secure erase."""
+    tell(technique.value)
+    for namespace in writable:
+        command = nvmespec.format_nvm(namespace, _FORMAT_SETTINGS[technique])
+        drive.admin(technique, command, seconds=patience)
 
 
-def _write_zeroes(
-    drive: Controller, namespaces: Sequence[IdentifyNamespace], tell: Callable[[str], None]
-) -> str:
-    """Overwrites every block, and returns the name of the method.
+def _write_zeroes(drive: Controller, writable: Sequence[IdentifyNamespace], tell: _Tell) -> None:
+    """Overwrites every block.
 
     The command's option to deallocate stays off, since that can succeed and erase nothing.
     """
-    method = "Write Zeroes"
-    total = sum(namespace.nsze for namespace in namespaces)
+    total = sum(namespace.nsze for namespace in writable)
     done = 0
-    for namespace in namespaces:
+    for namespace in writable:
         for first in range(0, namespace.nsze, _BLOCKS_PER_WRITE_ZEROES):
-            tell(f"{method}, {done * 100 // total}%")
+            tell(f"{Technique.WRITE_ZEROES}, {done * 100 // total}%")
             count = min(_BLOCKS_PER_WRITE_ZEROES, namespace.nsze - first)
             command = nvmespec.block_command(nvmespec.IO_WRITE_ZEROES, namespace.nsid, first, count)
-            drive.io(method, command)
+            drive.io(Technique.WRITE_ZEROES, command)
             done += count
-        _flush(drive, namespace)
-    return method
-
-
-def _attach_all(drive: Controller, about: IdentifyController) -> list[IdentifyNamespace]:
-    """Attaches the namespaces that are detached, and returns all of the drive's namespaces.
-
-    A detached namespace keeps its data, and the next VM could attach it.
-    """
-    active = list(_list_namespaces(drive, nvmespec.CNS_ACTIVE_NAMESPACES))
-    detached = []
-    if about.has_namespace_management:
-        allocated = _list_namespaces(drive, nvmespec.CNS_ALLOCATED_NAMESPACES)
-        detached = [nsid for nsid in allocated if nsid not in active]
-    this_controller = nvmespec.list_of_one_controller(about.cntlid)
-    for nsid in detached:
-        command = NvmeCommand(nvmespec.ADMIN_NS_ATTACH, nsid)
-        drive.admin(f"to attach namespace {nsid}", command, data=this_controller)
-    return [_describe_namespace(drive, nsid) for nsid in sorted(active + detached)]
-
-
-def _list_namespaces(drive: Controller, cns: int) -> Iterator[int]:
-    """The IDs in the list that `cns` names. Identify gives a page of those after a given ID."""
-    last = 0
-    while True:
-        page = nvmespec.parse_namespace_list(drive.identify(cns, last))
-        later = [nsid for nsid in page if nsid > last]
-        yield from later
-        if len(later) < nvmespec.NAMESPACES_PER_LIST:
-            return
-        last = later[-1]
-
-
-def _describe_namespace(drive: Controller, nsid: int) -> IdentifyNamespace:
-    """Identifies a namespace, and refuses one whose blocks could not take our marks."""
-    namespace = IdentifyNamespace.parse(nsid, drive.identify(nvmespec.CNS_NAMESPACE, nsid))
-    has_blocks = namespace.nsze > 0 and namespace.block_bytes >= _SMALLEST_BLOCK_BYTES
-    # A block's metadata goes into one buffer or the other, as the namespace is formatted.
-    fits = namespace.block_bytes + namespace.ms <= DATA_BYTES and namespace.ms <= METADATA_BYTES
-    if not (has_blocks and fits):
-        raise _cannot_erase(drive, f"its namespace {nsid} has blocks that we cannot read and write")
-    return namespace
-
-
-def _write_marks(drive: Controller, namespace: IdentifyNamespace) -> list[_EraseMark]:
-    """Marks some blocks of the namespace, and checks that each mark can be read back."""
-    drawn = random.SystemRandom().choices(range(namespace.nsze), k=_RANDOM_MARKS)
-    marks = []
-    for block in sorted({0, namespace.nsze - 1, *drawn}):
-        mark = _EraseMark(namespace.nsid, block, os.urandom(namespace.block_bytes))
-        command = nvmespec.block_command(nvmespec.IO_WRITE, mark.nsid, mark.block)
-        drive.io("to take our marks", command, data=mark.content)
-        if not _survives(drive, mark):
-            raise failure("the drive does not keep our marks, so an erase could not be checked")
-        marks.append(mark)
-    _flush(drive, namespace)
-    return marks
-
-
-def _survives(drive: Controller, mark: _EraseMark) -> bool:
-    """Whether the mark can still be read from its block."""
-    try:
-        found = drive.io("a read", nvmespec.block_command(nvmespec.IO_READ, mark.nsid, mark.block))
-    except CommandFailed as error:
-        if error.status == nvmespec.STATUS_UNWRITTEN_BLOCK:
-            return False
-        raise
-    return found.startswith(mark.content[:_COMPARED_BYTES])
-
-
-def _flush(drive: Controller, namespace: IdentifyNamespace) -> None:
-    drive.io("a flush", NvmeCommand(nvmespec.IO_FLUSH, namespace.nsid))
+        drive.io("a flush", nvmespec.flush(namespace.nsid))
 
 
 def _clear_memory_buffer(drive: Controller) -> None:
@@ -295,11 +164,15 @@ def _clear_memory_buffer(drive: Controller) -> None:
     if drive.capabilities.cmbs:
         drive.set_register(nvmespec.CMBMSC, nvmespec.CMBMSC_CRE)
         # Any command would do: once it is complete, the drive has seen the write before it.
-        drive.identify(nvmespec.CNS_ACTIVE_NAMESPACES)
+        drive.identify(nvmespec.CNS_CONTROLLER)
     buffer = ControllerMemoryBuffer.parse(
         cmbloc=drive.register(nvmespec.CMBLOC), cmbsz=drive.register(nvmespec.CMBSZ)
     )
-    for offset in range(buffer.offset, buffer.offset + buffer.size, PAGE):
+    if not buffer.size:
+        return
+    # A drive may claim more than its BAR shows, and no VM can have reached the rest.
+    end = min(buffer.offset + buffer.size, drive.device.region(buffer.bar).size)
+    for offset in range(buffer.offset, end, PAGE):
         drive.device.write(buffer.bar, offset, bytes(PAGE))
         if any(drive.device.read(buffer.bar, offset, PAGE)):
             raise failure("the drive's memory buffer cannot be cleared")

@@ -5,6 +5,9 @@ rings in our memory, which it reaches by DMA. We write a command into the ring, 
 register called a doorbell. Then we poll for the completion, so no interrupt is needed. One pair
 of queues is for admin commands, such as Identify and Format, and a second is for reads and writes.
 
+A controller is brought up, and a command retried, as Linux's driver does it. That is what makers
+test their drives against.
+
 The pages of the memory that the controller can reach:
 
     0, 1   the admin queues: submission, completion
@@ -41,6 +44,24 @@ _QUEUE_ENTRIES = 2
 """The smallest queue that NVMe allows. One entry always stays empty, so it takes one command."""
 _COMMAND_IDS = 0x8000
 _REGISTER_BYTES = 4
+_NO_ANSWER = 0xFFFFFFFF
+"""How a register reads if the drive is off the bus."""
+_RETRY_PAUSES = 0.1, 0.5, 1, 2, 4
+"""The least seconds before each retry of a command."""
+
+_SLOW_TO_DISABLE = {
+    "144d:a821",  # Samsung PM1725
+    "144d:a822",  # Samsung PM1725a
+    "1bb1:0100",  # Seagate Nytro
+    "1c58:0003",  # HGST
+    "1c58:0023",  # WD SN200
+    "1c5f:0540",  # Memblaze PBlaze4
+}
+"""The models whose status must not be read too soon after they are disabled.
+
+They have NVME_QUIRK_DELAY_BEFORE_CHK_RDY in Linux.
+"""
+_DISABLE_DELAY_SECONDS = 2.3
 
 # The command register of PCI's config space, as in linux/pci_regs.h.
 _PCI_COMMAND = 0x04
@@ -77,12 +98,16 @@ class Controller(AbstractContextManager["Controller"]):
     Wherever a method takes `what`, that is the command's name in the message of a failure.
     """
 
+    capabilities: ControllerCapabilities
+    about: IdentifyController
+    """What the controller said of itself when it was enabled."""
+
     def __init__(self, device: OpenDevice) -> None:
         self.device = device
-        self.capabilities = ControllerCapabilities.parse(self._wide_register(nvmespec.CAP))
         self._admin = _QueuePair(0)
         self._io = _QueuePair(1)
         self._has_io_queues = False
+        self._retry_delays: tuple[int, ...] = ()
 
     def __enter__(self) -> Self:
         device = self.device
@@ -90,19 +115,21 @@ class Controller(AbstractContextManager["Controller"]):
         device.write(
             uapi.VFIO_PCI_CONFIG_REGION_INDEX, _PCI_COMMAND, struct.pack("<H", pci_command)
         )
+        self._read_capabilities()
         if self.capabilities.mpsmin:  # a drive that does not answer reads as all ones
             raise failure("the drive does not answer, or needs pages of more than 4 KiB")
-        self._set_enabled(False)
+        self._disable()
         device.memory[:_DATA_OFFSET] = bytes(_DATA_OFFSET)  # empties the queues
         self.set_register(nvmespec.AQA, nvmespec.admin_queue_attributes(_QUEUE_ENTRIES))
         self._set_wide_register(nvmespec.ASQ, device.iova + self._admin.submission_offset)
         self._set_wide_register(nvmespec.ACQ, device.iova + self._admin.completion_offset)
-        self._set_enabled(True)
+        self._enable()
+        self.about = IdentifyController.parse(self.identify(nvmespec.CNS_CONTROLLER))
         return self
 
     def __exit__(self, *_: object) -> None:
         with suppress(Refused):  # VFIO's reset follows
-            self._set_enabled(False)
+            self._disable()
 
     def register(self, offset: int) -> int:
         """Reads a register of 32 bits."""
@@ -124,20 +151,43 @@ class Controller(AbstractContextManager["Controller"]):
         self.set_register(offset, low)
         self.set_register(offset + _REGISTER_BYTES, high)
 
-    def _set_enabled(self, enabled: bool) -> None:
-        """Enables or disables the controller, and waits for it to follow. Disabling resets it."""
+    def _read_capabilities(self) -> None:
+        self.capabilities = ControllerCapabilities.parse(self._wide_register(nvmespec.CAP))
 
+    def _disable(self) -> None:
+        """Disables the controller, which resets it."""
+        self.set_register(nvmespec.CC, 0)
+        if self.device.pci_id in _SLOW_TO_DISABLE:
+            time.sleep(_DISABLE_DELAY_SECONDS)
+        self._await_readiness(False, self.capabilities.to)
+
+    def _enable(self) -> None:
+        configuration = nvmespec.CC_IOSQES | nvmespec.CC_IOCQES
+        if self.capabilities.has_other_command_sets:  # or their namespaces would stay hidden
+            configuration |= nvmespec.CC_CSS_ALL
+        self.set_register(nvmespec.CC, configuration)
+        self._read_capabilities()  # the timeout can depend on that configuration
+        timeout = self.capabilities.to
+        if self.capabilities.crwms:
+            timeout = max(timeout, nvmespec.ready_timeout(self.register(nvmespec.CRTO)))
+        self.set_register(nvmespec.CC, configuration | nvmespec.CC_EN)
+        self._await_readiness(True, timeout)
+
+    def _await_readiness(self, is_ready: bool, half_seconds: int) -> None:
         def has_followed() -> bool:
-            is_ready = bool(self.register(nvmespec.CSTS) & nvmespec.CSTS_RDY)
-            return is_ready == enabled
+            status = self.register(nvmespec.CSTS)
+            if status == _NO_ANSWER:
+                raise failure("the drive has gone during its reset")
+            return bool(status & nvmespec.CSTS_RDY) == is_ready
 
-        configuration = nvmespec.CC_EN | nvmespec.CC_IOSQES | nvmespec.CC_IOCQES
-        self.set_register(nvmespec.CC, configuration if enabled else 0)
-        seconds = max(self.capabilities.to / 2, 1)
-        _wait_until(has_followed, seconds, "its reset")
+        _wait_until(has_followed, max(half_seconds / 2, 1), "its reset")
 
-    def describe(self) -> IdentifyController:
-        return IdentifyController.parse(self.identify(nvmespec.CNS_CONTROLLER))
+    def reveal_all_namespaces(self) -> None:
+        """Tells the controller what we can deal with. Call it before namespaces are listed."""
+        behavior = nvmespec.host_behavior(self.about)
+        if any(behavior):
+            self.admin("Host Behavior Support", nvmespec.set_host_behavior(), data=behavior)
+            self._retry_delays = self.about.crdt
 
     def identify(self, cns: int, nsid: int = 0) -> bytes:
         """The page that Identify returns. `cns` says which one."""
@@ -164,6 +214,7 @@ class Controller(AbstractContextManager["Controller"]):
     def _create_io_queues(self) -> None:
         """The completion queue comes first, since the submission queue refers to it."""
         queues = self._io
+        self.admin("the number of queues", nvmespec.set_one_io_queue())
         command = nvmespec.create_completion_queue(queues.qid, _QUEUE_ENTRIES)
         self._run(self._admin, "a queue", command, points_at=queues.completion_offset)
         command = nvmespec.create_submission_queue(queues.qid, _QUEUE_ENTRIES)
@@ -180,10 +231,37 @@ class Controller(AbstractContextManager["Controller"]):
         seconds: float = COMMAND_SECONDS,
         points_at: int = _DATA_OFFSET,
     ) -> bytes:
-        """Sends a command and waits for it. Raises CommandFailed if the drive refuses it.
+        """Runs a command, and returns what is in the data buffer afterwards.
 
-        `points_at` is the offset in our memory that the command's data pointer gets.
+        It raises CommandFailed if the drive refuses for good, or each time. `points_at` is the
+        offset in our memory that the command's data pointer gets.
         """
+        pauses = list(_RETRY_PAUSES)
+        while True:
+            answer = self._send(queues, what, command, data, seconds, points_at)
+            if not answer.status:
+                return self.device.memory[_DATA_OFFSET:_METADATA_OFFSET]
+            is_final = answer.dnr or answer.status == nvmespec.STATUS_UNWRITTEN_BLOCK
+            if is_final or not pauses:
+                raise CommandFailed(what, answer.status)
+            time.sleep(max(pauses.pop(0), self._seconds_asked_for(answer)))
+
+    def _seconds_asked_for(self, answer: NvmeCompletion) -> float:
+        """How long the controller wants us to wait before a retry."""
+        if not (answer.crd and self._retry_delays):
+            return 0
+        return self._retry_delays[answer.crd - 1] / 10
+
+    def _send(
+        self,
+        queues: _QueuePair,
+        what: str,
+        command: NvmeCommand,
+        data: bytes,
+        seconds: float,
+        points_at: int,
+    ) -> NvmeCompletion:
+        """Sends a command once, and waits for its completion."""
         memory, iova = self.device.memory, self.device.iova
         lap, slot = divmod(queues.sent, _QUEUE_ENTRIES)
         queues.sent += 1
@@ -208,9 +286,7 @@ class Controller(AbstractContextManager["Controller"]):
         self._ring(queues.submission_doorbell, next_slot)
         _wait_until(is_done, seconds, what)
         self._ring(queues.completion_doorbell, next_slot)
-        if status := self._completion(queues, slot).status:
-            raise CommandFailed(what, status)
-        return memory[_DATA_OFFSET:_METADATA_OFFSET]
+        return self._completion(queues, slot)
 
     def _completion(self, queues: _QueuePair, slot: int) -> NvmeCompletion:
         start = queues.completion_offset + slot * nvmespec.COMPLETION_BYTES
@@ -228,7 +304,6 @@ def failure(problem: str) -> Refused:
 
 
 def _misbehaves(problem: str) -> Reason:
-    # Opening the drive has reset it already, so only a loss of power does more.
     remedy = "try again; if that fails too, switch the node off and on, or else replace the drive"
     return Reason(Cause.FAULT, problem, remedy)
 

@@ -30,7 +30,7 @@ from deviceplugin.provision.vfio import uapi
 
 _IOVA = 1 << 24
 """Where the device sees our memory, if it is opened through its group."""
-_MEMORY_BYTES = 32 * 1024
+_LEAST_MEMORY_BYTES = 32 * 1024
 STAND_IN_BYTES = 1 << 20
 """A simulated device is one file: this much for its DMA, and then as much for each region."""
 
@@ -65,12 +65,14 @@ class OpenDevice(ExitStack):
         self._machine = machine
         self._device = device
         self.address = device.id
+        self.pci_id = device.pci_id
         self._host = host
         self._tell = tell
         self._stand_in = machine.simulated_registers(device.id)
         self._region_offsets: dict[int, int] = {}
         self.descriptor = -1
-        self.memory = mmap.mmap(-1, _MEMORY_BYTES)
+        # VFIO maps only whole pages, and some arm64 kernels have pages of 64 KiB.
+        self.memory = mmap.mmap(-1, max(_LEAST_MEMORY_BYTES, mmap.PAGESIZE))
         """The memory that the device can read and write."""
         self.iova = _IOVA
         """The address under which the device reaches `memory`."""
@@ -85,7 +87,7 @@ class OpenDevice(ExitStack):
         if self._stand_in:
             self.descriptor = os.open(self._stand_in, os.O_RDWR)
             self.callback(os.close, self.descriptor)
-            self.memory = mmap.mmap(self.descriptor, _MEMORY_BYTES)
+            self.memory = mmap.mmap(self.descriptor, len(self.memory))
         elif group and group.node and interface is not Interface.CDEV:
             self.descriptor = self._through_group(group.node)
         elif device.cdev and interface is not Interface.GROUP:

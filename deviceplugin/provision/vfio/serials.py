@@ -1,10 +1,11 @@
-"""Reads the serial of a device that is on VFIO, and notes it down."""
+"""Reads the serial of a device that is on VFIO, and notes it down with a drive's traits."""
 
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.host.devices import serials
 from deviceplugin.look.settings import Settings
 from deviceplugin.provision import retention
+from deviceplugin.provision.vfio import inspection
 from deviceplugin.provision.vfio.nvme import Controller
 from deviceplugin.provision.vfio.opening import OpenDevice, as_own_command
 from deviceplugin.provision.vfio.uapi import VFIO_PCI_CONFIG_REGION_INDEX
@@ -23,7 +24,9 @@ def read_and_note(settings: Settings, device: Device, now: HostFacts, opened: Op
     with opened.step(f"read the serial of {device.id}", quiet=True):
         if device.is_nvme:
             with Controller(opened) as controller:
-                serial = controller.describe().sn
+                serial = controller.about.sn
+                traits = inspection.traits_or_problem(controller)
+            sightings.note_traits(settings.store, now.state.inventory, device, traits)
         else:
             size = min(opened.region(VFIO_PCI_CONFIG_REGION_INDEX).size, serials.CONFIG_BYTES)
             config_space = opened.read(VFIO_PCI_CONFIG_REGION_INDEX, 0, size)

@@ -61,6 +61,7 @@ spec:
                   description: >-
                     Requests to give a device to a namespace, to free it as it is, or to forget the
                     record of an absent one. The key is the device's address, or the record's ID.
+                    They take the verb `handover` on this object.
                   type: object
                   maxProperties: 256
                   additionalProperties:
@@ -87,7 +88,16 @@ spec:
                   additionalProperties:
                     type: object
                     required: [id, by, version, serial]
-                    properties: {id: *id, by: *by, version: *version, path: *text, serial: *text}
+                    properties:
+                      id: *id
+                      by: *by
+                      version: *version
+                      path: *text
+                      serial: *text
+                      method:
+                        description: By default, the eraseMethod of the drive's resource.
+                        type: string
+                        enum: [auto, sanitize, format, zeroes]
                 diff:
                   description: Configurations, of which the node says what it would do under each.
                   type: object
@@ -110,6 +120,20 @@ spec:
                     properties:
                       expires: {type: number}
                       namespace: {type: string, maxLength: 63}
+                history:
+                  description: >-
+                    Questions for the entries about one serial, or for the receipts of the erases
+                    that were requested under one ID.
+                  type: object
+                  maxProperties: 4
+                  additionalProperties:
+                    type: object
+                    required: [expires]
+                    properties:
+                      expires: {type: number}
+                      serial: *text
+                      request: {type: string, maxLength: 64}
+                      skip: {type: integer, minimum: 0}
             status:
               description: Written by the node's plugin. See docs/fleet.md for the fields.
               type: object

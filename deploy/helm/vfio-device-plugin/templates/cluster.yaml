@@ -33,10 +33,10 @@ spec:
       message: the plugin may write only about its own node
     - expression: >-
         request.operation != 'CREATE' ||
-        ['quarantine', 'retention', 'erase', 'diff', 'init'].all(kind, !dyn(object).?spec[?kind].hasValue())
+        ['quarantine', 'retention', 'erase', 'diff', 'init', 'history'].all(kind, !dyn(object).?spec[?kind].hasValue())
       message: the plugin creates its VFIONode with an empty spec
 ---
-# Nor can it hold a request to its author, or tell an erase from any other request.
+# Nor can it hold a request to its author, or tell one kind of request from another.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -65,6 +65,11 @@ spec:
       message: a request's `by` has to name whoever makes it
       reason: Forbidden
     - expression: >-
+        size(variables.retention) == 0 || authorizer.group('vfio.local').resource('vfionodes')
+        .name(object.metadata.name).check('handover').allowed()
+      message: to hand a drive's data over, or to forget its record, takes the verb `handover` on vfionodes
+      reason: Forbidden
+    - expression: >-
         size(variables.erase) == 0 || authorizer.group('vfio.local').resource('vfionodes')
         .name(object.metadata.name).check('erase').allowed()
       message: to erase a drive takes the verb `erase` on vfionodes
@@ -79,7 +84,7 @@ spec:
   policyName: {{ $name }}-{{ . }}
   validationActions: [Deny]
 {{- end }}
-{{- range $role, $verbs := dict "viewer" "get, list" "operator" "get, list, patch" "eraser" "get, list, patch, erase" }}
+{{- range $role, $verbs := dict "viewer" "get, list" "operator" "get, list, patch" "custodian" "get, list, patch, handover" "eraser" "get, list, patch, handover, erase" }}
 ---
 # For the people who use `kubectl vfio`. Nobody is bound to it.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -49,6 +49,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  # To find the VM of a pod that waits, which gets the pod's Events too.
+  - apiGroups: [kubevirt.io]
+    resources: [virtualmachineinstances]
+    verbs: [list]
   {{- end }}
   {{- with .Values.openshift.scc }}
   - apiGroups: [security.openshift.io]
