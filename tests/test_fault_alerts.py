@@ -32,6 +32,7 @@ from tests.support import (
     run_pod,
     start,
 )
+from tests.tenants import A
 
 BY_CHECK = {
     "declaration.differences": ("prepare", "only_gpu_that_prepare_refuses"),
@@ -44,6 +45,9 @@ BY_CHECK = {
     "hostchecks._pending_changes": ("prepare", "gpu_that_prepare_has_given_up_on"),
     "losses.examine": ("lost", "usb_device_replugged_under_a_vm"),
     "retentionchecks._never_erasable": ("erase", "erase_policy_for_a_drive_with_no_serial"),
+    "retentionchecks._erase_would_fail": ("erase", "dual_port_drive_in_an_erase_pool"),
+    "retentionchecks._failed_erases": ("failed-erase", "failed_erase_under_a_quarantine"),
+    "tenantchecks._waiting_strangers": ("stranger", "vm_that_waits_at_anothers_drive"),
     "retentionchecks._erase_cut_short": ("erase", "erase_whose_command_was_killed"),
     "retentionchecks._kept_for_another": ("retain-for", "retain_for_that_is_a_mistake"),
 }
@@ -95,6 +99,12 @@ def gpu_that_prepare_has_given_up_on(rig, stepped, watch):
     _BUILDERS["only_gpu_that_prepare_refuses"](rig, stepped)
     watch()
     until(lambda: "`prepare` cannot go on" in doctor(rig)())
+
+
+@_builder
+def failed_erase_under_a_quarantine(rig, drives):
+    _BUILDERS["drive_that_has_no_method_of_erasing"](rig, drives)
+    command(rig, "quarantine", A, "--reason=worn")
 
 
 def _finds_fault_of_device(function):
@@ -179,6 +189,8 @@ def _alert(device, code):
         return (
             f'ALERTS{{alertstate="firing", alertname="VfioCardUnresponsive", address="{device}"}}'
         )
+    if code == "stranger":
+        return f'ALERTS{{alertstate="firing", alertname="VfioStrangerAtDrive", address="{device}"}}'
     return f'ALERTS{{alertstate="firing", cause="{code}"}}'
 
 

@@ -3,6 +3,7 @@
 import subprocess
 
 from deviceplugin.sim.rig import COMMAND, until
+from tests.nvme import BAR0
 from tests.remedies import storage
 from tests.remedies.storage import gate, reasons, run_quoted, served, succeeds
 from tests.remedies.table import Trouble, commands_in_remedy, doctor, output_of, row
@@ -126,7 +127,12 @@ def erase_whose_command_was_killed(rig, drives):
     return Trouble(doctor(rig), follow)
 
 
-@row(f"{_WORDS}.on_hold", problem=f"{A} could not be erased", remedy=f"to try again, {_RUN_ERASE}")
+@row(
+    f"{_WORDS}.remedy_to_erase_again",
+    problem=f"{A} could not be erased",
+    remedy=f"to try again, {_RUN_ERASE}; if that fails too, switch the node off and on first, "
+    "or else replace the drive, which may still have its data",
+)
 def erase_that_has_failed_once(rig, drives):
     drive = storage.nvme(rig, drives)
     tenants = served(rig)
@@ -139,7 +145,7 @@ def erase_that_has_failed_once(rig, drives):
 @row(
     f"{_WORDS}.on_hold",
     problem=f"{A} could not be erased: it has neither",
-    remedy="; or else run ... erase it from a VM there, ... --keep-data`",
+    remedy="; run ... erase it from a VM there, ... --keep-data`",
 )
 def drive_that_has_no_method_of_erasing(rig, drives):
     drive = storage.nvme(rig, drives)
@@ -159,17 +165,17 @@ def drive_that_has_no_method_of_erasing(rig, drives):
 
 @row(
     "provision.vfio.nvme._misbehaves",
-    problem="the drive has refused crypto sanitize",
+    problem="the drive does not answer",
     remedy="try again; if that fails too, switch the node off and on, or else replace the drive",
 )
-def drive_that_refuses_until_it_loses_power(rig, drives):
+def drive_that_is_mute_until_it_loses_power(rig, drives):
     drive = storage.nvme(rig, drives)
-    drive.behaviour = "refuses"
+    drive.memory[BAR0 : BAR0 + 8] = b"\xff" * 8
 
     def follow(_):
-        assert "has refused" in output_of(rig, *_ERASE)()
+        assert "does not answer" in output_of(rig, *_ERASE)()
         rig.host.reboot()
-        drive.behaviour = None
+        drive.attach(rig.host.directory(A))
         succeeds(rig, *_ERASE)
         assert not drive.has_secret
 
@@ -177,7 +183,7 @@ def drive_that_refuses_until_it_loses_power(rig, drives):
 
 
 @row(
-    "provision.erase.wipe._check_serial",
+    "provision.erase.attempt.EraseAttempt._check_serial",
     problem="it is another drive than the one that was to be erased",
     remedy=f"run `vfio-device-plugin selftest {A}`, which shows its serial, "
     "and ask anew only if you mean that drive",

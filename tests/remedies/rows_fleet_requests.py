@@ -137,7 +137,7 @@ def release_of_a_device_that_a_pod_has(fleet, rig):
 
 
 @row(
-    f"{_TARGETS}._why_not_possible",
+    f"{_TARGETS}.why_not_possible",
     problem="is no NVMe drive, and we can erase nothing else",
     remedy=f"run `kubectl vfio retain {NODE} {A} --for NAMESPACE` for a namespace that may read "
     "its data, erase it from a VM there, stop that VM, and then "
@@ -166,8 +166,8 @@ def _erase_after_a_command_in_prepare(fleet, rig, drive, watch):
 
 
 @row(
-    f"{_TARGETS}._why_not_possible",
-    f"{_TARGETS}._remedy_in_prepare",
+    f"{_TARGETS}.why_not_possible",
+    f"{_TARGETS}.remedy_in_prepare",
     problem="is not on VFIO, through which we erase, but on nvme",
     remedy="with `prepare.watch: true`, "
     f"run `{EXEC} -c prepare -- vfio-device-plugin bind {A} --yes`; then ask again",
@@ -178,8 +178,8 @@ def erase_from_the_cluster_of_a_drive_on_its_host_driver(fleet, rig, drives, wat
 
 
 @row(
-    f"{_TARGETS}._why_not_possible",
-    f"{_TARGETS}._remedy_in_prepare",
+    f"{_TARGETS}.why_not_possible",
+    f"{_TARGETS}.remedy_in_prepare",
     problem=f"the report shows no serial of {A}",
     remedy="with `prepare.watch: true`, "
     f"run `{EXEC} -c prepare -- vfio-device-plugin selftest {A}`; then ask again",
@@ -195,7 +195,7 @@ def _absent_drive_of_team_a(fleet, rig, drives):
 
 
 @row(
-    f"{_TARGETS}._why_left_out",
+    "fleet.bulk._why_left_out",
     problem="that device is absent, and may have data of team-a",
     remedy="put it back; or if it is gone for good, "
     f"run `kubectl vfio release {NODE} ... --forget`",
@@ -224,7 +224,7 @@ def mistyped_serial_of_a_drive_that_has_left_the_cluster(fleet, rig, drives):
 
 
 @row(
-    f"{_TARGETS}._why_left_out",
+    "fleet.bulk._why_left_out",
     problem="it may also hold the data of team-b",
     remedy=f"if you mean it all the same, give `{NODE} {A}` in the place of --retained-for",
 )
@@ -242,7 +242,7 @@ def departure_of_a_tenant_whose_drive_a_stranger_has_used(fleet, rig, drives):
 
 
 @row(
-    f"{_TARGETS}._gaps",
+    f"{_TARGETS}.gaps",
     problem=f"team-a may have more ({NODE}: the node is not ready)",
     remedy="bring the node back; ...; then run this again",
 )
@@ -258,8 +258,8 @@ def departure_of_a_tenant_while_a_node_is_down(fleet, rig):
 
 
 @row(
-    f"{_TARGETS}._why_not_possible",
-    f"{_TARGETS}._gaps",
+    f"{_TARGETS}.why_not_possible",
+    f"{_TARGETS}.gaps",
     problem="plugin is of an older release",
     remedy="run this again once it has been upgraded; also, team-a may have more ...; "
     "run this again once it has been upgraded",
@@ -274,7 +274,7 @@ def departure_of_a_tenant_during_an_upgrade(fleet, rig):
 
 
 @row(
-    f"{_TARGETS}._gaps",
+    f"{_TARGETS}.gaps",
     problem=f"team-a may have more ({NODE}: it has too many records to report)",
     remedy=f"see them all with `{EXEC} -c plugin -- vfio-device-plugin status`, "
     "and run `retain` or `release` in the same way, but an erase with `-c prepare`",

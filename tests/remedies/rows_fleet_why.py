@@ -154,7 +154,8 @@ def _pod_and_a_drive_of_team_a(fleet, rig, drives, asks_for=GPUS, **settings):
 @row(
     f"{_UNSCHEDULED}._remedy_for_retained",
     problem=f"{A} on {NODE} is retained for team-a",
-    remedy=f"to pass it on with its data, run `kubectl vfio retain {NODE} {A} --for default`",
+    remedy=f"have it ask for another resource. Only if team-a is done with that device: "
+    f"to pass it on with its data, run `kubectl vfio retain {NODE} {A} --for default`",
 )
 def pod_that_is_to_get_another_namespaces_data(fleet, rig, drives):
     _pod_and_a_drive_of_team_a(fleet, rig, drives)
@@ -188,9 +189,9 @@ def pod_that_asks_for_an_unretained_drive(fleet, rig, drives):
 
 
 @row(
-    f"{_UNSCHEDULED}._remedy_for_squatter",
-    problem="granted to pod team-b/",
-    remedy="; that pod can never start on it, so delete the pod or stop its VM",
+    "doctor.tenantchecks._remedy_by_stopping",
+    problem=f"can never start, since {A} is kept for the namespace default",
+    remedy="stop its VM, or whatever else would make it anew",
 )
 def pod_whose_drive_is_granted_to_a_stranger(fleet, rig):
     storage.hba(rig)
@@ -198,6 +199,7 @@ def pod_whose_drive_is_granted_to_a_stranger(fleet, rig):
     join(fleet, rig, retained=1)
     tenants = Tenants(rig)
     stranger = tenants.admit("team-b")
+    storage.gate(rig)()
     _make_pod_anew(fleet, limits={DRIVES: 1})
     return _stopped(fleet, "a", lambda _: tenants.end(stranger))
 

@@ -161,13 +161,29 @@ def drive_whose_record_cannot_be_read(rig):
 @row(
     f"{_WORDS}.on_hold",
     problem=f"{A} is retained for the namespace team-a",
-    remedy=f"to give it to another with that data, {_RETAIN}NAMESPACE{_OR_KEEP}",
+    remedy="stop the pod or VM that waits for it, which keeps it from that namespace",
 )
 def pod_that_waits_for_anothers_controller(rig):
     storage.hba(rig)
     succeeds(rig, "retain", A, "--for=team-a")
-    served(rig).admit("team-b")
-    return Trouble(gate(rig), lambda remedy: run_quoted(rig, remedy, "retain", "team-b"))
+    return _until_the_stranger_is_stopped(rig)
+
+
+def _until_the_stranger_is_stopped(rig):
+    """The trouble as the plugin's log has it. `doctor` has words of its own for a stranger."""
+    tenants = served(rig)
+    stranger = tenants.admit("team-b")
+
+    def look():
+        earlier = len(rig.log)
+        gate(rig)()
+        return rig.log[earlier:]
+
+    def follow(_):
+        tenants.end(stranger)
+        tenants.run("team-a")
+
+    return Trouble(look, follow)
 
 
 @row(
@@ -177,14 +193,7 @@ def pod_that_waits_for_anothers_controller(rig):
 )
 def pod_outside_the_namespace_of_retain_for(rig):
     storage.hba(rig, {"address": A}, retainFor="team-a")
-    tenants = served(rig)
-    stranger = tenants.admit("team-b")
-
-    def follow(_):
-        tenants.end(stranger)
-        tenants.run("team-a")
-
-    return Trouble(gate(rig), follow)
+    return _until_the_stranger_is_stopped(rig)
 
 
 def _controller_of_another_namespace(rig):
