@@ -14,6 +14,7 @@ from tests.support import TOP, path_of, render
 PODS = "/api/v1/namespaces/default/pods"
 PLUGIN_PODS = "/api/v1/namespaces/kube-system/pods"
 DAEMONSET = "/apis/apps/v1/namespaces/kube-system/daemonsets/vfio-vfio-device-plugin"
+RETAIN_FOR_POLICY = "vfio-vfio-device-plugin-retain-for"
 LAB_VALUES = {"image": {"tag": "lab", "pullPolicy": "Never"}}
 
 # A workload's first act is to look for a live process of any earlier holder of its group.
@@ -209,6 +210,9 @@ class Cluster(Guest):
     def tidy(self):
         while self._made:
             self.api("DELETE", self._made.pop(), also=[404])
+        for kind in "validatingadmissionpolicybindings", "validatingadmissionpolicies":
+            policy = f"/apis/admissionregistration.k8s.io/v1/{kind}/{RETAIN_FOR_POLICY}"
+            self.api("DELETE", policy, also=[404])  # `install` removes nothing
         paths = [
             f"{PODS.replace('default', each)}?gracePeriodSeconds=1" for each in self._namespaces
         ]

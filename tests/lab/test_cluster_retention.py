@@ -7,10 +7,11 @@ import sys
 
 import pytest
 
+from tests.lab.cluster import pod_spec
 from tests.lab.conftest import DRIVE
 from tests.lab.guest import INSIDE, PYTHON, eventually
 from tests.lab.releases import BEFORE_RETENTION
-from tests.support import TOP, config, resource
+from tests.support import TOP, config, flat, resource
 
 NAME, V1 = "example.com/drive", "resource.k8s.io/v1"
 WRITTEN, KEPT, BLANK = "secrets: 1 1 1", "secrets: 1 1", "secrets: 0 0 0"
@@ -55,6 +56,16 @@ class Tenants:
             **wants,
         )
 
+    def temporary_pod(self, namespace):
+        """As KubeVirt runs before a VM: it has the VM's devices, ends at once, and is deleted."""
+        wants = {"claim": {"resourceClaimTemplateName": "own"}} if self._api == "dra" else {}
+        pod = self._cluster.pod(
+            "temporary", {NAME: 1}, opens=False, then="exit 0", namespace=namespace, **wants
+        )
+        eventually(lambda: pod.status["phase"] == "Succeeded")
+        pod.delete()
+        eventually(lambda: not self._cluster.exists(pod))
+
     def visit(self, namespace, action):
         pod = self.pod(namespace, action).started()
         self.leave(pod)
@@ -79,6 +90,59 @@ def test_a_strangers_pod_waits_until_the_drive_has_been_erased(bare_cluster, api
     assert "team-a" not in stranger.events
     cluster.sh("kubectl vfio release --retained-for team-a --erase -y --timeout 500", 600)
     assert BLANK in stranger.started().output
+
+
+def refusal_of_stranger(cluster, tenants, api):
+    """What a pod of team-b is told. Under DRA it is the pod's claim that is refused."""
+    if api == "dra":
+        stranger = tenants.pod("team-b", "read")
+        return eventually(lambda: "denied" in stranger.events and stranger.events)
+    manifest = {"metadata": {"name": "stranger"}, "spec": pod_spec({NAME: 1})}
+    return cluster.api("POST", "/api/v1/namespaces/team-b/pods", manifest, also=[403])["message"]
+
+
+def erase_with_receipt(cluster, *options):
+    said = cluster.sh(
+        f"kubectl vfio release {' '.join(options)} --erase --wait -y 2>/dev/null", 600
+    )
+    receipt = flat(said[said.index("Receipt") : said.index("Erased:")])
+    assert "Serial: tenant Model: QEMU NVMe Ctrl (8086:5845) Data of: team-a" in receipt
+    assert "Result: erased, and checked" in receipt
+    return receipt
+
+
+def test_a_pinned_drive_refuses_a_stranger_and_its_erase_has_a_receipt(bare_cluster, api):
+    cluster, tenants = bare_cluster, Tenants(bare_cluster, api, retainFor="team-a")
+    said = refusal_of_stranger(cluster, tenants, api)
+    assert "is kept for another namespace" in said and "team-a" not in said
+    tenants.temporary_pod("team-a")
+    assert WRITTEN in tenants.visit("team-a", "write")
+    assert "Write Zeroes" in erase_with_receipt(cluster, "--retained-for team-a --method zeroes")
+    assert BLANK in tenants.visit("team-a", "read")
+    eventually(lambda: "DriveErased" in cluster.sh("kubectl get events"))
+    assert '"serial": "tenant"' in cluster.log
+
+
+@slow
+def test_the_history_repeats_a_receipt_after_a_reboot(bare_cluster):
+    cluster, tenants = bare_cluster, Tenants(bare_cluster, "device-plugin", retainFor="team-a")
+    assert WRITTEN in tenants.visit("team-a", "write")
+    receipt = erase_with_receipt(cluster, "lab", DRIVE)
+    cluster.reboot()
+    # Without its report, the receipt can only come from the node's own disk.
+    cluster.api("DELETE", "/apis/vfio.local/v1alpha1/vfionodes/lab")
+    eventually(lambda: tenants.drive.get("serial"), 400)
+    assert receipt in flat(cluster.sh("kubectl vfio history --serial tenant 2>/dev/null"))
+
+
+@slow
+def test_under_erase_a_temporary_pod_neither_strands_the_drive_nor_holds_up_its_vm(
+    bare_cluster, api
+):
+    tenants = Tenants(bare_cluster, api, reclaimPolicy="erase")
+    tenants.temporary_pod("team-a")
+    assert WRITTEN in tenants.visit("team-a", "write")
+    assert BLANK in tenants.visit("team-b", "read")
 
 
 @slow

@@ -17,7 +17,7 @@ MAP_DMA, REGION_BITS = 0x3B71, 40
 
 
 class Device:
-    iova = 1 << 24
+    iova, pci_id = 1 << 24, "8086:5845"
 
     def __init__(self, address):
         self.container, _, self.descriptor = open_device(address)
