@@ -153,6 +153,19 @@ def test_gpus_do_not_push_an_erase_out_and_drives_keep_ten_thousand_changes(rig,
     assert len(history.read(store, lambda entry: entry.is_drive).entries) > 10_000
 
 
+def test_what_happens_to_an_absent_drive_is_in_the_drives_history_too(rig, host, drive):
+    start(rig, DRIVES)
+    until(lambda: (rig.state_dir / "seen.json").exists())
+    host.remove(A)
+    storage.succeeds(rig, "quarantine", A, "--reason=pulled")
+
+    def events():
+        return {e.event: e.is_drive for e in history.read(store_of(rig)).entries}
+
+    until(lambda: "gone" in events())
+    assert events() == {"retain": True, "gone": True, "quarantine": True}
+
+
 class TestUnderAnotherHold:
     @pytest.fixture(autouse=True)
     def _failed(self, rig, drive):
@@ -200,6 +213,17 @@ class TestThroughTheCluster:
         events = until(lambda: (NODE, "DriveErased") in (found := fleet.events()) and found)
         for reason in "DriveErased", "EraseFailed":
             assert "serial S1" in events[NODE, reason] and "team-a" not in events[NODE, reason]
+
+    def test_two_drives_with_one_serial_each_get_their_own_receipt(self, fleet, rig, drives):
+        plug(rig.host, B, twin := drives("S1"), group=2, port="00:02.0")
+        twin.behaviour = "refuses"
+        until(lambda: [each["serial"] for each in fleet.devices()] == ["S1", "S1"])
+        said = fleet.kubectl("release", NODE, A, B, "--erase", "--wait", "-y", "-o", "json").stdout
+        receipts = json.loads(said)["receipts"]
+        assert [(r["device"], r["serial"], r["result"]) for r in receipts] == [
+            (A, "S1", "erased"),
+            (B, "S1", "failed"),
+        ]
 
     def test_an_erase_by_the_policy_has_a_receipt_too(self, fleet, rig):
         storage.succeeds(rig, "release", A, "--keep-data")

@@ -120,6 +120,16 @@ def test_a_pod_that_only_waits_for_an_erase_is_no_stranger(rig, pool):
     assert "can never start" not in until(lambda: "cannot start" in (t := doctor(rig)()) and t)
 
 
+def test_an_owner_is_no_stranger_when_retain_for_is_edited(rig, retained, holders):
+    start(rig, DRIVES)
+    Tenants(rig).run("team-a")
+    rig.configure(config(resource(DRIVES, {"id": storage.HBA}, retainFor="team-b")))
+    logged(rig, "applying the edited configuration")
+    holders.hold(rig.host.root / "dev/vfio/1")
+    refusal(rig.plugin(DRIVES).pre_start, [A], 2)
+    assert "can never start" not in until(lambda: "cannot start" in (t := doctor(rig)()) and t)
+
+
 def test_why_names_the_stranger_to_both_sides(fleet, rig, retained):
     join(fleet, rig, retained=1)
     pod = fleet.plane.apply(pod_manifest(LAUNCHER, limits={DRIVES: 1}, nodeName=rig.node_name))

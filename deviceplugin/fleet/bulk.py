@@ -108,6 +108,11 @@ def _why_left_out(
         singly = f"{node.node} {described['id'] or described['record']}"
         remedy = f"if you mean it all the same, give `{singly}` in the place of --retained-for"
         return Reason(Cause.UNKNOWN_DATA, problem, remedy)
+    if action is Action.ERASE and described["dataState"] == DataState.ERASING:
+        # Its record will have changed by the time that the node could take another order.
+        problem = f"{name} is being erased already, and may yet fail"
+        remedy = "run this again once `kubectl vfio list` no longer shows that"
+        return Reason(Cause.ERASING, problem, remedy)
     return targets.why_not_possible(node, described, action)
 
 

@@ -18,15 +18,17 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from deviceplugin.core.devices import identity
 from deviceplugin.core.devices.identity import Identity
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.reasons import Reason, Refused
+from deviceplugin.core.retention.records import DeviceKind
 from deviceplugin.core.state import history
 from deviceplugin.core.state.history import Entry, Horizons, Past
 from deviceplugin.host.io.deadlines import FILES
 from deviceplugin.host.io.failures import CannotLook, ReadFailed, check_failure
 from deviceplugin.store.directory import UNREADABLE, Store, why_unread, writing
-from deviceplugin.store.documents import HistoryPosition
+from deviceplugin.store.documents import HistoryPosition, RetentionRecords
 
 log = logging.getLogger(__name__)
 
@@ -101,8 +103,19 @@ def note(
     entries = []
     for device_id in device_ids:
         made = entry(host, event, device_id, by, detail, namespace)
-        entries.append(replace(made, identity=absent.get(device_id, made.identity)))
+        if known := absent.get(device_id):
+            made = replace(made, identity=known, is_drive=_has_record_of_drive(store, known))
+        entries.append(made)
     note_entries(store, entries)
+
+
+def _has_record_of_drive(store: Store, known: Identity) -> bool:
+    """Whether an absent device is a drive, which only its record of retention still tells."""
+    records = store.load_or_empty(RetentionRecords).node.records
+    return any(
+        record.kind is not DeviceKind.CARD and identity.passes_for(record.identity, known)
+        for record in records
+    )
 
 
 def entry(

@@ -6,8 +6,17 @@ import pytest
 from msgspec.structs import replace
 
 from deviceplugin.core.devices.drivetraits import DriveTraits
-from deviceplugin.core.retention.erasemethods import EraseObstacle, EraseTerms, Technique, choose
-from deviceplugin.core.selection.resources import EraseMethod
+from deviceplugin.core.reasons import Cause, Reason
+from deviceplugin.core.retention.erasemethods import (
+    EraseObstacle,
+    EraseTerms,
+    Technique,
+    choose,
+    terms_for,
+)
+from deviceplugin.core.retention.retentionreasons import remedy_without_our_erase
+from deviceplugin.core.selection.resources import Config, EraseMethod
+from tests.decisions import hosts
 
 BOTH = False, True
 HANGING = "INTEL SSDPEKNW512G8"
@@ -96,3 +105,65 @@ def test_a_sanitize_that_may_hang_is_the_last_remedy(has_format, remedy):
 
 def test_a_drive_that_could_not_be_inspected_is_refused():
     assert choose(DriveTraits(has_format=True, problem="no"), EraseTerms()) == EraseObstacle("no")
+
+
+def test_the_terms_are_the_orders_and_then_the_resources():
+    drive, twin = (hosts.device(f"0000:0{n}:00.0", n, serial="S1") for n in (1, 2))
+    declared = hosts.config(erase_method=EraseMethod.FORMAT, single_port=True)
+    alone, with_twin = hosts.inventory(drive), hosts.inventory(drive, twin)
+    assert terms_for(drive, alone, Config(), None) == EraseTerms()
+    assert terms_for(drive, alone, declared, None) == EraseTerms(EraseMethod.FORMAT, True)
+    ordered = terms_for(drive, with_twin, declared, EraseMethod.AUTO)
+    assert ordered == EraseTerms(EraseMethod.AUTO, True, has_twin=True)
+
+
+ABLE = DriveTraits(has_format=True)
+
+
+@pytest.mark.parametrize(
+    ("drive", "terms", "problem"),
+    [
+        (replace(ABLE, is_vf=True), {}, "it is a VF, which may share its storage with others"),
+        (
+            replace(ABLE, serves_other_controllers=True),
+            {},
+            "it may share its storage with another controller, as through a second port",
+        ),
+        (
+            replace(ABLE, serves_other_controllers=True),
+            {"has_twin": True},
+            "it may share its storage with another device of this node",
+        ),
+        (DriveTraits(), {}, "it has neither sanitize, Format nor Write Zeroes"),
+        (ABLE, {"method": EraseMethod.ZEROES}, "it does not have the method zeroes"),
+        (
+            DriveTraits(HANGING, has_block_sanitize=True),
+            {},
+            "it has only sanitize, which is known to hang on its model",
+        ),
+        (
+            replace(ABLE, has_room_outside_namespaces=True),
+            {},
+            "it has room outside its namespaces, which only a sanitize would reach",
+        ),
+        (
+            replace(ABLE, has_namespace=False),
+            {},
+            "it has no namespace to erase through, and only a sanitize needs none",
+        ),
+        (
+            replace(ABLE, unwritable_namespaces=(7,)),
+            {},
+            "its namespace 7 is zoned or of another kind that only a sanitize would erase",
+        ),
+    ],
+)
+def test_each_obstacle_names_its_cause(drive, terms, problem):
+    assert choose(drive, EraseTerms(**terms)).problem == problem
+
+
+def test_a_failure_says_to_order_the_erase_again_only_if_an_edit_would_help():
+    assert EraseObstacle("no", "edit").as_reason("A") == Reason(
+        Cause.UNSUPPORTED, "no", "edit; then run `vfio-device-plugin release A --erase`"
+    )
+    assert EraseObstacle("no").as_reason("A").remedy == remedy_without_our_erase("A")

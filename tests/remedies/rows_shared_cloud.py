@@ -190,6 +190,19 @@ def erase_that_fails_while_one_waits(fleet, rig, drives, watch):
     return refused(fleet, _ERASE, step)
 
 
+@row(
+    "fleet.bulk._why_left_out",
+    problem="is being erased already, and may yet fail",
+    remedy="run this again once `kubectl vfio list` no longer shows that",
+)
+def departure_while_a_scratch_drive_is_erased(fleet, rig, drives, watch):
+    drive = _retained(fleet, rig, drives, watch)
+    drive.may_finish.clear()
+    succeeds(fleet, "release", NODE, A, "--erase")
+    departure = ["release", "--retained-for=team-a", "--erase"]
+    return refused(fleet, departure, lambda _: drive.may_finish.set())
+
+
 def _until_history_has_the_erase(fleet, answer, step):
     def follow(remedy):
         step()

@@ -46,11 +46,18 @@ def _as_stranger(wait: GateWait, state: NodeState) -> StrangerWait | None:
         return None
     namespace, _, _ = wait.name.partition("/")
     for device_id, resource in sorted(wait.granted.items()):
+        if _is_its_own(device_id, wait.pod, state):
+            continue  # it may restart on that, whatever has been configured since
         for kept_for in _kept_for(device_id, state):
             if kept_for != namespace:
                 others = {i: name for i, name in wait.granted.items() if i != device_id}
                 return StrangerWait(wait.name, device_id, resource, kept_for, others)
     return None
+
+
+def _is_its_own(device_id: str, pod: str, state: NodeState) -> bool:
+    owners = state.usage.holders.owners_by_device.get(device_id, ())
+    return pod not in state.usage.waiting and any(owner.pod == pod for owner in owners)
 
 
 def _kept_for(device_id: str, state: NodeState) -> Iterator[str]:

@@ -13,6 +13,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from deviceplugin.core.devices import identity
 from deviceplugin.core.devices.drivetraits import DriveTraits
 from deviceplugin.core.reasons import Cause, Reason, Refused, run
 from deviceplugin.core.retention import erasemethods, erasing, retentionreasons
@@ -186,7 +187,8 @@ class EraseAttempt:
     def _write_receipt(self, event: str, detail: str) -> Entry:
         host, by = self._now.state.inventory, self._due.by or "reclaimPolicy"
         entry = history.entry(host, event, self._device.id, by, detail, self._due.namespace)
-        entry = replace(entry, receipt=self._receipt)
+        # Other entries leave out a serial that two drives share. A receipt has to have it.
+        entry = replace(entry, identity=identity.as_shown(self._device), receipt=self._receipt)
         history.note_entries(self._settings.store, [entry])
         return entry
 

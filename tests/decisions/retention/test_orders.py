@@ -10,7 +10,7 @@ from deviceplugin.core.retention.erasing import Consent
 from deviceplugin.core.retention.orders import Action, Order
 from deviceplugin.core.retention.records import AbsentDevice, DataState, Retention, Standing
 from deviceplugin.core.retention.standing import StandingReader
-from deviceplugin.core.selection.resources import Policy
+from deviceplugin.core.selection.resources import EraseMethod, Policy
 from tests.decisions.retention.values import (
     DUE,
     FREE,
@@ -192,3 +192,13 @@ class TestTheEraser:
             rebooted(node, drive(1)),
         ):
             assert erasing.with_success(changed, given, NOW) is None
+
+
+def test_an_ordered_erase_keeps_its_method_and_request_and_its_failure_a_remedy():
+    order = Order(Action.ERASE, "ada", method=EraseMethod.FORMAT, request="r1")
+    node = ordered(order, known((S1, OF_A)), S1)
+    due = node.retention_of(S1)
+    assert (due.method, due.request) == (EraseMethod.FORMAT, "r1")
+    given = Consent(node.of(S1).id, due.changes)
+    failed = erasing.with_failure(node, given, "it broke", NOW, "mend it").retention_of(S1)
+    assert (failed.remedy, failed.method, failed.request) == ("mend it", None, None)
