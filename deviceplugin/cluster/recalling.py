@@ -1,6 +1,7 @@
 """Answers `kubectl vfio history --serial` and `release --wait` from this node's whole history."""
 
 from collections.abc import Mapping
+from itertools import islice
 
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.state.history import Entry, Filter
@@ -30,8 +31,8 @@ def _page(store: Store, question: HistoryQuestion) -> HistoryPage:
             return entry.receipt is not None and entry.receipt.request == question.request
         return bool(question.serial) and of_serial.is_about(entry)
 
+    lines = islice(filter(is_asked_for, history.every_line(store)), question.skip, None)
     try:
-        past = history.read(store, is_asked_for)
+        return historypages.first_page(lines, history.horizons(store))
     except Refused as refusal:
         return HistoryPage(error=str(refusal))
-    return historypages.first_page(past.entries[question.skip :], past.horizons)

@@ -17,6 +17,8 @@ from deviceplugin.fleet.targets import Target
 from deviceplugin.kube.client import ApiClient, ClusterError, Json
 
 _POLL_SECONDS = 0.5
+_FIRST_NEWS_SECONDS = 3
+_NEWS_SECONDS = 60
 _ANSWER_SECONDS = 60
 """How long a node may take over the receipts."""
 
@@ -26,23 +28,22 @@ async def outcomes(
     targets: Sequence[Target],
     request: str,
     deadline: float,
-    tell: Callable[[Target, str], None],
+    tell: Callable[[str, str], None],
 ) -> list[Entry | Reason]:
     """For each drive of one node, the history's entry with its receipt, or why there is none.
 
     `request` is the ID under which they were ordered. `deadline` is a time of the monotonic clock.
-    `tell` hears how each erase stands, whenever that changes.
+    `tell` is called now and then with the node's name, and with how its erases stand.
     """
     node = targets[0].node
-    told: dict[str, str] = {}
+    tell_at = time.monotonic() + _FIRST_NEWS_SECONDS
     while True:
         status = await _status_while_reachable(api, node, deadline)
         at_work = _at_work(status, targets)
-        for target in targets:
-            progress = at_work.get(target.key)
-            if progress and progress != told.get(target.key):
-                told[target.key] = progress
-                tell(target, progress)
+        if at_work and time.monotonic() > tell_at:
+            first = next(iter(at_work.values()))
+            tell(node, f"{len(at_work)} of {len(targets)} erases have yet to end. {first}")
+            tell_at = time.monotonic() + _NEWS_SECONDS
 
         is_late = time.monotonic() >= deadline
         if is_late or not at_work:

@@ -17,7 +17,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from deviceplugin.core.state.history import Entry, Horizons, Past
+from deviceplugin.core.state.history import Entry, Horizons, Past, assembled
 from deviceplugin.fleet import asking
 from deviceplugin.fleet.historypages import HistoryPage
 from deviceplugin.fleet.nodereport import Preview
@@ -84,22 +84,22 @@ async def history_of(
     api: ApiClient, node: str, question: HistoryQuestion, seconds: float
 ) -> NodeHistory:
     """Every page of one node's answer. It has `seconds` for each."""
-    entries: list[Entry] = []
+    lines: list[Entry] = []
     horizons: Horizons | None = None
     while True:
-        page = await _history_page(api, node, replace(question, skip=len(entries)), seconds)
+        page = await _history_page(api, node, replace(question, skip=len(lines)), seconds)
         if page.error:
             return NodeHistory(error=page.error)
-        if entries and page.horizons != horizons:  # it has dropped a file, so the pages have moved
-            entries = []
+        if lines and page.horizons != horizons:  # it has dropped a file, so the pages have moved
+            lines = []
             continue
         try:
-            entries += page.entries()
+            lines += page.lines()
         except (ValueError, zlib.error) as error:
             return NodeHistory(error=f"this release cannot read its answer ({error})")
         horizons = page.horizons
         if not page.more:
-            return NodeHistory(Past(entries, horizons))
+            return NodeHistory(Past(assembled(lines), horizons))
 
 
 async def _history_page(

@@ -84,7 +84,7 @@ class HistoryQuestion(_Asked, frozen=True):
     serial: str | None = None
     request: str | None = None
     skip: int = 0
-    """How many entries the earlier pages have had."""
+    """How many lines the earlier pages have had."""
 
 
 class NodeSpec(_Asked, frozen=True):

@@ -142,34 +142,22 @@ def read(
 
     `keeps` saves memory by leaving entries out early. It has to judge all lines of a span alike.
     """
-    of_drives, drives_since = _read_one(store, OF_DRIVES, keeps, last_bytes)
-    of_others, others_since = _read_one(store, OF_OTHERS, keeps, last_bytes)
-    entries = history.with_ends_of_quarantines(history.interleaved(of_drives, of_others))
-    return Past(entries, Horizons(drives_since, others_since))
+    lines = filter(keeps, every_line(store, last_bytes))
+    return Past(history.assembled(lines), horizons(store, last_bytes))
 
 
-def _read_one(
-    store: Store, file: HistoryFile, keeps: Callable[[Entry], bool] | None, last_bytes: int | None
-) -> tuple[list[Entry], float]:
-    """One file's entries, and the time before which some are missing. That is 0 if none are."""
-    lines = _FileLines(store, file, last_bytes)
-    horizon = time.time()
-
-    def kept() -> Iterator[Entry]:
-        nonlocal horizon
-        for each in lines:
-            horizon = min(horizon, each.dated or horizon)
-            if not keeps or keeps(each):
-                yield each
-
-    entries = history.folded(kept())
-    return entries, 0 if lines.are_all else horizon
-
-
-def every_line(store: Store) -> Iterator[Entry]:
+def every_line(store: Store, last_bytes: int | None = None) -> Iterator[Entry]:
     """Each entry as it was written, without keeping any in memory. Raises Refused."""
     for file in OF_OTHERS, OF_DRIVES:
-        yield from _FileLines(store, file, last_bytes=None)
+        yield from _FileLines(store, file, last_bytes)
+
+
+def horizons(store: Store, last_bytes: int | None = None) -> Horizons:
+    """How far back `every_line` is whole. Raises Refused."""
+    return Horizons(
+        drives=_FileLines(store, OF_DRIVES, last_bytes).horizon(),
+        others=_FileLines(store, OF_OTHERS, last_bytes).horizon(),
+    )
 
 
 class _FileLines:
@@ -181,7 +169,15 @@ class _FileLines:
         excess = max(older_size + newer_size - last_bytes, 0) if last_bytes else 0
         self._starts = excess, max(excess - older_size, 0)
         # An older file may have replaced one that was older still.
-        self.are_all = not (excess or older_size)
+        self._are_all = not (excess or older_size)
+
+    def horizon(self) -> float:
+        """The time before which entries are missing, or 0 if none are."""
+        if self._are_all:
+            return 0
+        # Spans that go on are written again, so if there is nothing else, their start will do.
+        dates = filter(None, (entry.dated for entry in self))
+        return next(dates, None) or max((entry.since for entry in self), default=0)
 
     def __iter__(self) -> Iterator[Entry]:
         for path, start in zip(self._paths, self._starts, strict=True):

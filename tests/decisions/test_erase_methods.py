@@ -70,7 +70,7 @@ def allowed(drive, terms):
 
 
 def followed(remedy, terms):
-    if "singlePort: true" in remedy:
+    if remedy.endswith("wired to the drive, write `singlePort: true` in its resource"):
         return replace(terms, is_single_port=True)
     (method,) = (each for each in EraseMethod if f"`eraseMethod: {each}`" in remedy)
     return replace(terms, method=method)

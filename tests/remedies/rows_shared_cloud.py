@@ -225,6 +225,7 @@ def erase_that_outlasts_the_timeout(fleet, rig, drives, watch):
     drive = _retained(fleet, rig, drives, watch)
     drive.may_finish.clear()
     answer = said(fleet, *_ERASE, "--timeout=5")
+    assert "1 of 1 erases have yet to end" in answer
     return _until_history_has_the_erase(fleet, answer, drive.may_finish.set)
 
 

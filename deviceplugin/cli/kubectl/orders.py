@@ -248,8 +248,8 @@ async def _await_receipts(api: ApiClient, sent: _Sent, deadline: float, *, as_js
         raise Refused(*problems)
 
 
-def _print_progress(target: Target, progress: str) -> None:
-    output.paragraph(advice.with_kubectl(progress, target.node), f"  {target.node}: ", err=True)
+def _print_progress(node: str, progress: str) -> None:
+    output.paragraph(advice.with_kubectl(progress, node), f"  {node}: ", err=True)
 
 
 def _failure(receipt: Mapping[str, Any]) -> Reason:

@@ -17,7 +17,7 @@ from deviceplugin.core.devices.drivetraits import DriveTraits
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.reasons import Cause, Reason, run
 from deviceplugin.core.retention import retentionreasons
-from deviceplugin.core.selection.resources import Config, EraseMethod, Resource
+from deviceplugin.core.selection.resources import Config, EraseMethod
 
 _HANGS_IN_SANITIZE = "SSDPEKNW"
 """Part of the model name of Intel's 660p, whose Sanitize has been reported never to end."""
@@ -71,10 +71,10 @@ def terms_for(
     drive: Device, host: Inventory, config: Config, ordered: EraseMethod | None
 ) -> EraseTerms:
     """The terms of this drive's erase. `ordered` is the method that a person has asked for."""
-    resource = config.resource_for(drive) or Resource("")
+    resource = config.resource_for(drive)
     return EraseTerms(
-        ordered or resource.erase_method,
-        resource.single_port,
+        method=ordered or (resource.erase_method if resource else EraseMethod.AUTO),
+        is_single_port=bool(resource and resource.single_port),
         has_twin=len(host.with_serial(drive.serial)) > 1,
     )
 

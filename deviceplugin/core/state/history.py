@@ -207,9 +207,15 @@ def still_ongoing(lines: Iterable[Entry]) -> list[Entry]:
     return list(ongoing.values())
 
 
-def interleaved(one: Iterable[Entry], other: Iterable[Entry]) -> Iterator[Entry]:
-    """The entries of two files by their time. Each file keeps its order, whatever the clock did."""
-    return heapq.merge(one, other, key=lambda entry: entry.since)
+def assembled(lines: Iterable[Entry]) -> list[Entry]:
+    """The entries that these lines of both files make, oldest first.
+
+    The entries of one file keep their order, whatever the clock did.
+    """
+    entries = folded(lines)
+    of_drives = (entry for entry in entries if entry.is_drive)
+    of_others = (entry for entry in entries if not entry.is_drive)
+    return with_ends_of_quarantines(heapq.merge(of_drives, of_others, key=lambda e: e.since))
 
 
 def with_ends_of_quarantines(entries: Iterable[Entry]) -> list[Entry]:

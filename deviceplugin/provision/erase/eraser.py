@@ -34,6 +34,9 @@ from deviceplugin.provision.writes import INTERRUPTS
 
 log = logging.getLogger(__name__)
 
+_MAX_AT_ONCE = 32
+"""Each erase keeps a look at the whole host in memory, and the container has a limit."""
+
 
 def look_after_reading_serial(settings: Settings, address: str) -> HostFacts:
     """A look at the host, after the drive's serial has been read if it can be."""
@@ -104,6 +107,7 @@ class Erasers:
         """`wake` asks for a new round, in which a failure is reported."""
         self._settings = settings
         self._threads: dict[str, threading.Thread] = {}
+        self._turns = threading.Semaphore(_MAX_AT_ONCE)
         self._wake = wake
         self._failures: dict[Consent, tuple[Reason, ...]] = {}
         """Why the last try at an erase has failed. It stands until a later try gets further."""
@@ -143,7 +147,7 @@ class Erasers:
             self._note_failure(consent, ())
 
         try:
-            with change(self._settings, units, by=BY_PREPARE, takes={}) as now:
+            with self._turns, change(self._settings, units, by=BY_PREPARE, takes={}) as now:
                 if address in due(now):
                     done = _erase(self._settings, now, address, tell)
                     log.info("%s has been erased %s, and is free", address, done.detail)
