@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import click
 from tabulate import tabulate
 
-from bench import fleet, node, orders, owners, placement, subjects
+from bench import erases, fleet, node, orders, owners, placement, subjects
 from deviceplugin.sim.rig import COMMAND
 from tests.sim.rig import Rig
 
@@ -60,6 +60,7 @@ def main(
         _print_figures("CPU", owners.measure(idle))
     if "orders" in parts:
         _print_figures("CPU", orders.measure())
+        _print_figures("Erasing", erases.measure())
     if "placement" in parts:
         # `python -m` looks in the working directory first.
         command = ("env", f"--chdir={checkout}", *COMMAND) if checkout else COMMAND
