@@ -4,12 +4,13 @@ import re
 
 import pytest
 
+from deviceplugin.sim.rig import until
 from tests.fleet import address
 from tests.kubectl import invoke, said
 from tests.nvme import plug
 from tests.remedies import storage
 from tests.remedies.kubectlvfio import NODE, join
-from tests.support import config, flat, resource
+from tests.support import config, flat, report, resource
 
 POOL, LASTING, REUSED = "a.io/pool", "a.io/lasting", "a.io/reused"
 DRIVES = {
@@ -48,6 +49,11 @@ def node(fleet, rig, drives):
     fleet.plane.merge(f"/api/v1/nodes/{NODE}", {"metadata": {"labels": {"rack": "a"}}})
 
 
+def first_goes_to_the_host(fleet, rig):
+    rig.host.bind(address(1), "nvme")
+    until(lambda: fleet.status(NODE)["devices"][0].get("driver") == "nvme")
+
+
 def chosen(fleet, *flags):
     """The serials that a command would be about. The answer to its question is no."""
     asked = fleet.kubectl(*flags, typed="n\n")
@@ -72,6 +78,16 @@ def test_the_filters_narrow_each_other_and_never_reach_the_hosts_disks_or_reuse(
     assert {flags: chosen(fleet, "release", "--erase", *flags) for flags in expected} == expected
     retain = "retain", "--for=team-a", f"--resource={POOL}"
     assert chosen(fleet, *retain) == {*not_free, "pool-free"}
+
+
+def test_the_cluster_and_the_node_agree_on_what_selects_each_drive(fleet, rig, node):
+    first_goes_to_the_host(fleet, rig)
+
+    def selection(devices):
+        return [(each["selectedBy"], each["reclaimPolicy"]) for each in devices]
+
+    expected = [(POOL, "erase")] * 4 + [(LASTING, "retain")] * 2 + [(REUSED, "reuse")]
+    assert selection(fleet.devices()) == selection(report(rig, "status").values()) == expected
 
 
 def test_a_command_that_says_too_little_or_too_much_is_refused(fleet, node):
@@ -113,3 +129,11 @@ def test_whoever_may_only_quarantine_cannot_hand_data_over(fleet, node, order):
     assert fleet.kubectl(*order, "-y", "--as=cleo").returncode == 0
     quarantine = "quarantine", NODE, address(3), "--reason=worn", "--as=ada"
     assert fleet.kubectl(*quarantine).returncode == 0
+
+
+def test_a_node_takes_more_orders_than_its_spec_has_room_for_at_once(fleet, rig):
+    cards = [rig.host.add(address(number), group=number) for number in range(1, 261)]
+    rig.configure(config(resource(POOL, {"id": "10de:2236"}, reclaimPolicy="retain")))
+    join(fleet, rig, devices=260)
+    assert invoke(fleet, "retain", NODE, *cards, "--for=team-a").exit_code == 0
+    fleet.shows(NODE, retained=260)

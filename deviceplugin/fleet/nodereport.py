@@ -213,6 +213,9 @@ def make(host: HostFacts, about: NodeReport, past: Past | None) -> NodeReport:
         _without_empty(describe.device(status, host.models) | describe.holders(status))
         for status in statuses
     ]
+    for device in devices:
+        if device.get("selectedBy") == device.get("resource"):
+            device.pop("selectedBy", None)  # to save room; the reader puts it back
     return _with_history(_with_devices(report, devices), past)
 
 

@@ -68,6 +68,9 @@ class Reported(Struct, frozen=True):
         """The devices, with their empty fields put back. Each call decodes them anew."""
         of_node = {"node": self.node, "stale": bool(self.stale), "cordoned": self.cordoned}
         stored = msgspec.json.decode(self.report.devices)
+        for device in stored:
+            if "reclaimPolicy" in device:  # which only a drive that a resource selects has
+                device.setdefault("selectedBy", device.get("resource"))
         return [{**describe.EMPTY, **device, **of_node} for device in stored]
 
     def records(self) -> list[Described]:
