@@ -5,6 +5,8 @@ import shlex
 from collections.abc import Iterator
 
 from deviceplugin.core import names
+from deviceplugin.core.devices.inventory import Inventory
+from deviceplugin.core.offers.pools import Pool
 from deviceplugin.core.retention.records import DataState
 from deviceplugin.core.selection.resources import Policy
 from deviceplugin.core.state import strangers
@@ -15,6 +17,7 @@ from deviceplugin.doctor.retentionchecks import lasting_selector, resource_name_
 
 STRANGER = "stranger"
 """The code of the finding about a pod that waits at another namespace's device."""
+_YAML_WORDS = "y", "n", "yes", "no", "on", "off", "true", "false", "null"
 
 
 def examine(host: HostFacts) -> Iterator[Finding]:
@@ -31,7 +34,9 @@ def _waiting_strangers(host: HostFacts) -> Iterator[Finding]:
         )
         if stranger.others:
             problem += f", and no other pod gets its {stranger.others_in_words}"
-        remedy = f"{_remedy_by_stopping(stranger.pod)}; {_remedy_for_next_time(stranger, host)}"
+        remedy = _remedy_by_stopping(stranger.pod)
+        if pool := host.state.pool_of(stranger.device):
+            remedy += f"; {_remedy_for_next_time(stranger, pool, host.state.inventory)}"
         yield Finding(FAULT, STRANGER, problem, remedy, stranger.device)
 
 
@@ -44,21 +49,25 @@ def _remedy_by_stopping(pod: str) -> str:
     return f"stop its VM, or whatever else would make it anew, and run `{delete}`"
 
 
-def _remedy_for_next_time(stranger: StrangerWait, host: HostFacts) -> str:
+def _remedy_for_next_time(stranger: StrangerWait, pool: Pool, host: Inventory) -> str:
     """The edit that keeps strangers from being scheduled for this device at all."""
-    pool = host.state.pools.get(stranger.resource)
-    device = host.state.inventory.devices.get(stranger.device)
-    if not (pool and device) or pool.resource.retain_for:
+    resource, device = pool.resource, pool.offers[stranger.device].device
+    if resource.retain_for:
         return "the chart's admission policy refuses any new pod like it"
     line = f"retainFor: {_as_yaml(stranger.kept_for)}"
-    if pool.resource.reclaim_policy is not Policy.ERASE and len(pool.offers) == 1:
-        return f"to keep strangers out, write `{line}` in the resource {stranger.resource}"
-    own = {
-        "name": resource_name_for_drive(stranger.resource, device, host.state.inventory),
-        "selectors": [lasting_selector(device, host.state.inventory)],
+    if resource.reclaim_policy is not Policy.ERASE and len(pool.offers) == 1:
+        return (
+            f"to keep strangers out, write `{line}` in the resource {resource.name}, "
+            "unless other nodes serve that name to other tenants"
+        )
+    own: dict[str, object] = {
+        "name": resource_name_for_drive(resource.name, device, host),
+        "selectors": [lasting_selector(device, host)],
     }
+    if resource.prepare:  # or the drive would stay on the host's driver after the next boot
+        own["prepare"] = True
     return (
-        f"to keep strangers out, put `{json.dumps(own)}` before the resource {stranger.resource}, "
+        f"to keep strangers out, put `{json.dumps(own)}` before the resource {resource.name}, "
         f"add `{line}` to it, and have the VM of {stranger.kept_for} ask for that name"
     )
 
@@ -67,9 +76,6 @@ def _as_yaml(namespace: str) -> str:
     """A namespace as it has to be typed in Helm's values, where `123` and `no` are not text."""
     is_plain = namespace[0].isalpha() and namespace not in _YAML_WORDS
     return namespace if is_plain else json.dumps(namespace)
-
-
-_YAML_WORDS = "y", "n", "yes", "no", "on", "off", "true", "false", "null"
 
 
 def _retained_in_erase_pools(host: HostFacts) -> Iterator[Finding]:

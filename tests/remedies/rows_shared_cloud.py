@@ -62,7 +62,8 @@ def _line(remedy):
     _NEXT_TIME,
     problem=_CAN_NEVER_START,
     remedy="stop its VM with `virtctl stop web -n team-b`; "
-    f"to keep strangers out, write `retainFor: team-a` in the resource {DRIVES}",
+    f"to keep strangers out, write `retainFor: team-a` in the resource {DRIVES}, "
+    "unless other nodes serve that name to other tenants",
 )
 def vm_that_waits_at_anothers_drive(rig):
     storage.hba(rig)
