@@ -104,9 +104,8 @@ def test_a_command_that_says_too_little_or_too_much_is_refused(fleet, node):
 
 
 def test_a_drive_that_cannot_be_reached_is_named(fleet, rig, node):
-    rig.host.bind(address(1), "nvme")
+    first_goes_to_the_host(fleet, rig)
     command = "release", "--unknown", f"--resource={POOL}", "--erase"
-    fleet.shows(NODE, withheld=2)
     assert f"{address(1)} (pool-new) on {NODE} is not on VFIO" in said(fleet, *command)
     fleet.set_ready(NODE, False)
     assert "there may be more" in flat(said(fleet, *command))

@@ -146,6 +146,7 @@ def test_gpus_do_not_push_an_erase_out_and_drives_keep_ten_thousand_changes(rig,
     shown = rig.run("history", "--serial=S1")
     assert "Receipt" in shown.stdout and not shown.stderr
     assert "may be missing" in rig.run("history", GPU).stderr
+    assert "may be missing" not in rig.run("history", "--serial=elsewhere").stderr
 
     store = store_of(rig)
     while not os.path.exists(history.OF_DRIVES.older_path(store)):

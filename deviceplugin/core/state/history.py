@@ -100,8 +100,10 @@ class Past(Struct, frozen=True):
         """A note on how far back the history goes. None if that is as far as the filter asks."""
         horizon = max(self.horizons.drives, self.horizons.others)
         if wanted.is_of_one_device:
-            its_own = (entry for entry in self.entries if wanted.is_about(entry))
-            if any(entry.is_drive for entry in its_own):
+            its_own = [entry for entry in self.entries if wanted.is_about(entry)]
+            # A serial that this node has nothing about is taken for a drive's.
+            is_drive = any(entry.is_drive for entry in its_own) if its_own else bool(wanted.serial)
+            if is_drive:
                 horizon = self.horizons.drives
         if wanted.since >= horizon:
             return None
