@@ -167,6 +167,17 @@ def test_what_happens_to_an_absent_drive_is_in_the_drives_history_too(rig, host,
     assert events() == {"retain": True, "gone": True, "quarantine": True}
 
 
+def test_an_empty_address_means_its_last_device_whichever_file_has_that(rig, host, drive):
+    host.remove(A)
+    host.add(A, group=9)
+    storage.succeeds(rig, "quarantine", A, "--reason=the GPU in the drive's slot")
+    storage.succeeds(rig, "quarantine", A, "--clear")
+    host.remove(A)
+    storage.succeeds(rig, "quarantine", A, "--reason=pulled")
+    of_drive, *_, before, pulled = history.read(store_of(rig)).entries
+    assert pulled.identity == before.identity != of_drive.identity
+
+
 class TestUnderAnotherHold:
     @pytest.fixture(autouse=True)
     def _failed(self, rig, drive):

@@ -28,7 +28,7 @@ def recall(store: Store, host: Inventory, addresses: Collection[str]) -> dict[st
         return {}
     seen = {address: Identity(address) for address in store.load_or_empty(Served).vanished}
     with suppress(Refused):
-        for entry in history.every_line(store):
+        for entry in history.read(store, lambda entry: entry.device in empty).entries:
             if entry.identity.model or entry.device not in seen:
                 seen[entry.device] = entry.identity
     seen.update(store.load_or_empty(SeenDevices).devices)
