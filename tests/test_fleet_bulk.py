@@ -99,6 +99,7 @@ def test_a_command_that_says_too_little_or_too_much_is_refused(fleet, node):
         ["--erase", NODE, address(1), "--unknown"],
         ["--forget", "--unknown"],
         ["--keep-data", "--unknown", "--wait"],
+        ["--erase", "--unknown", "-y", "-o", "json"],
     ):
         assert invoke(fleet, "release", *flags).exit_code == 2, flags
 

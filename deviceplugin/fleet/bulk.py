@@ -69,7 +69,7 @@ def choose(fleet: Fleet, wanted: DriveFilter, action: Action) -> Choice:
 
     doubt = f"{wanted.retained_for} may have more" if wanted.retained_for else "there may be more"
     left_out += targets.gaps(fleet, doubt, lambda node: _omission(node, wanted))
-    remark = f"{needless} drives that are free, lent or being erased are left as they are"
+    remark = f"drives that are free, lent or being erased are left as they are ({needless})"
     return Choice(chosen, left_out, remark if needless else "")
 
 

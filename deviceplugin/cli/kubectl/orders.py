@@ -123,6 +123,9 @@ async def release(
     order = retaining.release_order("", erase, keep_data, forget, method)
     if wait and not erase:
         raise click.UsageError("--wait goes only with --erase")
+    # The variable that sets the format is meant for all commands, so only the flag is refused.
+    if output_format == "json" and not wait and _is_typed("output_format"):
+        raise click.UsageError("only receipts can be printed as data; add --erase --wait")
     given = _OrderFlags(**shared)
     is_for_program = wait and output_format == "json"
     sent = await _give(api, order, given, plan_on_stderr=is_for_program)
@@ -130,6 +133,11 @@ async def release(
         await _await_receipts(api, sent, _deadline(given.seconds), as_json=is_for_program)
     else:
         _print_outcome(sent, _OUTCOMES[order.action])
+
+
+def _is_typed(parameter: str) -> bool:
+    source = click.get_current_context().get_parameter_source(parameter)
+    return source is ParameterSource.COMMANDLINE
 
 
 def _print_outcome(sent: _Sent, outcome: str) -> None:
