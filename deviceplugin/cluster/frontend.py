@@ -17,10 +17,11 @@ is not ready, and `_keep_trying` makes it so while the report is held up.
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
 from functools import partial
 from http import HTTPStatus
+from typing import TypeVar
 
 import msgspec
 from msgspec.structs import asdict, replace
@@ -66,6 +67,9 @@ _RETRY_SECONDS = 2
 
 _Worked = Callable[[], None]
 """What a loop calls whenever it has succeeded, to withdraw its last failure."""
+
+_Question = TypeVar("_Question")
+_Answer = TypeVar("_Answer")
 
 
 class Publisher:
@@ -170,10 +174,12 @@ class Publisher:
         await self._requests.apply(body)
         with as_cluster_error():
             spec = msgspec.convert(body.get("spec") or {}, NodeSpec)
-        self._previews = await previews.answer(self._node, spec.diff, self._previews)
-        self._suggestions = await suggesting.answer(self._node, spec.init, self._suggestions)
-        store = self._node.settings.store
-        self._recalled = await recalling.answer(store, spec.history, self._recalled)
+        preview = partial(previews.answer, self._node)
+        suggest = partial(suggesting.answer, self._node)
+        recall = partial(recalling.answer, self._node.settings.store)
+        self._previews = await _answer_each(spec.diff, preview, known=self._previews)
+        self._suggestions = await _answer_each(spec.init, suggest, known=self._suggestions)
+        self._recalled = await _answer_each(spec.history, recall, known=self._recalled)
 
         # Our own write comes back through the watch, and is no cause for another.
         has_our_status = bool(body) and body.get("status") == self._last_stored
@@ -289,3 +295,15 @@ def _own_pod() -> str:
     """`namespace/name` of the plugin's pod, from the variables that the chart sets."""
     parts = os.environ.get("POD_NAMESPACE"), os.environ.get("POD_NAME")
     return "/".join(part for part in parts if part)
+
+
+async def _answer_each(
+    questions: Mapping[str, _Question],
+    answer: Callable[[_Question], _Answer],
+    known: Mapping[str, _Answer],
+) -> dict[str, _Answer]:
+    """The answer to each question, under its key. A `known` one is not worked out again."""
+    return {
+        key: known[key] if key in known else await in_thread(answer, question)
+        for key, question in questions.items()
+    }

@@ -1,13 +1,10 @@
 """Answers `kubectl vfio diff` with this node's own planners. Nothing on the node is changed."""
 
-from collections.abc import Mapping
-
 from deviceplugin.config import schema
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.reasons import Refused
 from deviceplugin.fleet.nodereport import Preview
 from deviceplugin.fleet.requests import Proposal
-from deviceplugin.host.io.threads import in_thread
 from deviceplugin.look import facts
 from deviceplugin.node.node import Node
 from deviceplugin.plans import preview
@@ -18,17 +15,7 @@ _MAX_LINE_LENGTH = 300
 _MAX_ERROR_LENGTH = 2000
 
 
-async def answer(
-    node: Node, proposals: Mapping[str, Proposal], known: Mapping[str, Preview]
-) -> dict[str, Preview]:
-    """The preview of each proposal, under its key. A `known` one is not worked out again."""
-    previews = {}
-    for key, proposal in proposals.items():
-        previews[key] = known.get(key) or await in_thread(_foresee, node, proposal)
-    return previews
-
-
-def _foresee(node: Node, proposal: Proposal) -> Preview:
+def answer(node: Node, proposal: Proposal) -> Preview:
     """What the node would do under the proposal, or why it could not run it."""
     settings = node.settings
     seen = node.observe()

@@ -1,6 +1,5 @@
 """Answers `kubectl vfio history --serial` and `release --wait` from this node's whole history."""
 
-from collections.abc import Mapping
 from itertools import islice
 
 from deviceplugin.core.reasons import Refused
@@ -8,22 +7,12 @@ from deviceplugin.core.state.history import Entry, Filter
 from deviceplugin.fleet import historypages
 from deviceplugin.fleet.historypages import HistoryPage
 from deviceplugin.fleet.requests import HistoryQuestion
-from deviceplugin.host.io.threads import in_thread
 from deviceplugin.store import history
 from deviceplugin.store.directory import Store
 
 
-async def answer(
-    store: Store, questions: Mapping[str, HistoryQuestion], known: Mapping[str, HistoryPage]
-) -> dict[str, HistoryPage]:
-    """The answer to each question, under its key. A `known` one is not read again."""
-    return {
-        key: known[key] if key in known else await in_thread(_page, store, question)
-        for key, question in questions.items()
-    }
-
-
-def _page(store: Store, question: HistoryQuestion) -> HistoryPage:
+def answer(store: Store, question: HistoryQuestion) -> HistoryPage:
+    """The page of the history that the question asks for."""
     of_serial = Filter(serial=question.serial)
 
     def is_asked_for(entry: Entry) -> bool:

@@ -1,13 +1,10 @@
 """Answers `kubectl vfio init` from a fresh look at this node. Nothing on the node is changed."""
 
-from collections.abc import Mapping
-
 from msgspec.structs import replace
 
 from deviceplugin.core.reasons import Refused
 from deviceplugin.fleet.requests import Inquiry
 from deviceplugin.host.io.failures import CannotLook
-from deviceplugin.host.io.threads import in_thread
 from deviceplugin.look import facts
 from deviceplugin.node.node import Node
 from deviceplugin.suggestions import choosing
@@ -18,17 +15,8 @@ _MAX_SUGGESTIONS = 256
 _MAX_LEFT_OUT = 64
 
 
-async def answer(
-    node: Node, inquiries: Mapping[str, Inquiry], known: Mapping[str, NodeSuggestions]
-) -> dict[str, NodeSuggestions]:
-    """The answer to each inquiry, under its key. A `known` one is not worked out again."""
-    return {
-        key: known[key] if key in known else await in_thread(_suggest, node, inquiry)
-        for key, inquiry in inquiries.items()
-    }
-
-
-def _suggest(node: Node, inquiry: Inquiry) -> NodeSuggestions:
+def answer(node: Node, inquiry: Inquiry) -> NodeSuggestions:
+    """What this node suggests for the values file."""
     config = node.live_config.config
     try:
         host = facts.under(node.settings, config)
