@@ -30,7 +30,7 @@ async def outcomes(
     deadline: float,
     tell: Callable[[str, str], None],
 ) -> list[Entry | Reason]:
-    """For each drive of one node, the history's entry with its receipt, or why there is none.
+    """Waits for one node's erases, and returns each drive's entry with its receipt, or why not.
 
     `request` is the ID under which they were ordered. `deadline` is a time of the monotonic clock.
     `tell` is called now and then with the node's name, and with how its erases stand.

@@ -37,7 +37,7 @@ _DECODER = msgspec.json.Decoder(Entry)
 
 
 class HistoryFile(Struct, frozen=True):
-    """One of the two files that are appended to."""
+    """A file of the history: that of the drives, or that of all other devices."""
 
     name: str
     max_bytes: int

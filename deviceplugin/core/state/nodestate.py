@@ -70,7 +70,7 @@ class DeviceStatus(Struct, frozen=True):
     other_reasons: tuple[Reason, ...] = ()
     """The holds that would still withhold the device if `reason` were mended."""
     selected_by: Resource | None = None
-    """For a drive, the resource that selects it, whether or not that can offer it just now."""
+    """The resource that selects this drive, even while it is not offered. None if no drive."""
 
     @property
     def reasons(self) -> tuple[Reason, ...]:

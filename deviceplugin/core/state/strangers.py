@@ -16,7 +16,7 @@ from deviceplugin.core.state.nodestate import NodeState
 
 
 class StrangerWait(Struct, frozen=True):
-    """One pod that waits at another namespace's device."""
+    """A pod that waits at the gate for a device which is kept for another namespace."""
 
     pod: str
     """The pod's `namespace/name`."""
