@@ -67,6 +67,8 @@ class History:
         self.unit, self.excluded, self.allocated = "function", set(), set()
         self.disk_is_full = self.checkpoint_is_unreadable = False
         self.plugged, self.pods, self.processes, self.vms = set(), {}, {}, {}
+        self.to_unprepare = {}
+        """The device of each claim whose end could not be stored, and which so still has it."""
         self.number_buses(1)
         self.configure()
         self.rig.state_dir.mkdir()
@@ -248,7 +250,9 @@ class History:
                 self.vms[uid] = pod.device
             if uid in self.api.claims:
                 self.host.empty_pod(uid)
-                assert Driver(self.rig).unprepare(uid) == "" or self.disk_is_full
+                if Driver(self.rig).unprepare(uid):
+                    assert self.disk_is_full
+                    self.to_unprepare[uid] = pod.device
             self.host.end_pod(uid)
             self.force_delete(uid)
 
@@ -268,13 +272,21 @@ class History:
     def the_disk_fills_or_is_cleared(self):
         """Each write begins with a temporary file, which cannot be made where a directory is."""
         obstacle = self.rig.state_dir / ".state.json.copy.tmp"
+
+        def fill():
+            with suppress(FileExistsError):
+                obstacle.mkdir()
+            return obstacle.is_dir()
+
         if self.disk_is_full:
             obstacle.rmdir()
             self.disk_is_full = False
+            while self.to_unprepare:  # as kubelet tries again
+                assert Driver(self.rig).unprepare(self.to_unprepare.popitem()[0]) == ""
         elif self.chance(0.25):
-            with suppress(FileExistsError):  # a write is under way
-                obstacle.mkdir()
-                self.disk_is_full = True
+            # It waits for any write that is under way, so that a seed always gives one history.
+            until(fill, SECONDS)
+            self.disk_is_full = True
 
     @event(4)
     def the_vms_go(self):

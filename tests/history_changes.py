@@ -38,9 +38,8 @@ class HistoryWithChanges(History):
 
     def can_be_changed(self, device):
         """An Allocate that no pod has followed counts for a minute."""
-        doubtful = self.checkpoint_is_unreadable or not self.allocated.isdisjoint(
-            self.groups[device]
-        )
+        maybe_taken = self.allocated.union(self.to_unprepare.values())
+        doubtful = self.checkpoint_is_unreadable or not maybe_taken.isdisjoint(self.groups[device])
         return device in self.plugged and not (self.is_held(device) or doubtful)
 
     def comes_to(self, driver, devices, *command):
@@ -96,6 +95,7 @@ class HistoryWithChanges(History):
         self.api.claims.clear()
         self.plugged, self.pods, self.processes, self.vms = set(), {}, {}, {}
         self.excluded, self.allocated = set(), set()
+        self.to_unprepare = {}
         self.host.reboot()
         self.number_buses(self.pick([1, 2, 3]))
         self.configure()

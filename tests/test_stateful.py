@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 
 import pytest
@@ -44,6 +45,21 @@ def planted(tmp_path, file, right, wrong):
     return ["env", "-C", tmp_path, *COMMAND]
 
 
+def first_complaint(kind, steps, command):
+    """What the first of ten histories to fail says, with that history. Empty if none fails."""
+    try:
+        for seed in range(10):
+            explore(kind, seed, steps, command)
+    except AssertionError as error:
+        return "\n".join([str(error), *getattr(error, "__notes__", ())])
+    return ""
+
+
+def expect_complaint(caught, complaint):
+    if not re.match(caught, complaint):
+        pytest.fail(f"expected {caught!r}, but got: {complaint}", pytrace=False)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "caught"),
@@ -66,9 +82,7 @@ def planted(tmp_path, file, right, wrong):
 )
 def test_the_drives_histories_catch_a_fault_too(tmp_path, file, right, wrong, caught):
     command = planted(tmp_path, file, right, wrong)
-    with pytest.raises(AssertionError, match=f"^{caught}"):
-        for seed in range(10):
-            explore(DriveHistory, seed, 80, command)
+    expect_complaint(caught, first_complaint(DriveHistory, 80, command))
 
 
 @pytest.mark.parametrize(
@@ -93,9 +107,7 @@ def test_the_drives_histories_catch_a_fault_too(tmp_path, file, right, wrong, ca
 )
 def test_it_catches_a_fault_that_is_put_in_on_purpose(tmp_path, file, right, wrong, caught):
     command = planted(tmp_path, file, right, wrong)
-    with pytest.raises(AssertionError, match=f"^{caught}"):
-        for seed in range(10):
-            explore(HistoryWithChanges, seed, 150, command)
+    expect_complaint(caught, first_complaint(HistoryWithChanges, 150, command))
 
 
 @pytest.mark.slow
@@ -109,6 +121,4 @@ def test_it_catches_a_fault_that_is_put_in_on_purpose(tmp_path, file, right, wro
 )
 def test_the_boards_histories_catch_a_fault_too(tmp_path, file, right, wrong, caught):
     command = planted(tmp_path, file, right, wrong)
-    with pytest.raises(AssertionError, match=f"^({caught})"):
-        for seed in range(10):
-            explore(FabricHistory, seed, 60, command)
+    expect_complaint(caught, first_complaint(FabricHistory, 60, command))
