@@ -4,7 +4,14 @@ import re
 from collections.abc import Iterator
 
 from deviceplugin.core import names
-from deviceplugin.core.selection.resources import Api, CountedAs, Guard, Policy, Resource
+from deviceplugin.core.selection.resources import (
+    Api,
+    CountedAs,
+    Guard,
+    Policy,
+    Preparation,
+    Resource,
+)
 from deviceplugin.core.selection.selectors import wants_mdev, wants_usb
 
 _USB_SELECTOR_KEYS = {"usbId", "usbPort", "serial", "path", "numaNode"}
@@ -16,6 +23,8 @@ def within(resource: Resource) -> Iterator[str]:
         yield from _conflicts_with_usb(resource)
     if resource.fabric:
         yield from _conflicts_with_fabric(resource)
+    if resource.prepare and resource.prepare.on_demand:
+        yield from _conflicts_with_on_demand(resource, resource.prepare)
     if _mixes_pci_and_mdev(resource):
         yield "mixes PCI and mdev selectors, but a resource holds one kind of device"
     if resource.guard is Guard.OFF and resource.unit is CountedAs.FUNCTION:
@@ -63,6 +72,27 @@ def _conflicts_with_fabric(resource: Resource) -> Iterator[str]:
         yield "`fabric` cannot go with `partitions`: Fabric Manager says what the partitions are"
     if resource.is_usb or resource.types or any(map(wants_mdev, resource.selectors)):
         yield "`fabric` is only for whole GPUs"
+
+
+def _conflicts_with_on_demand(resource: Resource, prepare: Preparation) -> Iterator[str]:
+    if resource.unit is CountedAs.FUNCTION:
+        yield "`onDemand` cannot go with `unit: function`: a card changes as a whole"
+    if resource.fabric or resource.partitions:
+        yield "`onDemand` cannot go with `fabric` or `partitions`: a board's GPUs belong together"
+    for pf in prepare.vfs:
+        if not (names.ADDRESS.fullmatch(pf) or names.PATH.fullmatch(pf)):
+            yield (
+                f"with `onDemand`, name the PF {pf!r} under `vfs` by its address or its path: "
+                "a card on vfio-pci has no interface"
+            )
+    if not prepare.create and (resource.types or not prepare.bind):
+        yield "`onDemand` needs something to do: `create` for a type, or else `bind: true`"
+
+    naming_cards = resource.selectors if not any(prepare.vfs.values()) else ()
+    if prepare.create:
+        naming_cards = prepare.create.cards
+    if any("driver" in selector for selector in (*naming_cards, *resource.exclude)):
+        yield "with `onDemand`, a card cannot be chosen by `driver`: that changes with its use"
 
 
 def _mixes_pci_and_mdev(resource: Resource) -> bool:

@@ -65,7 +65,7 @@ RESOURCE_KEYS = (
     "prepare",
     "fabric",
 )
-PREPARE_KEYS = ("bind", "vfs", "allowBootDisplay", "create", "driver")
+PREPARE_KEYS = ("bind", "vfs", "allowBootDisplay", "create", "driver", "onDemand")
 CREATE_KEYS = ("cards", "perCard")
 FABRIC_KEYS = ("socket", "library", "modules")
 _OTHER_HELM_VALUES = (*wrappers.CHART_KEYS, *wrappers.HELM_HEADINGS)
@@ -252,6 +252,7 @@ def _preparation(walker: Walker, node: yaml.Node) -> Preparation | None:
         allow_boot_display=frozenset(boot_displays),
         create=_creation(walker, entries["create"]) if "create" in entries else None,
         driver=walker.optional(entries, "driver", names.parse_vfio_driver),
+        on_demand=bool(walker.optional(entries, "onDemand", scalars.boolean)),
     )
 
 

@@ -4,6 +4,7 @@ Each package builds on those before it:
 
 - `devices/`: what a device is, and which one it is.
 - `selection/`: the resources that the operator has declared, and which devices they select.
+- `assignments/`: which resource a card serves, where several could use it.
 - `pods/`: what is known of pods and processes.
 - `offers/`: which resource offers which device, and what a container is granted.
 - `retention/`: whose data is on a drive, and who may therefore have it.

@@ -32,6 +32,8 @@ class HoldKind(StrEnum):
     """The drive's serial has to be read before anyone can tell whose data it has."""
     ERASE = "erase"
     FAILED_ERASE = "failed-erase"
+    FAILED_CHANGE = "failed-change"
+    """A card could neither reach its new use, nor go back to the one in the hold's `reason`."""
 
 
 class Hold(Struct, frozen=True):
@@ -84,6 +86,7 @@ EFFECTS: Mapping[HoldKind, Effects] = {
         Health.UNHEALTHY, AtGate.REFUSED, ends_by_clear=True, is_found_by_serve=True
     ),
     HoldKind.QUARANTINE: Effects(Health.UNHEALTHY, AtGate.REFUSED, ends_by_clear=True),
+    HoldKind.FAILED_CHANGE: Effects(Health.UNHEALTHY, AtGate.REFUSED),
     HoldKind.CHANGE: Effects(Health.UNHEALTHY, AtGate.PASSES_IF_GRANTED),
     # A retained device stays Healthy, since its own VM must be able to come back.
     HoldKind.RETENTION: Effects(Health.HEALTHY, AtGate.RETENTION_DECIDES, is_routine=True),

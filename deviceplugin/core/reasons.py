@@ -46,6 +46,7 @@ class Cause(StrEnum):
     UNKNOWN_DATA = "unknown-data"
     ERASING = "erasing"
     FAILED_ERASE = "failed-erase"
+    FAILED_CHANGE = "failed-change"
 
 
 class Reason(Struct, frozen=True, omit_defaults=True):
@@ -167,6 +168,10 @@ def on_hold(hold: Hold) -> Reason:
         case HoldKind.FAULT:
             remedy = f"see `dmesg`; once it is repaired, {clear}"
             return Reason(Cause.FAULT, f"{device} {hold.reason}", remedy, hold=hold.kind)
+        case HoldKind.FAILED_CHANGE:
+            problem = f"{device} has failed to change its use, and to go back to {hold.reason}"
+            remedy = "mend what `doctor` says of the way back, which `prepare` keeps trying"
+            return Reason(Cause.FAILED_CHANGE, problem, remedy, hold=hold.kind)
         case _:
             problem = f"{device} is kept from new pods, since `{hold.by}` has to change it"
             remedy = (

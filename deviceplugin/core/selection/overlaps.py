@@ -31,6 +31,8 @@ def find(resources: Sequence[Resource]) -> Iterator[tuple[str, str]]:
     earlier: _Index = {}
     first_with_serial: dict[str, Resource] = {}
     for resource in resources:
+        if resource.is_on_demand:
+            continue  # such resources are meant to name the same cards
         for selector in resource.selectors:
             if first := _taken_by(selector, resource, earlier):
                 problem = (

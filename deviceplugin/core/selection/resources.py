@@ -1,7 +1,8 @@
 """The configuration as values: the resources that the operator asked for, and what each selects.
 
 A device belongs to the first resource that selects it. If we cannot tell whether a resource selects
-it, no later resource gets it either, until we can.
+it, no later resource gets it either, until we can. A card that is on demand is the exception: its
+devices go only to the resource that it is assigned to. `core/assignments/` works that out.
 """
 
 import re
@@ -24,6 +25,14 @@ from deviceplugin.core.selection.selectors import (
     picks,
     wants_usb,
 )
+
+# The goals of a card that are no resource. A resource's name has a slash, so none is one of these.
+UNASSIGNED = ""
+"""The card is left as it is, and is not offered."""
+HOST = "host"
+"""The card is not offered, and what `prepare` has done to it is undone."""
+EMPTY = "empty"
+"""The card is on its own driver, with nothing made of it. A trial has it so between two uses."""
 
 
 class Guard(Enum):
@@ -110,6 +119,8 @@ class Preparation(Struct, frozen=True):
     create: Creation | None = None
     driver: str | None = None
     """The VFIO driver to bind to. None where it goes by the model."""
+    on_demand: bool = False
+    """`onDemand`: all of this is done only to the cards that are assigned to the resource."""
 
 
 class Resource(Struct, frozen=True):
@@ -150,6 +161,10 @@ class Resource(Struct, frozen=True):
     def needs_claim(self) -> bool:
         """Whether a pod can ask for the resource only through a ResourceClaim."""
         return self.api is Api.DRA and not self.extended
+
+    @property
+    def is_on_demand(self) -> bool:
+        return bool(self.prepare and self.prepare.on_demand)
 
     @property
     def is_usb(self) -> bool:
@@ -210,6 +225,20 @@ def _unless_excluded(picked: Answer, excluded: Answer) -> Answer:
     return False if excluded else picked
 
 
+class CardGoal(Struct, frozen=True):
+    """What is to become of a card that is on demand, or that is assigned to the host."""
+
+    id: str
+    goal: str
+    """A resource's name, `HOST`, `EMPTY` or `UNASSIGNED`."""
+    resources: tuple[str, ...] = ()
+    """The resources with `onDemand` that could use the card."""
+    offers_itself: bool = False
+    """Whether the goal's resource may select the card's own functions."""
+    offers_parts: bool = False
+    """Whether it may select the VFs and mediated devices that the card has now."""
+
+
 class Config(Struct, frozen=True):
     """The whole configuration. `on_node` narrows it to one node."""
 
@@ -222,6 +251,38 @@ class Config(Struct, frozen=True):
     """The resources that may be for this node, while its labels are not known."""
     moved: Mapping[str, str] = {}
     """The present address of each device that an `exclude` names by an outdated name."""
+    cards: Mapping[str, CardGoal] = {}
+    """The goal of each card that has one, under the IDs of its group's members and its VFs."""
+
+    @property
+    def has_on_demand(self) -> bool:
+        return any(resource.is_on_demand for resource in self.resources)
+
+    @property
+    def card_goals(self) -> list[CardGoal]:
+        """The goals of `cards`, with each card once."""
+        return [card for device_id, card in self.cards.items() if device_id == card.id]
+
+    def card_goal(self, device: Device) -> CardGoal | None:
+        """The goal of the card that the device is, or is a part of. Most cards have none."""
+        return self.cards.get(device.id) or self.cards.get(device.parent or "")
+
+    def restores(self, device: Device, restore: bool) -> bool:
+        """Whether `prepare` is to undo its work on a device that no resource wants.
+
+        `restore` is the option of that name. A card with a goal goes by that goal instead.
+        """
+        card = self.card_goal(device)
+        return card.goal == HOST if card else restore and not self.undecided
+
+    def named(self, name: str) -> Resource | None:
+        return next((resource for resource in self.resources if resource.name == name), None)
+
+    def declaring(self, device: Device) -> list[Resource]:
+        """The resources whose `prepare` counts for this device's card."""
+        if card := self.card_goal(device):
+            return [resource for resource in self.resources if resource.name == card.goal]
+        return [resource for resource in self.resources if not resource.is_on_demand]
 
     def on_node(self, node_name: str, labels: Mapping[str, str] | None = None) -> "Config":
         """The configuration with only this node's resources. `labels` is None while unknown."""
@@ -242,25 +303,28 @@ class Config(Struct, frozen=True):
     def resource_for(self, device: Device) -> Resource | None:
         """The resource that has the device. None if none has it, or if we cannot tell."""
         if self.serve_all:
-            name = default_name(device) if device.vfio else None
+            name = default_name(device) if device.vfio and not self.card_goal(device) else None
             return _default_resource(name, self.guard) if name else None
-        for resource in self.resources:
-            answer = resource.selects(device)
-            if answer is None:
-                return None
-            if answer:
-                return resource
-        return None
+        resource, is_sure = self._first_to_select(device)
+        return resource if is_sure else None
 
     def doubt_about(self, device: Device) -> tuple[Resource, str] | None:
         """The first resource that may or may not have the device, and the key that is in doubt."""
-        for resource in self.resources:
+        resource, is_sure = self._first_to_select(device)
+        return (resource, _key_in_doubt(resource, device)) if resource and not is_sure else None
+
+    def _first_to_select(self, device: Device) -> tuple[Resource | None, bool]:
+        """The first resource that has the device or may have it, and whether that is sure."""
+        card = self.card_goal(device) if self.cards else None
+        if card and not (card.offers_parts if device.parent else card.offers_itself):
+            return None, False
+        for resource in self.declaring(device) if card else self.resources:
             answer = resource.selects(device)
             if answer is None:
-                return resource, _key_in_doubt(resource, device)
-            if answer:
-                return None
-        return None
+                return resource, False
+            if answer and (card or not resource.is_on_demand):
+                return resource, True
+        return None, False
 
     def by_name(self, devices: Iterable[Device]) -> dict[str, Resource]:
         """The resources by name. With no configuration, they are the ones of these devices."""
