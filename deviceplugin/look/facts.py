@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core import reasons
+from deviceplugin.core.assignments import goals
 from deviceplugin.core.devices import faults
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.fabric.board import FabricReport
@@ -24,7 +25,7 @@ from deviceplugin.core.state import nvlink
 from deviceplugin.core.state.hostfacts import HostFacts, UsageScan
 from deviceplugin.core.state.nodestate import NodeState, compose
 from deviceplugin.core.state.usage import Usage
-from deviceplugin.host.devices import details, enabled, inventory
+from deviceplugin.host.devices import details, enabled, inventory, mdevs
 from deviceplugin.host.io.failures import ReadFailed
 from deviceplugin.host.pods import podscan, processes
 from deviceplugin.look import kubeletfacts, retention, survey
@@ -88,10 +89,12 @@ def of_snapshot(settings: Settings, scan: UsageScan) -> HostFacts:
     originals = {i: replace(d, inode=scan.inodes.get(i, 0)) for i, d in host.devices.items()}
     usb = {device.id: device for device in scan.usb}
     host = replace(host, devices=originals | usb, boot_id=scan.boot_id)
-    state = state_with(
-        host, exclusions.with_present_addresses(config, scan.excluded, host), scan.usage
-    )
-    return details.add_to(settings.machine, state, scan)
+    config = exclusions.with_present_addresses(config, scan.excluded, host)
+    others = mdevs.parents_off_pci(settings.machine)
+    stored = {i: notes.assignment for i, notes in scan.usage.notes.items() if notes.assignment}
+    records = goals.with_found(stored, config, host, others)
+    config = goals.with_assignments(config, records, host, others)
+    return details.add_to(settings.machine, state_with(host, config, scan.usage), scan)
 
 
 def state_with(host: Inventory, config: Config, usage: Usage) -> NodeState:
@@ -129,7 +132,7 @@ def _observe(
     if keep_up:
         note_files.keep_up(config, host)
     stored = note_files.facts(host)
-    config = note_files.with_moved_exclusions(config, host)
+    config = note_files.in_force(config, host)
 
     ours = config.by_name(host.devices.values())
     kubelet = kubeletfacts.read(machine, ours)

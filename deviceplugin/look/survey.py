@@ -54,6 +54,7 @@ def of(
         preparing=locks.is_taken(store, locks.PREPARE),
         as_root=os.geteuid() == 0,
         vgpu_types=seen.stored.vgpu_types,
+        mdev_types=seen.stored.mdev_types,
         holds_unknown=seen.stored.holds_unknown,
     )
 

@@ -224,7 +224,7 @@ class HardwareWatch:
         )
         note_files.keep_up(config, host)
         stored = note_files.facts(host)
-        config = note_files.with_moved_exclusions(config, host)
+        config = note_files.in_force(config, host)
         self._whole_read_due = began + (time.process_time() - cpu_before) / _WHOLE_SHARE
 
         self._note_problems.report(stored.problems[0] if stored.problems else None)

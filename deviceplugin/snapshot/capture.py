@@ -110,7 +110,9 @@ def usage_scan(seen: HostFacts, *, identifiers: bool) -> UsageScan:
     """The scan for the manifest: that of the look `seen`, plus what the tree cannot show."""
     host, scanned = seen.state.inventory, seen.scan.usage
     notes = {
-        device_id: _shared_notes(notes, identifiers) for device_id, notes in scanned.notes.items()
+        device_id: _shared_notes(notes, identifiers)
+        for device_id, notes in scanned.notes.items()
+        if identifiers or "@" not in device_id  # such a key, of an absent device, has its serial
     }
     absent = scanned.absent
     last_seen = seen.scan.last_seen
@@ -151,6 +153,9 @@ def _shared_notes(notes: DeviceNotes, identifiers: bool) -> DeviceNotes:
         notes = replace(notes, binding=replace(notes.binding, serial=None))
     if notes.host_use and not identifiers:
         notes = replace(notes, host_use=without_mac(notes.host_use))
+    if notes.assignment and not identifiers:
+        known = replace(notes.assignment.identity, serial=None)
+        notes = replace(notes, assignment=replace(notes.assignment, identity=known))
     return notes
 
 

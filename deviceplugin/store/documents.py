@@ -6,6 +6,8 @@ from typing import ClassVar, Self, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from deviceplugin.core.assignments.records import CardAssignment
+from deviceplugin.core.devices.device import MdevType
 from deviceplugin.core.devices.faults import ErrorCounts, Fault
 from deviceplugin.core.devices.identity import Identity
 from deviceplugin.core.devices.notes import Binding, Inspection, Profile, Serial, VfCount
@@ -119,6 +121,13 @@ class Quarantine(Document, frozen=True):
         )
 
 
+class Assignments(Document, frozen=True):
+    """Which resource each card serves. No release before 0.4.0 touches the file."""
+
+    FILE = "assignments.json"
+    cards: tuple[CardAssignment, ...] = ()
+
+
 class Sightings(Document, frozen=True):
     """What was once seen of the devices, and may not show again."""
 
@@ -217,6 +226,8 @@ class Prepared(Document, frozen=True):
     profiles: Mapping[str, Profile] = {}
     vgpu_names: Mapping[int, str] = {}
     vgpu_types: Mapping[str, Mapping[int, str]] = {}
+    mdev_types: Mapping[str, tuple[MdevType, ...]] = {}
+    """The types that each model last listed, since a card on VFIO shows none."""
 
 
 class Bindings(Document, frozen=True):

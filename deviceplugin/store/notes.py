@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.core import reasons
-from deviceplugin.core.devices.device import Device
+from deviceplugin.core.devices.device import Device, MdevType
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.devices.notes import Binding, Note, Profile, VfCount
 from deviceplugin.core.holds import PendingChange
@@ -18,10 +18,11 @@ from deviceplugin.core.state.devicenotes import DeviceNotes, Notes, with_holds
 from deviceplugin.host.devices import inventory, sysfs
 from deviceplugin.host.io import files, watch
 from deviceplugin.host.io.failures import ReadFailed
-from deviceplugin.store import announcements, locks, quarantine, sightings
+from deviceplugin.store import announcements, assignments, locks, quarantine, sightings
 from deviceplugin.store.directory import Store
 from deviceplugin.store.documents import (
     Announcement,
+    Assignments,
     Bindings,
     Document,
     Prepared,
@@ -30,7 +31,7 @@ from deviceplugin.store.documents import (
     Sightings,
 )
 
-_WITH_NOTES = (Quarantine, Sightings, Bindings, Prepared, Announcement)
+_WITH_NOTES = (Quarantine, Sightings, Assignments, Bindings, Prepared, Announcement)
 _N = TypeVar("_N", bound=Note)
 
 
@@ -41,6 +42,7 @@ class StoredFacts(Struct, frozen=True):
     """Faults are not among the holds: `serve` knows them even while it cannot store them."""
     vgpu_types: Mapping[str, Mapping[int, str]] = {}
     """By model, the profiles that a card listed when it still had room."""
+    mdev_types: Mapping[str, tuple[MdevType, ...]] = {}
     changes: tuple[str, ...] = ()
     """The names of the changes that running commands have announced."""
     pending: tuple[PendingChange, ...] = ()
@@ -50,7 +52,7 @@ class StoredFacts(Struct, frozen=True):
     """Whether `prepare --watch` runs with `--restore`."""
     is_preparing: bool = False
     holds_unknown: Reason | None = None
-    """Set while the quarantines or exclusions have never been read: any device could be one."""
+    """Set while the quarantines, exclusions or assignments have never been read."""
     holds_outdated: Reason | None = None
     """Set while the holds are only as last read, so that there may be a new one."""
     way_back_outdated: Reason | None = None
@@ -72,22 +74,26 @@ class NoteFiles:
         self._store = store
         quarantines, seen = store.follow(Quarantine), store.follow(Sightings)
         bindings, prepared = store.follow(Bindings), store.follow(Prepared)
+        assigned = store.follow(Assignments)
+        self._assignments = assigned.document or Assignments()
         self._quarantines = quarantines.document or Quarantine()
         self._sightings = seen.document or Sightings()
         self._prepared = prepared.document or Prepared()
         self._bindings = _current(store, (bindings.document or Bindings()).devices)
 
-        holds_outdated = quarantines.outdated or seen.outdated
+        holds_outdated = quarantines.outdated or seen.outdated or assigned.outdated
         try:
             self._announced = announcements.read(store)
             is_preparing = bool(locks.is_taken(store, locks.PREPARE))
         except ReadFailed as error:
             self._announced, is_preparing = {}, False
             holds_outdated = reasons.failed_read_of_state(store.directory, error)
-        never_read = [each.problem for each in (quarantines, seen) if each.document is None]
-        readings = quarantines, seen, bindings, prepared
+        withholding = quarantines, seen, assigned
+        never_read = [each.problem for each in withholding if each.document is None]
+        readings = *withholding, bindings, prepared
         self._without_notes = StoredFacts(
             vgpu_types=self._prepared.vgpu_types,
+            mdev_types=self._prepared.mdev_types,
             changes=tuple(self._announced),
             pending=tuple(pending for each in self._announced.values() for pending in each.pending),
             problems=tuple(each.problem for each in readings if each.problem),
@@ -127,10 +133,13 @@ class NoteFiles:
         """Writes down what this look at the host has shown, such as a serial or a new address."""
         quarantine.keep_up(self._store, self._quarantines, host)
         sightings.keep_up(self._store, self._sightings, config, host)
+        config = exclusions.with_present_addresses(config, self._sightings.excluded, host)
+        assignments.keep_up(self._store, self._assignments, config, host)
 
-    def with_moved_exclusions(self, config: Config, host: Inventory) -> Config:
-        """The configuration, with each `exclude` extended to where its device is now."""
-        return exclusions.with_present_addresses(config, self._sightings.excluded, host)
+    def in_force(self, config: Config, host: Inventory) -> Config:
+        """The configuration, with the cards' assignments, and each `exclude` on its device."""
+        config = exclusions.with_present_addresses(config, self._sightings.excluded, host)
+        return assignments.in_force(self._store, self._assignments, config, host)
 
     def facts(self, host: Inventory) -> StoredFacts:
         store = self._store
@@ -139,6 +148,7 @@ class NoteFiles:
         vf_counts = _current(store, self._prepared.vf_counts)
         profiles = _current(store, self._prepared.profiles)
         inspections = _current(store, self._sightings.inspections)
+        cards = assignments.followed(self._assignments, host)
         notes = {
             i: DeviceNotes(
                 cleared=cleared.get(i),
@@ -147,10 +157,12 @@ class NoteFiles:
                 profile=profiles.get(i),
                 host_use=uses.get(i),
                 traits=inspections[i].traits if i in inspections else None,
+                assignment=cards.get(i),
             )
-            for i in (*cleared, *bindings, *vf_counts, *profiles, *uses, *inspections)
+            for i in (*cleared, *bindings, *vf_counts, *profiles, *uses, *inspections, *cards)
         }
         holds = quarantine.holds(quarantine.followed(self._quarantines, host))
+        holds += assignments.holds(cards)
         holds += [hold for each in self._announced.values() for hold in each.holds]
         return replace(self._without_notes, notes=with_holds(notes, holds))
 
@@ -188,6 +200,11 @@ def note_profile(store: Store, vf: Device, number: int, listed: Mapping[int, str
         )
 
     store.edit(Prepared, changed)
+
+
+def note_mdev_types(store: Store, listed: Mapping[str, tuple[MdevType, ...]]) -> None:
+    """Stores the types of mediated device that each of these models lists."""
+    store.edit(Prepared, lambda p: replace(p, mdev_types={**p.mdev_types, **listed}))
 
 
 def watches(

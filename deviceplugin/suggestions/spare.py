@@ -57,8 +57,13 @@ def unconfigured(host: HostFacts) -> Iterator[Passable]:
 
 
 def _is_configured(device: Device, host: HostFacts) -> bool:
-    """Whether a resource has the device, or may. With no configuration, none has."""
+    """Whether a resource has the device, or may. With no configuration, none has.
+
+    A card on demand counts whatever it serves just now, and so does one that is the host's.
+    """
     config = host.state.config
+    if config.card_goal(device):
+        return True
     if config.serve_all:
         return False
     return bool(config.resource_for(device) or config.doubt_about(device))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
+from deviceplugin.core.assignments.records import CardAssignment
 from deviceplugin.core.devices.drivetraits import DriveTraits
 from deviceplugin.core.devices.notes import Binding, Profile, VfCount
 from deviceplugin.core.holds import Hold
@@ -26,6 +27,7 @@ class DeviceNotes(Struct, frozen=True, rename="camel", omit_defaults=True):
     """What an NVMe drive has said of itself in this boot, if we have had it open."""
     standing: Standing | None = None
     """Which namespace's data the device holds. None for a device that keeps no data."""
+    assignment: CardAssignment | None = None
 
 
 Notes = Mapping[str, DeviceNotes]

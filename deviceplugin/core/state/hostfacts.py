@@ -89,6 +89,8 @@ class UsageScan(Struct, frozen=True, rename="camel"):
     inodes: Mapping[str, int] = {}
     vgpu_types: Mapping[str, Mapping[int, str]] = {}
     """The vGPU profiles that each model of card listed when it still had room."""
+    mdev_types: Mapping[str, tuple[MdevType, ...]] = {}
+    """The types of mediated device that each model of card last listed."""
     unresponsive: tuple[str, ...] = ()
     """The cards that did not answer. Set only in a snapshot."""
 

@@ -11,6 +11,7 @@ from functools import cached_property
 from msgspec import Struct
 
 from deviceplugin.core import reasons
+from deviceplugin.core.assignments import assignmentreasons
 from deviceplugin.core.devices import devicereasons
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.inventory import Inventory
@@ -190,9 +191,15 @@ class NodeState(Struct, frozen=True, dict=True):
         return [i for their_id in their_ids for i in aliases.get(their_id, [their_id])]
 
     def shortfall(self, pool: Pool) -> int:
-        """How many devices the pool lacks of its `expect`. Owned or withheld ones count."""
-        lost = (Cause.GONE, Cause.NOT_BOUND)
-        there = sum(not (o.reason and o.reason.cause in lost) for o in pool.offers.values())
+        """How many devices the pool lacks of its `expect`. Owned or withheld ones count.
+
+        With `onDemand` it is the cards that count, whatever each of them serves just now.
+        """
+        if pool.resource.is_on_demand:
+            there = sum(pool.resource.name in card.resources for card in self.config.card_goals)
+        else:
+            lost = (Cause.GONE, Cause.NOT_BOUND)
+            there = sum(not (o.reason and o.reason.cause in lost) for o in pool.offers.values())
         return max((pool.resource.expect or 0) - there, 0)
 
     def vanished(self) -> dict[str, str]:
@@ -240,6 +247,8 @@ class NodeState(Struct, frozen=True, dict=True):
             return True
         if device.is_bridge:
             return False
+        if (card := self.config.card_goal(device)) and card.id == device.id:
+            return True
         if device.usb and device.id in self.usage.holders.owners_by_device:
             return True  # it may have come back under its pod with an ID that nothing selects
         return bool(self.config.resource_for(device) or self.config.doubt_about(device))
@@ -336,7 +345,16 @@ class NodeState(Struct, frozen=True, dict=True):
             return None
         return offered_as or self.config.resource_for(device)
 
+    def is_left_out_by_assignment(self, device: Device) -> bool:
+        """Whether the device's card is meant to be something else just now, or nothing."""
+        if not self.config.card_goal(device) or device.problem:
+            return False
+        return not any(map(self.config.resource_for, self.inventory.members(device)))
+
     def _why_not_offered(self, device: Device) -> Reason:
+        card = self.config.card_goal(device)
+        if card and self.is_left_out_by_assignment(device):
+            return assignmentreasons.not_offered(device.id, card)
         reason = kinds.of(device).why_not_passable(device, self.inventory)
         if not reason or reason.cause is Cause.NOT_BOUND:
             reason = why_unidentified(device, self.inventory, self.config) or reason

@@ -18,6 +18,12 @@ def types_directory(paths: Paths, parent: str) -> str:
     return paths.host(f"{parents}/{parent}/mdev_supported_types")
 
 
+def parents_off_pci(paths: Paths) -> list[str]:
+    """The names of the parents that are not PCI devices, such as the kernel's sample `mtty`."""
+    parents = entries(paths.host(_PARENTS))
+    return sorted(parent for parent in parents if not names.ADDRESS.fullmatch(parent))
+
+
 def read_type(path: str, directory: str) -> MdevType:
     """Reads the type at `path`, which may be a link. `directory` is the type's own file name."""
     return MdevType(
