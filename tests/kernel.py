@@ -2,6 +2,7 @@
 
 import ast
 import os
+import shutil
 import signal
 import socketserver
 import sys
@@ -41,6 +42,12 @@ class SteppedKernel:
         """For a count of VFs, the error with which it is refused, or how many are made instead."""
         self.errors = {}
         """For the name of a file, the error with which each write to it is refused."""
+        self.mdev_parents = set()
+        """The cards that list types of mdev whenever they are on their own driver."""
+        self.has_vgpu_vfs = False
+        """Whether a VF that goes to its host driver gets a file for a vGPU profile."""
+        self.crashes = []
+        """The writes that would crash a real host: a card lost something that was made of it."""
         self.path = rig.directory / "kernel"
         self.path.mkdir()
         (self.path / "dd").write_text(DD)
@@ -70,10 +77,16 @@ class SteppedKernel:
         host, device = self._host, file.parent.name
         if error := self.errors.get(file.name):
             return error
+        if self._would_crash(file, text):
+            self.crashes.append((file.name, device, text))
         if file.name in ("unbind", "drivers_probe"):
             if host.driver(text) == "vmd":
                 self._remove_all_behind(text)
             host.bind(text, self._match(text) if file.name == "drivers_probe" else None)
+            if text in self.mdev_parents:
+                self._update_mdev_types(text)
+            elif self.has_vgpu_vfs and host.driver(text) == "host_vf":
+                self.set_profile(text, 0)
         elif file.name == "sriov_numvfs" and host.driver(device) == "nvidia":
             self.set_vgpu_vfs(device, int(text))  # only NVIDIA's script writes that file
         elif file.name == "sriov_numvfs":
@@ -94,6 +107,18 @@ class SteppedKernel:
         else:
             host.write(file, text)
         return None
+
+    def _would_crash(self, file, text):
+        if file.name == "unbind":
+            return self.vfs(text) or any(self._host.directory(text).glob("*/mdev_type"))
+        profiles = file.parent.glob("virtfn*/nvidia/current_vgpu_type")
+        return file.name == "sriov_numvfs" and any(int(each.read_text()) for each in profiles)
+
+    def _update_mdev_types(self, card):
+        if self._host.driver(card) == self.defaults[card]:
+            self.count_ports(card)
+        else:
+            shutil.rmtree(self._host.directory(card) / "mdev_supported_types", ignore_errors=True)
 
     def _match(self, address):
         override = (self._host.directory(address) / "driver_override").read_text().strip()

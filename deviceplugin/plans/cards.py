@@ -9,12 +9,13 @@ removed: our mediated devices are known by their UUIDs, and our profiles by our 
 """
 
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
 from deviceplugin.core import names
-from deviceplugin.core.devices.device import Device
+from deviceplugin.core.assignments.uses import use_of
+from deviceplugin.core.devices.device import Device, MdevType
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.selection.resources import Resource
 from deviceplugin.core.selection.selectors import mdev_spelling, mdev_spellings, wants_mdev
@@ -58,28 +59,29 @@ def removals(now: HostFacts, restore: bool) -> Iterator[Step]:
             if _why_cannot_make(card, declared, now):
                 continue
             if misfits := _misfits(card, declared[0], now):
-                yield _removal(card.id, misfits, now)
-        elif restore and not config.undecided:
-            for device in _made_on(card, now):
-                if not _is_ours(device, now):
+                yield removal(card.id, misfits, now)
+        elif config.restores(card, restore):
+            for device in made_on(card, now):
+                if not is_ours(device, now):
                     continue
                 if not (config.resource_for(device) or config.doubt_about(device)):
-                    yield _removal(device.id, [device], now)
+                    yield removal(device.id, [device], now)
 
 
 def _misfits(card: Device, resource: Resource, now: HostFacts) -> list[Device]:
     """The card's devices of another type than the resource's, and ours beyond its `perCard`."""
-    made = _made_on(card, now)
+    made = made_on(card, now)
     right = [device for device in made if _is_of_type(device, resource)]
     wrong = [device for device in made if device not in right]
     limit = _per_card(resource)
     if limit is None:
         return wrong
-    surplus = [device for device in right[limit:] if _is_ours(device, now)]
+    surplus = [device for device in right[limit:] if is_ours(device, now)]
     return wrong + surplus
 
 
-def _removal(subject: str, devices: Sequence[Device], now: HostFacts) -> Step:
+def removal(subject: str, devices: Sequence[Device], now: HostFacts) -> Step:
+    """The step that removes all of these devices, once nobody has any of them."""
     held = tuple(dict.fromkeys(reason for device in devices for reason in now.why_held(device)))
     takes = tuple(device.id for device in devices)
     return Step(subject, Removal(tuple(devices)), obstacles=held, takes=takes)
@@ -105,7 +107,7 @@ def creation_on(card: Device, now: HostFacts) -> Step | None:
 
 def _awaits_vfs(card: Device, now: HostFacts) -> bool:
     """Whether the card has no VFs, and `prepare` is to make some before it can list any type."""
-    if _vfs(card, now) or card.has_mdev_types or not now.details(card).total_vfs:
+    if vfs_of(card, now) or card.has_mdev_types or not now.details(card).total_vfs:
         return False
     if pfs.is_parked(card, now.state.config):
         return False  # VFs would not help it
@@ -115,7 +117,7 @@ def _awaits_vfs(card: Device, now: HostFacts) -> bool:
 
 def _filling(card: Device, resource: Resource, now: HostFacts) -> Step | None:
     """The step that brings a card up to the resource's `perCard`, if one is needed."""
-    made = _made_on(card, now)
+    made = made_on(card, now)
     if not all(_is_of_type(device, resource) for device in made):
         return None  # `removals` has yet to empty it
     limit = _per_card(resource)
@@ -150,7 +152,9 @@ def _plan_vgpus(
     card: Device, resource: Resource, count: int | None, now: HostFacts
 ) -> CreationPlan | None:
     """The plan to give that many VFs a profile. None if there is no room for any."""
-    spare_vfs = [vf for vf in _vfs(card, now) if vf.vgpu_type == 0]  # None: it can have no profile
+    spare_vfs = [
+        vf for vf in vfs_of(card, now) if vf.vgpu_type == 0
+    ]  # None: it can have no profile
     if not spare_vfs:
         return None
     for number, name in now.details(spare_vfs[0]).creatable_profiles:
@@ -179,14 +183,15 @@ def _wants_mdevs(resource: Resource) -> bool:
     return any(map(wants_mdev, resource.selectors))
 
 
-def _vfs(card: Device, now: HostFacts) -> list[Device]:
+def vfs_of(card: Device, now: HostFacts) -> list[Device]:
+    """The card's VFs, in the order of their indexes."""
     vfs = [child for child in now.state.inventory.children(card.id) if not child.mdev]
     return sorted(vfs, key=lambda vf: vf.vf_index or 0)
 
 
-def _made_on(card: Device, now: HostFacts) -> list[Device]:
+def made_on(card: Device, now: HostFacts) -> list[Device]:
     """The card's vGPUs and mediated devices, whoever made them, in the order in which we would."""
-    vfs = _vfs(card, now)
+    vfs = vfs_of(card, now)
     made = [vf for vf in vfs if vf.vgpu_type]
     for parent in card, *vfs:
         mdevs = [child for child in now.state.inventory.children(parent.id) if child.mdev]
@@ -198,7 +203,7 @@ def _index_in_uuid(mdev: Device) -> int:
     return int(mdev.id[-_INDEX_DIGITS:], 16)
 
 
-def _is_ours(device: Device, now: HostFacts) -> bool:
+def is_ours(device: Device, now: HostFacts) -> bool:
     """Whether we have made this mediated device, or given this VF its profile."""
     if device.mdev:
         ours = mdev_uuid(device.parent or "", device.mdev.directory, _index_in_uuid(device))
@@ -224,7 +229,7 @@ def _profiles(card: Device, now: HostFacts) -> dict[int, str]:
 
     A full card lists none, so this adds the ones that `prepare` has stored for the card's model.
     """
-    vfs = _vfs(card, now)
+    vfs = vfs_of(card, now)
     if not vfs:
         return {}
     # One VF speaks for all, and preferably one that has no profile yet.
@@ -237,7 +242,7 @@ def _mdev_rooms(card: Device, resource: Resource, now: HostFacts) -> list[_MdevR
     """Wherever the card or one of its VFs supports the resource's type, even if that is full."""
     return [
         _MdevRoom(parent.id, kind.directory, available)
-        for parent in (card, *_vfs(card, now))
+        for parent in (card, *vfs_of(card, now))
         for kind, available in now.mdev_room.get(parent.id, {}).items()
         if not resource.types.isdisjoint(mdev_spellings(kind))
     ]
@@ -252,18 +257,61 @@ def _why_cannot_make(card: Device, declared: Sequence[Resource], now: HostFacts)
     if len(declared) > 1:
         problem = f"{resource.name} and {declared[1].name} both make devices on {card.id}"
         return Reason(Cause.OTHER_PLUGIN, problem, "give each card to one of them, under `cards`")
-    for device in _made_on(card, now):
+    for device in made_on(card, now):
         # A profile does not show who has set it, so only one of another type gives a rival away.
-        if not _is_ours(device, now) and (device.mdev or not _is_of_type(device, resource)):
-            problem = f"something else makes devices on {card.id} too, such as {with_type(device)}"
-            remedy = (
-                "stop that tool from managing the card (KubeVirt's mediatedDevicesConfiguration, "
-                "mdevctl or NVIDIA's vgpu-device-manager), and remove what it has made"
-            )
-            return Reason(Cause.OTHER_PLUGIN, problem, remedy)
+        if not is_ours(device, now) and (device.mdev or not _is_of_type(device, resource)):
+            return why_foreign(card, device)
     if _supports_type(card, resource, now) or _hides_its_profiles(card, resource, now):
         return None
     return _why_type_is_missing(card, resource, now)
+
+
+def why_foreign(card: Device, device: Device) -> Reason:
+    """Why a card is left alone that has a mediated device or a vGPU which we did not make."""
+    problem = f"something else makes devices on {card.id} too, such as {with_type(device)}"
+    remedy = (
+        "stop that tool from managing the card (KubeVirt's mediatedDevicesConfiguration, "
+        "mdevctl or NVIDIA's vgpu-device-manager), and remove what it has made"
+    )
+    return Reason(Cause.OTHER_PLUGIN, problem, remedy)
+
+
+def listed_mdev_types(card: Device, now: HostFacts) -> tuple[MdevType, ...]:
+    """The types of mediated device that the card or its VFs list just now."""
+    parents = card, *vfs_of(card, now)[:1]  # one VF speaks for all
+    return tuple(kind for parent in parents for kind in now.mdev_room.get(parent.id, {}))
+
+
+def why_known_to_lack(card: Device, resource: Resource, now: HostFacts) -> Iterator[Reason]:
+    """Why the card cannot make the resource's type, going by what its model has ever listed.
+
+    A card on VFIO lists nothing, and a full one only what fits. So this may well know nothing.
+    """
+    model = card.pci_id or ""
+    mdev_types = listed_mdev_types(card, now) or now.scan.mdev_types.get(model, ())
+    profiles = {**now.scan.vgpu_types.get(model, {}), **_profiles(card, now)}
+    if _wants_mdevs(resource):
+        has_it = any(resource.types.intersection(mdev_spellings(kind)) for kind in mdev_types)
+    else:
+        has_it = any(_names_profile(resource, *profile) for profile in profiles.items())
+    has_it = has_it or any(_is_of_type(device, resource) for device in made_on(card, now))
+    # A card that lists only the other kind of device may still have this kind on its declared VFs.
+    use = use_of(resource, card)
+    of_this_kind = mdev_types if _wants_mdevs(resource) else profiles
+    is_known = of_this_kind if use and use.vfs else mdev_types or profiles
+    if is_known and not (has_it or _hides_its_profiles(card, resource, now)):
+        yield _lists_other_types(card, resource, mdev_types, profiles.values())
+
+
+def _lists_other_types(
+    card: Device, resource: Resource, mdev_types: Iterable[MdevType], profiles: Iterable[str]
+) -> Reason:
+    listed = {
+        "mdevType": [kind.name or kind.directory for kind in mdev_types],
+        "vgpuType": list(profiles),
+    }
+    key = "mdevType" if _wants_mdevs(resource) else "vgpuType"
+    return cardreasons.lists_other_types(card, resource, key, listed)
 
 
 def _hides_its_profiles(card: Device, resource: Resource, now: HostFacts) -> bool:
@@ -273,7 +321,7 @@ def _hides_its_profiles(card: Device, resource: Resource, now: HostFacts) -> boo
     a card, but the stored state may be older than that habit. The vGPUs are then ours and no longer
     declared, and none goes while a pod has it, so a misspelt type costs no more than an edit.
     """
-    vgpus = [vf for vf in _vfs(card, now) if vf.vgpu_type]
+    vgpus = [vf for vf in vfs_of(card, now) if vf.vgpu_type]
     if not vgpus or _wants_mdevs(resource):
         return False
     return not now.scan.vgpu_types.get(vgpus[0].pci_id or "")
@@ -285,21 +333,15 @@ def _supports_type(card: Device, resource: Resource, now: HostFacts) -> bool:
     profiles = _profiles(card, now)
     if any(_names_profile(resource, number, name) for number, name in profiles.items()):
         return True
-    return any(_is_of_type(device, resource) for device in _made_on(card, now))
+    return any(_is_of_type(device, resource) for device in made_on(card, now))
 
 
 def _why_type_is_missing(card: Device, resource: Resource, now: HostFacts) -> Reason:
     """The likeliest reason why the card does not list the resource's type."""
-    vfs = _vfs(card, now)
-    mdev_types = [
-        kind.name or kind.directory
-        for parent in (card, *vfs[:1])  # one VF speaks for all
-        for kind in now.mdev_room.get(parent.id, {})
-    ]
+    vfs = vfs_of(card, now)
+    mdev_types = listed_mdev_types(card, now)
     in_use = {vf.vgpu_type: vf.vgpu_name or str(vf.vgpu_type) for vf in vfs if vf.vgpu_type}
     profiles = list((in_use | _profiles(card, now)).values())
     if mdev_types or profiles:
-        listed = {"mdevType": mdev_types, "vgpuType": profiles}
-        key = "mdevType" if _wants_mdevs(resource) else "vgpuType"
-        return cardreasons.lists_other_types(card, resource, key, listed)
+        return _lists_other_types(card, resource, mdev_types, profiles)
     return cardreasons.lists_no_types(card, resource, vfs, now)

@@ -134,7 +134,8 @@ def may_be_wanted(device: Device, now: HostFacts) -> bool:
 def returns(now: HostFacts, restore: bool) -> Iterator[Step]:
     """The phase that gives back to the host what `prepare` has bound, and nothing wants any more.
 
-    That needs `restore`. But what a killed run has left unfinished goes back even without it.
+    That needs `restore`, or `assign --host`. But what a killed run has left unfinished goes back
+    even without them.
     """
     groups_to_bind = {wanted[0].group for wanted in _groups_to_bind(now)}
     planned: set[str] = set()
@@ -147,7 +148,7 @@ def returns(now: HostFacts, restore: bool) -> Iterator[Step]:
             continue
         moves = _own_ways_back(address, now, only_unfinished=half_way)
         planned.update(move.device.id for move in moves)
-        yield _return_step(address, moves, now)
+        yield return_step(address, moves, now)
 
 
 def _binding_notes(now: HostFacts) -> dict[str, Binding]:
@@ -165,7 +166,7 @@ def _is_half_way(device: Device, note: Binding, now: HostFacts) -> bool:
 
 def _is_to_be_restored(device: Device, note: Binding, now: HostFacts, restore: bool) -> bool:
     """Whether the device is on VFIO, is ours to give back, and no resource may want its group."""
-    is_ours = note.unfinished or (restore and note.by_prepare)
+    is_ours = note.unfinished or (now.state.config.restores(device, restore) and note.by_prepare)
     if not (device.vfio and is_ours) or now.state.config.undecided:
         return False
     return not any(may_be_wanted(member, now) for member in now.state.inventory.members(device))
@@ -184,7 +185,8 @@ def _own_ways_back(address: str, now: HostFacts, *, only_unfinished: bool) -> li
     return moves
 
 
-def _return_step(address: str, moves: Sequence[Move], now: HostFacts) -> Step:
+def return_step(address: str, moves: Sequence[Move], now: HostFacts) -> Step:
+    """The step that makes these moves back to the host, once nobody has the devices."""
     leaving = [move.device for move in moves if move.device.vfio]
     if drives := [device.id for device in leaving if device.is_storage]:
         return Step(address, obstacles=(_why_drive_stays_bound(drives[0]),))

@@ -19,7 +19,7 @@ def makers(card: Device, config: Config) -> list[Resource]:
     """The resources that declare devices on this card. More than one is a mistake."""
     if card.parent or card.is_bridge:
         return []
-    return [resource for resource in config.resources if resource.creates_on(card)]
+    return [resource for resource in config.declaring(card) if resource.creates_on(card)]
 
 
 def is_parked(card: Device, config: Config) -> bool:
@@ -42,13 +42,15 @@ def declared(now: HostFacts) -> tuple[dict[str, int], list[str]]:
     """
     counts: dict[str, int] = {}
     unknown = []
-    for resource in now.state.config.resources:
+    config = now.state.config
+    for resource in config.resources:
         if not resource.prepare:
             continue
         for name, count in resource.prepare.vfs.items():
-            if pf := _find(name, now):
+            pf = _find(name, now)
+            if pf and resource in config.declaring(pf):
                 counts[pf.id] = max(count, counts.get(pf.id, 0))
-            else:
+            elif not pf and not resource.is_on_demand:  # which only names the cards it could use
                 unknown.append(name)
     return counts, unknown
 
@@ -71,7 +73,8 @@ def is_parent(device: Device, now: HostFacts) -> bool:
     if device.parent or not now.details(device).total_vfs:
         return False
     counts, unknown = declared(now)
-    return bool(counts.get(device.id) or unknown)  # an unknown name might mean this device
+    may_be_meant = unknown and not now.state.config.card_goal(device)
+    return bool(counts.get(device.id) or may_be_meant)
 
 
 def why_unknown(name: str, now: HostFacts) -> Reason:

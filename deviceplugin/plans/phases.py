@@ -8,7 +8,7 @@ from deviceplugin.core.devices import devicereasons
 from deviceplugin.core.devices.device import Device
 from deviceplugin.core.reasons import Reason
 from deviceplugin.core.state.hostfacts import HostFacts
-from deviceplugin.plans import cards, driverphases, serials, vfs
+from deviceplugin.plans import assignedcards, cards, driverphases, serials, vfs
 from deviceplugin.plans.steps import Step
 
 Phase = Callable[[HostFacts, bool], Iterator[Step]]
@@ -48,15 +48,27 @@ def _why_unread(step: Step, now: HostFacts) -> Reason | None:
 
 
 _CHANGES: Sequence[Phase] = (
-    serials.identifications,  # first, since a selector may ask for a serial
-    cards.removals,
-    driverphases.returns,
-    vfs.vf_counts,
-    driverphases.bindings,
+    assignedcards.removals,
+    assignedcards.returns,
+    assignedcards.once_cleared(cards.removals),
+    assignedcards.once_cleared(driverphases.returns),
+    assignedcards.once_cleared(vfs.vf_counts),
+    assignedcards.once_cleared(driverphases.bindings),
     vfs.probes,  # after the bindings, so that the host's drivers get only the VFs that are left
-    cards.creations,
+    assignedcards.once_cleared(cards.creations),
 )
-PHASES: Sequence[Phase] = (*map(_sparing_unread, _CHANGES), _unread_cards)
+PHASES: Sequence[Phase] = (
+    _sparing_unread(serials.identifications),  # first, since a selector may ask for a serial
+    *map(_sparing_unread, _CHANGES),
+    _unread_cards,
+    assignedcards.unfinished,
+)
+
+
+def changes_to_cards(now: HostFacts) -> list[Step]:
+    """The steps that still lie between the cards with a goal and those goals."""
+    steps = (step for phase in _CHANGES for step in _sparing_unread(phase)(now, False))
+    return [step for step in steps if assignedcards.card_of_step(step, now)]
 
 
 def outlook(now: HostFacts, restore: bool) -> list[Step]:

@@ -11,6 +11,7 @@ from deviceplugin.core.reasons import Cause, Reason
 
 _PASSING_CAUSES = Cause.UNIDENTIFIED, Cause.UNRESPONSIVE
 """The obstacles, other than a holder, that may end without anybody's help."""
+_LEFT_TO_A_PERSON = Cause.NOT_SELECTED, Cause.RETAINED
 
 
 class Move(Struct, frozen=True):
@@ -140,7 +141,7 @@ class Step(Struct, frozen=True):
     @property
     def failed(self) -> bool:
         """Whether the step has an obstacle, other than being left to a person on purpose."""
-        return any(reason.cause is not Cause.NOT_SELECTED for reason in self.obstacles)
+        return any(reason.cause not in _LEFT_TO_A_PERSON for reason in self.obstacles)
 
     @property
     def touches(self) -> set[str]:

@@ -26,16 +26,15 @@ def vf_counts(now: HostFacts, restore: bool) -> Iterator[Step]:
         if step := plan_vfs(inventory.devices[address], count, now):
             yield step
     # A name that leads nowhere may be that of one of our PFs, whose interface has been renamed.
-    if restore and not unknown:
-        yield from _former_counts(counts, now)
+    yield from _former_counts(counts, now, restore and not unknown)
 
 
-def _former_counts(declared: Mapping[str, int], now: HostFacts) -> Iterator[Step]:
+def _former_counts(declared: Mapping[str, int], now: HostFacts, restore: bool) -> Iterator[Step]:
     """Steps that undo our change on each PF whose VFs nothing wants any more."""
     inventory = now.state.inventory
     for address in _vf_notes(now):
-        pf = inventory.devices[address]
-        if address in declared or now.state.config.undecided:
+        pf = inventory.devices.get(address)
+        if not pf or pf.vfio or address in declared or not now.state.config.restores(pf, restore):
             continue
         if any(may_be_wanted(device, now) for device in inventory.descendants(address)):
             continue
@@ -103,26 +102,35 @@ def plan_vfs(pf: Device, count: int, now: HostFacts, *, giving_back: bool = Fals
 
 def _why_impossible(pf: Device, count: int, now: HostFacts) -> Reason | None:
     """Why the PF cannot have that many VFs, whoever uses it."""
-    total = now.details(pf).total_vfs
     if pf.vfio:
         problem = f"{pf.id} is itself bound to VFIO, so it gets no VFs"
         return Reason(Cause.UNSUPPORTED, problem, reasons.run(f"unbind {pf.id}"))
-    if not total:
-        return devicereasons.no_sriov(pf)
-    if count > total:
-        problem = f"{pf.id} can have at most {total} VFs, not {count}"
-        remedy = "lower the count, or raise the card's own limit in its firmware"
-        return Reason(Cause.UNSUPPORTED, problem, remedy)
+    if reason := why_too_many(pf, count, now):
+        return reason
     if not pf.driver:
         problem = f"{pf.id} has no driver, and only its own driver can make VFs"
         return Reason(Cause.NOT_BOUND, problem, "load that driver")
     return None
 
 
+def why_too_many(pf: Device, count: int, now: HostFacts) -> Reason | None:
+    """Why the card cannot have that many VFs, whichever driver it is on."""
+    total = now.details(pf).total_vfs
+    if not total:
+        return devicereasons.no_sriov(pf)
+    if count > total:
+        problem = f"{pf.id} can have at most {total} VFs, not {count}"
+        remedy = "lower the count, or raise the card's own limit in its firmware"
+        return Reason(Cause.UNSUPPORTED, problem, remedy)
+    return None
+
+
 def _why_vfs_must_stay(vfs: Sequence[Device], now: HostFacts) -> Iterator[Reason]:
     for vf in vfs:
         yield from now.why_held(vf)
-        yield from now.why_host_needs(vf)
+        is_spare = vf.makes_vgpus and not (vf.vgpu_type or now.state.inventory.children(vf.id))
+        if not is_spare:
+            yield from now.why_host_needs(vf)
         yield from now.why_host_keeps(vf)
 
 

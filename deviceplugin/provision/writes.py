@@ -23,7 +23,7 @@ _T = TypeVar("_T")
 WRITE_SECONDS = 15
 INTERRUPTS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 """The signals that stop a command in good order, with a roll-back."""
-_PROBE_SECONDS = 3
+PROBE_SECONDS = 3
 """How long a driver may take, after a write, to show the result."""
 _QUOTED_CHARACTERS = 500
 """How much of the end of a failed program's output goes into the message."""
@@ -75,7 +75,7 @@ def read_attribute(card: str, path: str) -> str | None:
 
 def expect(condition: Callable[[], bool], problem: str) -> None:
     """Waits briefly for a write to show its effect, and raises Refused with `problem` if none."""
-    deadline = time.monotonic() + _PROBE_SECONDS
+    deadline = time.monotonic() + PROBE_SECONDS
     while not condition():
         if time.monotonic() > deadline:
             raise Refused(Reason(Cause.NOT_BOUND, problem, errnos.MEND_WHAT_DMESG_SAYS))

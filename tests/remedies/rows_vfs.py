@@ -144,7 +144,7 @@ def pf_without_a_driver(rig, stepped):
 
 
 @row(
-    "plans.vfs._why_impossible",
+    "plans.vfs.why_too_many",
     problem="can have at most 4 VFs",
     remedy="lower the count, or raise the card's own limit in its firmware",
 )

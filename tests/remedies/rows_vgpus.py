@@ -217,7 +217,7 @@ def card_with_two_makers(rig, stepped):
 
 
 @row(
-    "plans.cards._why_cannot_make",
+    "plans.cards.why_foreign",
     problem="something else makes devices",
     remedy="stop that tool from managing the card (KubeVirt's mediatedDevicesConfiguration, "
     "mdevctl or NVIDIA's vgpu-device-manager), and remove what it has made",

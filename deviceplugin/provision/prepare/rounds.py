@@ -8,6 +8,9 @@ A round goes through the phases of `plans/phases.py`. In each phase it does this
 4. Look again, so that the next phase sees what this one has made.
 
 So a host that is as declared costs one look, and no lock is taken.
+
+At the end, the record of each card that is on its way to a new use moves on. That may give the card
+another goal, such as the next use of a trial, and the round then goes through the phases again.
 """
 
 import time
@@ -16,6 +19,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from deviceplugin.core.devices.device import MdevType
 from deviceplugin.core.holds import BY_PREPARE
 from deviceplugin.core.offers import kinds
 from deviceplugin.core.reasons import Cause, Reason, Refused
@@ -23,7 +27,7 @@ from deviceplugin.core.retention.visits import PROBES
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.look import facts
 from deviceplugin.look.settings import Settings
-from deviceplugin.plans import cardreasons
+from deviceplugin.plans import assignedcards, cardreasons, cards
 from deviceplugin.plans.driverphases import binds_devices
 from deviceplugin.plans.phases import PHASES, Phase
 from deviceplugin.plans.steps import (
@@ -38,9 +42,10 @@ from deviceplugin.plans.steps import (
 )
 from deviceplugin.provision.change import CHANGED, change
 from deviceplugin.provision.prepare import drivers, mdevs, vfs, vgpus
+from deviceplugin.provision.prepare.assignments import ChangingCards
 from deviceplugin.provision.vfio import serials
-from deviceplugin.provision.writes import interruptible
-from deviceplugin.store import history, locks, sightings
+from deviceplugin.provision.writes import PROBE_SECONDS, interruptible
+from deviceplugin.store import history, locks, notes, sightings
 
 BUSY = Reason(
     Cause.IN_USE,
@@ -51,27 +56,51 @@ BUSY_SECONDS = 2
 """How long to wait for another `prepare` to let go of the node."""
 _EDITED = Reason(Cause.HELD, "the configuration is being written", "run it again once that is done")
 _CONFIG_READ_TRIES = 10
+_SETTLE_POLL_SECONDS = 0.5
 
 
 class Attempts:
-    """Says whether a change may be tried now. Here it always may; `--watch` spaces its tries."""
+    """Says whether a change may be tried now. Here each gets one try; `--watch` gives more."""
 
-    def why_not_yet(self, step: Step) -> tuple[Reason, ...]:
-        """The reasons to put the step off. There are none if it may be tried now."""
-        return ()
+    def __init__(self) -> None:
+        self._failures: dict[str, tuple[Reason, ...]] = {}
 
-    def made(self, step: Step, failure: tuple[Reason, ...]) -> None:
-        """Takes note that the step has been tried. `failure` is empty if it has worked."""
+    def why_not_yet(self, key: str, step: Step) -> tuple[Reason, ...]:
+        """The reasons to put off the step with this `change_key`. None if it may be tried now."""
+        return self._failures.get(key, ())
+
+    def made(self, key: str, failure: tuple[Reason, ...]) -> None:
+        """Takes note that a step has been tried. `failure` is empty if it has worked."""
+        self._failures[key] = failure
 
 
-def once(settings: Settings, tell: Callable[[Change], None], *, restore: bool) -> list[Step]:
+def change_key(step: Step, now: HostFacts) -> str:
+    """What makes two steps the same change.
+
+    `takes` tells giving a device back from binding it. A card's record has a new version with each
+    new goal, so a change for a new assignment is never a repeat.
+    """
+    card = assignedcards.card_of_step(step, now)
+    record = now.notes(card.id).assignment if card else None
+    count = step.change.after if isinstance(step.change, VfChange) else None
+    version = record.version if record else None
+    return f"{type(step.change).__name__} {step.subject} {bool(step.takes)} {count} {version}"
+
+
+def once(
+    settings: Settings,
+    tell: Callable[[Change], None],
+    *,
+    restore: bool,
+    only_card: str | None = None,
+) -> list[Step]:
     """Runs one round, and returns the steps that it has left undone, each with the reasons."""
     interruptible()
     with locks.Lock(settings.store, [locks.PREPARE]) as prepare_lock:
         this_round = Round(
             settings, restore=restore, tell=tell, attempts=Attempts(), prepare_lock=prepare_lock
         )
-        this_round.run()
+        this_round.run(only_card)
     return this_round.left
 
 
@@ -97,13 +126,34 @@ class Round:
         self._attempts = attempts
         self._prepare_lock = prepare_lock
         self._has_changed_vfs = False
+        self._only_card: str | None = None
         self._config_content = _read_settled_config(settings)
         self.now = self._look()
         """The latest look at the host."""
+        self._changing = ChangingCards(settings.store, self.now)
         self.left: list[Step] = []
         """The steps that are left undone, each with its obstacles."""
 
-    def run(self) -> None:
+    def run(self, only_card: str | None = None) -> None:
+        """Makes the changes. With `only_card`, it leaves all else as it is."""
+        self._only_card = only_card
+        self._run_phases()
+        while self._advance_cards():
+            self.now = self._look()
+            self._changing = ChangingCards(self._settings.store, self.now)
+            self._run_phases()
+
+    def _advance_cards(self) -> bool:
+        """Moves the cards' records on. Returns whether the phases have more to do for that."""
+        deadline = time.monotonic() + PROBE_SECONDS
+        while self._changing.may_still_settle(self.now) and time.monotonic() < deadline:
+            time.sleep(_SETTLE_POLL_SECONDS)
+            self.now = self._look()
+            self._run_phases()
+        return self._changing.advance(self.now)
+
+    def _run_phases(self) -> None:
+        self.left = []
         self._load_vfio_pci()
         for phase in PHASES:
             left_before = list(self.left)
@@ -127,6 +177,8 @@ class Round:
         self._check_look(now)
         if uses := dict(_new_host_uses(now)):
             sightings.note_host_uses(self._settings.store, now.state.inventory, uses)
+        if listed := dict(_new_mdev_types(now)):
+            notes.note_mdev_types(self._settings.store, listed)
         return now
 
     def _check_look(self, now: HostFacts) -> None:
@@ -140,12 +192,19 @@ class Round:
 
     def _plan(self, phase: Phase, now: HostFacts) -> list[Step]:
         """Returns the phase's steps that can be carried out now, and adds the others to `left`."""
-        steps = [
-            step if step.obstacles else replace(step, obstacles=self._attempts.why_not_yet(step))
-            for step in phase(now, self._restore)
-        ]
-        self.left += (step for step in steps if step.obstacles)
-        return [step for step in steps if not step.obstacles]
+        ready = []
+        for step in phase(now, self._restore):
+            card = assignedcards.card_of_step(step, now)
+            if self._only_card and not (card and card.id == self._only_card):
+                continue
+            if step.obstacles:
+                self.left.append(step)
+            elif not_yet := self._attempts.why_not_yet(change_key(step, now), step):
+                self.left.append(replace(step, obstacles=not_yet))
+                self._changing.failed(step, not_yet[0], now)
+            else:
+                ready.append(step)
+        return ready
 
     def _run_phase(self, phase: Phase, ready: Sequence[Step], left_before: list[Step]) -> None:
         """Holds and locks what the `ready` steps need, plans again, and carries that plan out."""
@@ -171,6 +230,7 @@ class Round:
     def _apply(self, step: Step, now: HostFacts) -> None:
         """Carries out one step. If that fails, the step is left undone and the round goes on."""
         assert step.change
+        self._changing.before_write(step, now)
         # To the user, the probe that follows new VFs is part of making them.
         is_told_already = isinstance(step.change, VfProbe) and self._has_changed_vfs
         if not is_told_already:
@@ -183,10 +243,13 @@ class Round:
         except Refused as refusal:
             failure = refusal.reasons
             self.left.append(replace(step, obstacles=failure))
+            self._changing.failed(step, failure[0], now)
         self._note_in_history(step, failure, now)
         if isinstance(step.change, VfChange):
             self._has_changed_vfs = True
-        self._attempts.made(step, failure)
+        # A probe ends each change of VFs, and so is no sign that something undoes our work.
+        if failure or not isinstance(step.change, VfProbe):
+            self._attempts.made(change_key(step, now), failure)
 
     def _note_in_history(self, step: Step, failure: tuple[Reason, ...], now: HostFacts) -> None:
         # `drivers.apply` notes each move itself. The other two are worth a line only if they fail.
@@ -227,6 +290,14 @@ def _new_host_uses(now: HostFacts) -> Iterator[tuple[str, str]]:
             lasting_clients = [client for client in details.clients if not PROBES.search(client)]
             if uses := [*details.host_uses, *lasting_clients]:
                 yield device.id, uses[0]
+
+
+def _new_mdev_types(now: HostFacts) -> Iterator[tuple[str, tuple[MdevType, ...]]]:
+    """Each model of a card on demand that lists other types than are stored, with those types."""
+    for card in assignedcards.present_cards(now):
+        listed = cards.listed_mdev_types(card, now)
+        if card.pci_id and listed and listed != now.scan.mdev_types.get(card.pci_id):
+            yield card.pci_id, listed
 
 
 def taken_by(steps: Iterable[Step]) -> dict[str, str]:

@@ -21,7 +21,7 @@ from msgspec import Struct
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core.holds import BY_PREPARE, PendingChange
 from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.core.selection.resources import Config
+from deviceplugin.core.selection.resources import Config, Resource
 from deviceplugin.host.devices import uevents
 from deviceplugin.host.io import driverreads, watch
 from deviceplugin.host.io.failures import CannotLook
@@ -33,7 +33,7 @@ from deviceplugin.provision.change import StandingHolds
 from deviceplugin.provision.erase.eraser import Erasers
 from deviceplugin.provision.prepare import drivers, rounds
 from deviceplugin.store import locks, notes, retention
-from deviceplugin.store.documents import FromCluster
+from deviceplugin.store.documents import Assignments, FromCluster
 from deviceplugin.tasks import first_of
 
 log = logging.getLogger(__name__)
@@ -70,16 +70,17 @@ class SpacedAttempts(rounds.Attempts):
     """Puts off each further try at a change for longer and longer.
 
     That goes for a change that has worked too: if it is needed again, something is undoing it.
+    A change for a card's new assignment is another change, and is tried at once.
     """
 
     def __init__(self) -> None:
-        self._config = Config()
+        self._resources: tuple[Resource, ...] = ()
         self._tried: dict[str, _LastAttempt] = {}
 
     def forget_if_edited(self, config: Config) -> None:
         """An edit of the configuration is a reason to try everything at once."""
-        if config != self._config:
-            self._config = config
+        if config.resources != self._resources:
+            self._resources = config.resources
             self._tried = {}
 
     def seconds_to_next_retry(self) -> float | None:
@@ -88,8 +89,8 @@ class SpacedAttempts(rounds.Attempts):
         waits = [last.retry_at - now for last in self._tried.values() if last.retry_at > now]
         return min(waits, default=None)
 
-    def why_not_yet(self, step: Step) -> tuple[Reason, ...]:
-        last = self._tried.get(_change_key(step))
+    def why_not_yet(self, key: str, step: Step) -> tuple[Reason, ...]:
+        last = self._tried.get(key)
         if not last or time.monotonic() >= last.retry_at:
             return ()
         if last.failure:
@@ -97,21 +98,17 @@ class SpacedAttempts(rounds.Attempts):
         problem = f"something undoes what `prepare` does to {step.subject}"
         return (Reason(Cause.OTHER_PLUGIN, problem, "stop the other tool that manages it"),)
 
-    def made(self, step: Step, failure: tuple[Reason, ...]) -> None:
+    def made(self, key: str, failure: tuple[Reason, ...]) -> None:
         now = time.monotonic()
-        last = self._tried.get(_change_key(step))
-        if last and now < last.retry_at + _LONGEST_DELAY_SECONDS:
+        long_ago = now - _LONGEST_DELAY_SECONDS
+        self._tried = {k: last for k, last in self._tried.items() if last.retry_at > long_ago}
+        if last := self._tried.get(key):
             delay = min(last.delay * _DELAY_GROWTH, _LONGEST_DELAY_SECONDS)
         else:  # the first try, or the first for a long time
             delay = _FIRST_DELAY_SECONDS
-        self._tried[_change_key(step)] = _LastAttempt(delay, now + delay, failure)
+        self._tried[key] = _LastAttempt(delay, now + delay, failure)
         if failure:
             log.warning("%s; trying again in %d s", Refused(*failure), delay)
-
-
-def _change_key(step: Step) -> str:
-    """What makes two steps the same change. `takes` tells giving a device back from binding it."""
-    return f"{type(step.change).__name__} {step.subject} {bool(step.takes)}"
 
 
 def run(settings: Settings, *, restore: bool) -> None:
@@ -240,7 +237,8 @@ def _follow_events(settings: Settings, changed: threading.Event, stop: Future[No
     """Sets `changed` at each event, until `stop` has a result or a watch ends.
 
     The events are changes of the hardware, of the configuration, of what `serve` has stored from
-    the cluster, and of the records of retention. Other state files count only when deleted.
+    the cluster, of the assignments, and of the records of retention. Other state files count only
+    when deleted.
     """
 
     async def stopped() -> None:
@@ -250,7 +248,8 @@ def _follow_events(settings: Settings, changed: threading.Event, stop: Future[No
         paths = settings.machine
         directories = (paths.group_nodes, paths.cdev_nodes, *paths.buses_without_uevents())
         watches = [watch.Watch(directory, watch.ENTRIES, changed.set) for directory in directories]
-        watches += notes.watches(settings.store, changed.set, [FromCluster, *retention.DOCUMENTS])
+        documents = FromCluster, Assignments, *retention.DOCUMENTS
+        watches += notes.watches(settings.store, changed.set, documents)
         watcher = watch.Watcher(watches + settings.config_watches(changed.set))
         changed.set()  # for what happened before the watches stood
         await first_of(watcher.run(), uevents.follow(lambda _: changed.set()), stopped())
