@@ -42,6 +42,7 @@ _COMMAND_MODULES = {
     "bind": "binding",
     "unbind": "binding",
     "prepare": "prepare",
+    "assign": "assign",
     "selftest": "selftest",
     "demo": "demo",
 }

@@ -6,9 +6,9 @@ from typing import Any
 import click
 import msgspec
 
-from deviceplugin.cli import listing, options, output, retention
+from deviceplugin.cli import cards, listing, options, output, retention
 from deviceplugin.core.state.nodestate import DeviceStatus
-from deviceplugin.doctor import describe, fabricchecks, losses, remedies
+from deviceplugin.doctor import cardstatus, describe, fabricchecks, losses, remedies
 from deviceplugin.look.settings import Settings
 
 
@@ -31,6 +31,7 @@ def status(settings: Settings, output_format: str) -> None:
     records = describe.records(host.state, described)
     lost = list(losses.examine(host))
     partitions = describe.partitions(host.state)
+    on_demand = cardstatus.of_all(host)
     pending = host.state.usage.pending
 
     if output_format == "json":
@@ -40,6 +41,8 @@ def status(settings: Settings, output_format: str) -> None:
                 "devices": devices,
                 "records": records,
                 "partitions": partitions,
+                "cards": msgspec.to_builtins(on_demand),
+                "trials": msgspec.to_builtins(cardstatus.trials(host)),
                 "pending": msgspec.to_builtins(pending),
                 "lost": [
                     {"device": loss.device, "problem": loss.problem, "remedy": loss.remedy}
@@ -51,6 +54,7 @@ def status(settings: Settings, output_format: str) -> None:
         listing.print_sections(statuses, lambda section: _print_table(section, described))
         for loss in lost:
             output.paragraph(f"{loss.problem}; {loss.remedy}", "Lost: ")
+        cards.print_table(on_demand)
         _print_partitions(partitions)
         for finding in fabricchecks.examine(host):
             output.paragraph(f"{finding.problem}; {finding.remedy}", "NVLink: ")

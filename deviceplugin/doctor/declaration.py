@@ -17,7 +17,7 @@ from deviceplugin.core.selection.selectors import Selector, matches, picks
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.core.state.partitions import partitions_of
 from deviceplugin.doctor.findings import FAULT, WARNING, Finding
-from deviceplugin.plans import phases
+from deviceplugin.plans import assignedcards, phases
 from deviceplugin.plans.steps import Identification, Step
 
 _MODEL_KEYS = "id", "vendor", "device"
@@ -28,7 +28,8 @@ _LIST_PATHS = run("list --all -o json")
 
 def planned_steps(host: HostFacts) -> list[Step]:
     """What `prepare` would have to change. To read a drive's serial is no such change."""
-    if not any(resource.prepare for resource in host.state.config.resources):
+    config = host.state.config
+    if not (config.cards or any(resource.prepare for resource in config.resources)):
         return []
     steps = phases.outlook(host, restore=False)
     return [step for step in steps if not isinstance(step.change, Identification)]
@@ -50,10 +51,17 @@ def differences(host: HostFacts, planned: Sequence[Step]) -> Iterator[Finding]:
             severity = FAULT if step.failed and not step.only_waits else WARNING
             problem = f"`prepare` cannot make the host as declared: {obstacle.problem}"
             yield Finding(severity, "prepare", problem, obstacle.remedy, step.subject)
-        else:
+        elif not _is_routine(step, host):
             change = str(step.change).replace("\n", "; ")
             problem = f"the host differs from the declaration ({change})"
             yield Finding(FAULT, "prepare", problem, run("prepare"), step.subject)
+
+
+def _is_routine(step: Step, host: HostFacts) -> bool:
+    """Whether `prepare --watch` is about to make this step for a card's new assignment."""
+    card = assignedcards.card_of_step(step, host)
+    record = host.notes(card.id).assignment if card else None
+    return bool(record and record.is_on_its_way and host.scan.preparing)
 
 
 def selector_findings(host: HostFacts, planned: Sequence[Step]) -> Iterator[Finding]:
@@ -61,8 +69,10 @@ def selector_findings(host: HostFacts, planned: Sequence[Step]) -> Iterator[Find
     config = host.state.config
     for resource in config.resources:
         makes_devices = resource.prepare and (resource.prepare.vfs or resource.prepare.create)
+        if resource.is_on_demand:
+            yield from _no_card(resource, host)
         # A selector cannot match the VFs or vGPUs that `prepare` has yet to make.
-        if not (makes_devices and planned):
+        elif not (makes_devices and planned):
             for selector in resource.selectors:
                 yield from _missed_selector(resource, selector, host)
             yield from _stray_partition_members(resource, host)
@@ -74,6 +84,19 @@ def selector_findings(host: HostFacts, planned: Sequence[Step]) -> Iterator[Find
     yield from _moved_exclusions(host)
     for problem, remedy in overlaps.find(config.resources):
         yield Finding(WARNING, "shadowed", problem, remedy)
+
+
+def _no_card(resource: Resource, host: HostFacts) -> Iterator[Finding]:
+    """A resource with `onDemand` could use no card of this node."""
+    if not any(resource.name in card.resources for card in host.state.config.card_goals):
+        problem = (
+            f"{resource.name} has `onDemand`, and names no card on this node that it could use"
+        )
+        remedy = (
+            f"{run('list --all')} and correct its cards, put it before any resource without "
+            "`onDemand` that names them, or keep it to other `nodes`"
+        )
+        yield Finding(WARNING, "no-match", problem, remedy)
 
 
 def _missed_selector(resource: Resource, selector: Selector, host: HostFacts) -> Iterator[Finding]:

@@ -48,9 +48,11 @@ def _is_bystander(device: Device, host: HostFacts) -> bool:
     """Whether a selector matches the device only by the way, so that it is right to be off VFIO.
 
     A parent can have the same IDs as its VFs or mediated devices. And a card's spare VFs for vGPUs
-    have the same IDs as those that are served.
+    have the same IDs as those that are served. A card on demand may be meant for nothing just now.
     """
     inventory = host.state.inventory
+    if host.state.is_left_out_by_assignment(device):
+        return True
     if device.mdev and device.mdev.device_api not in (None, "vfio-pci"):
         return not host.state.config.resource_for(device)  # it may be another plugin's
     if device.vfio or device.problem:

@@ -66,7 +66,7 @@ def _device_findings(host: HostFacts, planned: Sequence[Step], quick: bool) -> I
         for status in remedies.statuses(host)
         if not (status.device.id in in_plan and _awaits_prepare(status))
     ]
-    has_or_expects_devices = statuses or planned or host.scan.vanished
+    has_or_expects_devices = statuses or planned or host.scan.vanished or host.state.config.cards
     is_about_usb = _serves_only_usb(host) or host.state.missed_usb_devices()
     if not has_or_expects_devices and not is_about_usb:
         yield findings.quote(WARNING, remedies.why_empty(host))

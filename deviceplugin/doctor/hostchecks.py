@@ -121,9 +121,8 @@ def _fewer_than_expected(host: HostFacts) -> Iterator[Finding]:
     for name, pool in host.state.pools.items():
         if missing := host.state.shortfall(pool):
             expected = pool.resource.expect or 0
-            problem = (
-                f"{name} has only {expected - missing} of the {expected} devices expected here"
-            )
+            what = "cards" if pool.resource.is_on_demand else "devices"
+            problem = f"{name} has only {expected - missing} of the {expected} {what} expected here"
             remedy = (
                 f"{run('list --all')}, and mend what it says of each; put back a card that it "
                 "does not list, or lower `expect`"
