@@ -5,7 +5,7 @@ import gc
 
 def main() -> None:
     # Imports and a first scan make many objects and no garbage, so the collector would only slow
-    # them down. `serve` turns it back on.
+    # them down. Each command that keeps running has to turn it back on.
     gc.disable()
     from deviceplugin import cli
 

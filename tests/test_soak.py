@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from deviceplugin.sim.rig import until
-from tests.support import GPUS, free_address, get, health_becomes, run_pod, start
+from tests.support import GPUS, config, free_address, get, health_becomes, resource, run_pod, start
 
 
 @pytest.mark.slow
@@ -52,3 +52,17 @@ def test_allocations_hot_plugs_and_kubelet_restarts_leave_it_flat(rig, host):
     print(f"soak: {before}, {memory / 2**20:.1f} MiB -> {after}, {grown / 2**20:.1f} MiB")
     assert all(re.match(r"\S+Z (INFO|WARNING) ", line) for line in rig.log.splitlines())
     assert grown < memory + (4 << 20)
+
+
+def test_the_rounds_of_prepare_leave_it_flat(rig, host, watch):
+    for number in range(1, 9):
+        host.add(f"0{number}:00.0", group=number)
+    rig.configure(config(resource(GPUS, {"vendor": "10de"}, prepare=True)))
+    process = psutil.Process(watch("--rescan-interval=0.001").pid)
+
+    def memory_after(reads):
+        until(lambda: process.io_counters().read_count > reads, 120)
+        return process.memory_info().rss
+
+    warm = memory_after(30_000)
+    assert memory_after(90_000) < warm + (8 << 20)

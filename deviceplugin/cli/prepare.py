@@ -1,5 +1,6 @@
 """`prepare`: makes the host as the configuration declares it, once or for as long as it runs."""
 
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -96,6 +97,7 @@ def _watch(settings: Settings, log_format: str, *, restore: bool) -> None:
     from deviceplugin.provision.prepare import watch
 
     logs.start(log_format)
+    gc.enable()  # which `__main__` has turned off for the imports
     with suppress(KeyboardInterrupt, drivers.Interrupted):
         watch.run(settings, restore=restore)
 
