@@ -37,9 +37,10 @@ class HistoryWithChanges(History):
         return result.returncode == 0
 
     def can_be_changed(self, device):
-        """An Allocate that no pod has followed counts for a minute."""
+        """An Allocate that no pod has followed counts for a minute. A full disk keeps owners."""
         maybe_taken = self.allocated.union(self.to_unprepare.values())
-        doubtful = self.checkpoint_is_unreadable or not maybe_taken.isdisjoint(self.groups[device])
+        is_blind = self.checkpoint_is_unreadable or self.disk_is_full
+        doubtful = is_blind or not maybe_taken.isdisjoint(self.groups[device])
         return device in self.plugged and not (self.is_held(device) or doubtful)
 
     def comes_to(self, driver, devices, *command):
