@@ -1,8 +1,9 @@
-"""Carries out people's requests on this node: quarantines, and orders about a drive's data."""
+"""Carries out people's requests on this node: quarantines, assignments, and orders about data."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+from deviceplugin.cluster import cards
 from deviceplugin.config.errors import ConfigError
 from deviceplugin.core import names, reasons
 from deviceplugin.core.devices.inventory import Inventory
@@ -35,6 +36,8 @@ def apply(
     settings: Settings, state: NodeState, kind: str, requests: Mapping[str, NodeRequest]
 ) -> Errors:
     """Carries out requests of one kind, and returns the errors of those that it could not."""
+    if kind == "assign":
+        return _assign(settings, requests)
     errors: Errors = {}
     batch: dict[str, tuple[str, Order]] = {}
     for device, request in requests.items():
@@ -56,8 +59,10 @@ def apply(
     return errors
 
 
-def is_transient(error: Exception) -> bool:
+def is_transient(error: Exception, request: NodeRequest) -> bool:
     """Whether a request that has met this error is worth another try."""
+    if request.pod:
+        return False  # the controller had better choose another card
     if isinstance(error, Locked | OutdatedLook):
         return True
     passing = Cause.UNWRITABLE, Cause.UNREADABLE
@@ -84,6 +89,18 @@ def _address(device: str, request: NodeRequest, host: Inventory) -> str:
     if request.path and address in host.devices:
         raise Refused(reasons.changed_since(address))
     return address
+
+
+def _assign(settings: Settings, requests: Mapping[str, NodeRequest]) -> Errors:
+    """Carries out requests about cards. Those with one ID are for one pod, which needs them all."""
+    errors: Errors = {}
+    by_id: dict[str, dict[str, NodeRequest]] = {}
+    for card, request in requests.items():
+        by_id.setdefault(request.id, {})[card] = request
+    for together in by_id.values():
+        with _noting_failure(errors, *together):
+            cards.apply_together(settings, together, author(next(iter(together.values()))))
+    return errors
 
 
 def _quarantine(settings: Settings, state: NodeState, device: str, request: NodeRequest) -> None:

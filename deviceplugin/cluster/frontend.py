@@ -27,10 +27,12 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from deviceplugin.cluster import erases, previews, recalling, suggesting
+from deviceplugin.cluster.cards import IdleTimes
 from deviceplugin.cluster.events import Events
 from deviceplugin.cluster.requests import Requests
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.state.nodestate import NodeState
+from deviceplugin.doctor import cardstatus
 from deviceplugin.fleet import nodereport
 from deviceplugin.fleet.historypages import HistoryPage
 from deviceplugin.fleet.nodereport import NodeReport, Preview
@@ -85,6 +87,7 @@ class Publisher:
         self._suggestions: dict[str, NodeSuggestions] = {}
         self._recalled: dict[str, HistoryPage] = {}
         self._facts = ServedFacts(node.settings)
+        self._idle_times = IdleTimes()
 
         self._report_due = Wakeup()
         self._object_changed = Wakeup()
@@ -242,6 +245,7 @@ class Publisher:
         host = replace(self._facts.of(seen, state), broken_config=node.live_config.problems.reason)
         about = replace(
             answers,
+            cards=self._idle_times.stamped(cardstatus.of_all(host)),
             pod=_own_pod(),
             config=node.live_config.digest,
             config_map=os.environ.get("CONFIG_MAP", ""),

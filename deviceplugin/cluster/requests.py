@@ -106,7 +106,7 @@ class Requests:
         for device, request in due.items():
             error = errors.get(device)
             said = names.printable(str(error)) if error else ""
-            if error and applying.is_transient(error):
+            if error and applying.is_transient(error, request):
                 answers[device] = Acknowledgement(
                     request.id, said, open=True, seen=request.seen or 0
                 )

@@ -34,8 +34,13 @@ def pod_reference(full_name: str | None, uid: str) -> Json:
     return {"apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": name, "uid": uid}
 
 
+def instance_reference(namespace: str, name: str, uid: str) -> Json:
+    where = {"apiVersion": "kubevirt.io/v1", "kind": "VirtualMachineInstance"}
+    return where | {"namespace": namespace, "name": name, "uid": uid}
+
+
 async def send(api: ApiClient, node_name: str, event: KubernetesEvent) -> None:
-    """Sends the Event as coming from that node. Raises ClusterError."""
+    """Sends the Event as coming from that node, or from none if it is "". Raises ClusterError."""
     about = event.involved_object
     prefix = about["name"][:_MAX_NAME_PREFIX].rstrip(".-") + "-"
     now = timestamp(time.time())

@@ -14,6 +14,7 @@ from deviceplugin.core.assignments.records import (
     CardAssignment,
     CardChoice,
     ChangeFailure,
+    RecentChoice,
     Stage,
     Tried,
     is_resource,
@@ -80,7 +81,7 @@ class CardStatus(Struct, frozen=True, rename="camel"):
     version: int = 0
     uses: tuple[PossibleUse, ...] = ()
     failure: ChangeFailure | None = None
-    recent: tuple[CardChoice, ...] = ()
+    recent: tuple[RecentChoice, ...] = ()
 
     def use_for(self, resource: str | None) -> PossibleUse | None:
         return next((use for use in self.uses if use.resource == resource), None)

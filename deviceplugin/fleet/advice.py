@@ -65,7 +65,7 @@ def on_node(node: Reported, arguments: str, container: str = "plugin") -> str:
 def with_kubectl(text: str, node: str) -> str:
     """A node's words, with each of its commands that `kubectl vfio` also has spelled that way."""
     text = re.sub(
-        f"`{PROGRAM} (quarantine|retain|release) ",
+        f"`{PROGRAM} (quarantine|retain|release|assign) ",
         lambda found: f"`kubectl vfio {found[1]} {node} ",
         text,
     )

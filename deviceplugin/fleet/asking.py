@@ -25,8 +25,6 @@ from deviceplugin.kube.client import MERGE, ApiClient, ClusterError, Json, segme
 
 POLL_SECONDS = 0.2
 _PATCH_ATTEMPTS = 10
-_ALL_FIELDS_REMOVED = dict.fromkeys(NodeRequest.__struct_encode_fields__)
-"""A merge patch keeps the fields of an earlier request, unless it takes them out."""
 _SUPERSEDES = {"retention": "erase", "erase": "retention"}
 """An order about a device's data replaces an earlier one, even if that is of the other kind."""
 
@@ -105,8 +103,14 @@ def _patch_with_requests(body: Json, kind: str, requests: Mapping[str, NodeReque
     for device, new_request in requests.items():
         if kind in _SUPERSEDES:
             patch[_SUPERSEDES[kind]][device] = None
-        patch[kind][device] = _ALL_FIELDS_REMOVED | msgspec.to_builtins(new_request)
+        patch[kind][device] = as_patch(new_request)
     return patch
+
+
+def as_patch(request: NodeRequest) -> Json:
+    """The request for a merge patch, which would otherwise keep an earlier one's other fields."""
+    removed: Json = dict.fromkeys(NodeRequest.__struct_encode_fields__)
+    return {**removed, **msgspec.to_builtins(request)}
 
 
 def _finished(body: Json, kind: str) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 A node has examined itself, and its report has the findings. To those this adds what a node cannot
 know: that its report is stale, that its configuration lags, that KubeVirt's settings do not fit, or
-that no node at all has the device that a selector names by its serial.
+that no node at all has a device that is named by its serial, or has tried some model of card.
 """
 
 from collections import Counter
@@ -14,7 +14,7 @@ from deviceplugin.core.reasons import Reason, run
 from deviceplugin.core.selection.resources import Api, Resource
 from deviceplugin.doctor import findings
 from deviceplugin.doctor.findings import Finding, Severity
-from deviceplugin.fleet import advice
+from deviceplugin.fleet import advice, demand
 from deviceplugin.fleet.reported import Fleet, Reported
 from deviceplugin.kubevirt import checks
 from deviceplugin.kubevirt.permits import KubeVirtSettings
@@ -49,6 +49,7 @@ def examine(
     elif kubevirt:
         of_fleet += _against_kubevirt(fleet.nodes, kubevirt)
     of_fleet += _unmatched_serials(fleet.nodes)
+    of_fleet += demand.findings(fleet.nodes)
 
     found = _of_nodes(fleet.nodes, config_digests)
     found += [FleetFinding(finding) for finding in findings.merged(of_fleet)]

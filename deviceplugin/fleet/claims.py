@@ -55,7 +55,7 @@ async def read(
             continue
         spec = body["spec"].get("spec", body["spec"])  # a template has the claim's inside its own
         status = body.get("status") or {}
-        ours = list(_wants_of_claim(spec, is_allocated=bool(status.get("allocation"))))
+        ours = list(wants_of_claim(spec, is_allocated=bool(status.get("allocation"))))
         claimed.wants += ours
         if problem := _why_claim_is_taken(name, status, pod_uid, is_ours=bool(ours)):
             claimed.problems.append(problem)
@@ -88,7 +88,7 @@ def _why_claim_is_taken(
     return None
 
 
-def _wants_of_claim(spec: Json, *, is_allocated: bool) -> Iterator[Want]:
+def wants_of_claim(spec: Json, *, is_allocated: bool) -> Iterator[Want]:
     """The claim's requests for our DeviceClasses. Of alternatives, only the first is counted."""
     devices = spec.get("devices") or {}
     for request in devices.get("requests") or ():

@@ -7,6 +7,7 @@ A report stays under 256 KiB, however many devices the node has. Each list is th
 limit, and a field beside it says what is missing, so that no reader takes a part for the whole.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from msgspec import Raw, Struct
 from msgspec.structs import asdict, replace
 
 from deviceplugin import __version__
+from deviceplugin.core.assignments.records import Tried
 from deviceplugin.core.holds import Hold
 from deviceplugin.core.names import DOMAIN, printable
 from deviceplugin.core.pods.owners import GateWait
@@ -26,7 +28,8 @@ from deviceplugin.core.selection.selectors import picks
 from deviceplugin.core.state.history import Entry, Horizons, Past
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.core.state.nodestate import DeviceStatus, State
-from deviceplugin.doctor import describe, diagnosis, remedies
+from deviceplugin.doctor import cardstatus, describe, diagnosis, remedies
+from deviceplugin.doctor.cardstatus import CardStatus
 from deviceplugin.doctor.findings import Finding, Severity
 from deviceplugin.fleet.historypages import HistoryPage
 from deviceplugin.fleet.requests import EVERY_DEVICE, holds_version, lifted_by_clear
@@ -40,10 +43,13 @@ WAIT_EVENT = "WaitingForDevice"
 """The reason of our Event on a pod that has waited long at the gate."""
 FAULT_EVENT = "DeviceFault"
 """The reason of our Event on a pod whose device has gone wrong."""
+CARD_EVENT = "WaitingForCard"
+"""The reason of the controller's Event on a pod that needs a card to be changed."""
 EMPTY_LIST = Raw(b"[]")
 
 HISTORY_BYTES = 48 * 1024
 _BYTES_WITHOUT_HISTORY = 200 * 1024
+_CARD_BYTES = 96 * 1024
 _MAX_ITEMS = 32
 """The limit for findings, for the devices of one finding, for waits and for namespaces."""
 _MAX_TEXT = 800
@@ -83,6 +89,7 @@ class ResourceReport(Counts, frozen=True, kw_only=True):
     """The resource's `retainFor`: the one namespace that may have its devices."""
     serials: Mapping[str, bool | None] = {}
     """Whether this node has the device of each selector by serial. None if it cannot tell."""
+    on_demand: bool = False
 
 
 class Acknowledgement(_Part, frozen=True, omit_defaults=True):
@@ -103,6 +110,7 @@ class Progress(_Part, frozen=True):
     quarantine: Mapping[str, Acknowledgement] = {}
     retention: Mapping[str, Acknowledgement] = {}
     erase: Mapping[str, Acknowledgement] = {}
+    assign: Mapping[str, Acknowledgement] = {}
 
 
 class AsOf(_Part, frozen=True):
@@ -159,6 +167,11 @@ class NodeReport(Progress, frozen=True):
     """The UIDs of the waiting pods that `waits` leaves out."""
     partitions: tuple[Mapping[str, Any], ...] = ()
     """The NVLink partitions, as `status -o json` has them."""
+    cards: tuple[CardStatus, ...] | None = None
+    """The cards that are on demand or are the host's. None before 0.4.0."""
+    more_cards: int = 0
+    """How many cards are left out. The controller cannot change those."""
+    trials: tuple[Tried, ...] = ()
     history: Raw = EMPTY_LIST
     """The latest entries of the node's history."""
     history_is_whole: bool = False
@@ -180,7 +193,8 @@ class NodeReport(Progress, frozen=True):
 def make(host: HostFacts, about: NodeReport, past: Past | None) -> NodeReport:
     """The node's report, cut to size.
 
-    `about` has the fields that do not follow from the facts, such as the answers to requests.
+    `about` has the fields that do not follow from the facts, such as the answers to requests, and
+    the cards with the times since when they are idle.
     `past` is the end of the history, or None if that cannot be read.
     """
     state = host.state
@@ -193,8 +207,12 @@ def make(host: HostFacts, about: NodeReport, past: Past | None) -> NodeReport:
     resources = [
         _resource_report(pool.resource, offered[name], host) for name, pool in state.pools.items()
     ]
+    cards = _cards_that_fit(about.cards or ())
     report = replace(
         about,
+        cards=cards,
+        more_cards=len(about.cards or ()) - len(cards),
+        trials=tuple(cardstatus.trials(host)[-_MAX_ITEMS:]),
         records=_raw([_without_empty(record) for record in records[:_MAX_RECORDS]]),
         more_records=len(records[_MAX_RECORDS:]),
         more_records_of=_namespaces_with_data(records[_MAX_RECORDS:]),
@@ -217,6 +235,13 @@ def make(host: HostFacts, about: NodeReport, past: Past | None) -> NodeReport:
         if device.get("selectedBy") == device.get("resource"):
             device.pop("selectedBy", None)  # to save room; the reader puts it back
     return _with_history(_with_devices(report, devices), past)
+
+
+def _cards_that_fit(cards: Sequence[CardStatus]) -> tuple[CardStatus, ...]:
+    sizes_so_far = itertools.accumulate(map(_size_in_list, cards))
+    return tuple(
+        card for card, size in zip(cards, sizes_so_far, strict=True) if size <= _CARD_BYTES
+    )
 
 
 def _namespaces_with_data(records: Sequence[Mapping[str, Any]]) -> tuple[str, ...] | None:
@@ -270,6 +295,7 @@ def _resource_report(
         mdev_types=resource.mdev_types,
         retain_for=resource.retain_for,
         serials=serials,
+        on_demand=resource.is_on_demand,
     )
 
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from deviceplugin.core.state import history
 from deviceplugin.core.state.nodestate import State
+from deviceplugin.doctor.cardstatus import CardStatus
 from deviceplugin.fleet.reported import Described, Reported, has_data_of
 
 UNAVAILABLE = "unavailable"
@@ -36,6 +37,12 @@ class Wanted(Struct, frozen=True):
         if not self.namespace:
             return node.records()
         return [record for record in node.records() if has_data_of(record, self.namespace)]
+
+    def cards(self, node: Reported) -> list[CardStatus]:
+        """The wanted cards. A card has no pod, so only a resource that could use it selects it."""
+        if self != Wanted(resource=self.resource):
+            return []
+        return [card for card in node.cards if not self.resource or card.use_for(self.resource)]
 
     def _is_met_by(self, device: Described) -> bool:
         pod_name = _pod_name(device)

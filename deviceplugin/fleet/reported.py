@@ -11,10 +11,11 @@ from deviceplugin.core.names import device_class
 from deviceplugin.core.selection.resources import Api
 from deviceplugin.core.state.history import Entry, Horizons, Past
 from deviceplugin.doctor import describe
+from deviceplugin.doctor.cardstatus import CardStatus
 from deviceplugin.doctor.findings import Finding, short_list
 from deviceplugin.doctor.tenantchecks import STRANGER
 from deviceplugin.fleet.nodereport import NodeReport, ResourceReport
-from deviceplugin.fleet.requests import KINDS, NodeSpec
+from deviceplugin.fleet.requests import KINDS, NodeRequest, NodeSpec
 
 Described = dict[str, Any]
 """A device or a record, with the JSON fields that `doctor/describe.py` gives it."""
@@ -45,6 +46,19 @@ class Reported(Struct, frozen=True):
         """`namespace/name` of the ConfigMap that the node follows. Empty if it names none."""
         name = self.report.config_map
         return f"{self.plugin_namespace}/{name}" if name else ""
+
+    @property
+    def cards(self) -> Sequence[CardStatus]:
+        return self.report.cards or ()
+
+    def unanswered_assignments(self) -> dict[str, NodeRequest]:
+        """The requests about cards that the node may yet carry out, by card."""
+        found = {}
+        for card, request in self.spec.assign.items():
+            answer = self.report.assign.get(card)
+            if not answer or answer.id != request.id or answer.open:
+                found[card] = request
+        return found
 
     def resource_serving(self, name: str) -> ResourceReport | None:
         """The resource from which a pod gets devices that it asks for by this name or class."""
@@ -142,6 +156,8 @@ class Fleet(Struct, frozen=True):
                 gaps.append(f"stale, since {node.stale}")
             if of_devices and node.report.omitted:
                 gaps.append(node.report.omitted)
+            if node.report.more_cards:
+                gaps.append(f"{node.report.more_cards} cards on demand do not fit into its report")
             gaps += node.open_requests()
             for gap in gaps:
                 nodes_by_gap.setdefault(gap, []).append(node.node)

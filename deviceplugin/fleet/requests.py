@@ -7,7 +7,7 @@ from msgspec import Struct
 from deviceplugin.core import names
 from deviceplugin.core.holds import EFFECTS, Hold
 
-KINDS = "quarantine", "retention", "erase"
+KINDS = "quarantine", "retention", "erase", "assign"
 """The kinds of request. Each is a field of the spec, and of the status, which has the answers."""
 EVERY_DEVICE = "all"
 """Stands in the place of a device, in a quarantine of the whole node."""
@@ -34,7 +34,8 @@ class NodeRequest(_Asked, frozen=True):
     """Names the state that its author saw, so that the request does nothing to a newer one.
 
     For retention it is the device's `dataVersion`. Those of the other members of its IOMMU group
-    follow, after commas. For a quarantine it is from `asOf.versions`.
+    follow, after commas. For a quarantine it is from `asOf.versions`. In the controller's request
+    it is the card's `version`.
     """
     path: str | None = None
     """Where the device is plugged in, which still finds it if a reboot has changed its address."""
@@ -52,6 +53,18 @@ class NodeRequest(_Asked, frozen=True):
 
     method: str | None = None
     """The `eraseMethod` of an erase. None leaves that to the drive's resource."""
+
+    # A request to assign has one of these three, or `clear`.
+    resource: str | None = None
+    host: bool = False
+    trial: bool = False
+
+    # Only the controller's requests have these. Those with one `id` are applied all or none.
+    pod: str | None = None
+    """The UID of the pod that needs the card."""
+    at: float | None = None
+    expires: float | None = None
+    """After this time the node refuses the request, since its pod may have long been served."""
 
 
 class Proposal(_Asked, frozen=True):
@@ -94,6 +107,7 @@ class NodeSpec(_Asked, frozen=True):
     retention: dict[str, NodeRequest] = {}
     erase: dict[str, NodeRequest] = {}
     """Erases are kept apart from `retention`, since they take a right of their own."""
+    assign: dict[str, NodeRequest] = {}
     diff: dict[str, Proposal] = {}
     init: dict[str, Inquiry] = {}
     history: dict[str, HistoryQuestion] = {}

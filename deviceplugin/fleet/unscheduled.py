@@ -21,13 +21,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from msgspec import Struct
 
 from deviceplugin.core.names import device_class
-from deviceplugin.core.reasons import Cause
+from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.selection.resources import Api
 from deviceplugin.core.state.nodestate import State
 from deviceplugin.doctor import describe
 from deviceplugin.doctor.findings import short_list
-from deviceplugin.fleet import advice
+from deviceplugin.fleet import advice, demand
 from deviceplugin.fleet.explanation import MAX_LISTED, Explanation, Workload
+from deviceplugin.fleet.nodereport import CARD_EVENT
 from deviceplugin.fleet.reported import Described, Fleet, Reported, is_unretained_class
 
 _CLAIMS_UNMET = "cannot allocate all claims"
@@ -82,6 +83,8 @@ def check(
     if fleet is None:
         if _scheduler_lacks_devices(workload, unmet):
             answer.causes.append(by_scheduler)
+            if said := workload.events.get(CARD_EVENT):
+                answer.causes.append(f"the controller says: {said}")
         else:
             answer.unchecked.append(
                 "you may not read the nodes' reports, and the scheduler names no lack on all nodes"
@@ -170,20 +173,30 @@ def _explain_lack(
     unknown = [name for name in unmet if not any(n.resource_serving(name) for n in fleet.nodes)]
     short = [name for name, count in unmet.items() if nodes.most_free(name) < count]
     if unknown:
-        lacks = [f"no node has {name}; {_hint_for_unknown(name, fleet)}" for name in unknown]
+        lacks = [str(no_such_resource(name, fleet)) for name in unknown]
     elif short:
         lacks = [_shortage(name, unmet[name], nodes) for name in short]
+        lacks += filter(
+            None, (demand.explain(name, workload, nodes.usable, fleet) for name in short)
+        )
         lacks += (way_out for name in short if (way_out := _kept_for_others(name, nodes)))
         lacks += _strangers_in_the_way(short, nodes.usable)
         answer.devices += _taken_devices(short, nodes.usable)
     else:
         names = ", ".join(unmet)
         lacks = [f"each of {names} is free somewhere{nodes.where}, but no one node has them all"]
+        if said := workload.events.get(CARD_EVENT):
+            lacks.append(f"the controller says: {said}")
 
     if stale and not _scheduler_lacks_devices(workload, unmet):
         answer.remarks += lacks
     else:
         answer.causes += lacks
+
+
+def no_such_resource(name: str, fleet: Fleet) -> Reason:
+    """The reason for a resource or a DeviceClass that no node serves."""
+    return Reason(Cause.NOT_SELECTED, f"no node has {name}", _hint_for_unknown(name, fleet))
 
 
 def _hint_for_unknown(name: str, fleet: Fleet) -> str:

@@ -12,7 +12,9 @@ from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.fleet import claims, reports
 from deviceplugin.fleet.explanation import VmDetails, Want, Workload
 from deviceplugin.fleet.reported import Fleet
+from deviceplugin.kube import podspec
 from deviceplugin.kube.client import ApiClient, ClusterError, Json, as_cluster_error, segment
+from deviceplugin.kube.podspec import CLASS_PREFIX
 from deviceplugin.kubevirt import instancetypes
 
 PLURALS = {
@@ -36,8 +38,6 @@ _KUBEVIRTS_OWN_RESOURCES = {
     "devices.kubevirt.io/iommufd",
 }
 """Every VM's pod has some of these, and none is hardware to pass through."""
-_CLASS_PREFIX = "deviceclass.resource.kubernetes.io/"
-"""A limit whose name begins so asks for devices of the DeviceClass that follows."""
 _FAILED_CLAIM_CREATION = "FailedResourceClaimCreation"
 """The reason of the Event on a pod whose claim was refused, as by our admission policy."""
 _FAILED_CREATE = "FailedCreate"
@@ -152,20 +152,9 @@ async def _latest_events(api: ApiClient, namespace: str, uid: str) -> dict[str, 
 
 
 def _wants_of_limits(spec: Json) -> Iterator[Want]:
-    """What a pod asks for by its containers' limits.
-
-    Containers and sidecars run together, so theirs add up. A plain init container has ended by
-    then, and the others use its devices again, so it counts only where it needs more.
-    """
-    init_containers = spec.get("initContainers") or ()
-    sidecars = [container for container in init_containers if container.get("restartPolicy")]
-    total: Counter[str] = Counter()
-    for container in *spec["containers"], *sidecars:
-        total += _device_limits(container)
-    for container in init_containers:
-        total |= _device_limits(container)  # which keeps the greater of each count
-    for name, count in total.items():
-        yield Want(name.removeprefix(_CLASS_PREFIX), count, is_class=name.startswith(_CLASS_PREFIX))
+    """What a pod asks for by its containers' limits."""
+    for name, count in podspec.peak(spec, _device_limits).items():
+        yield Want(name.removeprefix(CLASS_PREFIX), count, is_class=name.startswith(CLASS_PREFIX))
 
 
 def _device_limits(container: Json) -> Counter[str]:
@@ -179,7 +168,7 @@ def _device_limits(container: Json) -> Counter[str]:
 
 def _may_be_ours(limit_name: str) -> bool:
     """Whether a limit names one of our DeviceClasses, or any extended resource."""
-    if limit_name.startswith(_CLASS_PREFIX):
+    if limit_name.startswith(CLASS_PREFIX):
         return limit_name.endswith(f".{DOMAIN}")
     return "/" in limit_name and "kubernetes.io/" not in limit_name
 

@@ -107,7 +107,7 @@ def segment(name: str) -> str:
 
 
 def in_cluster(kubeconfig: str | None) -> "ApiClient":
-    """The client of `serve`. It logs in by the kubeconfig, or with none by its service account.
+    """The client of `serve` and the controller. With no kubeconfig, it is the pod's account.
 
     It never goes through a proxy that the environment names.
     """
@@ -237,7 +237,7 @@ class ApiClient:
         self, path: str, query: Query | None = None, media_type: str = PLAIN_JSON
     ) -> AsyncIterator[Json]:
         """Each page of a list, as the server has sent it."""
-        page_query = {**(query or {}), "limit": str(_OBJECTS_PER_PAGE)}
+        page_query = {"limit": str(_OBJECTS_PER_PAGE), **(query or {})}
         while True:
             page = await self.call("GET", path, query=page_query, media_type=media_type)
             yield page

@@ -1,4 +1,4 @@
-"""The faults that `doctor` would find of this node's devices, for the metrics.
+"""The faults that `doctor` would find of this node's devices, and its cards, for the metrics.
 
 They come from `doctor`'s own checks, so that the two cannot disagree. Those checks read more than
 `serve` otherwise does, and a read can hang. So they run in a thread of their own, and a scrape that
@@ -13,7 +13,8 @@ from contextlib import suppress
 
 from deviceplugin.core.reasons import Refused
 from deviceplugin.core.state.nodestate import NodeState
-from deviceplugin.doctor import diagnosis
+from deviceplugin.doctor import cardstatus, diagnosis
+from deviceplugin.doctor.cardstatus import CardStatus
 from deviceplugin.doctor.findings import Finding
 from deviceplugin.host.io.failures import CannotLook
 from deviceplugin.look.observations import Observations
@@ -32,6 +33,8 @@ class DeviceFaults:
         self._loop = asyncio.get_running_loop()
         self._facts = ServedFacts(node.settings)
         self._latest: Sequence[Finding] = ()
+        self.cards: Sequence[CardStatus] = ()
+        """The cards on demand, as the last checks have found them."""
         self._starting = threading.Lock()
         self._checker: threading.Thread | None = None
 
@@ -52,7 +55,8 @@ class DeviceFaults:
         except (CancelledError, RuntimeError):  # `serve` is ending
             return
         with suppress(CannotLook, Refused, OSError):  # the node's own loops tell of these
-            self._latest = diagnosis.device_faults(self._facts.of(seen, state))
+            host = self._facts.of(seen, state)
+            self._latest, self.cards = diagnosis.device_faults(host), cardstatus.of_all(host)
 
     async def _observe(self) -> tuple[Observations, NodeState]:
         """What the loops have found, which only the event loop may gather."""

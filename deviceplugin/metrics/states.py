@@ -22,7 +22,7 @@ from deviceplugin.doctor.findings import Finding
 from deviceplugin.host.devices import pciids, sysfs
 from deviceplugin.host.io import deadlines
 from deviceplugin.host.io.paths import PCI_DEVICES, Paths
-from deviceplugin.metrics import PREFIX, fabric
+from deviceplugin.metrics import PREFIX, cards, fabric
 from deviceplugin.metrics.faults import DeviceFaults
 from deviceplugin.node.node import Node
 
@@ -69,6 +69,7 @@ class NodeCollector(Collector):
         yield from _resources(node, state)
         yield _pending_changes(state)
         yield from fabric.collect(state)
+        yield from cards.collect(self._faults.cards)
         yield from _own_health(node, self._loop)
 
 

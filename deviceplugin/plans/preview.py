@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 
-from deviceplugin.core.selection.resources import Resource
+from deviceplugin.core.assignments import assignmentreasons
+from deviceplugin.core.assignments.uses import Use, use_of
+from deviceplugin.core.devices.device import Device
+from deviceplugin.core.selection.resources import Config, Resource
 from deviceplugin.core.state.hostfacts import HostFacts
 from deviceplugin.core.state.nodestate import NodeState
-from deviceplugin.plans import phases
+from deviceplugin.plans import assignedcards, phases
 from deviceplugin.plans.steps import CreationPlan, Move, Rebinding, Removal, Step, with_type
 
 _CONFIG_KEYS = {
@@ -33,6 +36,7 @@ def differences(
 
     `prepares` and `restores` say whether `prepare --watch` runs there, and with `--restore`.
     """
+    yield from _describe_cards(before, after)
     offered_before = _offers(before)
     offered_after = _offers(after.state)
     for device_id, name in sorted(offered_before - offered_after):
@@ -51,6 +55,31 @@ def differences(
     if prepares:
         for step in phases.outlook(after, restores):
             yield from _describe_step(step, after.state)
+
+
+def _describe_cards(before: NodeState, after: HostFacts) -> Iterator[str]:
+    """Yields the lines for the cards on demand: what each would serve, and what it could."""
+    old, new = before.config, after.state.config
+    for card_id in dict.fromkeys(card.id for card in (*old.card_goals, *new.card_goals)):
+        was, will_be = old.cards.get(card_id), new.cards.get(card_id)
+        if not will_be:
+            yield f"no longer change {card_id} on demand"
+        elif not was or was.goal != will_be.goal:
+            yield f"have {card_id} assigned to {assignmentreasons.in_words(will_be.goal)}"
+        card = assignedcards.card_named(card_id, after)
+        if card and will_be:
+            uses_before, uses_after = _uses(card, old), _uses(card, new)
+            for name in sorted(uses_before.keys() - uses_after.keys()):
+                yield f"no longer let {card_id} serve {name}"
+            for name, use in uses_after.items():
+                if use != uses_before.get(name):
+                    yield f"let {card_id} serve {name} on demand, as {use}"
+
+
+def _uses(card: Device, config: Config) -> dict[str, Use | None]:
+    """The use of the card by each resource with `onDemand` that names it."""
+    names = config.cards[card.id].resources if card.id in config.cards else ()
+    return {each.name: use_of(each, card) for each in config.resources if each.name in names}
 
 
 def _offers(state: NodeState) -> set[tuple[str, str]]:

@@ -11,6 +11,7 @@ from deviceplugin.core.assignments.records import (
     AssignedBy,
     CardAssignment,
     CardChoice,
+    RecentChoice,
     Stage,
     TrialUse,
     Tried,
@@ -122,6 +123,13 @@ def test_a_failed_change_goes_back_to_the_last_use_that_the_card_had_reached():
     assert not assign(back, B).open_failure and assign(back, B).failure
 
 
+def test_a_pod_that_gets_in_calls_off_the_controllers_choice_and_not_a_persons():
+    serving = after(assign(NEW, A), REACHED)
+    called_off = after(assign(serving, B, AssignedBy.CONTROLLER), HELD, REACHED)
+    assert (called_off.choice, called_off.failure) == (serving.choice, None)
+    assert after(assign(serving, B), HELD).goal == B
+
+
 def test_an_unassigned_card_goes_back_by_way_of_the_host():
     returning = after(assign(NEW, A), FAILED)
     assert (returning.goal, after(returning, REACHED).goal) == (HOST, UNASSIGNED)
@@ -172,4 +180,4 @@ def test_a_card_keeps_only_the_controllers_latest_choices():
     record = NEW
     for _ in range(progress.MAX_RECENT + 1):
         record = assign(assign(record, A, AssignedBy.CONTROLLER), B)
-    assert record.recent == (CardChoice(A, AssignedBy.CONTROLLER),) * progress.MAX_RECENT
+    assert record.recent == (RecentChoice(0, "", ""),) * progress.MAX_RECENT

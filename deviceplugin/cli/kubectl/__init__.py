@@ -1,7 +1,7 @@
 """`kubectl vfio`: the whole cluster's devices, from the nodes' VFIONode objects.
 
 This package has the commands' flags and output, and `fleet/` does their work. `listing` and
-`answers` have the commands that show something, and `asks` and `orders` those that change
+`answers` have the commands that show something, and `asks`, `cards` and `orders` those that change
 something. Each command gets its connection to the API server from `flags.with_api`.
 """
 
@@ -11,7 +11,7 @@ import sys
 import click
 
 from deviceplugin import __version__, cli
-from deviceplugin.cli.kubectl import answers, asks, init, kubevirt, listing, orders
+from deviceplugin.cli.kubectl import answers, asks, cards, init, kubevirt, listing, orders
 from deviceplugin.cli.kubectl.commandline import KubectlGroup
 
 
@@ -30,6 +30,8 @@ commands.add_command(answers.why)
 commands.add_command(answers.doctor)
 commands.add_command(answers.diff)
 commands.add_command(asks.quarantine)
+commands.add_command(cards.assign)
+commands.add_command(cards.count_fitting)
 commands.add_command(orders.retain)
 commands.add_command(orders.release)
 commands.add_command(listing.list_devices)

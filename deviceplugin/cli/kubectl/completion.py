@@ -164,6 +164,8 @@ _LOOKUPS: dict[str, Callable[[ApiClient, _TypedSoFar], Awaitable[Iterable[str]]]
     "RESOURCE": _resources,
     "address": _device_ids,
     "addresses": _device_ids,
+    "card": _device_ids,
+    "needs": _resources,
     "target": _workloads,
 }
 """How to ask the cluster for a parameter's values, by the parameter's name or its metavar."""

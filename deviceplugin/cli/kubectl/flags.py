@@ -156,7 +156,8 @@ def _remedy_for_status(status: int | None) -> str:
         return "log in again"
     if status == HTTPStatus.FORBIDDEN:
         return (
-            "ask for the chart's ClusterRole that ends in -viewer, -operator, -custodian or -eraser"
+            "ask for the chart's ClusterRole that ends in -viewer, -operator, -assigner, "
+            "-custodian or -eraser"
         )
     if status in _PASSING_STATUSES or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
         return "try again"

@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 import click
+import msgspec
 
+from deviceplugin.cli import cards, options, output, retention
 from deviceplugin.cli import history as node_history
-from deviceplugin.cli import options, output, retention
 from deviceplugin.cli.kubectl import flags
 from deviceplugin.core.devices.identity import Identity
 from deviceplugin.core.reasons import Cause
 from deviceplugin.core.state.history import Entry, Filter
 from deviceplugin.core.state.nodestate import State
 from deviceplugin.doctor import describe
+from deviceplugin.doctor.cardstatus import CardStatus
 from deviceplugin.fleet import advice, asking, overview, questions, reports
 from deviceplugin.fleet.overview import TOTALS_COLUMNS, UNAVAILABLE, Wanted
 from deviceplugin.fleet.questions import NodeHistory
@@ -53,18 +55,25 @@ async def list_devices(
     # A generator, so that only one node's devices are decoded at a time.
     devices = (device for reported in fleet.nodes for device in wanted.devices(reported))
     records = [record for reported in fleet.nodes for record in wanted.records(reported)]
+    on_demand = [
+        (reported.node, card) for reported in fleet.nodes for card in wanted.cards(reported)
+    ]
     if by:
         count = _print_totals(fleet, by, wanted, output_format)
     elif output_format == "json":
-        count = output.as_json_list("devices", devices, records=records, unchecked=fleet.gaps())
+        described = [{"node": name, **msgspec.to_builtins(card)} for name, card in on_demand]
+        count = output.as_json_list(
+            "devices", devices, records=records, cards=described, unchecked=fleet.gaps()
+        )
     else:
         count = _print_devices(devices, _WIDE_COLUMNS if output.is_wide() else {})
+        _print_cards(on_demand)
         retention.print_records(records, ["node"])
 
     if not fleet.nodes:
         no_node = "No node that matches" if node or selector else "No node"
         click.echo(f"{no_node} reports its devices.", err=True)
-    elif not (count or records):
+    elif not (count or records or on_demand):
         output.paragraph(_why_no_devices(filters), err=True)
     for gap in fleet.gaps():
         output.note(f"{gap}.")
@@ -86,6 +95,17 @@ def _print_devices(devices: Iterable[Described], more_columns: Mapping[str, str]
     if rows:
         output.table(headers, rows, headings=("NODE", "RESOURCE"))
     return len(rows)
+
+
+def _print_cards(on_demand: Sequence[tuple[str, CardStatus]]) -> None:
+    """Prints the cards that are on demand or are the host's. Each comes with its node's name."""
+    if on_demand:
+        click.echo("\nCards")
+        rows = [
+            [node, *cards.row(card), advice.with_kubectl(card.reason or "", node) or None]
+            for node, card in on_demand
+        ]
+        output.table(["NODE", *cards.HEADERS, "WHY"], rows, headings=("NODE",))
 
 
 def _node_cell(device: Described) -> str:

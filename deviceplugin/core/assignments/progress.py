@@ -13,6 +13,8 @@ round it calls `advanced`. All is stored, so any process may be killed, and the 
 
 - A change that fails gives the card its earlier choice back. A card for the host never goes back,
   since it must stay out of passthrough whatever happens.
+- The controller takes only idle cards. If a pod has got in all the same, its choice is called off,
+  so that the card's other devices are not kept from pods until that one ends.
 - A change during which the node has gone down counts as failed, since it may have crashed the
   node, and would do so after each boot.
 - A card that is DONE stays so. If it is later undone, as by a reboot, `prepare` keeps trying to
@@ -30,6 +32,7 @@ from deviceplugin.core.assignments.records import (
     CardAssignment,
     CardChoice,
     ChangeFailure,
+    RecentChoice,
     Stage,
     Trial,
     TrialUse,
@@ -61,9 +64,9 @@ class CardProgress(Struct, frozen=True):
 def assigned(record: CardAssignment, choice: CardChoice, has_retained_data: bool) -> CardAssignment:
     """The record after a person or the controller has chosen. That ends any trial."""
     has_reached_choice = record.stage not in (Stage.CHANGING, Stage.DEFERRED)
-    recent = (
-        (*record.recent, choice) if choice.assigned_by is AssignedBy.CONTROLLER else record.recent
-    )
+    recent = record.recent
+    if choice.assigned_by is AssignedBy.CONTROLLER:
+        recent += (RecentChoice(choice.since, choice.pod, choice.request),)
     chosen = replace(
         _dismissed(record),
         choice=choice,
@@ -122,6 +125,8 @@ def advanced(record: CardAssignment, found: CardProgress, now: float) -> CardAss
             return _with_new_goal(record)  # it is left as it is, like any unassigned card
         case Stage.CHANGING if found.is_reached:
             return replace(record, stage=Stage.DONE)
+        case Stage.CHANGING if found.is_held and record.choice.assigned_by is AssignedBy.CONTROLLER:
+            return _with_new_goal(replace(record, choice=record.earlier), Stage.RETURNING)
         case Stage.CHANGING if found.has_retained_data and _can_be_deferred(record):
             return _with_new_goal(record, Stage.DEFERRED)
         case Stage.CHANGING if found.failure and record.goal != HOST:

@@ -35,6 +35,14 @@ class CardChoice(_RecordPart, frozen=True):
     """The ID of the request, which is the same for all the cards that one pod got together."""
 
 
+class RecentChoice(_RecordPart, frozen=True):
+    """What is remembered of one of the controller's choices. `CardChoice` explains the fields."""
+
+    since: float
+    pod: str
+    request: str
+
+
 class Stage(StrEnum):
     """How far a card has come. `progress.py` has the ways between these. They are stored."""
 
@@ -118,7 +126,7 @@ class CardAssignment(_RecordPart, frozen=True):
     failure: ChangeFailure | None = None
     trial: Trial | None = None
     tried: tuple[Tried, ...] = ()
-    recent: tuple[CardChoice, ...] = ()
+    recent: tuple[RecentChoice, ...] = ()
     """The controller's latest choices, oldest first. It has no other memory."""
 
     @property

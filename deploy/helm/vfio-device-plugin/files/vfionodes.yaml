@@ -98,6 +98,32 @@ spec:
                         description: By default, the eraseMethod of the drive's resource.
                         type: string
                         enum: [auto, sanitize, format, zeroes]
+                assign:
+                  description: >-
+                    Requests to assign a card to a resource or to the host, to take a person's choice
+                    back, or to try the card. They take the verb `assign` on this object.
+                  type: object
+                  maxProperties: 256
+                  additionalProperties:
+                    type: object
+                    required: [id, by]
+                    properties:
+                      id: *id
+                      by: *by
+                      path: *text
+                      resource: {type: string, maxLength: 317}
+                      host: {type: boolean}
+                      clear: {type: boolean}
+                      trial: {type: boolean}
+                      pod:
+                        description: >-
+                          The UID of the pod for which the controller asks. The node then takes only
+                          an idle card that no person has assigned, and only if it has this version.
+                        type: string
+                        maxLength: 64
+                      version: {type: string, maxLength: 20}
+                      at: {type: number}
+                      expires: {type: number}
                 diff:
                   description: Configurations, of which the node says what it would do under each.
                   type: object

@@ -33,7 +33,7 @@ spec:
       message: the plugin may write only about its own node
     - expression: >-
         request.operation != 'CREATE' ||
-        ['quarantine', 'retention', 'erase', 'diff', 'init', 'history'].all(kind, !dyn(object).?spec[?kind].hasValue())
+        ['quarantine', 'retention', 'erase', 'assign', 'diff', 'init', 'history'].all(kind, !dyn(object).?spec[?kind].hasValue())
       message: the plugin creates its VFIONode with an empty spec
 ---
 # Nor can it hold a request to its author, or tell one kind of request from another.
@@ -50,7 +50,7 @@ spec:
         operations: [CREATE, UPDATE]
         resources: [vfionodes]
   variables:
-    {{- range list "quarantine" "retention" "erase" }}
+    {{- range list "quarantine" "retention" "erase" "assign" }}
     - name: {{ . }}
       expression: >-
         !dyn(object).?spec.?{{ . }}.hasValue() ? [] : dyn(object).spec.{{ . }}.filter(device,
@@ -60,7 +60,7 @@ spec:
     {{- end }}
   validations:
     - expression: >-
-        (variables.quarantine + variables.retention + variables.erase).all(
+        (variables.quarantine + variables.retention + variables.erase + variables.assign).all(
         each, !has(each.by) || each.by == request.userInfo.username)
       message: a request's `by` has to name whoever makes it
       reason: Forbidden
@@ -74,6 +74,11 @@ spec:
         .name(object.metadata.name).check('erase').allowed()
       message: to erase a drive takes the verb `erase` on vfionodes
       reason: Forbidden
+    - expression: >-
+        size(variables.assign) == 0 || authorizer.group('vfio.local').resource('vfionodes')
+        .name(object.metadata.name).check('assign').allowed()
+      message: to assign or to try a card takes the verb `assign` on vfionodes
+      reason: Forbidden
 {{- range list "own-node" "requests" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -84,7 +89,7 @@ spec:
   policyName: {{ $name }}-{{ . }}
   validationActions: [Deny]
 {{- end }}
-{{- range $role, $verbs := dict "viewer" "get, list" "operator" "get, list, patch" "custodian" "get, list, patch, handover" "eraser" "get, list, patch, handover, erase" }}
+{{- range $role, $verbs := dict "viewer" "get, list" "operator" "get, list, patch" "assigner" "get, list, patch, assign" "custodian" "get, list, patch, handover" "eraser" "get, list, patch, handover, erase" }}
 ---
 # For the people who use `kubectl vfio`. Nobody is bound to it.
 apiVersion: rbac.authorization.k8s.io/v1
