@@ -44,6 +44,7 @@ _COMMAND_MODULES = {
     "prepare": "prepare",
     "assign": "assign",
     "selftest": "selftest",
+    "controller": "controller",
     "demo": "demo",
 }
 

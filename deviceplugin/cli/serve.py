@@ -2,6 +2,8 @@
 
 import asyncio
 import re
+from collections.abc import Callable
+from typing import Any
 
 import click
 from msgspec.structs import replace
@@ -25,15 +27,18 @@ def _listen_address(context: object, parameter: object, text: str | None) -> tup
     return found["host"], int(found["port"])
 
 
-@click.command()
-@options.host(snapshots=False, like_serve=False)
-@options.rescan_interval
-@options.option(
+metrics_address: Callable[[Any], Any] = options.option(
     "--metrics-address",
     callback=_listen_address,
     metavar="HOST:PORT",
     help="Serve /metrics, /healthz and /readyz there.",
 )
+
+
+@click.command()
+@options.host(snapshots=False, like_serve=False)
+@options.rescan_interval
+@metrics_address
 @options.option(
     "--cluster", is_flag=True, help="Publish this node's VFIONode, and follow its labels."
 )

@@ -157,8 +157,20 @@ def _template_problems(values: dict[str, Any]) -> Iterator[str]:
     surge = values.get("updateStrategy", {}).get("rollingUpdate", {}).get("maxSurge")
     if str(surge or 0) not in ("0", "0%"):
         yield "`updateStrategy.rollingUpdate.maxSurge` must be 0"
+    is_watching = prepare.get("watch") or prepare.get("external")
+    if _has_controller(values) and not (has_cluster and is_watching):
+        yield (
+            "`onDemand` needs `cluster.enabled: true` and `prepare.watch: true`, "
+            "or `controller.enabled: false`"
+        )
     for resource in resources:
         yield from _resource_problems(resource, values)
+
+
+def _has_controller(values: dict[str, Any]) -> bool:
+    prepares = (resource.get("prepare") for resource in values.get("resources", []))
+    has_on_demand = any(isinstance(each, dict) and each.get("onDemand") for each in prepares)
+    return has_on_demand and values.get("controller", {}).get("enabled", True)
 
 
 def _resource_problems(resource: dict[str, Any], values: dict[str, Any]) -> Iterator[str]:

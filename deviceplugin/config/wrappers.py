@@ -38,6 +38,7 @@ CHART_KEYS = (
     "openshift",
     "global",
     "cluster",
+    "controller",
     "updateStrategy",
     "extraArgs",
     "extraVolumes",

@@ -1,85 +1,34 @@
-"""The HTTP server: /healthz and /readyz are the probes, and any other path gives the metrics.
+"""The metrics and the probes of `serve`.
 
 Each request is answered in a thread of its own, beside the event loop. Those threads change nothing
 of the node, and take no lock on it. They read its last published state, which is immutable, and a
 few of its attributes.
 """
 
-import logging
-import socket
-import sys
-import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
-from wsgiref.simple_server import WSGIRequestHandler
-from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+from contextlib import AbstractContextManager
+from functools import partial
 
 import prometheus_client as prometheus
-from prometheus_client.exposition import ThreadingWSGIServer
 
-from deviceplugin.core.names import printable
-from deviceplugin.core.reasons import Cause, Reason, Refused
-from deviceplugin.host.io.failures import CannotLook
+from deviceplugin.metrics import http
 from deviceplugin.metrics.events import CountingMeter
 from deviceplugin.metrics.states import NodeCollector
 from deviceplugin.node.node import Node
 
-log = logging.getLogger(__name__)
-
-_OK = "200 OK"
-_UNAVAILABLE = "503 Service Unavailable"
-_MAX_CONNECTIONS = 32
-_RETRY_SECONDS = 0.1
 _STUCK_INTERVALS = 3
 _STUCK_SECONDS = 10
 """The loop is stuck once its last scan is older than those rescan intervals and these seconds."""
 
 
-@contextmanager
-def serving(node: Node, address: tuple[str, int]) -> Iterator[None]:
+def serving(node: Node, address: tuple[str, int]) -> AbstractContextManager[None]:
     """Answers requests for as long as the context lasts. Raises Refused if it cannot listen."""
     registry = prometheus.CollectorRegistry()
     prometheus.ProcessCollector(registry=registry)
     registry.register(NodeCollector(node))
     node.count_with(CountingMeter(registry))
-
-    try:
-        server = _BoundedServer(address, _QuietHandler)
-    except OSError as error:
-        host, port = address
-        problem = f"cannot listen on {host}:{port} ({error.strerror})"
-        raise Refused(Reason(Cause.IN_USE, problem, "choose another --metrics-address")) from error
-    server.set_app(_application(node, registry))
-    server.accepting_thread.start()
-    try:
-        yield
-    finally:
-        server.shutdown()
-        server.server_close()
-
-
-def _application(node: Node, registry: prometheus.CollectorRegistry) -> WSGIApplication:
-    metrics: WSGIApplication = prometheus.make_wsgi_app(registry)
-    probes = {"/healthz": _why_not_alive, "/readyz": _why_not_ready}
-
-    def application(environ: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
-        if probe := probes.get(environ["PATH_INFO"]):
-            if problem := probe(node):
-                return _plain_text(respond, _UNAVAILABLE, problem)
-            return _plain_text(respond, _OK, "ok")
-        try:
-            return metrics(environ, respond)
-        except CannotLook as error:
-            return _plain_text(respond, _UNAVAILABLE, str(error))
-
-    return application
-
-
-def _plain_text(respond: StartResponse, status: str, line: str) -> list[bytes]:
-    respond(status, [("Content-Type", "text/plain")])
-    return [f"{line}\n".encode()]
+    probes = partial(_why_not_alive, node), partial(_why_not_ready, node)
+    return http.serving(address, registry, *probes)
 
 
 def _why_not_alive(node: Node) -> str | None:
@@ -88,7 +37,7 @@ def _why_not_alive(node: Node) -> str | None:
     So only what a restart may mend counts: not a card or disk that hangs, nor an absent kubelet.
     """
     if names := node.registrations.stuck():
-        return printable(f"cannot register {', '.join(names)} with kubelet, which is there")
+        return f"cannot register {', '.join(names)} with kubelet, which is there"
     age = time.monotonic() - node.scanned_at
     if age > _STUCK_INTERVALS * node.settings.rescan_interval + _STUCK_SECONDS:
         return f"the last scan was {age:.0f} s ago"
@@ -102,76 +51,10 @@ def _why_not_ready(node: Node) -> str | None:
     # A pod that starts on a broken configuration is not ready, which halts a rollout. After a bad
     # edit a running pod stays ready, or Kubernetes would feel free to replace every pod at once.
     if node.live_config.never_accepted:
-        return printable(str(node.live_config.problems.reason or "the configuration is broken"))
+        return str(node.live_config.problems.reason or "the configuration is broken")
     if failures := list(node.report_failures.values()):
-        return printable(failures[0])
+        return failures[0]
     waiting = [
         name for name, pool in node.state.pools.items() if not node.is_registered(pool.resource)
     ]
     return f"not registered with kubelet: {', '.join(waiting)}" if waiting else None
-
-
-class _BoundedServer(ThreadingWSGIServer):
-    """A server with a thread for each connection, and at most `_MAX_CONNECTIONS` of them.
-
-    Past the limit the oldest connection is cut, so that idle ones cannot keep a probe out.
-    """
-
-    request_queue_size = 1024
-
-    def __init__(self, address: tuple[str, int], handler: type[WSGIRequestHandler]) -> None:
-        host, _port = address
-        # With no host, both families: a pod may have an IPv4 address, an IPv6 one, or both.
-        self._is_dual_stack = not host and socket.has_dualstack_ipv6()
-        if self._is_dual_stack or ":" in host:
-            self.address_family = socket.AF_INET6
-        super().__init__(address, handler)
-        self._connections: dict[socket.socket, None] = {}
-        """The open connections, oldest first."""
-        self._free_slots = threading.Semaphore(_MAX_CONNECTIONS)
-        self.accepting_thread = threading.Thread(target=self.serve_forever, daemon=True)
-
-    def server_bind(self) -> None:
-        if self._is_dual_stack:
-            self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        super().server_bind()
-
-    def get_request(self) -> tuple[socket.socket, object]:
-        if not self._free_slots.acquire(blocking=False):
-            self._cut_oldest_connection()
-            self._free_slots.acquire()  # its thread gives the slot back in `close_request`
-        try:
-            connection, peer = super().get_request()
-        except OSError:
-            self._free_slots.release()
-            time.sleep(_RETRY_SECONDS)  # the socket stays readable while we lack a descriptor
-            raise
-        self._connections[connection] = None
-        return connection, peer
-
-    def _cut_oldest_connection(self) -> None:
-        connections = list(self._connections)  # a copy, since other threads remove theirs
-        if connections:
-            with suppress(OSError):
-                connections[0].shutdown(socket.SHUT_RDWR)
-
-    def close_request(self, request: Any) -> None:
-        del self._connections[request]
-        request.close()
-        self._free_slots.release()
-
-    def handle_error(self, request: object, client_address: object) -> None:
-        if isinstance(sys.exception(), OSError):
-            return  # a client that is slow or has left is no news
-        if threading.current_thread() is self.accepting_thread:
-            return  # no thread could be started, and the node's loops tell of that shortage
-        log.exception("a request for metrics failed")
-
-
-class _QuietHandler(WSGIRequestHandler):
-    """A handler that logs no request, and gives up on a client that stays silent."""
-
-    timeout = 10
-
-    def log_message(self, format: str, *args: object) -> None:
-        """Logs nothing: the log has one line for each change, and a scrape is no change."""
