@@ -35,6 +35,17 @@ prepare:
 cluster:
   enabled: false
 
+# Assigns idle cards to what Pending pods ask for. It runs only while a resource has `onDemand`.
+controller:
+  # With false, cards change only when a person runs `assign`.
+  enabled: true
+  containerResources: {} # by default it requests 10m and 96Mi, and is limited to 512Mi
+  priorityClassName: ""
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations: []
+  affinity: {}
+
 # DRA is on while a resource has `api: dra`.
 dra:
   # Keep it on after the last such resource has moved, until its claims are gone.

@@ -59,6 +59,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The devices of {{ $labels.node }} are not as declared; `doctor` says why."
+      - alert: VfioCardChangesStopped
+        expr: max by (pci_id) (vfio_dp_controller_model_stopped)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Changes of cards of the model {{ $labels.pci_id }} have failed, so the controller makes no more; `kubectl vfio doctor` has the remedy."
+      - alert: VfioControllerDown
+        expr: max(up{job="vfio-device-plugin-controller"}) == 0 or max(increase(vfio_dp_controller_failed_writes_total[2m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The controller does not answer or cannot write, so no card changes for a Pending pod; see its log."
       - alert: VfioDevicesMissing
         expr: vfio_dp_missing_devices > 0
         for: 5m
@@ -123,10 +135,12 @@ groups:
         annotations:
           summary: "{{ $labels.address }} on {{ $labels.node }} is held by something that is not its pod; `status` says by what."
       - alert: VfioPoolVanished
+        # A resource with `onDemand` is meant to come and go, for as long as it has cards.
         expr: >-
           (sum by (node, resource) (max_over_time(vfio_dp_devices[6h])) > 0
           unless sum by (node, resource) (vfio_dp_devices) > 0)
           and on (node) up{job="vfio-device-plugin"} == 1
+          unless on (node, resource) vfio_dp_on_demand_cards > 0
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -57,6 +57,35 @@ labels:
 {{- if (.Values.cluster).enabled }}on{{ end }}
 {{- end }}
 
+{{/* Likewise. A resource has `onDemand`, and nobody has turned the controller off. */}}
+{{- define "vfio.controller" -}}
+{{- if ne (toString (.Values.controller).enabled) "false" }}
+{{- range .Values.resources }}{{ if and (kindIs "map" .prepare) .prepare.onDemand }}on{{ end }}{{ end }}
+{{- end }}
+{{- end }}
+
+{{- define "vfio.controllerName" -}}
+{{- include "vfio.name" . | trunc 52 | trimSuffix "-" }}-controller
+{{- end }}
+
+{{/* Another app's name, or the DaemonSet would take the controller's pod for one of its own. */}}
+{{- define "vfio.controllerSelector" -}}
+app.kubernetes.io/name: {{ print (include "vfio.appName" . | trunc 52) "-controller" | quote }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{/* These two take the root and an object's own labels. */}}
+{{- define "vfio.controllerLabels" -}}
+{{- merge (include "vfio.controllerSelector" (index . 0) | fromYaml) (include "vfio.labels" . | fromYaml) | toYaml }}
+{{- end }}
+
+{{- define "vfio.controllerMetadata" -}}
+name: {{ include "vfio.controllerName" (index . 0) | quote }}
+namespace: {{ (index . 0).Release.Namespace | quote }}
+labels:
+  {{- include "vfio.controllerLabels" . | nindent 2 }}
+{{- end }}
+
 {{/* Takes a resource's name, and gives the first part of the names of its DeviceClasses. */}}
 {{- define "vfio.classStem" -}}
 {{- regexReplaceAll "[^a-z0-9]+" (lower .) "-" | trunc -200 | trimAll "-" }}
@@ -171,6 +200,22 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
       readOnly: true
 {{- end }}
 
+{{- define "vfio.probes" -}}
+startupProbe:
+  httpGet: {path: /healthz, port: metrics}
+  periodSeconds: 2
+  timeoutSeconds: 5
+  failureThreshold: 90
+livenessProbe:
+  httpGet: {path: /healthz, port: metrics}
+  periodSeconds: 20
+  timeoutSeconds: 10
+readinessProbe:
+  httpGet: {path: /readyz, port: metrics}
+  periodSeconds: 5
+  timeoutSeconds: 5
+{{- end }}
+
 {{- define "vfio.hostPath" -}}
 - name: {{ index . 0 }}
   hostPath:
@@ -198,6 +243,9 @@ the last device back.
 {{- end }}
 {{- if not (has (toString (((.Values.updateStrategy).rollingUpdate).maxSurge | default 0)) (list "0" "0%")) }}
 {{- fail "`updateStrategy.rollingUpdate.maxSurge` must be 0: when an old plugin leaves after the new one has registered, kubelet drops the new one." }}
+{{- end }}
+{{- if and (include "vfio.controller" .) (not (and (include "vfio.cluster" .) (or .Values.prepare.watch .Values.prepare.external))) }}
+{{- fail "`onDemand` needs `cluster.enabled: true` and `prepare.watch: true`. To assign cards only by hand, set `controller.enabled: false`." }}
 {{- end }}
 {{- range .Values.resources }}
 {{- if and .nodeSelector (not (include "vfio.cluster" $)) }}

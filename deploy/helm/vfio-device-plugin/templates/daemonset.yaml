@@ -90,19 +90,7 @@ spec:
           ports:
             - name: metrics
               containerPort: {{ .Values.metrics.port }}
-          startupProbe:
-            httpGet: {path: /healthz, port: metrics}
-            periodSeconds: 2
-            timeoutSeconds: 5
-            failureThreshold: 90
-          livenessProbe:
-            httpGet: {path: /healthz, port: metrics}
-            periodSeconds: 20
-            timeoutSeconds: 10
-          readinessProbe:
-            httpGet: {path: /readyz, port: metrics}
-            periodSeconds: 5
-            timeoutSeconds: 5
+          {{- include "vfio.probes" . | nindent 10 }}
           securityContext:
             runAsUser: 0 # kubelet's directories are root's
             allowPrivilegeEscalation: false

@@ -18,6 +18,25 @@ spec:
         # The alerts know this name, whatever `nameOverride` says.
         - targetLabel: job
           replacement: {{ .Chart.Name }}
+{{- if include "vfio.controller" . }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  {{- include "vfio.controllerMetadata" (list . .Values.metrics.podMonitor.labels) | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "vfio.controllerSelector" . | nindent 6 }}
+  podMetricsEndpoints:
+    - port: metrics
+      {{- with .Values.metrics.podMonitor.interval }}
+      interval: {{ quote . }}
+      {{- end }}
+      relabelings:
+        - targetLabel: job
+          replacement: {{ .Chart.Name }}-controller
+{{- end }}
 {{- end }}
 {{- if .Values.metrics.rules.enabled }}
 ---

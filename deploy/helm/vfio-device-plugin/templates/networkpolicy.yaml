@@ -1,20 +1,27 @@
 {{- if (.Values.networkPolicy).enabled }}
+{{- $policies := list (list (include "vfio.metadata" .) (include "vfio.selector" .)) }}
+{{- if include "vfio.controller" . }}
+{{- $policies = append $policies (list (include "vfio.controllerMetadata" (list . dict)) (include "vfio.controllerSelector" .)) }}
+{{- end }}
+{{- range $policies }}
+---
 # Kubelet's probes come from the node itself, which no policy shuts out.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  {{- include "vfio.metadata" . | nindent 2 }}
+  {{- index . 0 | nindent 2 }}
 spec:
   podSelector:
     matchLabels:
-      {{- include "vfio.selector" . | nindent 6 }}
+      {{- index . 1 | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
     - ports:
         - port: metrics
           protocol: TCP
-      {{- with .Values.networkPolicy.from }}
+      {{- with $.Values.networkPolicy.from }}
       from:
         {{- toYaml . | nindent 8 }}
       {{- end }}
+{{- end }}
 {{- end }}
