@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from deviceplugin.sim.rig import COMMAND
 from tests.apiserver import ApiServer
 from tests.controlplane import ControlPlane
+from tests.demand import DemandCluster
 from tests.fabric.server import GpuServer
 from tests.fleet import Fleet, install
 from tests.injection.world import SickRig
@@ -149,6 +150,16 @@ def scheduler(control_plane):
     yield
     process.kill()
     process.wait()
+
+
+@pytest.fixture
+def demand(fleet):
+    """A cluster with cards on demand. Its pods are scheduled only beside the fixture above."""
+    with DemandCluster(fleet) as cluster:
+        yield cluster
+        print(log := cluster.log_file.read_text())
+        assert "Traceback" not in log
+        assert not [crash for node in cluster.nodes for crash in node.kernel.crashes]
 
 
 @pytest.fixture

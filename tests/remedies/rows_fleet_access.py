@@ -60,7 +60,8 @@ def expired_login(fleet):
 @row(
     _BY_STATUS,
     problem='User "nina" cannot list resource "vfionodes"',
-    remedy="ask for the chart's ClusterRole that ends in -viewer, -operator, -custodian or -eraser",
+    remedy="ask for the chart's ClusterRole that ends in -viewer, -operator, -assigner, "
+    "-custodian or -eraser",
 )
 def user_with_no_rights(fleet):
     return refused(fleet, ["list", "--as=nina"], lambda _: fleet.grant("nina", "viewer"))

@@ -45,7 +45,7 @@ def kubelet_directory_with_a_long_path(rig):
 
 
 @row(
-    "metrics.server.serving",
+    "metrics.http.serving",
     problem="(Address already in use)",
     remedy="choose another --metrics-address",
 )

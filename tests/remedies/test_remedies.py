@@ -16,7 +16,7 @@ from tests.support import flat
 for _file in sorted(Path(__file__).parent.glob("rows_*.py")):
     importlib.import_module(f"{__package__}.{_file.stem}")
 
-_NEED_CONTROL_PLANE = {"control_plane", "fleet"}
+_NEED_CONTROL_PLANE = {"control_plane", "fleet", "demand"}
 
 
 def _parameter(row):
