@@ -291,6 +291,12 @@ def test_vfs_stay_if_the_whole_card_cannot_be_bound(rig, host, stepped, nic):
     assert "shares IOMMU group 3" in refusal(rig, NIC, WHOLE)
 
 
+@pytest.mark.parametrize("name", [VF, SMALL])
+def test_a_card_with_no_driver_is_known_to_make_nothing(rig, host, nic, name):
+    host.bind(NIC, None)
+    assert "no driver" in refusal(rig, NIC, name)
+
+
 def test_what_another_tool_has_made_is_never_removed(rig, host, stepped, nic):
     host.add_mdev(MDEV, NIC, "mtty-1", "MTTY-1", group=9)
     assert offers(rig) == {SMALL: 1}

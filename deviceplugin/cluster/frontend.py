@@ -126,6 +126,7 @@ class Publisher:
             self._keep_trying("write the Events of erases", tell_erases, lambda _: False),
             self._report_after(self._node.states.follow()),
             self._report_after(self._node.config_status.follow()),
+            self._report_after(self._node.kubelets_listing.follow()),
             self._report_after(self._node.events.history.follow()),
         )
 

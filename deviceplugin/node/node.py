@@ -84,6 +84,7 @@ class Node:
         )
 
         self.live_config = self._hardware.live_config
+        self.kubelets_listing = self._pods.listing
         self.granting = Granting(
             self.machine,
             self.states,

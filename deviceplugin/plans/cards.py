@@ -287,6 +287,8 @@ def why_known_to_lack(card: Device, resource: Resource, now: HostFacts) -> Itera
 
     A card on VFIO lists nothing, and a full one only what fits. So this may well know nothing.
     """
+    if card.pci_id and not card.driver:
+        yield cardreasons.lists_no_types(card, resource, (), now)
     model = card.pci_id or ""
     mdev_types = listed_mdev_types(card, now) or now.scan.mdev_types.get(model, ())
     profiles = {**now.scan.vgpu_types.get(model, {}), **_profiles(card, now)}

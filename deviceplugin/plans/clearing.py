@@ -93,7 +93,7 @@ def why_unreachable(card: Device, resource: Resource | None, now: HostFacts) -> 
     found: list[Reason] = []
     for function, use in _uses_of_functions(card, resource, now):
         found += _why_not_cleared(function, use, now)
-        if resource and use and use.vfs and (reason := vfs.why_too_many(function, use.vfs, now)):
+        if resource and use and use.vfs and (reason := vfs.why_beyond_card(function, use.vfs, now)):
             found.append(reason)
         if resource and use and use.type_name:
             found += cards.why_known_to_lack(function, resource, now)

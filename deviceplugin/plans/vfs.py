@@ -105,16 +105,11 @@ def _why_impossible(pf: Device, count: int, now: HostFacts) -> Reason | None:
     if pf.vfio:
         problem = f"{pf.id} is itself bound to VFIO, so it gets no VFs"
         return Reason(Cause.UNSUPPORTED, problem, reasons.run(f"unbind {pf.id}"))
-    if reason := why_too_many(pf, count, now):
-        return reason
-    if not pf.driver:
-        problem = f"{pf.id} has no driver, and only its own driver can make VFs"
-        return Reason(Cause.NOT_BOUND, problem, "load that driver")
-    return None
+    return why_beyond_card(pf, count, now)
 
 
-def why_too_many(pf: Device, count: int, now: HostFacts) -> Reason | None:
-    """Why the card cannot have that many VFs, whichever driver it is on."""
+def why_beyond_card(pf: Device, count: int, now: HostFacts) -> Reason | None:
+    """Why the card cannot have that many VFs, even once it has left VFIO."""
     total = now.details(pf).total_vfs
     if not total:
         return devicereasons.no_sriov(pf)
@@ -122,6 +117,9 @@ def why_too_many(pf: Device, count: int, now: HostFacts) -> Reason | None:
         problem = f"{pf.id} can have at most {total} VFs, not {count}"
         remedy = "lower the count, or raise the card's own limit in its firmware"
         return Reason(Cause.UNSUPPORTED, problem, remedy)
+    if not pf.driver:
+        problem = f"{pf.id} has no driver, and only its own driver can make VFs"
+        return Reason(Cause.NOT_BOUND, problem, "load that driver")
     return None
 
 

@@ -14,6 +14,7 @@ from tests.support import TOP, path_of, render
 PODS = "/api/v1/namespaces/default/pods"
 PLUGIN_PODS = "/api/v1/namespaces/kube-system/pods"
 DAEMONSET = "/apis/apps/v1/namespaces/kube-system/daemonsets/vfio-vfio-device-plugin"
+CONTROLLER = "/apis/apps/v1/namespaces/kube-system/deployments/vfio-vfio-device-plugin-controller"
 RETAIN_FOR_POLICY = "vfio-vfio-device-plugin-retain-for"
 LAB_VALUES = {"image": {"tag": "lab", "pullPolicy": "Never"}}
 
@@ -257,6 +258,7 @@ class Cluster(Guest):
     def stop_plugin(self):
         """Until the next `install`. The rest of the chart stays."""
         self.api("DELETE", DAEMONSET, also=[404])
+        self.api("DELETE", CONTROLLER, also=[404])
         eventually(lambda: not self.api("GET", PLUGIN_PODS)["items"])
 
     def _rolled_out(self, ready):
@@ -272,7 +274,8 @@ class Cluster(Guest):
 
     @property
     def plugin(self):
-        pods = self.api("GET", PLUGIN_PODS)["items"]
+        ours = "labelSelector=app.kubernetes.io/name=vfio-device-plugin"
+        pods = self.api("GET", f"{PLUGIN_PODS}?{ours}")["items"]
         return (
             pods[0] if len(pods) == 1 and "deletionTimestamp" not in pods[0]["metadata"] else None
         )

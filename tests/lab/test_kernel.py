@@ -266,6 +266,42 @@ def test_an_mdev_and_a_cdev_open_and_their_holders_are_seen(guests):
 
 
 @slow
+def test_assign_changes_the_type_of_a_card_that_is_no_pci_device(guests):
+    def declared(name):
+        prepare = {"onDemand": True, "create": {"cards": [{"parent": "mtty"}]}}
+        return resource(f"example.com/{name}", {"mdevType": name}, prepare=prepare)
+
+    def run(arguments):
+        return guest.run(f"VFIO_DP_CONFIG=mtty.yaml vfio-device-plugin {arguments}", 900)
+
+    def types():
+        return guest.run("readlink /sys/bus/mdev/devices/*/mdev_type")[1].replace("/", " ").split()
+
+    guest = guests.get(Guest, "--kernel=full")
+    guest.sh(
+        "for mdev in /sys/bus/mdev/devices/*; do [ ! -e $mdev ] || echo 1 > $mdev/remove; done"
+    )
+    guest.write("mtty.yaml", config(declared("mtty-1"), declared("mtty-2")))
+    status, shown = run("assign mtty --try")
+    assert status == 0 and re.findall(r"mdevs of (\S+) +(\d+)", shown) == [
+        ("mtty-1", "24"),
+        ("mtty-2", "12"),
+    ]
+    assert types() == []
+
+    assert run("assign mtty example.com/mtty-1")[0] == run("prepare")[0] == 0
+    holder = guest.hold("group", guest.sh("ls /sys/bus/mdev/devices").split()[0])
+    assert run("assign mtty example.com/mtty-2")[0] == 0
+    assert f"PID {holder}" in run("prepare")[1] and types().count("mtty-1") == 24
+    guest.end(holder)
+    assert run("prepare")[0] == 0
+    assert (types().count("mtty-1"), types().count("mtty-2")) == (0, 12)
+    assert run("assign mtty --host")[0] == run("prepare")[0] == 0
+    assert types() == []
+    guest.sh("rm /var/lib/vfio-device-plugin/assignments.json*")
+
+
+@slow
 def test_a_no_iommu_device_opens_only_where_it_is_allowed(guests):
     guest = guests.get(Guest, "--kernel=full", "--no-iommu")
     assert "the IOMMU is off" in guest.sh("vfio-device-plugin list")

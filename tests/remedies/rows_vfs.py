@@ -136,7 +136,7 @@ def pf_on_vfio(rig, stepped):
     return refusal_of_prepare(rig, commands_in_remedy(rig), offers=2)
 
 
-@row("plans.vfs._why_impossible", problem="has no driver", remedy="load that driver")
+@row("plans.vfs.why_beyond_card", problem="has no driver", remedy="load that driver")
 def pf_without_a_driver(rig, stepped):
     _add_pf(rig, None)
     declare(rig, vfs(2))
@@ -144,7 +144,7 @@ def pf_without_a_driver(rig, stepped):
 
 
 @row(
-    "plans.vfs.why_too_many",
+    "plans.vfs.why_beyond_card",
     problem="can have at most 4 VFs",
     remedy="lower the count, or raise the card's own limit in its firmware",
 )

@@ -58,6 +58,8 @@ class PodWatch:
         self.kubelet = KubeletFacts()
         self.changed = Wakeup()
         """Set this to have kubelet read again."""
+        self.listing = Latest(self.kubelet.listed)
+        """Follows kubelet's list of pods on a node with cards on demand, which it keeps busy."""
 
         self._kubelet_read_at = 0.0
         self._starting_until = 0.0
@@ -105,7 +107,16 @@ class PodWatch:
         has_waiting_pod = usage.grants or self._waits.pods()
         if has_rival or has_waiting_pod or self._left_at or self.kubelet.unknown:
             return min(interval, _KUBELET_POLL_SECONDS)
-        return interval
+        return min(interval, _KUBELET_POLL_SECONDS) if self._keeps_card_busy() else interval
+
+    def _keeps_card_busy(self) -> bool:
+        """Whether kubelet still lists a device of a card on demand, although no pod owns that."""
+        state = self._states.value
+        if not state.config.cards:
+            return False
+        listed = state.inventory.present(device_id for _, device_id in self.kubelet.listed or ())
+        owned = state.usage.holders.owners_by_device
+        return any(state.config.card_goal(device) and device.id not in owned for device in listed)
 
     async def _follow_owners(self) -> None:
         """Polls every owner, slowly. Only health and the reports depend on this."""
@@ -177,6 +188,8 @@ class PodWatch:
         if facts != self.kubelet:
             self._on_change()
         self.kubelet = facts
+        if self._states.value.config.cards and facts.listed != self.listing.value:
+            self.listing.set(facts.listed)
 
     def _our_assignments(self) -> list[Assignment]:
         """Kubelet's assignments that are of our resources, or of devices that this host has.
