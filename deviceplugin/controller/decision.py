@@ -80,13 +80,20 @@ def decide(view: ClusterView, now: float) -> Decision:
     if not pods:
         return Decision(stopped=trials.stopped)
 
-    around = Surroundings(now, trials, {pod.uid for pod in view.pods.values()})
+    bound = (pod for pod in view.pods.values() if isinstance(pod, BoundPod))
+    unserved = {pod.uid for pod in pods} | {pod.uid for pod in bound if not pod.is_running}
+    around = Surroundings(now, trials, unserved)
     planner = _Planner(view, reports, around)
-    for pod in sorted(pods, key=lambda pod: (-pod.priority, pod.created, pod.uid)):
+    for pod in sorted(pods, key=_turn):
         planner.consider(pod)
     spare_at = min((plan.spare_at for plan in planner.plans.values()), default=math.inf)
     holds_until = spare_at if planner.waiting else math.inf
     return Decision(planner.assignments, planner.waiting, trials.stopped, holds_until)
+
+
+def _turn(pod: PendingPod) -> tuple[bool, int, float, str]:
+    """A pod that the scheduler is just placing comes first, since it takes what is free."""
+    return pod.is_unschedulable, -pod.priority, pod.created, pod.uid
 
 
 def _judged(reported: Reported, view: ClusterView) -> Reported:

@@ -24,7 +24,7 @@ from deviceplugin.fleet.trials import Trials
 
 HOUR = 3600
 RESERVED_SECONDS = 120
-"""For how long a card that was assigned for a pod is safe from others, unless that pod goes."""
+"""For how long a card that was assigned for a pod is safe from others, while that pod waits."""
 REST_SECONDS = 5
 """How long a card has to be idle before its devices are withdrawn.
 
@@ -42,8 +42,8 @@ class Surroundings(Struct, frozen=True):
 
     now: float
     trials: Trials
-    live_pods: Set[str]
-    """The UIDs of the pods that have not ended."""
+    unserved_pods: Set[str]
+    """The UIDs of the pods that exist, and do not run yet."""
 
 
 class PodAsks(Struct, frozen=True):
@@ -133,7 +133,7 @@ class NodePlan:
         moments = [0.0]
         if card.resource:
             moments.append((card.idle_since or 0) + REST_SECONDS)
-        if card.pod_uid in self._around.live_pods:
+        if card.pod_uid in self._around.unserved_pods:
             moments.append((card.since or 0) + RESERVED_SECONDS)
         if len(card.recent) >= MAX_RECENT:  # a tenant can cause changes at will, by making pods
             moments.append(card.recent[-MAX_RECENT].since + HOUR)
