@@ -38,7 +38,7 @@ def cluster(bare_cluster, api):
         template = {"spec": {"devices": {"requests": [wanted]}}}
         bare_cluster.make(V1, "ResourceClaimTemplate", resource["name"].split("/")[1], template)
     bare_cluster.sh("modprobe igb")
-    bare_cluster.api("DELETE", VFIONODE, also=[404])
+    bare_cluster.run("kubectl delete vfionode lab")  # with the trials of an earlier test
     bare_cluster.install(values)
     eventually(
         lambda: (
