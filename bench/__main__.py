@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 import click
 from tabulate import tabulate
 
-from bench import erases, fleet, node, orders, owners, placement, subjects
+from bench import demand, erases, fleet, node, orders, owners, placement, subjects, week
 from deviceplugin.sim.rig import COMMAND
 from tests.sim.rig import Rig
 
-_PARTS = ("node", "owners", "orders", "placement", "fleet")
+_PARTS = ("node", "owners", "orders", "placement", "fleet", "week", "demand")
 _FLEET_SIZES = (100, 1000)
 
 
@@ -67,6 +67,10 @@ def main(
         _print_figures(placement.TITLE, placement.measure(command))
     if "fleet" in parts:
         _print_by_size("Nodes", fleet.measure(_FLEET_SIZES))
+    if "week" in parts:
+        _print_figures("A week of demand", week.measure())
+    if "demand" in parts:
+        _print_figures("The controller", {**demand.reaction(), **demand.at_scale()})
 
 
 def _measure_node(peer: str | None, sizes: Sequence[int], idle: float) -> None:

@@ -183,7 +183,7 @@ class Simulation:
 def requests(seed: int, days: int) -> list[Vm]:
     """The VMs that arrive. Each day has its own shares of the cards for the sizes."""
     chance = random.Random(seed)
-    vms = []
+    vms: list[Vm] = []
     for day in range(days):
         weights = {name: chance.expovariate(1) for name in SIZES}
         for name, weight in weights.items():

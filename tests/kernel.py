@@ -38,6 +38,8 @@ class SteppedKernel:
         """The PID of the command whose write this is."""
         self.on_write = lambda: None
         """Is called while the writer waits for each write to be taken."""
+        self.before_write = lambda file, text: None
+        """Is called with each write that is about to take effect."""
         self.vf_answers = {}
         """For a count of VFs, the error with which it is refused, or how many are made instead."""
         self.errors = {}
@@ -75,6 +77,7 @@ class SteppedKernel:
 
     def _write(self, file, text):
         host, device = self._host, file.parent.name
+        self.before_write(file, text)
         if error := self.errors.get(file.name):
             return error
         if self._would_crash(file, text):

@@ -6,6 +6,7 @@ import re
 import signal
 
 import pytest
+import yaml
 
 from deviceplugin.sim.rig import until
 from tests import ondemand
@@ -34,7 +35,18 @@ from tests.ondemand import (
 )
 from tests.remedies.pci import MDEV, SRIOV, add_drive, succeed
 from tests.remedies.table import command
-from tests.support import findings, flat, logged, report, resource, run_pod, start
+from tests.support import (
+    findings,
+    flat,
+    free_address,
+    get,
+    logged,
+    report,
+    resource,
+    run,
+    run_pod,
+    start,
+)
 
 
 @pytest.fixture
@@ -166,6 +178,15 @@ def test_a_card_keeps_what_it_served_when_on_demand_is_first_set(rig, stepped, n
     succeed(rig, "prepare", "--restore")
     assert (cards(rig)[NIC]["resource"], cards(rig)[NIC]["assignedBy"]) == (name, "nobody")
     assert (len(plugin.lists), stepped.writes) == (1, [])
+
+
+def test_an_old_assignment_does_not_come_back_after_the_card_has_had_a_fixed_use(rig, nic):
+    change(rig, NIC, WHOLE)
+    declare(rig, resource(PAIR, {"parent": NIC}, prepare={"vfs": {NIC: 2}}))
+    succeed(rig, "unbind", "--yes", NIC)
+    succeed(rig, "prepare")
+    declare(rig, *nic_resources())
+    assert offers(rig) == {PAIR: 2}
 
 
 def test_a_renamed_resource_keeps_its_cards(rig, nic):
@@ -481,6 +502,7 @@ def test_a_wrong_order_changes_nothing(rig, nic, arguments, code, said):
         (on_demand(WHOLE, {"address": NIC}, unit="function"), "`unit: function`"),
         (on_demand(VF, {"parent": NIC}, {"vfs": {"ens1f0": 2}}), "by its address or its path"),
         (on_demand(WHOLE, {"address": NIC}, fabric=True), "`fabric` or `partitions`"),
+        (on_demand(WHOLE, {"address": NIC}, retainFor="a"), "cannot go with `retainFor`"),
         (on_demand(WHOLE, {"driver": "ice"}), "cannot be chosen by `driver`"),
         (on_demand(WHOLE, {"address": NIC}, {"bind": False}), "needs something to do"),
         (on_demand(SMALL, {"mdevType": "mtty-1"}), "needs something to do"),
@@ -497,6 +519,40 @@ def test_nothing_is_offered_while_the_assignments_have_never_been_readable(rig, 
     rig.state_dir.mkdir()
     (rig.state_dir / "assignments.json").write_text("{")
     assert start(rig).health == {NIC: False}
+
+
+def test_kubevirt_and_init_know_the_resources_before_any_device_exists(rig, stepped, nic):
+    add_l40s(rig, stepped)
+    declare(rig)
+    patch = yaml.safe_load(succeed(rig, "kubevirt").stdout)
+    lists = patch["spec"]["configuration"]["permittedHostDevices"]
+    assert {entry["resourceName"] for each in lists.values() for entry in each} == set(DEVICES)
+    assert [entry["mdevNameSelector"] for entry in lists["mediatedDevices"]] == ["mtty-1", "mtty-2"]
+    vm = succeed(rig, "kubevirt", "--vm", Q24)
+    assert Q24 in vm.stdout and "Pending" not in vm.stderr
+    written = yaml.safe_load(succeed(rig, "init").stdout)
+    assert written["resources"] == json.loads(rig.config_file.read_text())["resources"]
+    assert "# - name" not in succeed(rig, "init").stdout
+
+
+def test_the_metrics_show_each_cards_use(rig, nic):
+    change(rig, NIC, PAIR)
+    start(rig, PAIR, f"--metrics-address={(address := free_address())}")
+    text = get(address, "/metrics")[1]
+    labels = f'idle="true",pci_id="8086:1592",resource="{PAIR}",state="ready",use="2 VFs"'
+    assert f'vfio_dp_card_info{{address="{NIC}",assigned_by="person",{labels}}} 1.0' in text
+    assert f'vfio_dp_on_demand_cards{{resource="{WHOLE}"}} 1.0' in text
+
+
+def test_the_last_release_still_finds_its_own_state_beside_assignments(rig, nic, last):
+    change(rig, NIC, SMALL)
+    change(rig, NIC, PAIR)
+    succeed(rig, "quarantine", NIC, "--reason=fan")
+    declare(rig, resource(PAIR, {"parent": NIC}, prepare={"vfs": {NIC: 2}}))
+    listed = json.loads(run(rig, last, "status", "-o", "json"))["devices"]
+    assert [device["cause"] for device in listed if device["resource"]] == ["quarantined"] * 2
+    assert b"assign" in run(rig, last, "history")
+    assert run(rig, last, "prepare") == b"Nothing to do.\n"
 
 
 def test_a_snapshot_has_the_assignments(rig, nic):

@@ -11,6 +11,7 @@ from deviceplugin.config import scalars, schema, wrappers
 from tests.support import CHART, TOP, helm, render, resource
 
 GPU = resource("a.io/gpu", {"class": "0300", "vendor": "1e04"})
+ON_DEMAND = {**GPU, "prepare": {"onDemand": True}}
 ON = {"enabled": True}
 EVERYTHING = {
     "resources": [{**GPU, "api": "dra"}],
@@ -42,6 +43,8 @@ def pod(**values):
         ),
         ({"serveAll": True, "updateStrategy": {"rollingUpdate": {"maxSurge": 1}}}, "must be 0"),
         ({"serveAll": True, "updateStrategy": {"rollingUpdate": {"maxSurge": "5%"}}}, "must be 0"),
+        ({"resources": [ON_DEMAND], "prepare": {"watch": True}}, "`onDemand` needs"),
+        ({"resources": [ON_DEMAND], "prepare": ON, "cluster": ON}, "`onDemand` needs"),
         ({"serveAll": True, "image": {"digest": "abc"}}, "digest"),
         ({"serveAll": True, "podLabels": {"a": True}}, "podLabels"),
     ],
@@ -49,6 +52,28 @@ def pod(**values):
 def test_the_install_stops_and_says_why(values, cause):
     result = helm(values)
     assert result.returncode and cause in result.stderr
+
+
+def test_the_controller_comes_with_on_demand_runs_unprivileged_and_gives_nodes_no_right():
+    values = {**EVERYTHING, "resources": [ON_DEMAND], "podLabels": {"team": "a"}}
+    without = render(values | {"controller": {"enabled": False}})
+    assert [
+        each for each in render(EVERYTHING) + without if "controller" in each["metadata"]["name"]
+    ] == []
+    added = {each["kind"]: each for each in render(values) if each not in without}
+    assert {each["metadata"]["name"] for each in added.values()} == {
+        "vfio-vfio-device-plugin-controller"
+    }
+    assert {"PodMonitor", "NetworkPolicy", "ValidatingAdmissionPolicyBinding"} < added.keys()
+
+    template = added["Deployment"]["spec"]["template"]
+    (container,) = template["spec"]["containers"]
+    assert container["securityContext"]["runAsNonRoot"] and "volumes" not in template["spec"]
+    assert {"livenessProbe", "readinessProbe"} < container.keys()
+    labels = template["metadata"]["labels"].items()
+    (plugin,) = [each for each in without if each["kind"] == "DaemonSet"]
+    assert not plugin["spec"]["selector"]["matchLabels"].items() <= labels
+    assert added["PodMonitor"]["spec"]["selector"]["matchLabels"].items() <= labels
 
 
 def test_the_pod_has_just_the_rights_that_the_guard_needs():

@@ -68,6 +68,7 @@ BY_CAUSE = {
     Cause.UNIDENTIFIED: "drive_on_vfio",
     Cause.UNKNOWN_DATA: "new_nvme_drive",
     Cause.FAILED_ERASE: "drive_that_has_no_method_of_erasing",
+    Cause.FAILED_CHANGE: "card_that_cannot_go_back",
 }
 """A row for each cause that `QUOTES_CAUSES` reports as a fault."""
 OTHER_CAUSES = {

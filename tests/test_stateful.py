@@ -7,6 +7,7 @@ import pytest
 from deviceplugin.sim.rig import COMMAND
 from tests.history import explore
 from tests.history_changes import HistoryWithChanges
+from tests.history_demand import DemandHistory
 from tests.history_drives import DriveHistory
 from tests.history_fabric import FabricHistory
 from tests.support import TOP
@@ -35,6 +36,13 @@ def test_no_history_leaks_or_loses_a_tenants_data_or_takes_what_is_the_hosts(see
 )
 def test_no_history_links_two_pods_or_changes_a_partition_under_a_live_one(seed):
     explore(FabricHistory, seed, 60)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 8))]
+)
+def test_no_history_changes_a_granted_card_or_changes_one_for_ever(demand, scheduler, seed):
+    DemandHistory(demand, seed).play(120)
 
 
 def planted(tmp_path, file, right, wrong):

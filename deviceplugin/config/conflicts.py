@@ -79,6 +79,8 @@ def _conflicts_with_on_demand(resource: Resource, prepare: Preparation) -> Itera
         yield "`onDemand` cannot go with `unit: function`: a card changes as a whole"
     if resource.fabric or resource.partitions:
         yield "`onDemand` cannot go with `fabric` or `partitions`: a board's GPUs belong together"
+    if resource.retain_for:
+        yield "`onDemand` cannot go with `retainFor`: a card that is retained keeps its use"
     for pf in prepare.vfs:
         if not (names.ADDRESS.fullmatch(pf) or names.PATH.fullmatch(pf)):
             yield (

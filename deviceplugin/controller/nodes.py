@@ -16,7 +16,7 @@ from deviceplugin.controller.objects import BoundPod, NodeSummary, Quantities
 from deviceplugin.core.assignments.progress import MAX_RECENT
 from deviceplugin.core.names import device_class
 from deviceplugin.core.selection.resources import Api
-from deviceplugin.doctor.cardstatus import CardState, CardStatus
+from deviceplugin.doctor.cardstatus import CardStatus
 from deviceplugin.fleet.nodereport import ResourceReport
 from deviceplugin.fleet.reported import Reported
 from deviceplugin.fleet.sparecards import CardChanges, NodeStock, SpareCard, is_spare
@@ -108,7 +108,7 @@ class NodePlan:
             request = requests.get(card.id)
             if request and (request.expires or math.inf) > around.now:
                 self._count_change(card, request.resource, free)
-            elif card.state == CardState.CHANGING:
+            elif card.is_about_to_serve:
                 self._count_change(card, card.resource, free)
             else:
                 its_claimed = [i for i in card.dra_devices if i in claimed]

@@ -83,6 +83,11 @@ class CardStatus(Struct, frozen=True, rename="camel"):
     failure: ChangeFailure | None = None
     recent: tuple[RecentChoice, ...] = ()
 
+    @property
+    def is_about_to_serve(self) -> bool:
+        """Whether `prepare` is at work on the card, and nothing will keep its devices from pods."""
+        return self.state == CardState.CHANGING and not self.reason
+
     def use_for(self, resource: str | None) -> PossibleUse | None:
         return next((use for use in self.uses if use.resource == resource), None)
 

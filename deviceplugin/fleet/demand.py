@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from deviceplugin.core.reasons import Reason
-from deviceplugin.doctor.cardstatus import CardState, CardStatus
+from deviceplugin.doctor.cardstatus import CardStatus
 from deviceplugin.doctor.findings import FAULT, WARNING, Finding
 from deviceplugin.fleet import trials
 from deviceplugin.fleet.explanation import Workload
@@ -45,7 +45,7 @@ def explain(name: str, workload: Workload, usable: Sequence[Reported], fleet: Fl
     if not able:
         return None
     for node, card, resource_name in able:
-        if card.resource == resource_name and card.state == CardState.CHANGING:
+        if card.resource == resource_name and card.is_about_to_serve:
             return f"{card.id} on {node.node} is being prepared for {resource_name}"
 
     spare = [(node, card, r) for node, card, r in able if is_spare(card) and card.resource != r]

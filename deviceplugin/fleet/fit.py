@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from deviceplugin.core.names import device_class
 from deviceplugin.core.state.nodestate import State
-from deviceplugin.doctor.cardstatus import CardState, CardStatus, PossibleUse
+from deviceplugin.doctor.cardstatus import CardStatus, PossibleUse
 from deviceplugin.fleet import trials
 from deviceplugin.fleet.reported import Fleet, Reported
 from deviceplugin.fleet.sparecards import NodeStock, SpareCard, is_spare
@@ -74,7 +74,7 @@ def _free(node: Reported, tried: Trials, namespace: str | None) -> Counter[str]:
                 free[device["resource"]] += 1
     for card in node.cards:
         use = card.use_for(card.resource)
-        if card.state == CardState.CHANGING and use:
+        if card.is_about_to_serve and use:
             free[use.resource] += max(_devices(card, use, tried) - card.devices, 0)
     return free
 

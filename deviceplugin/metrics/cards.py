@@ -1,4 +1,4 @@
-"""The metrics of the cards that are on demand, or are the host's. Most nodes have none."""
+"""The metrics of the cards that are on demand, or are the host's."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,8 +11,6 @@ from deviceplugin.metrics import PREFIX
 
 
 def collect(cards: Sequence[CardStatus]) -> Iterator[Metric]:
-    if not cards:
-        return
     info = GaugeMetricFamily(
         PREFIX + "card_info",
         "Always 1, for each card that is on demand or is the host's, with what it serves.",

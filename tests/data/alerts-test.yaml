@@ -129,7 +129,24 @@ tests:
       - {series: 'vfio_dp_devices{node="fine", resource="a.io/gpu"}', values: 2x30}
       - {series: 'up{node="bad", job="vfio-device-plugin"}', values: 1x30}
       - {series: 'up{node="fine", job="vfio-device-plugin"}', values: 1x30}
+      - {series: 'vfio_dp_devices{node="fine", resource="a.io/on-demand"}', values: 2 2 0x28}
+      - {series: 'vfio_dp_on_demand_cards{node="fine", resource="a.io/on-demand"}', values: 1x30}
+      - {series: 'vfio_dp_controller_model_stopped{pci_id="10de:26b9", pod="one"}', values: 1x30}
+      - {series: 'vfio_dp_controller_model_stopped{pci_id="10de:26b9", pod="two"}', values: 1x30}
+      - {series: 'up{job="vfio-device-plugin-controller"}', values: 1 1 0x28}
     alert_rule_test:
+      - alertname: VfioCardChangesStopped
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {pci_id: "10de:26b9", severity: critical}
+            exp_annotations:
+              summary: Changes of cards of the model 10de:26b9 have failed, so the controller makes no more; `kubectl vfio doctor` has the remedy.
+      - alertname: VfioControllerDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The controller does not answer or cannot write, so no card changes for a Pending pod; see its log.
       - alertname: VfioQuarantineIsOld
         eval_time: 20m
         exp_alerts:

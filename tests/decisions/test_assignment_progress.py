@@ -157,8 +157,9 @@ def test_a_trial_empties_the_card_around_each_use_and_stores_only_what_it_has_fi
         ([REACHED, REACHED, FAILED, REACHED], {A: "it broke"}),
         ([FAILED, REACHED], {}),
         ([REACHED, REACHED, HELD, REACHED], {}),
+        ([REACHED, REACHED, WITH_DATA, REACHED], {}),
     ],
-    ids=["on the way in", "on the way out", "before the first use", "a pod gets in"],
+    ids=["on the way in", "on the way out", "before the first use", "a pod gets in", "data"],
 )
 def test_a_use_counts_as_tried_only_if_the_card_has_also_left_it(findings, results):
     record = after(progress.with_trial(NEW, USES, "somebody", 0), *findings)

@@ -147,6 +147,13 @@ def test_nothing_changes_for_a_pod_that_can_be_served_as_things_stand(serving):
     assert World().node("a", card()).node("b", serving).pod("vm", {SMALL: 1}).changes() == {}
 
 
+def test_a_change_that_nothing_carries_out_is_not_waited_for():
+    stalled = card(SMALL, state="changing", devices=0, reason="`prepare --watch` is not running")
+    assert list(World().node("a", stalled).node("b", card()).pod("vm", {SMALL: 1}).changes()) == [
+        "b0"
+    ]
+
+
 def test_a_request_counts_as_a_change_under_way_until_it_is_refused_or_expires():
     request = {"id": "1", "resource": SMALL, "pod": "vm", "at": NOW, "expires": NOW + 120}
     world = World().node("a", card(), assign={"a0": request}).pod("vm", {SMALL: 1})

@@ -5,7 +5,7 @@ resource that it is assigned to, and with no assignment it is left as it is. Any
 assigned to the host.
 
 An assignment to a resource that no longer names the card counts as none, so `exclude` wins over
-an assignment. It stays stored, and counts again if the edit is undone.
+an assignment. It counts again if the edit is undone, unless another resource has had the card.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -62,7 +62,13 @@ def with_found(
     `others` names the parents of mdevs that are not PCI devices.
     """
     found = dict(records)
-    for card, resources in _on_demand(config, host, others, records):
+    on_demand = dict(_on_demand(config, host, others, records))
+    for card in host.present(records.keys() - {card.id for card in on_demand}):
+        # Its assignment must not come back under running VMs, should `onDemand` be set again.
+        if is_resource(records[card.id].goal) and _is_anothers(card, config, host):
+            unassigned = replace(records[card.id], choice=CardChoice(), stage=Stage.DONE)
+            found[card.id] = replace(unassigned, trial=None)
+    for card, resources in on_demand.items():
         record = records.get(card.id) or CardAssignment(card.id, identity.of(card, host))
         if record.trial or _goal(card, resources, record.goal, host).goal != UNASSIGNED:
             continue
@@ -70,6 +76,11 @@ def with_found(
         if len(fitting) == 1:
             found[card.id] = replace(record, choice=CardChoice(fitting[0].name), stage=Stage.DONE)
     return found
+
+
+def _is_anothers(card: Device, config: Config, host: Inventory) -> bool:
+    """Whether a resource without `onDemand` has some device of the card."""
+    return any(map(config.resource_for, parts_of(card, host)))
 
 
 def with_assignments(
@@ -87,10 +98,14 @@ def with_assignments(
         if record.goal == HOST:
             keys = _keys_of(device, host) if device else [card_id]
             cards |= dict.fromkeys(keys, CardGoal(card_id, HOST))
-        elif not device and record.stage is Stage.DONE and record.goal != UNASSIGNED:
+        elif not device and card_id not in others and _is_on_demand(config.named(record.goal)):
             # The card has gone, and what it offered has to stay listed as Unhealthy.
             cards[card_id] = CardGoal(card_id, record.goal, offers_itself=True, offers_parts=True)
     return replace(config, cards=cards) if cards else config
+
+
+def _is_on_demand(resource: Resource | None) -> bool:
+    return resource is not None and resource.is_on_demand
 
 
 def with_goal(config: Config, card: Device, goal: str, host: Inventory) -> Config:

@@ -166,8 +166,9 @@ def _trial_advanced(
     if found.failure:
         return _failed(_with_failed_use(record, trial, found.failure, now), found.failure, now)
     if not found.is_reached:
-        # A pod or an edit has come between. That says nothing of the model, so there is no result.
-        return _trial_ended(record) if found.is_held or found.is_undeclared else record
+        # Whatever has come between says nothing of the model, so there is no result.
+        is_called_off = found.is_held or found.has_retained_data or found.is_undeclared
+        return _trial_ended(record) if is_called_off else record
 
     if trial.is_entering:
         entered = replace(trial.to_do[0].result, devices=found.devices, seconds_in=seconds)
