@@ -115,7 +115,8 @@ def _on_node(
             like = max((card for card in samples if name in _names(card)), key=merit, default=())
             resources = [function.resource for function in like] or [_declared(supply, node, name)]
             card = tuple(Function(_UNSEEN, resource) for resource in resources)
-            lacking.append(name)
+            if not resources[0].is_on_demand:  # its devices are made when a workload asks
+                lacking.append(name)
         cards.append(card)
         outstanding.subtract(_names(card))
     return Example(cards, node, lacking)
