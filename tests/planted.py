@@ -1,7 +1,7 @@
 """Faults that `scripts/mutate` plants one at a time, each with the test that has to notice it.
 
 They are in code that mutmut cannot reach, because its tests run the plugin as a process of its own.
-The last few show that the search of retention can fail.
+Some show that the search of retention, and the random histories of cards, can fail.
 """
 
 import shutil
@@ -24,6 +24,7 @@ class Fault(NamedTuple):
 
 
 SEARCH = "decisions/retention/test_worlds.py"
+CARD_HISTORIES = "test_stateful.py granted_card"
 FAULTS = [
     Fault(
         "the eraser's result applies to every record",
@@ -234,6 +235,21 @@ FAULTS = [
         "        return standing.needs_serial\n",
         "        return None\n",
         f"{SEARCH} 0_3_0",
+    ),
+    Fault(
+        "a card is changed under a pod that has been granted it",
+        "core/state/hostfacts.py",
+        "        if reason := usage.holders.of(device.id, host).reason:\n"
+        "            yield reason\n        elif granted:",
+        "        if False:\n            pass\n        elif False:",
+        CARD_HISTORIES,
+    ),
+    Fault(
+        "a card that has come back from a failed change sets out again",
+        "core/assignments/progress.py",
+        "choice = record.choice if record.trial else record.earlier\n",
+        "choice = record.choice\n",
+        "test_assign.py goes_back",
     ),
 ]
 

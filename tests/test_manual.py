@@ -6,8 +6,10 @@ import subprocess
 
 import pytest
 import yaml
+from msgspec import structs
 
 from deviceplugin.config import scalars, schema
+from deviceplugin.doctor.cardstatus import CardState, CardStatus
 from deviceplugin.sim.rig import COMMAND
 from tests import homelab, kubectl
 from tests.homelab import AUDIO, GPU, SATA, ZIGBEE, uncommented
@@ -65,6 +67,13 @@ def test_the_tutorials_entry_is_what_init_writes(rig, stepped):
     rig.host.add(GPU, group=1, driver="nouveau", under=["00:01.0"])
     (shown,) = blocks("docs/tutorial.md", "yaml")
     assert shown in rig.run("init", "--values").stdout
+
+
+def test_the_page_on_demand_has_the_example_and_every_field_and_state():
+    page = text_of("docs/on-demand.md")
+    assert blocks("docs/on-demand.md", "yaml") == [text_of("examples/on-demand.yaml")]
+    words = [*CardState, *(field.encode_name for field in structs.fields(CardStatus))]
+    assert [word for word in words if f"`{word}`" not in page] == []
 
 
 def test_the_homelabs_values_are_those_of_init_under_other_names(fleet):
