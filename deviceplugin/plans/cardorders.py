@@ -87,7 +87,7 @@ def carried_out(order: CardOrder, card: Device, now: HostFacts, moment: float) -
     if order.action is CardAction.CLEAR:
         return progress.cleared(record)
     if order.action is CardAction.TRY:
-        return progress.with_trial(record, _uses_to_try(card, now), order.by, moment)
+        return progress.with_trial(record, _uses_to_try(card, now), moment)
 
     if order.pod:
         _check_is_controllers_to_change(order, card, record, now)

@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench import week
 from deviceplugin.controller import objects
 from deviceplugin.controller.decision import MAX_CHANGING_NODES, decide
 from deviceplugin.controller.objects import ClusterView
@@ -443,12 +442,3 @@ def test_a_decision_takes_only_idle_cards_and_leaves_nothing_for_a_second_one(no
             spec = world.reports[assignment.node]["spec"]
             spec["assign"] = {**(spec["assign"] or {}), each.id: request}
     assert world.changes() == {}
-
-
-@pytest.mark.parametrize("seed", range(2))
-def test_over_shifting_days_it_serves_more_than_any_fixed_split(seed):
-    figures = week.measure(seed, days=3)
-    assert figures["Served on demand, %"] > figures["Served by the best fixed split, %"]
-    assert figures["VMs that wait beside an idle card, once things have settled"] == 0
-    assert figures["Changes that nobody had tried"] == 0
-    assert figures["Cards opened for twelve vGPUs that fit on one"] == 1

@@ -292,7 +292,7 @@ def test_assign_changes_the_type_of_a_card_that_is_no_pci_device(guests):
     assert run("assign mtty example.com/mtty-1")[0] == run("prepare")[0] == 0
     holder = guest.hold("node", "$(ls /dev/vfio/[0-9]* | head -n 1)")
     assert run("assign mtty example.com/mtty-2")[0] == 0
-    assert f"PID {holder}" in run("prepare")[1] and types().count("mtty-1") == 24
+    assert f"PID {holder}" in flat(run("prepare")[1]) and types().count("mtty-1") == 24
     guest.end(holder)
     assert run("prepare")[0] == 0
     assert (types().count("mtty-1"), types().count("mtty-2")) == (0, 12)

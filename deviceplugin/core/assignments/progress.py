@@ -90,15 +90,13 @@ def cleared(record: CardAssignment) -> CardAssignment:
     return _with_new_goal(unchosen, stage or record.stage)
 
 
-def with_trial(
-    record: CardAssignment, uses: Sequence[TrialUse], by: str, now: float
-) -> CardAssignment:
+def with_trial(record: CardAssignment, uses: Sequence[TrialUse], now: float) -> CardAssignment:
     """The record at the start of a trial. A use that is `skipped` has its result at once."""
     for use in uses:
         if use.result.skipped:
             record = _with_result(record, use.result, now)
     to_do = tuple(use for use in uses if not use.result.skipped)
-    return _with_new_goal(replace(_dismissed(record), trial=Trial(by, to_do, now)), Stage.TRYING)
+    return _with_new_goal(replace(_dismissed(record), trial=Trial(to_do, now)), Stage.TRYING)
 
 
 def after_reboot(record: CardAssignment, boot_id: str, now: float) -> CardAssignment:
@@ -125,11 +123,13 @@ def advanced(record: CardAssignment, found: CardProgress, now: float) -> CardAss
             return _with_new_goal(record)  # it is left as it is, like any unassigned card
         case Stage.CHANGING if found.is_reached:
             return replace(record, stage=Stage.DONE)
+        case Stage.CHANGING if record.goal == HOST:
+            return record
         case Stage.CHANGING if found.is_held and record.choice.assigned_by is AssignedBy.CONTROLLER:
             return _with_new_goal(replace(record, choice=record.earlier), Stage.RETURNING)
         case Stage.CHANGING if found.has_retained_data and _can_be_deferred(record):
             return _with_new_goal(record, Stage.DEFERRED)
-        case Stage.CHANGING if found.failure and record.goal != HOST:
+        case Stage.CHANGING if found.failure:
             return _failed(record, found.failure, now)
         case Stage.RETURNING | Stage.STUCK if found.is_reached:
             # Under a new version, since an unassigned card's goal is no longer the host.
@@ -162,7 +162,7 @@ def _trial_advanced(
     if found.failure and trial.is_entering:
         # The card is emptied as after any use, and the other uses are still worth a try.
         record = _with_failed_use(record, trial, found.failure, now)
-        return _in_trial(record, Trial(trial.by, trial.to_do[1:], now))
+        return _in_trial(record, Trial(trial.to_do[1:], now))
     if found.failure:
         return _failed(_with_failed_use(record, trial, found.failure, now), found.failure, now)
     if not found.is_reached:
@@ -172,12 +172,12 @@ def _trial_advanced(
 
     if trial.is_entering:
         entered = replace(trial.to_do[0].result, devices=found.devices, seconds_in=seconds)
-        return _in_trial(record, Trial(trial.by, trial.to_do[1:], now, leaving=entered))
+        return _in_trial(record, Trial(trial.to_do[1:], now, leaving=entered))
     if trial.leaving:
         record = _with_result(record, replace(trial.leaving, seconds_out=seconds), now)
     if not trial.to_do:
         return _trial_ended(record)
-    return _in_trial(record, Trial(trial.by, trial.to_do, now, is_entering=True))
+    return _in_trial(record, Trial(trial.to_do, now, is_entering=True))
 
 
 def _in_trial(record: CardAssignment, trial: Trial) -> CardAssignment:

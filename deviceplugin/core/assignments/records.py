@@ -99,7 +99,6 @@ class TrialUse(_RecordPart, frozen=True):
 class Trial(_RecordPart, frozen=True):
     """A trial under way. The card is emptied before its first use, and after each."""
 
-    by: str
     to_do: tuple[TrialUse, ...]
     since: float
     """When the card set out for its present goal."""
