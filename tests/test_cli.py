@@ -15,6 +15,7 @@ from tests.support import TOP
 
 CONTEXT = click.Context(commands)
 CONSENTS = "force", "yes", "erase", "method", "keep_data", "forget", "tenant"
+ORDERS = {"quarantine": ["everything"], "assign": ["to_host", "clear", "trial"]}
 NAMES = commands.list_commands(CONTEXT)
 
 
@@ -24,7 +25,7 @@ def test_each_command_has_an_example_and_a_variable_for_each_option(name):
     assert "Example:" in command.help and f"vfio-device-plugin {name}" in command.help
     for option in (each for each in command.params if isinstance(each, click.Option)):
         variable = "VFIO_DP_" + option.opts[-1][2:].upper().replace("-", "_")
-        consents = option.name in CONSENTS or (name, option.name) == ("quarantine", "everything")
+        consents = option.name in (*CONSENTS, *ORDERS.get(name, ()))
         assert option.envvar == (None if consents else variable)
 
 

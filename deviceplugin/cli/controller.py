@@ -11,7 +11,7 @@ import click
 from deviceplugin import __version__, logs
 from deviceplugin.cli import options
 from deviceplugin.cli.serve import metrics_address
-from deviceplugin.controller.loop import Controller
+from deviceplugin.controller.loop import CardController
 from deviceplugin.controller.meters import ControllerMeters
 from deviceplugin.kube.client import in_cluster
 from deviceplugin.metrics import http
@@ -56,7 +56,7 @@ async def _run(kubeconfig: str | None, address: tuple[str, int] | None) -> None:
 
     log.info("the controller of vfio-device-plugin %s is starting", __version__)
     meters = ControllerMeters()
-    running = Controller(in_cluster(kubeconfig), meters)
+    running = CardController(in_cluster(kubeconfig), meters)
     with ExitStack() as stack:
         if address:
             probes = running.why_not_alive, running.why_not_ready

@@ -37,7 +37,7 @@ _SMALL_PAGES = {"limit": "25"}
 """A report may have 256 KiB, and takes several times that while it is decoded."""
 
 
-class Controller:
+class CardController:
     """Follows the cluster, and acts on each decision."""
 
     def __init__(self, api: ApiClient, meters: ControllerMeters) -> None:
