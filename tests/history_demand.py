@@ -65,15 +65,22 @@ class DemandHistory:
         self.node.kernel.vf_answers.clear()
         for card in USES:
             self._order(card, "--clear")
-        self.cluster.until(self._has_come_to_rest, 2 * SECONDS)
-        writes = len(self.node.kernel.writes)
-        # Nothing shows that nothing will happen, so this outlasts a card's rest and a first retry.
-        watched_until = time.monotonic() + REST_SECONDS + 2
-        self.cluster.until(lambda: time.monotonic() > watched_until)
-        assert self.node.kernel.writes[writes:] == [], "a card that changes for ever"
+        # A card may still be due to change for a waiting pod, but not again and again.
+        for _ in range(len(USES) + 2):
+            self.cluster.until(self._serves_whom_it_can, 2 * SECONDS)
+            if self._stays_as_it_is():
+                break
+        else:
+            raise AssertionError("a card that changes for ever")
         assert not self.harm, f"a write to a granted device: {self.harm}"
 
-    def _has_come_to_rest(self):
+    def _stays_as_it_is(self):
+        """Nothing shows that nothing will happen, so this outlasts a card's rest and a retry."""
+        writes, watched_until = len(self.node.kernel.writes), time.monotonic() + REST_SECONDS + 2
+        self.cluster.until(lambda: time.monotonic() > watched_until)
+        return len(self.node.kernel.writes) == writes
+
+    def _serves_whom_it_can(self):
         cards = self.node.cards().values()
         waiting = [pod for pod in self.cluster.pods() if pod["status"]["phase"] == "Pending"]
         if any(pod["spec"].get("nodeName") for pod in waiting):
@@ -83,7 +90,7 @@ class DemandHistory:
         return not any(self._could_serve(card, pod) for card in cards for pod in waiting)
 
     def _could_serve(self, card, pod):
-        """Whether the card is idle and could serve the pod, and no limit forbids that."""
+        """Whether the card is idle and could serve the pod, and no limit may forbid that."""
         cards = self.node.cards().values()
         choices = [each for other in cards for each in other["recent"]]
         is_passed_over = sum(each["pod"] == pod["metadata"]["uid"] for each in choices) >= 3
