@@ -200,7 +200,8 @@ def test_five_commands_to_a_vm_and_the_way_back(cluster):
 
 
 def test_a_pod_keeps_its_device_through_upgrades_and_rollbacks(cluster):
-    upgrade, roll_back, *_, uninstall = releases.blocks("docs/procedures.md")
+    upgrade, roll_back, *_ = releases.blocks("docs/procedures.md")
+    uninstall = manuals_command("docs/procedures.md", "helm uninstall")
     upgrade = upgrade.replace("CHART", releases.CHART)
     load(cluster, "last/image.tar", releases.LAST_VERSION)
     load(cluster, f"dist/*-{__version__}-image.tar", __version__)
