@@ -23,7 +23,7 @@ class IdleTimes:
         self._since: dict[str, float] = {}
 
     def stamped(self, cards: Sequence[CardStatus]) -> tuple[CardStatus, ...]:
-        """These cards as they are now, each with its `idle_since`."""
+        """The cards' statuses, with `idle_since` filled in for those that are idle."""
         now = round(time.time(), 1)
         self._since = {card.id: self._since.get(card.id, now) for card in cards if card.idle}
         return tuple(replace(card, idle_since=self._since.get(card.id)) for card in cards)

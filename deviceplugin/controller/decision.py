@@ -144,12 +144,12 @@ class _Planner:
         self._counted_claims: set[str] = set()
         self._queued_nodes: set[str] = set()
         self._changing_nodes: dict[str, set[str]] = {}
-        """By model, the nodes on which such a card is being changed."""
+        """The nodes on which a card is being changed, by the model of that card."""
         for plan in self.plans.values():
             for model in plan.changing_models:
                 self._changing_nodes.setdefault(model, set()).add(plan.name)
         self._too_few_cards: dict[frozenset[tuple[str, int]], set[str]] = {}
-        """By what pods want of cards, the nodes that cannot give it. They never can again."""
+        """The nodes with too few spare cards for a request, which stays so in this decision."""
 
     def consider(self, pod: PendingPod) -> None:
         """Finds the pod a place, with new assignments if need be, or the reason why it has none."""

@@ -28,7 +28,7 @@ _LONGEST_PAUSE_SECONDS = 15
 """How often to decide when nothing has changed, since some rules go by the clock."""
 _STUCK_SECONDS = 300
 _REQUEST_SECONDS = 120
-"""For how long a node may carry a request out."""
+"""The time after which a node refuses one of the controller's requests as expired."""
 _RETELL_SECONDS = 1800
 """The API server drops an Event after an hour, so a pod that still waits is told again."""
 _TELL_PAUSE_SECONDS = 1

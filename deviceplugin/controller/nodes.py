@@ -24,7 +24,7 @@ from deviceplugin.fleet.trials import Trials
 
 HOUR = 3600
 RESERVED_SECONDS = 120
-"""For how long a card that was assigned for a pod is safe from others, while that pod waits."""
+"""The time for which a card is kept for the waiting pod that it was assigned for."""
 REST_SECONDS = 5
 """How long a card has to be idle before its devices are withdrawn.
 

@@ -54,7 +54,7 @@ class PossibleUse(Struct, frozen=True, rename="camel"):
 
 
 class CardStatus(Struct, frozen=True, rename="camel"):
-    """One card. docs/on-demand.md explains the fields."""
+    """A card's assignment and state, as reported. docs/on-demand.md explains the fields."""
 
     id: str
     model: str

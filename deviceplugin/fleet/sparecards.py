@@ -41,7 +41,7 @@ class NodeStock:
     ) -> None:
         """`awaited` has the resources of which a pod has yet to be given its devices."""
         self.free = Counter(free)
-        """By resource. It is below zero where pods have devices that are no longer Healthy."""
+        """Free devices by resource. A count is below zero if pods have Unhealthy devices."""
         self.spare = sorted(spare, key=_preference)
         self._awaited = set(awaited)
 

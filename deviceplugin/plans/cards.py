@@ -152,9 +152,8 @@ def _plan_vgpus(
     card: Device, resource: Resource, count: int | None, now: HostFacts
 ) -> CreationPlan | None:
     """The plan to give that many VFs a profile. None if there is no room for any."""
-    spare_vfs = [
-        vf for vf in vfs_of(card, now) if vf.vgpu_type == 0
-    ]  # None: it can have no profile
+    # A VF whose type is None can have no profile.
+    spare_vfs = [vf for vf in vfs_of(card, now) if vf.vgpu_type == 0]
     if not spare_vfs:
         return None
     for number, name in now.details(spare_vfs[0]).creatable_profiles:
