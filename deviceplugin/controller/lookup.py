@@ -12,7 +12,7 @@ from deviceplugin.controller.nodes import NodePlan, by_names_in_pods
 from deviceplugin.controller.verdicts import CardVerdict
 from deviceplugin.fleet.reported import Reported
 from deviceplugin.fleet.sparecards import is_spare
-from deviceplugin.fleet.trials import Trials
+from deviceplugin.fleet.trials import Hindrance, Trials
 
 
 class NameLookup:
@@ -61,16 +61,16 @@ class NameLookup:
 
     def _find_held_back(self, name: str) -> dict[CardVerdict, set[str]]:
         """The nodes with an idle card that could serve the name, but for a failure or no trial."""
-        trials = self._trials
         found: dict[CardVerdict, set[str]] = {verdicts.STOPPED: set(), verdicts.NOT_TRIED: set()}
         for plan in self._plans:
             resource = plan.served.get(name)
             for card in filter(is_spare, plan.reported.cards):
                 wanted = card.use_for(resource.name if resource else None)
-                if not wanted or wanted.resource == card.resource or wanted.obstacle:
+                if not wanted or wanted.resource == card.resource:
                     continue
-                if card.model in trials.stopped or trials.has_failed(card):
-                    found[verdicts.STOPPED].add(plan.name)
-                elif trials.untried(card, wanted):
-                    found[verdicts.NOT_TRIED].add(plan.name)
+                match self._trials.hindrance(card, wanted):
+                    case Hindrance.MODEL_STOPPED | Hindrance.CARD_FAILED:
+                        found[verdicts.STOPPED].add(plan.name)
+                    case Hindrance.NOT_TRIED:
+                        found[verdicts.NOT_TRIED].add(plan.name)
         return found

@@ -175,12 +175,12 @@ def _last_change(card: CardStatus) -> float:
 
 
 def _gives(card: CardStatus, trials: Trials) -> dict[str, int]:
-    """How many devices the card would give each other resource, if that change has been tried."""
-    if card.model in trials.stopped or trials.has_failed(card):
-        return {}
-    others = (use for use in card.uses if use.resource != card.resource and not use.obstacle)
-    tried = (use for use in others if not trials.untried(card, use))
-    return {use.resource: trials.devices(card.model, use.use) for use in tried}
+    """How many devices the card would give each other resource, if it may be changed for that."""
+    return {
+        use.resource: trials.devices(card.model, use.use)
+        for use in card.uses
+        if use.resource != card.resource and not trials.hindrance(card, use)
+    }
 
 
 def by_names_in_pods(resources: Iterable[ResourceReport]) -> dict[str, ResourceReport]:

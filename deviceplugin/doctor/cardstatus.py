@@ -8,7 +8,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from deviceplugin.core.assignments import assignmentreasons, goals
+from deviceplugin.core.assignments import assignmentreasons
 from deviceplugin.core.assignments.records import (
     AssignedBy,
     CardAssignment,
@@ -118,8 +118,7 @@ def _status(card: Device, steps: Sequence[Step], host: HostFacts) -> CardStatus:
     name = record.choice.resource if record.trial else goal.goal
     uses = tuple(_possible_use(card, each, host) for each in goal.resources)
     pool = state.pools.get(name)
-    parts = goals.parts_of(card, state.inventory)
-    offers = [pool.offers[part.id] for part in parts if part.id in pool.offers] if pool else []
+    offers = assignedcards.offers_of(card, name, host)
     healthy = tuple(offer.device.id for offer in offers if not state.reason(offer))
     choice = record.choice if goal.goal != UNASSIGNED else CardChoice()
     return CardStatus(

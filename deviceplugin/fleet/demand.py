@@ -7,10 +7,9 @@ from deviceplugin.doctor.cardstatus import CardStatus
 from deviceplugin.doctor.findings import FAULT, WARNING, Finding
 from deviceplugin.fleet import trials
 from deviceplugin.fleet.explanation import Workload
-from deviceplugin.fleet.nodereport import CARD_EVENT
 from deviceplugin.fleet.reported import Fleet, Reported
 from deviceplugin.fleet.sparecards import is_spare
-from deviceplugin.fleet.trials import Trials
+from deviceplugin.fleet.trials import Hindrance, Trials
 
 
 def findings(nodes: Sequence[Reported]) -> Iterator[Finding]:
@@ -55,8 +54,8 @@ def explain(name: str, workload: Workload, usable: Sequence[Reported], fleet: Fl
     reasons = [_why_not_changed(node, card, r, tried) for node, card, r in spare]
     if all(reasons):
         return f"an idle card could serve {name}, but {reasons[0]}"
-    if said := workload.events.get(CARD_EVENT):
-        return f"the controller says: {said}"
+    if workload.controller_says:
+        return workload.controller_says
     node, card, resource_name = spare[reasons.index(None)]
     return (
         f"an idle card could serve {name}, and the controller has not said why it has assigned "
@@ -71,12 +70,17 @@ def _why_not_changed(
     """Why the controller does not give this spare card to the resource, if the reports tell."""
     wanted = card.use_for(resource)
     assert wanted
-    if wanted.obstacle:
-        return wanted.obstacle
-    if stopped := tried.stopped.get(card.model):
-        return stopped
-    if use := tried.untried(card, wanted):
-        return trials.not_tried(node.node, card, use, tried.latest(card.model, use))
-    if card.failure and tried.has_failed(card):
-        return f"the last change of {card.id} on {node.node} has failed: {card.failure.problem}"
-    return None
+    match tried.hindrance(card, wanted):
+        case Hindrance.OBSTACLE:
+            return wanted.obstacle
+        case Hindrance.MODEL_STOPPED:
+            return tried.stopped[card.model]
+        case Hindrance.CARD_FAILED:
+            assert card.failure
+            return f"the last change of {card.id} on {node.node} has failed: {card.failure.problem}"
+        case Hindrance.NOT_TRIED:
+            use = tried.untried(card, wanted)
+            assert use
+            return trials.not_tried(node.node, card, use, tried.latest(card.model, use))
+        case None:
+            return None

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from deviceplugin.fleet.nodereport import CARD_EVENT
 from deviceplugin.kubevirt.permits import KubeVirtSettings
 
 MAX_LISTED = 20
@@ -70,6 +71,12 @@ class Workload(Struct, frozen=True):
     vm: VmDetails | None = None
     unchecked: tuple[str, ...] = ()
     """What could not be read about the workload."""
+
+    @property
+    def controller_says(self) -> str | None:
+        """The controller's latest Event about the pod's card, quoted for an explanation."""
+        message = self.events.get(CARD_EVENT)
+        return f"the controller says: {message}" if message else None
 
 
 class WhyVerdict(StrEnum):

@@ -11,6 +11,7 @@ A trial of the model that succeeds afterwards lets it go on.
 
 import shlex
 from collections.abc import Iterable, Iterator
+from enum import Enum, auto
 
 from deviceplugin.core.assignments.records import Tried
 from deviceplugin.core.reasons import Cause, Reason
@@ -19,6 +20,16 @@ from deviceplugin.fleet.advice import Staleness
 from deviceplugin.fleet.reported import Reported
 
 _FAILURES_TO_STOP = 2
+
+
+class Hindrance(Enum):
+    """What keeps the controller from changing a card to some use."""
+
+    OBSTACLE = auto()
+    """The card is known not to reach that use."""
+    MODEL_STOPPED = auto()
+    CARD_FAILED = auto()
+    NOT_TRIED = auto()
 
 
 class Trials:
@@ -44,12 +55,24 @@ class Trials:
         result = self._latest.get((model, use))
         return result.devices if result and not result.problem else 0
 
+    def hindrance(self, card: CardStatus, wanted: PossibleUse) -> Hindrance | None:
+        """Why the controller may not change the card to this use. None if it may."""
+        if wanted.obstacle:
+            return Hindrance.OBSTACLE
+        if card.model in self.stopped:
+            return Hindrance.MODEL_STOPPED
+        if self._has_failed(card):
+            return Hindrance.CARD_FAILED
+        if self.untried(card, wanted):
+            return Hindrance.NOT_TRIED
+        return None
+
     def untried(self, card: CardStatus, wanted: PossibleUse) -> str | None:
         """A use that has not passed a trial: the wanted one, or the one that is to be left."""
         uses = filter(None, (wanted.use, card.use))
         return next((use for use in uses if not self.devices(card.model, use)), None)
 
-    def has_failed(self, card: CardStatus) -> bool:
+    def _has_failed(self, card: CardStatus) -> bool:
         """Whether a change of this card has failed since its model last passed a trial."""
         return card.failure is not None and self._is_since_trial(card.model, card.failure.at)
 
@@ -63,7 +86,7 @@ class Trials:
                 if self._went_down_in_change(node, card):
                     cause = f"{node.node} went silent while it changed {card.id}"
                     yield card.model, _stopped(card, cause)
-                elif self.has_failed(card):
+                elif self._has_failed(card):
                     failed.setdefault(card.model, []).append(f"{card.id} on {node.node}")
                     if len(failed[card.model]) == _FAILURES_TO_STOP:
                         cause = f"changes of {' and '.join(failed[card.model])} have failed"
@@ -71,7 +94,7 @@ class Trials:
 
     def _went_down_in_change(self, node: Reported, card: CardStatus) -> bool:
         """Whether the node is down in the middle of a change, or says that it has been."""
-        if card.failure and card.failure.by_reboot and self.has_failed(card):
+        if card.failure and card.failure.by_reboot and self._has_failed(card):
             return True
         if node.stale is not Staleness.NODE_NOT_READY:
             return False

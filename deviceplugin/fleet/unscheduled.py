@@ -28,7 +28,6 @@ from deviceplugin.doctor import describe
 from deviceplugin.doctor.findings import short_list
 from deviceplugin.fleet import advice, demand
 from deviceplugin.fleet.explanation import MAX_LISTED, Explanation, Workload
-from deviceplugin.fleet.nodereport import CARD_EVENT
 from deviceplugin.fleet.reported import Described, Fleet, Reported, is_unretained_class
 
 _CLAIMS_UNMET = "cannot allocate all claims"
@@ -83,8 +82,8 @@ def check(
     if fleet is None:
         if _scheduler_lacks_devices(workload, unmet):
             answer.causes.append(by_scheduler)
-            if said := workload.events.get(CARD_EVENT):
-                answer.causes.append(f"the controller says: {said}")
+            if workload.controller_says:
+                answer.causes.append(workload.controller_says)
         else:
             answer.unchecked.append(
                 "you may not read the nodes' reports, and the scheduler names no lack on all nodes"
@@ -185,8 +184,8 @@ def _explain_lack(
     else:
         names = ", ".join(unmet)
         lacks = [f"each of {names} is free somewhere{nodes.where}, but no one node has them all"]
-        if said := workload.events.get(CARD_EVENT):
-            lacks.append(f"the controller says: {said}")
+        if workload.controller_says:
+            lacks.append(workload.controller_says)
 
     if stale and not _scheduler_lacks_devices(workload, unmet):
         answer.remarks += lacks

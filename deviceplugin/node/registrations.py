@@ -7,7 +7,7 @@ for too long, so a failure that is kubelet's sets the clock back.
 import time
 
 STUCK_SECONDS = 20
-"""A name is stuck after this long, which is more than any one attempt at registering takes."""
+"""A name is stuck after this long, which is more than the deadline of one call of Register."""
 
 
 class Registrations:

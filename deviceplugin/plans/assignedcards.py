@@ -12,6 +12,7 @@ from deviceplugin.core.assignments import assignmentreasons, goals
 from deviceplugin.core.assignments.progress import CardProgress
 from deviceplugin.core.assignments.records import CardAssignment, Stage, is_resource
 from deviceplugin.core.devices.device import Device
+from deviceplugin.core.offers.pools import Offer
 from deviceplugin.core.reasons import Cause, Reason
 from deviceplugin.core.retention.records import DataState
 from deviceplugin.core.selection.resources import HOST
@@ -148,6 +149,15 @@ def lasting_obstacle(steps: Sequence[Step]) -> Reason | None:
     return None
 
 
+def offers_of(card: Device, resource: str, now: HostFacts) -> list[Offer]:
+    """What the resource offers of this card: the card itself, or the devices made of it."""
+    pool = now.state.pools.get(resource)
+    if not pool:
+        return []
+    parts = goals.parts_of(card, now.state.inventory)
+    return [pool.offers[part.id] for part in parts if part.id in pool.offers]
+
+
 def progress_of(record: CardAssignment, planned: Sequence[Step], now: HostFacts) -> CardProgress:
     """How far the record's card has come. `planned` has the changes that are still to be made."""
     card, goal = card_named(record.card, now), now.state.config.cards.get(record.card)
@@ -160,11 +170,9 @@ def progress_of(record: CardAssignment, planned: Sequence[Step], now: HostFacts)
 
     steps = steps_of(card, planned, now)
     failure = lasting_obstacle(steps)
-    pool = now.state.pools.get(goal.goal)
-    parts = goals.parts_of(card, now.state.inventory)
-    offers = [pool.offers[part.id] for part in parts if part.id in pool.offers] if pool else []
+    offers = offers_of(card, goal.goal, now)
     devices = sum(offer.reason is None for offer in offers)
-    if pool and not (steps or devices):
+    if goal.goal in now.state.pools and not (steps or devices):
         failure = offers[0].reason if offers else None
         failure = failure or assignmentreasons.gives_no_device(card.id, goal.goal)
     return CardProgress(
