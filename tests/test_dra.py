@@ -75,6 +75,14 @@ def test_slices_replace_the_device_plugin_list(rig, host, api, driver):
     until(lambda: api.devices == devices)
 
 
+def test_a_change_of_a_stored_slice_does_not_read_the_node(host, api, driver):
+    until(lambda: len(api.devices) == 2)
+    began = time.monotonic()
+    host.remove(B)
+    until(lambda: len(api.devices) == 1)
+    assert [path for at, path in api.calls if at > began and "/nodes/" in path] == []
+
+
 def test_slices_are_split_at_the_limit_and_agree_on_their_pool(rig, host, api, driver):
     def pools():
         return [

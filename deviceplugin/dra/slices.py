@@ -128,7 +128,7 @@ class Slices:
         """Publishes the pages as the pool's next generation, in the stored slices where it can."""
         stored_generations = (pool["generation"] for pool in _pools_in(stored))
         self._generation = 1 + max([self._generation, *stored_generations])
-        new_metadata = await self._metadata_for_new_slice()
+        new_metadata = await self._metadata_for_new_slice() if len(pages) > len(stored) else {}
         accepted = []
         for index, page in enumerate(pages):
             metadata = stored[index]["metadata"] if index < len(stored) else new_metadata
