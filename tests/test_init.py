@@ -7,7 +7,7 @@ import yaml
 
 from deviceplugin.core.devices.device import Device, MdevType
 from deviceplugin.importers.nvidia import nvidia_name
-from tests.support import GPUS, config, flat, render, report
+from tests.support import GPUS, config, flat, render, report, resource, start
 
 GPU, AUDIO = "0000:01:00.0", "0000:01:00.1"
 UUID = "f715f63c-0d00-4007-9c5a-b07b0c6c05de"
@@ -61,6 +61,25 @@ def test_kubevirts_resources_keep_their_names(rig):
     )
     assert served == {GPU: "a.io/gpu", AUDIO: "a.io/audio"}
     assert "not carried over: a.io/bad" in notes and "a.io/key" in rig.config_file.read_text()
+
+
+def test_an_import_does_not_take_our_own_resources_for_another_plugins(rig):
+    ours = [resource(GPUS, {"id": "10de:2236"}), resource("a.io/key", {"usbId": "0072:1e04"})]
+    rig.configure(config(*ours))
+    external = {"externalResourceProvider": True}
+    permitted = {
+        "pciHostDevices": [{"pciVendorSelector": "10DE:2236", "resourceName": GPUS, **external}],
+        "usb": [{"resourceName": "a.io/key", **external}],
+    }
+    options = "--config", str(rig.config_file), "--from-kubevirt", file(rig, kubevirt(permitted))
+
+    # Until `serve` runs, the names may be configured for other nodes and still be another's here.
+    assert f"from serving {GPUS}" in flat(rig.run("init", *options).stderr)
+    start(rig)
+    rig.plugin("a.io/key")
+    said = flat(rig.run("init", *options).stderr)
+    assert "from serving" not in said and "not carried over" not in said
+    assert said.count("is configured already") == 2
 
 
 def test_an_entry_with_two_faults_is_noted_without_our_own_line_numbers(rig):

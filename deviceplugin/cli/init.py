@@ -107,7 +107,7 @@ def init(
             nvidia_names,
             pci_ids,
         )
-        draft = plugins.draft(sources, host, today.read(settings, host), kept.names)
+        draft = plugins.draft(sources, host, today.read(settings, host, kept.names), kept.names)
         kept, found = combining.combined(draft, kept, host.state.inventory, node)
         to_stop = draft.to_stop
     else:

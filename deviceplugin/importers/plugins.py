@@ -92,7 +92,9 @@ def _from_list(draft: Draft, kind: str, cluster: permits.KubeVirtSettings) -> li
     for entry in cluster.entries(kind):
         name, selector = entry["resourceName"], cluster.selector(kind, entry)
         winner = winners.get(permits.as_compared(kind, selector))
-        if why := _why_unused(kind, entry, selector):
+        if _is_our_own(draft, entry):
+            draft.note_configured(name)
+        elif why := _why_unused(kind, entry, selector):
             draft.left_out(name, why)
         elif permits.is_external(entry):
             external.append(ExternalEntry(name, _selector_key(kind), selector))
@@ -133,7 +135,9 @@ def _from_usb(draft: Draft, entries: Iterable[permits.Entry]) -> list[ExternalEn
     external = []
     for entry in entries:
         name, ids = entry["resourceName"], permits.usb_ids(entry)
-        if permits.is_disabled(entry):
+        if _is_our_own(draft, entry):
+            draft.note_configured(name)
+        elif permits.is_disabled(entry):
             draft.left_out(name, "it is disabled")
         elif not ids:
             draft.left_out(name, "it has no selector; add the resource by hand")
@@ -148,6 +152,11 @@ def _from_usb(draft: Draft, entries: Iterable[permits.Entry]) -> list[ExternalEn
         else:
             draft.add(name, {"usbId": ids[0]})
     return external
+
+
+def _is_our_own(draft: Draft, entry: permits.Entry) -> bool:
+    """Whether the entry permits a resource of this plugin's, so that there is nothing to import."""
+    return permits.is_external(entry) and entry["resourceName"] in draft.today.ours
 
 
 def _selector_key(kind: str) -> str:

@@ -14,6 +14,7 @@ from deviceplugin.core.devices.device import Device
 from deviceplugin.core.devices.inventory import Inventory
 from deviceplugin.core.handoff import adoption
 from deviceplugin.core.state.hostfacts import HostFacts
+from deviceplugin.host.pods.kubelet import served_by_us
 from deviceplugin.look import kubeletfacts
 from deviceplugin.look.settings import Settings
 
@@ -26,6 +27,8 @@ class NamesToday(Struct, frozen=True):
     by_device: Mapping[str, str] = {}
     by_group: Mapping[int | None, frozenset[str]] = {}
     """The names under which each IOMMU group is offered by its number."""
+    ours: frozenset[str] = frozenset()
+    """The configured names that `serve` has taken over here, so that they are no other plugin's."""
 
     def of(self, device: Device) -> frozenset[str]:
         """The device's name, or else the names of its group, which may be other members'."""
@@ -34,8 +37,8 @@ class NamesToday(Struct, frozen=True):
         return self.by_group.get(device.group, frozenset())
 
 
-def read(settings: Settings, seen: HostFacts) -> NamesToday:
-    """Asks kubelet, unless `seen` is of a snapshot."""
+def read(settings: Settings, seen: HostFacts, configured: Iterable[str]) -> NamesToday:
+    """Asks kubelet, unless `seen` is of a snapshot. `configured` has the file's own names."""
     host = seen.state.inventory
     if not os.path.isdir(settings.machine.host_root):
         return _of_snapshot(seen.state.usage.rival_offers, host)
@@ -53,7 +56,8 @@ def read(settings: Settings, seen: HostFacts) -> NamesToday:
         elif members and (name in kubelet.by_group_number or _may_be_nvidias(name, members)):
             group = members[0].group
             by_group[group] = by_group.get(group, frozenset()) | {name}
-    return NamesToday(by_device, by_group)
+    ours = served_by_us(settings.machine, set(configured))
+    return NamesToday(by_device, by_group, frozenset(ours))
 
 
 def is_bound_nvidia(device: Device) -> bool:
