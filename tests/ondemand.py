@@ -2,8 +2,8 @@
 
 import json
 
-from tests.remedies.pci import SRIOV, install_sriov_manage
-from tests.support import config, resource
+from tests.remedies.pci import SRIOV, install_sriov_manage, succeed
+from tests.support import config, flat, resource
 
 NIC, OTHER_NIC, L40S, OTHER_L40S = (f"0000:0{bus}:00.0" for bus in (3, 4, 5, 6))
 WHOLE, VF, PAIR, SMALL, LARGE = (f"a.io/{n}" for n in ("nic", "vf", "pair", "small", "large"))
@@ -54,6 +54,17 @@ def add_l40s(rig, kernel, address=L40S):
     rig.host.add(address, _L40S_ID, group=int(address[5:7]), driver="nvidia", attributes=SRIOV)
     kernel.defaults[address] = "nvidia"
     install_sriov_manage(rig.host)
+
+
+def change(rig, card, *to):
+    succeed(rig, "assign", card, *to)
+    succeed(rig, "prepare")
+
+
+def refusal(rig, *arguments):
+    result = rig.run("assign", *arguments)
+    assert result.returncode == 1, result
+    return flat(result.stderr)
 
 
 def status(rig):

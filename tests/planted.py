@@ -249,7 +249,7 @@ FAULTS = [
         "core/assignments/progress.py",
         "choice = record.choice if record.trial else record.earlier\n",
         "choice = record.choice\n",
-        "test_assign.py goes_back",
+        "assign/test_changes.py goes_back",
     ),
 ]
 

@@ -2,11 +2,9 @@
 
 import itertools
 import json
-import re
 import signal
 
 import pytest
-import yaml
 
 from deviceplugin.sim.rig import until
 from tests import ondemand
@@ -23,57 +21,27 @@ from tests.ondemand import (
     SMALL,
     VF,
     WHOLE,
-    add_l40s,
     add_nic,
     advertised,
     cards,
+    change,
     declare,
     healthy,
     nic_resources,
     offers,
     on_demand,
+    refusal,
 )
 from tests.remedies.pci import MDEV, SRIOV, add_drive, succeed
-from tests.remedies.table import command
 from tests.support import (
     findings,
     flat,
-    free_address,
-    get,
     logged,
     report,
     resource,
-    run,
     run_pod,
     start,
 )
-
-
-@pytest.fixture
-def nic(rig, stepped):
-    add_nic(rig, stepped)
-    declare(rig, *nic_resources())
-    yield
-    assert not stepped.crashes
-
-
-@pytest.fixture
-def l40s(rig, stepped):
-    add_l40s(rig, stepped)
-    declare(rig, *ondemand.gpu_resources())
-    yield
-    assert not stepped.crashes
-
-
-def change(rig, card, *to):
-    succeed(rig, "assign", card, *to)
-    succeed(rig, "prepare")
-
-
-def refusal(rig, *arguments):
-    result = rig.run("assign", *arguments)
-    assert result.returncode == 1, result
-    return flat(result.stderr)
 
 
 def end_pod(rig, uid):
@@ -418,65 +386,6 @@ def test_a_card_that_a_container_uses_waits(rig, host, stepped, l40s, holders):
     assert offers(rig) == {Q12: 4}
 
 
-@pytest.mark.parametrize("before", [None, VF, WHOLE])
-@pytest.mark.parametrize("is_watching", [False, True], ids=["alone", "beside prepare --watch"])
-def test_a_trial_counts_each_use_and_leaves_the_card_as_it_was(
-    rig, host, stepped, nic, watch, before, is_watching
-):
-    if before:
-        change(rig, NIC, before)
-    start(rig, SMALL)
-    if is_watching:
-        watch()
-    was = host.driver(NIC), stepped.vfs(NIC), offers(rig), cards(rig)[NIC]["assignedBy"]
-
-    result = rig.run("assign", NIC, "--try")
-    assert result.returncode == 0, result.stderr
-    rows = re.findall(r"^ *(.+?) +(\d+) +[\d.]+ s +[\d.]+ s$", result.stdout, re.MULTILINE)
-    assert rows == [
-        ("the whole card", "1"),
-        ("4 VFs", "4"),
-        ("2 VFs", "2"),
-        ("mdevs of mtty-1", "4"),
-        ("mdevs of mtty-2", "2"),
-    ]
-    assert (host.driver(NIC), stepped.vfs(NIC), offers(rig), cards(rig)[NIC]["assignedBy"]) == was
-    assert [each["devices"] for each in ondemand.status(rig)["trials"]] == [1, 4, 2, 4, 2]
-    ever_listed = [device for each in rig.plugin(SMALL).lists for device in each.devices]
-    assert {device.health for device in ever_listed} <= {"Unhealthy"}
-
-
-def test_a_trial_changes_no_other_card(rig, host, stepped, nic):
-    host.add(L40S, group=5, driver="nouveau")
-    declare(rig, *nic_resources(), resource(GPU, {"address": L40S}, prepare=True))
-    succeed(rig, "assign", NIC, "--try")
-    assert host.driver(L40S) == "nouveau"
-
-
-def test_a_trial_goes_on_past_a_use_that_fails(rig, stepped, nic):
-    stepped.vf_answers[4] = "Cannot allocate memory"
-    result = rig.run("assign", NIC, "--try")
-    assert result.returncode == 1 and "Failed: 4 VFs:" in flat(result.stderr)
-    failed = [each["use"] for each in ondemand.status(rig)["trials"] if "problem" in each]
-    assert (failed, len(ondemand.status(rig)["trials"])) == (["4 VFs"], 5)
-
-
-def test_prepare_finishes_a_trial_that_was_killed(rig, host, stepped, nic):
-    change(rig, NIC, PAIR)
-    stepped.end_at = 12, True, signal.SIGKILL
-    assert rig.run("assign", NIC, "--try").returncode != 0
-    assert (cards(rig)[NIC]["state"], offers(rig)) == ("trying", {})
-    succeed(rig, "prepare")
-    assert (offers(rig), len(ondemand.status(rig)["trials"])) == ({PAIR: 2}, 5)
-
-
-def test_a_trial_takes_only_an_idle_card(rig, host, stepped, nic, holders):
-    change(rig, NIC, WHOLE)
-    holders.hold(host.node(3))
-    assert "PID" in refusal(rig, NIC, "--try")
-    assert offers(rig) == {} and cards(rig)[NIC]["state"] == "ready"
-
-
 @pytest.mark.parametrize(
     ("arguments", "code", "said"),
     [
@@ -496,68 +405,8 @@ def test_a_wrong_order_changes_nothing(rig, nic, arguments, code, said):
     assert offers(rig) == {PAIR: 2}
 
 
-@pytest.mark.parametrize(
-    ("declared", "said"),
-    [
-        (on_demand(WHOLE, {"address": NIC}, unit="function"), "`unit: function`"),
-        (on_demand(VF, {"parent": NIC}, {"vfs": {"ens1f0": 2}}), "by its address or its path"),
-        (on_demand(WHOLE, {"address": NIC}, fabric=True), "`fabric` or `partitions`"),
-        (on_demand(WHOLE, {"address": NIC}, retainFor="a"), "cannot go with `retainFor`"),
-        (on_demand(WHOLE, {"driver": "ice"}), "cannot be chosen by `driver`"),
-        (on_demand(WHOLE, {"address": NIC}, {"bind": False}), "needs something to do"),
-        (on_demand(SMALL, {"mdevType": "mtty-1"}), "needs something to do"),
-    ],
-)
-def test_validate_refuses_what_cannot_go_with_on_demand(rig, declared, said):
-    declare(rig, declared)
-    result = command(rig, "validate", "--config", str(rig.config_file))
-    assert said in flat(str(result.exception))
-
-
 def test_nothing_is_offered_while_the_assignments_have_never_been_readable(rig, host):
     host.add(NIC, group=1)
     rig.state_dir.mkdir()
     (rig.state_dir / "assignments.json").write_text("{")
     assert start(rig).health == {NIC: False}
-
-
-def test_kubevirt_and_init_know_the_resources_before_any_device_exists(rig, stepped, nic):
-    add_l40s(rig, stepped)
-    declare(rig)
-    patch = yaml.safe_load(succeed(rig, "kubevirt").stdout)
-    lists = patch["spec"]["configuration"]["permittedHostDevices"]
-    assert {entry["resourceName"] for each in lists.values() for entry in each} == set(DEVICES)
-    assert [entry["mdevNameSelector"] for entry in lists["mediatedDevices"]] == ["mtty-1", "mtty-2"]
-    vm = succeed(rig, "kubevirt", "--vm", Q24)
-    assert Q24 in vm.stdout and "Pending" not in vm.stderr
-    written = yaml.safe_load(succeed(rig, "init").stdout)
-    assert written["resources"] == json.loads(rig.config_file.read_text())["resources"]
-    assert "# - name" not in succeed(rig, "init").stdout
-
-
-def test_the_metrics_show_each_cards_use(rig, nic):
-    change(rig, NIC, PAIR)
-    start(rig, PAIR, f"--metrics-address={(address := free_address())}")
-    text = get(address, "/metrics")[1]
-    labels = f'idle="true",pci_id="8086:1592",resource="{PAIR}",state="ready",use="2 VFs"'
-    assert f'vfio_dp_card_info{{address="{NIC}",assigned_by="person",{labels}}} 1.0' in text
-    assert f'vfio_dp_on_demand_cards{{resource="{WHOLE}"}} 1.0' in text
-
-
-def test_the_last_release_still_finds_its_own_state_beside_assignments(rig, nic, last):
-    change(rig, NIC, SMALL)
-    change(rig, NIC, PAIR)
-    succeed(rig, "quarantine", NIC, "--reason=fan")
-    declare(rig, resource(PAIR, {"parent": NIC}, prepare={"vfs": {NIC: 2}}))
-    listed = json.loads(run(rig, last, "status", "-o", "json"))["devices"]
-    assert [device["cause"] for device in listed if device["resource"]] == ["quarantined"] * 2
-    assert b"assign" in run(rig, last, "history")
-    assert run(rig, last, "prepare") == b"Nothing to do.\n"
-
-
-def test_a_snapshot_has_the_assignments(rig, nic):
-    change(rig, NIC, PAIR)
-    file = str(rig.directory / "node.tar.gz")
-    succeed(rig, "snapshot", file)
-    shown = json.loads(succeed(rig, "status", "--host-root", file, "-o", "json").stdout)
-    assert shown["cards"][0]["assignedBy"] == "person" and shown["cards"][0]["devices"] == 2

@@ -1,0 +1,1 @@
+"""Assignments on one simulated node, with the real commands."""
