@@ -290,7 +290,8 @@ def test_assign_changes_the_type_of_a_card_that_is_no_pci_device(guests):
     assert types() == []
 
     assert run("assign mtty example.com/mtty-1")[0] == run("prepare")[0] == 0
-    holder = guest.hold("node", "$(ls /dev/vfio/[0-9]* | head -n 1)")
+    group = guest.sh("readlink /sys/bus/mdev/devices/*/iommu_group").split("/")[-1].strip()
+    holder = guest.hold("node", f"/dev/vfio/{group}")
     assert run("assign mtty example.com/mtty-2")[0] == 0
     assert f"PID {holder}" in flat(run("prepare")[1]) and types().count("mtty-1") == 24
     guest.end(holder)
