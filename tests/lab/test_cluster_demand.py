@@ -56,6 +56,18 @@ def pod(cluster, api, resource):
     return cluster.pod(name, {resource: 1})
 
 
+def assign(cluster, resource):
+    request = {"id": str(time.time()), "by": "admin", "resource": resource}
+    cluster.api(
+        "PATCH", VFIONODE, {"spec": {"assign": {IGB: request}}}, "application/merge-patch+json"
+    )
+
+
+def change(cluster, resource):
+    assign(cluster, resource)
+    eventually(lambda: {"resource": resource, "state": "ready"}.items() <= card(cluster).items())
+
+
 def test_a_pod_gets_a_vf_the_next_the_whole_nic_and_back_again_across_a_reboot(cluster, api):
     def follows(old, resource):
         new = pod(cluster, api, resource)
@@ -121,18 +133,12 @@ def test_the_window_in_which_the_scheduler_sees_withdrawn_devices(cluster, api):
             time.sleep(0.05)
         return time.monotonic()
 
-    def assign(resource):
-        request = {"id": str(time.time()), "by": "admin", "resource": resource}
-        cluster.api(
-            "PATCH", VFIONODE, {"spec": {"assign": {IGB: request}}}, "application/merge-patch+json"
-        )
-
     def withdraw(old, new):
         eventually(lambda: scheduler_sees(old) and card(cluster)["state"] == "ready")
-        assign(new)
+        assign(cluster, new)
         return when_it_ends(lambda: node_offers(old))
 
-    assign(VF)
+    assign(cluster, VF)
     windows = []
     for old, new in [(VF, NIC), (NIC, VF)] * 5:
         time.sleep(len(windows))  # so that it meets kubelet's period of ten seconds at each point
@@ -150,3 +156,40 @@ def test_the_window_in_which_the_scheduler_sees_withdrawn_devices(cluster, api):
             if reason:
                 break
         assert reason == "UnexpectedAdmissionError"
+
+
+@pytest.mark.parametrize("api", ["dra"])
+def test_a_pod_whose_claim_has_a_withdrawn_device_waits_and_harms_nobody(cluster):
+    change(cluster, VF)
+    withdrawn = eventually(lambda: published(cluster))[0]
+    change(cluster, NIC)
+
+    # The allocation that a scheduler would write in the moment before it sees the new slice.
+    wanted = {"name": "card", "exactly": {"deviceClassName": device_class(VF)}}
+    cluster.make(V1, "ResourceClaim", "late", {"devices": {"requests": [wanted]}})
+    result = {"request": "card", "driver": "vfio.local", "pool": "lab", "device": withdrawn}
+    status = {"status": {"allocation": {"devices": {"results": [result]}}}}
+    path = f"/apis/{V1}/namespaces/default/resourceclaims/late/status"
+    cluster.api("PATCH", path, status, "application/merge-patch+json")
+
+    late = cluster.pod("late", claim={"resourceClaimName": "late"})
+    print(eventually(lambda: "Failed to prepare" in late.events and late.events))
+    assert pod(cluster, "dra", NIC).has_it_alone()
+    (container,) = late.status["containerStatuses"]
+    assert (container["state"]["waiting"]["reason"], late.output) == ("ContainerCreating", "")
+
+
+@pytest.mark.parametrize("api", ["device-plugin"])
+def test_a_finished_pod_leaves_its_card_idle_where_kubelet_still_lists_that_pod(cluster, api):
+    """Kubelet listed finished pods before 1.34, and this gate brings that back."""
+    change(cluster, VF)
+    cluster.restart_kubelet(VF, "--feature-gates=KubeletPodResourcesListUseActivePods=false")
+    try:
+        finished = pod(cluster, api, VF).started()
+        eventually(lambda: not card(cluster)["idle"])
+        finished.end()
+        eventually(lambda: card(cluster)["idle"])
+        change(cluster, NIC)
+        assert cluster.exists(finished)
+    finally:
+        cluster.restart_kubelet(VF)
