@@ -8,6 +8,7 @@ import inspect
 import itertools
 import random
 import time
+from functools import partial
 
 from deviceplugin.controller.nodes import REST_SECONDS
 from deviceplugin.core.assignments.progress import MAX_RECENT
@@ -56,6 +57,7 @@ class DemandHistory:
                 self.cluster.sync()
                 assert not self.harm, f"a write to a granted device: {self.harm}"
             self._check_the_end()
+            self._check_that_each_card_still_changes()
         except BaseException as error:
             error.add_note(f"{self.told}\n{self.pods}\n{self.node.cards()}")
             raise
@@ -73,6 +75,19 @@ class DemandHistory:
         else:
             raise AssertionError("a card that changes for ever")
         assert not self.harm, f"a write to a granted device: {self.harm}"
+
+    def _check_that_each_card_still_changes(self):
+        """Each card goes from one resource to another and stops there, which chance may not try."""
+        while self.pods:
+            self.a_pod_ends()
+        for card, names in USES.items():
+            for name in names[:2]:
+                self._order(card, name)
+                self.cluster.until(partial(self._is_ready_for, card, name), SECONDS)
+
+    def _is_ready_for(self, card, name):
+        reported = self.node.cards()[card]
+        return (reported["state"], reported["resource"]) == ("ready", name)
 
     def _stays_as_it_is(self):
         """Nothing shows that nothing will happen, so this outlasts a card's rest and a retry."""

@@ -245,6 +245,16 @@ FAULTS = [
         CARD_HISTORIES,
     ),
     Fault(
+        "a card goes to and fro between its last two uses for ever",
+        "core/assignments/progress.py",
+        "        case Stage.CHANGING if found.is_reached:\n",
+        "        case Stage.CHANGING if found.is_reached and _can_be_deferred(record):\n"
+        "            back = replace(record, choice=record.earlier, earlier=record.choice)\n"
+        "            return _with_new_goal(back, Stage.CHANGING)\n"
+        "        case Stage.CHANGING if found.is_reached:\n",
+        CARD_HISTORIES,
+    ),
+    Fault(
         "a card that has come back from a failed change sets out again",
         "core/assignments/progress.py",
         "choice = record.choice if record.trial else record.earlier\n",
