@@ -1,6 +1,7 @@
 """What many tests share."""
 
 import json
+import os
 import re
 import shutil
 import socket
@@ -188,6 +189,16 @@ class Holders:
             [sys.executable, "-Sc", code, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
         self._processes.append(process)
+        assert process.stdout.readline() == b"\n"
+        return process
+
+    def hold_in_pod(self, host, pod, path):
+        """The process joins the pod before it opens the file, so no scan finds it outside."""
+        opens = f"input(); os.open({str(path)!r}, os.O_RDWR); print(flush=True); input()"
+        process = self.hold(os.devnull, then=opens)
+        host.start_pod(pod, process.pid)
+        process.stdin.write(b"\n")
+        process.stdin.flush()
         assert process.stdout.readline() == b"\n"
         return process
 

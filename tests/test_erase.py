@@ -147,7 +147,7 @@ class TestUnderThePolicy:
         assert len(drive.erases) == 1
         assert {each.devices[0].health for each in rig.plugin(DRIVES).lists} == {"Healthy"}
 
-    def test_a_new_pod_is_steered_to_a_drive_that_is_not_being_erased(
+    def test_a_new_pod_is_steered_past_a_drive_that_is_to_be_erased(
         self, rig, host, drives, tenants
     ):
         plug(host, B, drives("S2"), group=2, port="00:02.0")
@@ -155,7 +155,12 @@ class TestUnderThePolicy:
         rig.run("release", B, "--keep-data", "-y")
         health_becomes(rig, DRIVES, {A: True, B: True})
         assert rig.plugin(DRIVES).prefer(1, [A, B]) == [A]
-        tenants.visit("team-a")
+        pod = tenants.run("team-a")
+        host.end_pod(pod)
+        until(lambda: rig.plugin(DRIVES).prefer(1, [A, B]) == [B])
+        assert "is being erased" not in rig.log  # kubelet may yet give the pod a new sandbox
+
+        rig.kubelet.delete(pod)
         logged(rig, "is being erased")
         assert rig.plugin(DRIVES).prefer(1, [A, B]) == [B]
 

@@ -208,6 +208,21 @@ def test_a_free_device_is_preferred_to_a_departing_pods(rig):
     until(lambda: plugin.prefer(1, [A, B]) == [B])
 
 
+def test_the_device_of_a_pod_that_has_only_just_ended_counts_as_free(rig, host, holders):
+    """A poll notices a pod's end, and may come first by chance. So this takes several tries."""
+    plugin = start(rig)
+    for pod in "first", "second", "third":
+        run_pod(rig, pod, {GPUS: [A]})
+        qemu = holders.hold_in_pod(host, pod, host.node(1))
+        plugin.pre_start([A])  # which makes `serve` find the process
+        assert plugin.prefer(1, [A, B]) == [B]
+
+        holders.release(qemu)
+        host.end_pod(pod)
+        assert plugin.prefer(1, [A, B]) == [A]
+        rig.kubelet.delete(pod)
+
+
 def test_without_the_checkpoint_rule_2_stands_alone(rig, host, holders):
     plugin = start(rig)
     run_pod(rig, "old", {GPUS: [A]})

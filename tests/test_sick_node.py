@@ -184,6 +184,15 @@ def test_a_scan_of_the_processes_that_hangs_stops_only_new_pods(rig, host, gpus,
     waiting.result()
 
 
+@pytest.mark.parametrize("mode", [LASTING, HANG])
+def test_kubelet_gets_advice_while_a_departing_pods_cgroup_cannot_be_read(rig, host, gpus, mode):
+    plugin = start(rig)
+    run_pod(rig, "old", {GPUS: [A]})
+    spoil(rig, "read", "sys/fs/cgroup/kubepods/burstable/podold/cgroup.events", mode)
+    rig.kubelet.delete("old")
+    assert plugin.prefer(1, [A, B, C]) == [B]
+
+
 def test_a_slow_kubelet_is_waited_for(rig, gpus):
     plugin = start(rig)
     for pod, device in ("ours", A), ("other", B):

@@ -179,6 +179,7 @@ def test_kubevirts_temporary_pod_strands_no_drive(rig, host, pool, watch, policy
     watch()
     (temporary_has,) = plugin.prefer(1, [B, C])
     temporary = tenants.run("team-b", temporary_has)
+    assert plugin.prefer(1, [B, C]) != [temporary_has]
     host.end_pod(temporary)
     rig.kubelet.delete(temporary)
 

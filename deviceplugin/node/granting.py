@@ -8,7 +8,6 @@ the wait for a holder to the gate.
 told no more than the devices, knows whether kubelet has moved on to another pod.
 """
 
-import asyncio
 import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
@@ -29,14 +28,11 @@ from deviceplugin.host.devices import inventory
 from deviceplugin.host.io.failures import CannotLook
 from deviceplugin.host.io.threads import in_thread_once
 from deviceplugin.host.machine import Machine
-from deviceplugin.host.pods import cgroups, kubelet
 from deviceplugin.node.hardware import HardwareWatch
 from deviceplugin.tasks import Latest
 
 log = logging.getLogger(__name__)
 
-_KUBELET_READ_SECONDS = 1
-"""Advice does without kubelet's files after this long, since kubelet admits no pod meanwhile."""
 _SAME_POD_SECONDS = 5
 """Kubelet asks for all the resources of one pod within this time."""
 _UNRECORDED_SECONDS = 60
@@ -212,35 +208,6 @@ class Granting:
             self._on_change()  # only in a shared group can a grant change what is advertised
         return granted
 
-    async def of_the_same_pod(
-        self, resource: str, available: Collection[str]
-    ) -> dict[str, frozenset[str]]:
-        """What the pod that now asks for this resource has probably just got, by resource.
-
-        GetPreferredAllocation prefers devices near these, and kubelet does not name the pod there.
-        In a burst of pods, the last allocation may be the previous pod's. Kubelet's checkpoint
-        tells whose it is. A pod that has a cgroup, or has this resource already, asks no more.
-        """
-        recent = self._allocations.before(resource)
-        if not recent:
-            return {}
-        try:
-            async with asyncio.timeout(_KUBELET_READ_SECONDS):
-                checkpoint = await in_thread_once(kubelet.read_checkpoint, self._machine)
-                admitted = set(await in_thread_once(cgroups.pods, self._machine) or ())
-        except (TimeoutError, CannotLook, kubelet.CheckpointError):
-            return recent
-        for each in checkpoint.assignments:
-            if each.resource == resource and each.ids.isdisjoint(available):
-                admitted.add(each.pod)
-        for each in checkpoint.assignments:
-            # The checkpoint may still have an earlier pod with the very same devices.
-            is_recent = recent.get(each.resource) == each.ids
-            is_stale = self._allocations.predates(each.pod, each.ids)
-            if is_recent and each.pod in admitted and not is_stale:
-                del recent[each.resource]
-        return recent
-
     def _needs_look(self, resource: str, their_ids: Sequence[str]) -> bool:
         """Whether the state will not do: no gate will look, or it would refuse, or it is behind."""
         state = self._states.value
@@ -292,6 +259,6 @@ def _check_is_partition(state: NodeState, resource: str, gpus: Sequence[str]) ->
     """Refuses GPUs that Fabric Manager could not link, going by its last list."""
     partitions = partitions_of(state, resource)
     if set(gpus) not in partitions:
-        taken = {*state.busy(), *state.usage.given}
+        taken = {*state.busy(state.usage), *state.usage.given}
         sizes = sorted({len(each) for each in partitions if each.isdisjoint(taken)})
         raise Refused(fabricreasons.no_partition(gpus, sizes))

@@ -15,6 +15,7 @@ from deviceplugin.core.state.nodestate import NodeState
 from deviceplugin.core.state.usage import Usage
 from deviceplugin.look.observations import Observations
 from deviceplugin.look.settings import Settings
+from deviceplugin.node.advice import AdviceFacts
 from deviceplugin.node.events import EventRouter
 from deviceplugin.node.granting import Allocations, Granting
 from deviceplugin.node.handoff.askers import Askers
@@ -85,6 +86,7 @@ class Node:
 
         self.live_config = self._hardware.live_config
         self.kubelets_listing = self._pods.listing
+        self.advice = AdviceFacts(self.machine, self.allocations, self.observe)
         self.granting = Granting(
             self.machine,
             self.states,

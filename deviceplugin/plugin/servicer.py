@@ -175,15 +175,15 @@ class Servicer:
 
     async def _choose(self, container: api.ContainerPreferredAllocationRequest) -> list[str]:
         available = list(container.available_deviceIDs)
-        granted = await self._node.granting.of_the_same_pod(self._resource, available)
+        granted = await self._node.advice.of_the_same_pod(self._resource, available)
+        usage = await self._node.advice.usage(available)
         state = self._node.state
         self._trees = availability.trees(state, self._trees)
         if self._resource not in self._trees:
             return []
 
-        busy = state.busy()
-        latest = self._node.observe().usage  # the state may lack a pod that has only just come
-        taken = busy.union(latest.given, latest.holders.owners_by_device)
+        busy = state.busy(usage)
+        taken = busy.union(usage.given)
         others = [
             availability.remaining(state, tree, taken)
             for name, tree in self._trees.items()

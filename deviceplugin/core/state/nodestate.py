@@ -217,11 +217,17 @@ class NodeState(Struct, frozen=True, dict=True):
         alike = self.inventory.with_serial(gone.serial) if gone.usb else []
         return any(device.usb_id == gone.usb_id for device in alike)
 
-    def busy(self) -> set[str]:
-        """The devices for which a new pod would have to wait, or that would split a group."""
-        usage, members = self.usage, self.inventory.member_ids
+    def busy(self, usage: Usage) -> set[str]:
+        """The devices for which a new pod would have to wait, or that would split a group.
+
+        `usage` says which pods and processes have what, and may be newer than this state.
+        """
+        members = self.inventory.member_ids
+        held = {*usage.holders.owners_by_device, *usage.processes}
         companions = (member for i in usage.given for member in members(i) if member != i)
-        return {*usage.holders.owners_by_device, *usage.processes, *self.withheld, *companions}
+        # A borrower may have ended already, but the erase of its drive is still to come.
+        lent = (member for i in self._with_data_state(DataState.LENT) for member in members(i))
+        return held.union(self.withheld, companions, lent)
 
     def retained_in_shared_pools(self) -> set[str]:
         """The retained devices that their VM is not meant to come back to, as under `erase`.
@@ -229,12 +235,18 @@ class NodeState(Struct, frozen=True, dict=True):
         Any pod can start on the free devices beside them, so those are handed out first.
         """
         found: set[str] = set()
-        for device_id, rule in self.rules.items():
-            standing = self.usage.notes.get(device_id, NO_NOTES).standing
-            is_retained = standing and standing.retention.state is DataState.RETAINED
-            if is_retained and (rule.policy is not Policy.RETAIN or rule.until_reboot):
+        for device_id in self._with_data_state(DataState.RETAINED):
+            rule = self.rules[device_id]
+            if rule.policy is not Policy.RETAIN or rule.until_reboot:
                 found.update(self.inventory.member_ids(device_id))
         return found
+
+    def _with_data_state(self, wanted: DataState) -> Iterator[str]:
+        """The devices that a pod can reach, and whose data is in that state."""
+        for device_id in self.rules:
+            standing = self.usage.notes.get(device_id, NO_NOTES).standing
+            if standing and standing.retention.state is wanted:
+                yield device_id
 
     def concerns(self, device: Device) -> bool:
         """Whether the device is meant for passthrough, or may be.
