@@ -70,13 +70,14 @@ def test_the_gpus_of_a_pod_that_has_only_just_passed_the_gate_are_not_free(rig):
         assert GPUS[NICS.index(nic)] in kubelet.free(GPU)
 
 
-def test_a_pod_that_has_only_just_ended_leaves_its_gpus_and_nics_to_the_next(rig):
+def test_the_gpus_of_a_pod_that_has_only_just_ended_are_free(rig):
     """A poll notices a pod's end, and may come first by chance. So this takes several tries."""
     kubelet = serve(rig)
     kubelet.run({GPU: 2, NIC: 2})
     for _ in range(3):
-        assert kubelet.run({GPU: 2, NIC: 2}) == pairs(2, 3)
+        assert kubelet.run({GPU: 2}) == {GPU: pick(GPUS, 2, 3)}
         kubelet.end(list(kubelet.pods)[-1])
+        assert rig.plugin(NIC).prefer(2, kubelet.free(NIC)) == pick(NICS, 2, 3)
 
 
 def test_in_a_burst_a_pod_is_not_placed_beside_the_one_before(rig):

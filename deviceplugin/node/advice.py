@@ -5,7 +5,7 @@ no lock and store nothing, and the advice does without any of them that fails or
 """
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable, Set
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -32,29 +32,31 @@ class AdviceFacts:
         self._allocations = allocations
         self._observe = observe
 
-    async def usage(self, available: Iterable[str]) -> Usage:
-        """Who has what, less the pods that have just left the devices that kubelet calls free.
+    async def usage(self) -> Usage:
+        """Who has what, after a fresh look at the owners' cgroups.
 
         The loops only poll for the end of a pod, and of its processes. Going by their last look
         would steer a VM's new pod away from the drive that its old pod has just left. That drive
         would stay retained, with no VM on it.
         """
         seen = self._observe()
-        gone = seen.gone | await self._ended_since(seen, set(available))
+        gone = seen.gone | await self._ended_since(seen)
         processes = {}
         for device_id, holders in seen.processes.items():
             if running := tuple(process for process in holders if process.pod not in gone):
                 processes[device_id] = running
         return replace(seen, gone=gone, processes=processes).usage
 
-    async def _ended_since(self, seen: Observations, device_ids: Set[str]) -> frozenset[str]:
-        """The pods among these devices' owners that have ended since they were last polled."""
+    async def _ended_since(self, seen: Observations) -> frozenset[str]:
+        """The owners' pods that have ended since they were last polled.
+
+        Those of every resource count, since a NIC is chosen by whether the GPU beside it is free.
+        """
         owners = seen.ledger.owners
-        pods = {owner.pod for owner in owners if not device_ids.isdisjoint(owner.members)}
-        if departing := pods - seen.gone:
+        if pods := {owner.pod for owner in owners} - seen.gone:
             with suppress(TimeoutError, CannotLook):
                 async with asyncio.timeout(_READ_SECONDS):
-                    scan = await in_thread_once(podscan.scan, self._machine, departing, owners)
+                    scan = await in_thread_once(podscan.scan, self._machine, pods, owners)
                 return ownership.gone(owners, scan)
         return frozenset()
 

@@ -176,7 +176,7 @@ class Servicer:
     async def _choose(self, container: api.ContainerPreferredAllocationRequest) -> list[str]:
         available = list(container.available_deviceIDs)
         granted = await self._node.advice.of_the_same_pod(self._resource, available)
-        usage = await self._node.advice.usage(available)
+        usage = await self._node.advice.usage()
         state = self._node.state
         self._trees = availability.trees(state, self._trees)
         if self._resource not in self._trees:
