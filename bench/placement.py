@@ -1,18 +1,16 @@
 """How often a VM gets a farther NIC than was free, in a seeded churn of VMs on one GPU server.
 
 The VMs have 1, 2 or 4 GPUs. A third of them want no NIC, and the others one for each GPU. Kubelet
-asks for the two resources in random order. The plugin sees each VM go before the next one comes.
+asks for the two resources in random order. The next VM comes as soon as the last has ended.
 """
 
 import random
-import re
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import permutations
 
 from msgspec import Struct
 
-from deviceplugin.sim.rig import until
 from tests.sim import gpuserver
 from tests.sim.gpuserver import GPU_RESOURCE, GPUS, NIC_RESOURCE, NICS
 from tests.sim.rig import Rig
@@ -22,7 +20,6 @@ _SIZES = (1, 2, 4)
 _SHARE_WITHOUT_NIC = 1 / 3
 _CHANCE_TO_END = 0.2
 """The chance of each running VM to end before the next one comes."""
-_GONE_POD = re.compile(r"(vm-\d+)\)? has let go of")
 TITLE = f"Of {_VMS_WITH_NICS} VMs that want NICs, those that get a farther one than was free"
 
 
@@ -44,7 +41,7 @@ _SERVERS = {
 
 def measure(command: Sequence[str]) -> dict[str, float]:
     """The figure of each kind of server. `command` runs the plugin."""
-    with ThreadPoolExecutor(len(_SERVERS)) as pool:  # they mostly wait, and nothing is timed
+    with ThreadPoolExecutor(len(_SERVERS)) as pool:  # nothing is timed
         counts = pool.map(lambda server: _count_farther(server, command), _SERVERS.values())
         return dict(zip(_SERVERS, counts, strict=True))
 
@@ -65,7 +62,7 @@ def _count_farther(server: _Server, command: Sequence[str]) -> int:
             resources = [GPU_RESOURCE]
             if generator.random() >= _SHARE_WITHOUT_NIC:
                 resources.insert(generator.randrange(2), NIC_RESOURCE)
-            _make_room(rig, kubelet, generator, resources, size)
+            _make_room(kubelet, generator, resources, size)
 
             free_nics = kubelet.free(NIC_RESOURCE)
             got = kubelet.run(dict.fromkeys(resources, size))
@@ -77,20 +74,14 @@ def _count_farther(server: _Server, command: Sequence[str]) -> int:
 
 
 def _make_room(
-    rig: Rig,
-    kubelet: gpuserver.Admitter,
-    generator: random.Random,
-    resources: Sequence[str],
-    size: int,
+    kubelet: gpuserver.Admitter, generator: random.Random, resources: Sequence[str], size: int
 ) -> None:
-    """Ends some VMs by chance, and more until the next one fits. Waits for the plugin to see it."""
+    """Ends some VMs by chance, and more until the next one fits."""
     ending = [pod for pod in kubelet.pods if generator.random() < _CHANCE_TO_END]
     for pod in ending:
         kubelet.end(pod)
     while any(len(kubelet.free(resource)) < size for resource in resources):
-        ending.append(generator.choice(list(kubelet.pods)))
-        kubelet.end(ending[-1])
-    until(lambda: set(ending) <= set(_GONE_POD.findall(rig.log)), pause=0.05)
+        kubelet.end(generator.choice(list(kubelet.pods)))
 
 
 def _distance(server: _Server, gpus: Sequence[str], nics: Collection[str]) -> int:
