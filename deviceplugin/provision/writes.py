@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
+from deviceplugin import signals
 from deviceplugin.core.reasons import Cause, Reason, Refused
 from deviceplugin.host.io import deadlines, driverreads
 from deviceplugin.host.io.failures import ReadFailed, check_shortage
@@ -34,10 +35,8 @@ class Hung(Refused):
 
 
 def interruptible() -> None:
-    """Makes SIGTERM and SIGHUP raise KeyboardInterrupt, so that they roll back as Ctrl-C does."""
-    for number in signal.SIGTERM, signal.SIGHUP:
-        if signal.getsignal(number) != signal.SIG_IGN:  # under `nohup` we are meant to go on
-            signal.signal(number, signal.default_int_handler)
+    """Makes each of `INTERRUPTS` raise KeyboardInterrupt, which rolls a change back."""
+    signals.raise_on(INTERRUPTS, lambda _: KeyboardInterrupt())
 
 
 @contextmanager

@@ -6,11 +6,10 @@ something. Each command gets its connection to the API server from `flags.with_a
 """
 
 import signal
-import sys
 
 import click
 
-from deviceplugin import __version__, cli
+from deviceplugin import __version__, cli, signals
 from deviceplugin.cli.kubectl import answers, asks, cards, init, kubevirt, listing, orders
 from deviceplugin.cli.kubectl.commandline import KubectlGroup
 
@@ -39,11 +38,11 @@ commands.add_command(listing.history)
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, _exit_on_signal)
-    signal.signal(signal.SIGHUP, _exit_on_signal)
+    # We exit by an exception, so that kubectl's proxy is ended with us.
+    signals.raise_on([signal.SIGTERM, signal.SIGHUP], _exit_as_if_killed)
     cli.run(commands, "kubectl vfio")
 
 
-def _exit_on_signal(number: int, _frame: object) -> None:
-    """Exits by an exception, so that kubectl's proxy is ended with us."""
-    sys.exit(128 + number)  # the status that a shell gives for death by that signal
+def _exit_as_if_killed(number: int) -> SystemExit:
+    """The exit with the status that a shell gives for death by that signal."""
+    return SystemExit(128 + number)
