@@ -1,7 +1,7 @@
 """How often a VM gets a farther NIC than was free, in a seeded churn of VMs on one GPU server.
 
 The VMs have 1, 2 or 4 GPUs. A third of them want no NIC, and the others one for each GPU. Kubelet
-asks for the two resources in random order. The next VM comes as soon as the last has ended.
+asks for the two resources in random order. The next VM comes as soon as another has ended.
 """
 
 import random
