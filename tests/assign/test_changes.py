@@ -93,13 +93,14 @@ def test_a_busy_card_keeps_its_use_and_what_we_remove_is_no_fault(rig, host, ste
     succeed(rig, "assign", NIC, VF)
     first, *_ = until(lambda: len(healthy(rig, VF)) == 4 and healthy(rig, VF))
     run_pod(rig, "vm", {VF: [first]})
+    # The last write of that change may come after its VFs are offered.
+    until(lambda: ("sriov_drivers_autoprobe", "1") in stepped.writes)
     stepped.writes.clear()
 
     assigned = rig.run("assign", NIC, WHOLE)
     assert assigned.returncode == 0 and "name-of-vm" in assigned.stdout
     until(lambda: advertised(rig) == {})
-    logged(rig, "name-of-vm")
-    until(lambda: ondemand.status(rig)["pending"])
+    until(lambda: "name-of-vm" in str(ondemand.status(rig)["pending"]))
     assert (cards(rig)[NIC]["state"], stepped.writes) == ("waiting", [])
     rig.plugin(VF).pre_start([first])  # its container can still restart
 
