@@ -23,8 +23,10 @@ class Registrations:
         self._trying_since.setdefault(name, time.monotonic())
 
     def waiting_for_kubelet(self, name: str) -> None:
-        """Restarts the name's clock, after a failure that no restart of ours would mend."""
-        self._trying_since[name] = time.monotonic()
+        """Sets the name's clock back, after a failure that no restart of ours would mend."""
+        # Kubelet may have accepted the name while the caller was still looking for the cause.
+        if name in self._trying_since:
+            self._trying_since[name] = time.monotonic()
 
     def succeeded(self, name: str) -> None:
         """Notes that kubelet has accepted the name."""
