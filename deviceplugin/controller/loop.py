@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Sequence
 from http import HTTPStatus
@@ -73,6 +74,7 @@ class CardController:
         backoff = Backoff()
         while True:
             self._last_turn = time.monotonic()
+            holds_for = math.inf
             if not self.why_not_ready():
                 try:
                     await self._decide_and_ask()
@@ -83,9 +85,9 @@ class CardController:
                     continue
                 problems.report(None)
                 backoff.reset()
-            holds_for = self._decisions.value.holds_until - time.time()
-            pause = holds_for if 0 < holds_for < _LONGEST_PAUSE_SECONDS else _LONGEST_PAUSE_SECONDS
-            await self._changed.wait(pause, _SETTLE_SECONDS)
+                # That time may have passed already, while the nodes were being asked.
+                holds_for = max(self._decisions.value.holds_until - time.time(), 0)
+            await self._changed.wait(min(holds_for, _LONGEST_PAUSE_SECONDS), _SETTLE_SECONDS)
 
     async def _decide_and_ask(self) -> None:
         view, began = self._view(), time.monotonic()

@@ -9,6 +9,7 @@ announced, so that `serve` and the other commands can show it.
 
 import asyncio
 import logging
+import math
 import signal
 import threading
 import time
@@ -83,11 +84,13 @@ class SpacedAttempts(rounds.Attempts):
             self._resources = config.resources
             self._tried = {}
 
-    def seconds_to_next_retry(self) -> float | None:
-        """How long it is until the next delay ends. None if no change is being put off."""
-        now = time.monotonic()
-        waits = [last.retry_at - now for last in self._tried.values() if last.retry_at > now]
-        return min(waits, default=None)
+    def seconds_to_next_retry(self, round_began: float) -> float:
+        """How long it is until the next delay ends. Infinite if no change is being put off.
+
+        A delay that has ended during the last round gives 0, since that round may have missed it.
+        """
+        ends = [last.retry_at for last in self._tried.values() if last.retry_at > round_began]
+        return max(min(ends, default=math.inf) - time.monotonic(), 0)
 
     def why_not_yet(self, key: str, step: Step) -> tuple[Reason, ...]:
         last = self._tried.get(key)
@@ -128,6 +131,7 @@ def run(settings: Settings, *, restore: bool) -> None:
         log.info("keeping the host as %s declares it", settings.config_file)
         while events.is_alive():
             changed.clear()
+            round_began = time.monotonic()
             with suppress(CannotLook):  # the round will say so
                 prepare_lock.take(rounds.BUSY, rounds.BUSY_SECONDS)
             outcome = _one_round(
@@ -142,7 +146,8 @@ def run(settings: Settings, *, restore: bool) -> None:
                 standing.keep(outcome.takes, outcome.pending)
             problems.report(_summary(outcome.pending))
             driverreads.end_idle_children()
-            if changed.wait(_pause(settings, outcome.pending, attempts)):
+            to_retry = attempts.seconds_to_next_retry(round_began)
+            if changed.wait(_pause(settings, outcome.pending, to_retry)):
                 time.sleep(_SETTLE_SECONDS)
     raise Refused(Reason(Cause.UNREADABLE, "the watch for events has ended", "start it again"))
 
@@ -201,14 +206,12 @@ def _summary(pending: Sequence[PendingChange]) -> str | None:
     return "; also, ".join(distinct) or None
 
 
-def _pause(settings: Settings, pending: Sequence[PendingChange], attempts: SpacedAttempts) -> float:
+def _pause(settings: Settings, pending: Sequence[PendingChange], to_retry: float) -> float:
     """The seconds until the next round, if no event comes first."""
     is_waiting = any(change.waiting for change in pending)
     pause = _POLL_SECONDS if is_waiting else settings.rescan_interval
     # Only a change that is left undone has a retry to wake for.
-    if pending and (retry := attempts.seconds_to_next_retry()):
-        return min(pause, retry)
-    return pause
+    return min(pause, to_retry) if pending else pause
 
 
 def _log_change(change: Change) -> None:
